@@ -1,0 +1,74 @@
+#include <braid/base/error.h>
+#include <braid/base/files.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdint>
+#include <fstream>
+#include <system_error>
+
+namespace braid::detail {
+namespace {
+
+std::string last_system_error() { return std::generic_category().message(errno); }
+
+void append_utf8(std::string& text, uint32_t code) {
+  constexpr std::array<uint32_t, 4> kLead = {0x00, 0xC0, 0xE0, 0xF0};
+  const int tail = int{code >= 0x80} + int{code >= 0x800} + int{code >= 0x10000};
+  text += static_cast<char>(kLead.at(tail) | (code >> (6 * tail)));
+  for (int i = tail - 1; i >= 0; --i) text += static_cast<char>(0x80 | ((code >> (6 * i)) & 0x3F));
+}
+
+std::string from_utf16(std::string_view bytes, bool big_endian) {
+  const auto unit = [&](size_t at) {
+    const uint32_t first = static_cast<uint8_t>(bytes[at]);
+    const uint32_t second = static_cast<uint8_t>(bytes[at + 1]);
+    return big_endian ? (first << 8) | second : (second << 8) | first;
+  };
+  std::string text;
+  for (size_t at = 0; at + 1 < bytes.size(); at += 2) {
+    uint32_t code = unit(at);
+    if ((code & 0xFC00) == 0xD800 && at + 3 < bytes.size()) {
+      at += 2;
+      code = 0x10000 + ((code & 0x3FF) << 10) + (unit(at) & 0x3FF);
+    }
+    append_utf8(text, code);
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string read_file(const std::filesystem::path& path) {
+  std::ifstream file(path, std::ios::binary);
+  std::string bytes;
+  std::array<char, 1 << 16> block{};
+  while (file.read(block.data(), block.size()) || file.gcount() > 0) bytes.append(block.data(), file.gcount());
+  if (!file.eof()) throw UsageError("cannot read '{}': {}", path.string(), last_system_error());
+  return bytes;
+}
+
+std::string read_text(const std::filesystem::path& path) {
+  std::string text = read_file(path);
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) text = from_utf16(text, text[0] == '\xFE');
+  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
+
+  std::string lines;
+  lines.reserve(text.size());
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] != '\r') {
+      lines += text[i];
+    } else if (text[i + 1] != '\n') {
+      lines += '\n';
+    }
+  }
+  return lines;
+}
+
+void write_file(const std::filesystem::path& path, std::string_view bytes) {
+  std::ofstream file(path, std::ios::binary);
+  if (!file) throw UsageError("cannot write '{}': {}", path.string(), last_system_error());
+  if (!(file << bytes << std::flush)) throw Error("writing '{}' failed: {}", path.string(), last_system_error());
+}
+
+}  // namespace braid::detail

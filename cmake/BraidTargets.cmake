@@ -1,0 +1,60 @@
+# The kinds of target that the tree is made of, and the settings that they share.
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_UNITY_BUILD ${BRAID_UNITY})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+
+# -fPIC on programs too, so that they can share the libraries' precompiled header.
+set(CMAKE_CXX_COMPILE_OPTIONS_PIE ${CMAKE_CXX_COMPILE_OPTIONS_PIC})
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${BRAID_WERROR}>:-Werror>)
+# Without a timestamp in it, ccache can reuse a precompiled header.
+add_compile_options("$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>")
+
+function(braid_add_folder folder)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endfunction()
+
+# A target that only precompiles `headers`, for others to reuse.
+function(braid_precompile name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "HEADERS;DEPENDS")
+  file(CONFIGURE OUTPUT ${name}.cpp CONTENT "")
+  add_library(${name} OBJECT EXCLUDE_FROM_ALL ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp)
+  target_link_libraries(${name} PRIVATE LibTorch::torch Threads::Threads ${arg_DEPENDS})
+  target_precompile_headers(${name} PRIVATE <fmt/format.h> <fmt/ranges.h> <torch/torch.h>
+                            <torch/csrc/autograd/engine.h> <filesystem> <span> ${arg_HEADERS})
+endfunction()
+braid_precompile(braid_pch)
+
+function(braid_use_torch target pch)
+  target_link_libraries(${target} PUBLIC LibTorch::torch)
+  target_precompile_headers(${target} REUSE_FROM ${pch})
+endfunction()
+
+# braid_library(<folder> [NO_TORCH] SOURCES ... [DEPENDS <public>...] [PRIVATE <private>...]) makes braid_<folder>.
+function(braid_library folder)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "NO_TORCH" "" "SOURCES;DEPENDS;PRIVATE")
+  add_library(braid_${folder} STATIC ${arg_SOURCES})
+  target_include_directories(braid_${folder} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_compile_features(braid_${folder} PUBLIC cxx_std_20)
+  target_link_libraries(braid_${folder} PUBLIC LibTorch::fmt Threads::Threads ${arg_DEPENDS} PRIVATE ${arg_PRIVATE})
+  if(NOT arg_NO_TORCH)
+    braid_use_torch(braid_${folder} braid_pch)
+  endif()
+  target_link_libraries(braid INTERFACE braid_${folder})
+endfunction()
+
+# braid_program(<name> SOURCES ... DEPENDS ...) makes an example or a benchmark, in bin/.
+function(braid_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;DEPENDS")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_DEPENDS})
+  braid_use_torch(${name} braid_pch)
+endfunction()

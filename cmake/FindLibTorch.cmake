@@ -1,0 +1,42 @@
+# Finds LibTorch under LibTorch_ROOT or CMAKE_PREFIX_PATH: a conda environment, an unpacked LibTorch archive, or the
+# torch folder of a Python installation. LibTorch's own TorchConfig.cmake demands a CUDA toolkit whenever the build
+# has CUDA in it, which a user of its CPU half need not have.
+#
+# Defines LibTorch::torch, and LibTorch::fmt for the copy of fmt that comes with it.
+
+find_path(LibTorch_INCLUDE_DIR torch/csrc/api/include/torch/torch.h)
+foreach(name torch torch_cpu c10)
+  find_library(LibTorch_${name}_LIBRARY ${name})
+endforeach()
+
+if(LibTorch_INCLUDE_DIR)
+  file(GLOB headers ${LibTorch_INCLUDE_DIR}/torch/headeronly/version.h
+       ${LibTorch_INCLUDE_DIR}/torch/csrc/api/include/torch/version.h)
+  foreach(header IN LISTS headers)
+    file(READ ${header} text)
+    if(text MATCHES "TORCH_VERSION[ \\\\\n]+\"([0-9.]+)")
+      set(LibTorch_VERSION ${CMAKE_MATCH_1})
+    endif()
+  endforeach()
+endif()
+
+include(FindPackageHandleStandardArgs)
+find_package_handle_standard_args(
+  LibTorch
+  REQUIRED_VARS LibTorch_torch_LIBRARY LibTorch_torch_cpu_LIBRARY LibTorch_c10_LIBRARY LibTorch_INCLUDE_DIR
+  VERSION_VAR LibTorch_VERSION
+  REASON_FAILURE_MESSAGE "Set LibTorch_ROOT to the folder that holds LibTorch's include/ and lib/, or use ./run.")
+
+if(LibTorch_FOUND AND NOT TARGET LibTorch::torch)
+  add_library(LibTorch::fmt INTERFACE IMPORTED)
+  target_include_directories(LibTorch::fmt INTERFACE ${LibTorch_INCLUDE_DIR})
+  target_compile_definitions(LibTorch::fmt INTERFACE FMT_HEADER_ONLY)
+
+  # at::parallel_for is inline, and runs on one thread unless its caller is compiled with OpenMP.
+  find_package(OpenMP REQUIRED COMPONENTS CXX)
+  add_library(LibTorch::torch INTERFACE IMPORTED)
+  target_include_directories(LibTorch::torch INTERFACE ${LibTorch_INCLUDE_DIR}/torch/csrc/api/include)
+  target_compile_definitions(LibTorch::torch INTERFACE USE_DISTRIBUTED USE_C10D_GLOO)
+  target_link_libraries(LibTorch::torch INTERFACE ${LibTorch_torch_LIBRARY} ${LibTorch_torch_cpu_LIBRARY}
+                                                  ${LibTorch_c10_LIBRARY} LibTorch::fmt OpenMP::OpenMP_CXX)
+endif()

@@ -1,0 +1,21 @@
+find_package(GTest REQUIRED)
+
+# Tests spend their time in the library, so they are compiled for speed of compilation.
+add_compile_options(-O0)
+braid_precompile(braid_test_pch HEADERS <gtest/gtest.h> <gmock/gmock.h> DEPENDS GTest::gmock)
+
+# braid_test(<folder> [NO_TORCH] SOURCES ... DEPENDS ...) makes bin/<folder>_test, and one CTest test of it.
+function(braid_test folder)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "NO_TORCH" "" "SOURCES;DEPENDS")
+  add_executable(${folder}_test ${arg_SOURCES})
+  target_link_libraries(${folder}_test PRIVATE GTest::gmock GTest::gtest_main ${arg_DEPENDS})
+  if(NOT arg_NO_TORCH)
+    braid_use_torch(${folder}_test braid_test_pch)
+  endif()
+  add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1)
+  set_tests_properties(${folder} PROPERTIES TIMEOUT 600)
+endfunction()
+
+foreach(folder support ${folders} composition)
+  braid_add_folder(${folder})
+endforeach()

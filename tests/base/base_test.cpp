@@ -1,0 +1,36 @@
+#include <braid/base/choices.h>
+#include <braid/base/files.h>
+
+#include "tests/support/errors.h"
+#include "tests/support/temp_folder.h"
+
+namespace braid::detail {
+namespace {
+
+using namespace std::string_view_literals;
+
+TEST(Choices, MatchInAnyLetterCase) { EXPECT_EQ(choose("schedule", "1f1b", {"GPipe", "1F1B"}), 1); }
+
+TEST(Choices, AMissNamesTheNearest) {
+  EXPECT_THAT([] { choose("schedule", "gpip", {"1F1B", "GPipe"}); },
+              test::throws("unknown schedule 'gpip'", "did you mean 'GPipe'?", "1F1B, GPipe"));
+}
+
+TEST(Files, TextIsTheSameHoweverItWasSaved) {
+  const test::TempFolder folder;
+  for (const auto bytes : {"é\n😀"sv, "\xEF\xBB\xBFé\r\n😀"sv, "é\r😀"sv, "\xFF\xFE\xE9\0\r\0\n\0\x3D\xD8\0\xDE"sv,
+                           "\xFE\xFF\0\xE9\0\n\xD8\x3D\xDE\0"sv}) {
+    write_file(folder / "text", bytes);
+    EXPECT_EQ(read_text(folder / "text"), "é\n😀");
+  }
+}
+
+TEST(Files, ErrorsNameTheFileAndTheCause) {
+  const test::TempFolder folder;
+  EXPECT_THAT([&] { read_file(folder / "absent"); }, test::throws("absent", "No such file"));
+  EXPECT_THAT([&] { read_file(folder.path()); }, test::throws("Is a directory"));
+  EXPECT_THAT([&] { write_file(folder / "no" / "file", ""); }, test::throws("no/file", "No such file"));
+}
+
+}  // namespace
+}  // namespace braid::detail
