@@ -17,7 +17,8 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${BRA
 add_compile_options("$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>")
 
 function(braid_add_folder folder)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+  file(GLOB listed CONFIGURE_DEPENDS ${folder}/CMakeLists.txt)
+  if(listed)
     add_subdirectory(${folder})
   endif()
 endfunction()
