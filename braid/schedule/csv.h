@@ -1,0 +1,21 @@
+#pragma once
+
+#include <braid/schedule/schedule.h>
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace braid::schedule {
+
+/// Reads a schedule in PyTorch's CSV form, a line for each rank and a cell for each action, and checks it.
+/// Throws a UsageError that names the file, line and column, both for a bad cell and for an action that `check`
+/// refuses.
+Schedule read_csv(const std::filesystem::path& path);
+
+/// As `read_csv`, from text. Messages call the text `source_name`.
+Schedule parse_csv(std::string_view text, std::string_view source_name);
+
+std::string to_csv(const Schedule& schedule);
+
+}  // namespace braid::schedule

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <braid/schedule/check.h>
+#include <braid/schedule/schedule.h>
+
+namespace braid::schedule {
+
+/// Makes a schedule ready to run, and checks it. Throws a UsageError as `check` does.
+///
+/// A schedule without transfers gets a SEND and a RECV wherever adjacent stages are on different ranks. A stage
+/// without them gets an UNSHARD before its first compute action, a RESHARD after its last, and, if the schedule
+/// trains, a REDUCE_GRAD after its last B or W. Whatever is there already stays as it is written.
+Schedule compile(Schedule schedule);
+
+/// The forward actions alone, with the same placement and microbatches: a schedule for evaluation, to be compiled.
+Schedule forward_only(const Schedule& schedule);
+
+}  // namespace braid::schedule
