@@ -1,0 +1,27 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+namespace braid {
+
+using Tensors = std::vector<at::Tensor>;
+
+/// How a reduction combines the ranks' values. Mean is for floating-point tensors only.
+enum class Reduce : uint8_t { Sum, Mean, Max, Min };
+
+/// What carries a group's traffic. Auto takes Shm for a group whose ranks can share memory, and Gloo for any other.
+enum class Backend : uint8_t { Auto, Shm, Gloo };
+
+/// The kinds of communication.
+enum class Operation : uint8_t { AllReduce, AllGather, ReduceScatter, Broadcast, AllToAll, Barrier, Send, Recv };
+
+/// The name in lower case: "mean", "shm", "all_reduce".
+std::string_view to_string(Reduce reduce);
+std::string_view to_string(Backend backend);
+std::string_view to_string(Operation operation);
+
+}  // namespace braid
