@@ -1,0 +1,41 @@
+#pragma once
+
+// What the operators' sources share. Not part of the public interface.
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <optional>
+#include <string_view>
+#include <type_traits>
+
+namespace braid::ops::detail {
+
+using OptionalTensor = std::optional<at::Tensor>;
+
+inline OptionalTensor if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
+/// Calls the operator `name`, whose implementation is `Function`, through the dispatcher, where a tracer can see it.
+template <auto Function, typename... Args>
+auto dispatch(const char* name, const Args&... args) {
+  using Signature = std::remove_pointer_t<decltype(Function)>;
+  static const auto handle = c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+  return handle.call(args...);
+}
+
+/// Whether an operator should run its fused form on `tensors`, of which the undefined ones do not count.
+bool can_fuse(at::TensorList tensors);
+
+/// `tensor` in float32 if its dtype is narrower.
+at::Tensor widen(const at::Tensor& tensor);
+
+/// `tensor` [..., n] as [rows, n], also when it is empty.
+at::Tensor as_matrix(const at::Tensor& tensor);
+
+/// `indices` as contiguous int64. On the CPU, throws unless each is in [0, count) or is `ignored`.
+at::Tensor checked_indices(std::string_view what, const at::Tensor& indices, int64_t count,
+                           std::optional<int64_t> ignored = std::nullopt);
+
+}  // namespace braid::ops::detail
