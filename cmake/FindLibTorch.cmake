@@ -33,6 +33,11 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::torch)
   target_compile_definitions(LibTorch::fmt INTERFACE FMT_HEADER_ONLY)
 
   # at::parallel_for is inline, and runs on one thread unless its caller is compiled with OpenMP.
+  # Where LibTorch brings its own copy of GNU's runtime, a program must use that same one.
+  get_filename_component(libraries ${LibTorch_torch_cpu_LIBRARY} DIRECTORY)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    find_library(OpenMP_gomp_LIBRARY libgomp.so.1 PATHS ${libraries} NO_DEFAULT_PATH)
+  endif()
   find_package(OpenMP REQUIRED COMPONENTS CXX)
   add_library(LibTorch::torch INTERFACE IMPORTED)
   target_include_directories(LibTorch::torch INTERFACE ${LibTorch_INCLUDE_DIR}/torch/csrc/api/include)

@@ -1,0 +1,43 @@
+#!/usr/bin/env bash
+# lint.sh [FOLDER...]: runs every linter on the folders, or on the whole tree, and fails if any of them objects.
+# ./run lint puts the linters on the PATH, and makes build/'s compile commands and precompiled headers.
+set -euo pipefail
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+folders=("${@%/}")
+(($#)) || folders=(.)
+for folder in "${folders[@]}"; do
+  [[ -e $folder ]] || { echo "lint: '$folder' is no path in the checkout" >&2 && exit 2; }
+done
+failed=()
+git rev-parse --git-dir > /dev/null
+
+# The folders' files that match a pattern, committed or new.
+files() {
+  git ls-files --cached --others --exclude-standard "${folders[@]}" | grep -E "$1" | grep -vxFf <(git ls-files --deleted)
+}
+
+# What the compiler is given for the folders: their unity sources in build/, and any file that is compiled alone.
+translation_units() {
+  local folder
+  for folder in "${folders[@]}"; do
+    sed -n 's/^ *"file": "\(.*\)",\?$/\1/p' build/compile_commands.json |
+      grep -F -e "$(realpath "$folder")" -e "$(realpath -m "build/$folder")" | grep -v '_pch\.[^/]*$'
+  done | sort -u
+}
+
+# check NAME XARGS-ARGS...: runs a linter on the files that standard input lists, if there are any.
+check() {
+  local start=$SECONDS
+  xargs -rd '\n' "${@:2}" || failed+=("$1")
+  echo "lint: $1 took $((SECONDS - start)) s"
+}
+
+check clang-format clang-format --dry-run --Werror < <(files '\.(h|cpp)$')
+check "ruff check" ruff check --quiet < <(files '\.py$')
+check "ruff format" ruff format --quiet --diff < <(files '\.py$')
+check mypy python -m mypy --no-error-summary < <(files '\.py$' | grep -v ^tests/)
+check shellcheck shellcheck --external-sources --check-sourced < <(files '(^|/)run$|^scripts/lint\.sh$')
+check clang-tidy -n 1 -P "$(nproc)" clang-tidy -p build --quiet < <(translation_units)
+
+((${#failed[@]} == 0)) || { printf 'lint: %s failed\n' "${failed[@]}" >&2 && exit 1; }

@@ -1,0 +1,77 @@
+# The system route: the machine's compiler and Python, Debian's or Ubuntu's libraries, and the LibTorch inside PyPI's
+# torch unless LibTorch_ROOT names another. Only a missing compiler or Python needs root.
+
+python_env=$deps/venv
+
+install_as_root() {
+  local sudo=()
+  have apt-get || die "install your system's equivalent of '$*', or put micromamba on the PATH, and run again"
+  if ((EUID != 0)); then
+    sudo=(sudo)
+    { have sudo && sudo -v; } || die "ask an administrator to run: apt-get update && apt-get install $*"
+  fi
+  say "installing $* with apt-get"
+  "${sudo[@]}" apt-get -qq update
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "$@"
+}
+
+# Unpacks the packages, and those that they need at their own version, into .deps/debian. That takes no privileges.
+unpack_libraries() {
+  local state=$deps/debian/apt siblings package
+  local options=(-qq -o "Dir::State::Lists=$state" -o "Dir::Cache=$state" -o "APT::Sandbox::User=$(id -un)")
+  say "unpacking $* into $deps/debian"
+  rm -rf "$deps/debian"
+  mkdir -p "$state/partial"
+  cd "$state" || exit
+  apt-get "${options[@]}" update
+  mapfile -t siblings < <(apt-cache "${options[@]}" --no-all-versions show "$@" | grep ^Depends: |
+    grep -oP '\S+(?= \(= )')
+  apt-get "${options[@]}" download "$@" "${siblings[@]}"
+  for package in *.deb; do dpkg -x "$package" ..; done
+  rm -rf "$state"
+}
+
+provide_libraries() {
+  local packages
+  mapfile -t packages < <(pinned debian)
+  # On another distribution the libraries are the user's to install, and CMake names any that is missing.
+  have apt-get && ! dpkg -s "${packages[@]}" &> /dev/null || return 0
+  ensure "$deps/debian/run.stamp" "${packages[*]}" unpack_libraries "${packages[@]}"
+  cmake_args+=("-DCMAKE_PREFIX_PATH=$deps/debian/usr")
+}
+
+pip_install() {
+  say "installing scripts/pins/$2.txt into $1"
+  "$1/bin/python" -m pip install --disable-pip-version-check --no-compile --requirement "$pins/$2.txt"
+}
+
+create_venv() {
+  python3 -c 'import ensurepip' 2> /dev/null || install_as_root python3-venv
+  python3 -m venv --clear "$1"
+  pip_install "$@"
+}
+
+provide_venv() { ensure "$1/run.stamp" "$(pinned "$2")" create_venv "$@"; }
+
+provide_toolchain() {
+  local torch=${LibTorch_ROOT-}
+  have "${CXX:-c++}" || install_as_root g++ >&2
+  if ! have ninja || ! cmake -S "$root" --list-presets &> /dev/null; then
+    provide_venv "$deps/cmake" pip-cmake
+    PATH=$deps/cmake/bin:$PATH
+  fi
+  provide_libraries
+  if [[ -z $torch ]]; then
+    provide_venv "$python_env" pip-torch
+    torch=$(echo "$python_env"/lib/python3*/site-packages/torch)
+  fi
+  [[ -f $torch/lib/libtorch_cpu.so ]] || die "'$torch' has no lib/libtorch_cpu.so. LibTorch_ROOT should be an" \
+    "unpacked LibTorch archive, a conda environment, or the torch folder of a Python installation"
+  toolchain="$(pinned debian) $("${CXX:-c++}" --version) $(stat -L -c %s,%Y "$torch/lib/libtorch_cpu.so")"
+  cmake_args+=("-DLibTorch_ROOT=$(realpath "$torch")")
+}
+
+provide_python() {
+  provide_venv "$python_env" pip-torch
+  ensure "$python_env/tools.stamp" "$(pinned pip-tools)" pip_install "$python_env" pip-tools
+}

@@ -1,0 +1,13 @@
+set(BRAID_PYTHON "" CACHE FILEPATH "A Python with pytest, torch and transformers, for the tests of the braid program")
+if(NOT BRAID_PYTHON)
+  message(STATUS "The tests in tests/python are left out: set BRAID_PYTHON, or use ./run test")
+  return()
+endif()
+
+file(GLOB files CONFIGURE_DEPENDS test_*.py)
+foreach(file IN LISTS files)
+  get_filename_component(name ${file} NAME_WE)
+  string(REGEX REPLACE "^test_" "python." name ${name})
+  add_test(NAME ${name} COMMAND ${BRAID_PYTHON} -m pytest --quiet -p no:cacheprovider ${file})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT BRAID_BIN_DIR=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+endforeach()
