@@ -1,0 +1,230 @@
+#include <braid/base/error.h>
+#include <braid/models/llama.h>
+#include <braid/nn/parameter.h>
+#include <braid/ops/ops.h>
+#include <braid/ops/rope_table.h>
+
+#include <fmt/format.h>
+#include <torch/nn/modules/container/modulelist.h>
+
+#include <algorithm>
+#include <cmath>
+#include <memory>
+#include <numbers>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace braid {
+namespace {
+
+constexpr Init kProjectionInit{.std = 0.02};
+
+/// Smaller with depth, so that the residual stream does not grow with it.
+Init residual_init(int64_t layer) { return {.std = 0.02 / std::sqrt(2 * static_cast<double>(layer + 1))}; }
+
+/// A module that holds one weight.
+struct Weighted : torch::nn::Module {
+  explicit Weighted(const Parameter& parameter) : weight(register_parameter("weight", parameter.tensor())) {}
+
+  at::Tensor weight;
+};
+
+struct Embedding : Weighted {
+  using Weighted::Weighted;
+
+  at::Tensor forward(const at::Tensor& tokens) const { return ops::embedding(tokens, weight); }
+};
+
+struct Linear : Weighted {
+  using Weighted::Weighted;
+  Linear(int64_t in, int64_t out, const Init& init) : Weighted(Parameter({out, in}, init)) {}
+
+  at::Tensor forward(const at::Tensor& x) const { return ops::linear(x, weight); }
+  at::Tensor add_to(const at::Tensor& residual, const at::Tensor& x) const {
+    return ops::linear(x, weight, /*bias=*/{}, residual);
+  }
+};
+
+struct RmsNorm : Weighted {
+  explicit RmsNorm(const LlamaConfig& config) : Weighted(Parameter({config.dim}, {.mean = 1})), eps(config.norm_eps) {}
+
+  at::Tensor forward(const at::Tensor& x) const { return ops::rms_norm(x, weight, eps); }
+
+  double eps;
+};
+
+struct SelfAttention : torch::nn::Module {
+  SelfAttention(const LlamaConfig& config, int64_t layer, std::shared_ptr<ops::RopeTable> table)
+      : head_dim(config.head_dim), rope(std::move(table)) {
+    const int64_t width = config.heads * head_dim;
+    const int64_t kv_width = config.kv_heads * head_dim;
+    q_proj = register_module("q_proj", std::make_shared<Linear>(config.dim, width, kProjectionInit));
+    k_proj = register_module("k_proj", std::make_shared<Linear>(config.dim, kv_width, kProjectionInit));
+    v_proj = register_module("v_proj", std::make_shared<Linear>(config.dim, kv_width, kProjectionInit));
+    o_proj = register_module("o_proj", std::make_shared<Linear>(width, config.dim, residual_init(layer)));
+  }
+
+  at::Tensor forward(const at::Tensor& x, const at::Tensor& residual) const {
+    if (x.dim() != 3)
+      throw UsageError("Llama takes a batch of sequences, [batch, seq], but got {} dimensions", x.dim() - 1);
+    // From the weights, which may hold only some of the model's heads.
+    const int64_t heads = q_proj->weight.size(0) / head_dim;
+    const int64_t kv_heads = k_proj->weight.size(0) / head_dim;
+    const auto qkv = ops::packed_linear(x, {q_proj->weight, k_proj->weight, v_proj->weight});
+    const auto table = rope->rows(qkv.size(1), qkv.device());
+    return o_proj->add_to(residual, ops::packed_causal_attention(qkv, heads, kv_heads, table));
+  }
+
+  int64_t head_dim;
+  std::shared_ptr<ops::RopeTable> rope;
+  std::shared_ptr<Linear> q_proj, k_proj, v_proj, o_proj;
+};
+
+struct FeedForward : torch::nn::Module {
+  FeedForward(const LlamaConfig& config, int64_t layer) {
+    const Init scaled = residual_init(layer);
+    gate_proj = register_module("gate_proj", std::make_shared<Linear>(config.dim, config.ffn_dim, kProjectionInit));
+    up_proj = register_module("up_proj", std::make_shared<Linear>(config.dim, config.ffn_dim, scaled));
+    down_proj = register_module("down_proj", std::make_shared<Linear>(config.ffn_dim, config.dim, scaled));
+  }
+
+  at::Tensor forward(const at::Tensor& x, const at::Tensor& residual) const {
+    return down_proj->add_to(residual, ops::swiglu(ops::packed_linear(x, {gate_proj->weight, up_proj->weight})));
+  }
+
+  std::shared_ptr<Linear> gate_proj, up_proj, down_proj;
+};
+
+struct Block : torch::nn::Module {
+  Block(const LlamaConfig& config, int64_t layer, const std::shared_ptr<ops::RopeTable>& rope) {
+    attention_norm = register_module("input_layernorm", std::make_shared<RmsNorm>(config));
+    attention = register_module("self_attn", std::make_shared<SelfAttention>(config, layer, rope));
+    mlp_norm = register_module("post_attention_layernorm", std::make_shared<RmsNorm>(config));
+    mlp = register_module("mlp", std::make_shared<FeedForward>(config, layer));
+  }
+
+  at::Tensor forward(const at::Tensor& x) const {
+    const auto attended = attention->forward(attention_norm->forward(x), x);
+    return mlp->forward(mlp_norm->forward(attended), attended);
+  }
+
+  std::shared_ptr<RmsNorm> attention_norm, mlp_norm;
+  std::shared_ptr<SelfAttention> attention;
+  std::shared_ptr<FeedForward> mlp;
+};
+
+/// Gives the embedding and the head their weights, on demand. Tied, they get the same one.
+class VocabularyWeights {
+ public:
+  explicit VocabularyWeights(const LlamaConfig& config) : config_(config) {}
+
+  Parameter embedding() { return config_.tied_head ? head() : make({.std = 1}); }
+
+  Parameter head() {
+    const Init init{.std = 1 / std::sqrt(static_cast<double>(config_.dim)), .cut = 3};
+    if (!config_.tied_head) return make(init);
+    if (!tied_) tied_.emplace(make(init)).set_name("embed_tokens.weight");
+    return *tied_;
+  }
+
+ private:
+  Parameter make(const Init& init) const { return Parameter({config_.vocab_size, config_.dim}, init); }
+
+  LlamaConfig config_;
+  std::optional<Parameter> tied_;
+};
+
+std::vector<float> scaled_frequencies(const LlamaConfig& config) {
+  auto frequencies = ops::rope_frequencies(config.head_dim, config.rope_theta);
+  if (!config.rope_scaling) return frequencies;
+  const RopeScaling& scaling = *config.rope_scaling;
+  for (float& frequency : frequencies) {
+    const double turns = static_cast<double>(scaling.original_seq_len) * frequency / (2 * std::numbers::pi);
+    const double kept =
+        std::clamp((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor), 0.0, 1.0);
+    frequency = static_cast<float>(frequency * (kept + (1 - kept) / scaling.factor));
+  }
+  return frequencies;
+}
+
+/// Six for each weight, and as many for each element of the keys and values that a token sees: half of them.
+double block_flops(const LlamaConfig& config) {
+  const int64_t weights = config.dim * (2 * (config.heads + config.kv_heads) * config.head_dim + 3 * config.ffn_dim);
+  return 6 * static_cast<double>(weights + config.heads * config.head_dim * config.seq_len);
+}
+
+template <typename T>
+void expect_positive(std::string_view name, T value) {
+  if (!(value > 0)) throw UsageError("Llama's {} must be positive, but is {}", name, value);
+}
+
+}  // namespace
+
+LlamaConfig LlamaConfig::resolved() const {
+  expect_positive("vocab_size", vocab_size);
+  expect_positive("dim", dim);
+  expect_positive("layers", layers);
+  expect_positive("heads", heads);
+  expect_positive("ffn_dim", ffn_dim);
+  expect_positive("rope_theta", rope_theta);
+  expect_positive("norm_eps", norm_eps);
+  if (head_dim == 0 && dim % heads != 0) {
+    throw UsageError("Llama's dim ({}) must be a multiple of its heads ({}), unless head_dim is given", dim, heads);
+  }
+  LlamaConfig config = *this;
+  if (kv_heads == 0) config.kv_heads = heads;
+  if (head_dim == 0) config.head_dim = dim / heads;
+  expect_positive("kv_heads", config.kv_heads);
+  expect_positive("head_dim", config.head_dim);
+  if (heads % config.kv_heads != 0) {
+    throw UsageError("Llama's heads ({}) must be a multiple of its kv_heads ({})", heads, config.kv_heads);
+  }
+  if (config.head_dim % 2 != 0) {
+    throw UsageError("Llama's head_dim must be even, because RoPE rotates pairs, but is {}", config.head_dim);
+  }
+  if (rope_scaling) {
+    expect_positive("RoPE scaling factor", rope_scaling->factor);
+    expect_positive("high_freq_factor - low_freq_factor",
+                    rope_scaling->high_freq_factor - rope_scaling->low_freq_factor);
+  }
+  return config;
+}
+
+Layers llama_layers(const LlamaConfig& config) {
+  const LlamaConfig shape = config.resolved();
+  const auto rope = std::make_shared<ops::RopeTable>(scaled_frequencies(shape));
+  const auto weights = std::make_shared<VocabularyWeights>(shape);
+  const auto dim = static_cast<double>(shape.dim);
+
+  Layers layers;
+  const auto add = [&](std::string name, double flops, auto build) {
+    layers.push_back(Layer::deferred(std::move(name), build).set_cost(flops));
+  };
+  add("embed_tokens", dim, [=] { return std::make_shared<Embedding>(weights->embedding()); });
+  for (int64_t i = 0; i < shape.layers; ++i) {
+    add(fmt::format("layers.{}", i), block_flops(shape), [=] { return std::make_shared<Block>(shape, i, rope); });
+  }
+  add("norm", 12 * dim, [=] { return std::make_shared<RmsNorm>(shape); });
+  add("lm_head", 6 * dim * static_cast<double>(shape.vocab_size),
+      [=] { return std::make_shared<Linear>(weights->head()); });
+  return layers;
+}
+
+Llama::Llama(const LlamaConfig& config) : torch::nn::Module("Llama"), layers_(llama_layers(config)) {
+  torch::nn::ModuleList blocks;
+  for (const Layer& layer : layers_) {
+    const auto module = layer.module().shared_from_this();
+    if (!layer.name().starts_with("layers.")) {
+      register_module(layer.name(), module);
+    } else {
+      if (blocks->is_empty()) register_module("layers", blocks);
+      blocks->push_back(module);
+    }
+  }
+}
+
+at::Tensor Llama::forward(const at::Tensor& tokens) { return braid::forward(layers_, {tokens}).front(); }
+
+}  // namespace braid
