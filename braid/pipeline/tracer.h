@@ -1,0 +1,28 @@
+#pragma once
+
+// The tracer front end: stages from a module with an ordinary `forward`. It records the operators that `forward` calls
+// on stand-ins for the inputs and parameters, so it reads no parameter's value and changes nothing. The layers replay
+// their share of the record on the module's own parameters and buffers, and trace again at each new input shape or
+// training mode. docs/tracer.md says what it refuses, and what memory it needs.
+
+#include <braid/nn/layer.h>
+#include <braid/pipeline/split.h>
+
+#include <string>
+#include <vector>
+
+namespace braid {
+
+/// Cuts `model` into stages of one layer each. A stage begins where each submodule that `points` names begins or,
+/// without `points`, at each call of `pipe_split`. Of `example_inputs`, only shapes and dtypes count.
+Stages trace(const Layer::Body& model, const Tensors& example_inputs, const std::vector<std::string>& points = {});
+
+/// Cuts `model` into one layer for each of the submodules `names`, for `split` or `balance`. A layer has that name, an
+/// estimated cost, and all that runs until the next begins; the first also has what runs before it. Calling `train` on
+/// a layer's module calls it on `model`.
+Layers trace_layers(const Layer::Body& model, const Tensors& example_inputs, const std::vector<std::string>& names);
+
+/// In a `forward`, marks where `trace` begins a stage. Does nothing outside a trace.
+void pipe_split();
+
+}  // namespace braid
