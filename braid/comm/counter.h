@@ -11,7 +11,7 @@
 namespace braid {
 
 /// Records the communication that this thread issues while the counter lives, a backward pass on the CPU included.
-/// Counters nest, and each sees everything. Groups of one record nothing, and neither does making a group.
+/// Counters nest, and each sees everything. Groups of one record nothing, nor do `split` and `all_gather_text`.
 ///
 /// An operation's bytes are those of its whole tensors: the outputs of an all-gather, the inputs of a reduce-scatter.
 class CommCounter {

@@ -11,6 +11,7 @@ namespace braid {
 
 namespace detail {
 struct Connection;
+struct Request;
 }  // namespace detail
 
 /// Ranks that communicate. A small handle: copies refer to the same group.
@@ -71,6 +72,9 @@ class Group {
   Group(std::shared_ptr<const detail::Connection> connection, std::string name);
 
  private:
+  Future issue(detail::Request request) const;
+  void check_peer(Operation operation, int peer) const;
+
   std::shared_ptr<const detail::Connection> connection_;
   std::string name_ = "world";
 };

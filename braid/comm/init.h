@@ -4,10 +4,6 @@
 
 #include <chrono>
 
-namespace c10d {
-class Store;
-}  // namespace c10d
-
 namespace braid {
 
 struct InitOptions {
@@ -24,8 +20,5 @@ struct InitOptions {
 /// Joins the job that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe, and returns the group of all its ranks,
 /// named "world". Without those variables the job is this one process.
 Group init(const InitOptions& options = {});
-
-/// Joins the `size` ranks that meet in `store`, which no other job has used. They may be threads of one process.
-Group init(const c10::intrusive_ptr<c10d::Store>& store, int rank, int size, const InitOptions& options = {});
 
 }  // namespace braid

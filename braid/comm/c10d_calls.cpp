@@ -1,0 +1,127 @@
+#include <braid/comm/c10d_calls.h>
+
+#include <ATen/ops/empty.h>
+
+#include <map>
+
+namespace braid::detail {
+namespace {
+
+/// Tensors of one dtype side by side in a matrix of `rows` rows, each cut into that many equal parts. With a row for
+/// each rank, that is how a list looks to a collective on one flat tensor. A lone tensor is its own matrix.
+class Packed {
+ public:
+  Packed(const Tensors& tensors, int64_t rows, at::ScalarType type) {
+    int64_t columns = 0;
+    for (const auto& tensor : tensors) {
+      if (tensor.numel() == 0) continue;
+      blocks_.push_back(tensor.as_strided({rows, tensor.numel() / rows}, {tensor.numel() / rows, 1}));
+      if (type == at::kByte) blocks_.back() = blocks_.back().view(at::kByte);
+      columns += blocks_.back().size(1);
+    }
+    const bool as_is = blocks_.size() == 1 && blocks_[0].scalar_type() == type;
+    matrix_ = as_is ? blocks_[0] : at::empty({rows, columns}, type);
+    if (as_is) blocks_.clear();
+  }
+
+  bool empty() const { return matrix_.numel() == 0; }
+  at::Tensor flat() const { return matrix_.view(-1); }
+
+  /// Fills the matrix from the tensors, and returns it flat.
+  at::Tensor pack() const {
+    each_block([](const at::Tensor& block, const at::Tensor& place) { place.copy_(block); });
+    return flat();
+  }
+
+  void unpack() const {
+    each_block([](const at::Tensor& block, const at::Tensor& place) { block.copy_(place); });
+  }
+
+ private:
+  template <typename Visit>
+  void each_block(const Visit& visit) const {
+    int64_t column = 0;
+    for (const auto& block : blocks_) {
+      visit(block, matrix_.narrow(1, column, block.size(1)));
+      column += block.size(1);
+    }
+  }
+
+  Tensors blocks_;
+  at::Tensor matrix_;
+};
+
+/// The tensors by the dtype in which they are reduced.
+std::map<at::ScalarType, Tensors> by_reduction_type(const Tensors& tensors) {
+  std::map<at::ScalarType, Tensors> lists;
+  for (const auto& tensor : tensors) {
+    const auto type = tensor.scalar_type();
+    if (tensor.numel() > 0) lists[c10::isReducedFloatingType(type) ? at::kFloat : type].push_back(tensor);
+  }
+  return lists;
+}
+
+// Not every backend has an average, and one that accepts it may return the sum. So a mean is a sum, divided here.
+std::vector<Call> start_reductions(c10d::Backend& backend, const Request& request) {
+  const c10d::ReduceOp op = request.reduce == Reduce::Max   ? c10d::ReduceOp::MAX
+                            : request.reduce == Reduce::Min ? c10d::ReduceOp::MIN
+                                                            : c10d::ReduceOp::SUM;
+  const int divisor = request.reduce == Reduce::Mean ? backend.getSize() : 1;
+  const auto inputs = by_reduction_type(request.inputs);
+  std::vector<Call> calls;
+  for (const auto& [type, tensors] : by_reduction_type(request.outputs)) {
+    const Packed result(tensors, 1, type);
+    Call& call = calls.emplace_back();
+    if (request.operation == Operation::AllReduce) {
+      Tensors list{result.pack()};
+      c10d::AllreduceOptions options;
+      options.reduceOp = op;
+      call.work = backend.allreduce(list, options);
+    } else {
+      at::Tensor output = result.flat();
+      at::Tensor input = Packed(inputs.at(type), backend.getSize(), type).pack();
+      c10d::ReduceScatterOptions options;
+      options.reduceOp = op;
+      call.work = backend._reduce_scatter_base(output, input, options);
+    }
+    call.unpack = [result, divisor] {
+      if (divisor != 1) result.flat().div_(divisor);
+      result.unpack();
+    };
+  }
+  return calls;
+}
+
+/// Starts an operation that only moves bytes. Returns null if there are none.
+c10::intrusive_ptr<c10d::Work> start_movement(c10d::Backend& backend, const Request& request, const Packed& result) {
+  Tensors output{result.flat()};
+  Tensors input{Packed(request.inputs, 1, at::kByte).pack()};
+  if (request.operation == Operation::Barrier) return backend.barrier();
+  if (request.operation == Operation::AllToAll) {
+    auto output_bytes = request.output_bytes;
+    auto input_bytes = request.input_bytes;
+    return backend.alltoall_base(output[0], input[0], output_bytes, input_bytes);
+  }
+  if (result.empty() && input[0].numel() == 0) return {};
+  if (request.operation == Operation::AllGather) return backend._allgather_base(output[0], input[0]);
+  if (request.operation == Operation::Send) return backend.send(input, request.peer, /*tag=*/0);
+  if (request.operation == Operation::Recv) return backend.recv(output, request.peer, /*tag=*/0);
+  if (backend.getRank() == request.peer) result.pack();
+  c10d::BroadcastOptions options;
+  options.rootRank = request.peer;
+  return backend.broadcast(output, options);
+}
+
+}  // namespace
+
+std::vector<Call> start_calls(c10d::Backend& backend, const Request& request) {
+  if (request.operation == Operation::AllReduce || request.operation == Operation::ReduceScatter) {
+    return start_reductions(backend, request);
+  }
+  const Packed result(request.outputs, request.operation == Operation::AllGather ? backend.getSize() : 1, at::kByte);
+  auto work = start_movement(backend, request, result);
+  if (!work) return {};
+  return {{std::move(work), [result] { result.unpack(); }}};
+}
+
+}  // namespace braid::detail

@@ -1,0 +1,240 @@
+#include <braid/base/error.h>
+#include <braid/comm/connection.h>
+#include <braid/comm/counter.h>
+#include <braid/comm/group.h>
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <utility>
+
+namespace braid {
+namespace {
+
+void check_dense(Operation operation, at::TensorList tensors) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (!tensors[i].defined()) throw UsageError("{}: tensor {} is undefined", to_string(operation), i);
+    if (tensors[i].layout() != at::kStrided) {
+      throw UsageError("{}: tensor {} is sparse, but must be dense", to_string(operation), i);
+    }
+  }
+}
+
+void check_reducible(Operation operation, at::TensorList tensors, Reduce reduce) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const auto type = tensors[i].scalar_type();
+    if (type == at::kFloat || type == at::kDouble || type == at::kHalf || type == at::kBFloat16) continue;
+    if (reduce == Reduce::Mean || (type != at::kInt && type != at::kLong && type != at::kByte)) {
+      throw UsageError("{}: cannot take the {} of tensor {}, which is {}. Convert it to Float, Double, Half{}",
+                       to_string(operation), to_string(reduce), i, c10::toString(type),
+                       reduce == Reduce::Mean ? " or BFloat16" : ", BFloat16, Int, Long or Byte");
+    }
+  }
+}
+
+/// Checks that each of `wholes` is `ranks` of the matching one of `parts`.
+void check_parts(Operation operation, at::TensorList wholes, at::TensorList parts, int ranks) {
+  const auto name = to_string(operation);
+  if (wholes.size() != parts.size()) {
+    throw UsageError("{}: got {} whole tensors for {} parts, but needs one for each", name, wholes.size(),
+                     parts.size());
+  }
+  check_dense(operation, wholes);
+  check_dense(operation, parts);
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (wholes[i].scalar_type() != parts[i].scalar_type()) {
+      throw UsageError("{}: whole tensor {} is {}, but its part is {}", name, i, c10::toString(wholes[i].scalar_type()),
+                       c10::toString(parts[i].scalar_type()));
+    }
+    if (wholes[i].numel() != ranks * parts[i].numel()) {
+      throw UsageError("{}: whole tensor {} has {} elements, but must have {} ranks x {} = {}", name, i,
+                       wholes[i].numel(), ranks, parts[i].numel(), ranks * parts[i].numel());
+    }
+  }
+}
+
+/// The bytes of `tensor` that go to or come from each rank in an all-to-all.
+std::vector<int64_t> bytes_by_rank(const char* role, const at::Tensor& tensor, at::IntArrayRef splits, int ranks) {
+  if (tensor.dim() == 0) throw UsageError("all_to_all: the {} is a scalar, but needs rows to split", role);
+  const int64_t rows = tensor.size(0);
+  std::vector<int64_t> parts = splits.empty() ? std::vector<int64_t>(ranks, rows / ranks) : splits.vec();
+  if (std::ssize(parts) != ranks || *std::min_element(parts.begin(), parts.end()) < 0 ||
+      std::accumulate(parts.begin(), parts.end(), int64_t{0}) != rows) {
+    throw UsageError("all_to_all: the {} has {} rows, which [{}] does not split among {} ranks", role, rows,
+                     fmt::join(parts, ", "), ranks);
+  }
+  for (int64_t& part : parts) part *= static_cast<int64_t>(tensor.nbytes()) / std::max<int64_t>(rows, 1);
+  return parts;
+}
+
+int64_t total_bytes(const Tensors& tensors) {
+  int64_t bytes = 0;
+  for (const auto& tensor : tensors) bytes += static_cast<int64_t>(tensor.nbytes());
+  return bytes;
+}
+
+void copy_each(const Tensors& outputs, const Tensors& inputs) {
+  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
+  for (size_t i = 0; i < inputs.size(); ++i) outputs[i].copy_(inputs[i].reshape(outputs[i].sizes()));
+}
+
+/// Stands contiguous copies in for the tensors that are not contiguous.
+void make_contiguous(detail::Request& request) {
+  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
+  for (auto& input : request.inputs) input = input.contiguous();
+  Tensors originals;
+  Tensors copies;
+  for (auto& output : request.outputs) {
+    if (output.is_contiguous()) continue;
+    originals.push_back(std::exchange(output, output.contiguous()));
+    copies.push_back(output);
+  }
+  if (!copies.empty()) request.finish = [originals, copies] { copy_each(originals, copies); };
+}
+
+}  // namespace
+
+Group::Group(std::shared_ptr<const detail::Connection> connection, std::string name)
+    : connection_(std::move(connection)), name_(std::move(name)) {}
+
+int Group::rank() const { return connection_ ? connection_->roster.rank : 0; }
+
+int Group::size() const { return connection_ ? connection_->roster.size() : 1; }
+
+Backend Group::backend() const { return connection_ ? connection_->backend : Backend::Auto; }
+
+Future Group::all_reduce(at::TensorList tensors, Reduce reduce) const {
+  check_dense(Operation::AllReduce, tensors);
+  check_reducible(Operation::AllReduce, tensors, reduce);
+  return issue({.operation = Operation::AllReduce, .outputs = tensors.vec(), .reduce = reduce});
+}
+
+Future Group::all_gather(at::TensorList outputs, at::TensorList inputs) const {
+  check_parts(Operation::AllGather, outputs, inputs, size());
+  return issue({.operation = Operation::AllGather, .outputs = outputs.vec(), .inputs = inputs.vec()});
+}
+
+Future Group::reduce_scatter(at::TensorList outputs, at::TensorList inputs, Reduce reduce) const {
+  check_parts(Operation::ReduceScatter, /*wholes=*/inputs, /*parts=*/outputs, size());
+  check_reducible(Operation::ReduceScatter, inputs, reduce);
+  return issue(
+      {.operation = Operation::ReduceScatter, .outputs = outputs.vec(), .inputs = inputs.vec(), .reduce = reduce});
+}
+
+Future Group::broadcast(at::TensorList tensors, int root) const {
+  check_dense(Operation::Broadcast, tensors);
+  check_peer(Operation::Broadcast, root);
+  return issue({.operation = Operation::Broadcast, .outputs = tensors.vec(), .peer = root});
+}
+
+Future Group::all_to_all(const at::Tensor& output, const at::Tensor& input, at::IntArrayRef output_splits,
+                         at::IntArrayRef input_splits) const {
+  check_dense(Operation::AllToAll, {output, input});
+  if (output.scalar_type() != input.scalar_type()) {
+    throw UsageError("all_to_all: the output is {}, but the input is {}", c10::toString(output.scalar_type()),
+                     c10::toString(input.scalar_type()));
+  }
+  detail::Request request{.operation = Operation::AllToAll,
+                          .outputs = {output},
+                          .inputs = {output.is_alias_of(input) ? input.detach().clone() : input},
+                          .output_bytes = bytes_by_rank("output", output, output_splits, size()),
+                          .input_bytes = bytes_by_rank("input", input, input_splits, size())};
+  if (request.input_bytes[rank()] != request.output_bytes[rank()]) {
+    throw UsageError("all_to_all: rank {} sends itself {} bytes, but expects {}", rank(), request.input_bytes[rank()],
+                     request.output_bytes[rank()]);
+  }
+  return issue(std::move(request));
+}
+
+Future Group::barrier() const { return issue({.operation = Operation::Barrier}); }
+
+Future Group::send(const at::Tensor& tensor, int peer) const {
+  check_dense(Operation::Send, tensor);
+  check_peer(Operation::Send, peer);
+  return issue({.operation = Operation::Send, .inputs = {tensor}, .peer = peer});
+}
+
+Future Group::recv(const at::Tensor& tensor, int peer) const {
+  check_dense(Operation::Recv, tensor);
+  check_peer(Operation::Recv, peer);
+  return issue({.operation = Operation::Recv, .outputs = {tensor}, .peer = peer});
+}
+
+std::vector<std::string> Group::all_gather_text(const std::string& text) const {
+  if (!connection_) return {text};
+  const auto gather = [&](const void* data, int64_t bytes, int64_t padded) {
+    const auto mine = at::empty({padded}, at::kByte).zero_();
+    auto all = at::empty({size(), padded}, at::kByte);
+    if (bytes > 0) std::memcpy(mine.data_ptr(), data, bytes);
+    connection_->transport->start({.operation = Operation::AllGather, .outputs = {all}, .inputs = {mine}}).wait();
+    return all;
+  };
+  const int64_t length = std::ssize(text);
+  const auto gathered_lengths = gather(&length, sizeof length, sizeof length);
+  const auto* lengths = static_cast<const int64_t*>(gathered_lengths.const_data_ptr());
+  const int64_t longest = std::max<int64_t>(1, *std::max_element(lengths, lengths + size()));
+  const auto all = gather(text.data(), length, longest);
+
+  std::vector<std::string> texts(size());
+  for (int peer = 0; peer < size(); ++peer) {
+    texts[peer].assign(static_cast<const char*>(all.const_data_ptr()) + (peer * longest), lengths[peer]);
+  }
+  return texts;
+}
+
+Group Group::split(int color, std::string name) const {
+  if (!connection_) return {nullptr, std::move(name)};
+  const auto colors = all_gather_text(std::to_string(color));
+  detail::Roster roster{connection_->roster.session, std::move(name)};
+  std::vector<int> members;
+  for (int peer = 0; peer < size(); ++peer) {
+    if (colors[peer] != colors[rank()]) continue;
+    if (peer == rank()) roster.rank = roster.size();
+    members.push_back(peer);
+    roster.world_ranks.push_back(connection_->roster.world_ranks[peer]);
+  }
+
+  const std::string key = fmt::format("{}/{}.{}", connection_->key, connection_->splits++, color);
+  Group group = detail::connect(roster, key, [&](const std::string& text) {
+    const auto all = all_gather_text(text);
+    std::vector<std::string> texts(members.size());
+    std::transform(members.begin(), members.end(), texts.begin(), [&](int peer) { return all[peer]; });
+    return texts;
+  });
+  // The rank that hosts the store must not leave while another group still connects through it.
+  connection_->transport->start({.operation = Operation::Barrier}).wait();
+  return group;
+}
+
+Future Group::issue(detail::Request request) const {
+  if (!connection_) {
+    copy_each(request.outputs, request.inputs);
+    return {};
+  }
+  for (const Tensors* tensors : {&request.outputs, &request.inputs}) {
+    for (const auto& tensor : *tensors) {
+      if (tensor.is_cpu()) continue;
+      throw UsageError("{}: a tensor is on {}, but the {} backend carries only CPU tensors",
+                       to_string(request.operation), tensor.device().str(), to_string(backend()));
+    }
+  }
+  CommCounter::record(name_, request.operation, std::max(total_bytes(request.outputs), total_bytes(request.inputs)));
+  make_contiguous(request);
+  return connection_->transport->start(std::move(request));
+}
+
+void Group::check_peer(Operation operation, int peer) const {
+  if (peer < 0 || peer >= size()) {
+    throw UsageError("{}: there is no rank {} in group '{}', whose ranks are 0 to {}", to_string(operation), peer,
+                     name_, size() - 1);
+  }
+  if (peer == rank() && operation != Operation::Broadcast) {
+    throw UsageError("{}: rank {} of group '{}' cannot be its own peer", to_string(operation), peer, name_);
+  }
+}
+
+}  // namespace braid
