@@ -4,7 +4,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <c10/util/ScopeExit.h>
 
-#include <algorithm>
+#include <cmath>
 #include <mutex>
 #include <unordered_set>
 
@@ -66,7 +66,8 @@ const Parameters& Layer::parameters() const { return built().parameters; }
 const std::vector<std::shared_ptr<detail::StepHooks>>& Layer::listeners() const { return state_->listeners; }
 
 Layer& Layer::set_cost(double cost) {
-  if (!(cost >= 0)) throw UsageError("the cost of layer '{}' must be 0 or more, but is {}", name(), cost);
+  if (!std::isfinite(cost) || cost < 0)
+    throw UsageError("the cost of layer '{}' must be a finite 0 or more, but is {}", name(), cost);
   state_->cost = cost;
   return *this;
 }

@@ -27,7 +27,7 @@ struct Init {
 struct Placement {
   Group group;
   bool sharded = false;  ///< The ranks hold disjoint boxes. Otherwise each holds the same box.
-  bool partial = false;  ///< Backward leaves each rank with one term of the gradient: see `PartialSums`.
+  bool partial = false;  ///< Backward leaves each rank with one term of the gradient, and a step sums them.
 };
 
 /// A module's parameter, and its place in the whole model: its global name and shape, the box of it that this rank
