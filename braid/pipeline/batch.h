@@ -40,4 +40,10 @@ Merge concatenate(int64_t dim);
 /// Merges output i of the microbatches by `how[i]`. Without one it is joined along dimension 0, or stacked if a scalar.
 Tensors merge_outputs(const std::vector<Tensors>& microbatches, const std::vector<Merge>& how = {});
 
+namespace detail {
+
+/// The samples in a batch: the length of the tensors that `how` cuts, or 0 if there is none.
+int64_t samples(const Batch& batch, const BatchSplit& how);
+
+}  // namespace detail
 }  // namespace braid

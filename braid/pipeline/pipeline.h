@@ -25,7 +25,7 @@ struct StepOptions {
 };
 
 struct StepResult {
-  at::Tensor loss;  ///< Of the batch, scaled; on every rank. Undefined in an evaluation without a loss function.
+  at::Tensor loss;  ///< Of the batch, scaled, as a double; on every rank. Undefined if there is no loss function.
   Tensors losses;   ///< Of each microbatch, as the loss function gave them; on the rank of the last stage.
   Tensors outputs;  ///< Merged; on the rank of the last stage, with `keep_outputs`.
 };

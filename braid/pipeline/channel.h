@@ -1,0 +1,40 @@
+#pragma once
+
+#include <braid/comm/group.h>
+
+#include <deque>
+#include <utility>
+
+namespace braid::detail {
+
+/// What one stage hands to its neighbour for one microbatch.
+struct Message {
+  /// Leaves of any dtype, shape and strides, or undefined. `requires_grad` travels with them.
+  Tensors tensors;
+  /// The microbatch's share of the batch's samples; 0 if not known.
+  double share = 0;
+};
+
+/// Messages to and from one peer, in order. A header describes each, so shapes are never declared and may change.
+class Channel {
+ public:
+  Channel(Group group, int peer) : group_(std::move(group)), peer_(peer) {}
+
+  /// Does not block.
+  void send(const Message& message);
+  /// Blocks until the peer's next message is here.
+  Message receive();
+  /// Blocks until the peer has all that was sent.
+  void flush() { forget_sent(sent_); }
+
+ private:
+  void forget_sent(int64_t count);
+
+  Group group_;
+  int peer_;
+  int64_t sent_ = 0;
+  int64_t received_ = 0;
+  std::deque<Future> sending_;  // The last of the messages sent, which the peer has not yet acknowledged.
+};
+
+}  // namespace braid::detail
