@@ -1,6 +1,7 @@
 #pragma once
 
-#include <braid/comm/group.h>
+#include <braid/comm/init.h>
+#include <braid/data_parallel/distributed_sampler.h>
 #include <braid/data_parallel/gradient_hooks.h>
 #include <braid/nn/layer.h>
 
@@ -18,21 +19,22 @@
 namespace braid {
 
 struct DataParallelOptions {
-  Reduce reduce = Reduce::Mean;     ///< Of the ranks' gradients: `Mean` or `Sum`.
   int64_t bucket_bytes = 25 << 20;  ///< The most that a bucket of several gradients holds.
   GradientHook gradient_hook;       ///< What reduces a bucket. Without one, an all-reduce.
-  bool broadcast_buffers = true;    ///< Whether rank 0's buffers replace the others' at each step.
-  /// `at::kBFloat16` runs forward under autocast. Parameters, gradients and their reduction keep their dtype.
+  bool broadcast_buffers = true;    ///< Whether rank 0's buffers replace the others' when gradients are reduced.
+  /// `at::kBFloat16` runs forward under autocast, and returns its outputs as float32. Parameters, gradients and their
+  /// reduction keep their dtype.
   std::optional<at::ScalarType> compute_dtype;
 };
 
-/// Synchronises a model's buffers, and returns the futures of what it leaves running.
+/// Synchronises a model's buffers in place, and returns the futures of what it leaves running.
 using BufferHook = std::function<std::vector<Future>(const NamedTensors& buffers)>;
 
 enum class HookPosition : uint8_t { BeforeForward, AfterForward };
 
 namespace detail {
 class Replica;
+using Outputs = std::vector<at::Tensor*>;
 }  // namespace detail
 
 /// The part of `DataParallel` that does not depend on the model's type.
@@ -62,6 +64,11 @@ class DataParallelBase {
   /// first one after it reduces the total.
   NoSync no_sync(bool enabled = true) { return {replica_, enabled}; }
 
+  /// This rank's weight in the next mean of the gradients, in place of 1. If its loss is a mean over `weight` samples
+  /// or tokens, the result is the gradient of the mean over all ranks'. Every rank that runs that backward must call
+  /// it.
+  void set_weight(double weight);
+
   /// Runs `hook` with every forward, in place of the broadcast and after the hooks already added. Its futures are
   /// waited for at the end of the next backward, which throws if one failed; in evaluation, at the end of forward.
   /// So a hook before a forward that uses the buffers must wait by itself.
@@ -79,8 +86,8 @@ class DataParallelBase {
   DataParallelBase(std::shared_ptr<torch::nn::Module> module, const Group& group, DataParallelOptions options);
   DataParallelBase(const Layers& layers, const Group& group, DataParallelOptions options);
 
-  /// Calls `forward`, which returns the tensors among the model's outputs.
-  void run(c10::function_ref<Tensors()> forward);
+  /// Calls `forward`, which returns where the tensors among the model's outputs are.
+  void run(c10::function_ref<detail::Outputs()> forward);
 
  private:
   std::shared_ptr<detail::Replica> replica_;
@@ -90,21 +97,30 @@ namespace detail {
 
 /// Appends the tensors in `value`, looking into tuples, pairs and ranges.
 template <typename T>
-void find_tensors(const T& value, Tensors& found) {
+void find_tensors(T& value, Outputs& found) {
   if constexpr (std::is_same_v<T, at::Tensor>) {
-    found.push_back(value);
+    found.push_back(&value);
   } else if constexpr (requires { std::tuple_size<T>::value; }) {
-    std::apply([&found](const auto&... item) { (find_tensors(item, found), ...); }, value);
-  } else if constexpr (requires { requires !std::is_same_v<std::decay_t<decltype(*std::begin(value))>, T>; }) {
-    for (const auto& item : value) find_tensors(item, found);
+    std::apply([&found](auto&... item) { (find_tensors(item, found), ...); }, value);
+  } else if constexpr (requires {
+                         requires !std::is_same_v<std::decay_t<decltype(*std::begin(value))>, std::decay_t<T>>;
+                       }) {
+    for (auto&& item : value) find_tensors(item, found);
   }
+}
+
+template <typename T>
+Outputs outputs_in(T& value) {
+  Outputs found;
+  find_tensors(value, found);
+  return found;
 }
 
 }  // namespace detail
 
 /// Trains replicas of a module, one on each rank of a group. Construction is collective: it refuses models that differ,
 /// and gives every rank the parameters and buffers of rank 0. From then on, and as long as the wrapper lives, each
-/// `backward()` leaves every parameter with its gradient reduced over the ranks. A parameter that got a gradient on no
+/// `backward()` leaves every parameter with the mean of the ranks' gradients. A parameter that got a gradient on no
 /// rank has none.
 ///
 /// Buffer hooks and `compute_dtype` need forward to be called through the wrapper; backward throws if it never was.
@@ -128,15 +144,11 @@ class DataParallel : public DataParallelBase {
     if constexpr (std::is_void_v<decltype(call())>) {
       run([&] {
         call();
-        return Tensors();
+        return detail::Outputs();
       });
     } else {
       std::optional<decltype(call())> result;
-      run([&] {
-        Tensors outputs;
-        detail::find_tensors(result.emplace(call()), outputs);
-        return outputs;
-      });
+      run([&] { return detail::outputs_in(result.emplace(call())); });
       return std::move(result).value();
     }
   }
@@ -152,7 +164,7 @@ class DataParallel : public DataParallelBase {
 };
 
 /// The same for layers, such as a pipeline's. A schedule that runs them reduces once a step, and the whole step counts
-/// as one forward and one backward.
+/// as one forward and one backward. `join` cannot run a schedule.
 template <>
 class DataParallel<Layers> : public DataParallelBase {
  public:
@@ -161,7 +173,7 @@ class DataParallel<Layers> : public DataParallelBase {
 
   /// Runs the layers in order, outside a schedule.
   Tensors forward(Tensors inputs, NamedTensors named = {}) {
-    run([&] { return inputs = braid::forward(layers_, std::move(inputs), named); });
+    run([&] { return detail::outputs_in(inputs = braid::forward(layers_, std::move(inputs), named)); });
     return inputs;
   }
   Tensors operator()(Tensors inputs, NamedTensors named = {}) { return forward(std::move(inputs), std::move(named)); }

@@ -14,11 +14,10 @@ struct GradientBucket {
   Tensors gradients;      ///< Views into `flat`, one for each of `parameters`.
   Parameters parameters;  ///< From the end of the model towards its start.
   Group group;            ///< The replicas, in a group that only gradient hooks and their wrapper use.
-  Reduce reduce = Reduce::Mean;
-  int64_t step = 0;  ///< The number of synchronising backward passes before this one.
+  int64_t step = 0;       ///< The number of synchronising backward passes before this one.
 };
 
-/// Starts reducing a bucket, and returns a future after which `flat` holds the result. Every rank's hook gets the same
+/// Starts averaging a bucket, and returns a future after which `flat` holds the mean. Every rank's hook gets the same
 /// buckets in the same order, and their futures are waited for in that order.
 using GradientHook = std::function<Future(const GradientBucket& bucket)>;
 

@@ -23,8 +23,9 @@ void collect_buffers(const torch::nn::Module& module, const std::string& prefix,
 std::string describe_state(const Parameters& parameters, const NamedTensors& buffers) {
   std::string text;
   const auto describe = [&text](std::string_view kind, const std::string& name, const at::Tensor& tensor) {
-    fmt::format_to(std::back_inserter(text), "{} '{}' ({} {})\n", kind, name, c10::toString(tensor.scalar_type()),
-                   tensor.sizes().vec());
+    fmt::format_to(std::back_inserter(text), "{} '{}' ({} {}{})\n", kind, name, c10::toString(tensor.scalar_type()),
+                   tensor.sizes().vec(),
+                   tensor.is_contiguous() ? "" : fmt::format(", strides {}", tensor.strides().vec()));
   };
   for (const Parameter& parameter : parameters) {
     const auto kind = fmt::format("{}{}parameter", parameter.has_value() ? "" : "unfilled ",

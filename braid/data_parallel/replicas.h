@@ -12,8 +12,8 @@ NamedTensors named_buffers(const torch::nn::Module& module, const std::string& p
 NamedTensors named_buffers(const Layers& layers);
 
 /// Makes the group's models replicas of rank 0's. Collective. Every rank throws a `UsageError` that names the first
-/// parameter or buffer in which the models differ: by name, order, shape, dtype, or being frozen. Parameters that have
-/// no value yet are compared, but their memory is not touched.
+/// parameter or buffer in which the models differ: by name, order, shape, strides, dtype, or being frozen. Parameters
+/// that have no value yet are compared, but their memory is not touched.
 void replicate(const Parameters& parameters, const NamedTensors& buffers, const Group& group);
 
 /// Gives the buffers the values of rank `root`, unnoticed by a graph that has saved them. Collective.

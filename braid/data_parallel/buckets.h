@@ -1,0 +1,67 @@
+#pragma once
+
+#include <braid/data_parallel/gradient_hooks.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace braid::detail {
+
+/// Keeps gradients in flat buckets, and averages each over the ranks as soon as it is complete.
+///
+/// Buckets are sent in a fixed order, so the ranks issue the same collectives whatever their graphs are. That a bucket
+/// is complete is a guess, from how often each gradient has arrived in earlier reductions: a nested backward may add to
+/// a gradient at any time. So a bucket that is sent is taken away from its parameters, and what arrives after that is
+/// averaged on its own at the end. A wrong guess costs time, and never changes the result.
+class Buckets {
+ public:
+  Buckets(const Parameters& parameters, Group group, int64_t bucket_bytes, GradientHook hook);
+
+  /// Begins a reduction, in which this rank's gradients are multiplied by `scale`.
+  void start(double scale);
+  bool started() const { return started_; }
+
+  /// Backward has added to the gradient of parameter `index`. If that `counts` towards the reduction, the buckets that
+  /// it completes are sent.
+  void arrive(size_t index, bool counts);
+
+  /// Sends the other buckets, and gives each parameter its mean gradient, or none if no rank has one.
+  void finish();
+
+  /// Ends a reduction that was interrupted, if there is one. The gradients that were sent are lost.
+  void abandon();
+
+ private:
+  struct Slot {
+    Parameter parameter;
+    at::Tensor view;  // Undefined for a frozen parameter.
+    size_t bucket = 0;
+    int arrivals = 0;
+    int expected = 1;
+    bool sent = false;  // Whether the bucket held a gradient of this rank's when it was sent.
+  };
+  struct Bucket {
+    GradientBucket contents;
+    std::vector<size_t> slots;
+    size_t incomplete = 0;  // The number of slots that expect more.
+  };
+
+  void lay_out();
+  void allocate(Bucket& bucket);
+  void send_next();
+  void add_late_gradients(const std::vector<size_t>& slots);
+
+  Group group_;
+  int64_t bucket_bytes_;
+  GradientHook hook_;
+  std::vector<Slot> slots_;
+  std::vector<Bucket> buckets_;
+  int64_t step_ = 0;
+  bool guessing_ = true;  // No reduction has ended since `lay_out`.
+
+  bool started_ = false;
+  double scale_ = 1;
+  std::vector<Future> sent_;  // For the first buckets.
+};
+
+}  // namespace braid::detail

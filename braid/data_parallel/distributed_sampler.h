@@ -1,0 +1,53 @@
+#pragma once
+
+#include <braid/comm/group.h>
+
+#include <torch/data/samplers/base.h>
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+namespace braid {
+
+/// What becomes of the samples that are left when the ranks do not divide their number.
+enum class Remainder : uint8_t {
+  Pad,   ///< The epoch's first samples are repeated, so that all ranks get equally many.
+  Drop,  ///< They are left out of this epoch.
+  Keep,  ///< The first ranks get one more, so every sample comes exactly once. See `DataParallel::join`.
+};
+
+struct SamplerOptions {
+  bool shuffle = true;
+  uint64_t seed = 0;  ///< The same on every rank.
+  int64_t epoch = 0;  ///< The one to start from.
+  Remainder remainder = Remainder::Pad;
+};
+
+/// A sampler for `torch::data` that deals an epoch's samples to the ranks in turn. The order depends only on the seed
+/// and the epoch, so N ranks with batches of B together draw the batches of one process with batches of N × B.
+/// Each pass over the loader is the next epoch. It does not communicate.
+class DistributedSampler : public torch::data::samplers::Sampler<> {
+ public:
+  DistributedSampler(size_t size, const Group& group, const SamplerOptions& options = {});
+
+  /// Starts the next epoch, unless nothing has been asked of this one.
+  void reset(std::optional<size_t> new_size = std::nullopt) override;
+  std::optional<std::vector<size_t>> next(size_t batch_size) override;
+
+  /// The epoch, and this rank's place in it.
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+
+ private:
+  void deal();
+
+  size_t size_;
+  size_t rank_;
+  size_t ranks_;
+  SamplerOptions options_;
+  std::vector<size_t> indices_;
+  std::optional<size_t> drawn_;  // Empty until the epoch's first `next`.
+};
+
+}  // namespace braid
