@@ -1,6 +1,6 @@
 find_package(CLI11 REQUIRED)
 
-add_executable(braid_cli main.cpp)
+add_executable(braid_cli launch.cpp main.cpp)
 set_target_properties(braid_cli PROPERTIES OUTPUT_NAME braid)
 target_compile_options(braid_cli PRIVATE -O1)
 target_link_libraries(braid_cli PRIVATE braid::braid CLI11::CLI11)

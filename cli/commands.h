@@ -2,6 +2,14 @@
 
 #include <CLI/CLI.hpp>
 
+#include <string>
+#include <vector>
+
 /// Each function adds one subcommand. A subcommand fails by throwing: a UsageError gives exit status 2, a
 /// CLI::RuntimeError its own status without a message, and anything else 1.
-namespace braid::cli {}  // namespace braid::cli
+namespace braid::cli {
+
+/// `arguments` is the whole command line, from which the launched program gets its own untouched.
+void add_launch(CLI::App& app, const std::vector<std::string>& arguments);
+
+}  // namespace braid::cli

@@ -1,19 +1,13 @@
-#include <braid/base/error.h>
+#include <braid/launch/launch.h>
 
 #include "cli/commands.h"
 
-#include <cstdio>
-
 namespace {
-
-int report(const char* message, int status) {
-  std::fprintf(stderr, "braid: %s\n", message);
-  return status;
-}
 
 int run(int argc, char** argv) {
   CLI::App app("Distributed training of language models", "braid");
   app.require_subcommand(1);
+  braid::cli::add_launch(app, {argv, argv + argc});
 
   try {
     app.parse(argc, argv);
@@ -30,9 +24,7 @@ int run(int argc, char** argv) {
 int main(int argc, char** argv) {
   try {
     return run(argc, argv);
-  } catch (const braid::UsageError& error) {
-    return report(error.what(), 2);
   } catch (const std::exception& error) {
-    return report(error.what(), 1);
+    return braid::report_failure(error);
   }
 }

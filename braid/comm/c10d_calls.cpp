@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include <cmath>
 #include <map>
 
 namespace braid::detail {
@@ -61,6 +62,18 @@ std::map<at::ScalarType, Tensors> by_reduction_type(const Tensors& tensors) {
   return lists;
 }
 
+/// Turns the bits of floats into integers that are in the same order, and back again.
+at::Tensor reorder_bits(const at::Tensor& bits) {
+  const int64_t magnitude = bits.scalar_type() == at::kInt ? INT32_MAX : INT64_MAX;
+  return bits.where(bits >= 0, bits.bitwise_xor(magnitude));
+}
+
+/// Floats as integers to take the maximum or minimum of. A NaN becomes the one that wins: Gloo's own would drop it.
+at::Tensor as_ordered_integers(const at::Tensor& floats, Reduce reduce) {
+  const auto nan = floats.new_full({}, reduce == Reduce::Max ? NAN : -NAN);
+  return reorder_bits(nan.where(floats.isnan(), floats).view(floats.scalar_type() == at::kFloat ? at::kInt : at::kLong));
+}
+
 // Not every backend has an average, and one that accepts it may return the sum. So a mean is a sum, divided here.
 std::vector<Call> start_reductions(c10d::Backend& backend, const Request& request) {
   const c10d::ReduceOp op = request.reduce == Reduce::Max   ? c10d::ReduceOp::MAX
@@ -71,21 +84,26 @@ std::vector<Call> start_reductions(c10d::Backend& backend, const Request& reques
   std::vector<Call> calls;
   for (const auto& [type, tensors] : by_reduction_type(request.outputs)) {
     const Packed result(tensors, 1, type);
+    const bool scatter = request.operation == Operation::ReduceScatter;
+    const bool as_integers = at::isFloatingType(type) && op != c10d::ReduceOp::SUM;
+    at::Tensor input = scatter ? Packed(inputs.at(type), backend.getSize(), type).pack() : result.pack();
+    if (as_integers) input = as_ordered_integers(input, request.reduce);
+    at::Tensor output = scatter ? result.flat().view(input.scalar_type()) : input;
+
     Call& call = calls.emplace_back();
-    if (request.operation == Operation::AllReduce) {
-      Tensors list{result.pack()};
-      c10d::AllreduceOptions options;
-      options.reduceOp = op;
-      call.work = backend.allreduce(list, options);
-    } else {
-      at::Tensor output = result.flat();
-      at::Tensor input = Packed(inputs.at(type), backend.getSize(), type).pack();
+    if (scatter) {
       c10d::ReduceScatterOptions options;
       options.reduceOp = op;
       call.work = backend._reduce_scatter_base(output, input, options);
+    } else {
+      Tensors list{output};
+      c10d::AllreduceOptions options;
+      options.reduceOp = op;
+      call.work = backend.allreduce(list, options);
     }
-    call.unpack = [result, divisor] {
-      if (divisor != 1) result.flat().div_(divisor);
+    call.unpack = [result, output, as_integers, divisor] {
+      if (as_integers) result.flat().view(output.scalar_type()).copy_(reorder_bits(output));
+      if (divisor != 1) output.div_(divisor);
       result.unpack();
     };
   }

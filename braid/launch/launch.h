@@ -11,7 +11,7 @@ namespace braid {
 /// the launcher ended the job, and otherwise 1. The first failure stops the other ranks and is the only one printed.
 /// No rank outlives the launcher. Throws a UsageError if the program cannot be started.
 ///
-/// To start the running program again, pass "/proc/self/exe". Call this before starting any thread.
+/// To start the running program again, pass "/proc/self/exe".
 int launch(int ranks, const std::vector<std::string>& command);
 
 /// Whether a launcher, ours or a cluster's, started this process as a rank.

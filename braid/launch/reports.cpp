@@ -1,0 +1,57 @@
+#include <braid/base/error.h>
+#include <braid/launch/reports.h>
+
+#include <sys/socket.h>
+#include <sys/stat.h>
+
+#include <array>
+#include <cstdlib>
+#include <sstream>
+
+namespace braid::detail {
+namespace {
+
+constexpr size_t kLongestReport = size_t{32} << 10;
+
+/// A descriptor's number and its inode. A wrapper may have closed the descriptor, and the number been used again.
+std::string address_of(int descriptor) {
+  struct stat status{};
+  fstat(descriptor, &status);
+  return fmt::format("{} {}", descriptor, status.st_ino);
+}
+
+}  // namespace
+
+ReportInbox::ReportInbox() {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_DGRAM, 0, ends.data()) != 0) throw Error("cannot create a socket: {}", system_reason());
+  receiver_ = Descriptor(ends[0]);
+  sender_ = Descriptor(ends[1]);
+  fcntl(receiver_.get(), F_SETFD, FD_CLOEXEC);
+}
+
+std::string ReportInbox::address() const { return address_of(sender_.get()); }
+
+// A report is one datagram: "rank status message".
+std::optional<Report> ReportInbox::take() const {
+  std::string datagram(kLongestReport, '\0');
+  const auto length = recv(descriptor(), datagram.data(), datagram.size(), MSG_DONTWAIT);
+  if (length <= 0) return std::nullopt;
+  std::istringstream fields(datagram.substr(0, length));
+  Report report;
+  std::getline(fields >> report.rank >> report.status >> std::ws, report.message, '\0');
+  return report;
+}
+
+bool send_report(int status, const std::string& message) {
+  const char* address = std::getenv(kLauncherVariable);
+  const char* rank = std::getenv("RANK");
+  int descriptor = -1;
+  if (address == nullptr || rank == nullptr || !(std::istringstream(address) >> descriptor)) return false;
+  if (address_of(descriptor) != address) return false;
+  const std::string datagram = fmt::format("{} {} {}", rank, status, message).substr(0, kLongestReport);
+  // A full inbox already holds the first cause.
+  return send(descriptor, datagram.data(), datagram.size(), MSG_DONTWAIT | MSG_NOSIGNAL) > 0 || errno == EAGAIN;
+}
+
+}  // namespace braid::detail
