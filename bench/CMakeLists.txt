@@ -4,3 +4,7 @@ function(braid_gather_benchmarks)
   add_custom_target(braid_benchmarks DEPENDS ${programs})
 endfunction()
 cmake_language(DEFER CALL braid_gather_benchmarks)
+
+if(BRAID_CLI)
+  braid_program(kernels_bench SOURCES kernels.cpp DEPENDS braid_models)
+endif()

@@ -1,18 +1,27 @@
 #include <braid/base/error.h>
+#include <braid/ops/cpu/kernels.h>
 #include <braid/ops/dispatch.h>
 #include <braid/ops/ops.h>
 
 #include <ATen/ATen.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <mutex>
 #include <span>
 
 namespace braid::ops {
 namespace {
 
 thread_local int plain_scopes = 0;
+
+/// Whether the tensor has elements, and they are all that there is to it: no lazy negation, batching or tangent.
+bool is_plain_memory(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.numel() > 0 && !tensor.is_neg() &&
+         !at::isTensorSubclassLike(tensor) && !tensor._fw_grad(/*level=*/0).defined();
+}
 
 }  // namespace
 
@@ -23,12 +32,13 @@ bool PlainScope::active() { return plain_scopes > 0; }
 namespace detail {
 
 bool can_fuse(at::TensorList tensors) {
+  static std::once_flag at_first_use;
+  std::call_once(at_first_use, cpu::limit_instructions);
   const auto dtype = tensors.front().scalar_type();
   if (PlainScope::active() || at::autocast::is_autocast_enabled(at::kCPU)) return false;
   return (dtype == at::kFloat || dtype == at::kBFloat16) &&
          std::all_of(tensors.begin(), tensors.end(), [&](const at::Tensor& tensor) {
-           return !tensor.defined() ||
-                  (tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.scalar_type() == dtype);
+           return !tensor.defined() || (tensor.scalar_type() == dtype && is_plain_memory(tensor));
          });
 }
 

@@ -2,6 +2,7 @@
 
 // What the operators' sources share. Not part of the public interface.
 
+#include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -27,6 +28,18 @@ auto dispatch(const char* name, const Args&... args) {
 
 /// Whether an operator should run its fused form on `tensors`, of which the undefined ones do not count.
 bool can_fuse(at::TensorList tensors);
+
+/// How many runs of `size` it takes to cover `total`.
+constexpr int64_t pieces(int64_t total, int64_t size) { return (total + size - 1) / size; }
+
+/// Calls `body(i)` for each i below `count` on the intra-op threads, if calls of `work` elements each are worth it.
+template <typename Body>
+void parallel_each(int64_t count, int64_t work, const Body& body) {
+  constexpr int64_t kWorthAThread = 1 << 15;
+  at::parallel_for(0, count, pieces(kWorthAThread, work), [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) body(i);
+  });
+}
 
 /// `tensor` in float32 if its dtype is narrower.
 at::Tensor widen(const at::Tensor& tensor);

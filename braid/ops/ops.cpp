@@ -4,6 +4,7 @@
 #include <braid/base/error.h>
 #include <braid/ops/adamw.h>
 #include <braid/ops/dispatch.h>
+#include <braid/ops/fused.h>
 #include <braid/ops/ops.h>
 #include <braid/ops/plain.h>
 
@@ -24,6 +25,8 @@ void expect_shape(std::string_view what, const at::Tensor& tensor, at::IntArrayR
 void expect_layout(std::string_view what, const at::Tensor& tensor, bool fits, std::string_view layout) {
   if (!fits) throw UsageError("{} must have shape {}, but has {}", what, layout, tensor.sizes().vec());
 }
+
+bool can_index(const at::Tensor& indices) { return indices.is_cpu() && indices.numel() > 0; }
 
 void check_rope_table(const at::Tensor& table, const at::Tensor& heads) {
   if (!table.defined()) return;
@@ -48,7 +51,9 @@ at::Tensor products(const at::Tensor& input, at::TensorList weights, const at::T
   }
   expect_shape("linear's bias", bias, shape.back());
   expect_shape("linear's residual", residual, shape);
-  return plain::linear(input, weights, bias, residual);
+  std::vector<at::Tensor> all{input, bias, residual};
+  all.insert(all.end(), weights.begin(), weights.end());
+  return (can_fuse(all) ? fused::linear : plain::linear)(input, weights, bias, residual);
 }
 
 at::Tensor linear_op(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias,
@@ -63,24 +68,24 @@ at::Tensor packed_linear_op(const at::Tensor& input, at::TensorList weights) {
 at::Tensor embedding_op(const at::Tensor& tokens, const at::Tensor& weight) {
   expect_layout("embedding's weight", weight, weight.dim() == 2, "[vocabulary, dim]");
   const auto indices = checked_indices("token", tokens, weight.size(0));
-  return at::embedding(weight, indices);
+  return can_fuse(weight) && can_index(indices) ? fused::embedding(indices, weight) : at::embedding(weight, indices);
 }
 
 at::Tensor rms_norm_op(const at::Tensor& input, const at::Tensor& weight, double eps) {
   expect_layout("rms_norm's input", input, input.dim() >= 1, "[..., dim]");
   expect_shape("rms_norm's weight", weight, input.size(-1));
-  return plain::rms_norm(input, weight, eps);
+  return (can_fuse({input, weight}) ? fused::rms_norm : plain::rms_norm)(input, weight, eps);
 }
 
 at::Tensor swiglu_op(const at::Tensor& gate_up) {
   expect_layout("swiglu's input", gate_up, gate_up.dim() >= 1 && gate_up.size(-1) % 2 == 0, "[..., 2 * width]");
-  return plain::swiglu(gate_up);
+  return (can_fuse(gate_up) ? fused::swiglu : plain::swiglu)(gate_up);
 }
 
 at::Tensor rope_op(const at::Tensor& input, const at::Tensor& table) {
   expect_layout("rope's input", input, input.dim() == 4, "[batch, seq, heads, head_dim]");
   check_rope_table(table, input);
-  return plain::rope(input, table);
+  return (can_fuse(input) ? fused::rope : plain::rope)(input, table);
 }
 
 void check_head_counts(int64_t heads, int64_t kv_heads) {
@@ -98,6 +103,7 @@ at::Tensor attention_op(const at::Tensor& query, const at::Tensor& key, const at
   check_head_counts(query.size(2), key.size(2));
   const auto table = rope_table.value_or(at::Tensor());
   check_rope_table(table, query);
+  if (can_fuse({query, key, value})) return fused::causal_attention(query, key, value, table);
   return plain::causal_attention(query, key, value, table);
 }
 
@@ -112,6 +118,7 @@ at::Tensor packed_attention_op(const at::Tensor& qkv, int64_t heads, int64_t kv_
   const auto by_head = qkv.unflatten(2, {all_heads, qkv.size(2) / all_heads});
   const auto table = rope_table.value_or(at::Tensor());
   check_rope_table(table, by_head);
+  if (can_fuse(qkv)) return fused::packed_causal_attention(qkv, heads, kv_heads, table);
   const auto parts = by_head.split_with_sizes({heads, kv_heads, kv_heads}, 2);
   return plain::causal_attention(parts[0], parts[1], parts[2], table).flatten(2);
 }
@@ -120,7 +127,7 @@ at::Tensor cross_entropy_op(const at::Tensor& logits, const at::Tensor& targets)
   expect_layout("cross_entropy's logits", logits, logits.dim() >= 1, "[..., classes]");
   expect_shape("cross_entropy's targets", targets, logits.sizes().slice(0, logits.dim() - 1));
   const auto indices = checked_indices("target", targets, logits.size(-1), kIgnoreIndex);
-  return plain::cross_entropy(logits, indices);
+  return (can_fuse(logits) && can_index(indices) ? fused::cross_entropy : plain::cross_entropy)(logits, indices);
 }
 
 void adamw_op(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq,
@@ -132,12 +139,15 @@ void adamw_op(const at::Tensor& param, const at::Tensor& grad, const at::Tensor&
   expect_shape("adamw's second moment", exp_avg_sq, param.sizes());
   const at::NoGradGuard no_grad;
   const AdamWStep step{lr, beta1, beta2, eps, weight_decay, count, grad_scale};
-  plain::adamw(param, grad, exp_avg, exp_avg_sq, step);
+  const bool in_place = param.scalar_type() == at::kFloat && param.is_contiguous() && exp_avg.is_contiguous() &&
+                        exp_avg_sq.is_contiguous();
+  const bool fuse = in_place && can_fuse({param, exp_avg, exp_avg_sq}) && can_fuse(grad);
+  (fuse ? fused::adamw : plain::adamw)(param, grad, exp_avg, exp_avg_sq, step);
 }
 
 at::Tensor sum_of_squares_op(const at::Tensor& tensor) {
   const at::NoGradGuard no_grad;
-  return widen(tensor).square().sum(at::kDouble);
+  return can_fuse(tensor) ? fused::sum_of_squares(tensor) : widen(tensor).square().sum(at::kDouble);
 }
 
 // In the entry points' source, because a linker drops the members of a static library that nothing refers to.

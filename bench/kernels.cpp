@@ -1,0 +1,146 @@
+// Times the fused operators beside their plain forms, on one thread. The two take turns, so both meet the same noise.
+//
+//   kernels_bench [products | attention | split | step]...
+
+#include <braid/models/llama.h>
+#include <braid/nn/backward.h>
+#include <braid/ops/adamw.h>
+#include <braid/ops/ops.h>
+#include <braid/ops/rope_table.h>
+
+#include <fmt/format.h>
+#include <torch/torch.h>
+
+#include <algorithm>
+#include <chrono>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace {
+
+namespace ops = braid::ops;
+using braid::Tensors;
+
+struct Workload {
+  const char* name;
+  braid::LlamaConfig model;
+  int64_t microbatch;
+};
+
+const std::vector<Workload> kWorkloads{
+    {"debug",
+     {.vocab_size = 2048, .dim = 256, .layers = 8, .heads = 16, .kv_heads = 16, .ffn_dim = 768, .seq_len = 256},
+     2},
+    {"small",
+     {.vocab_size = 8192, .dim = 512, .layers = 8, .heads = 8, .kv_heads = 4, .ffn_dim = 1536, .seq_len = 512},
+     1}};
+
+double seconds(const std::function<void()>& run) {
+  const auto start = std::chrono::steady_clock::now();
+  run();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+/// Prints the median rate at which `run` does `work`, fused and plain.
+void compare(const std::string& name, double work, const char* unit, int rounds, const std::function<void()>& run) {
+  std::vector<double> fused;
+  std::vector<double> plain;
+  run();
+  for (int round = 0; round < rounds; ++round) {
+    fused.push_back(work / seconds(run));
+    const ops::PlainScope scope;
+    plain.push_back(work / seconds(run));
+  }
+  fmt::print("{:<28} fused {:7.1f}  plain {:7.1f} {:<9} {:.2f}x\n", name, median(fused), median(plain), unit,
+             median(fused) / median(plain));
+}
+
+void products(const Workload& workload) {
+  const braid::LlamaConfig& model = workload.model;
+  const int64_t rows = workload.microbatch * model.seq_len;
+  for (const auto& [in, out] :
+       {std::pair{model.dim, model.dim}, {model.dim, model.ffn_dim}, {model.ffn_dim, model.dim}}) {
+    const auto input = at::randn({rows, in}).requires_grad_();
+    const auto weight = at::randn({out, in}).requires_grad_();
+    const Tensors grad{at::randn({rows, out})};
+    compare(fmt::format("{} linear {} to {}", workload.name, in, out), 6e-9 * static_cast<double>(rows * in * out),
+            "GFLOP/s", 21, [&] { braid::stage_backward({ops::linear(input, weight)}, grad, {input}); });
+  }
+}
+
+void attention(const Workload& workload) {
+  const braid::LlamaConfig model = workload.model.resolved();
+  const int64_t width = (model.heads + 2 * model.kv_heads) * model.head_dim;
+  const auto qkv = at::randn({workload.microbatch, model.seq_len, width}).requires_grad_();
+  const Tensors grad{at::randn({workload.microbatch, model.seq_len, model.dim})};
+  const auto table = ops::RopeTable(ops::rope_frequencies(model.head_dim, 1e4)).rows(model.seq_len, at::kCPU);
+  compare(fmt::format("{} attention", workload.name), 6e-9 * static_cast<double>(grad[0].numel() * model.seq_len),
+          "GFLOP/s", 21, [&] {
+            const auto output = ops::packed_causal_attention(qkv, model.heads, model.kv_heads, table);
+            braid::stage_backward({output}, grad, {qkv});
+          });
+}
+
+void split(const Workload& workload) {
+  const braid::Layer block = braid::llama_layers(workload.model)[1];
+  braid::initialize(block.parameters(), 0);
+  const Tensors input{at::randn({workload.microbatch, workload.model.seq_len, workload.model.dim}).requires_grad_()};
+  const Tensors grad{at::randn_like(input[0])};
+  std::vector<double> ratios;
+  for (int round = 0; round < 15; ++round) {
+    Tensors output = block(input);
+    const double whole = seconds([&] { braid::stage_backward(output, grad, input); });
+    output = block(input);
+    ratios.push_back(seconds([&] { braid::backward_weights(braid::backward_inputs(output, grad, input).second); }) /
+                     whole);
+  }
+  fmt::print("{} block: a split backward takes {:.2f} times a whole one\n", workload.name, median(ratios));
+}
+
+void step(const Workload& workload) {
+  constexpr int64_t kMicrobatches = 2;
+  const braid::LlamaConfig& model = workload.model;
+  const braid::Layers layers = braid::llama_layers(model);
+  braid::initialize(braid::parameters(layers), 0);
+  std::vector<Tensors> states;
+  for (const auto& weight : braid::local_tensors(braid::parameters(layers))) {
+    states.push_back({weight, at::zeros_like(weight), at::zeros_like(weight)});
+  }
+  const auto tokens = at::randint(model.vocab_size, {workload.microbatch, model.seq_len}, at::kLong);
+  int64_t count = 0;
+  compare(fmt::format("{} step", workload.name), static_cast<double>(kMicrobatches * tokens.numel()), "tokens/s", 3,
+          [&] {
+            for (int64_t i = 0; i < kMicrobatches; ++i) {
+              ops::cross_entropy(braid::forward(layers, {tokens})[0], tokens.roll(1)).backward();
+            }
+            ++count;
+            for (const Tensors& state : states) {
+              ops::adamw(state[0], state[0].grad(), state[1], state[2], {.lr = 1e-4, .step = count});
+              state[0].mutable_grad().reset();
+            }
+          });
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const std::map<std::string, void (*)(const Workload&)> parts{
+      {"products", products}, {"attention", attention}, {"split", split}, {"step", step}};
+  std::vector<std::string> names(argv + 1, argv + argc);
+  if (names.empty()) names = {"products", "attention", "split", "step"};
+  at::set_num_threads(1);
+  for (const std::string& name : names) {
+    if (!parts.contains(name)) {
+      fmt::print(stderr, "there is no part '{}'; choose from products, attention, split and step\n", name);
+      return 2;
+    }
+    for (const Workload& workload : kWorkloads) parts.at(name)(workload);
+  }
+}

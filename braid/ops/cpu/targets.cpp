@@ -1,0 +1,19 @@
+#include <braid/ops/cpu/kernels.h>
+#include <braid/ops/cpu/targets.h>
+
+#include <hwy/targets.h>
+
+#include <cstdlib>
+#include <string_view>
+
+namespace braid::ops::cpu {
+
+void limit_instructions() {
+  const char* const variable = std::getenv("ATEN_CPU_CAPABILITY");
+  const std::string_view limit = variable == nullptr ? "" : variable;
+  // A better target has a lower bit.
+  if (limit == "avx2") hwy::DisableTargets(HWY_AVX2 - 1);
+  if (limit == "default") hwy::DisableTargets(HWY_AVX2 | (HWY_AVX2 - 1));
+}
+
+}  // namespace braid::ops::cpu

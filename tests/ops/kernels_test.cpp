@@ -1,0 +1,220 @@
+// Each fused operator against its plain form in float64, on every SIMD target that this processor has.
+
+#include <braid/ops/adamw.h>
+#include <braid/ops/cpu/targets.h>
+#include <braid/ops/fused.h>
+#include <braid/ops/ops.h>
+#include <braid/ops/rope_table.h>
+
+#include "tests/support/parity.h"
+
+#include <hwy/targets.h>
+
+#include <limits>
+#include <random>
+
+namespace braid::test {
+namespace {
+
+using Operator = std::function<at::Tensor(const Tensors&)>;
+
+at::Tensor rope_table(int64_t length, int64_t head_dim) {
+  return ops::RopeTable(ops::rope_frequencies(head_dim, 100)).rows(length, at::kCPU);
+}
+
+at::Tensor indices_below(int64_t count, at::IntArrayRef shape) {
+  return (random(shape, 7).abs() * 1e4).to(at::kLong) % count;
+}
+
+/// The output, and the gradient of each input that is in the bit set `wanted`.
+Tensors differentiate(const Operator& op, const Tensors& values, at::ScalarType dtype, unsigned wanted) {
+  Tensors inputs;
+  Tensors leaves;
+  for (size_t i = 0; i < values.size(); ++i) {
+    inputs.push_back(values[i].to(dtype).detach());
+    if ((wanted >> i & 1U) != 0) leaves.push_back(inputs.back().requires_grad_());
+  }
+  const at::Tensor output = op(inputs);
+  const bool fused = output.grad_fn()->name().ends_with("Backward");  // ATen's end in a digit.
+  EXPECT_EQ(fused, dtype != at::kDouble) << output.grad_fn()->name();
+  const at::Tensor grad = random(output.sizes(), 99).to(at::kBFloat16).to(output.scalar_type());
+  Tensors results = torch::autograd::grad({output}, leaves, {grad});
+  for (const at::Tensor& result : results) EXPECT_EQ(result.scalar_type(), dtype);
+  results.push_back(output);
+  return results;
+}
+
+void expect_plain(const Operator& op, const Tensors& values, at::ScalarType dtype, unsigned wanted) {
+  Tensors rounded;
+  for (const at::Tensor& value : values) rounded.push_back(value.to(dtype));
+  const Tensors actual = differentiate(op, rounded, dtype, wanted);
+  const Tensors expected = differentiate(op, rounded, at::kDouble, wanted);
+  for (size_t i = 0; i < actual.size(); ++i) {
+    EXPECT_TRUE(close(actual[i], expected[i], dtype == at::kFloat ? 2e-6 : 1e-2))
+        << "result " << i << " in " << dtype << " from " << values.front().sizes() << ", inputs wanted " << wanted;
+  }
+}
+
+/// In both dtypes, and with each input as the only one that needs a gradient.
+void expect_plain(const Operator& op, const Tensors& values) {
+  for (const auto dtype : {at::kFloat, at::kBFloat16}) expect_plain(op, values, dtype, ~0U);
+  for (size_t i = 0; values.size() > 1 && i < values.size(); ++i) expect_plain(op, values, at::kFloat, 1U << i);
+}
+
+class Kernels : public ::testing::TestWithParam<int64_t> {
+ protected:
+  void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+};
+
+INSTANTIATE_TEST_SUITE_P(OnEachTarget, Kernels, ::testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
+                         [](const auto& target) { return hwy::TargetName(target.param); });
+
+TEST_P(Kernels, ProductAtAnySizeAndInAnyOrder) {
+  std::mt19937 generator(1);
+  const auto side = [&] { return static_cast<int64_t>(1 + generator() % (generator() % 3 == 0 ? 600 : 70)); };
+  const auto matrix = [&](int64_t rows, int64_t columns) {
+    return generator() % 2 == 0 ? random({rows, columns + 3}, generator()).narrow(1, 1, columns)
+                                : random({columns, rows}, generator()).t();
+  };
+  for (int trial = 0; trial < 60; ++trial) {
+    const int64_t rows = side();
+    const int64_t columns = side();
+    const int64_t depth = side();
+    const at::Tensor left = matrix(rows, depth);
+    const at::Tensor right = matrix(depth, columns);
+    const at::Tensor frame = random({rows + 2, columns + 2}, 1);
+    const at::Tensor output = frame.narrow(0, 1, rows).narrow(1, 1, columns);
+    const at::Tensor addend = Tensors{{}, output, random({rows, columns}, 2)}[trial % 3];
+    const at::Tensor expected = frame.to(at::kDouble);
+    const at::Tensor inside = expected.narrow(0, 1, rows).narrow(1, 1, columns);
+    inside.copy_(left.to(at::kDouble).mm(right.to(at::kDouble)));
+    if (addend.defined()) inside.add_(addend);
+
+    ops::detail::fused::tiled_product(output, left, right, addend);
+    EXPECT_TRUE(close(frame, expected, 1e-6)) << rows << " x " << depth << " x " << columns;
+  }
+}
+
+TEST_P(Kernels, Linear) {
+  for (const auto& [rows, in, out] : {std::tuple{1, 1, 1}, {3, 7, 5}, {37, 65, 49}}) {
+    const at::Tensor input = random({2, rows, in}, 1);
+    expect_plain([](const Tensors& x) { return ops::linear(x[0], x[1], x[2], x[3]); },
+                 {input, random({in, out}, 2).t(), random({out}, 3), random({2, rows, out}, 4)});
+    expect_plain([](const Tensors& x) { return ops::packed_linear(x[0], {x[1], x[2], x[3]}); },
+                 {input.transpose(0, 1), random({out, in}, 2), random({3, in}, 3), random({33, in}, 4)});
+  }
+  expect_plain([](const Tensors& x) { return ops::linear(x[0], x[1]); }, {random({5}, 1), random({3, 5}, 2)});
+}
+
+TEST_P(Kernels, Embedding) {
+  const at::Tensor tokens = indices_below(11, {3, 200}).to(at::kInt).t();
+  expect_plain([&](const Tensors& x) { return ops::embedding(tokens, x[0]); }, {random({13, 9}, 1)});
+}
+
+TEST_P(Kernels, RmsNorm) {
+  for (const int64_t width : {2, 15, 16, 67, 1100}) {
+    expect_plain([](const Tensors& x) { return ops::rms_norm(x[0], x[1], 0.01); },
+                 {random({3, width, 23}, 1).transpose(1, 2), random({width}, 2)});
+  }
+}
+
+TEST_P(Kernels, Swiglu) {
+  for (const int64_t width : {1, 15, 16, 67, 1100}) {
+    for (const double scale : {1, 60}) {
+      expect_plain([](const Tensors& x) { return ops::swiglu(x[0]); }, {scale * random({3, 23, 2 * width}, 1)});
+    }
+  }
+}
+
+TEST_P(Kernels, Rope) {
+  for (const int64_t head_dim : {2, 16, 22, 64}) {
+    expect_plain([&](const Tensors& x) { return ops::rope(x[0], rope_table(7, head_dim)); },
+                 {random({2, 3, 7, head_dim}, 1).transpose(1, 2)});
+  }
+}
+
+TEST_P(Kernels, Attention) {
+  struct Shape {
+    int64_t batch, length, heads, kv_heads, head_dim;
+  };
+  for (const Shape& shape : {Shape{2, 2, 1, 1, 2}, Shape{1, 17, 3, 1, 6}, Shape{2, 64, 2, 2, 16},
+                             Shape{1, 131, 4, 1, 34}, Shape{2, 97, 6, 2, 64}, Shape{1, 200, 2, 2, 130}}) {
+    const at::Tensor table = rope_table(shape.length, shape.head_dim);
+    const auto heads = [&](int64_t count, uint64_t seed) {
+      return random({shape.batch, count, shape.length, shape.head_dim}, seed).transpose(1, 2);
+    };
+    const Tensors qkv{heads(shape.heads, 1), heads(shape.kv_heads, 2), heads(shape.kv_heads, 3)};
+    expect_plain([](const Tensors& x) { return ops::causal_attention(x[0], x[1], x[2]); }, qkv);
+    expect_plain(
+        [&](const Tensors& x) { return ops::packed_causal_attention(x[0], shape.heads, shape.kv_heads, table); },
+        {at::cat(qkv, 2).flatten(2)});
+  }
+  const at::Tensor odd = random({1, 9, 5, 2}, 1).transpose(2, 3);
+  expect_plain([](const Tensors& x) { return ops::causal_attention(x[0], x[0], x[0]); }, {odd});
+  expect_plain([](const Tensors& x) { return ops::packed_causal_attention(x[0], 2, 1); }, {random({2, 1, 12}, 1)});
+}
+
+TEST_P(Kernels, AttentionWithScoresThatOverflowAnExponential) {
+  const at::Tensor qkv = 12 * random({1, 150, 48}, 1);
+  EXPECT_TRUE(
+      close(ops::packed_causal_attention(qkv, 1, 1), ops::packed_causal_attention(qkv.to(at::kDouble), 1, 1), 1e-5));
+}
+
+TEST_P(Kernels, CrossEntropy) {
+  for (const int64_t classes : {2, 15, 16, 257, 5003}) {
+    at::Tensor targets = indices_below(classes, {3, 11});
+    targets.select(1, 4).fill_(ops::kIgnoreIndex);
+    for (const double scale : {1, 100}) {
+      expect_plain([&](const Tensors& x) { return ops::cross_entropy(x[0], targets); },
+                   {scale * random({3, 11, classes}, 1)});
+    }
+  }
+  at::Tensor masked = random({4, 21}, 1);
+  masked.narrow(1, 10, 11).fill_(-std::numeric_limits<float>::infinity());
+  expect_plain([](const Tensors& x) { return ops::cross_entropy(x[0], indices_below(10, {4})); }, {masked});
+}
+
+TEST_P(Kernels, NanReachesTheResult) {
+  const at::Tensor input = random({1, 20, 48}, 1);
+  input[0][3][17] = std::nan("");
+  for (const at::Tensor& result :
+       {ops::packed_causal_attention(input, 1, 1), ops::swiglu(input), ops::rms_norm(input, at::ones(48), 1e-5),
+        ops::cross_entropy(input, at::zeros({1, 20}, at::kLong)), ops::sum_of_squares(input)}) {
+    EXPECT_TRUE(result.isnan().any().item<bool>()) << result.sizes();
+  }
+}
+
+TEST_P(Kernels, AdamWEqualsLibTorchs) {
+  for (const int64_t size : {1, 15, 70001}) {
+    const at::Tensor start = random({size}, 1);
+    const at::Tensor expected = start.to(at::kDouble).requires_grad_();
+    torch::optim::AdamW optimizer({expected}, torch::optim::AdamWOptions(0.1).betas({0.8, 0.9}).weight_decay(0.3));
+    // Fused, and in the plain form that strided and narrow parameters take.
+    const Tensors params{start.clone(), at::stack({start, start}, 1).select(1, 0), start.to(at::kBFloat16)};
+    std::vector<Tensors> moments;
+    for (const at::Tensor& param : params) moments.push_back({at::zeros_like(param), at::zeros_like(param)});
+    for (int64_t step = 1; step <= 3; ++step) {
+      const at::Tensor grad = random({size}, 1 + step).to(at::kBFloat16);
+      expected.mutable_grad() = 0.5 * grad.to(at::kDouble);
+      optimizer.step();
+      for (size_t i = 0; i < params.size(); ++i) {
+        ops::adamw(params[i], step == 2 ? grad : grad.to(at::kFloat), moments[i][0], moments[i][1],
+                   {.lr = 0.1, .beta1 = 0.8, .beta2 = 0.9, .weight_decay = 0.3, .step = step, .grad_scale = 0.5});
+      }
+    }
+    EXPECT_TRUE(close(params[0], expected, 1e-6));
+    EXPECT_TRUE(close(params[1], expected, 1e-6));
+    EXPECT_TRUE(close(params[2], expected, 2e-2));
+  }
+}
+
+TEST_P(Kernels, SumOfSquares) {
+  for (const at::Tensor& tensor :
+       {random({}, 1), random({0}, 1), random({5, 3}, 1).t(), random({200003}, 1), random({77}, 1).to(at::kBFloat16)}) {
+    EXPECT_TRUE(close(ops::sum_of_squares(tensor), tensor.to(at::kDouble).square().sum(), 1e-6));
+  }
+}
+
+}  // namespace
+}  // namespace braid::test

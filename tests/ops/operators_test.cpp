@@ -1,0 +1,128 @@
+// What every operator promises besides its numbers.
+
+#include <braid/ops/adamw.h>
+#include <braid/ops/ops.h>
+#include <braid/ops/rope_table.h>
+
+#include "tests/support/errors.h"
+#include "tests/support/parity.h"
+
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/jit/frontend/tracer.h>
+#include <torch/csrc/jit/ir/ir.h>
+
+namespace braid::test {
+namespace {
+
+/// Every differentiable operator once, from a weight [96, 96] and a norm's weight [96] to a loss.
+at::Tensor through_all(const at::Tensor& tokens, const at::Tensor& weight, const at::Tensor& norm) {
+  const at::Tensor normed = ops::rms_norm(ops::embedding(tokens, weight), norm, 1e-5);
+  const at::Tensor gated = ops::swiglu(ops::packed_linear(normed, {weight, weight}));
+  const at::Tensor table = ops::RopeTable(ops::rope_frequencies(16, 100)).rows(tokens.size(1), at::kCPU);
+  const at::Tensor heads = ops::rope(ops::linear(gated, weight).unflatten(2, {6, 16}), table);
+  const at::Tensor attended = ops::causal_attention(heads, heads, heads).flatten(2);
+  return ops::cross_entropy(ops::packed_causal_attention(attended, 2, 2, table), tokens % 32);
+}
+
+class Operators : public ::testing::Test {
+ protected:
+  at::Tensor loss() const { return through_all(tokens, weight, norm); }
+
+  at::Tensor tokens = (at::arange(600) * 7 % 96).view({4, 150});
+  at::Tensor weight = (0.1 * random({96, 96}, 1)).requires_grad_();
+  at::Tensor norm = random({96}, 2).requires_grad_();
+};
+
+TEST_F(Operators, AreOneNodeEachInATrace) {
+  const auto function = [](torch::jit::Stack in) {
+    return torch::jit::Stack{through_all(in[0].toTensor(), in[1].toTensor(), in[2].toTensor())};
+  };
+  const auto traced = torch::jit::tracer::trace({tokens, weight, norm}, function, [](const auto&) { return ""; });
+  std::vector<std::string> ours;
+  for (const auto* node : traced.first->graph->nodes()) {
+    const std::string kind = node->kind().toQualString();
+    if (kind.starts_with("braid::")) ours.push_back(kind.substr(7));
+  }
+  EXPECT_THAT(ours, ::testing::ElementsAre("embedding", "rms_norm", "packed_linear", "swiglu", "linear", "rope",
+                                           "causal_attention", "packed_causal_attention", "cross_entropy"));
+}
+
+TEST_F(Operators, GiveTheSameBitsEveryTimeAndAgreeAcrossThreadCounts) {
+  const auto restore = c10::make_scope_exit([threads = at::get_num_threads()] { at::set_num_threads(threads); });
+  const auto gradients = [&](int threads) {
+    at::set_num_threads(threads);
+    const Tensors grads = torch::autograd::grad({loss()}, {weight, norm});
+    return at::cat({grads[0].flatten(), grads[1]});
+  };
+  const at::Tensor alone = gradients(1);
+  for (const int threads : {2, 3, 4}) {
+    const at::Tensor first = gradients(threads);
+    EXPECT_TRUE(at::equal(gradients(threads), first));
+    EXPECT_TRUE(close(first, alone, 1e-6));
+  }
+}
+
+TEST_F(Operators, RunWithoutGradientsAndInInferenceMode) {
+  const at::Tensor expected = loss();
+  {
+    const at::NoGradGuard no_grad;
+    EXPECT_FALSE(loss().requires_grad());
+  }
+  const c10::InferenceMode inference;
+  EXPECT_TRUE(at::equal(loss(), expected));
+}
+
+TEST_F(Operators, AcceptAnEmptyBatch) {
+  const at::Tensor nothing = through_all(tokens.narrow(0, 0, 0), weight, norm);
+  nothing.backward();
+  EXPECT_EQ(nothing.item<float>(), 0);
+  EXPECT_EQ(weight.grad().count_nonzero().item<int64_t>(), 0);
+}
+
+TEST_F(Operators, HaveSecondDerivativesOnlyInTheirPlainForms) {
+  const auto second_derivative = [&] {
+    const at::Tensor output = ops::rms_norm(weight, norm, 1e-5).square().sum();
+    return torch::autograd::grad({torch::autograd::grad({output}, {norm}, {}, true, true)[0].sum()}, {norm})[0];
+  };
+  EXPECT_THAT(second_derivative, throws("RmsNormBackward", "PlainScope"));
+  const ops::PlainScope plain;
+  EXPECT_TRUE(close(second_derivative(), 2 * ops::rms_norm(weight, at::ones(96), 1e-5).square().sum(0)));
+}
+
+TEST_F(Operators, NoticeAWeightThatWasUpdatedBeforeBackward) {
+  const at::Tensor stale = loss();
+  ops::adamw(weight, at::ones_like(weight), at::zeros_like(weight), at::zeros_like(weight), {});
+  EXPECT_THAT([&] { stale.backward(); }, throws<c10::Error>("modified by an inplace operation"));
+}
+
+TEST_F(Operators, FreeWhatTheySaved) {
+  const auto storage_of = [](const at::Tensor& tensor) { return tensor.storage().getWeakStorageImpl(); };
+  const at::Tensor qkv = weight.view({1, 96, 96});
+  const auto unused = storage_of(ops::packed_causal_attention(qkv, 2, 2));
+  EXPECT_TRUE(unused.expired());
+
+  at::Tensor output = ops::packed_causal_attention(qkv, 2, 2);
+  const auto used = storage_of(output);
+  output = output.sum();
+  EXPECT_FALSE(used.expired());
+  output.backward();
+  EXPECT_TRUE(used.expired());
+}
+
+TEST_F(Operators, RefuseArgumentsThatDoNotFit) {
+  const at::Tensor heads = random({1, 4, 3, 8}, 1);
+  const at::Tensor two = heads.narrow(2, 0, 2);
+  EXPECT_THAT([&] { ops::linear(heads, weight); }, throws("linear's weight", "[96, 8]", "[96, 96]"));
+  EXPECT_THAT([&] { ops::embedding(tokens + 1, weight); }, throws("token 96", "0 to 95"));
+  EXPECT_THAT([&] { ops::embedding(norm, weight); }, throws("must be integers", "Float"));
+  EXPECT_THAT([&] { ops::rms_norm(heads, norm, 0); }, throws("rms_norm's weight", "[8]"));
+  EXPECT_THAT([&] { ops::swiglu(at::ones(3)); }, throws("2 * width"));
+  EXPECT_THAT([&] { ops::rope(heads, at::ones({3, 8})); }, throws("RoPE table", "[4, 8]"));
+  EXPECT_THAT([&] { ops::causal_attention(heads, two, two); }, throws("3 heads", "2 key"));
+  EXPECT_THAT([&] { ops::packed_causal_attention(heads[0], 1, 1); }, throws("qkv", "[4, 3, 8]"));
+  EXPECT_THAT([&] { ops::cross_entropy(norm, at::full({}, -1, at::kLong)); }, throws("target -1"));
+  EXPECT_THAT([&] { ops::adamw(norm, norm, norm, norm, {.step = 0}); }, throws("from 1"));
+}
+
+}  // namespace
+}  // namespace braid::test
