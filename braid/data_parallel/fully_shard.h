@@ -41,7 +41,8 @@ struct ShardOptions {
   std::optional<Accumulation> accumulation;
 
   /// Whether the next unit is gathered, and the last one reduced, while a unit computes. That takes the memory of two
-  /// more units. By default it is on, except for units that reshard over shared memory, where the same cores do both.
+  /// more units. The next is the neighbour in the list given to `fully_shard`. By default it is on, except over shared
+  /// memory, where the same cores would do both.
   std::optional<bool> overlap;
 
   /// The dtype of the gathered parameters and of the layers' floating inputs. Shards keep the module's dtype, and
@@ -77,9 +78,10 @@ class FullyShardedLayers {
   friend FullyShardedLayers fully_shard(const Layers& layers, const DataAxes& axes, const ShardOptions& options);
   using Sharded = std::vector<std::shared_ptr<detail::ShardedLayer>>;
 
-  explicit FullyShardedLayers(Sharded layers) : layers_(std::move(layers)) {}
+  FullyShardedLayers(Layers owners, Sharded layers) : owners_(std::move(owners)), layers_(std::move(layers)) {}
   Sharded selected(bool recurse) const;
 
+  Layers owners_;  // Keep the modules alive.
   Sharded layers_;
 };
 

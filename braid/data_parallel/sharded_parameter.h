@@ -1,0 +1,61 @@
+#pragma once
+
+#include <braid/data_parallel/fully_shard.h>
+
+#include <optional>
+
+namespace braid::detail {
+
+/// One parameter of a unit: its memory, and its gradient at each stage of reduction. Communicates nothing.
+///
+/// Each of n ranks keeps ceil(rows / n) rows, padded where they run out. The shards, end to end, are then the whole
+/// parameter, so collectives read and write parameters and gradients where they lie.
+class ShardedParameter {
+ public:
+  /// Cuts the parameter down to this rank's rows, and records its place.
+  ShardedParameter(Parameter parameter, const DataAxes& axes, std::optional<at::ScalarType> compute_dtype);
+
+  const Parameter& parameter() const { return parameter_; }
+  bool trains() const { return trains_; }
+  /// Applies a `requires_grad_` on the module's tensor or on the shard to both.
+  void follow_freezing();
+
+  /// The padded and flat whole that the module's tensor is a view of. It has memory from `allocate` to `free`.
+  const at::Tensor& whole() const { return whole_; }
+  /// Returns this rank's part of the whole, in its dtype.
+  at::Tensor allocate();
+  void free();
+
+  /// The module's tensor has a `grad()` to accumulate into only between these two.
+  void begin_backward();
+  void end_backward();
+  /// Applies a `zero_grad` on the module, if there was one, to the shard.
+  void follow_zero_grad();
+
+  /// Flat and padded gradients in the dtype of reduction. The `unsharded` one is this rank's own; the `sharded` one has
+  /// been reduce-scattered. Taking one returns zeros if there is none.
+  bool has_unsharded() const { return unsharded_.defined(); }
+  bool has_sharded() const { return sharded_.defined(); }
+  at::Tensor take_unsharded();
+  at::Tensor take_sharded();
+  void add_sharded(const at::Tensor& term);
+  /// Moves the sharded gradient into `local().grad()`.
+  void deliver();
+  /// Forgets all that has not been delivered.
+  void discard();
+
+ private:
+  at::TensorOptions reduction_options() const;
+
+  Parameter parameter_;
+  int rank_;
+  bool trains_;
+  at::Tensor shard_;
+  at::Tensor whole_;  // `shard_` itself, if there is one rank and one dtype.
+  // Stands in for the module's tensor and for its gradient while they are away, and throws when it is read.
+  at::Tensor placeholder_;
+  at::Tensor unsharded_;
+  at::Tensor sharded_;
+};
+
+}  // namespace braid::detail

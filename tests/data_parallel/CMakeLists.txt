@@ -1,0 +1,1 @@
+braid_test(fully_shard SOURCES fully_shard_test.cpp DEPENDS braid_data_parallel braid_test_support)
