@@ -1,0 +1,1 @@
+"""braid beside PyTorch: see ./run bench --help."""

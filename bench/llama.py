@@ -1,0 +1,89 @@
+"""The peer's model: the Llama that braid trains, in plain PyTorch."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from bench.workloads import Workload
+
+
+class Rope(nn.Module):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        frequencies = 10000.0 ** -(torch.arange(0, workload.head_dim, 2) / workload.head_dim)
+        angles = torch.outer(torch.arange(workload.seq_len), frequencies).unsqueeze(1)
+        self.cos, self.sin = angles.cos(), angles.sin()
+
+    def rotate(self, x: Tensor) -> Tensor:
+        first, second = x.chunk(2, dim=-1)
+        return torch.cat((first * self.cos - second * self.sin, second * self.cos + first * self.sin), dim=-1)
+
+    def forward(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        return self.rotate(q), self.rotate(k)
+
+
+class SwiGlu(nn.Module):
+    def forward(self, gate: Tensor, up: Tensor) -> Tensor:
+        return functional.silu(gate) * up
+
+
+class Attention(nn.Module):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.head_dim = workload.head_dim
+        self.grouped = workload.kv_heads != workload.heads
+        self.q_proj = nn.Linear(workload.dim, workload.dim, bias=False)
+        self.k_proj = nn.Linear(workload.dim, workload.kv_heads * self.head_dim, bias=False)
+        self.v_proj = nn.Linear(workload.dim, workload.kv_heads * self.head_dim, bias=False)
+        self.o_proj = nn.Linear(workload.dim, workload.dim, bias=False)
+        self.rope = Rope(workload)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = (linear(x).unflatten(-1, (-1, self.head_dim)) for linear in (self.q_proj, self.k_proj, self.v_proj))
+        q, k = self.rope(q, k)
+        heads = functional.scaled_dot_product_attention(
+            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True, enable_gqa=self.grouped
+        )
+        output: Tensor = self.o_proj(heads.transpose(1, 2).flatten(2))
+        return output
+
+
+class Mlp(nn.Module):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(workload.dim, workload.ffn, bias=False)
+        self.up_proj = nn.Linear(workload.dim, workload.ffn, bias=False)
+        self.down_proj = nn.Linear(workload.ffn, workload.dim, bias=False)
+        self.swiglu = SwiGlu()
+
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = self.down_proj(self.swiglu(self.gate_proj(x), self.up_proj(x)))
+        return output
+
+
+class Block(nn.Module):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__()
+        self.attention_norm = nn.RMSNorm(workload.dim, eps=1e-5)
+        self.attention = Attention(workload)
+        self.mlp_norm = nn.RMSNorm(workload.dim, eps=1e-5)
+        self.mlp = Mlp(workload)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attention(self.attention_norm(x))
+        output: Tensor = x + self.mlp(self.mlp_norm(x))
+        return output
+
+
+def llama(workload: Workload) -> nn.Sequential:
+    """The embedding, the blocks, and the output head with its norm. Every call gives the same weights."""
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Embedding(workload.vocabulary, workload.dim),
+        *(Block(workload) for _ in range(workload.layers)),
+        nn.Sequential(nn.RMSNorm(workload.dim, eps=1e-5), nn.Linear(workload.dim, workload.vocabulary, bias=False)),
+    )
+    for parameter in model.parameters():
+        if parameter.dim() > 1:
+            nn.init.normal_(parameter, std=0.02)
+    return model

@@ -1,0 +1,127 @@
+"""Runs one job with braid or with the peer, and measures both in the same way.
+
+A job has warm-up steps, timed steps, and one last step. Memory is sampled only during that last step, because reading
+it takes time from the ranks.
+"""
+
+import json
+import os
+import pickle
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from bench.workloads import CORES, LEARNING_RATE, Job
+
+ROOT = Path(__file__).resolve().parents[1]
+BIN = Path(os.environ.get("BRAID_BIN_DIR", ROOT / "build" / "bin"))
+WARM_UP_STEPS = 2
+UNTIMED_STEPS = WARM_UP_STEPS + 1
+TIMEOUT_SECONDS = 1800
+
+ENVIRONMENT = {
+    "PYTHONPATH": str(ROOT),
+    "GLOO_SOCKET_IFNAME": "lo",
+    "TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR", str(ROOT / "build" / "inductor")),
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool of idle compilers would count as the peer's memory
+}
+
+# Writes what a job needs into its folder, and returns the commands that train it into the subfolder "run".
+Trainer = Callable[[Job, Path], list[list[str]]]
+
+
+class RunError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Result:
+    metrics: list[dict[str, float]]
+    peak_memory_mb: float
+
+    @property
+    def tokens_per_second(self) -> float:
+        return statistics.median(step["tokens_per_second"] for step in self.metrics[WARM_UP_STEPS:-1])
+
+
+def braid(job: Job, folder: Path) -> list[list[str]]:
+    workload, layout = job.workload, job.layout
+    parallel = {"threads": CORES // layout.ranks, layout.axis: CORES}
+    sections: dict[str, dict[str, object]] = {
+        "job": {"output": "run", "device": "cpu"},
+        "model": {"flavour": workload.name},
+        "data": {"path": "tokens.npy", "shuffle": False},
+        "training": {
+            "steps": job.steps,
+            "seq_len": workload.seq_len,
+            "global_batch": workload.global_batch,
+            "microbatch": job.setting.microbatch,
+        },
+        "optimizer": {"lr": LEARNING_RATE},
+        "parallel": {**parallel, **({"schedule": layout.schedule} if layout.schedule else {})},
+    }
+    with (folder / "job.toml").open("w") as file:
+        for section, keys in sections.items():
+            file.writelines(f"{section}.{key} = {json.dumps(value)}\n" for key, value in keys.items())
+    return [[str(BIN / "braid"), "train", str(folder / "job.toml")]]
+
+
+def peer(job: Job, folder: Path) -> list[list[str]]:
+    (folder / "job.pickle").write_bytes(pickle.dumps(job))
+    (folder / "run").mkdir()
+    return [[sys.executable, "-m", "bench.peer", str(folder), str(rank)] for rank in range(job.layout.ranks)]
+
+
+def memory_mb(processes: list[psutil.Process]) -> float:
+    """The sum of the proportional set sizes, in which a page that several processes share counts once."""
+    total = 0
+    for process in processes:
+        with suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    return total / 2**20
+
+
+def watch(processes: list[psutil.Popen], metrics: Path, steps: int) -> float:
+    """Waits until all of the processes have ended or one has failed. Returns the last step's peak memory."""
+    deadline = time.monotonic() + TIMEOUT_SECONDS
+    family: list[psutil.Process] = []
+    peak = 0.0
+    while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
+        if time.monotonic() > deadline:
+            break
+        if not family and metrics.exists() and metrics.read_text().count("\n") >= steps - 1:
+            with suppress(psutil.Error):
+                family = [member for process in processes for member in (process, *process.children(recursive=True))]
+        peak = max(peak, memory_mb(family))
+        time.sleep(0.005 if family else 0.03)
+    return peak
+
+
+def run(trainer: Trainer, job: Job) -> Result:
+    with tempfile.TemporaryDirectory(prefix="braid-bench-") as name:
+        folder = Path(name)
+        log, metrics = folder / "log", folder / "run" / "metrics.jsonl"
+        count = job.steps * job.workload.global_batch * job.workload.seq_len + 1
+        np.save(folder / "tokens.npy", np.random.default_rng(0).integers(job.workload.vocabulary, size=count))
+        environment = os.environ | ENVIRONMENT | {"OMP_NUM_THREADS": str(CORES // job.layout.ranks)}
+        with log.open("w") as output:
+            processes = [
+                psutil.Popen(command, stdout=output, stderr=output, env=environment) for command in trainer(job, folder)
+            ]
+        try:
+            peak = watch(processes, metrics, job.steps)
+        finally:
+            for process in processes:
+                if process.poll() is None:
+                    process.kill()
+        if any(statuses := [process.wait() for process in processes]):
+            raise RunError(f"exit statuses {statuses}\n{log.read_text(errors='replace')[-3000:]}")
+        return Result([json.loads(line) for line in metrics.read_text().splitlines()], peak)

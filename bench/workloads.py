@@ -1,0 +1,122 @@
+"""What is measured: the models, the layouts, and the settings that each side may choose from."""
+
+from dataclasses import dataclass, replace
+
+CORES = 2
+LEARNING_RATE = 3e-4
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A Llama with untied embeddings, trained in fp32 with AdamW and clipping. The name is one of braid's flavours."""
+
+    name: str
+    dim: int
+    layers: int
+    heads: int
+    kv_heads: int
+    ffn: int
+    vocabulary: int
+    seq_len: int
+    global_batch: int
+    microbatch: int
+
+    @property
+    def head_dim(self) -> int:
+        return self.dim // self.heads
+
+    @property
+    def flop_per_token(self) -> int:
+        """Forward and backward, counting only the causal half of attention."""
+        layer = self.dim * (2 * self.dim + 2 * self.kv_heads * self.head_dim + 3 * self.ffn + self.seq_len)
+        return 6 * (self.layers * layer + self.dim * self.vocabulary)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the cores are used. `axis` is a key of a job file's [parallel] section, and is given all of them."""
+
+    name: str
+    axis: str
+    schedule: str = ""
+
+    @property
+    def ranks(self) -> int:
+        return 1 if self.axis == "threads" else CORES
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The choices that change a layout's speed and not its result. braid takes only `microbatch`."""
+
+    microbatch: int
+    compiled: bool = False
+    sequence_parallel: bool = False
+    split: tuple[int, ...] = ()  # the number of blocks in each pipeline stage
+
+    def __str__(self) -> str:
+        words = [f"microbatch {self.microbatch}"]
+        words += ["compiled"] * self.compiled + ["sequence parallel"] * self.sequence_parallel
+        words += ["split " + "+".join(map(str, self.split))] * bool(self.split)
+        return ", ".join(words)
+
+
+@dataclass(frozen=True)
+class Job:
+    workload: Workload
+    layout: Layout
+    setting: Setting
+    steps: int
+
+
+WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("debug", 256, 8, 16, 16, ffn=768, vocabulary=2048, seq_len=256, global_batch=16, microbatch=2),
+        Workload("small", 512, 8, 8, 4, ffn=1536, vocabulary=8192, seq_len=512, global_batch=8, microbatch=1),
+    )
+}
+
+LAYOUTS = {
+    layout.name: layout
+    for layout in (
+        Layout("threads", "threads"),
+        Layout("ddp", "dp_replicate"),
+        Layout("fsdp", "dp_shard"),
+        Layout("tp", "tp"),
+        Layout("1f1b", "pp", "1F1B"),
+        Layout("interleaved", "pp", "Interleaved1F1B"),
+        Layout("zbv", "pp", "ZBVZeroBubble"),
+    )
+}
+
+
+def braid_settings(workload: Workload, layout: Layout) -> list[Setting]:
+    """The candidates, the best known one first."""
+    base = workload.microbatch
+    sizes = [base, max(base // 2, 1), 2 * base] if layout.schedule else [base, 2 * base, 4 * base]
+    return [Setting(size) for size in dict.fromkeys(sizes)]
+
+
+def peer_settings(workload: Workload, layout: Layout) -> list[Setting]:
+    """The candidates: the best known one, and then its neighbours along each choice."""
+    sizes = [setting.microbatch for setting in braid_settings(workload, layout)]
+    best = Setting(sizes[0], compiled=True)
+    others = []
+    if layout.axis == "tp":
+        sizes = [workload.global_batch, workload.global_batch // 2]
+        best = Setting(sizes[0], compiled=True)
+        others = [replace(best, sequence_parallel=True)]
+    elif layout.schedule:
+        # The second split makes up for the output head, which in `small` costs more than a block.
+        splits = {
+            "1F1B": [(4, 4), (5, 3)],
+            "Interleaved1F1B": [(2, 2, 2, 2), (3, 2, 2, 1)],
+            "ZBVZeroBubble": [(2, 2, 2, 2), (2, 3, 2, 1)],
+        }[layout.schedule]
+        if workload.name == "small":
+            splits.reverse()
+        best = replace(best, split=splits[0])
+        others = [replace(best, split=splits[1])]
+    others += [replace(best, microbatch=size) for size in sizes] + [replace(best, compiled=False)]
+    return list(dict.fromkeys([best, *others]))
