@@ -1,0 +1,40 @@
+#include <braid/base/error.h>
+#include <braid/base/mapped_file.h>
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+namespace braid::detail {
+
+MappedFile::MappedFile(const std::filesystem::path& path) {
+  std::error_code error;
+  size_ = std::filesystem::file_size(path, error);
+  if (!error && size_ > 0) {
+    const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC);
+    void* data = file < 0 ? MAP_FAILED : mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file, 0);
+    if (data == MAP_FAILED) error.assign(errno, std::generic_category());
+    if (file >= 0) close(file);
+    data_ = static_cast<char*>(data);
+  }
+  if (error) throw UsageError("cannot read '{}': {}", path.string(), error.message());
+}
+
+MappedFile::~MappedFile() {
+  if (data_ != nullptr) munmap(data_, size_);
+}
+
+void MappedFile::release(std::string_view part) const {
+  // A fault also maps its neighbours, up to a huge page away.
+  constexpr size_t kReach = size_t{2} << 20;
+  const size_t block = static_cast<size_t>(part.data() - data_) / kReach;
+  const size_t begin = (std::max<size_t>(block, 1) - 1) * kReach;
+  const size_t end = std::min(size_, ((block + 2) * kReach) + part.size());
+  madvise(data_ + begin, end - begin, MADV_DONTNEED);
+}
+
+}  // namespace braid::detail

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace braid::train {
+
+/// The settings of a job. Their defaults, limits and meanings are in fields.cpp. A choice holds its listed spelling,
+/// and a key without a default is zero or empty unless it is `given`.
+struct Config {
+  using Path = std::filesystem::path;
+
+  struct {
+    Path output;
+    int64_t seed;
+    std::string device;
+  } job{};
+
+  struct {
+    Path path;
+    std::string flavour;
+    int64_t dim, layers, heads, kv_heads, head_dim, ffn, vocabulary;
+    double rope_theta, norm_eps;
+    bool tie_embeddings;
+  } model{};
+
+  struct {
+    std::vector<Path> path;
+    bool shuffle;
+  } data{};
+
+  struct {
+    int64_t steps, seq_len, global_batch, microbatch;
+    double max_norm;
+    std::string dtype, recompute;
+    bool reproducible;
+  } training{};
+
+  struct {
+    double lr, beta1, beta2, eps, weight_decay;
+    int64_t warmup_steps;
+    std::string decay;
+    double min_lr_factor;
+  } optimizer{};
+
+  struct {
+    int64_t pp, dp_replicate, dp_shard, tp;
+    std::string schedule;
+    Path schedule_file;
+    int64_t stages_per_rank;
+    std::vector<std::string> split_points;
+    std::string split_mode, accumulation, reshard_after_forward, backend;
+    int64_t threads;
+    double timeout;
+  } parallel{};
+
+  struct {
+    int64_t interval, keep;
+    bool async;
+  } checkpoint{};
+
+  /// The keys that the user set.
+  std::set<std::string> given;
+
+  int64_t data_ranks() const { return parallel.dp_replicate * parallel.dp_shard; }
+  int64_t ranks() const { return parallel.pp * data_ranks() * parallel.tp; }
+};
+
+/// Reads the arguments of `braid train`: a TOML job file, and `--section.key VALUE` or `--section.key=VALUE`, which
+/// beat it. Paths come out absolute. Throws a UsageError for an unknown key or a bad value.
+Config load_config(std::vector<std::string> arguments);
+
+/// A job file that gives the same settings, with every default written out.
+std::string to_toml(Config config);
+
+/// Every key with its default and meaning, for `--help`.
+std::string describe_keys();
+
+}  // namespace braid::train

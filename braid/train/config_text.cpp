@@ -1,0 +1,64 @@
+#include <braid/train/config.h>
+#include <braid/train/fields.h>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <toml++/toml.h>
+
+#include <sstream>
+
+namespace braid::train {
+namespace {
+
+template <typename Scalar>
+std::string toml_text(const Scalar& value) {
+  return fmt::to_string(value);
+}
+
+std::string toml_text(const std::string& text) {
+  std::ostringstream quoted;
+  quoted << toml::toml_formatter(toml::value(text), toml::format_flags::allow_unicode_strings);
+  return quoted.str();
+}
+
+std::string toml_text(const Config::Path& path) { return toml_text(path.string()); }
+
+template <typename Item>
+std::string toml_text(const std::vector<Item>& items) {
+  std::vector<std::string> texts;
+  texts.reserve(items.size());
+  for (const Item& item : items) texts.push_back(toml_text(item));
+  return fmt::format("[{}]", fmt::join(texts, ", "));
+}
+
+}  // namespace
+
+std::string to_toml(Config config) {
+  std::string text;
+  std::string section;
+  for (const Field& field : fields(config)) {
+    if (field.fallback.empty() && !config.given.contains(field.key)) continue;
+    const size_t dot = field.key.find('.');
+    if (section != field.key.substr(0, dot)) {
+      section = field.key.substr(0, dot);
+      text += fmt::format("{}[{}]\n", text.empty() ? "" : "\n", section);
+    }
+    const std::string value = std::visit([](const auto* target) { return toml_text(*target); }, field.target);
+    text += fmt::format("{} = {}\n", field.key.substr(dot + 1), value);
+  }
+  return text;
+}
+
+std::string describe_keys() {
+  Config config;
+  std::string text;
+  for (const Field& field : fields(config)) {
+    text +=
+        fmt::format("  --{}{}\n      {}.", field.key, field.fallback.empty() ? "" : " = " + field.fallback, field.help);
+    if (!field.choices.empty()) text += fmt::format(" One of {}.", fmt::join(field.choices, ", "));
+    text += '\n';
+  }
+  return text;
+}
+
+}  // namespace braid::train

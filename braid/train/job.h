@@ -1,0 +1,21 @@
+#pragma once
+
+#include <braid/data/samples.h>
+#include <braid/train/config.h>
+#include <braid/train/layout.h>
+#include <braid/train/model.h>
+
+namespace braid::train {
+
+/// A configuration with all that follows from it. Making one checks it, and takes no rank and no weights.
+struct Job {
+  /// Throws a UsageError for a job that cannot run.
+  explicit Job(Config settings);
+
+  Config config;
+  Model model;
+  Layout layout;
+  data::Samples samples;
+};
+
+}  // namespace braid::train

@@ -1,0 +1,154 @@
+#include <braid/data_parallel/fully_shard.h>
+#include <braid/nn/recompute.h>
+#include <braid/ops/ops.h>
+#include <braid/pipeline/tracer.h>
+#include <braid/schedule/csv.h>
+#include <braid/schedule/generators.h>
+#include <braid/schedule/passes.h>
+#include <braid/train/layout.h>
+
+#include <ATen/ops/zeros.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+namespace braid::train {
+namespace {
+
+int64_t divide_up(int64_t total, int64_t parts) { return (total + parts - 1) / parts; }
+
+/// The samples of the data-parallel rank that has the most.
+int64_t largest_share(const Config& config) { return divide_up(config.training.global_batch, config.data_ranks()); }
+
+int64_t chosen_microbatch(const Config& config) {
+  // Enough tokens for matrix products to run at full speed, unless a pipeline needs more microbatches to stay busy.
+  constexpr int64_t kTokens = 1024;
+  constexpr int64_t kMicrobatchesPerRank = 4;
+  if (config.training.microbatch > 0) return config.training.microbatch;
+  const int64_t least_count = config.parallel.pp == 1 ? 1 : kMicrobatchesPerRank * config.parallel.pp;
+  return std::max<int64_t>(std::min(kTokens / config.training.seq_len, largest_share(config) / least_count), 1);
+}
+
+schedule::Schedule generated_schedule(const Config& config) {
+  const int64_t microbatches = divide_up(largest_share(config), chosen_microbatch(config));
+  return schedule::generate(config.parallel.schedule,
+                            {.ranks = static_cast<int>(config.parallel.pp),
+                             .microbatches = static_cast<int>(microbatches),
+                             .stages_per_rank = static_cast<int>(config.parallel.stages_per_rank)});
+}
+
+schedule::Schedule schedule_from_file(const Config& config) {
+  const auto& parallel = config.parallel;
+  const std::string file = parallel.schedule_file.string();
+  schedule::Schedule schedule = schedule::read_csv(file);
+  if (!schedule.trains()) throw UsageError("the schedule in '{}' has no backward actions, so it cannot train", file);
+  if (std::ssize(schedule.ranks) != parallel.pp) {
+    throw UsageError("'{}' has a row for each of {} ranks, but parallel.pp is {}; set it to {}", file,
+                     schedule.ranks.size(), parallel.pp, schedule.ranks.size());
+  }
+  if (parallel.stages_per_rank > 0 && parallel.stages_per_rank * parallel.pp != schedule.stages()) {
+    throw UsageError("'{}' has {} stages on {} ranks, but parallel.stages_per_rank is {}; leave it unset", file,
+                     schedule.stages(), parallel.pp, parallel.stages_per_rank);
+  }
+  const int64_t share = largest_share(config);
+  const int64_t count = schedule.microbatches();
+  if (count > share) {
+    throw UsageError("'{}' has {} microbatches, but a rank has only {} samples; raise training.global_batch to {}",
+                     file, count, share, count * config.data_ranks());
+  }
+  const int64_t size = config.training.microbatch;
+  if (size > 0 && divide_up(share, size) != count && divide_up(share, count) != size) {
+    throw UsageError(
+        "'{}' has {} microbatches, but training.microbatch = {} cuts a rank's {} samples into {}; set it "
+        "to {}",
+        file, count, size, share, divide_up(share, size), divide_up(share, count));
+  }
+  return schedule;
+}
+
+std::vector<std::string> choose_split_points(const Config& config, const Layers& layers, int stages) {
+  if (stages > std::ssize(layers)) {
+    const int64_t each = divide_up(stages, config.parallel.pp);
+    throw UsageError(
+        "parallel.pp = {} needs {} stages with this schedule, but the model has only {} layers, embedding, "
+        "norm and head included; lower it to {}",
+        config.parallel.pp, stages, layers.size(), std::ssize(layers) / each);
+  }
+  std::vector<std::string> balanced;
+  for (const Layers& stage : balance(layers, stages)) balanced.push_back(stage.front().name());
+  balanced.erase(balanced.begin());
+
+  const std::vector<std::string>& points = config.parallel.split_points;
+  if (points.empty()) return balanced;
+  if (std::ssize(split(layers, points)) != stages) {
+    throw UsageError(
+        "parallel.split_points makes {} stages, but parallel.pp = {} needs {} with this schedule; set it "
+        "to '{}', or leave it unset",
+        points.size() + 1, config.parallel.pp, stages, fmt::join(balanced, ","));
+  }
+  return points;
+}
+
+Layers traced_layers(const Config& config, const Model& model, const Layout& layout) {
+  std::vector<std::string> names;
+  for (const Layer& layer : model.layers()) names.push_back(layer.name());
+  return trace_layers(model.module(), {at::zeros({layout.microbatch, config.training.seq_len}, at::kLong)}, names);
+}
+
+ShardOptions shard_options(const Config& config) {
+  const auto& parallel = config.parallel;
+  ShardOptions options{.accumulation = Accumulation::Unsharded, .reduce = Reduce::Sum};
+  if (parallel.accumulation == "sharded") options.accumulation = Accumulation::Sharded;
+  if (parallel.accumulation == "reduced") options.accumulation = Accumulation::Reduced;
+  if (parallel.reshard_after_forward != "auto")
+    options.reshard_after_forward = parallel.reshard_after_forward == "true";
+  if (config.training.dtype == "bfloat16") options.compute_dtype = at::kBFloat16;
+  return options;
+}
+
+}  // namespace
+
+Layout plan_layout(const Config& config, const Model& model) {
+  Layout layout;
+  layout.schedule = schedule::compile(config.parallel.schedule_file.empty() ? generated_schedule(config)
+                                                                            : schedule_from_file(config));
+  layout.split_points = choose_split_points(config, model.layers(), layout.schedule.stages());
+  layout.microbatches = layout.schedule.microbatches();
+  layout.microbatch = divide_up(largest_share(config), layout.microbatches);
+  return layout;
+}
+
+Mesh make_mesh(const Config& config, const Group& world) {
+  const auto& parallel = config.parallel;
+  return Mesh(world, {{"pp", static_cast<int>(parallel.pp)},
+                      {"dp_replicate", static_cast<int>(parallel.dp_replicate)},
+                      {"dp_shard", static_cast<int>(parallel.dp_shard)}});
+}
+
+Pipeline apply_layout(const Config& config, const Model& model, const Layout& layout, const Mesh& mesh) {
+  const Layers layers = config.parallel.split_mode == "tracer" ? traced_layers(config, model, layout) : model.layers();
+  Pipeline pipeline(
+      split(layers, layout.split_points), layout.schedule, mesh["pp"],
+      [](const Tensors& logits, const Tensors& targets) { return ops::cross_entropy(logits[0], targets[0]); });
+
+  if (config.training.recompute != "none") {
+    const Recompute mode = config.training.recompute == "full" ? Recompute::Full : Recompute::Selective;
+    for (const Layer& layer : pipeline.layers()) {
+      if (layer.name().starts_with(model.block_prefix)) recompute(layer, mode);
+    }
+  }
+  const ShardOptions options = shard_options(config);
+  if (config.data_ranks() > 1 || options.compute_dtype) {
+    fully_shard(pipeline.layers(), {mesh["dp_replicate"], mesh["dp_shard"]}, options);
+  }
+
+  if (model.weights) {
+    const NamedTensors weights = model.weights();
+    for (const Parameter& parameter : pipeline.parameters()) parameter.assign(weights.at(parameter.name()));
+  } else {
+    initialize(pipeline.parameters(), config.job.seed);
+  }
+  return pipeline;
+}
+
+}  // namespace braid::train

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <braid/comm/mesh.h>
+#include <braid/pipeline/pipeline.h>
+#include <braid/train/config.h>
+#include <braid/train/model.h>
+
+#include <string>
+#include <vector>
+
+namespace braid::train {
+
+/// What the `parallel` keys leave open, decided. It is the same on every rank, and needs no rank to be running.
+struct Layout {
+  schedule::Schedule schedule;
+  std::vector<std::string> split_points;
+  int microbatches = 1;    ///< On each data-parallel rank, in a step.
+  int64_t microbatch = 1;  ///< The samples in the largest.
+};
+
+/// Throws a UsageError if the job cannot run in its layout. Builds no layer.
+Layout plan_layout(const Config& config, const Model& model);
+
+/// The axes pp, dp_replicate and dp_shard, outermost first. Collective.
+Mesh make_mesh(const Config& config, const Group& world);
+
+/// This rank's part of the model, with its first weights. Its loss is a sum over tokens, and its gradients are summed
+/// over the data-parallel ranks. Collective.
+Pipeline apply_layout(const Config& config, const Model& model, const Layout& layout, const Mesh& mesh);
+
+}  // namespace braid::train

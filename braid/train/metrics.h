@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+
+namespace braid::train {
+
+/// One step of the whole job: a line of metrics.jsonl.
+struct Metrics {
+  int64_t step = 0;
+  double loss = 0;
+  double grad_norm = 0;  ///< Before clipping.
+  double lr = 0;
+  double tokens_per_second = 0;
+  double peak_memory_mb = 0;  ///< Of the largest rank.
+};
+
+}  // namespace braid::train

@@ -1,0 +1,102 @@
+#include <braid/train/progress.h>
+
+#include <fmt/ranges.h>
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <utility>
+
+namespace braid::train {
+namespace {
+
+/// "812", "7.87M".
+std::string short_count(double count) {
+  if (count < 1e4) return fmt::format("{:.0f}", count);
+  if (count < 999.5e3) return fmt::format("{:.3g}k", count / 1e3);
+  if (count < 999.5e6) return fmt::format("{:.3g}M", count / 1e6);
+  return fmt::format("{:.4g}B", count / 1e9);
+}
+
+std::string counted(int64_t count, std::string_view noun, std::string_view plural = "s") {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : plural);
+}
+
+/// "0:07", "1:02:07".
+std::string clock_time(double seconds) {
+  const int64_t whole = std::llround(seconds);
+  if (whole < 3600) return fmt::format("{}:{:02}", whole / 60, whole % 60);
+  return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
+
+std::string describe_layout(const Job& job) {
+  const auto& parallel = job.config.parallel;
+  std::string text = fmt::format("{}: pp {} x dp_replicate {} x dp_shard {}", counted(job.config.ranks(), "rank"),
+                                 parallel.pp, parallel.dp_replicate, parallel.dp_shard);
+  if (!job.layout.split_points.empty() || !parallel.schedule_file.empty()) {
+    text += "; " + (parallel.schedule_file.empty() ? parallel.schedule : parallel.schedule_file.filename().string());
+  }
+  if (!job.layout.split_points.empty()) text += fmt::format(", cut before {}", fmt::join(job.layout.split_points, ","));
+  return text;
+}
+
+bool can_rewrite_lines() {
+  const char* terminal = std::getenv("TERM");
+  return isatty(STDOUT_FILENO) != 0 && (terminal == nullptr || std::string_view(terminal) != "dumb");
+}
+
+}  // namespace
+
+std::string summary(const Job& job) {
+  const auto& training = job.config.training;
+  const data::Tokens& tokens = job.samples.tokens();
+  const double epochs =
+      static_cast<double>(training.steps * training.global_batch) / static_cast<double>(job.samples.per_epoch());
+  return fmt::format(
+      "model   {}; {} parameters\n"
+      "data    {} {} in {}; {:.2f} epochs\n"
+      "layout  {}\n"
+      "batch   {} x {} tokens, in {} of up to {} on each rank; {}\n"
+      "output  {}\n",
+      job.model.description, short_count(job.model.parameter_count), short_count(static_cast<double>(tokens.size())),
+      tokens.is_text() ? "bytes" : "tokens", counted(static_cast<int64_t>(tokens.files()), "file"), epochs,
+      describe_layout(job), training.global_batch, training.seq_len,
+      counted(job.layout.microbatches, "microbatch", "es"), job.layout.microbatch, training.dtype,
+      job.config.job.output.string());
+}
+
+Progress::Progress(int64_t steps) : steps_(steps), terminal_(can_rewrite_lines()) {}
+
+Progress::~Progress() {
+  if (line_open_) std::puts("");
+}
+
+void Progress::show(const Metrics& metrics) {
+  constexpr int64_t kLines = 20;
+  constexpr std::chrono::seconds kLongestSilence{30};
+  const auto now = Clock::now();
+  const auto seconds_since = [now](Clock::time_point then) {
+    return std::chrono::duration<double>(now - then).count();
+  };
+  // The first step also allocates, so the average forgets it at once.
+  const double weight = 1 / static_cast<double>(std::clamp<int64_t>(metrics.step - 1, 1, 50));
+  step_seconds_ += weight * (seconds_since(std::exchange(last_step_, now)) - step_seconds_);
+
+  const bool last = metrics.step == steps_;
+  const bool keep = last || metrics.step == 1 || metrics.step % std::max<int64_t>(steps_ / kLines, 1) == 0 ||
+                    now - last_kept_ >= kLongestSilence;
+  if (!keep && !terminal_) return;
+  if (keep) last_kept_ = now;
+  const std::string time = last ? "done in " + clock_time(seconds_since(start_))
+                                : clock_time(step_seconds_ * static_cast<double>(steps_ - metrics.step)) + " left";
+  fmt::print("{}step {:>{}}/{}  loss {:7.4f}  norm {:6.3f}  {:6.0f} tokens/s  {}{}", line_open_ ? "\r\x1b[K" : "",
+             metrics.step, fmt::formatted_size("{}", steps_), steps_, metrics.loss, metrics.grad_norm,
+             metrics.tokens_per_second, time, keep ? "\n" : "");
+  std::fflush(stdout);
+  line_open_ = !keep;
+}
+
+}  // namespace braid::train

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <braid/train/job.h>
+#include <braid/train/metrics.h>
+
+#include <chrono>
+#include <string>
+
+namespace braid::train {
+
+/// A few lines that say what the job will do.
+std::string summary(const Job& job);
+
+/// Prints a run's progress to standard output: about 20 lines, and one at least every 30 seconds. On a terminal, a
+/// last line that is rewritten shows the steps between them.
+class Progress {
+ public:
+  explicit Progress(int64_t steps);
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress();
+
+  void show(const Metrics& metrics);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  int64_t steps_;
+  bool terminal_;
+  bool line_open_ = false;
+  Clock::time_point start_ = Clock::now();
+  Clock::time_point last_step_ = start_;
+  Clock::time_point last_kept_ = start_;
+  double step_seconds_ = 0;  // A moving average.
+};
+
+}  // namespace braid::train

@@ -1,0 +1,59 @@
+#include <braid/base/error.h>
+#include <braid/base/files.h>
+#include <braid/train/run_folder.h>
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+namespace braid::train {
+namespace {
+
+constexpr const char* kMetricsFile = "metrics.jsonl";
+constexpr const char* kSettingsFile = "resolved.toml";
+
+Config::Path new_earlier_folder(const Config::Path& output) {
+  for (int number = 1;; ++number) {
+    Config::Path folder = output / fmt::format("earlier-{}", number);
+    if (!exists(folder) && create_directory(folder)) return folder;
+  }
+}
+
+}  // namespace
+
+RunFolder::RunFolder(Config::Path path) : path_(std::move(path)) {
+  std::error_code error;
+  create_directories(path_, error);
+  if (!error) lock_ = detail::Descriptor(open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (!lock_ || access(path_.c_str(), W_OK) != 0) {
+    throw UsageError("job.output must be a folder that can be written, but '{}' is not: {}", path_.string(),
+                     error ? error.message() : detail::system_reason());
+  }
+  // Some network file systems have no locks, which is no reason to refuse them.
+  if (flock(lock_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    throw UsageError("another job is running in '{}'; wait for it, or set another job.output", path_.string());
+  }
+}
+
+std::optional<Config::Path> RunFolder::begin(const Config& config) {
+  std::optional<Config::Path> earlier;
+  for (const char* name : {kMetricsFile, kSettingsFile}) {
+    if (!exists(path_ / name)) continue;
+    if (!earlier) earlier = new_earlier_folder(path_);
+    rename(path_ / name, *earlier / name);
+  }
+  detail::write_file(path_ / kSettingsFile, to_toml(config));
+  metrics_.open(path_ / kMetricsFile);
+  return earlier;
+}
+
+void RunFolder::record(const Metrics& metrics) {
+  const auto& [step, loss, grad_norm, lr, tokens_per_second, peak_memory_mb] = metrics;
+  metrics_ << fmt::format(R"({{"step": {}, "loss": {}, "grad_norm": {}, "lr": {}, "tokens_per_second": {}, )"
+                          R"("peak_memory_mb": {}}})"
+                          "\n",
+                          step, loss, grad_norm, lr, tokens_per_second, peak_memory_mb);
+  if (!metrics_.flush())
+    throw Error("writing '{}' failed: {}", (path_ / kMetricsFile).string(), detail::system_reason());
+}
+
+}  // namespace braid::train

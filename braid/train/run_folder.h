@@ -1,0 +1,30 @@
+#pragma once
+
+#include <braid/base/descriptor.h>
+#include <braid/train/config.h>
+#include <braid/train/metrics.h>
+
+#include <fstream>
+#include <optional>
+
+namespace braid::train {
+
+/// The folder `job.output`, which one job holds at a time.
+class RunFolder {
+ public:
+  /// Creates the folder if need be, and changes nothing in it. Throws a UsageError if it cannot be written, or if a
+  /// live job holds it.
+  explicit RunFolder(Config::Path path);
+
+  /// Starts resolved.toml and metrics.jsonl. Those of an earlier run move to a new subfolder, which is returned.
+  std::optional<Config::Path> begin(const Config& config);
+
+  void record(const Metrics& metrics);
+
+ private:
+  Config::Path path_;
+  detail::Descriptor lock_;
+  std::ofstream metrics_;
+};
+
+}  // namespace braid::train

@@ -1,0 +1,97 @@
+#include <braid/base/files.h>
+#include <braid/checkpoint/safetensors.h>
+
+#include "tests/support/errors.h"
+#include "tests/support/temp_folder.h"
+
+#include <random>
+
+namespace braid {
+namespace {
+
+using test::throws;
+
+std::string bytes_of(const at::Tensor& tensor) {
+  return {static_cast<const char*>(tensor.data_ptr()), tensor.nbytes()};
+}
+
+std::string entry(std::string_view name, std::string_view dtype, std::string_view shape, std::string_view offsets) {
+  return fmt::format(R"("{}":{{"dtype":"{}","shape":[{}],"data_offsets":[{}]}})", name, dtype, shape, offsets);
+}
+
+std::string contents(const std::string& entries, const std::string& data) {
+  const std::string header = "{" + entries + "}";
+  return bytes_of(at::scalar_tensor(std::ssize(header), at::kLong)) + header + data;
+}
+
+class Safetensors : public ::testing::Test {
+ protected:
+  NamedTensors read(const std::string& bytes) const {
+    detail::write_file(folder / "w.safetensors", bytes);
+    return read_safetensors(folder / "w.safetensors");
+  }
+  NamedTensors read_index(std::string_view places) const {
+    detail::write_file(folder / "index.json", fmt::format(R"({{"weight_map": {{{}}}}})", places));
+    return read_safetensors_index(folder / "index.json");
+  }
+
+  test::TempFolder folder;
+};
+
+TEST_F(Safetensors, ReadsMatricesScalarsAndEmptyTensorsAtAnyAlignment) {
+  const at::Tensor matrix = at::arange(6, at::kFloat).view({2, 3});
+  const at::Tensor scalar = at::scalar_tensor(1.5, at::kBFloat16);
+  for (int padding = 0; padding < 4; ++padding) {
+    const NamedTensors tensors = read(contents(R"("__metadata__":{"format":"pt"},)" + entry("m", "F32", "2,3", "0,24") +
+                                                   "," + entry("s", "BF16", "", "24,26") + "," +
+                                                   entry("e", "I64", "0,5", "26,26") + std::string(padding, ' '),
+                                               bytes_of(matrix) + bytes_of(scalar)));
+    ASSERT_EQ(tensors.size(), 3);
+    EXPECT_TRUE(tensors.at("m").equal(matrix));
+    EXPECT_TRUE(tensors.at("s").equal(scalar));
+    EXPECT_EQ(tensors.at("e").sizes(), at::IntArrayRef({0, 5}));
+  }
+}
+
+TEST_F(Safetensors, RefusesAHeaderThatDoesNotFitTheData) {
+  const auto reading = [&](const std::string& entries) {
+    return [this, entries] { read(contents(entries, "12345678")); };
+  };
+  EXPECT_THAT(reading(entry("w", "F32", "3", "0,12")), throws("'w'", "w.safetensors", "cut short"));
+  EXPECT_THAT(reading(entry("w", "F32", "3", "0,8")), throws("[3]", "8 bytes"));
+  EXPECT_THAT(reading(entry("w", "U8", "4294967296,4294967296", "0,0")), throws("does not fit"));
+  EXPECT_THAT(reading(entry("w", "U8", "8", "-8,0")), throws("whole numbers"));
+  EXPECT_THAT(reading(entry("w", "F4", "8", "0,4")), throws("F4"));
+  EXPECT_THAT(reading(R"("w":)" + std::string(1000, '[')), throws("nested"));
+  EXPECT_THAT([&] { read(""); }, throws("not a safetensors file"));
+  EXPECT_THAT([&] { read("version 1\noid sha256:0\n"); }, throws("git lfs pull"));
+}
+
+TEST_F(Safetensors, ADamagedFileIsRefusedOrGivesOnlyItsOwnBytes) {
+  std::mt19937 random(3);
+  int refused = 0;
+  for (int trial = 0; trial < 500; ++trial) {
+    std::string bytes = contents(entry("w", "U8", "2,4", "0,8"), std::string(8, 'x'));
+    bytes[random() % (bytes.size() - 8)] = "0123456789-,[]\"\xFF"[random() % 16];
+    try {
+      for (const auto& [name, tensor] : read(bytes)) EXPECT_EQ(bytes_of(tensor), std::string(tensor.nbytes(), 'x'));
+    } catch (const UsageError&) {
+      ++refused;
+    }
+  }
+  EXPECT_GT(refused, 400);
+}
+
+TEST_F(Safetensors, AnIndexJoinsTheFilesInItsOwnFolder) {
+  detail::write_file(folder / "one", contents(entry("a", "U8", "1", "0,1"), "A"));
+  detail::write_file(folder / "two", contents(entry("b", "U8", "1", "0,1"), "B"));
+  const NamedTensors tensors = read_index(R"("a": "one", "b": "two")");
+  EXPECT_EQ(bytes_of(tensors.at("a")) + bytes_of(tensors.at("b")), "AB");
+
+  EXPECT_THAT([&] { read_index(R"("a": "one", "c": "two")"); }, throws("'c'", "lacks"));
+  EXPECT_THAT([&] { read_index(R"("a": "three")"); }, throws("three", "No such file"));
+  EXPECT_THAT([&] { read_index(R"("a": "../one")"); }, throws("not a file in its folder"));
+}
+
+}  // namespace
+}  // namespace braid

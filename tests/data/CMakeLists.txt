@@ -1,0 +1,1 @@
+braid_test(data NO_TORCH SOURCES data_test.cpp DEPENDS braid_data)

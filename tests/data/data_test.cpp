@@ -1,0 +1,147 @@
+#include <braid/base/files.h>
+#include <braid/data/samples.h>
+
+#include "tests/support/errors.h"
+#include "tests/support/temp_folder.h"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+namespace braid::data {
+namespace {
+
+using namespace std::string_literals;
+using test::throws;
+using ::testing::ElementsAre;
+
+std::string npy(std::string_view type, std::string_view shape, const std::string& bytes) {
+  const std::string header = fmt::format("{{'descr': '{}', 'fortran_order': False, 'shape': ({}), }}\n", type, shape);
+  return "\x93NUMPY\1\0"s + static_cast<char>(header.size()) + '\0' + header + bytes;
+}
+
+std::vector<int64_t> decoded(const std::string& contents) {
+  const IntegerArray array = parse_npy(contents, "t.npy");
+  std::vector<int64_t> values(array.size());
+  array.decode(values);
+  return values;
+}
+
+std::string text_of(const Tokens& tokens) {
+  std::vector<int64_t> values(tokens.size());
+  tokens.read(0, values);
+  return {values.begin(), values.end()};
+}
+
+class Data : public ::testing::Test {
+ protected:
+  std::filesystem::path file(const std::string& name, std::string_view contents) const {
+    create_directories((folder / name).parent_path());
+    detail::write_file(folder / name, contents);
+    return folder / name;
+  }
+  Tokens text(std::string_view contents) const { return {{file("text", contents)}, 256}; }
+
+  test::TempFolder folder;
+};
+
+TEST(Npy, ReadsEveryWidthSignAndByteOrder) {
+  EXPECT_THAT(decoded(npy("|u1", "2,", "\xFF\2")), ElementsAre(255, 2));
+  EXPECT_THAT(decoded(npy("|i1", "2,", "\xFF\2")), ElementsAre(-1, 2));
+  EXPECT_THAT(decoded(npy("<u2", "1,", "\1\xFF")), ElementsAre(0xFF01));
+  EXPECT_THAT(decoded(npy(">u2", "1,", "\1\xFF")), ElementsAre(0x01FF));
+  EXPECT_THAT(decoded(npy("<i4", "1,", "\xFE\xFF\xFF\xFF")), ElementsAre(-2));
+  EXPECT_THAT(decoded(npy("<i8", "1,", "\1\0\0\0\1\0\0\0"s)), ElementsAre(0x100000001));
+}
+
+TEST(Npy, RefusesWhatIsNotAListOfIntegers) {
+  EXPECT_THAT([] { decoded(npy("<f4", "1,", "abcd")); }, throws("t.npy", "<f4", "astype"));
+  EXPECT_THAT([] { decoded(npy("|u1", "2, 2", "abcd")); }, throws("(2,2)", "ravel"));
+  EXPECT_THAT([] { decoded(npy("<u2", "3,", "abcd")); }, throws("cut short", "2 of 3"));
+  EXPECT_THAT([] { decoded("this is only text"); }, throws("not a .npy"));
+}
+
+TEST(Npy, ADamagedFileIsRefusedOrReadWithinItsBounds) {
+  std::mt19937 random(1);
+  int refused = 0;
+  for (int trial = 0; trial < 3000; ++trial) {
+    std::string contents = npy("<u2", "8,", std::string(16, 'x'));
+    contents[random() % contents.size()] = static_cast<char>(random());
+    if (trial % 3 == 0) contents.resize(random() % contents.size());
+    try {
+      const std::string_view bytes = parse_npy(contents, "t.npy").bytes;
+      ASSERT_GE(bytes.data(), contents.data());
+      ASSERT_LE(bytes.data() + bytes.size(), contents.data() + contents.size());
+    } catch (const UsageError&) {
+      ++refused;
+    }
+  }
+  EXPECT_GT(refused, 1000);
+}
+
+TEST_F(Data, TextIsTheSameHoweverItWasSaved) {
+  for (const std::string& saved : {"a\n\xC3\xA9"s,
+                                   "\xEF\xBB\xBF"
+                                   "a\r\n\xC3\xA9"s,
+                                   "\xFF\xFE"
+                                   "a\0\r\0\n\0\xE9\0"s}) {
+    EXPECT_EQ(text_of(text(saved)), "a\n\xC3\xA9");
+  }
+}
+
+TEST_F(Data, AFolderIsItsVisibleTextInOrderOfName) {
+  file("corpus/b.txt", "three");
+  file("corpus/a/z.txt", "two ");
+  file("corpus/a/empty", "");
+  file("corpus/.git/config", "hidden");
+  file("corpus/picture.png", "\x89PNG\0\0"s);
+  EXPECT_EQ(text_of(Tokens({file("first", "one "), folder / "corpus"}, 256)), "one two three");
+}
+
+TEST_F(Data, UnfitFilesAreNamed) {
+  EXPECT_THAT([&] { Tokens({folder / "absent.txt"}, 256); }, throws("absent.txt", "No such file"));
+  EXPECT_THAT([&] { Tokens({folder.path()}, 256); }, throws("holds no text"));
+  EXPECT_THAT([&] { Tokens({file("a.bin", "\1\0\2\0"s)}, 256); }, throws("a.bin", "binary"));
+  EXPECT_THAT([&] { Tokens({file("a.jsonl", "{}")}, 256); }, throws("a.jsonl", "JSON Lines"));
+  const auto array = file("blob", npy("|u1", "1,", "a"));
+  EXPECT_THAT([&] { Tokens({file("a.txt", "a"), array}, 256); }, throws("a.txt", "blob", "one kind"));
+}
+
+TEST_F(Data, ATokenOutsideTheVocabularyIsReportedWithItsFileAndPosition) {
+  const Tokens tokens({file("a.npy", npy("|i1", "2,", "\1\2")), file("b.npy", npy("|i1", "3,", "\3\x9\4"))}, 9);
+  tokens.check(3);
+  EXPECT_THAT([&] { tokens.check(100); }, throws("b.npy", "token 9 at position 1", "0 to 8"));
+  EXPECT_THAT([&] { text_of(Tokens({file("c.npy", npy("|i1", "1,", "\x9C"))}, 9)); }, throws("token -100"));
+}
+
+TEST_F(Data, SamplesInOrderShareOneTokenAndStartAgainAtTheEnd) {
+  const Samples samples(text("abcdefghijkl"), 3, std::nullopt);
+  std::vector<int64_t> rows(12);
+  samples.read(1, rows);
+  EXPECT_EQ(std::string(rows.begin(), rows.end()), "defgghijabcd");
+  EXPECT_THAT([&] { Samples(text("abc"), 3, std::nullopt); }, throws("3 tokens", "4"));
+}
+
+TEST_F(Data, EachShuffledEpochHasEverySampleOnceInAnOrderOfItsOwn) {
+  std::mt19937 random(2);
+  for (const int64_t count : {1, 2, 3, 16, 17, 63, 64, 255, 1000}) {
+    const Tokens tokens = text(std::string(count + 1, 'x'));
+    const auto epoch = [&](uint64_t seed, int64_t number) {
+      const Samples samples(tokens, 1, seed);
+      std::vector<int64_t> order;
+      for (int64_t i = 0; i < count; ++i) order.push_back(samples.index((number * count) + i));
+      return order;
+    };
+    const uint64_t seed = random();
+    std::vector<int64_t> all(count);
+    std::iota(all.begin(), all.end(), 0);
+    EXPECT_TRUE(std::ranges::is_permutation(epoch(seed, random()), all)) << count;
+    if (count < 16) continue;
+    EXPECT_NE(epoch(seed, 0), all);
+    EXPECT_NE(epoch(seed, 0), epoch(seed, 1));
+    EXPECT_NE(epoch(seed, 0), epoch(seed + 1, 0));
+  }
+}
+
+}  // namespace
+}  // namespace braid::data

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <braid/base/files.h>
+#include <braid/nn/random.h>
+#include <braid/train/config.h>
+
+#include "tests/support/temp_folder.h"
+
+#include <sstream>
+
+namespace braid::test {
+
+/// A job file and its data. The Llama has sizes that few rank counts divide.
+class JobFolder : public TempFolder {
+ public:
+  JobFolder() {
+    std::string text;
+    for (uint64_t i = 0; i < 1000; ++i) text += static_cast<char>(' ' + (detail::random_bits(0, i) % 65));
+    detail::write_file(*this / "text", text);
+    write_job(R"(model = {dim = 20, layers = 6, heads = 4, kv_heads = 2, head_dim = 8, ffn = 35, vocabulary = 97}
+                 training = {seq_len = 9, global_batch = 11}
+                 data.path = "text")");
+  }
+
+  void write_job(std::string_view toml) const { detail::write_file(*this / "job.toml", toml); }
+
+  /// `options` are separated by spaces.
+  train::Config load(const std::string& options = "") const {
+    std::vector<std::string> arguments = {*this / "job.toml"};
+    std::istringstream words(options);
+    for (std::string word; words >> word;) arguments.push_back(word);
+    return train::load_config(arguments);
+  }
+};
+
+}  // namespace braid::test
