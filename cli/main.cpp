@@ -8,6 +8,7 @@ int run(int argc, char** argv) {
   CLI::App app("Distributed training of language models", "braid");
   app.require_subcommand(1);
   braid::cli::add_launch(app, {argv, argv + argc});
+  braid::cli::add_schedule(app);
 
   try {
     app.parse(argc, argv);

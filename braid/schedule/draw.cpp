@@ -54,12 +54,14 @@ int longest_name(const Simulation& simulation) {
 }
 
 std::string xml_text(std::string_view text) {
+  // The debug format spells out what XML cannot hold: control characters, and bytes that are not UTF-8.
+  const std::string quoted = fmt::format("{:?}", text);
   std::string escaped;
-  for (const char letter : text) {
+  for (const char letter : quoted.substr(1, quoted.size() - 2)) {
     if (letter == '<' || letter == '>' || letter == '&') {
       escaped += fmt::format("&#{};", int{letter});
     } else {
-      escaped += letter >= 0 && letter < ' ' ? ' ' : letter;
+      escaped += letter;
     }
   }
   return escaped;

@@ -9,7 +9,7 @@
 namespace braid::schedule::detail {
 namespace {
 
-enum class Leg : uint8_t { Down, Up };
+enum class Leg : uint8_t { kDown, kUp };
 
 /// The next microbatch's action of some kind, at the rank's stage on one leg of the V.
 struct Move {
@@ -17,24 +17,22 @@ struct Move {
   Leg leg;
 };
 
-constexpr Move kDownF{Kind::Forward, Leg::Down};
-constexpr Move kDownB{Kind::Backward, Leg::Down};
-constexpr Move kDownI{Kind::Input, Leg::Down};
-constexpr Move kUpF{Kind::Forward, Leg::Up};
-constexpr Move kUpB{Kind::Backward, Leg::Up};
-constexpr Move kUpI{Kind::Input, Leg::Up};
-constexpr Move kOldestW{Kind::Weight, Leg::Down};  // on whichever leg it is
+constexpr Move kDownF{Kind::Forward, Leg::kDown};
+constexpr Move kDownB{Kind::Backward, Leg::kDown};
+constexpr Move kDownI{Kind::Input, Leg::kDown};
+constexpr Move kUpF{Kind::Forward, Leg::kUp};
+constexpr Move kUpB{Kind::Backward, Leg::kUp};
+constexpr Move kUpI{Kind::Input, Leg::kUp};
+constexpr Move kOldestW{Kind::Weight, Leg::kDown};  // on whichever leg it is
 
 struct Phase {
   int repeats;
   std::vector<Move> moves;
 };
 
-// A schedule's phases need some least number of microbatches. With fewer, they are laid out for that number, and the
-// first microbatches are left out: what is left of a valid schedule is valid, and it keeps the cool-down, where the
-// deferred W fill the bubbles. Moves past the last microbatch are left out too.
-Schedule from_phases(const Shape& shape, int least, std::vector<Phase> (*phases)(int p, int r, int m)) {
-  const int planned = std::max(shape.microbatches, least);
+// A schedule's phases need some least number of microbatches. With fewer, they are laid out for `planned`, and only the
+// microbatches from `first` on are kept, as many as are wanted: what is left of a valid schedule is valid.
+Schedule from_phases(const Shape& shape, int planned, int first, std::vector<Phase> (*phases)(int p, int r, int m)) {
   Schedule schedule;
   for (int rank = 0; rank < shape.ranks; ++rank) {
     std::vector<Action>& actions = schedule.ranks.emplace_back();
@@ -47,9 +45,9 @@ Schedule from_phases(const Shape& shape, int least, std::vector<Phase> (*phases)
         weights.pop_front();
         return;
       }
-      const int stage = move.leg == Leg::Down ? rank : (2 * shape.ranks) - 1 - rank;
+      const int stage = move.leg == Leg::kDown ? rank : (2 * shape.ranks) - 1 - rank;
       int& count = (move.kind == Kind::Forward ? forwards : backwards).at(static_cast<size_t>(move.leg));
-      const int microbatch = count++ - (planned - shape.microbatches);
+      const int microbatch = count++ - first;
       actions.push_back({stage, move.kind, microbatch});
       if (move.kind == Kind::Input) weights.push_back({stage, Kind::Weight, microbatch});
     };
@@ -89,8 +87,14 @@ std::vector<Phase> dual_pipe_phases(int p, int r, int m) {
 
 }  // namespace
 
-Schedule zero_bubble_v(const Shape& shape) { return from_phases(shape, shape.ranks, zero_bubble_phases); }
+Schedule zero_bubble_v(const Shape& shape) {
+  return from_phases(shape, std::max(shape.microbatches, (2 * shape.ranks) - 1), 0, zero_bubble_phases);
+}
 
-Schedule dual_pipe_v(const Shape& shape) { return from_phases(shape, 2 * shape.ranks, dual_pipe_phases); }
+// It keeps the last microbatches, and with them the cool-down, where the deferred W fill the bubbles.
+Schedule dual_pipe_v(const Shape& shape) {
+  const int planned = std::max(shape.microbatches, 2 * shape.ranks);
+  return from_phases(shape, planned, planned - shape.microbatches, dual_pipe_phases);
+}
 
 }  // namespace braid::schedule::detail
