@@ -9,6 +9,7 @@ int run(int argc, char** argv) {
   app.require_subcommand(1);
   braid::cli::add_launch(app, {argv, argv + argc});
   braid::cli::add_schedule(app);
+  braid::cli::add_train(app);
 
   try {
     app.parse(argc, argv);

@@ -1,1 +1,1 @@
-braid_test(pipeline SOURCES cutting_test.cpp pipeline_test.cpp DEPENDS braid_optim braid_pipeline braid_test_models)
+braid_test(pipeline SOURCES cutting_test.cpp pipeline_test.cpp DEPENDS braid_optim braid_pipeline braid_test_support)
