@@ -71,7 +71,8 @@ at::Tensor reorder_bits(const at::Tensor& bits) {
 /// Floats as integers to take the maximum or minimum of. A NaN becomes the one that wins: Gloo's own would drop it.
 at::Tensor as_ordered_integers(const at::Tensor& floats, Reduce reduce) {
   const auto nan = floats.new_full({}, reduce == Reduce::Max ? NAN : -NAN);
-  return reorder_bits(nan.where(floats.isnan(), floats).view(floats.scalar_type() == at::kFloat ? at::kInt : at::kLong));
+  return reorder_bits(
+      nan.where(floats.isnan(), floats).view(floats.scalar_type() == at::kFloat ? at::kInt : at::kLong));
 }
 
 // Not every backend has an average, and one that accepts it may return the sum. So a mean is a sum, divided here.

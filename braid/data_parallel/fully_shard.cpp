@@ -80,7 +80,7 @@ ShardedLayer::Ptr shard_layer(const Layer& layer, const DataAxes& axes, const Sh
       own.push_back(parameter);
     }
   }
-  const NamedTensors buffers = detail::named_buffers(layer.module(), layer.name());
+  const NamedTensors buffers = detail::named_buffers(layer.module(), layer.prefix());
   detail::replicate(own, buffers, axes.shard);
   detail::replicate(own, buffers, axes.replicate);
   if (!own.empty()) units.push_back(std::make_shared<detail::Unit>(own, axes, options));
@@ -163,7 +163,7 @@ NamedTensors FullyShardedLayers::full_state() const {
   NamedTensors state;
   for (const Parameter& parameter : parameters()) state[parameter.name()] = parameter.gather(parameter.local());
   for (const auto& layer : layers_) {
-    for (const auto& [name, buffer] : detail::named_buffers(layer->module(), layer->name())) {
+    for (const auto& [name, buffer] : detail::named_buffers(layer->module(), layer->prefix())) {
       state[name] = buffer.clone();
     }
   }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <braid/data_parallel/sharded_layer.h>
-#include <braid/nn/node.h>
+#include <braid/ops/node.h>
 
 #include <memory>
 

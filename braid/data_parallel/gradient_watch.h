@@ -1,7 +1,7 @@
 #pragma once
 
-#include <braid/nn/node.h>
 #include <braid/nn/parameter.h>
+#include <braid/ops/node.h>
 
 #include <cstdint>
 #include <functional>

@@ -75,7 +75,7 @@ NamedTensors named_buffers(const torch::nn::Module& module, const std::string& p
 NamedTensors named_buffers(const Layers& layers) {
   NamedTensors buffers;
   std::unordered_set<const at::TensorImpl*> seen;
-  for (const Layer& layer : layers) collect_buffers(layer.module(), layer.name(), seen, buffers);
+  for (const Layer& layer : layers) collect_buffers(layer.module(), layer.prefix(), seen, buffers);
   return buffers;
 }
 

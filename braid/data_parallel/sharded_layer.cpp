@@ -18,6 +18,7 @@ bool leaves_cores_free(const Group& group) { return group.size() > 1 && group.ba
 ShardedLayer::ShardedLayer(const Layer& layer, Units units, std::vector<Ptr> nested, const DataAxes& axes,
                            const ShardOptions& options)
     : name_(layer.name()),
+      prefix_(layer.prefix()),
       module_(&layer.module()),
       parameters_(layer.parameters()),
       units_(std::move(units)),

@@ -23,6 +23,7 @@ class ShardedLayer : public StepHooks, public std::enable_shared_from_this<Shard
                const ShardOptions& options);
 
   const std::string& name() const { return name_; }
+  const std::string& prefix() const { return prefix_; }
   const torch::nn::Module& module() const { return *module_; }
   const Parameters& parameters() const { return parameters_; }
   const Units& units() const { return units_; }
@@ -71,6 +72,7 @@ class ShardedLayer : public StepHooks, public std::enable_shared_from_this<Shard
   void stand_in_for_backward();
 
   std::string name_;
+  std::string prefix_;
   const torch::nn::Module* module_;
   Parameters parameters_;
   Units units_;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <braid/nn/backward.h>
-#include <braid/nn/node.h>
+#include <braid/ops/node.h>
 
 #include <vector>
 

@@ -1,5 +1,6 @@
 #include <braid/nn/layer.h>
 #include <braid/nn/random.h>
+#include <braid/nn/tracing.h>
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <c10/util/ScopeExit.h>
@@ -33,13 +34,15 @@ struct Layer::State {
 
   std::shared_ptr<torch::nn::Module> module;
   Forward forward;
+  std::string prefix;
   Parameters parameters;
   std::vector<std::shared_ptr<detail::StepHooks>> listeners;
 
   void adopt(Body body) {
     module = body.module ? std::move(body.module) : std::make_shared<torch::nn::Module>();
     forward = std::move(body.forward);
-    parameters = braid::parameters(*module, name);
+    prefix = body.global_names ? "" : name;
+    parameters = braid::parameters(*module, prefix);
     build = nullptr;
   }
 };
@@ -62,6 +65,7 @@ double Layer::cost() const { return state_->cost; }
 const std::vector<std::string>& Layer::reads() const { return state_->reads; }
 const std::vector<std::string>& Layer::writes() const { return state_->writes; }
 torch::nn::Module& Layer::module() const { return *built().module; }
+std::string Layer::prefix() const { return built().prefix; }
 const Parameters& Layer::parameters() const { return built().parameters; }
 const std::vector<std::shared_ptr<detail::StepHooks>>& Layer::listeners() const { return state_->listeners; }
 
@@ -85,7 +89,7 @@ Layer& Layer::write(std::string value) {
 Tensors Layer::operator()(Tensors inputs) const {
   const State& state = built();
   for (const Parameter& parameter : state.parameters) {
-    if (!parameter.has_value()) {
+    if (!parameter.has_value() && !detail::tracing()) {
       throw UsageError("parameter '{}' has no value yet; call braid::initialize on the parameters, or assign to it",
                        parameter.name());
     }

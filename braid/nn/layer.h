@@ -39,6 +39,7 @@ class Layer {
 
     std::shared_ptr<torch::nn::Module> module;  ///< Null for a plain function.
     Forward forward;
+    bool global_names = false;  ///< Whether the module's own names are already those of the whole model.
   };
 
   Layer(std::string name, Body body);
@@ -68,6 +69,8 @@ class Layer {
 
   // For transformations.
 
+  /// What comes before the names in the module: the layer's name, or nothing if they are global.
+  std::string prefix() const;
   /// Replaces the layer's function with what `transform` makes of it.
   void wrap(const std::function<Forward(Forward inner)>& transform) const;
   /// Adds a listener for the events of a schedule that runs this layer.

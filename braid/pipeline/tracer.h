@@ -3,7 +3,7 @@
 // The tracer front end: stages from a module with an ordinary `forward`. It records the operators that `forward` calls
 // on stand-ins for the inputs and parameters, so it reads no parameter's value and changes nothing. The layers replay
 // their share of the record on the module's own parameters and buffers, and trace again at each new input shape or
-// training mode. docs/tracer.md says what it refuses, and what memory it needs.
+// training mode. docs/pipeline.md says what it refuses, and what memory it needs.
 
 #include <braid/nn/layer.h>
 #include <braid/pipeline/split.h>

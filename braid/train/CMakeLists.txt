@@ -6,5 +6,3 @@ braid_library(train
                       run_folder.cpp train.cpp trainer.cpp
               DEPENDS braid_checkpoint braid_data braid_data_parallel braid_models braid_optim braid_pipeline
               PRIVATE nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
-# The trainer only directs the library, and its parsers are slow to optimise.
-target_compile_options(braid_train PRIVATE -O1)

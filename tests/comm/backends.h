@@ -18,6 +18,6 @@ class BackendTest : public ::testing::TestWithParam<Backend> {
 
 }  // namespace braid::test
 
-#define BRAID_ON_EACH_BACKEND(suite)                                                               \
+#define BRAID_ON_EACH_BACKEND(suite)                                                              \
   INSTANTIATE_TEST_SUITE_P(, suite, ::testing::Values(braid::Backend::Shm, braid::Backend::Gloo), \
                            [](const auto& test) { return std::string(braid::to_string(test.param)); })

@@ -135,7 +135,8 @@ TEST_P(Conformance, TakesListsOfMixedTypesAndLengths) {
     for (size_t i = 0; i < kinds.size(); ++i) EXPECT_TRUE(parts[i].equal(expected[i][world.rank()] * 3)) << i;
     world.all_reduce(parts, Reduce::Max).wait();
     for (size_t i = 0; i < kinds.size(); ++i) EXPECT_TRUE(parts[i].equal(expected[i].amax(0) * 3)) << i;
-    if (world.rank() != 1) for (const auto& whole : wholes) whole.zero_();
+    if (world.rank() != 1)
+      for (const auto& whole : wholes) whole.zero_();
     world.broadcast(wholes, 1).wait();
     for (size_t i = 0; i < kinds.size(); ++i) EXPECT_TRUE(wholes[i].equal(expected[i])) << i;
     world.all_reduce({}).wait();
@@ -204,7 +205,9 @@ TEST_P(Conformance, ExchangesEqualAndUnevenParts) {
     EXPECT_TRUE(in_place.equal(all.select(1, world.rank())));
 
     const auto rows = [](int from, int to) -> int64_t { return from == 1 ? 0 : (from + to) % 3; };
-    const auto block = [&](int from, int to) { return pattern((3 * from) + to, rows(from, to) * 5).view({rows(from, to), 5}); };
+    const auto block = [&](int from, int to) {
+      return pattern((3 * from) + to, rows(from, to) * 5).view({rows(from, to), 5});
+    };
     Tensors sent;
     Tensors expected;
     std::vector<int64_t> input_splits;
@@ -236,11 +239,14 @@ TEST_P(Conformance, MatchesSendsAndReceivesInOrder) {
     const int peer = 1 - world.rank();
     std::vector<Future> futures;
     Tensors received;
-    for (int i = 0; i < std::ssize(lengths); ++i) futures.push_back(world.send(pattern(i + (9 * peer), lengths[i]), peer));
+    for (int i = 0; i < std::ssize(lengths); ++i)
+      futures.push_back(world.send(pattern(i + (9 * peer), lengths[i]), peer));
     world.barrier().wait();
-    for (const int64_t length : lengths) futures.push_back(world.recv(received.emplace_back(at::empty({length})), peer));
+    for (const int64_t length : lengths)
+      futures.push_back(world.recv(received.emplace_back(at::empty({length})), peer));
     Future::all({futures.rbegin(), futures.rend()}).wait();
-    for (int i = 0; i < std::ssize(lengths); ++i) EXPECT_TRUE(received[i].equal(pattern(i + (9 * world.rank()), lengths[i]))) << i;
+    for (int i = 0; i < std::ssize(lengths); ++i)
+      EXPECT_TRUE(received[i].equal(pattern(i + (9 * world.rank()), lengths[i]))) << i;
   });
 }
 
@@ -285,7 +291,8 @@ TEST_P(Conformance, RunsARandomMixOnSeveralGroupsWaitedForInAnyOrder) {
       const int before = (group.rank() + size - 1) % size;
       if (kind == 0) expect(group.all_reduce(mine), mine, reduce_rows(all));
       if (kind == 1) expect(group.all_gather(output, mine), output, all);
-      if (kind == 2) expect(group.reduce_scatter(output, mine), output, reduce_rows(all).view({size, length})[group.rank()]);
+      if (kind == 2)
+        expect(group.reduce_scatter(output, mine), output, reduce_rows(all).view({size, length})[group.rank()]);
       if (kind == 3) expect(group.broadcast(mine, i % size), mine, all[i % size]);
       if (kind == 4) {
         group.send(mine, (group.rank() + 1) % size);

@@ -16,12 +16,16 @@ class Failure : public BackendTest {
   static void expect_timeout(const std::function<Future(const Group&)>& call, const char* operation) {
     std::promise<void> over;
     const auto stall = over.get_future().share();
-    on(3, [&](const Group& world) {
-      const Group group = world.split(world.rank() % 2, "dp");
-      if (world.rank() != 0) return stall.wait();
-      EXPECT_THAT([&] { call(group).wait(); }, throws<Error>("rank 0 timed out after 1.5 s waiting for rank 2", operation));
-      over.set_value();
-    }, 1.5);
+    on(
+        3,
+        [&](const Group& world) {
+          const Group group = world.split(world.rank() % 2, "dp");
+          if (world.rank() != 0) return stall.wait();
+          EXPECT_THAT([&] { call(group).wait(); },
+                      throws<Error>("rank 0 timed out after 1.5 s waiting for rank 2", operation));
+          over.set_value();
+        },
+        1.5);
   }
 };
 BRAID_ON_EACH_BACKEND(Failure);
@@ -62,10 +66,14 @@ TEST_P(Failure, ReceiveThatIsNeverMatchedDoesNotHoldUpTheEnd) {
 
 TEST(SharedMemory, RanksInDifferentCollectivesGetAnErrorThatNamesBoth) {
   const auto differ = [](const std::function<Future(const Group&)>& other) {
-    return [=] { on_ranks(2, [&](const Group& world) { (world.rank() == 0 ? world.all_reduce(at::ones({4})) : other(world)).wait(); }); };
+    return [=] {
+      on_ranks(
+          2, [&](const Group& world) { (world.rank() == 0 ? world.all_reduce(at::ones({4})) : other(world)).wait(); });
+    };
   };
-  EXPECT_THAT(differ([](const Group& world) { return world.broadcast(at::ones({4}), 0); }),
-              throws<Error>("ranks disagree", "#1 of group 'world'", "all_reduce (sum) of 16 bytes", "broadcast (root 0)"));
+  EXPECT_THAT(
+      differ([](const Group& world) { return world.broadcast(at::ones({4}), 0); }),
+      throws<Error>("ranks disagree", "#1 of group 'world'", "all_reduce (sum) of 16 bytes", "broadcast (root 0)"));
   EXPECT_THAT(differ([](const Group& world) { return world.all_reduce(at::ones({5})); }),
               throws<Error>("rank 0", "rank 1", "16 bytes", "20 bytes"));
   EXPECT_THAT(differ([](const Group& world) { return world.all_reduce(at::ones({4}), Reduce::Max); }),

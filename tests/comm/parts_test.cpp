@@ -12,9 +12,8 @@ namespace {
 
 TEST(Future, RunsContinuationsOnceInTheThreadThatWaits) {
   std::string log;
-  const Future future = Future([&] { log += "a"; })
-                            .then([&] { return Future([&] { log += "b"; }); })
-                            .then([&] { log += "c"; });
+  const Future future =
+      Future([&] { log += "a"; }).then([&] { return Future([&] { log += "b"; }); }).then([&] { log += "c"; });
   EXPECT_EQ(log, "");
   future.wait();
   Future(future).wait();

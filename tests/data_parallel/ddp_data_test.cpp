@@ -17,7 +17,8 @@ Indices one_epoch(DistributedSampler& sampler, size_t batch_size = 3) {
 TEST(DistributedSampler, DealsOneProcessOrderToTheRanksInTurn) {
   on_ranks(3, [](const Group& world) {
     for (size_t size = 0; size < 14; ++size) {
-      for (const auto& [remainder, dealt] : {std::pair{Remainder::Pad, (size + 2) / 3 * 3}, {Remainder::Drop, size / 3 * 3}, {Remainder::Keep, size}}) {
+      for (const auto& [remainder, dealt] :
+           {std::pair{Remainder::Pad, (size + 2) / 3 * 3}, {Remainder::Drop, size / 3 * 3}, {Remainder::Keep, size}}) {
         DistributedSampler whole(size, Group(), {.seed = size});
         DistributedSampler part(size, world, {.seed = size, .remainder = remainder});
         for (int epoch = 0; epoch < 3; ++epoch) {
@@ -168,20 +169,23 @@ TEST(Join, RunsTheHooksOfFinishedRanksInTrainingAndValidation) {
 }
 
 TEST(Join, RefusesToLetAFinishedRankFallBehind) {
-  on_ranks(2, [](const Group& world) {
-    MlpStack model(1);
-    DataParallel ddp(model, world);
-    const auto join = [&] {
-      ddp.join([&] {
-        if (world.rank() == 0) loss_of(model(rows(0, 0))).backward();
-      });
-    };
-    if (world.rank() == 1) {
-      EXPECT_THAT(join, throws("rank 1", "steps the optimiser"));
-    } else {
-      EXPECT_THROW(join(), Error);
-    }
-  }, Backend::Shm, std::chrono::seconds(3));
+  on_ranks(
+      2,
+      [](const Group& world) {
+        MlpStack model(1);
+        DataParallel ddp(model, world);
+        const auto join = [&] {
+          ddp.join([&] {
+            if (world.rank() == 0) loss_of(model(rows(0, 0))).backward();
+          });
+        };
+        if (world.rank() == 1) {
+          EXPECT_THAT(join, throws("rank 1", "steps the optimiser"));
+        } else {
+          EXPECT_THROW(join(), Error);
+        }
+      },
+      Backend::Shm, std::chrono::seconds(3));
 }
 
 }  // namespace

@@ -13,8 +13,8 @@
 namespace braid::test {
 
 /// A bucket size that holds exactly one MLP of the stack.
-inline constexpr int64_t kMlpBytes = 4 * ((2 * MlpStackImpl::kDim * MlpStackImpl::kHidden) +
-                                          (3 * MlpStackImpl::kDim) + MlpStackImpl::kHidden);
+inline constexpr int64_t kMlpBytes =
+    4 * ((2 * MlpStackImpl::kDim * MlpStackImpl::kHidden) + (3 * MlpStackImpl::kDim) + MlpStackImpl::kHidden);
 
 /// The rows that `rank` sees in its `index`-th batch.
 inline at::Tensor rows(int rank, int index, int64_t count = 4) {

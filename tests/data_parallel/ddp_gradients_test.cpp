@@ -86,7 +86,8 @@ TEST(DataParallel, SendsBucketsOfViewsWhileBackwardRuns) {
     ASSERT_EQ(sent.size(), 4);
     for (const GradientBucket& bucket : std::span(sent).subspan(1)) {
       EXPECT_EQ(bucket.step, 1);
-      for (const Parameter& parameter : bucket.parameters) EXPECT_TRUE(parameter.tensor().grad().is_alias_of(bucket.flat));
+      for (const Parameter& parameter : bucket.parameters)
+        EXPECT_TRUE(parameter.tensor().grad().is_alias_of(bucket.flat));
     }
   });
 }
@@ -98,7 +99,8 @@ TEST(DataParallel, ReducesWhatOnlySomeRanksUseAndSkipsWhatNoneDoes) {
     DataParallel ddp(model, world, {.bucket_bytes = kMlpBytes});
     for (int step = 0; step < 12; ++step) {
       // Any path through the first three MLPs, with repeats. The empty one reaches no parameter at all.
-      const at::Tensor draws = (random({(step + world.rank()) % 4}, (10 * step) + world.rank()) * 100).abs().to(at::kInt) % 3;
+      const at::Tensor draws =
+          (random({(step + world.rank()) % 4}, (10 * step) + world.rank()) * 100).abs().to(at::kInt) % 3;
       const std::vector<int> path(draws.data_ptr<int>(), draws.data_ptr<int>() + draws.numel());
       const at::Tensor input = rows(world.rank(), step).requires_grad_() * 2;
       loss_of(reference.forward(input, path)).backward({}, /*retain_graph=*/true);
@@ -241,7 +243,8 @@ struct Menagerie : torch::nn::Module {
   }
 
   torch::nn::Conv2d convolution = register_module("convolution", torch::nn::Conv2d(2, 3, 2));
-  torch::nn::Embedding table = register_module("table", torch::nn::Embedding(torch::nn::EmbeddingOptions(5, 3).sparse(true)));
+  torch::nn::Embedding table =
+      register_module("table", torch::nn::Embedding(torch::nn::EmbeddingOptions(5, 3).sparse(true)));
   at::Tensor scalar = register_parameter("scalar", torch::ones({}));
   at::Tensor empty = register_parameter("empty", torch::ones({0, 2}));
   at::Tensor wide = register_parameter("wide", torch::ones({3}, at::kDouble));
@@ -278,7 +281,8 @@ TEST(DataParallel, LeavesAutogradGradAlone) {
     const auto penalize_slope = [&](auto& forward) {
       const at::Tensor input = rows(world.rank(), 0).requires_grad_();
       const CommCounter counter;
-      const at::Tensor slope = torch::autograd::grad({loss_of(forward(input))}, {input}, {}, true, /*create_graph=*/true)[0];
+      const at::Tensor slope =
+          torch::autograd::grad({loss_of(forward(input))}, {input}, {}, true, /*create_graph=*/true)[0];
       EXPECT_EQ(counter.total().count, 0);
       loss_of(slope).backward();
     };
@@ -324,7 +328,8 @@ TEST(DataParallel, RefusesModelsThatDifferByName) {
     };
     EXPECT_THAT(wrap_after([](MlpImpl& mlp) { mlp.up->bias.set_data(torch::ones(7)); }),
                 throws("rank 2", "'layers.1.up.bias'", "[7]", "[13]"));
-    EXPECT_THAT(wrap_after([](MlpImpl& mlp) { mlp.down->to(at::kDouble); }), throws("'layers.1.down.weight'", "Double"));
+    EXPECT_THAT(wrap_after([](MlpImpl& mlp) { mlp.down->to(at::kDouble); }),
+                throws("'layers.1.down.weight'", "Double"));
     EXPECT_THAT(wrap_after([](MlpImpl& mlp) { mlp.up->weight.set_data(torch::ones({10, 13}).t()); }),
                 throws("'layers.1.up.weight'", "strides"));
     EXPECT_THAT(wrap_after([](MlpImpl& mlp) { mlp.norm->bias.set_requires_grad(false); }),

@@ -46,7 +46,8 @@ struct Compressed {
   }
 
   AnyForward model;
-  at::Tensor matrix = model.register_parameter("matrix", torch::zeros({20, 3, 2, 4}).contiguous(at::MemoryFormat::ChannelsLast));
+  at::Tensor matrix =
+      model.register_parameter("matrix", torch::zeros({20, 3, 2, 4}).contiguous(at::MemoryFormat::ChannelsLast));
   at::Tensor vector = model.register_parameter("vector", torch::zeros({24}));
   DataParallel<AnyForward> ddp;
 };

@@ -149,13 +149,14 @@ TEST_P(AnyGraph, SplitBackwardEqualsPlainBackward) {
   });
 }
 
+constexpr std::array kModeNames = {"", "Selective", "Full"};
+
 INSTANTIATE_TEST_SUITE_P(Backward, AnyGraph,
                          ::testing::Combine(::testing::ValuesIn(kGraphs),
                                             ::testing::Values(Recompute::None, Recompute::Selective, Recompute::Full)),
                          [](const auto& test) {
-                           const char* modes[] = {"", "Selective", "Full"};
                            return std::string(std::get<0>(test.param).name) +
-                                  modes[static_cast<int>(std::get<1>(test.param))];
+                                  kModeNames[static_cast<int>(std::get<1>(test.param))];
                          });
 
 TEST(SplitBackward, SharesTheWorkOfOneBackward) {

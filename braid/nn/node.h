@@ -1,3 +1,0 @@
-#pragma once
-
-#include <braid/ops/node.h>

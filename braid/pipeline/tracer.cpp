@@ -1,0 +1,200 @@
+#include <braid/nn/random.h>
+#include <braid/ops/ops.h>
+#include <braid/pipeline/tracer.h>
+#include <braid/pipeline/tracer/holders.h>
+#include <braid/pipeline/tracer/probe.h>
+#include <braid/pipeline/tracer/recorder.h>
+#include <braid/pipeline/tracer/replay.h>
+#include <braid/pipeline/tracer/signature.h>
+
+#include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <list>
+#include <mutex>
+
+namespace braid {
+namespace detail::tracer {
+namespace {
+
+/// Where the layers begin: at the submodules `names`, or at the markers if there are none.
+struct CutPoints {
+  std::vector<std::string> names;
+  bool first_has_the_start = false;  ///< The first name makes no cut.
+};
+
+struct CutTrace {
+  Trace trace;
+  std::vector<Segment> segments;
+  int64_t fingerprint = 0;
+};
+
+/// A model, and its traces at the shapes and in the modes that it has run in lately.
+class TracedModel {
+ public:
+  TracedModel(Layer::Body model, CutPoints points) : model_(std::move(model)), points_(std::move(points)) {
+    if (!model_.module) throw UsageError("the tracer needs a module, and was given only a function");
+    for (const Parameter& parameter : parameters(*model_.module)) {
+      if (parameter.tensor().is_floating_point())
+        dtypes_.emplace_back(parameter.tensor(), parameter.tensor().scalar_type());
+    }
+  }
+
+  static Layers make_layers(const std::shared_ptr<TracedModel>& self, const Tensors& example_inputs) {
+    const at::AutoGradMode as_in_training(true);
+    const auto first = self->trace_for(Signature::of(example_inputs, std::nullopt));
+    self->shares_ = divide_state(first->trace, first->segments, *self->model_.module);
+    Layers layers;
+    for (size_t i = 0; i < first->segments.size(); ++i) {
+      Layer::Body body(make_holder(self->model_.module, self->shares_[i]),
+                       [self, i](Tensors inputs) { return self->run(i, std::move(inputs)); });
+      body.global_names = true;
+      layers.emplace_back(self->layer_name(i), std::move(body))
+          .set_cost(estimate_cost(first->trace, first->segments[i]));
+    }
+    return layers;
+  }
+
+ private:
+  std::string layer_name(size_t index) const {
+    if (points_.first_has_the_start) return points_.names[index];
+    return index == 0 || points_.names.empty() ? fmt::format("stage{}", index) : points_.names[index - 1];
+  }
+
+  Tensors run(size_t index, Tensors inputs) {
+    Signature signature;
+    if (index == 0) {
+      signature = Signature::of(inputs, compute_dtype());
+    } else {
+      signature = Signature::decode(inputs.empty() ? at::Tensor() : inputs.back());
+      inputs.pop_back();
+    }
+    const int64_t expected = std::exchange(signature.fingerprint, 0);
+    const auto traced = trace_for(signature);
+    if (index > 0 && expected != traced->fingerprint) {
+      throw UsageError(
+          "layer '{}' has another trace than the layers before it; build the same model on every rank, "
+          "and call train or eval on all of them",
+          layer_name(index));
+    }
+    Tensors outputs = replay(traced->trace, traced->segments[index], std::move(inputs));
+    signature.fingerprint = traced->fingerprint;
+    if (index + 1 < shares_.size()) outputs.push_back(at::tensor(signature.encode()));
+    return outputs;
+  }
+
+  std::optional<at::ScalarType> compute_dtype() const {
+    for (const auto& [tensor, dtype] : dtypes_) {
+      if (tensor.scalar_type() != dtype) return tensor.scalar_type();
+    }
+    return std::nullopt;
+  }
+
+  // All that `forward` can be seen to depend on, but for its constants.
+  std::vector<int64_t> cache_key(const Signature& signature) const {
+    const auto modes = c10::impl::tls_local_dispatch_key_set();
+    std::vector<int64_t> key = signature.encode();
+    key.insert(key.end(),
+               {static_cast<int64_t>(modes.included_.raw_repr()), static_cast<int64_t>(modes.excluded_.raw_repr()),
+                at::GradMode::is_enabled() ? 1 : 0, ops::PlainScope::active() ? 1 : 0});
+    model_.module->apply([&key](const torch::nn::Module& module) { key.push_back(module.is_training() ? 1 : 0); });
+    return key;
+  }
+
+  std::shared_ptr<const CutTrace> trace_for(const Signature& signature) {
+    constexpr size_t kTracesKept = 64;
+    const std::scoped_lock lock(mutex_);
+    std::vector<int64_t> key = cache_key(signature);
+    const auto unchanged = [](const auto& constant) { return version_of(constant.first) == constant.second; };
+    const auto found = std::ranges::find_if(recent_, [&](const auto& entry) {
+      return entry.first == key && std::ranges::all_of(entry.second->trace.constants, unchanged);
+    });
+    if (found != recent_.end()) {
+      recent_.splice(recent_.begin(), recent_, found);
+    } else {
+      recent_.emplace_front(std::move(key), std::make_shared<CutTrace>(make_trace(signature)));
+      if (recent_.size() > kTracesKept) recent_.pop_back();
+    }
+    return recent_.front().second;
+  }
+
+  // Mixed precision has cast only the parameters of this rank's layers, so the others pose as cast too.
+  Trace record_in_compute_dtype(const Signature& signature) const {
+    std::vector<std::pair<at::Tensor, at::Tensor>> originals;
+    const auto put_back = c10::make_scope_exit([&originals] {
+      for (const auto& [tensor, elements] : originals) tensor.set_data(elements);
+    });
+    for (const auto& [tensor, dtype] : dtypes_) {
+      Form form = Form::of(tensor);
+      if (std::exchange(form.dtype, signature.compute_dtype.value_or(form.dtype)) == form.dtype) continue;
+      originals.emplace_back(tensor, tensor.variable_data());
+      tensor.set_data(stand_in(form));
+    }
+    return record(model_, signature.inputs);
+  }
+
+  CutTrace make_trace(const Signature& signature) const {
+    CutTrace made{record_in_compute_dtype(signature)};
+    std::vector<size_t> cuts = made.trace.markers;
+    if (!points_.names.empty()) cuts = find_submodules(made.trace, *model_.module, points_.names);
+    if (points_.first_has_the_start) cuts.erase(cuts.begin());
+    made.segments = cut(made.trace, cuts);
+    if (!shares_.empty()) check_fits_layers(made);
+
+    uint64_t hash = 0;
+    for (const Segment& segment : made.segments) {
+      hash = random_bits(hash, segment.inputs.size());
+      for (const Call& call : segment.calls(made.trace)) hash = random_key(hash, call.op.schema().name());
+    }
+    for (const auto& module : model_.module->modules()) hash = random_bits(hash, module->is_training() ? 1 : 0);
+    made.fingerprint = static_cast<int64_t>(hash);
+    return made;
+  }
+
+  void check_fits_layers(const CutTrace& made) const {
+    if (made.segments.size() != shares_.size()) {
+      throw UsageError(
+          "forward called pipe_split {} times for these inputs, but {} for the example; call it equally often",
+          made.segments.size() - 1, shares_.size() - 1);
+    }
+    for (size_t i = 0; i < shares_.size(); ++i) {
+      for (const std::string& name : state_used(made.trace, made.segments[i])) {
+        if (shares_[i].contains(name)) continue;
+        throw UsageError(
+            "layer '{}' uses '{}' for these inputs, but did not for the example; trace with an example, and "
+            "in a mode, that use it",
+            layer_name(i), name);
+      }
+    }
+  }
+
+  Layer::Body model_;
+  CutPoints points_;
+  std::vector<std::pair<at::Tensor, at::ScalarType>> dtypes_;  // Of the floating parameters, at first.
+  std::vector<StateNames> shares_;                             // What each layer holds.
+  std::mutex mutex_;
+  std::list<std::pair<std::vector<int64_t>, std::shared_ptr<const CutTrace>>> recent_;
+};
+
+Layers traced_layers(const Layer::Body& model, const Tensors& example_inputs, CutPoints points) {
+  return TracedModel::make_layers(std::make_shared<TracedModel>(model, std::move(points)), example_inputs);
+}
+
+}  // namespace
+}  // namespace detail::tracer
+
+Stages trace(const Layer::Body& model, const Tensors& example_inputs, const std::vector<std::string>& points) {
+  Stages stages;
+  for (const Layer& layer : detail::tracer::traced_layers(model, example_inputs, {points})) stages.push_back({layer});
+  return stages;
+}
+
+Layers trace_layers(const Layer::Body& model, const Tensors& example_inputs, const std::vector<std::string>& names) {
+  if (names.empty()) throw UsageError("trace_layers needs the name of at least one submodule");
+  return detail::tracer::traced_layers(model, example_inputs, {names, /*first_has_the_start=*/true});
+}
+
+void pipe_split() { detail::tracer::mark_split(); }
+
+}  // namespace braid

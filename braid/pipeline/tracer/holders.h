@@ -1,0 +1,25 @@
+#pragma once
+
+#include <braid/pipeline/tracer/cuts.h>
+
+#include <memory>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace braid::detail::tracer {
+
+using StateNames = std::set<std::string>;
+
+/// The names of the parameters and buffers that the segment uses.
+StateNames state_used(const Trace& trace, const Segment& segment);
+
+/// The same for each segment, and with them those that none uses: each goes with the one registered before it.
+std::vector<StateNames> divide_state(const Trace& trace, const std::vector<Segment>& segments,
+                                     const torch::nn::Module& model);
+
+/// A module with those of the model's parameters and buffers, under the same names. Its `train` is the model's.
+std::shared_ptr<torch::nn::Module> make_holder(const std::shared_ptr<torch::nn::Module>& model,
+                                               const StateNames& names);
+
+}  // namespace braid::detail::tracer
