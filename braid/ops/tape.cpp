@@ -15,12 +15,6 @@ auto with_tape(Tape* tape) {
   return c10::make_scope_exit([outer = std::exchange(running_tape, tape)] { running_tape = outer; });
 }
 
-int64_t sum_of_versions(const std::vector<at::Tensor>& tensors) {
-  int64_t sum = 0;
-  for (const at::Tensor& tensor : tensors) sum += tensor.defined() ? tensor._version() : 0;
-  return sum;
-}
-
 void taped_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   const auto below = keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
   if (running_tape == nullptr) return op.redispatchBoxed(below, stack);
@@ -68,9 +62,9 @@ std::vector<at::Tensor> taped(std::string_view name, c10::function_ref<std::vect
 
   if (tape->recording_) {
     std::vector<at::Tensor> results = compute();
-    Tape::Entry& entry = tape->entries_.emplace_back(Tape::Entry{.name = name, .versions = sum_of_versions(results)});
-    // These share the elements and the version, but not the graph that autograd is about to attach.
-    for (const at::Tensor& result : results) entry.results.push_back(result.defined() ? result.tensor_data() : result);
+    // Copies, since results may be changed in place, and `matmul` and LSTM cells hide that from the version counter.
+    std::vector<at::Tensor>& kept = tape->entries_.emplace_back(Tape::Entry{name}).results;
+    for (const at::Tensor& result : results) kept.push_back(result.defined() ? result.clone() : result);
     return results;
   }
   if (tape->entries_.empty() || tape->entries_.front().name != name) {
@@ -79,7 +73,7 @@ std::vector<at::Tensor> taped(std::string_view name, c10::function_ref<std::vect
   }
   Tape::Entry entry = std::move(tape->entries_.front());
   tape->entries_.pop_front();
-  return sum_of_versions(entry.results) == entry.versions ? std::move(entry.results) : compute();
+  return std::move(entry.results);
 }
 
 }  // namespace braid::ops::detail

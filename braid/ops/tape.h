@@ -5,7 +5,6 @@
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
 
-#include <cstdint>
 #include <deque>
 #include <string_view>
 #include <vector>
@@ -17,7 +16,7 @@ class Tape {
  public:
   /// Runs `function`, and keeps those results.
   void record(c10::function_ref<void()> function);
-  /// Runs `function` again, handing it the kept results. One that has since been changed in place is computed anew.
+  /// Runs `function` again, handing it the kept results.
   void replay(c10::function_ref<void()> function);
 
  private:
@@ -26,7 +25,6 @@ class Tape {
   struct Entry {
     std::string_view name;
     std::vector<at::Tensor> results;
-    int64_t versions = 0;
   };
 
   std::deque<Entry> entries_;

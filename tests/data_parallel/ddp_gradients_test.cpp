@@ -177,7 +177,8 @@ TEST(DataParallel, FollowsParametersThatAreFrozenAndThawed) {
     const auto freeze_only = [&](int frozen) {
       for (const MlpStack& stack : {model, reference}) {
         for (int i = 0; i < 2; ++i) {
-          for (const at::Tensor& parameter : stack->layers[i]->parameters()) parameter.set_requires_grad(i != frozen);
+          for (const at::Tensor& parameter : stack->layers->ptr(i)->parameters())
+            parameter.set_requires_grad(i != frozen);
         }
         stack.ptr()->zero_grad();
       }

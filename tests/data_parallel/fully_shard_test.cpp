@@ -235,7 +235,8 @@ TEST_P(EveryLayout, Bfloat16ComputeKeepsWeightsAndSumsInFloat32) {
       const at::Tensor x = batch_of(world, number++);
       sharded.set_accumulation(mode);
       loss_of(layers, x).backward();
-      const Tensors terms = torch::autograd::grad({loss_of(rounded, x.bfloat16())}, local_tensors(parameters(rounded)));
+      const Tensors terms =
+          torch::autograd::grad({loss_of(rounded, x.to(at::kBFloat16))}, local_tensors(parameters(rounded)));
       torch::autograd::backward(local_tensors(parameters(master)), terms);
     }
     reduce_by_hand(parameters(master), world);

@@ -244,23 +244,15 @@ TEST(StageBackward, RefusesWhatItCannotDifferentiate) {
 }
 
 TEST(Recompute, KeepsOnlyWhatItsModeSays) {
-  const std::pair<Recompute, Names> modes[] = {
-      {Recompute::None, {"product", "sine"}}, {Recompute::Selective, {"product"}}, {Recompute::Full, {}}};
-  for (const auto& [mode, kept] : modes) {
+  // Backward has four matrix products of its own, and forward two.
+  const std::tuple<Recompute, Names, int> modes[] = {
+      {Recompute::None, {"product", "sine"}, 4}, {Recompute::Selective, {}, 4}, {Recompute::Full, {}, 6}};
+  for (const auto& [mode, kept, products] : modes) {
     const Watched watched;
     recompute(watched.layer, mode);
     const Forwarded run(watched.layer);
     EXPECT_EQ(watched.alive(), kept);
-    const auto first_product = watched.seen->storages.at("product");
-    if (mode == Recompute::Selective) {
-      // The second run is handed the very tensor that the first computed.
-      const auto storage = first_product.lock();
-      run.plain_backward();
-      EXPECT_EQ(watched.seen->storages.at("product").lock(), storage);
-    } else {
-      run.plain_backward();
-    }
-    EXPECT_EQ(watched.alive(), Names{});
+    EXPECT_EQ(matrix_products([&] { run.plain_backward(); }), products);
   }
 }
 

@@ -20,6 +20,8 @@
 namespace braid::detail::tracer {
 namespace {
 
+using WeakTensor = c10::weak_intrusive_ptr<at::TensorImpl, at::UndefinedTensorImpl>;
+
 const at::StorageImpl* memory_of(const at::Tensor& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
 
 // For each tensor among the arguments, whether the operator changes it. Unlike the schema, this knows of batch norm.
@@ -57,6 +59,11 @@ class Recorder {
 
   c10::Stack intercept(const c10::OperatorHandle& op, c10::Stack arguments) {
     const Tensors tensors = tensors_in(arguments);
+    // LibTorch's attention asks this of its query and key, and the answer may need no elements.
+    if (op.schema().name() == "aten::equal" && is_traced()(tensors[0])) {
+      if (tensors[0].is_same(tensors[1])) return {true};
+      if (tensors[0].sizes() != tensors[1].sizes()) return {false};
+    }
     const std::vector<bool> written = written_tensors(op, arguments);
     for (size_t i = 0; i < tensors.size(); ++i) note_use(op, tensors[i], written[i]);
     if (op.hasTag(at::Tag::nondeterministic_seeded) || std::ranges::any_of(tensors, is_traced())) {
@@ -77,9 +84,9 @@ class Recorder {
       trace_.outputs.push_back(!output.defined() ? kNoValue : constant ? copy_of(output) : value_of(output));
     }
     outputs.clear();
-    for (const at::Tensor& tensor : overwritten_) {
-      // Those that remain are this list's and that of `bound_`.
-      if (tensor.use_count() > 2) refuse_unregistered_state("it keeps a tensor that it made and then changed");
+    bound_.clear();
+    if (!std::ranges::all_of(overwritten_, &WeakTensor::expired)) {
+      refuse_unregistered_state("it keeps a tensor that it made and then changed");
     }
     return std::move(trace_);
   }
@@ -171,7 +178,8 @@ class Recorder {
       const Form form = Form::of(tensor);
       const int view =
           derive("aten::as_strided", whole, {form.sizes, form.strides, tensor.storage_offset()}, form, whole);
-      make_stand_in(overwritten_.emplace_back(tensor));
+      make_stand_in(tensor);
+      overwritten_.emplace_back(tensor.getIntrusivePtr());
       return bind(tensor, view);
     }
     // `data()` and the factories in namespace torch make a second tensor on the same memory, without an operator.
@@ -186,7 +194,7 @@ class Recorder {
   }
 
   static void refuse_own_gradients(const at::Tensor& tensor) {
-    if (!tensor.grad_fn() && torch::autograd::impl::hooks(tensor).empty()) return;
+    if (!tensor.requires_grad() || (!tensor.grad_fn() && torch::autograd::impl::hooks(tensor).empty())) return;
     throw UsageError(
         "cannot trace forward: it uses {}, which a replay would leave out of backward; register that code as an "
         "operator with TORCH_LIBRARY, or cut the model into braid::Layers by hand",
@@ -242,7 +250,7 @@ class Recorder {
   std::unordered_map<const at::TensorImpl*, std::pair<at::Tensor, int>> bound_;
   std::unordered_map<const at::StorageImpl*, Made> made_;
   std::unordered_map<const at::StorageImpl*, int> by_memory_;
-  Tensors overwritten_;
+  std::vector<WeakTensor> overwritten_;
 };
 
 thread_local Recorder* running_recorder = nullptr;
