@@ -19,9 +19,9 @@ add_library(braid INTERFACE)
 add_library(braid::braid ALIAS braid)
 
 # A folder depends only on those before it.
-set(folders base schedule comm ops nn pipeline data_parallel tensor_parallel optim launch)
+set(folders base schedule comm ops nn pipeline data_parallel tensor_parallel optim checkpoint launch)
 if(BRAID_CLI)
-  list(APPEND folders checkpoint data models train)
+  list(APPEND folders tokenizer data models train)
 endif()
 foreach(folder IN LISTS folders)
   braid_add_folder(braid/${folder})

@@ -7,9 +7,13 @@ namespace {
 int run(int argc, char** argv) {
   CLI::App app("Distributed training of language models", "braid");
   app.require_subcommand(1);
+  braid::cli::add_train(app);
+  braid::cli::add_verify(app);
+  braid::cli::add_prepare(app);
+  braid::cli::add_export(app);
+  braid::cli::add_generate(app);
   braid::cli::add_launch(app, {argv, argv + argc});
   braid::cli::add_schedule(app);
-  braid::cli::add_train(app);
 
   try {
     app.parse(argc, argv);

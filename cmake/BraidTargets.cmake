@@ -59,3 +59,13 @@ function(braid_program name)
   target_link_libraries(${name} PRIVATE ${arg_DEPENDS})
   braid_use_torch(${name} braid_pch)
 endfunction()
+
+# braid_find_library(<library> <header>) makes found::<library>, for those that not every distribution gives a CMake
+# package.
+function(braid_find_library name header)
+  find_path(${name}_INCLUDE_DIR ${header} REQUIRED)
+  find_library(${name}_LIBRARY ${name} REQUIRED)
+  add_library(found::${name} UNKNOWN IMPORTED GLOBAL)
+  set_target_properties(found::${name} PROPERTIES IMPORTED_LOCATION ${${name}_LIBRARY}
+                                                  INTERFACE_INCLUDE_DIRECTORIES ${${name}_INCLUDE_DIR})
+endfunction()

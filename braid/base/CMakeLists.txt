@@ -1,1 +1,4 @@
-braid_library(base NO_TORCH SOURCES choices.cpp cores.cpp files.cpp mapped_file.cpp)
+find_package(nlohmann_json REQUIRED)
+
+braid_library(base NO_TORCH SOURCES choices.cpp cores.cpp durable.cpp files.cpp json.cpp mapped_file.cpp progress_bar.cpp
+              DEPENDS nlohmann_json::nlohmann_json)

@@ -19,6 +19,8 @@ void append_utf8(std::string& text, uint32_t code) {
   for (int i = tail - 1; i >= 0; --i) text += static_cast<char>(0x80 | ((code >> (6 * i)) & 0x3F));
 }
 
+}  // namespace
+
 std::string from_utf16(std::string_view bytes, bool big_endian) {
   const auto unit = [&](size_t at) {
     const uint32_t first = static_cast<uint8_t>(bytes[at]);
@@ -36,8 +38,6 @@ std::string from_utf16(std::string_view bytes, bool big_endian) {
   }
   return text;
 }
-
-}  // namespace
 
 std::string read_file(const std::filesystem::path& path) {
   std::ifstream file(path, std::ios::binary);

@@ -13,6 +13,9 @@ std::string read_file(const std::filesystem::path& path);
 /// with "\n" line ends.
 std::string read_text(const std::filesystem::path& path);
 
+/// UTF-16 as UTF-8.
+std::string from_utf16(std::string_view bytes, bool big_endian);
+
 /// Creates or replaces a file. Throws a UsageError if it cannot be opened, and an Error if writing fails.
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 

@@ -1,3 +1,4 @@
-find_package(nlohmann_json REQUIRED)
+braid_find_library(xxhash xxhash.h)
 
-braid_library(checkpoint SOURCES json.cpp safetensors.cpp DEPENDS braid_nn PRIVATE nlohmann_json::nlohmann_json)
+braid_library(checkpoint SOURCES checkpoint.cpp checkpoints.cpp manifest.cpp safetensors.cpp save.cpp state.cpp store.cpp
+              DEPENDS braid_optim PRIVATE found::xxhash)

@@ -1,7 +1,7 @@
 #include <braid/base/error.h>
 #include <braid/base/files.h>
+#include <braid/base/json.h>
 #include <braid/base/mapped_file.h>
-#include <braid/checkpoint/json.h>
 #include <braid/checkpoint/safetensors.h>
 
 #include <ATen/ops/empty.h>
@@ -15,19 +15,15 @@
 #include <map>
 #include <set>
 
-namespace braid {
+namespace braid::detail {
 namespace {
 
-using Mapping = std::shared_ptr<const detail::MappedFile>;
+using Mapping = std::shared_ptr<const MappedFile>;
 
-at::ScalarType safetensors_dtype(const std::string& name) {
-  static const std::map<std::string, at::ScalarType> dtypes = {
-      {"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf}, {"BF16", at::kBFloat16}, {"I64", at::kLong},
-      {"I32", at::kInt},    {"I16", at::kShort}, {"I8", at::kChar},  {"U8", at::kByte},       {"BOOL", at::kBool}};
-  const auto found = dtypes.find(name);
-  if (found == dtypes.end()) throw UsageError("its dtype {} is not supported", name);
-  return found->second;
-}
+constexpr std::pair<std::string_view, at::ScalarType> kDtypes[] = {
+    {"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf},        {"BF16", at::kBFloat16},
+    {"I64", at::kLong},   {"I32", at::kInt},   {"I16", at::kShort},       {"I8", at::kChar},
+    {"U8", at::kByte},    {"BOOL", at::kBool}, {"C64", at::kComplexFloat}};
 
 std::vector<int64_t> natural_numbers(const nlohmann::json& list) {
   const auto natural = [](const auto& item) { return item.is_number_unsigned() && item.template get<int64_t>() >= 0; };
@@ -66,9 +62,23 @@ at::Tensor view_entry(const nlohmann::json& entry, std::string_view data, const 
 
 }  // namespace
 
-NamedTensors read_safetensors(const std::filesystem::path& file) {
+at::ScalarType safetensors_dtype(const std::string& name) {
+  for (const auto& [known, dtype] : kDtypes) {
+    if (known == name) return dtype;
+  }
+  throw UsageError("its dtype {} is not supported", name);
+}
+
+std::string safetensors_dtype_name(at::ScalarType dtype) {
+  for (const auto& [name, known] : kDtypes) {
+    if (known == dtype) return std::string(name);
+  }
+  throw UsageError("safetensors cannot hold a tensor of dtype {}; convert it", c10::toString(dtype));
+}
+
+Safetensors read_safetensors(const std::filesystem::path& file) {
   constexpr uint64_t kLongestHeader = 100'000'000;
-  const auto mapping = std::make_shared<const detail::MappedFile>(file);
+  const auto mapping = std::make_shared<const MappedFile>(file);
   const std::string_view bytes = mapping->bytes();
 
   uint64_t length = kLongestHeader;
@@ -77,44 +87,70 @@ NamedTensors read_safetensors(const std::filesystem::path& file) {
     throw UsageError("'{}' is not a safetensors file, or is cut short{}", file.string(),
                      bytes.starts_with("version ") ? "; it is a Git LFS pointer, so run `git lfs pull`" : "");
   }
-  nlohmann::json header = detail::parse_json_object(bytes.substr(sizeof(length), length), file);
+  nlohmann::json header = parse_json_object(bytes.substr(sizeof(length), length), file);
+  Safetensors contents{.header = std::string(bytes.substr(0, sizeof(length) + length)), .size = std::ssize(bytes)};
+  for (const auto& item : header["__metadata__"].items()) {
+    if (item.value().is_string()) contents.metadata[item.key()] = item.value();
+  }
   header.erase("__metadata__");
 
-  NamedTensors tensors;
   for (const auto& item : header.items()) {
     try {
-      tensors[item.key()] = view_entry(item.value(), bytes.substr(sizeof(length) + length), mapping);
+      contents.tensors[item.key()] = view_entry(item.value(), bytes.substr(sizeof(length) + length), mapping);
     } catch (const std::exception& error) {
       throw UsageError("cannot read tensor '{}' in '{}': {}", item.key(), file.string(), error.what());
     }
   }
-  return tensors;
+  return contents;
 }
 
-NamedTensors read_safetensors_index(const std::filesystem::path& index) {
-  nlohmann::json places = detail::parse_json_object(detail::read_text(index), index)["weight_map"];
+std::vector<std::filesystem::path> indexed_safetensors(const std::filesystem::path& index) {
+  nlohmann::json places = parse_json_object(read_text(index), index)["weight_map"];
   if (!places.is_object()) throw UsageError("'{}' has no weight_map", index.string());
 
-  std::set<std::string> files;
+  std::set<std::filesystem::path> files;
   for (const auto& place : places) {
     if (!place.is_string() || place.get<std::string>().find('/') != std::string::npos) {
       throw UsageError("'{}' names {}, which is not a file in its folder", index.string(), place.dump());
     }
-    files.insert(place.get<std::string>());
+    files.insert(index.parent_path() / place.get<std::string>());
   }
-
-  NamedTensors tensors;
-  for (const std::string& file : files) {
-    NamedTensors more = read_safetensors(index.parent_path() / file);
-    tensors.merge(more);
-    if (!more.empty())
-      throw UsageError("tensor '{}' is in two of the files of '{}'", more.begin()->first, index.string());
-  }
-  for (const auto& place : places.items()) {
-    if (tensors.contains(place.key())) continue;
-    throw UsageError("'{}' lists tensor '{}', but {} lacks it", index.string(), place.key(), place.value().dump());
-  }
-  return tensors;
+  return {files.begin(), files.end()};
 }
 
-}  // namespace braid
+// The widest elements come first, so that every tensor is aligned.
+std::vector<std::pair<std::string, std::string_view>> in_file_order(const NamedTensors& tensors) {
+  std::vector<std::pair<std::string, std::string_view>> ordered;
+  for (const auto& [name, tensor] : tensors) {
+    ordered.emplace_back(name, std::string_view(static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()));
+  }
+  std::ranges::stable_sort(ordered, std::greater(),
+                           [&](const auto& item) { return tensors.at(item.first).element_size(); });
+  return ordered;
+}
+
+std::string safetensors_header(const NamedTensors& tensors, const SafetensorsMetadata& metadata) {
+  nlohmann::json json = {{"__metadata__", metadata}};
+  size_t offset = 0;
+  for (const auto& [name, bytes] : in_file_order(tensors)) {
+    const at::Tensor& tensor = tensors.at(name);
+    json[name] = {{"dtype", safetensors_dtype_name(tensor.scalar_type())},
+                  {"shape", tensor.sizes().vec()},
+                  {"data_offsets", {offset, offset + bytes.size()}}};
+    offset += bytes.size();
+  }
+  std::string text = json.dump();
+  text.append(-text.size() % sizeof(uint64_t), ' ');
+  const auto length = std::bit_cast<std::array<char, sizeof(uint64_t)>>(uint64_t{text.size()});
+  return std::string(length.begin(), length.end()) + text;
+}
+
+void write_safetensors(const std::filesystem::path& file, const NamedTensors& tensors,
+                       const SafetensorsMetadata& metadata) {
+  DurableFile output(file);
+  output.append(safetensors_header(tensors, metadata));
+  for (const auto& [name, bytes] : in_file_order(tensors)) output.append(bytes);
+  output.finish();
+}
+
+}  // namespace braid::detail

@@ -2,6 +2,7 @@
 #include <braid/data/samples.h>
 #include <braid/nn/random.h>
 
+#include <algorithm>
 #include <bit>
 #include <utility>
 
@@ -27,12 +28,16 @@ uint64_t permuted(uint64_t index, uint64_t count, uint64_t key) {
 
 }  // namespace
 
-Samples::Samples(Tokens tokens, int64_t seq_len, std::optional<uint64_t> shuffle_seed)
-    : tokens_(std::move(tokens)), seq_len_(seq_len), shuffle_seed_(shuffle_seed) {
+Samples::Samples(Tokens tokens, int64_t seq_len, std::optional<uint64_t> shuffle_seed, int64_t begin, int64_t end)
+    : tokens_(std::move(tokens)),
+      seq_len_(seq_len),
+      shuffle_seed_(shuffle_seed),
+      begin_(begin),
+      count_(std::min(end, tokens_.size()) - begin) {
   if (seq_len < 1) throw UsageError("seq_len must be at least 1, not {}", seq_len);
-  if (tokens_.size() <= seq_len) {
+  if (count_ <= seq_len) {
     throw UsageError("the data has {} tokens, but one sample takes seq_len + 1 = {}; give more data or lower seq_len",
-                     tokens_.size(), seq_len + 1);
+                     count_, seq_len + 1);
   }
 }
 
@@ -42,9 +47,12 @@ int64_t Samples::index(int64_t cursor) const {
   return static_cast<int64_t>(permuted(cursor % per_epoch(), per_epoch(), key));
 }
 
-void Samples::read(int64_t cursor, std::span<int64_t> rows) const {
-  for (; std::ssize(rows) > seq_len_; rows = rows.subspan(seq_len_ + 1)) {
-    tokens_.read(index(cursor++) * seq_len_, rows.first(seq_len_ + 1));
+void Samples::read(int64_t cursor, std::span<int64_t> rows, std::span<int64_t> mask) const {
+  const int64_t length = seq_len_ + 1;
+  for (int64_t at = 0; at + length <= std::ssize(rows); at += length) {
+    const int64_t start = begin_ + (index(cursor++) * seq_len_);
+    tokens_.read(start, rows.subspan(at, length));
+    if (!mask.empty()) tokens_.read_mask(start, mask.subspan(at, length));
   }
 }
 

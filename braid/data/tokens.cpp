@@ -1,101 +1,86 @@
 #include <braid/base/choices.h>
 #include <braid/base/error.h>
-#include <braid/base/files.h>
+#include <braid/data/inputs.h>
 #include <braid/data/tokens.h>
 
 #include <algorithm>
-#include <string>
+#include <array>
 
 namespace braid::data {
 namespace {
 
-namespace fs = std::filesystem;
-
-std::vector<fs::path> visible_files(const fs::path& folder) {
-  std::vector<fs::path> files;
-  try {
-    for (auto entry = fs::recursive_directory_iterator(folder); entry != fs::end(entry); ++entry) {
-      if (entry->path().filename().string().starts_with('.')) {
-        entry.disable_recursion_pending();
-      } else if (entry->is_regular_file()) {
-        files.push_back(entry->path());
-      }
-    }
-  } catch (const fs::filesystem_error& error) {
-    throw UsageError("cannot list '{}': {}", folder.string(), error.code().message());
+// llm.c's files begin with 256 words: a magic number, a version and the count. nanoGPT's are bare 16-bit tokens.
+IntegerArray parse_bin(std::string_view contents, const std::string& file) {
+  constexpr size_t kHeader = 1024;
+  constexpr int64_t kMagicOf16Bits = 20240520;
+  constexpr int64_t kMagicOf32Bits = 20240801;
+  std::array<int64_t, 3> words{};
+  if (contents.size() >= kHeader) IntegerArray{.bytes = contents, .width = 4}.slice(0, 3).decode(words);
+  if (words[0] != kMagicOf16Bits && words[0] != kMagicOf32Bits) {
+    if (contents.size() % 2 != 0) throw UsageError("'{}' has an odd size, so it is no file of 16-bit tokens", file);
+    return {.bytes = contents, .width = 2};
   }
-  std::ranges::sort(files);
-  return files;
-}
-
-/// Text has no zero byte near its start, unless a mark says that it is UTF-16.
-bool looks_binary(std::string_view bytes) {
-  constexpr size_t kStart = 8192;
-  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) return false;
-  return bytes.substr(0, kStart).find('\0') != std::string_view::npos;
+  const IntegerArray array{.bytes = contents.substr(kHeader), .width = words[0] == kMagicOf16Bits ? 2U : 4U};
+  if (array.size() != words[2])
+    throw UsageError("'{}' has {} tokens, but its header says {}; is it cut short?", file, array.size(), words[2]);
+  return array;
 }
 
 }  // namespace
 
-Tokens::Tokens(const std::vector<fs::path>& paths, int64_t vocabulary) : vocabulary_(vocabulary) {
-  if (paths.empty()) throw UsageError("a corpus needs at least one file");
-  for (const fs::path& path : paths) {
-    const size_t before = parts_.size();
-    std::error_code reported_by_add;
-    if (fs::is_directory(path, reported_by_add)) {
-      for (const fs::path& file : visible_files(path)) add(file);
-      if (parts_.size() == before) throw UsageError("the folder '{}' holds no text and no .npy file", path.string());
-    } else if (!add(path)) {
-      throw UsageError("'{}' is a binary file; give text, or a 1-D .npy file of integer tokens", path.string());
+Tokens::Tokens(const std::vector<std::filesystem::path>& files, int64_t vocabulary) : vocabulary_(vocabulary) {
+  if (files.empty()) throw UsageError("a corpus needs at least one file");
+  const auto map = [](const std::filesystem::path& path) {
+    const auto file = std::make_shared<const detail::MappedFile>(path);
+    const bool is_bin = detail::lowercase(path.extension().string()) == ".bin" && !file->bytes().starts_with(kNpyMagic);
+    return Mapped{file, is_bin ? parse_bin(file->bytes(), path.string()) : parse_npy(file->bytes(), path.string())};
+  };
+  for (const std::filesystem::path& path : files) {
+    Part part{path, map(path)};
+    if (exists(mask_path(path))) part.mask = map(mask_path(path));
+    if (part.mask.file && part.mask.array.size() != part.tokens.array.size()) {
+      throw UsageError("'{}' has {} tokens, but its mask '{}' has {}; prepare it again", path.string(),
+                       part.tokens.array.size(), mask_path(path).string(), part.mask.array.size());
     }
+    part.end = (parts_.empty() ? 0 : size()) + part.tokens.array.size();
+    parts_.push_back(std::move(part));
   }
 }
 
-bool Tokens::add(const fs::path& path) {
-  const std::string extension = detail::lowercase(path.extension().string());
-  if (extension == ".jsonl") {
-    throw UsageError("'{}' is JSON Lines, which this release does not read; give its text as a plain file",
-                     path.string());
-  }
+void Tokens::Mapped::read(int64_t start, std::span<int64_t> values) const {
+  const IntegerArray slice = array.slice(start, std::ssize(values));
+  slice.decode(values);
+  file->release(slice.bytes);
+}
 
-  Part part{path};
-  const auto mapping = std::make_shared<const detail::MappedFile>(path);
-  if (extension == ".npy" || mapping->bytes().starts_with(kNpyMagic)) {
-    part.mapping = mapping;
-    part.array = parse_npy(mapping->bytes(), path.string());
-  } else {
-    if (looks_binary(mapping->bytes())) return false;
-    part.text = std::make_shared<const std::string>(detail::read_text(path));
-    part.array.bytes = *part.text;
+template <typename Visit>
+void Tokens::for_parts(int64_t start, std::span<int64_t> values, const Visit& visit) const {
+  if (start < 0 || std::ssize(values) > size() - start) {
+    throw Error("cannot read {} tokens from position {} of {}", values.size(), start, size());
   }
-  if (!parts_.empty() && is_text() != (part.text != nullptr)) {
-    throw UsageError("'{}' and '{}' mix text and tokens; give files of one kind", parts_.front().path.string(),
-                     path.string());
+  while (!values.empty()) {
+    const Part& part = *std::ranges::upper_bound(parts_, start, {}, &Part::end);
+    const int64_t count = std::min<int64_t>(std::ssize(values), part.end - start);
+    visit(part, start - part.end + part.tokens.array.size(), values.first(count));
+    values = values.subspan(count);
+    start += count;
   }
-  part.end = (parts_.empty() ? 0 : size()) + part.array.size();
-  parts_.push_back(std::move(part));
-  return true;
 }
 
 void Tokens::read(int64_t start, std::span<int64_t> tokens) const {
-  if (start < 0 || std::ssize(tokens) > size() - start) {
-    throw Error("cannot read {} tokens from position {} of {}", tokens.size(), start, size());
-  }
-  while (!tokens.empty()) {
-    const Part& part = *std::ranges::upper_bound(parts_, start, {}, &Part::end);
-    const int64_t count = std::min<int64_t>(std::ssize(tokens), part.end - start);
-    const IntegerArray slice = part.array.slice(start - part.begin(), count);
-    const std::span<int64_t> filled = tokens.first(count);
-    slice.decode(filled);
-    if (part.mapping) part.mapping->release(slice.bytes);
+  for_parts(start, tokens, [this](const Part& part, int64_t position, std::span<int64_t> filled) {
+    part.tokens.read(position, filled);
     const auto bad = std::ranges::find_if(filled, [this](int64_t token) { return token < 0 || token >= vocabulary_; });
-    if (bad != filled.end()) {
-      throw UsageError("'{}' has the token {} at position {}, but the model's vocabulary runs from 0 to {}",
-                       part.path.string(), *bad, start - part.begin() + (bad - filled.begin()), vocabulary_ - 1);
-    }
-    tokens = tokens.subspan(count);
-    start += count;
-  }
+    if (bad == filled.end()) return;
+    throw UsageError("'{}' has the token {} at position {}, but the model's vocabulary runs from 0 to {}",
+                     part.path.string(), *bad, position + (bad - filled.begin()), vocabulary_ - 1);
+  });
+}
+
+void Tokens::read_mask(int64_t start, std::span<int64_t> mask) const {
+  for_parts(start, mask, [](const Part& part, int64_t position, std::span<int64_t> filled) {
+    part.mask.file ? part.mask.read(position, filled) : static_cast<void>(std::ranges::fill(filled, 1));
+  });
 }
 
 void Tokens::check(int64_t most) const {

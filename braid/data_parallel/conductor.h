@@ -1,7 +1,7 @@
 #pragma once
 
-#include <braid/data_parallel/backward_end.h>
 #include <braid/data_parallel/sharded_layer.h>
+#include <braid/nn/backward_end.h>
 
 #include <memory>
 #include <vector>

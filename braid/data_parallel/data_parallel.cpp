@@ -1,9 +1,9 @@
 #include <braid/base/error.h>
-#include <braid/data_parallel/backward_end.h>
 #include <braid/data_parallel/buckets.h>
 #include <braid/data_parallel/data_parallel.h>
 #include <braid/data_parallel/gradient_watch.h>
-#include <braid/data_parallel/replicas.h>
+#include <braid/nn/backward_end.h>
+#include <braid/nn/replicas.h>
 
 #include <ATen/ATen.h>
 #include <ATen/autocast_mode.h>

@@ -1,7 +1,7 @@
 #include <braid/base/choices.h>
 #include <braid/data_parallel/conductor.h>
 #include <braid/data_parallel/fully_shard.h>
-#include <braid/data_parallel/replicas.h>
+#include <braid/nn/replicas.h>
 
 #include <algorithm>
 
@@ -23,6 +23,10 @@ void check_sharding(const DataAxes& axes, const ShardOptions& options) {
   }
   if (options.reduce != Reduce::Mean && options.reduce != Reduce::Sum) {
     throw UsageError("gradients are reduced by mean or sum, but ShardOptions::reduce is {}", to_string(options.reduce));
+  }
+  if (options.exact_terms > 0 && options.reduce != Reduce::Sum) {
+    throw UsageError(
+        "a mean is not exact; with ShardOptions::exact_terms, set reduce to Reduce::Sum and scale the loss");
   }
   if (options.compute_dtype && !at::isFloatingType(*options.compute_dtype)) {
     throw UsageError("ShardOptions::compute_dtype must be a floating-point type such as at::kBFloat16, but is {}",
@@ -54,7 +58,7 @@ std::shared_ptr<detail::Unit> unit_of(const Parameter& parameter, const Layer& l
   if (parameter.local().is_same(parameter.tensor())) return nullptr;
   for (const auto& owner : sharded) {
     for (const auto& unit : owner->units()) {
-      if (unit->owns(parameter)) return unit;
+      if (unit->find(parameter.tensor()) != nullptr) return unit;
     }
   }
   throw UsageError("parameter '{}' of layer '{}' was sharded by a layer that is gone; keep that layer, and call it",

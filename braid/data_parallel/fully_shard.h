@@ -1,6 +1,7 @@
 #pragma once
 
 #include <braid/comm/group.h>
+#include <braid/data_parallel/exact_sums.h>
 #include <braid/nn/layer.h>
 
 #include <cstdint>
@@ -51,6 +52,10 @@ struct ShardOptions {
 
   /// Mean or Sum, over both axes.
   Reduce reduce = Reduce::Mean;
+
+  /// Above 0, gradients are sums that no order changes, of at most so many terms: one for each use of a parameter in
+  /// each microbatch of each rank. They are doubles until `round_exact_gradients`. Needs `Reduce::Sum`.
+  int64_t exact_terms = 0;
 };
 
 /// Layers that `fully_shard` has made units of. They stay so without this handle. Every rank makes the same calls.

@@ -2,6 +2,7 @@
 #include <braid/data_parallel/gates.h>
 #include <braid/data_parallel/sharded_layer.h>
 
+#include <ATen/SequenceNumber.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -26,6 +27,7 @@ ShardedLayer::ShardedLayer(const Layer& layer, Units units, std::vector<Ptr> nes
       conductor_(Conductor::of_this_thread()),
       reshard_after_forward_(options.reshard_after_forward),
       compute_dtype_(options.compute_dtype),
+      exact_(options.exact_terms > 0),
       overlap_(options.overlap.value_or(leaves_cores_free(axes.shard) || leaves_cores_free(axes.replicate))) {}
 
 void ShardedLayer::follow(const Ptr& previous) {
@@ -67,9 +69,20 @@ Tensors ShardedLayer::forward(const Layer::Forward& inner, Tensors inputs) {
     if (reshards() || !(recorded || scheduled())) release();
   });
   const Gates gates(shared_from_this(), inputs);
+  const uint64_t first_node = at::sequence_number::peek();
   Tensors outputs = call(inner, std::move(inputs));
+  if (exact_) divert_gradients(outputs, first_node, std::bind_front(&ShardedLayer::sink_for, this));
   if (at::GradMode::is_enabled()) has_backward_ = recorded = gates.attach(outputs, trains);
   return outputs;
+}
+
+GradientSink ShardedLayer::sink_for(const at::Tensor& leaf) const {
+  for (const auto& unit : units_) {
+    if (ShardedParameter* parameter = unit->find(leaf)) {
+      return [unit, parameter](const at::Tensor& gradient) { parameter->add_unsharded(gradient); };
+    }
+  }
+  return nullptr;
 }
 
 Tensors ShardedLayer::call(const Layer::Forward& inner, Tensors inputs) const {

@@ -61,6 +61,7 @@ class ShardedLayer : public StepHooks, public std::enable_shared_from_this<Shard
   bool reshards() const { return reshard_after_forward_.value_or(!scheduled()); }
   bool whole_pass() const { return step_ && step_->pass != Pass::Full; }
   Tensors call(const Layer::Forward& inner, Tensors inputs) const;
+  GradientSink sink_for(const at::Tensor& leaf) const;
   void begin_call_backward(const std::weak_ptr<ShardedLayer>& upcoming);
   void hold();
   void gather(const std::weak_ptr<ShardedLayer>& upcoming = {});
@@ -83,6 +84,7 @@ class ShardedLayer : public StepHooks, public std::enable_shared_from_this<Shard
 
   std::optional<bool> reshard_after_forward_;
   std::optional<at::ScalarType> compute_dtype_;
+  bool exact_;
   bool overlap_;
 
   bool holding_ = false;       // It has acquired its units.

@@ -34,9 +34,11 @@ void add_or_adopt(at::Tensor& sum, const at::Tensor& term, at::ScalarType dtype)
 
 }  // namespace
 
-ShardedParameter::ShardedParameter(Parameter parameter, const DataAxes& axes,
-                                   std::optional<at::ScalarType> compute_dtype)
-    : parameter_(std::move(parameter)), rank_(axes.shard.rank()), trains_(parameter_.tensor().requires_grad()) {
+ShardedParameter::ShardedParameter(Parameter parameter, const DataAxes& axes, const ShardOptions& options)
+    : parameter_(std::move(parameter)),
+      rank_(axes.shard.rank()),
+      trains_(parameter_.tensor().requires_grad()),
+      exact_terms_(options.exact_terms) {
   const at::Tensor& tensor = parameter_.tensor();
   const at::Tensor values = at::atleast_1d(tensor.variable_data());
   const int64_t ranks = axes.shard.size();
@@ -53,7 +55,8 @@ ShardedParameter::ShardedParameter(Parameter parameter, const DataAxes& axes,
   // So an update of the shard shows that a gathered copy, or a graph that has saved it, is out of date.
   local.unsafeGetTensorImpl()->set_version_counter(tensor.unsafeGetTensorImpl()->version_counter());
 
-  const auto dtype = tensor.is_floating_point() ? compute_dtype.value_or(tensor.scalar_type()) : tensor.scalar_type();
+  const auto dtype =
+      tensor.is_floating_point() ? options.compute_dtype.value_or(tensor.scalar_type()) : tensor.scalar_type();
   const bool resident = ranks == 1 && dtype == tensor.scalar_type();
   whole_ = resident ? shard_ : at::empty({ranks * shard_.numel()}, values.options().dtype(dtype));
   tensor.set_data(unpadded(whole_, tensor.sizes()));
@@ -90,14 +93,18 @@ void ShardedParameter::free() {
 }
 
 void ShardedParameter::begin_backward() {
-  const bool in_place = whole_.dtype() == reduction_options().dtype();
+  const bool in_place = exact_terms_ == 0 && whole_.dtype() == reduction_options().dtype();
   parameter_.tensor().mutable_grad() = in_place ? std::exchange(unsharded_, {}) : at::Tensor();
 }
 
 void ShardedParameter::end_backward() {
   const at::Tensor gradient = std::exchange(parameter_.tensor().mutable_grad(), placeholder_);
-  if (!gradient.defined()) return;
-  add_or_adopt(unsharded_, gradient.to_dense(), reduction_options().dtype().toScalarType());
+  if (gradient.defined()) add_unsharded(gradient);
+}
+
+void ShardedParameter::add_unsharded(const at::Tensor& term) {
+  if (exact_terms_ > 0) return add_exactly(unsharded_, term, exact_terms_, parameter_.name());
+  add_or_adopt(unsharded_, term.to_dense(), reduction_options().dtype().toScalarType());
 }
 
 void ShardedParameter::follow_zero_grad() {
@@ -121,7 +128,8 @@ void ShardedParameter::add_sharded(const at::Tensor& term) { add_or_adopt(sharde
 void ShardedParameter::deliver() {
   if (!has_sharded()) return;
   const at::Tensor& local = parameter_.local();
-  add_or_adopt(local.mutable_grad(), unpadded(take_sharded(), local.sizes()), local.scalar_type());
+  add_or_adopt(local.mutable_grad(), unpadded(take_sharded(), local.sizes()),
+               exact_terms_ > 0 ? at::kDouble : local.scalar_type());
 }
 
 void ShardedParameter::discard() {
@@ -131,7 +139,7 @@ void ShardedParameter::discard() {
 }
 
 at::TensorOptions ShardedParameter::reduction_options() const {
-  return shard_.options().dtype(at::promote_types(shard_.scalar_type(), at::kFloat));
+  return shard_.options().dtype(at::promote_types(shard_.scalar_type(), exact_terms_ > 0 ? at::kDouble : at::kFloat));
 }
 
 }  // namespace braid::detail

@@ -2,8 +2,6 @@
 
 #include <braid/data_parallel/fully_shard.h>
 
-#include <optional>
-
 namespace braid::detail {
 
 /// One parameter of a unit: its memory, and its gradient at each stage of reduction. Communicates nothing.
@@ -13,7 +11,7 @@ namespace braid::detail {
 class ShardedParameter {
  public:
   /// Cuts the parameter down to this rank's rows, and records its place.
-  ShardedParameter(Parameter parameter, const DataAxes& axes, std::optional<at::ScalarType> compute_dtype);
+  ShardedParameter(Parameter parameter, const DataAxes& axes, const ShardOptions& options);
 
   const Parameter& parameter() const { return parameter_; }
   bool trains() const { return trains_; }
@@ -29,6 +27,8 @@ class ShardedParameter {
   /// The module's tensor has a `grad()` to accumulate into only between these two.
   void begin_backward();
   void end_backward();
+  /// Adds a term of this rank's own gradient, of the module's shape.
+  void add_unsharded(const at::Tensor& term);
   /// Applies a `zero_grad` on the module, if there was one, to the shard.
   void follow_zero_grad();
 
@@ -50,6 +50,7 @@ class ShardedParameter {
   Parameter parameter_;
   int rank_;
   bool trains_;
+  int64_t exact_terms_;
   at::Tensor shard_;
   at::Tensor whole_;  // `shard_` itself, if there is one rank and one dtype.
   // Stands in for the module's tensor and for its gradient while they are away, and throws when it is read.

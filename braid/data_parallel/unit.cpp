@@ -9,12 +9,14 @@ namespace braid::detail {
 Unit::Unit(const Parameters& parameters, const DataAxes& axes, const ShardOptions& options)
     : axes_(axes), reduce_(options.reduce) {
   parameters_.reserve(parameters.size());
-  for (const Parameter& parameter : parameters) parameters_.emplace_back(parameter, axes, options.compute_dtype);
+  for (const Parameter& parameter : parameters) parameters_.emplace_back(parameter, axes, options);
   if (options.accumulation) set_accumulation(*options.accumulation);
 }
 
-bool Unit::owns(const Parameter& parameter) const {
-  return std::ranges::find(parameters_, parameter, &ShardedParameter::parameter) != parameters_.end();
+ShardedParameter* Unit::find(const at::Tensor& tensor) {
+  const auto found =
+      std::ranges::find_if(parameters_, [&](const auto& own) { return own.parameter().tensor().is_same(tensor); });
+  return found == parameters_.end() ? nullptr : &*found;
 }
 
 bool Unit::trains() {

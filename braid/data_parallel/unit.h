@@ -21,7 +21,8 @@ class Unit {
  public:
   Unit(const Parameters& parameters, const DataAxes& axes, const ShardOptions& options);
 
-  bool owns(const Parameter& parameter) const;
+  /// The parameter that a module's `tensor` is; null if it is not one of this unit's.
+  ShardedParameter* find(const at::Tensor& tensor);
   /// Whether any parameter is not frozen.
   bool trains();
   /// Whether the tensor would lose its memory with the gathered parameters.

@@ -1,1 +1,1 @@
-braid_library(models SOURCES llama.cpp DEPENDS braid_nn braid_ops)
+braid_library(models SOURCES decoding.cpp gpt2.cpp llama.cpp DEPENDS braid_tensor_parallel)

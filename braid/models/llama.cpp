@@ -1,11 +1,10 @@
 #include <braid/base/error.h>
+#include <braid/models/decoding.h>
 #include <braid/models/llama.h>
-#include <braid/nn/parameter.h>
-#include <braid/ops/ops.h>
+#include <braid/models/modules.h>
 #include <braid/ops/rope_table.h>
 
 #include <fmt/format.h>
-#include <torch/nn/modules/container/modulelist.h>
 
 #include <algorithm>
 #include <cmath>
@@ -19,35 +18,14 @@
 namespace braid {
 namespace {
 
+using detail::Linear;
+
 constexpr Init kProjectionInit{.std = 0.02};
 
 /// Smaller with depth, so that the residual stream does not grow with it.
 Init residual_init(int64_t layer) { return {.std = 0.02 / std::sqrt(2 * static_cast<double>(layer + 1))}; }
 
-/// A module that holds one weight.
-struct Weighted : torch::nn::Module {
-  explicit Weighted(const Parameter& parameter) : weight(register_parameter("weight", parameter.tensor())) {}
-
-  at::Tensor weight;
-};
-
-struct Embedding : Weighted {
-  using Weighted::Weighted;
-
-  at::Tensor forward(const at::Tensor& tokens) const { return ops::embedding(tokens, weight); }
-};
-
-struct Linear : Weighted {
-  using Weighted::Weighted;
-  Linear(int64_t in, int64_t out, const Init& init) : Weighted(Parameter({out, in}, init)) {}
-
-  at::Tensor forward(const at::Tensor& x) const { return ops::linear(x, weight); }
-  at::Tensor add_to(const at::Tensor& residual, const at::Tensor& x) const {
-    return ops::linear(x, weight, /*bias=*/{}, residual);
-  }
-};
-
-struct RmsNorm : Weighted {
+struct RmsNorm : detail::Weighted {
   explicit RmsNorm(const LlamaConfig& config) : Weighted(Parameter({config.dim}, {.mean = 1})), eps(config.norm_eps) {}
 
   at::Tensor forward(const at::Tensor& x) const { return ops::rms_norm(x, weight, eps); }
@@ -73,8 +51,7 @@ struct SelfAttention : torch::nn::Module {
     const int64_t heads = q_proj->weight.size(0) / head_dim;
     const int64_t kv_heads = k_proj->weight.size(0) / head_dim;
     const auto qkv = ops::packed_linear(x, {q_proj->weight, k_proj->weight, v_proj->weight});
-    const auto table = rope->rows(qkv.size(1), qkv.device());
-    return o_proj->add_to(residual, ops::packed_causal_attention(qkv, heads, kv_heads, table));
+    return o_proj->add_to(residual, Decoding::attend(this, qkv, heads, kv_heads, rope.get()));
   }
 
   int64_t head_dim;
@@ -99,9 +76,9 @@ struct FeedForward : torch::nn::Module {
 
 struct Block : torch::nn::Module {
   Block(const LlamaConfig& config, int64_t layer, const std::shared_ptr<ops::RopeTable>& rope) {
-    attention_norm = register_module("input_layernorm", std::make_shared<RmsNorm>(config));
+    attention_norm = register_module("input_layernorm", std::make_shared<HookedImpl<RmsNorm>>(config));
     attention = register_module("self_attn", std::make_shared<SelfAttention>(config, layer, rope));
-    mlp_norm = register_module("post_attention_layernorm", std::make_shared<RmsNorm>(config));
+    mlp_norm = register_module("post_attention_layernorm", std::make_shared<HookedImpl<RmsNorm>>(config));
     mlp = register_module("mlp", std::make_shared<FeedForward>(config, layer));
   }
 
@@ -110,30 +87,9 @@ struct Block : torch::nn::Module {
     return mlp->forward(mlp_norm->forward(attended), attended);
   }
 
-  std::shared_ptr<RmsNorm> attention_norm, mlp_norm;
+  std::shared_ptr<HookedImpl<RmsNorm>> attention_norm, mlp_norm;
   std::shared_ptr<SelfAttention> attention;
   std::shared_ptr<FeedForward> mlp;
-};
-
-/// Gives the embedding and the head their weights, on demand. Tied, they get the same one.
-class VocabularyWeights {
- public:
-  explicit VocabularyWeights(const LlamaConfig& config) : config_(config) {}
-
-  Parameter embedding() { return config_.tied_head ? head() : make({.std = 1}); }
-
-  Parameter head() {
-    const Init init{.std = 1 / std::sqrt(static_cast<double>(config_.dim)), .cut = 3};
-    if (!config_.tied_head) return make(init);
-    if (!tied_) tied_.emplace(make(init)).set_name("embed_tokens.weight");
-    return *tied_;
-  }
-
- private:
-  Parameter make(const Init& init) const { return Parameter({config_.vocab_size, config_.dim}, init); }
-
-  LlamaConfig config_;
-  std::optional<Parameter> tied_;
 };
 
 std::vector<float> scaled_frequencies(const LlamaConfig& config) {
@@ -155,29 +111,24 @@ double block_flops(const LlamaConfig& config) {
   return 6 * static_cast<double>(weights + config.heads * config.head_dim * config.seq_len);
 }
 
-template <typename T>
-void expect_positive(std::string_view name, T value) {
-  if (!(value > 0)) throw UsageError("Llama's {} must be positive, but is {}", name, value);
-}
-
 }  // namespace
 
 LlamaConfig LlamaConfig::resolved() const {
-  expect_positive("vocab_size", vocab_size);
-  expect_positive("dim", dim);
-  expect_positive("layers", layers);
-  expect_positive("heads", heads);
-  expect_positive("ffn_dim", ffn_dim);
-  expect_positive("rope_theta", rope_theta);
-  expect_positive("norm_eps", norm_eps);
+  detail::expect_positive("Llama", "vocab_size", vocab_size);
+  detail::expect_positive("Llama", "dim", dim);
+  detail::expect_positive("Llama", "layers", layers);
+  detail::expect_positive("Llama", "heads", heads);
+  detail::expect_positive("Llama", "ffn_dim", ffn_dim);
+  detail::expect_positive("Llama", "rope_theta", rope_theta);
+  detail::expect_positive("Llama", "norm_eps", norm_eps);
   if (head_dim == 0 && dim % heads != 0) {
     throw UsageError("Llama's dim ({}) must be a multiple of its heads ({}), unless head_dim is given", dim, heads);
   }
   LlamaConfig config = *this;
   if (kv_heads == 0) config.kv_heads = heads;
   if (head_dim == 0) config.head_dim = dim / heads;
-  expect_positive("kv_heads", config.kv_heads);
-  expect_positive("head_dim", config.head_dim);
+  detail::expect_positive("Llama", "kv_heads", config.kv_heads);
+  detail::expect_positive("Llama", "head_dim", config.head_dim);
   if (heads % config.kv_heads != 0) {
     throw UsageError("Llama's heads ({}) must be a multiple of its kv_heads ({})", heads, config.kv_heads);
   }
@@ -185,9 +136,9 @@ LlamaConfig LlamaConfig::resolved() const {
     throw UsageError("Llama's head_dim must be even, because RoPE rotates pairs, but is {}", config.head_dim);
   }
   if (rope_scaling) {
-    expect_positive("RoPE scaling factor", rope_scaling->factor);
-    expect_positive("high_freq_factor - low_freq_factor",
-                    rope_scaling->high_freq_factor - rope_scaling->low_freq_factor);
+    detail::expect_positive("Llama", "RoPE scaling factor", rope_scaling->factor);
+    detail::expect_positive("Llama", "high_freq_factor - low_freq_factor",
+                            rope_scaling->high_freq_factor - rope_scaling->low_freq_factor);
   }
   return config;
 }
@@ -195,36 +146,44 @@ LlamaConfig LlamaConfig::resolved() const {
 Layers llama_layers(const LlamaConfig& config) {
   const LlamaConfig shape = config.resolved();
   const auto rope = std::make_shared<ops::RopeTable>(scaled_frequencies(shape));
-  const auto weights = std::make_shared<VocabularyWeights>(shape);
+  const auto weights = std::make_shared<detail::VocabularyWeights>(
+      shape.vocab_size, shape.dim, shape.tied_head ? std::optional<std::string>("embed_tokens.weight") : std::nullopt);
   const auto dim = static_cast<double>(shape.dim);
+  const Init head_init{.std = 1 / std::sqrt(dim), .cut = 3};
+  const Init embedding_init = shape.tied_head ? head_init : Init{.std = 1};
 
   Layers layers;
   const auto add = [&](std::string name, double flops, auto build) {
     layers.push_back(Layer::deferred(std::move(name), build).set_cost(flops));
   };
-  add("embed_tokens", dim, [=] { return std::make_shared<Embedding>(weights->embedding()); });
+  add("embed_tokens", dim, [=] { return std::make_shared<detail::Embedding>(weights->get(embedding_init)); });
   for (int64_t i = 0; i < shape.layers; ++i) {
     add(fmt::format("layers.{}", i), block_flops(shape), [=] { return std::make_shared<Block>(shape, i, rope); });
   }
   add("norm", 12 * dim, [=] { return std::make_shared<RmsNorm>(shape); });
   add("lm_head", 6 * dim * static_cast<double>(shape.vocab_size),
-      [=] { return std::make_shared<Linear>(weights->head()); });
+      [=] { return std::make_shared<detail::Projection>(weights->get(head_init)); });
   return layers;
 }
 
-Llama::Llama(const LlamaConfig& config) : torch::nn::Module("Llama"), layers_(llama_layers(config)) {
-  torch::nn::ModuleList blocks;
-  for (const Layer& layer : layers_) {
-    const auto module = layer.module().shared_from_this();
-    if (!layer.name().starts_with("layers.")) {
-      register_module(layer.name(), module);
-    } else {
-      if (blocks->is_empty()) register_module("layers", blocks);
-      blocks->push_back(module);
-    }
+Plan llama_plan(const LlamaConfig& config, bool sequence_parallel) {
+  const LlamaConfig shape = config.resolved();
+  const Partition queries = query_heads(shape.heads, shape.kv_heads);
+  const Partition keys = key_value_heads(shape.heads, shape.kv_heads);
+  const Distribution stream = sequence_parallel ? sharded(1) : kReplicated;
+  Plan plan = {{"embed_tokens", VocabularyParallel{stream}},
+               {"layers.*.self_attn.q_proj", Colwise{queries}},
+               {"layers.*.self_attn.k_proj", Colwise{keys}},
+               {"layers.*.self_attn.v_proj", Colwise{keys}},
+               {"layers.*.self_attn.o_proj", Rowwise{queries, stream}},
+               {"layers.*.mlp.gate_proj", Colwise()},
+               {"layers.*.mlp.up_proj", Colwise()},
+               {"layers.*.mlp.down_proj", Rowwise{.output = stream}},
+               {"lm_head", LossParallel()}};
+  for (const char* norm : {"layers.*.input_layernorm", "layers.*.post_attention_layernorm", "norm"}) {
+    if (sequence_parallel) plan.emplace_back(norm, SequenceParallel());
   }
+  return plan;
 }
-
-at::Tensor Llama::forward(const at::Tensor& tokens) { return braid::forward(layers_, {tokens}).front(); }
 
 }  // namespace braid

@@ -1,9 +1,7 @@
 #pragma once
 
 #include <braid/nn/layer.h>
-
-#include <ATen/core/Tensor.h>
-#include <torch/nn/module.h>
+#include <braid/tensor_parallel/parallelize.h>
 
 #include <cstdint>
 #include <optional>
@@ -41,15 +39,7 @@ struct LlamaConfig {
 /// Face's names without `model.`, and no values until `initialize` or `Parameter::assign`.
 Layers llama_layers(const LlamaConfig& config);
 
-/// The same model as one ordinary module, with the same parameter names. It too needs `initialize`.
-class Llama : public torch::nn::Module {
- public:
-  explicit Llama(const LlamaConfig& config);
-
-  at::Tensor forward(const at::Tensor& tokens);
-
- private:
-  Layers layers_;
-};
+/// For `parallelize`. The model then returns sharded logits, for `parallel_cross_entropy`.
+Plan llama_plan(const LlamaConfig& config, bool sequence_parallel = true);
 
 }  // namespace braid

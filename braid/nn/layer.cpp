@@ -28,6 +28,7 @@ Layer::Body build_seeded(const std::string& name, const std::function<Layer::Bod
 struct Layer::State {
   std::string name;
   std::function<Body()> build;  // Empty once it has run.
+  std::vector<std::function<void(const Layer&)>> waiting;
   double cost = 1;
   std::vector<std::string> reads;
   std::vector<std::string> writes;
@@ -56,8 +57,16 @@ Layer Layer::deferred(std::string name, std::function<Body()> build) {
 }
 
 Layer::State& Layer::built() const {
-  if (state_->build) state_->adopt(build_seeded(state_->name, state_->build));
+  if (state_->build) {
+    state_->adopt(build_seeded(state_->name, state_->build));
+    for (const auto& transform : std::exchange(state_->waiting, {})) transform(*this);
+  }
   return *state_;
+}
+
+void Layer::when_built(std::function<void(const Layer&)> transform) const {
+  if (!state_->build) return transform(*this);
+  state_->waiting.push_back(std::move(transform));
 }
 
 const std::string& Layer::name() const { return state_->name; }

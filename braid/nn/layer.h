@@ -71,6 +71,8 @@ class Layer {
 
   /// What comes before the names in the module: the layer's name, or nothing if they are global.
   std::string prefix() const;
+  /// Calls `transform` at once, or for a deferred layer as soon as it is built.
+  void when_built(std::function<void(const Layer&)> transform) const;
   /// Replaces the layer's function with what `transform` makes of it.
   void wrap(const std::function<Forward(Forward inner)>& transform) const;
   /// Adds a listener for the events of a schedule that runs this layer.

@@ -11,16 +11,6 @@
 #include <unordered_set>
 
 namespace braid {
-namespace {
-
-at::Tensor box_within(at::Tensor whole, const Parameter& parameter) {
-  for (int64_t dim = 0; dim < whole.dim(); ++dim) {
-    whole = whole.narrow(dim, parameter.offsets()[dim], parameter.local().size(dim));
-  }
-  return whole;
-}
-
-}  // namespace
 
 // The state poses as a hook that does nothing: that is the one slot in which a tensor will own an object of ours, and
 // only Python uses it otherwise.
@@ -64,6 +54,13 @@ at::IntArrayRef Parameter::offsets() const { return state_->offsets; }
 const std::vector<Placement>& Parameter::placements() const { return state_->placements; }
 bool Parameter::has_value() const { return state_->has_value; }
 
+at::Tensor Parameter::box_in(const at::Tensor& whole) const {
+  // A scalar is sharded as one row, which all ranks but one lack.
+  at::Tensor box = whole.dim() < local().dim() ? whole.view({1}).narrow(0, 0, 0) : whole;
+  for (int64_t dim = 0; dim < whole.dim(); ++dim) box = box.narrow(dim, offsets()[dim], local().size(dim));
+  return box;
+}
+
 void Parameter::set_name(std::string name) const {
   if (state_->name.empty()) state_->name = std::move(name);
 }
@@ -74,9 +71,9 @@ bool Parameter::is_primary() const {
 
 void Parameter::initialize(uint64_t seed) const {
   if (!state_->init) return;
-  const at::NoGradGuard no_grad;
-  detail::fill_box(local(), offsets(), shape(), *state_->init, detail::random_key(seed, name()));
-  state_->has_value = true;
+  fill([&](const at::Tensor& box) {
+    detail::fill_box(box, offsets(), shape(), *state_->init, detail::random_key(seed, name()));
+  });
 }
 
 void Parameter::assign(const at::Tensor& whole) const {
@@ -84,16 +81,19 @@ void Parameter::assign(const at::Tensor& whole) const {
     throw UsageError("parameter '{}' has shape {}, but was given a tensor of shape {}", name(), state_->shape,
                      whole.sizes().vec());
   }
+  fill([&](const at::Tensor& box) { box.copy_(box_in(whole)); });
+}
+
+void Parameter::fill(const std::function<void(const at::Tensor&)>& write) const {
   const at::NoGradGuard no_grad;
-  local().copy_(box_within(whole, *this));
+  write(local());
   state_->has_value = true;
 }
 
 at::Tensor Parameter::gather(const at::Tensor& box) const {
   const at::NoGradGuard no_grad;
   at::Tensor whole = at::zeros(shape(), (box.defined() ? box : local()).options());
-  // A scalar is sharded as one row, which all ranks but one lack.
-  if (box.defined() && box.numel() > 0) box_within(whole, *this).copy_(whole.dim() == 0 ? box.reshape({}) : box);
+  if (box.defined() && std::ranges::none_of(placements(), &Placement::repeated)) box_in(whole).copy_(box);
   for (const Placement& on : placements()) {
     if (on.sharded) on.group.all_reduce(whole).wait();
   }

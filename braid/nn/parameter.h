@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -26,8 +27,9 @@ struct Init {
 /// How a parameter lies along one axis of the mesh.
 struct Placement {
   Group group;
-  bool sharded = false;  ///< The ranks hold disjoint boxes. Otherwise each holds the same box.
-  bool partial = false;  ///< Backward leaves each rank with one term of the gradient, and a step sums them.
+  bool sharded = false;   ///< The ranks hold disjoint boxes. Otherwise each holds the same box.
+  bool partial = false;   ///< Backward leaves each rank with one term of the gradient, and a step sums them.
+  bool repeated = false;  ///< Although `sharded`, a lower rank holds this box too. A further axis joins the two.
 };
 
 /// A module's parameter, and its place in the whole model: its global name and shape, the box of it that this rank
@@ -56,6 +58,8 @@ class Parameter {
   const at::Tensor& local() const;
   /// The global index of the first element of `local()`.
   at::IntArrayRef offsets() const;
+  /// The view of this rank's box in a tensor of the whole `shape()`.
+  at::Tensor box_in(const at::Tensor& whole) const;
   const std::vector<Placement>& placements() const;
   /// Whether this rank's is the one copy of its box that counts: that of rank 0 on every replicated axis.
   bool is_primary() const;
@@ -67,6 +71,8 @@ class Parameter {
   void initialize(uint64_t seed) const;
   /// Fills the box from the whole parameter, of any dtype. Reads nothing outside the box.
   void assign(const at::Tensor& whole) const;
+  /// Has `write` fill the box.
+  void fill(const std::function<void(const at::Tensor& box)>& write) const;
   /// The whole of something that is laid out as `local()` is: itself, its gradient, or optimiser state. An undefined
   /// `box` stands for zeros. Collective over the sharded axes.
   at::Tensor gather(const at::Tensor& box) const;

@@ -19,6 +19,7 @@ at::Tensor causal_attention(const at::Tensor& query, const at::Tensor& key, cons
 at::Tensor packed_causal_attention(const at::Tensor& qkv, int64_t heads, int64_t kv_heads,
                                    const at::Tensor& rope_table);
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets);
+at::Tensor softmax_terms(const at::Tensor& logits, const at::Tensor& targets);
 at::Tensor sum_of_squares(const at::Tensor& tensor);
 
 /// The parameter and the moments must be contiguous float32.

@@ -83,23 +83,38 @@ at::Tensor rotated(const at::Tensor& input, const at::Tensor& table, float direc
   return outputs.as(input.scalar_type());
 }
 
-Gradients cross_entropy_backward(Backward& node, const at::Tensor& grad) {
+/// `row_grads(row, target)` returns the gradients of a row's two `softmax_terms`. The node has saved the logits, the
+/// targets and the normalisers.
+template <typename RowGrads>
+Gradients softmax_backward(Backward& node, const RowGrads& row_grads) {
   const auto input = node.saved(0);
   const auto targets = node.saved(1);
   const Rows logits(input);
   const Rows normalisers(node.saved(2));
   const Rows grads = Rows::blank(input, logits.width());
   const auto* target = targets.const_data_ptr<int64_t>();
-  const auto scale = grad.item<float>();
   logits.for_each([&](int64_t row) {
-    if (target[row] == kIgnoreIndex) {
+    const auto [of_sum, of_target] = row_grads(row, target[row]);
+    if (of_sum == 0) {
       std::fill_n(grads[row], grads.width(), 0.0F);
     } else {
-      cpu::scaled_softmax(logits[row], {normalisers[row][0], normalisers[row][1]}, scale, grads[row], grads.width());
-      grads[row][target[row]] -= scale;
+      cpu::scaled_softmax(logits[row], {normalisers[row][0], normalisers[row][1]}, of_sum, grads[row], grads.width());
     }
+    if (target[row] != kIgnoreIndex) grads[row][target[row]] += of_target;
   });
   return {grads.as(input.scalar_type())};
+}
+
+Gradients cross_entropy_backward(Backward& node, const at::Tensor& grad) {
+  return softmax_backward(node, [scale = grad.item<float>()](int64_t /*row*/, int64_t target) {
+    return std::pair(target == kIgnoreIndex ? 0 : scale, -scale);
+  });
+}
+
+Gradients softmax_terms_backward(Backward& node, const at::Tensor& grad) {
+  const Rows grads(grad);
+  return softmax_backward(node,
+                          [&](int64_t row, int64_t /*target*/) { return std::pair(grads[row][0], grads[row][1]); });
 }
 
 at::Tensor sum_in_order(const std::vector<double>& terms, at::ScalarType dtype) {
@@ -156,6 +171,22 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets) {
   });
   return recording.finish(sum_in_order(losses, at::kFloat), {logits, targets, normalisers.as(at::kFloat)},
                           cross_entropy_backward);
+}
+
+at::Tensor softmax_terms(const at::Tensor& logits, const at::Tensor& targets) {
+  Recording recording("SoftmaxTermsBackward", logits);
+  const Rows rows(logits);
+  const Rows normalisers = Rows::blank(logits, 2);
+  const Rows terms = Rows::blank(logits, 2);
+  const auto* target = targets.const_data_ptr<int64_t>();
+  rows.for_each([&](int64_t row) {
+    const auto [max, sum] = cpu::normaliser(rows[row], rows.width());
+    normalisers[row][0] = max;
+    normalisers[row][1] = sum;
+    terms[row][0] = max + std::log(sum);
+    terms[row][1] = target[row] == kIgnoreIndex ? 0 : rows[row][target[row]];
+  });
+  return recording.finish(terms.as(at::kFloat), {logits, targets, normalisers.as(at::kFloat)}, softmax_terms_backward);
 }
 
 at::Tensor sum_of_squares(const at::Tensor& tensor) {

@@ -111,6 +111,8 @@ at::Tensor packed_attention_op(const at::Tensor& qkv, int64_t heads, int64_t kv_
                                const OptionalTensor& rope_table) {
   check_head_counts(heads, kv_heads);
   const int64_t all_heads = heads + 2 * kv_heads;
+  // A tensor-parallel rank may be left without heads.
+  if (qkv.dim() == 3 && all_heads == 0 && qkv.size(2) == 0) return qkv.clone();
   if (qkv.dim() != 3 || all_heads == 0 || qkv.size(2) % all_heads != 0) {
     throw UsageError("attention's qkv must have shape [batch, seq, ({} + 2 * {}) * head_dim], but has {}", heads,
                      kv_heads, qkv.sizes().vec());
@@ -123,11 +125,20 @@ at::Tensor packed_attention_op(const at::Tensor& qkv, int64_t heads, int64_t kv_
   return plain::causal_attention(parts[0], parts[1], parts[2], table).flatten(2);
 }
 
+at::Tensor checked_targets(const at::Tensor& logits, const at::Tensor& targets) {
+  expect_layout("the logits", logits, logits.dim() >= 1, "[..., classes]");
+  expect_shape("the targets", targets, logits.sizes().slice(0, logits.dim() - 1));
+  return checked_indices("target", targets, logits.size(-1), kIgnoreIndex);
+}
+
 at::Tensor cross_entropy_op(const at::Tensor& logits, const at::Tensor& targets) {
-  expect_layout("cross_entropy's logits", logits, logits.dim() >= 1, "[..., classes]");
-  expect_shape("cross_entropy's targets", targets, logits.sizes().slice(0, logits.dim() - 1));
-  const auto indices = checked_indices("target", targets, logits.size(-1), kIgnoreIndex);
+  const auto indices = checked_targets(logits, targets);
   return (can_fuse(logits) && can_index(indices) ? fused::cross_entropy : plain::cross_entropy)(logits, indices);
+}
+
+at::Tensor softmax_terms_op(const at::Tensor& logits, const at::Tensor& targets) {
+  const auto indices = checked_targets(logits, targets);
+  return (can_fuse(logits) && can_index(indices) ? fused::softmax_terms : plain::softmax_terms)(logits, indices);
 }
 
 void adamw_op(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq,
@@ -162,6 +173,7 @@ TORCH_LIBRARY(braid, library) {
   library.def("packed_causal_attention(Tensor qkv, int heads, int kv_heads, Tensor? rope_table) -> Tensor",
               packed_attention_op);
   library.def("cross_entropy(Tensor logits, Tensor targets) -> Tensor", cross_entropy_op);
+  library.def("softmax_terms(Tensor logits, Tensor targets) -> Tensor", softmax_terms_op);
   library.def(
       "adamw(Tensor(a!) param, Tensor grad, Tensor(b!) exp_avg, Tensor(c!) exp_avg_sq, float lr, float beta1, "
       "float beta2, float eps, float weight_decay, int step, float grad_scale) -> ()",
@@ -211,6 +223,10 @@ at::Tensor packed_causal_attention(const at::Tensor& qkv, int64_t heads, int64_t
 
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets) {
   return dispatch<detail::cross_entropy_op>("braid::cross_entropy", logits, targets);
+}
+
+at::Tensor softmax_terms(const at::Tensor& logits, const at::Tensor& targets) {
+  return dispatch<detail::softmax_terms_op>("braid::softmax_terms", logits, targets);
 }
 
 void adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq,

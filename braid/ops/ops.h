@@ -64,4 +64,8 @@ inline constexpr int64_t kIgnoreIndex = -100;
 /// of at least float32's precision. It is 0 if every target is kIgnoreIndex.
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets);
 
+/// What `cross_entropy` is made of, as [..., 2] in at least float32: the log of the sum of each row's exponentials, and
+/// its target's logit, or 0 for kIgnoreIndex.
+at::Tensor softmax_terms(const at::Tensor& logits, const at::Tensor& targets);
+
 }  // namespace braid::ops

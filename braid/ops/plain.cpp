@@ -50,6 +50,13 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets) {
                                 kIgnoreIndex);
 }
 
+at::Tensor softmax_terms(const at::Tensor& logits, const at::Tensor& targets) {
+  const auto wide = widen(logits);
+  // One more column, of zeros, for the targets that are ignored.
+  const auto columns = targets.masked_fill(targets == kIgnoreIndex, logits.size(-1)).unsqueeze(-1);
+  return at::cat({wide.logsumexp(-1, /*keepdim=*/true), at::constant_pad_nd(wide, {0, 1}).gather(-1, columns)}, -1);
+}
+
 void adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq,
            const AdamWStep& step) {
   const auto scaled = grad.to(param.scalar_type()) * step.grad_scale;

@@ -3,6 +3,7 @@
 #include <braid/nn/parameter.h>
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 namespace braid {
@@ -28,14 +29,16 @@ class AdamW {
   /// Frees the gradients.
   void zero_grad();
 
- private:
+  /// What is kept for one parameter. The moments are undefined before its first step.
   struct Slot {
     Parameter parameter;
     at::Tensor exp_avg;
     at::Tensor exp_avg_sq;
     int64_t steps = 0;
   };
+  std::span<Slot> slots() { return slots_; }
 
+ private:
   std::vector<Slot> slots_;
   AdamWOptions options_;
 };

@@ -3,6 +3,7 @@
 #include <braid/base/files.h>
 #include <braid/train/config.h>
 #include <braid/train/fields.h>
+#include <braid/train/hub_cache.h>
 
 #include <fmt/ranges.h>
 #include <toml++/toml.h>
@@ -66,7 +67,10 @@ struct ValueReader {
   }
 
   Config::Path resolve(const std::string& path) const {
-    return path.empty() ? Config::Path() : std::filesystem::weakly_canonical(setting.folder / path);
+    const Config::Path whole = setting.folder / path;
+    if (path.empty() || (field.key == "model.path" && is_hub_name(path) && !exists(whole))) return path;
+    // A link to a file keeps its own name and neighbours, as those in the Hugging Face cache must.
+    return is_regular_file(whole) ? canonical(whole.parent_path()) / whole.filename() : weakly_canonical(whole);
   }
 
   void operator()(double* target) const { *target = number("a finite number"); }
@@ -85,7 +89,8 @@ struct ValueReader {
   }
 
   void operator()(std::string* target) const {
-    *target = field.choices[detail::choose(field.key, trimmed(setting.text), field.choices)];
+    *target = field.choices.empty() ? setting.text
+                                    : field.choices[detail::choose(field.key, trimmed(setting.text), field.choices)];
   }
 
   void operator()(Config::Path* target) const {
@@ -210,6 +215,8 @@ std::vector<Setting> take_overrides(std::vector<std::string>& arguments) {
 /// Whether `option` on the command line is another way to say what `key` says in the job file.
 bool displaces(std::string_view option, std::string_view key) {
   if (option == "model.path" || option == "model.flavour") return key.starts_with("model.");
+  if (option == "validation.path") return key == "validation.fraction";
+  if (option == "validation.fraction") return key == "validation.path";
   return option == "parallel.schedule" && key == "parallel.schedule_file";
 }
 

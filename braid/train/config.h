@@ -21,16 +21,24 @@ struct Config {
 
   struct {
     Path path;
-    std::string flavour;
-    int64_t dim, layers, heads, kv_heads, head_dim, ffn, vocabulary;
-    double rope_theta, norm_eps;
+    std::string architecture, flavour;
+    int64_t dim, layers, heads, kv_heads, head_dim, ffn, vocabulary, positions;
+    double rope_theta, norm_eps, dropout;
     bool tie_embeddings;
   } model{};
 
   struct {
     std::vector<Path> path;
+    Path tokenizer;
+    std::string text_field, prompt_field, completion_field;
     bool shuffle;
   } data{};
+
+  struct {
+    std::vector<Path> path;
+    double fraction;
+    int64_t interval, samples;
+  } validation{};
 
   struct {
     int64_t steps, seq_len, global_batch, microbatch;
@@ -53,6 +61,7 @@ struct Config {
     int64_t stages_per_rank;
     std::vector<std::string> split_points;
     std::string split_mode, accumulation, reshard_after_forward, backend;
+    bool sequence_parallel;
     int64_t threads;
     double timeout;
   } parallel{};
@@ -61,6 +70,11 @@ struct Config {
     int64_t interval, keep;
     bool async;
   } checkpoint{};
+
+  struct {
+    int64_t steps;
+    double tolerance;
+  } verify{};
 
   /// The keys that the user set.
   std::set<std::string> given;

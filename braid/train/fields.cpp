@@ -17,7 +17,7 @@ std::vector<Field> fields(Config& config) {
   constexpr Field::Range kDegree{1, schedule::kMaxStages};
   constexpr Field::Range kBeta{0, 0.9999999};
   constexpr Field::Range kEpsilon{1e-30, 1};
-  auto& [job, model, data, training, optimizer, parallel, checkpoint, given] = config;
+  auto& [job, model, data, validation, training, optimizer, parallel, checkpoint, verify, given] = config;
 
   // clang-format off
   return {
@@ -25,22 +25,35 @@ std::vector<Field> fields(Config& config) {
     {"job.seed", &job.seed, "0", "Decides the first weights and the order of the data"},
     choice_field("job.device", &job.device, "auto", {"auto", "cpu", "cuda"}, "Where to compute; this release has only cpu"),
 
-    {"model.path", &model.path, "", "A Hugging Face folder, which gives the shape and the weights"},
+    {"model.path", &model.path, "", "Shape and weights: a Hugging Face folder or cached name, or a run"},
     choice_field("model.flavour", &model.flavour, "", flavour_names(),
                  "A built-in shape, which the keys below may change"),
+    choice_field("model.architecture", &model.architecture, "", architecture_names(),
+                 "That of the flavour, or llama, unless set"),
     {"model.dim", &model.dim, "", "Width of the model", kSize},
     {"model.layers", &model.layers, "", "Transformer blocks", kDegree},
     {"model.heads", &model.heads, "", "Attention heads", kSize},
-    {"model.kv_heads", &model.kv_heads, "", "Key and value heads; heads unless set", kSize},
-    {"model.head_dim", &model.head_dim, "", "Width of a head; dim / heads unless set", kSize},
-    {"model.ffn", &model.ffn, "", "Width of the feed-forward layer; 3 * dim unless set", kSize},
+    {"model.kv_heads", &model.kv_heads, "", "Llama's key and value heads; heads unless set", kSize},
+    {"model.head_dim", &model.head_dim, "", "Width of Llama's heads; dim / heads unless set", kSize},
+    {"model.ffn", &model.ffn, "", "Width of the feed-forward layer; 3 * dim (GPT-2: 4) unless set", kSize},
     {"model.vocabulary", &model.vocabulary, "", "Distinct tokens; 256 unless set", kSize},
-    {"model.rope_theta", &model.rope_theta, "", "Base of the rotary embedding; 500000 unless set", {1}},
-    {"model.norm_eps", &model.norm_eps, "", "Epsilon of RMSNorm; 1e-5 unless set", kEpsilon},
-    {"model.tie_embeddings", &model.tie_embeddings, "", "Whether the head shares the embedding; false unless set"},
+    {"model.rope_theta", &model.rope_theta, "", "Base of Llama's rotary embedding; 500000 unless set", {1}},
+    {"model.norm_eps", &model.norm_eps, "", "Epsilon of the norms; 1e-5 unless set", kEpsilon},
+    {"model.tie_embeddings", &model.tie_embeddings, "", "Whether the head shares the embedding; GPT-2's does"},
+    {"model.positions", &model.positions, "", "GPT-2's learned positions; seq_len unless set", kSize},
+    {"model.dropout", &model.dropout, "", "GPT-2's dropout, in all three places; 0.1 unless set", {0, 0.999}},
 
-    {"data.path", &data.path, "", "Text, or 1-D .npy arrays of tokens: a file, a folder, or a list of them"},
+    {"data.path", &data.path, "", "Text, JSON Lines or tokens: files, folders or patterns"},
+    {"data.tokenizer", &data.tokenizer, "", "A tokenizer.json; the model's, or else the bytes, unless set"},
+    {"data.text_field", &data.text_field, "text", "The field of a line of JSON Lines that holds a document"},
+    {"data.prompt_field", &data.prompt_field, "prompt", "That of a prompt, which is not learnt"},
+    {"data.completion_field", &data.completion_field, "completion", "That of its completion"},
     {"data.shuffle", &data.shuffle, "true", "Whether each epoch takes the samples in an order of its own"},
+
+    {"validation.path", &validation.path, "", "Data to validate on, of the kinds that data.path takes"},
+    {"validation.fraction", &validation.fraction, "0", "Or the share at the end of the data to hold out", {0, 0.99}},
+    {"validation.interval", &validation.interval, "", "Steps between validations, 100 unless set; the last has one", kSize},
+    {"validation.samples", &validation.samples, "", "The most samples that one takes; 256 unless set", {1, 1e9}},
 
     {"training.steps", &training.steps, "100", "Optimiser steps", {1, 1e9}},
     {"training.seq_len", &training.seq_len, "256", "Tokens in a sample", kSize},
@@ -51,7 +64,7 @@ std::vector<Field> fields(Config& config) {
                  "Of the computation; weights and reductions stay float32"),
     choice_field("training.recompute", &training.recompute, "none", {"none", "selective", "full"},
                  "Which activations backward computes again, to save memory"),
-    {"training.reproducible", &training.reproducible, "false", "The same bits in every layout; only false in this release"},
+    {"training.reproducible", &training.reproducible, "false", "Whether every layout gives the same bits"},
 
     {"optimizer.lr", &optimizer.lr, "8e-4", "AdamW's highest learning rate"},
     {"optimizer.beta1", &optimizer.beta1, "0.9", "Decay of the gradient's mean", kBeta},
@@ -66,7 +79,8 @@ std::vector<Field> fields(Config& config) {
     {"parallel.pp", &parallel.pp, "1", "Pipeline ranks", kDegree},
     {"parallel.dp_replicate", &parallel.dp_replicate, "1", "Copies of the model state (DDP)", kDegree},
     {"parallel.dp_shard", &parallel.dp_shard, "1", "Shards of each copy (FSDP; HSDP with dp_replicate)", kDegree},
-    {"parallel.tp", &parallel.tp, "1", "Tensor-parallel ranks; only 1 in this release", kDegree},
+    {"parallel.tp", &parallel.tp, "1", "Tensor-parallel ranks", kDegree},
+    {"parallel.sequence_parallel", &parallel.sequence_parallel, "true", "Whether tp also divides norms and residuals"},
     choice_field("parallel.schedule", &parallel.schedule, "1F1B", schedule::names(), "The pipeline's schedule"),
     {"parallel.schedule_file", &parallel.schedule_file, "", "A schedule in PyTorch's CSV form, in place of schedule"},
     {"parallel.stages_per_rank", &parallel.stages_per_rank, "", "What the schedule needs (1 or 2) unless set", kDegree},
@@ -82,9 +96,12 @@ std::vector<Field> fields(Config& config) {
     {"parallel.threads", &parallel.threads, "0", "Threads of a rank; 0 divides the cores among the ranks", {0, 1024}},
     {"parallel.timeout", &parallel.timeout, "300", "Seconds that a rank waits for another", {0.001, 1e6}},
 
-    {"checkpoint.interval", &checkpoint.interval, "0", "Steps between checkpoints; only 0, for none, in this release"},
-    {"checkpoint.keep", &checkpoint.keep, "2", "Checkpoints to keep"},
+    {"checkpoint.interval", &checkpoint.interval, "0", "Steps between checkpoints; 0 for none"},
+    {"checkpoint.keep", &checkpoint.keep, "2", "The newest so many are kept; 0 for all"},
     {"checkpoint.async", &checkpoint.async, "false", "Whether training goes on while a checkpoint is written"},
+
+    {"verify.steps", &verify.steps, "3", "The steps that `braid verify` compares", {1, 1e9}},
+    {"verify.tolerance", &verify.tolerance, "", "The relative error that it allows; 1e-4, or 0.1 in bfloat16", kEpsilon},
   };
   // clang-format on
 }

@@ -1,4 +1,7 @@
+#include <braid/checkpoint/checkpoint.h>
+#include <braid/checkpoint/manifest.h>
 #include <braid/train/job.h>
+#include <braid/train/run_folder.h>
 
 namespace braid::train {
 namespace {
@@ -9,34 +12,51 @@ Config supported(Config config) {
   };
   if (config.job.device == "cuda") refuse("job.device", "cuda", "GPU support", "cpu");
   if (config.parallel.backend == "nccl") refuse("parallel.backend", "nccl", "GPU support", "auto, shm or gloo");
-  if (config.parallel.tp > 1) refuse("parallel.tp", config.parallel.tp, "tensor parallelism", "1");
-  if (config.training.reproducible) refuse("training.reproducible", true, "order-independent sums", "false");
-  if (config.checkpoint.interval > 0) refuse("checkpoint.interval", config.checkpoint.interval, "checkpoints", "0");
+  if (config.parallel.tp > 1 && config.parallel.split_mode == "tracer") {
+    throw UsageError(
+        "parallel.tp = {} needs the model's own modules, which a trace no longer has; set parallel.split_mode to "
+        "manual",
+        config.parallel.tp);
+  }
   return config;
 }
 
-data::Samples open_samples(const Config& config, const Model& model) {
-  if (config.data.path.empty()) throw UsageError("the job needs data: set data.path to text or to a .npy of tokens");
-  try {
-    data::Tokens tokens(config.data.path, model.vocabulary);
-    for (const char* tokenizer : {"tokenizer.json", "tokenizer.model"}) {
-      if (!tokens.is_text() || config.model.path.empty() || !exists(config.model.path / tokenizer)) continue;
-      throw UsageError("text is read as bytes, but the model expects the tokens of '{}'; give them as a 1-D .npy file",
-                       (config.model.path / tokenizer).string());
+void check_continues_checkpoints(const Model& model, const Config& config) {
+  const Config::Path root = config.job.output / kCheckpointsFolder;
+  for (const int64_t step : Checkpoints::steps(root)) {
+    const Config::Path folder = Checkpoints::folder(root, step);
+    if (!exists(folder / detail::kManifestFile)) continue;
+    try {
+      const nlohmann::json saved = open_model(folder).shape;
+      for (const auto& item : model.shape.items()) {
+        if (!saved.contains(item.key()) || saved[item.key()] == item.value()) continue;
+        throw UsageError(
+            "'{}' holds checkpoints of another model: its {} is {}, and this job's {}; set another job.output",
+            config.job.output.string(), item.key(), saved[item.key()].dump(), item.value().dump());
+      }
+      return;
+    } catch (const DamagedCheckpoint&) {
+      continue;  // Resuming names it.
     }
-    return {std::move(tokens), config.training.seq_len,
-            config.data.shuffle ? std::optional<uint64_t>(config.job.seed) : std::nullopt};
-  } catch (const UsageError& error) {
-    throw UsageError("data.path: {}", error.what());
   }
+}
+
+Model fitting_model(const Config& config) {
+  Model model = make_model(config);
+  if (model.context_is_limit && config.training.seq_len > model.context) {
+    throw UsageError("training.seq_len is {}, but the model has {} positions; lower it to that",
+                     config.training.seq_len, model.context);
+  }
+  check_continues_checkpoints(model, config);
+  return model;
 }
 
 }  // namespace
 
 Job::Job(Config settings)
     : config(supported(std::move(settings))),
-      model(make_model(config)),
+      model(fitting_model(config)),
       layout(plan_layout(config, model)),
-      samples(open_samples(config, model)) {}
+      corpus(Corpus::open(config, model)) {}
 
 }  // namespace braid::train

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <braid/data/samples.h>
 #include <braid/train/config.h>
+#include <braid/train/corpus.h>
 #include <braid/train/layout.h>
 #include <braid/train/model.h>
 
@@ -15,7 +15,7 @@ struct Job {
   Config config;
   Model model;
   Layout layout;
-  data::Samples samples;
+  Corpus corpus;
 };
 
 }  // namespace braid::train

@@ -1,6 +1,6 @@
 #include <braid/data_parallel/fully_shard.h>
 #include <braid/nn/recompute.h>
-#include <braid/ops/ops.h>
+#include <braid/nn/sequence.h>
 #include <braid/pipeline/tracer.h>
 #include <braid/schedule/csv.h>
 #include <braid/schedule/generators.h>
@@ -25,6 +25,11 @@ int64_t chosen_microbatch(const Config& config) {
   constexpr int64_t kTokens = 1024;
   constexpr int64_t kMicrobatchesPerRank = 4;
   if (config.training.microbatch > 0) return config.training.microbatch;
+  if (config.training.reproducible) {
+    constexpr int64_t kMicrobatchesInAnyLayout = 8;
+    return std::max<int64_t>(
+        std::min(kTokens / config.training.seq_len, config.training.global_batch / kMicrobatchesInAnyLayout), 1);
+  }
   const int64_t least_count = config.parallel.pp == 1 ? 1 : kMicrobatchesPerRank * config.parallel.pp;
   return std::max<int64_t>(std::min(kTokens / config.training.seq_len, largest_share(config) / least_count), 1);
 }
@@ -56,8 +61,10 @@ schedule::Schedule schedule_from_file(const Config& config) {
     throw UsageError("'{}' has {} microbatches, but a rank has only {} samples; raise training.global_batch to {}",
                      file, count, share, count * config.data_ranks());
   }
-  const int64_t size = config.training.microbatch;
-  if (size > 0 && divide_up(share, size) != count && divide_up(share, count) != size) {
+  const bool fixed = config.training.reproducible;
+  const int64_t size = fixed ? chosen_microbatch(config) : config.training.microbatch;
+  if (size > 0 &&
+      (fixed ? divide_up(share, size) > count : divide_up(share, size) != count && divide_up(share, count) != size)) {
     throw UsageError(
         "'{}' has {} microbatches, but training.microbatch = {} cuts a rank's {} samples into {}; set it "
         "to {}",
@@ -89,13 +96,18 @@ std::vector<std::string> choose_split_points(const Config& config, const Layers&
   return points;
 }
 
-Layers traced_layers(const Config& config, const Model& model, const Layout& layout) {
+Layers traced_layers(const Config& config, const Layers& layers, const Layout& layout) {
   std::vector<std::string> names;
-  for (const Layer& layer : model.layers()) names.push_back(layer.name());
-  return trace_layers(model.module(), {at::zeros({layout.microbatch, config.training.seq_len}, at::kLong)}, names);
+  for (const Layer& layer : layers) names.push_back(layer.name());
+  const auto module = std::make_shared<Sequence>(layers);
+  Tensors example = {at::zeros({layout.microbatch, config.training.seq_len}, at::kLong)};
+  example.resize(1 + module->named_inputs().size(), at::zeros({layout.microbatch}, at::kLong));
+  Layers traced = trace_layers(module, example, names);
+  for (const std::string& name : module->named_inputs()) traced.front().read(name);
+  return traced;
 }
 
-ShardOptions shard_options(const Config& config) {
+ShardOptions shard_options(const Config& config, const Layout& layout) {
   const auto& parallel = config.parallel;
   ShardOptions options{.accumulation = Accumulation::Unsharded, .reduce = Reduce::Sum};
   if (parallel.accumulation == "sharded") options.accumulation = Accumulation::Sharded;
@@ -103,6 +115,10 @@ ShardOptions shard_options(const Config& config) {
   if (parallel.reshard_after_forward != "auto")
     options.reshard_after_forward = parallel.reshard_after_forward == "true";
   if (config.training.dtype == "bfloat16") options.compute_dtype = at::kBFloat16;
+  if (config.training.reproducible) {
+    constexpr int64_t kUsesOfATiedWeight = 2;
+    options.exact_terms = kUsesOfATiedWeight * parallel.tp * divide_up(config.training.global_batch, layout.microbatch);
+  }
   return options;
 }
 
@@ -114,7 +130,8 @@ Layout plan_layout(const Config& config, const Model& model) {
                                                                             : schedule_from_file(config));
   layout.split_points = choose_split_points(config, model.layers(), layout.schedule.stages());
   layout.microbatches = layout.schedule.microbatches();
-  layout.microbatch = divide_up(largest_share(config), layout.microbatches);
+  layout.microbatch =
+      config.training.reproducible ? chosen_microbatch(config) : divide_up(largest_share(config), layout.microbatches);
   return layout;
 }
 
@@ -122,14 +139,18 @@ Mesh make_mesh(const Config& config, const Group& world) {
   const auto& parallel = config.parallel;
   return Mesh(world, {{"pp", static_cast<int>(parallel.pp)},
                       {"dp_replicate", static_cast<int>(parallel.dp_replicate)},
-                      {"dp_shard", static_cast<int>(parallel.dp_shard)}});
+                      {"dp_shard", static_cast<int>(parallel.dp_shard)},
+                      {"tp", static_cast<int>(parallel.tp)}});
 }
 
 Pipeline apply_layout(const Config& config, const Model& model, const Layout& layout, const Mesh& mesh) {
-  const Layers layers = config.parallel.split_mode == "tracer" ? traced_layers(config, model, layout) : model.layers();
-  Pipeline pipeline(
-      split(layers, layout.split_points), layout.schedule, mesh["pp"],
-      [](const Tensors& logits, const Tensors& targets) { return ops::cross_entropy(logits[0], targets[0]); });
+  Layers layers = model.layers();
+  if (config.parallel.split_mode == "tracer") layers = traced_layers(config, layers, layout);
+  if (config.parallel.tp > 1) parallelize(layers, mesh["tp"], model.plan(config.parallel.sequence_parallel));
+  Pipeline pipeline(split(layers, layout.split_points), layout.schedule, mesh["pp"],
+                    [tp = mesh["tp"]](const Tensors& logits, const Tensors& targets) {
+                      return parallel_cross_entropy(logits[0], targets[0], tp);
+                    });
 
   if (config.training.recompute != "none") {
     const Recompute mode = config.training.recompute == "full" ? Recompute::Full : Recompute::Selective;
@@ -137,16 +158,9 @@ Pipeline apply_layout(const Config& config, const Model& model, const Layout& la
       if (layer.name().starts_with(model.block_prefix)) recompute(layer, mode);
     }
   }
-  const ShardOptions options = shard_options(config);
-  if (config.data_ranks() > 1 || options.compute_dtype) {
+  const ShardOptions options = shard_options(config, layout);
+  if (config.data_ranks() > 1 || options.compute_dtype || options.exact_terms > 0) {
     fully_shard(pipeline.layers(), {mesh["dp_replicate"], mesh["dp_shard"]}, options);
-  }
-
-  if (model.weights) {
-    const NamedTensors weights = model.weights();
-    for (const Parameter& parameter : pipeline.parameters()) parameter.assign(weights.at(parameter.name()));
-  } else {
-    initialize(pipeline.parameters(), config.job.seed);
   }
   return pipeline;
 }

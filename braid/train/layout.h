@@ -21,10 +21,10 @@ struct Layout {
 /// Throws a UsageError if the job cannot run in its layout. Builds no layer.
 Layout plan_layout(const Config& config, const Model& model);
 
-/// The axes pp, dp_replicate and dp_shard, outermost first. Collective.
+/// The axes pp, dp_replicate, dp_shard and tp, outermost first. Collective.
 Mesh make_mesh(const Config& config, const Group& world);
 
-/// This rank's part of the model, with its first weights. Its loss is a sum over tokens, and its gradients are summed
+/// This rank's part of the model, without values. Its loss is a sum over tokens, and its gradients are summed
 /// over the data-parallel ranks. Collective.
 Pipeline apply_layout(const Config& config, const Model& model, const Layout& layout, const Mesh& mesh);
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 namespace braid::train {
 
@@ -11,7 +12,8 @@ struct Metrics {
   double grad_norm = 0;  ///< Before clipping.
   double lr = 0;
   double tokens_per_second = 0;
-  double peak_memory_mb = 0;  ///< Of the largest rank.
+  double peak_memory_mb = 0;              ///< Of the largest rank.
+  std::optional<double> validation_loss;  ///< After the step, if it is one that has a validation.
 };
 
 }  // namespace braid::train

@@ -1,100 +1,139 @@
-#include <braid/base/choices.h>
-#include <braid/models/llama.h>
-#include <braid/train/hugging_face.h>
-#include <braid/train/model.h>
+#include <braid/base/files.h>
+#include <braid/base/json.h>
+#include <braid/checkpoint/checkpoint.h>
+#include <braid/train/architecture.h>
+#include <braid/train/hub_cache.h>
+#include <braid/train/run_folder.h>
+#include <braid/train/weights.h>
 
 #include <fmt/ranges.h>
 
-#include <array>
+#include <algorithm>
 
 namespace braid::train {
 namespace {
 
-struct Flavour {
-  std::string_view name;
-  LlamaConfig shape;
-};
+std::vector<Architecture> architectures() { return {llama_architecture(), gpt2_architecture()}; }
 
-// clang-format off
-constexpr std::array kFlavours = {
-  Flavour{"tiny",  {.vocab_size = 256,  .dim = 128, .layers = 4, .heads = 4,  .ffn_dim = 384}},
-  Flavour{"debug", {.vocab_size = 2048, .dim = 256, .layers = 8, .heads = 16, .ffn_dim = 768}},
-  Flavour{"small", {.vocab_size = 8192, .dim = 512, .layers = 8, .heads = 8,  .kv_heads = 4, .ffn_dim = 1536}},
-  Flavour{"135M",  {.vocab_size = 49152, .dim = 576, .layers = 30, .heads = 9, .kv_heads = 3, .ffn_dim = 1536,
-                    .rope_theta = 100000, .tied_head = true}},
-  Flavour{"1B",    {.vocab_size = 128256, .dim = 2048, .layers = 16, .heads = 32, .kv_heads = 8, .ffn_dim = 8192,
-                    .rope_scaling = RopeScaling{.factor = 32}, .tied_head = true}},
-  Flavour{"8B",    {.vocab_size = 128256, .dim = 4096, .layers = 32, .heads = 32, .kv_heads = 8, .ffn_dim = 14336,
-                    .rope_scaling = RopeScaling{}}},
-  Flavour{"70B",   {.vocab_size = 128256, .dim = 8192, .layers = 80, .heads = 64, .kv_heads = 8, .ffn_dim = 28672,
-                    .rope_scaling = RopeScaling{}}},
-};
-// clang-format on
+void refuse_foreign_keys(const Architecture& chosen, const Config& config) {
+  for (const Architecture& other : architectures()) {
+    for (const std::string& key : other.own_keys) {
+      if (other.name == chosen.name || !config.given.contains(key)) continue;
+      throw UsageError("{} is for {}, but the model is a {}; remove it", key, other.name, chosen.name);
+    }
+  }
+}
 
-LlamaConfig shape_from_keys(const Config& config) {
-  const auto& model = config.model;
-  LlamaConfig shape{.vocab_size = 256, .ffn_dim = 3 * model.dim};
-  if (!model.flavour.empty()) {
-    shape = kFlavours.at(detail::choose("model.flavour", model.flavour, flavour_names())).shape;
-  } else if (model.dim == 0 || model.layers == 0 || model.heads == 0) {
+Architecture architecture_of_keys(const Config& config) {
+  const auto& keys = config.model;
+  if (keys.flavour.empty() && (keys.dim == 0 || keys.layers == 0 || keys.heads == 0)) {
     throw UsageError(
-        "the job needs a model: set model.path, or model.flavour ({}), or all of model.dim, model.layers "
-        "and model.heads",
+        "the job needs a model: set model.path, or model.flavour ({}), or all of model.dim, model.layers and "
+        "model.heads",
         fmt::join(flavour_names(), ", "));
   }
-  const auto change = [&](const char* key, auto& dimension, auto value) {
-    if (config.given.contains(key)) dimension = value;
-  };
-  change("model.vocabulary", shape.vocab_size, model.vocabulary);
-  change("model.dim", shape.dim, model.dim);
-  change("model.layers", shape.layers, model.layers);
-  change("model.heads", shape.heads, model.heads);
-  change("model.kv_heads", shape.kv_heads, model.kv_heads);
-  change("model.head_dim", shape.head_dim, model.head_dim);
-  change("model.ffn", shape.ffn_dim, model.ffn);
-  change("model.rope_theta", shape.rope_theta, model.rope_theta);
-  change("model.norm_eps", shape.norm_eps, model.norm_eps);
-  change("model.tie_embeddings", shape.tied_head, model.tie_embeddings);
-  return shape.resolved();
-}
-
-LlamaConfig shape_from_folder(const Config& config) {
-  for (const std::string& key : config.given) {
-    if (!key.starts_with("model.") || key == "model.path") continue;
-    throw UsageError("{} cannot be set with model.path, whose config.json gives the shape; remove one of them", key);
+  for (const Architecture& architecture : architectures()) {
+    const bool has_flavour = keys.flavour.empty() || std::ranges::count(architecture.flavours, keys.flavour) > 0;
+    if (has_flavour && (keys.architecture.empty() || keys.architecture == architecture.name)) return architecture;
   }
-  return read_llama_config(config.model.path);
+  throw UsageError("model.flavour {} is no {}; remove model.architecture", keys.flavour, keys.architecture);
 }
 
-double count_parameters(const LlamaConfig& shape) {
-  const int64_t block = (2 * (shape.heads + shape.kv_heads) * shape.head_dim) + (3 * shape.ffn_dim) + 2;
-  const int64_t rows = (shape.layers * block) + ((shape.tied_head ? 1 : 2) * shape.vocab_size) + 1;
-  return static_cast<double>(rows) * static_cast<double>(shape.dim);
+Model open_hub_folder(const std::filesystem::path& folder, const Config& config) {
+  const auto file = folder / "config.json";
+  Model model = model_from_settings(detail::parse_json_object(detail::read_text(file), file), file, config);
+  model.folder = folder;
+  if (exists(folder / kTokenizerFile)) model.tokenizer = read_tokenizer_files(folder);
+  return model;
+}
+
+Model open_checkpoint(const std::filesystem::path& folder, const Config& config) {
+  std::string settings;
+  std::string tokenizer;
+  load_checkpoint(State().add(kSavedSettings, settings).add(kSavedTokenizer, tokenizer), folder, Group(),
+                  {.allow_unread = true});
+  Model model = model_from_settings(detail::parse_json_object(settings, folder), folder, config);
+  model.folder = folder;
+  model.folder_is_checkpoint = true;
+  model.tokenizer = detail::parse_json_object(tokenizer, folder).get<TokenizerFiles>();
+  return model;
+}
+
+Model open_newest_sound_checkpoint(const std::filesystem::path& root, const Config& config) {
+  for (const int64_t step : Checkpoints::steps(root)) {
+    try {
+      Model model = open_checkpoint(Checkpoints::folder(root, step), config);
+      StoredWeights(model).verify();
+      return model;
+    } catch (const UsageError& error) {
+      fmt::print(stderr, "braid: passing over checkpoint step-{}: {}\n", step, error.what());
+    }
+  }
+  throw UsageError("no checkpoint in '{}' is sound", root.string());
 }
 
 }  // namespace
 
-std::vector<std::string> flavour_names() {
+std::vector<std::string> architecture_names() {
   std::vector<std::string> names;
-  for (const Flavour& flavour : kFlavours) names.emplace_back(flavour.name);
+  for (const Architecture& architecture : architectures()) names.push_back(architecture.name);
   return names;
 }
 
-Model make_model(const Config& config) {
-  const Config::Path& folder = config.model.path;
-  LlamaConfig shape = folder.empty() ? shape_from_keys(config) : shape_from_folder(config);
-  shape.seq_len = config.training.seq_len;
+std::vector<std::string> flavour_names() {
+  std::vector<std::string> names;
+  for (const Architecture& architecture : architectures()) {
+    names.insert(names.end(), architecture.flavours.begin(), architecture.flavours.end());
+  }
+  return names;
+}
 
-  Model model{
-      .description = fmt::format("Llama of {} layers, dim {}, {} heads, {} KV heads, FFN {}, vocabulary {}",
-                                 shape.layers, shape.dim, shape.heads, shape.kv_heads, shape.ffn_dim, shape.vocab_size),
-      .vocabulary = shape.vocab_size,
-      .parameter_count = count_parameters(shape),
-      .block_prefix = "layers.",
-      .layers = [shape] { return llama_layers(shape); },
-      .module = [shape] { return Layer::Body(std::make_shared<Llama>(shape)); }};
-  if (!folder.empty()) model.weights = [folder, shape] { return read_llama_weights(folder, shape); };
-  return model;
+Model model_from_settings(const nlohmann::json& settings, const std::filesystem::path& origin, const Config& config) {
+  try {
+    const JsonSettings reader{settings};
+    reader.require("quantization_config", nullptr);
+    for (const Architecture& architecture : architectures()) {
+      if (reader.get("model_type", "llama") != architecture.name) continue;
+      refuse_foreign_keys(architecture, config);
+      Model model = architecture.from_settings(reader, config);
+      model.settings = settings;
+      return model;
+    }
+    reader.refuse("model_type", fmt::format("one of {}", architecture_names()));
+  } catch (const UsageError& error) {
+    throw UsageError("{}: {}", origin.string(), error.what());
+  }
+}
+
+Model open_model(const std::filesystem::path& path, const Config& config) {
+  std::error_code absent;
+  const std::filesystem::path folder = !exists(path, absent) && is_hub_name(path) ? cached_hub_folder(path) : path;
+  if (exists(folder / "config.json", absent)) return open_hub_folder(folder, config);
+  for (const auto& root : {folder / kCheckpointsFolder, folder}) {
+    if (!Checkpoints::steps(root).empty()) return open_newest_sound_checkpoint(root, config);
+  }
+  if (exists(folder / detail::kManifestFile, absent)) return open_checkpoint(folder, config);
+  throw UsageError(
+      "'{}' has no config.json and no checkpoint; give a Hugging Face folder, or a run that had checkpoint.interval "
+      "set",
+      folder.string());
+}
+
+Model make_model(const Config& config) {
+  if (config.model.path.empty()) {
+    const Architecture architecture = architecture_of_keys(config);
+    refuse_foreign_keys(architecture, config);
+    return architecture.from_keys(config);
+  }
+  for (const std::string& key : config.given) {
+    if (!key.starts_with("model.") || key == "model.path" || key == "model.dropout") continue;
+    throw UsageError("{} cannot be set with model.path, whose config.json gives the shape; remove one of them", key);
+  }
+  try {
+    return open_model(config.model.path, config);
+  } catch (const UsageError& error) {
+    throw UsageError("model.path: {}", error.what());
+  }
 }
 
 }  // namespace braid::train

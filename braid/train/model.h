@@ -1,7 +1,11 @@
 #pragma once
 
 #include <braid/nn/layer.h>
+#include <braid/tensor_parallel/parallelize.h>
+#include <braid/tokenizer/files.h>
 #include <braid/train/config.h>
+
+#include <nlohmann/json.hpp>
 
 #include <cstdint>
 #include <functional>
@@ -10,25 +14,55 @@
 
 namespace braid::train {
 
+/// Where a parameter is among Hugging Face's tensors.
+struct HubTensor {
+  std::string name;
+  bool transposed = false;
+  int part = 0;  ///< Of `parts` equal runs of rows, counted after transposing.
+  int parts = 1;
+};
+
 /// All that the trainer knows of a model, whatever its architecture: it maps tokens [batch, seq] to logits.
 struct Model {
   std::string description;
   int64_t vocabulary = 0;
   double parameter_count = 0;
-  std::string block_prefix;  ///< Begins the names of the layers that are worth recomputing.
+  int64_t context = 0;            ///< The longest sequence that it was made for.
+  bool context_is_limit = false;  ///< Whether it cannot run a longer one at all.
+  std::string block_prefix;       ///< Begins the names of the layers that are worth recomputing.
+  bool reads_sample_keys = false;
 
-  /// A new copy as deferred layers, or as one module with submodules of the same names. Neither has values.
+  /// A new copy, without values.
   std::function<Layers()> layers;
-  std::function<Layer::Body()> module;
+  std::function<Plan(bool sequence_parallel)> plan;
+  std::function<HubTensor(const std::string& parameter)> hub_tensor;
 
-  /// Views of the first weights on disk, by parameter name. Null for a model that starts from the seed.
-  std::function<NamedTensors()> weights;
+  nlohmann::json shape;     ///< The settings of a config.json that decide what its weights compute.
+  nlohmann::json settings;  ///< Its whole config.json.
+
+  /// The Hugging Face folder or the checkpoint that has its weights. Empty for a model that starts from the seed.
+  std::filesystem::path folder;
+  bool folder_is_checkpoint = false;
+  TokenizerFiles tokenizer;  ///< Empty if it comes with none.
 };
 
-/// The values of `model.flavour`.
+/// The names under which a checkpoint of the trainer has a model's `settings` and `tokenizer`, as JSON.
+inline constexpr const char* kSavedSettings = "trainer.model";
+inline constexpr const char* kSavedTokenizer = "trainer.tokenizer";
+
+/// The values of `model.architecture` and `model.flavour`.
+std::vector<std::string> architecture_names();
 std::vector<std::string> flavour_names();
 
 /// The model that the `model` keys describe. Throws a UsageError if they describe none.
 Model make_model(const Config& config);
+
+/// The model of a Hugging Face folder, a name in its local cache, a checkpoint, or a run's newest sound checkpoint.
+/// `config` may change what does not alter the weights' meaning.
+Model open_model(const std::filesystem::path& path, const Config& config = {});
+
+/// The model that the config.json in `settings` describes, without weights. Errors name `origin`.
+Model model_from_settings(const nlohmann::json& settings, const std::filesystem::path& origin,
+                          const Config& config = {});
 
 }  // namespace braid::train

@@ -1,3 +1,4 @@
+#include <braid/base/progress_bar.h>
 #include <braid/train/progress.h>
 
 #include <fmt/ranges.h>
@@ -7,7 +8,6 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
-#include <cstdlib>
 #include <utility>
 
 namespace braid::train {
@@ -25,17 +25,11 @@ std::string counted(int64_t count, std::string_view noun, std::string_view plura
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : plural);
 }
 
-/// "0:07", "1:02:07".
-std::string clock_time(double seconds) {
-  const int64_t whole = std::llround(seconds);
-  if (whole < 3600) return fmt::format("{}:{:02}", whole / 60, whole % 60);
-  return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
-}
-
 std::string describe_layout(const Job& job) {
   const auto& parallel = job.config.parallel;
-  std::string text = fmt::format("{}: pp {} x dp_replicate {} x dp_shard {}", counted(job.config.ranks(), "rank"),
-                                 parallel.pp, parallel.dp_replicate, parallel.dp_shard);
+  std::string text =
+      fmt::format("{}: pp {} x dp_replicate {} x dp_shard {} x tp {}", counted(job.config.ranks(), "rank"), parallel.pp,
+                  parallel.dp_replicate, parallel.dp_shard, parallel.tp);
   if (!job.layout.split_points.empty() || !parallel.schedule_file.empty()) {
     text += "; " + (parallel.schedule_file.empty() ? parallel.schedule : parallel.schedule_file.filename().string());
   }
@@ -43,32 +37,28 @@ std::string describe_layout(const Job& job) {
   return text;
 }
 
-bool can_rewrite_lines() {
-  const char* terminal = std::getenv("TERM");
-  return isatty(STDOUT_FILENO) != 0 && (terminal == nullptr || std::string_view(terminal) != "dumb");
-}
-
 }  // namespace
 
 std::string summary(const Job& job) {
   const auto& training = job.config.training;
-  const data::Tokens& tokens = job.samples.tokens();
+  const data::Samples& samples = job.corpus.training;
   const double epochs =
-      static_cast<double>(training.steps * training.global_batch) / static_cast<double>(job.samples.per_epoch());
+      static_cast<double>(training.steps * training.global_batch) / static_cast<double>(samples.per_epoch());
   return fmt::format(
       "model   {}; {} parameters\n"
       "data    {} {} in {}; {:.2f} epochs\n"
       "layout  {}\n"
-      "batch   {} x {} tokens, in {} of up to {} on each rank; {}\n"
-      "output  {}\n",
-      job.model.description, short_count(job.model.parameter_count), short_count(static_cast<double>(tokens.size())),
-      tokens.is_text() ? "bytes" : "tokens", counted(static_cast<int64_t>(tokens.files()), "file"), epochs,
-      describe_layout(job), training.global_batch, training.seq_len,
-      counted(job.layout.microbatches, "microbatch", "es"), job.layout.microbatch, training.dtype,
-      job.config.job.output.string());
+      "batch   {} x {} tokens, in {} of up to {} on each rank; {}{}\n",
+      job.model.description, short_count(job.model.parameter_count),
+      short_count(static_cast<double>(samples.token_count())),
+      job.corpus.tokenizer == byte_tokenizer_files() ? "bytes" : "tokens",
+      counted(static_cast<int64_t>(job.corpus.files), "file"), epochs, describe_layout(job), training.global_batch,
+      training.seq_len, counted(job.layout.microbatches, "microbatch", "es"), job.layout.microbatch, training.dtype,
+      training.reproducible ? ", reproducible" : "");
 }
 
-Progress::Progress(int64_t steps) : steps_(steps), terminal_(can_rewrite_lines()) {}
+Progress::Progress(int64_t done, int64_t steps)
+    : first_(done + 1), steps_(steps), terminal_(detail::can_rewrite_lines(STDOUT_FILENO)) {}
 
 Progress::~Progress() {
   if (line_open_) std::puts("");
@@ -82,19 +72,22 @@ void Progress::show(const Metrics& metrics) {
     return std::chrono::duration<double>(now - then).count();
   };
   // The first step also allocates, so the average forgets it at once.
-  const double weight = 1 / static_cast<double>(std::clamp<int64_t>(metrics.step - 1, 1, 50));
+  const double weight = 1 / static_cast<double>(std::clamp<int64_t>(metrics.step - first_, 1, 50));
   step_seconds_ += weight * (seconds_since(std::exchange(last_step_, now)) - step_seconds_);
 
   const bool last = metrics.step == steps_;
-  const bool keep = last || metrics.step == 1 || metrics.step % std::max<int64_t>(steps_ / kLines, 1) == 0 ||
-                    now - last_kept_ >= kLongestSilence;
+  const bool keep = last || metrics.step == first_ || metrics.validation_loss ||
+                    metrics.step % std::max<int64_t>(steps_ / kLines, 1) == 0 || now - last_kept_ >= kLongestSilence;
   if (!keep && !terminal_) return;
   if (keep) last_kept_ = now;
-  const std::string time = last ? "done in " + clock_time(seconds_since(start_))
-                                : clock_time(step_seconds_ * static_cast<double>(steps_ - metrics.step)) + " left";
+  const std::string time =
+      last ? "done in " + detail::clock_time(seconds_since(start_))
+           : detail::clock_time(step_seconds_ * static_cast<double>(steps_ - metrics.step)) + " left";
   fmt::print("{}step {:>{}}/{}  loss {:7.4f}  norm {:6.3f}  {:6.0f} tokens/s  {}{}", line_open_ ? "\r\x1b[K" : "",
              metrics.step, fmt::formatted_size("{}", steps_), steps_, metrics.loss, metrics.grad_norm,
              metrics.tokens_per_second, time, keep ? "\n" : "");
+  if (const auto loss = metrics.validation_loss)
+    fmt::print("validation  loss {:7.4f}  perplexity {:.2f}\n", *loss, std::exp(*loss));
   std::fflush(stdout);
   line_open_ = !keep;
 }

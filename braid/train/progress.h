@@ -15,7 +15,8 @@ std::string summary(const Job& job);
 /// last line that is rewritten shows the steps between them.
 class Progress {
  public:
-  explicit Progress(int64_t steps);
+  /// `done` of the `steps` were taken before.
+  Progress(int64_t done, int64_t steps);
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress();
@@ -25,6 +26,7 @@ class Progress {
  private:
   using Clock = std::chrono::steady_clock;
 
+  int64_t first_;
   int64_t steps_;
   bool terminal_;
   bool line_open_ = false;

@@ -1,9 +1,13 @@
+#include <braid/base/durable.h>
 #include <braid/base/error.h>
-#include <braid/base/files.h>
 #include <braid/train/run_folder.h>
+
+#include <nlohmann/json.hpp>
 
 #include <fcntl.h>
 #include <sys/file.h>
+
+#include <cmath>
 
 namespace braid::train {
 namespace {
@@ -41,17 +45,38 @@ std::optional<Config::Path> RunFolder::begin(const Config& config) {
     if (!earlier) earlier = new_earlier_folder(path_);
     rename(path_ / name, *earlier / name);
   }
-  detail::write_file(path_ / kSettingsFile, to_toml(config));
+  detail::replace_file(path_ / kSettingsFile, to_toml(config));
   metrics_.open(path_ / kMetricsFile);
   return earlier;
 }
 
+void RunFolder::resume(const Config& config, int64_t steps) {
+  std::ifstream earlier(path_ / kMetricsFile);
+  std::string kept;
+  for (std::string line; std::getline(earlier, line);) {
+    // The last line of a job that was killed may be cut short.
+    const nlohmann::json metrics = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (metrics.contains("step") && metrics["step"] <= steps) kept += line + '\n';
+  }
+  detail::replace_file(path_ / kMetricsFile, kept);
+  detail::replace_file(path_ / kSettingsFile, to_toml(config));
+  metrics_.open(path_ / kMetricsFile, std::ios::app);
+}
+
+void RunFolder::flush() const { detail::flush_to_disk(path_ / kMetricsFile); }
+
 void RunFolder::record(const Metrics& metrics) {
-  const auto& [step, loss, grad_norm, lr, tokens_per_second, peak_memory_mb] = metrics;
-  metrics_ << fmt::format(R"({{"step": {}, "loss": {}, "grad_norm": {}, "lr": {}, "tokens_per_second": {}, )"
-                          R"("peak_memory_mb": {}}})"
-                          "\n",
-                          step, loss, grad_norm, lr, tokens_per_second, peak_memory_mb);
+  nlohmann::ordered_json line = {{"step", metrics.step},
+                                 {"loss", metrics.loss},
+                                 {"grad_norm", metrics.grad_norm},
+                                 {"lr", metrics.lr},
+                                 {"tokens_per_second", metrics.tokens_per_second},
+                                 {"peak_memory_mb", metrics.peak_memory_mb}};
+  if (metrics.validation_loss) {
+    line["validation_loss"] = *metrics.validation_loss;
+    line["validation_perplexity"] = std::exp(*metrics.validation_loss);
+  }
+  metrics_ << line.dump() + '\n';
   if (!metrics_.flush())
     throw Error("writing '{}' failed: {}", (path_ / kMetricsFile).string(), detail::system_reason());
 }

@@ -9,6 +9,8 @@
 
 namespace braid::train {
 
+inline constexpr const char* kCheckpointsFolder = "checkpoints";
+
 /// The folder `job.output`, which one job holds at a time.
 class RunFolder {
  public:
@@ -18,8 +20,12 @@ class RunFolder {
 
   /// Starts resolved.toml and metrics.jsonl. Those of an earlier run move to a new subfolder, which is returned.
   std::optional<Config::Path> begin(const Config& config);
+  /// Goes on with them after step `steps`, and drops the metrics of later ones.
+  void resume(const Config& config, int64_t steps);
 
   void record(const Metrics& metrics);
+  /// Waits until what is recorded is on the disk.
+  void flush() const;
 
  private:
   Config::Path path_;

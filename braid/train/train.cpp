@@ -1,8 +1,9 @@
-#include <braid/comm/init.h>
+#include <braid/checkpoint/checkpoint.h>
+#include <braid/train/commands.h>
 #include <braid/train/progress.h>
 #include <braid/train/run_folder.h>
-#include <braid/train/train.h>
 #include <braid/train/trainer.h>
+#include <braid/train/weights.h>
 
 #include <sys/sysinfo.h>
 
@@ -25,12 +26,53 @@ void check_memory(const Job& job) {
                                                         : "choose a smaller model");
 }
 
-InitOptions init_options(const Config& config) {
-  InitOptions options{.timeout = std::chrono::duration<double>(config.parallel.timeout),
-                      .threads = static_cast<int>(config.parallel.threads)};
-  if (config.parallel.backend == "shm") options.backend = Backend::Shm;
-  if (config.parallel.backend == "gloo") options.backend = Backend::Gloo;
-  return options;
+/// Whether something that comes every `interval` steps, and after the last, comes after `step`.
+bool is_due(int64_t step, int64_t interval, const Config& config) {
+  return interval > 0 && (step % interval == 0 || step == config.training.steps);
+}
+
+/// What rank 0 alone does: it keeps the run's folder, and tells the user.
+class Reporter {
+ public:
+  Reporter(RunFolder folder, const Job& job, const Trainer& trainer, bool resumed)
+      : folder_(std::move(folder)), progress_(trainer.steps(), job.config.training.steps) {
+    const Config& config = job.config;
+    fmt::print("{}output  {}\n", summary(job), config.job.output.string());
+    if (!resumed) {
+      const auto earlier = folder_.begin(config);
+      if (earlier)
+        fmt::print("Starting from step 1. The run that was there had no checkpoint, and is now in {}/\n",
+                   earlier->filename().string());
+    } else if (trainer.steps() >= config.training.steps) {
+      fmt::print(
+          "This run has reached step {} already. Raise training.steps to go on, or set another job.output to start "
+          "anew.\n",
+          trainer.steps());
+    } else {
+      folder_.resume(config, trainer.steps());
+      fmt::print("Resuming from the checkpoint of step {}.\n", trainer.steps());
+      if (const std::string earlier = trainer.earlier_data(); !earlier.empty()) {
+        fmt::print("The data was {}. The run goes on at sample {} of the present data.\n", earlier, trainer.cursor());
+      }
+    }
+    std::fflush(stdout);
+  }
+
+  void report(const Metrics& metrics, bool durably) {
+    folder_.record(metrics);
+    if (durably) folder_.flush();
+    progress_.show(metrics);
+  }
+
+ private:
+  RunFolder folder_;
+  Progress progress_;
+};
+
+/// Holds the folder if there is one, so that a job that is refused makes none.
+std::optional<RunFolder> hold_if_there(const Config& config) {
+  std::error_code absent;
+  return exists(config.job.output, absent) ? std::optional<RunFolder>(config.job.output) : std::nullopt;
 }
 
 }  // namespace
@@ -40,32 +82,45 @@ void check_local_job(const Config& config) {
   constexpr int64_t kTokensToCheck = int64_t{1} << 28;
   const Job job(config);
   check_memory(job);
-  job.samples.tokens().check(kTokensToCheck);
-  if (job.model.weights) job.model.weights();
-  const RunFolder available(config.job.output);
+  job.corpus.training.tokens().check(kTokensToCheck);
+  if (!config.validation.path.empty()) job.corpus.validation->tokens().check(kTokensToCheck);
+  if (!job.model.folder.empty()) StoredWeights{job.model};
+}
+
+void check_local_run(const Config& config) {
+  const std::optional<RunFolder> held = hold_if_there(config);
+  check_local_job(config);
+  if (!held) RunFolder{config.job.output};
 }
 
 void train(const Config& config) {
+  constexpr int64_t kUsualValidationInterval = 100;
   const Job job(config);
-  const Group world = init(init_options(config));
+  const Group world = join_job(config);
+  std::optional<RunFolder> folder;
+  if (world.rank() == 0) folder.emplace(config.job.output);
   Trainer trainer(job, world);
-  if (world.rank() != 0) {
-    for (int64_t step = 0; step < config.training.steps; ++step) trainer.step();
-    return;
-  }
+  const State state = trainer.state();
+  std::optional<Reporter> reporter;  // It holds the folder, and so outlives a save in the background.
+  Checkpoints checkpoints(config.job.output / kCheckpointsFolder, world,
+                          {config.checkpoint.keep, config.checkpoint.async});
+  const bool resumed = checkpoints.resume(state).has_value();
+  if (!resumed) trainer.start();
+  if (folder) reporter.emplace(std::move(*folder), job, trainer, resumed);
 
-  RunFolder folder(config.job.output);
-  const auto earlier = folder.begin(config);
-  fmt::print("{}", summary(job));
-  if (earlier)
-    fmt::print("        Starting from step 1. The run that was there is now in {}/\n", earlier->filename().string());
-  std::fflush(stdout);
-  Progress progress(config.training.steps);
-  for (int64_t step = 0; step < config.training.steps; ++step) {
-    const Metrics metrics = trainer.step();
-    folder.record(metrics);
-    progress.show(metrics);
+  while (trainer.steps() < config.training.steps) {
+    Metrics metrics = trainer.step();
+    const int64_t validation_interval =
+        config.validation.interval > 0 ? config.validation.interval : kUsualValidationInterval;
+    if (job.corpus.validation && is_due(metrics.step, validation_interval, config))
+      metrics.validation_loss = trainer.validate();
+    const bool saves = is_due(metrics.step, config.checkpoint.interval, config);
+    if (reporter) reporter->report(metrics, /*durably=*/saves);
+    if (saves) checkpoints.save(state, metrics.step);
+    // So that a save that has failed ends the job now, and not at the next.
+    if (!checkpoints.busy()) checkpoints.wait();
   }
+  checkpoints.wait();
 }
 
 }  // namespace braid::train

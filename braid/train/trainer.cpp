@@ -1,6 +1,9 @@
-#include <braid/ops/ops.h>
+#include <braid/comm/init.h>
+#include <braid/data_parallel/exact_sums.h>
 #include <braid/optim/clip.h>
+#include <braid/train/batches.h>
 #include <braid/train/trainer.h>
+#include <braid/train/weights.h>
 
 #include <ATen/ATen.h>
 
@@ -12,27 +15,6 @@
 
 namespace braid::train {
 namespace {
-
-/// Rank `data_ranks.rank()`'s part of the global batch that begins at `cursor`.
-std::vector<Batch> read_microbatches(const Job& job, int64_t cursor, const Group& data_ranks) {
-  const int64_t length = job.config.training.seq_len;
-  const auto first_sample = [&](int rank) { return job.config.training.global_batch * rank / data_ranks.size(); };
-  const int64_t first = first_sample(data_ranks.rank());
-  const at::Tensor share = at::empty({first_sample(data_ranks.rank() + 1) - first, length + 1}, at::kLong);
-  job.samples.read(cursor + first, {share.data_ptr<int64_t>(), static_cast<size_t>(share.numel())});
-
-  std::vector<Batch> microbatches;
-  for (const at::Tensor& rows : share.tensor_split(job.layout.microbatches)) {
-    if (rows.size(0) > 0) {
-      microbatches.push_back({{rows.narrow(1, 0, length).contiguous()}, {rows.narrow(1, 1, length).contiguous()}});
-    } else {
-      // A rank that is short of samples must still join every collective, so it runs one that counts for nothing.
-      microbatches.push_back(
-          {{at::zeros({1, length}, at::kLong)}, {at::full({1, length}, ops::kIgnoreIndex, at::kLong)}});
-    }
-  }
-  return microbatches;
-}
 
 double reduced(double value, const Group& group, Reduce reduce) {
   const at::Tensor tensor = at::scalar_tensor(value, at::kDouble);
@@ -55,7 +37,30 @@ double tokens_per_step(const Config& config) {
   return static_cast<double>(config.training.global_batch * config.training.seq_len);
 }
 
+std::string describe_data(const Job& job) {
+  const Config& config = job.config;
+  return fmt::format("{} tokens in samples of {}, {}", job.corpus.training.token_count(), config.training.seq_len,
+                     config.data.shuffle ? fmt::format("shuffled by seed {}", config.job.seed) : "in order");
+}
+
+/// Saves `text`, and loads into `loaded` if there is one.
+State::Entry text_entry(const std::string& text, std::string* loaded = nullptr) {
+  const at::Tensor bytes = at::from_blob(const_cast<char*>(text.data()), {std::ssize(text)}, at::kByte).clone();
+  return {[bytes] { return bytes; },
+          [loaded](const at::Tensor& saved) {
+            if (loaded != nullptr) loaded->assign(static_cast<const char*>(saved.const_data_ptr()), saved.nbytes());
+          }};
+}
+
 }  // namespace
+
+Group join_job(const Config& config) {
+  InitOptions options{.timeout = std::chrono::duration<double>(config.parallel.timeout),
+                      .threads = static_cast<int>(config.parallel.threads)};
+  if (config.parallel.backend == "shm") options.backend = Backend::Shm;
+  if (config.parallel.backend == "gloo") options.backend = Backend::Gloo;
+  return init(options);
+}
 
 double learning_rate(const Config& config, int64_t step) {
   const auto& optimizer = config.optimizer;
@@ -81,19 +86,69 @@ Trainer::Trainer(const Job& job, const Group& world)
                                .eps = job.config.optimizer.eps,
                                .weight_decay = job.config.optimizer.weight_decay}) {}
 
-double Trainer::accumulate_gradients() {
-  const StepResult result =
-      pipeline_.step_microbatches(read_microbatches(job_, cursor_, data_ranks_),
-                                  {.loss = StepOptions::Loss::Sum, .loss_scale = 1 / tokens_per_step(job_.config)});
-  cursor_ += job_.config.training.global_batch;
-  return reduced(result.loss.item<double>(), data_ranks_, Reduce::Sum);
+void Trainer::start() { give_first_weights(job_.model, job_.config.job.seed, parameters_); }
+
+State Trainer::state() {
+  State state;
+  state.add(parameters_).add(optimizer_).add("trainer.step", steps_).add("trainer.cursor", cursor_);
+  state.add("trainer.data", text_entry(describe_data(job_), &loaded_data_));
+  state.add(kSavedSettings, text_entry(job_.model.settings.dump()));
+  state.add(
+      kSavedTokenizer,
+      text_entry(nlohmann::json(job_.corpus.tokenizer).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)));
+  return state;
 }
 
-Metrics Trainer::step() {
+std::string Trainer::earlier_data() const { return loaded_data_ == describe_data(job_) ? "" : loaded_data_; }
+
+double Trainer::count_targets(const std::vector<Batch>& microbatches) const {
+  int64_t count = 0;
+  for (const Batch& microbatch : microbatches) count += valid_targets(microbatch);
+  return reduced(static_cast<double>(count), data_ranks_, Reduce::Sum);
+}
+
+double Trainer::sum_losses(const StepResult& result) const {
+  // Doubles add multiples of this exactly, and so in any order. A microbatch's loss of 1 or more is one already.
+  constexpr double kGrid = 0x1p-23;
+  double sum = 0;
+  if (mesh_["tp"].rank() == 0) {
+    for (const at::Tensor& loss : result.losses) sum += std::round(loss.item<double>() / kGrid) * kGrid;
+  }
+  return reduced(sum, mesh_.world(), Reduce::Sum);
+}
+
+double Trainer::validate() {
+  constexpr int64_t kUsualSamples = 256;
+  const Config& config = job_.config;
+  const data::Samples& samples = job_.corpus.validation.value();
+  const int64_t count =
+      std::min(samples.per_epoch(), config.validation.samples > 0 ? config.validation.samples : kUsualSamples);
+  double loss = 0;
+  double targets = 0;
+  for (const Layer& layer : pipeline_.layers()) layer.module().eval();
+  for (int64_t done = 0; done < count; done += config.training.global_batch) {
+    const auto microbatches =
+        read_microbatches(job_, samples, {done, std::min(config.training.global_batch, count - done)}, data_ranks_);
+    targets += count_targets(microbatches);
+    loss += sum_losses(pipeline_.evaluate_microbatches(microbatches, {.loss = StepOptions::Loss::Sum}));
+  }
+  for (const Layer& layer : pipeline_.layers()) layer.module().train();
+  return loss / std::max(targets, 1.0);
+}
+
+Metrics Trainer::step(const std::function<void()>& inspect) {
   const auto start = std::chrono::steady_clock::now();
   const Config& config = job_.config;
-  Metrics metrics{.step = ++steps_, .loss = accumulate_gradients()};
-  metrics.grad_norm = gradient_norm(parameters_, mesh_.world());
+  const auto microbatches =
+      read_microbatches(job_, job_.corpus.training, {cursor_, config.training.global_batch}, data_ranks_);
+  cursor_ += config.training.global_batch;
+  const double targets = std::max(count_targets(microbatches), 1.0);
+  const StepResult result =
+      pipeline_.step_microbatches(microbatches, {.loss = StepOptions::Loss::Sum, .loss_scale = 1 / targets});
+  Metrics metrics{.step = ++steps_, .loss = sum_losses(result) / targets};
+  metrics.grad_norm =
+      (config.training.reproducible ? round_exact_gradients : gradient_norm)(parameters_, mesh_.world());
+  if (inspect) inspect();
   if (!std::isfinite(metrics.loss) || !std::isfinite(metrics.grad_norm)) {
     throw Error("step {} has a loss of {} and a gradient norm of {}; lower optimizer.lr, or check the first weights",
                 steps_, metrics.loss, metrics.grad_norm);

@@ -1,10 +1,15 @@
 #pragma once
 
-#include <braid/optim/adamw.h>
+#include <braid/checkpoint/state.h>
 #include <braid/train/job.h>
 #include <braid/train/metrics.h>
 
+#include <functional>
+
 namespace braid::train {
+
+/// Joins the ranks of the job, as its `parallel` keys say.
+Group join_job(const Config& config);
 
 /// The learning rate of a step, counted from 1. Decay would reach its floor one step after the last.
 double learning_rate(const Config& config, int64_t step);
@@ -12,18 +17,32 @@ double learning_rate(const Config& config, int64_t step);
 /// One rank of a job. Every rank makes the same calls.
 class Trainer {
  public:
-  /// `job` must outlive the trainer.
+  /// `job` must outlive the trainer. The model has no weights until `start`, or until `state` is loaded.
   Trainer(const Job& job, const Group& world);
 
+  void start();
+  /// All that a checkpoint needs to go on from here. It refers to the trainer.
+  State state();
+
   const Parameters& parameters() const { return parameters_; }
+  int64_t steps() const { return steps_; }
+  /// The samples that all ranks together have taken.
+  int64_t cursor() const { return cursor_; }
+  /// What decided which samples those were, before `state` was loaded into; empty if that is the same now.
+  std::string earlier_data() const;
 
-  /// Adds the gradients of the next global batch to the parameters', and returns its loss.
-  double accumulate_gradients();
+  /// Takes one step of training. `inspect` is called while the parameters have their gradients, before clipping. Throws
+  /// an Error, and leaves the weights alone, if the loss or the norm is not finite.
+  Metrics step(const std::function<void()>& inspect = nullptr);
 
-  /// Takes one step of training. Throws an Error, and leaves the weights alone, if the loss or the norm is not finite.
-  Metrics step();
+  /// The mean loss of the job's validation samples, without dropout.
+  double validate();
 
  private:
+  /// Over the global batch of which these are this rank's microbatches.
+  double count_targets(const std::vector<Batch>& microbatches) const;
+  double sum_losses(const StepResult& result) const;
+
   const Job& job_;
   Mesh mesh_;
   Group data_ranks_;
@@ -31,7 +50,8 @@ class Trainer {
   Parameters parameters_;
   AdamW optimizer_;
   int64_t steps_ = 0;
-  int64_t cursor_ = 0;  // The samples that all ranks together have taken.
+  int64_t cursor_ = 0;
+  std::string loaded_data_;
 };
 
 }  // namespace braid::train

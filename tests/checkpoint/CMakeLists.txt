@@ -1,1 +1,1 @@
-braid_test(checkpoint SOURCES safetensors_test.cpp DEPENDS braid_checkpoint)
+braid_test(checkpoint SOURCES checkpoint_test.cpp safetensors_test.cpp DEPENDS braid::braid braid_test_support)

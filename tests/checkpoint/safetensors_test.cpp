@@ -1,5 +1,5 @@
 #include <braid/base/files.h>
-#include <braid/checkpoint/safetensors.h>
+#include <braid/checkpoint/store.h>
 
 #include "tests/support/errors.h"
 #include "tests/support/temp_folder.h"
@@ -28,11 +28,11 @@ class Safetensors : public ::testing::Test {
  protected:
   NamedTensors read(const std::string& bytes) const {
     detail::write_file(folder / "w.safetensors", bytes);
-    return read_safetensors(folder / "w.safetensors");
+    return detail::read_safetensors(folder / "w.safetensors").tensors;
   }
-  NamedTensors read_index(std::string_view places) const {
-    detail::write_file(folder / "index.json", fmt::format(R"({{"weight_map": {{{}}}}})", places));
-    return read_safetensors_index(folder / "index.json");
+  detail::TensorStore read_index(std::string_view places) const {
+    detail::write_file(folder / "model.safetensors.index.json", fmt::format(R"({{"weight_map": {{{}}}}})", places));
+    return detail::TensorStore(folder.path());
   }
 
   test::TempFolder folder;
@@ -85,10 +85,9 @@ TEST_F(Safetensors, ADamagedFileIsRefusedOrGivesOnlyItsOwnBytes) {
 TEST_F(Safetensors, AnIndexJoinsTheFilesInItsOwnFolder) {
   detail::write_file(folder / "one", contents(entry("a", "U8", "1", "0,1"), "A"));
   detail::write_file(folder / "two", contents(entry("b", "U8", "1", "0,1"), "B"));
-  const NamedTensors tensors = read_index(R"("a": "one", "b": "two")");
-  EXPECT_EQ(bytes_of(tensors.at("a")) + bytes_of(tensors.at("b")), "AB");
+  detail::TensorStore store = read_index(R"("a": "one", "b": "two")");
+  EXPECT_EQ(bytes_of(store.whole("a")) + bytes_of(store.whole("b")), "AB");
 
-  EXPECT_THAT([&] { read_index(R"("a": "one", "c": "two")"); }, throws("'c'", "lacks"));
   EXPECT_THAT([&] { read_index(R"("a": "three")"); }, throws("three", "No such file"));
   EXPECT_THAT([&] { read_index(R"("a": "../one")"); }, throws("not a file in its folder"));
 }

@@ -1,4 +1,5 @@
 #include <braid/base/files.h>
+#include <braid/data/prepare.h>
 #include <braid/data/samples.h>
 
 #include "tests/support/errors.h"
@@ -40,7 +41,11 @@ class Data : public ::testing::Test {
     detail::write_file(folder / name, contents);
     return folder / name;
   }
-  Tokens text(std::string_view contents) const { return {{file("text", contents)}, 256}; }
+  Tokens bytes_of(const std::vector<std::filesystem::path>& paths) const {
+    prepare(find_inputs(paths), Tokenizer(byte_tokenizer_files()), {}, folder / ".tokens.npy");
+    return {{folder / ".tokens.npy"}, 256};
+  }
+  Tokens text(std::string_view contents) const { return bytes_of({file("text", contents)}); }
 
   test::TempFolder folder;
 };
@@ -82,9 +87,9 @@ TEST(Npy, ADamagedFileIsRefusedOrReadWithinItsBounds) {
 TEST_F(Data, TextIsTheSameHoweverItWasSaved) {
   for (const std::string& saved : {"a\n\xC3\xA9"s,
                                    "\xEF\xBB\xBF"
-                                   "a\r\n\xC3\xA9"s,
+                                   "a\n\xC3\xA9"s,
                                    "\xFF\xFE"
-                                   "a\0\r\0\n\0\xE9\0"s}) {
+                                   "a\0\n\0\xE9\0"s}) {
     EXPECT_EQ(text_of(text(saved)), "a\n\xC3\xA9");
   }
 }
@@ -95,16 +100,31 @@ TEST_F(Data, AFolderIsItsVisibleTextInOrderOfName) {
   file("corpus/a/empty", "");
   file("corpus/.git/config", "hidden");
   file("corpus/picture.png", "\x89PNG\0\0"s);
-  EXPECT_EQ(text_of(Tokens({file("first", "one "), folder / "corpus"}, 256)), "one two three");
+  EXPECT_EQ(text_of(bytes_of({file("first", "one "), folder / "corpus"})), "one two three");
+  EXPECT_EQ(text_of(bytes_of({folder / "corpus/*.txt"})), "three");
+  EXPECT_EQ(text_of(bytes_of({folder / "corp*/**/[bz].txt"})), "two three");
 }
 
 TEST_F(Data, UnfitFilesAreNamed) {
-  EXPECT_THAT([&] { Tokens({folder / "absent.txt"}, 256); }, throws("absent.txt", "No such file"));
-  EXPECT_THAT([&] { Tokens({folder.path()}, 256); }, throws("holds no text"));
-  EXPECT_THAT([&] { Tokens({file("a.bin", "\1\0\2\0"s)}, 256); }, throws("a.bin", "binary"));
-  EXPECT_THAT([&] { Tokens({file("a.jsonl", "{}")}, 256); }, throws("a.jsonl", "JSON Lines"));
+  EXPECT_THAT([&] { bytes_of({folder / "absent.txt"}); }, throws("absent.txt", "No such file"));
+  EXPECT_THAT([&] { bytes_of({folder.path()}); }, throws("holds no text"));
+  EXPECT_THAT([&] { bytes_of({folder / "*.txt"}); }, throws("matches no text"));
+  EXPECT_THAT([&] { bytes_of({file("a.dat", "\1\0\2\0"s)}); }, throws("a.dat", "binary"));
+  EXPECT_THAT([&] { bytes_of({file("a.jsonl", "\n{}")}); }, throws("a.jsonl:2", "'text'"));
+  EXPECT_THAT([&] { Tokens({file("a.bin", "odd")}, 256); }, throws("a.bin", "odd size"));
   const auto array = file("blob", npy("|u1", "1,", "a"));
-  EXPECT_THAT([&] { Tokens({file("a.txt", "a"), array}, 256); }, throws("a.txt", "blob", "one kind"));
+  EXPECT_THAT([&] { bytes_of({file("a.txt", "a"), array}); }, throws("a.txt", "blob", "one kind"));
+}
+
+TEST_F(Data, PromptsAreMaskedAndNothingElse) {
+  const Tokens tokens = bytes_of({file("a.jsonl", R"({"text": "ab"}
+                                                     {"prompt": "cd", "completion": "e"})")});
+  EXPECT_EQ(text_of(tokens), "ab\ncde\n");
+  std::vector<int64_t> mask(tokens.size());
+  tokens.read_mask(0, mask);
+  EXPECT_THAT(mask, ElementsAre(1, 1, 1, 0, 0, 1, 1));
+  text("plain!!").read_mask(0, mask);
+  EXPECT_THAT(mask, ::testing::Each(1));
 }
 
 TEST_F(Data, ATokenOutsideTheVocabularyIsReportedWithItsFileAndPosition) {

@@ -1,5 +1,6 @@
 #include <braid/models/llama.h>
 #include <braid/nn/backward.h>
+#include <braid/nn/sequence.h>
 #include <braid/ops/ops.h>
 
 #include "tests/support/errors.h"
@@ -79,7 +80,7 @@ TEST(Llama, LogitsDependOnlyOnEarlierTokens) {
 TEST(Llama, AsOneModuleHasHuggingFacesNamesAndTheLayersValues) {
   LlamaConfig config = kOdd;
   config.layers = 1;
-  Llama model(config);
+  const Sequence model(llama_layers(config));
   EXPECT_THAT(model.named_parameters().keys(),
               ::testing::UnorderedElementsAre("embed_tokens.weight", "layers.0.input_layernorm.weight",
                                               "layers.0.self_attn.q_proj.weight", "layers.0.self_attn.k_proj.weight",
@@ -89,7 +90,7 @@ TEST(Llama, AsOneModuleHasHuggingFacesNamesAndTheLayersValues) {
                                               "layers.0.mlp.down_proj.weight", "norm.weight", "lm_head.weight"));
   initialize(parameters(model), 1);
   const at::Tensor tokens = some_tokens(2, 9, 1);
-  EXPECT_TRUE(at::equal(model.forward(tokens), forward(initialized(config), {tokens})[0]));
+  EXPECT_TRUE(at::equal(model.forward({tokens})[0], forward(initialized(config), {tokens})[0]));
 }
 
 TEST(Llama, RefusesDimensionsThatMakeNoModel) {

@@ -5,9 +5,9 @@
 namespace braid::test {
 
 MlpImpl::MlpImpl(int64_t dim, int64_t hidden)
-    : norm(register_module("norm", torch::nn::LayerNorm(torch::nn::LayerNormOptions({dim})))),
+    : norm(register_module("norm", Hooked<torch::nn::LayerNorm>(torch::nn::LayerNormOptions({dim})))),
       up(register_module("up", torch::nn::Linear(dim, hidden))),
-      down(register_module("down", torch::nn::Linear(hidden, dim))) {}
+      down(register_module("down", Hooked<torch::nn::Linear>(hidden, dim))) {}
 
 at::Tensor MlpImpl::forward(const at::Tensor& x) { return x + down(at::gelu(up(norm(x)))); }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <braid/nn/hooked.h>
 #include <braid/nn/layer.h>
 
 #include <torch/nn/modules/container/modulelist.h>
@@ -13,9 +14,9 @@ struct MlpImpl : torch::nn::Module {
   MlpImpl(int64_t dim, int64_t hidden);
   at::Tensor forward(const at::Tensor& x);
 
-  torch::nn::LayerNorm norm;
+  Hooked<torch::nn::LayerNorm> norm;
   torch::nn::Linear up;
-  torch::nn::Linear down;
+  Hooked<torch::nn::Linear> down;
 };
 TORCH_MODULE(Mlp);
 

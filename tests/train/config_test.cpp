@@ -81,6 +81,10 @@ TEST_F(Settings, ImpossibleLayoutsAreRefused) {
   EXPECT_THAT(loading("--parallel.stages_per_rank 2"), throws("1F1B", "Interleaved1F1B"));
   EXPECT_THAT(loading("--model.kv_heads 3"), throws("heads (4)", "kv_heads (3)"));
   EXPECT_THAT(loading("--model.path somewhere --model.dim 8"), throws("model.dim", "model.path"));
+  EXPECT_THAT(loading("--parallel.tp 2 --parallel.split_mode tracer"), throws("parallel.tp", "manual"));
+  EXPECT_THAT(loading("--model.dropout 0.1"), throws("model.dropout is for gpt2"));
+  EXPECT_THAT(loading("--model.flavour gpt2-tiny --training.seq_len 300"), throws("256 positions"));
+  EXPECT_THAT(loading("--validation.interval 5"), throws("validation.path or validation.fraction"));
   EXPECT_THAT(loading("--training.seq_len 1000"), throws("data.path", "1000 tokens"));
 }
 
@@ -95,14 +99,14 @@ TEST_F(Settings, AScheduleFileMustFitTheJob) {
 }
 
 TEST_F(Settings, KeysOfAbsentFeaturesAreRefused) {
-  for (const std::string option : {"parallel.tp=2", "checkpoint.interval=5", "training.reproducible=true",
-                                   "job.device=cuda", "parallel.backend=nccl"}) {
+  for (const std::string option : {"job.device=cuda", "parallel.backend=nccl"}) {
     EXPECT_THAT(loading("--" + option), throws(option.substr(0, option.find('=')), "this release does not have"));
   }
 }
 
 TEST_F(Settings, TheParameterCountIsThatOfTheLayers) {
-  for (const char* options : {"", "--model.tie_embeddings true", "--model.flavour debug", "--model.flavour small"}) {
+  for (const char* options : {"", "--model.tie_embeddings true", "--model.flavour debug", "--model.flavour small",
+                              "--model.flavour gpt2-tiny"}) {
     const Model model = make_model(folder.load(options));
     int64_t count = 0;
     for (const Parameter& parameter : parameters(model.layers())) count += parameter.tensor().numel();

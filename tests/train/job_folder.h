@@ -10,16 +10,22 @@
 
 namespace braid::test {
 
-/// A job file and its data. The Llama has sizes that few rank counts divide.
+/// A job file and its data. The models have sizes that few rank counts divide.
 class JobFolder : public TempFolder {
  public:
-  JobFolder() {
+  static constexpr const char* kLlama =
+      "model = {dim = 20, layers = 6, heads = 4, kv_heads = 2, head_dim = 8, ffn = 35, vocabulary = 97}";
+  static constexpr const char* kGpt2 =
+      "model = {architecture = 'gpt2', dim = 20, layers = 5, heads = 5, ffn = 35, vocabulary = 97, dropout = 0.2}";
+
+  explicit JobFolder(const std::string& model = kLlama) {
     std::string text;
     for (uint64_t i = 0; i < 1000; ++i) text += static_cast<char>(' ' + (detail::random_bits(0, i) % 65));
     detail::write_file(*this / "text", text);
-    write_job(R"(model = {dim = 20, layers = 6, heads = 4, kv_heads = 2, head_dim = 8, ffn = 35, vocabulary = 97}
+    write_job(model + R"(
                  training = {seq_len = 9, global_batch = 11}
-                 data.path = "text")");
+                 data.path = "text"
+                 job.output = "run")");
   }
 
   void write_job(std::string_view toml) const { detail::write_file(*this / "job.toml", toml); }

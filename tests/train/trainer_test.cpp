@@ -1,7 +1,10 @@
+#include <braid/checkpoint/manifest.h>
 #include <braid/comm/counter.h>
 #include <braid/ops/ops.h>
+#include <braid/optim/clip.h>
 #include <braid/schedule/generators.h>
-#include <braid/train/trainer.h>
+#include <braid/train/batches.h>
+#include <braid/train/verify.h>
 
 #include "tests/support/parity.h"
 #include "tests/support/ranks.h"
@@ -18,12 +21,10 @@ namespace {
 struct PlainRun {
   explicit PlainRun(const Job& job) : layers(job.model.layers()) {
     const ops::PlainScope plain;
-    const int64_t length = job.config.training.seq_len;
     initialize(parameters(layers), job.config.job.seed);
-    const at::Tensor rows = at::empty({job.config.training.global_batch, length + 1}, at::kLong);
-    job.samples.read(0, {rows.data_ptr<int64_t>(), static_cast<size_t>(rows.numel())});
-    const at::Tensor logits = forward(layers, {rows.narrow(1, 0, length)})[0];
-    loss = at::cross_entropy_loss(logits.flatten(0, 1), rows.narrow(1, 1, length).flatten());
+    Batch batch = read_batch(job, job.corpus.training, {0, job.config.training.global_batch});
+    const at::Tensor logits = forward(layers, batch.inputs, batch.named)[0];
+    loss = at::cross_entropy_loss(logits.flatten(0, 1), batch.targets[0].flatten());
     loss.backward();
   }
 
@@ -31,9 +32,13 @@ struct PlainRun {
   at::Tensor loss;
 };
 
-void expect_plain_gradients(const std::string& options, Backend backend = Backend::Shm, double tolerance = 1e-5) {
-  SCOPED_TRACE(options);
-  const Job job(test::JobFolder().load(options));
+using test::JobFolder;
+using Texts = std::vector<std::string>;
+
+void expect_plain_gradients(const std::string& options, const char* model = JobFolder::kLlama,
+                            Backend backend = Backend::Shm, double tolerance = 1e-5) {
+  SCOPED_TRACE(model + options);
+  const Job job(JobFolder(model).load(options));
   const PlainRun plain(job);
   const Parameters expected = parameters(plain.layers);
   test::on_ranks(
@@ -41,9 +46,12 @@ void expect_plain_gradients(const std::string& options, Backend backend = Backen
       [&](const Group& world) {
         SCOPED_TRACE(options);
         Trainer trainer(job, world);
+        trainer.start();
         test::expect_values(trainer.parameters(), expected, 0);
-        EXPECT_NEAR(trainer.accumulate_gradients(), plain.loss.item<double>(), tolerance);
-        test::expect_gradients(trainer.parameters(), expected, tolerance);
+        const Metrics metrics =
+            trainer.step([&] { test::expect_gradients(trainer.parameters(), expected, tolerance); });
+        EXPECT_NEAR(metrics.loss, plain.loss.item<double>(), tolerance);
+        EXPECT_NEAR(metrics.grad_norm, gradient_norm(expected, Group()), tolerance * metrics.grad_norm);
 
         std::string names;
         for (const Parameter& parameter : trainer.parameters()) names += "<" + parameter.name() + ">";
@@ -59,7 +67,8 @@ TEST(Trainer, StagesAndShardsGiveThePlainGradientsOnBothBackends) {
     for (int stages = 1; stages <= 4; ++stages) {
       for (int shards = 1; shards <= 3; ++shards) {
         expect_plain_gradients(
-            fmt::format("--parallel.pp {} --parallel.dp_shard {} --training.microbatch 2", stages, shards), backend);
+            fmt::format("--parallel.pp {} --parallel.dp_shard {} --training.microbatch 2", stages, shards),
+            JobFolder::kLlama, backend);
       }
     }
   }
@@ -78,6 +87,116 @@ TEST(Trainer, EveryScheduleGivesThePlainGradientsWithBothFrontEnds) {
   }
 }
 
+TEST(Trainer, TensorParallelismGivesThePlainGradientsOfBothModels) {
+  for (const char* model : {JobFolder::kLlama, JobFolder::kGpt2}) {
+    for (int ranks = 2; ranks <= 4; ++ranks) {
+      expect_plain_gradients(fmt::format("--parallel.tp {}", ranks), model);
+      expect_plain_gradients(fmt::format("--parallel.tp {} --parallel.sequence_parallel false", ranks), model,
+                             Backend::Gloo);
+    }
+    expect_plain_gradients("--parallel.tp 2 --parallel.pp 2 --parallel.schedule ZB-H1 --training.recompute full",
+                           model);
+    expect_plain_gradients("--parallel.tp 2 --parallel.pp 2 --parallel.dp_shard 2 --model.tie_embeddings true", model);
+  }
+  expect_plain_gradients(
+      "--parallel.tp 2 --parallel.pp 2 --parallel.dp_shard 2 --parallel.dp_replicate 2 --parallel.schedule DualPipeV",
+      JobFolder::kGpt2);
+}
+
+TEST(Trainer, HeadsNeedNotDivideAmongTheRanks) {
+  expect_plain_gradients("--model.heads 8 --model.kv_heads 2 --parallel.tp 4 --parallel.dp_shard 2");
+  expect_plain_gradients("--model.heads 9 --model.kv_heads 3 --parallel.tp 2");
+  expect_plain_gradients("--model.heads 2 --model.kv_heads 1 --parallel.tp 3");
+  expect_plain_gradients("--model.heads 2 --parallel.tp 3", JobFolder::kGpt2);
+}
+
+TEST(Trainer, ABlockHasTwoSumsInForwardAndTwoInBackward) {
+  using Counts = std::array<int64_t, 3>;
+  const auto of_one_block = [](const std::string& options) {
+    Counts counts{};
+    for (const int layers : {1, 2}) {
+      const Job job(JobFolder().load(fmt::format("--parallel.tp 2 --model.layers {} {}", layers, options)));
+      test::on_ranks(2, [&](const Group& world) {
+        Trainer trainer(job, world);
+        trainer.start();
+        const CommCounter counter;
+        trainer.step();
+        size_t i = 0;
+        for (const Operation operation : {Operation::AllReduce, Operation::ReduceScatter, Operation::AllGather}) {
+          if (world.rank() == 0) counts[i++] += (layers == 2 ? 1 : -1) * counter.count("tp", operation);
+        }
+      });
+    }
+    return counts;
+  };
+  EXPECT_EQ(of_one_block("--parallel.sequence_parallel false"), (Counts{4, 0, 0}));
+  EXPECT_EQ(of_one_block("--parallel.sequence_parallel true"), (Counts{0, 4, 4}));
+}
+
+/// The losses and norms of 20 steps, and then a hash of each parameter.
+std::map<std::string, std::string> bits_of_run(const std::string& options, const char* model, Backend backend) {
+  const Job job(JobFolder(model).load("--training.microbatch 2 --optimizer.lr 0.01 " + options));
+  std::map<std::string, std::string> bits;
+  std::mutex mutex;
+  const auto run = [&](const Group& world) {
+    Trainer trainer(job, world);
+    trainer.start();
+    std::string curve;
+    for (int step = 0; step < 20; ++step) {
+      const Metrics metrics = trainer.step();
+      curve += fmt::format("{:a} {:a} ", metrics.loss, metrics.grad_norm);
+    }
+    for (const Parameter& parameter : trainer.parameters()) {
+      const at::Tensor whole = parameter.gather(parameter.local());
+      const std::scoped_lock lock(mutex);
+      bits[parameter.name()] = detail::checksum({static_cast<const char*>(whole.const_data_ptr()), whole.nbytes()});
+      bits["curve"] = curve;
+    }
+  };
+  test::on_ranks(static_cast<int>(job.config.ranks()), run, backend);
+  return bits;
+}
+
+TEST(Trainer, ReproducibleModeGivesTheSameBitsInEveryLayout) {
+  const auto expect_alike = [](const std::string& fixed, const char* model, const Texts& layouts) {
+    const std::string job = "--training.reproducible true " + fixed;
+    const auto alone = bits_of_run(job, model, Backend::Shm);
+    for (size_t i = 0; i < layouts.size(); ++i) {
+      EXPECT_EQ(bits_of_run(job + " " + layouts[i], model, i % 4 == 1 ? Backend::Gloo : Backend::Shm), alone)
+          << layouts[i];
+    }
+  };
+  expect_alike("", JobFolder::kGpt2,
+               {"--parallel.schedule ZBVZeroBubble", "--parallel.dp_replicate 3", "--parallel.dp_shard 4",
+                "--parallel.pp 3 --parallel.schedule GPipe",
+                "--parallel.pp 2 --parallel.schedule DualPipeV --parallel.dp_shard 2",
+                "--parallel.dp_replicate 2 --parallel.dp_shard 2 --parallel.accumulation reduced",
+                "--parallel.pp 2 --parallel.schedule InterleavedZeroBubble --training.recompute full",
+                "--parallel.pp 2 --parallel.split_mode tracer --parallel.dp_shard 2 --parallel.accumulation sharded"});
+  expect_alike("--parallel.tp 3 --model.layers 2", JobFolder::kLlama,
+               {"--parallel.pp 2 --parallel.schedule V-Half", "--parallel.dp_shard 2"});
+  expect_alike("--training.dtype bfloat16 --model.layers 2", JobFolder::kLlama,
+               {"--parallel.pp 2 --parallel.dp_shard 2"});
+  EXPECT_NE(bits_of_run("--parallel.dp_shard 4", JobFolder::kGpt2, Backend::Shm),
+            bits_of_run("", JobFolder::kGpt2, Backend::Shm));
+}
+
+TEST(Verifier, AgreesWithARightLayoutAndNamesAPlantedGradient) {
+  const Job job(JobFolder(JobFolder::kGpt2).load("--parallel.pp 2 --parallel.tp 2"));
+  test::on_ranks(4, [&](const Group& world) {
+    Verifier verifier(job, world);
+    for (int step = 0; step < 2; ++step) EXPECT_TRUE(verifier.step().agrees(1e-5));
+    for (const Parameter& parameter : verifier.parameters()) {
+      if (parameter.name() != "h.4.mlp.c_fc.weight" || world.rank() != 3) continue;
+      parameter.tensor().register_hook([](const at::Tensor& gradient) { return gradient * 1.001; });
+    }
+    const StepComparison found = verifier.step();
+    EXPECT_FALSE(found.agrees(1e-4));
+    EXPECT_EQ(found.errors[0].name, "h.4.mlp.c_fc.weight");
+    EXPECT_LT(found.errors[1].relative, 1e-5);
+  });
+}
+
 TEST(Trainer, RanksWithoutSamplesAddNothing) {
   expect_plain_gradients("--training.global_batch 1 --parallel.dp_shard 3 --parallel.pp 2");
   expect_plain_gradients(
@@ -87,30 +206,38 @@ TEST(Trainer, RanksWithoutSamplesAddNothing) {
 
 TEST(Trainer, RandomMixturesOfTheKeysGiveThePlainGradients) {
   std::mt19937 random(6);
-  for (int trial = 0; trial < 40; ++trial) {
+  for (int trial = 0; trial < 70; ++trial) {
     std::string options;
-    const auto draw = [&](std::string_view key, const std::vector<std::string>& values) {
+    const auto draw = [&](std::string_view key, const Texts& values) {
       options += fmt::format(" --{} {}", key, values[random() % values.size()]);
     };
     draw("parallel.pp", {"1", "2", "3"});
     draw("parallel.dp_replicate", {"1", "2"});
     draw("parallel.dp_shard", {"1", "2"});
     draw("parallel.schedule", schedule::names());
-    draw("parallel.split_mode", {"manual", "tracer"});
+    const bool divides_tensors = trial % 2 == 0;
+    draw(divides_tensors ? "parallel.tp" : "parallel.split_mode",
+         divides_tensors ? Texts{"2", "3"} : Texts{"manual", "tracer"});
+    draw("parallel.sequence_parallel", {"false", "true"});
+    draw("training.reproducible", {"false", "false", "true"});
+    draw("training.seq_len", {"2", "7", "9"});
+    draw("model.ffn", {"2", "35"});
     draw("parallel.accumulation", {"unsharded", "sharded", "reduced"});
     draw("parallel.reshard_after_forward", {"auto", "true", "false"});
     draw("training.recompute", {"none", "selective", "full"});
     draw("training.global_batch", {"3", "8", "11"});
     draw("training.microbatch", {"1", "2", "5"});
     draw("model.tie_embeddings", {"false", "true"});
-    expect_plain_gradients(options);
+    expect_plain_gradients(options, random() % 2 == 0 ? JobFolder::kLlama : JobFolder::kGpt2);
   }
 }
 
 TEST(Trainer, Bfloat16StaysNearThePlainGradients) {
-  for (const char* layout : {"", "--parallel.dp_replicate 2", "--parallel.pp 2 --parallel.dp_shard 2",
-                             "--parallel.pp 2 --parallel.split_mode tracer --training.recompute full"}) {
-    expect_plain_gradients(fmt::format("--training.dtype bfloat16 {}", layout), Backend::Shm, 3e-2);
+  for (const char* layout :
+       {"", "--parallel.dp_replicate 2", "--parallel.pp 2 --parallel.dp_shard 2",
+        "--parallel.pp 2 --parallel.split_mode tracer --training.recompute full",
+        "--parallel.tp 3 --parallel.pp 2 --parallel.schedule ZBVZeroBubble --training.recompute selective"}) {
+    expect_plain_gradients(fmt::format("--training.dtype bfloat16 {}", layout), JobFolder::kLlama, Backend::Shm, 3e-2);
   }
 }
 
@@ -122,6 +249,7 @@ TEST(Trainer, AccumulationAndReshardingDecideTheCollectivesOfAStep) {
         test::JobFolder().load("--parallel.dp_replicate 2 --parallel.dp_shard 2 --training.microbatch 1 " + options));
     test::on_ranks(4, [&](const Group& world) {
       Trainer trainer(job, world);
+      trainer.start();
       trainer.step();
       const CommCounter counter;
       trainer.step();

@@ -1,3 +1,4 @@
+#include <braid/nn/sequence.h>
 #include <braid/pipeline/tracer/holders.h>
 
 #include <algorithm>
@@ -15,15 +16,6 @@ class Holder : public torch::nn::Module {
  private:
   std::shared_ptr<torch::nn::Module> model_;
 };
-
-// The module inside `root` that the dotted `name` belongs to, made if need be, and the last part of the name.
-std::pair<torch::nn::Module*, std::string> owner_of(torch::nn::Module& root, const std::string& name) {
-  const size_t dot = name.find('.');
-  if (dot == std::string::npos) return {&root, name};
-  const std::string first = name.substr(0, dot);
-  if (!root.named_children().contains(first)) root.register_module(first, std::make_shared<torch::nn::Module>());
-  return owner_of(*root.named_children()[first], name.substr(dot + 1));
-}
 
 }  // namespace
 

@@ -1,5 +1,5 @@
 #include <braid/base/error.h>
-#include <braid/data_parallel/replicas.h>
+#include <braid/nn/replicas.h>
 
 #include <fmt/ranges.h>
 

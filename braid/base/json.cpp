@@ -1,5 +1,5 @@
 #include <braid/base/error.h>
-#include <braid/checkpoint/json.h>
+#include <braid/base/json.h>
 
 namespace braid::detail {
 

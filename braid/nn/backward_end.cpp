@@ -1,4 +1,4 @@
-#include <braid/data_parallel/backward_end.h>
+#include <braid/nn/backward_end.h>
 
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/function.h>

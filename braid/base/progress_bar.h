@@ -1,0 +1,36 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <string>
+
+namespace braid::detail {
+
+/// Whether that descriptor is a terminal on which a line can be rewritten.
+bool can_rewrite_lines(int descriptor);
+
+/// "0:07", "1:02:07".
+std::string clock_time(double seconds);
+
+/// Shows on stderr how far a long task has come: as a bar on a terminal, and otherwise as a line every ten seconds.
+class ProgressBar {
+ public:
+  ProgressBar(std::string task, int64_t total);
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  /// Clears the bar.
+  ~ProgressBar();
+
+  void show(int64_t done);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  std::string task_;
+  int64_t total_;
+  bool terminal_;
+  Clock::time_point start_ = Clock::now();
+  Clock::time_point shown_ = start_;
+};
+
+}  // namespace braid::detail

@@ -1,0 +1,78 @@
+#pragma once
+
+// A checkpoint is a folder with a safetensors file for each rank that saved it, and a manifest. Any layout can load it.
+// docs/checkpoints.md gives the format. These calls are collective over `world`, whose ranks together hold the state
+// and all see the folder. If one rank fails, every rank throws its error.
+
+#include <braid/checkpoint/state.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <future>
+#include <optional>
+#include <set>
+
+namespace braid {
+
+/// A checkpoint is no longer as it was saved: a file is missing, cut short or changed.
+class DamagedCheckpoint : public UsageError {
+ public:
+  using UsageError::UsageError;
+};
+
+/// Makes `folder`, which must not exist. It appears whole and on the disk, or not at all.
+void save_checkpoint(const State& state, const std::filesystem::path& folder, const Group& world = {});
+
+struct LoadOptions {
+  bool allow_unread = false;  ///< Whether the checkpoint may hold what no rank's state has, such as an optimiser.
+};
+
+/// Each rank reads and verifies only its own boxes. Throws a DamagedCheckpoint, or a UsageError if names or shapes do
+/// not match, before anything is changed. Also loads plain safetensors, and those of PyTorch's
+/// HuggingFaceStorageWriter.
+void load_checkpoint(const State& state, const std::filesystem::path& folder, const Group& world = {},
+                     const LoadOptions& options = {});
+
+struct CheckpointOptions {
+  int64_t keep = 2;    ///< The newest so many are kept; 0 for all.
+  bool async = false;  ///< Whether `save` returns as soon as it has a copy of the state in memory.
+};
+
+/// The checkpoints of one run, as `root/step-N`.
+class Checkpoints {
+ public:
+  using DamageHandler = std::function<void(const DamagedCheckpoint& damage)>;
+
+  Checkpoints(std::filesystem::path root, const Group& world, const CheckpointOptions& options = {});
+
+  /// The steps that have a checkpoint under `root`, sound or not, newest first. Not collective.
+  static std::vector<int64_t> steps(const std::filesystem::path& root);
+  static std::filesystem::path folder(const std::filesystem::path& root, int64_t step);
+
+  /// Loads the newest sound checkpoint and returns its step, or nothing if there is no checkpoint. A damaged one is
+  /// left alone, and reported on rank 0: to `on_damage`, or else to stderr. Throws a DamagedCheckpoint if all are.
+  std::optional<int64_t> resume(const State& state, const DamageHandler& on_damage = nullptr);
+
+  /// Waits for the save before, saves, and only then removes the checkpoints that are too old. If `resume` passed over
+  /// a damaged one of the same step, that is renamed to `damaged-step-N`.
+  void save(const State& state, int64_t step);
+
+  /// Returns when the last save is on the disk, or throws its error. The destructor waits too, but cannot tell.
+  void wait();
+  /// Whether `wait` would block.
+  bool busy() const;
+
+ private:
+  void clear_the_way(int64_t step);
+  void remove_old(int64_t step) const;
+
+  std::filesystem::path root_;
+  Group world_;
+  Group background_;
+  CheckpointOptions options_;
+  std::set<int64_t> damaged_;
+  std::future<void> saving_;  // Last, so that it ends before what it uses.
+};
+
+}  // namespace braid

@@ -1,0 +1,123 @@
+#include <braid/base/durable.h>
+#include <braid/checkpoint/checkpoint.h>
+#include <braid/checkpoint/save.h>
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <charconv>
+#include <sstream>
+
+namespace braid {
+namespace {
+
+std::vector<std::filesystem::path> entries_of(const std::filesystem::path& root) {
+  std::error_code error;
+  std::vector<std::filesystem::path> entries;
+  for (const auto& entry : std::filesystem::directory_iterator(root, error)) entries.push_back(entry.path());
+  if (error && error != std::errc::no_such_file_or_directory && error != std::errc::not_a_directory) {
+    throw UsageError("cannot read the folder '{}': {}", root.string(), error.message());
+  }
+  return entries;
+}
+
+}  // namespace
+
+Checkpoints::Checkpoints(std::filesystem::path root, const Group& world, const CheckpointOptions& options)
+    : root_(std::move(root)),
+      world_(world),
+      background_(options.async ? world.split(0, "checkpoint") : world),
+      options_(options) {
+  if (options.keep < 0) throw UsageError("cannot keep {} checkpoints; give 1 or more, or 0 for all", options.keep);
+}
+
+std::filesystem::path Checkpoints::folder(const std::filesystem::path& root, int64_t step) {
+  return root / fmt::format("step-{}", step);
+}
+
+std::vector<int64_t> Checkpoints::steps(const std::filesystem::path& root) {
+  std::vector<int64_t> found;
+  for (const std::filesystem::path& entry : entries_of(root)) {
+    const std::string name = entry.filename();
+    int64_t step = -1;
+    std::from_chars(name.data() + (name.find('-') + 1), name.data() + name.size(), step);
+    if (step >= 0 && folder(root, step) == entry) found.push_back(step);
+  }
+  std::ranges::sort(found, std::greater());
+  return found;
+}
+
+std::optional<int64_t> Checkpoints::resume(const State& state, const DamageHandler& on_damage) {
+  wait();
+  const auto list = [this] { return world_.rank() == 0 ? fmt::to_string(fmt::join(steps(root_), " ")) : ""; };
+  std::istringstream listing(detail::together(world_, list).front());
+  std::vector<DamagedCheckpoint> damage;
+  for (int64_t step = 0; listing >> step;) {
+    const std::filesystem::path path = folder(root_, step);
+    try {
+      detail::on_first_rank(world_, [&] {
+        if (!exists(path / detail::kManifestFile))
+          throw DamagedCheckpoint("'{}' is missing", (path / detail::kManifestFile).string());
+      });
+      load_checkpoint(state, path, world_);
+    } catch (const DamagedCheckpoint& error) {
+      damaged_.insert(step);
+      const DamagedCheckpoint named("checkpoint {} is damaged: {}", path.filename().string(), error.what());
+      damage.push_back(named);
+      continue;
+    }
+    for (const DamagedCheckpoint& passed_over : world_.rank() == 0 ? damage : decltype(damage)()) {
+      on_damage ? on_damage(passed_over) : fmt::print(stderr, "braid: {}; passing over it\n", passed_over.what());
+    }
+    return step;
+  }
+  if (damage.empty()) return std::nullopt;
+  std::string all;
+  for (const DamagedCheckpoint& one : damage) all += fmt::format("\n  {}", one.what());
+  throw DamagedCheckpoint("no checkpoint in '{}' is sound; restore one, or move the folder away to start over:{}",
+                          root_.string(), all);
+}
+
+void Checkpoints::save(const State& state, int64_t step) {
+  if (step < 0) throw UsageError("the step of a checkpoint must be 0 or more, but is {}", step);
+  wait();
+  const auto write = [this, step](detail::Share share) {
+    detail::on_first_rank(background_, [&] { clear_the_way(step); });
+    share.write(folder(root_, step), background_);
+    detail::on_first_rank(background_, [&] { remove_old(step); });
+  };
+  saving_ = std::async(options_.async ? std::launch::async : std::launch::deferred, write,
+                       detail::Share(state, world_, options_.async));
+  if (!options_.async) wait();
+}
+
+void Checkpoints::wait() {
+  if (saving_.valid()) saving_.get();
+}
+
+bool Checkpoints::busy() const {
+  return saving_.valid() && saving_.wait_for(std::chrono::seconds(0)) == std::future_status::timeout;
+}
+
+void Checkpoints::clear_the_way(int64_t step) {
+  for (const std::filesystem::path& entry : entries_of(root_)) {
+    if (entry.filename().string().starts_with(".step-") && entry.extension() == ".partial") remove_all(entry);
+  }
+  if (damaged_.erase(step) == 0) return;
+  std::filesystem::path aside = root_ / fmt::format("damaged-step-{}", step);
+  for (int copy = 2; exists(aside); ++copy) aside = root_ / fmt::format("damaged-step-{}.{}", step, copy);
+  detail::rename_durably(folder(root_, step), aside);
+}
+
+void Checkpoints::remove_old(int64_t step) const {
+  int64_t newer = 0;
+  for (const int64_t old : steps(root_)) {
+    if (options_.keep == 0 || old > step || damaged_.contains(old) || ++newer <= options_.keep) continue;
+    // Under another name first, so that a crash leaves no half of a checkpoint.
+    const std::filesystem::path leaving = detail::partial_name(folder(root_, old));
+    detail::rename_durably(folder(root_, old), leaving);
+    remove_all(leaving);
+  }
+}
+
+}  // namespace braid

@@ -1,0 +1,62 @@
+#include <braid/base/json.h>
+#include <braid/checkpoint/checkpoint.h>
+#include <braid/checkpoint/manifest.h>
+#include <braid/checkpoint/safetensors.h>
+
+#include <xxhash.h>
+
+namespace braid::detail {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::File, bytes, header_checksum)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::Box, file, offsets, sizes, checksums)
+
+namespace {
+
+constexpr const char* kFormat = "braid-checkpoint";
+constexpr int kVersion = 1;
+
+Manifest::Tensor tensor_from_json(const nlohmann::json& json) {
+  if (json.is_null()) return {};
+  return {safetensors_dtype(json.at("dtype")), json.at("shape"), json.at("boxes")};
+}
+
+}  // namespace
+
+std::string checksum(std::string_view bytes) { return fmt::format("{:016x}", XXH3_64bits(bytes.data(), bytes.size())); }
+
+std::string Manifest::to_json() const {
+  nlohmann::json json = {
+      {"format", kFormat}, {"version", kVersion}, {"files", files}, {"tensors", nlohmann::json::object()}};
+  for (const auto& [name, tensor] : tensors) {
+    nlohmann::json& entry = json["tensors"][name];
+    if (tensor.defined())
+      entry = {{"dtype", safetensors_dtype_name(tensor.dtype)}, {"shape", tensor.shape}, {"boxes", tensor.boxes}};
+  }
+  json["checksum"] = checksum(json.dump());
+  return json.dump();
+}
+
+Manifest Manifest::from_json(std::string_view text, const std::filesystem::path& file) {
+  nlohmann::json json;
+  try {
+    json = parse_json_object(text, file);
+  } catch (const UsageError& error) {
+    throw DamagedCheckpoint("{}", error.what());
+  }
+  const nlohmann::json claimed = json["checksum"];
+  json.erase("checksum");
+  if (claimed != checksum(json.dump())) throw DamagedCheckpoint("'{}' does not match its checksum", file.string());
+  if (json["format"] != kFormat || json["version"] != kVersion) {
+    throw UsageError("'{}' is of version {} of the format, and this braid reads version {}; use a newer braid",
+                     file.string(), json["version"].dump(), kVersion);
+  }
+  try {
+    Manifest manifest{json.at("files")};
+    for (const auto& item : json.at("tensors").items()) manifest.tensors[item.key()] = tensor_from_json(item.value());
+    return manifest;
+  } catch (const std::exception& error) {
+    throw DamagedCheckpoint("'{}' is not a manifest: {}", file.string(), error.what());
+  }
+}
+
+}  // namespace braid::detail

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <braid/nn/layer.h>
+#include <braid/optim/adamw.h>
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+
+namespace torch::optim {
+class Optimizer;
+}
+
+namespace braid {
+
+/// What a checkpoint holds, by name. A state only refers to what is added: saving reads it, and loading writes to it.
+/// Each rank adds what it has, once the model is distributed. Of what several ranks add whole, the lowest one's is
+/// saved.
+class State {
+ public:
+  /// Parameters, under their own names. The last two take the buffers as well.
+  State& add(const Parameters& parameters);
+  State& add(const Layers& layers);
+  State& add(const torch::nn::Module& module);
+
+  /// An optimiser's moments and step counts, as `<prefix>.<parameter>.<field>`. Its options are not part of them.
+  State& add(AdamW& optimizer, const std::string& prefix = "optimizer");
+  /// The same for SGD, Adam, AdamW, Adagrad or RMSprop, over the `local_tensors` of some of `parameters`.
+  State& add(torch::optim::Optimizer& optimizer, const Parameters& parameters, const std::string& prefix = "optimizer");
+
+  /// Values of your own. A tensor is loaded in place, and so must have the shape that was saved.
+  State& add(const std::string& name, const at::Tensor& tensor);
+  State& add(const std::string& name, int64_t& value);
+  State& add(const std::string& name, double& value);
+  State& add(const std::string& name, std::string& value);
+  /// A tensor that is laid out as `like.local()` is, such as an average of the weights.
+  State& add(const std::string& name, const at::Tensor& box, const Parameter& like);
+
+  /// The general form of the above.
+  struct Entry {
+    /// What this rank has. It may be undefined if there is a `set`.
+    std::function<at::Tensor()> get;
+    /// Takes a new tensor, or an undefined one if that was saved. Without it, loading writes to what `get` returns.
+    std::function<void(at::Tensor)> set;
+    /// The parameter whose box it shares. Without one it is whole, and `set` gets any shape that was saved.
+    std::optional<Parameter> like;
+  };
+  State& add(const std::string& name, Entry entry);
+
+  const std::map<std::string, Entry>& entries() const { return entries_; }
+
+ private:
+  std::map<std::string, Entry> entries_;
+};
+
+}  // namespace braid

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <fstream>
+#include <memory>
+#include <string>
+
+namespace braid::data {
+
+/// The text of a file, a block at a time. Gzip and zstd are undone, UTF-16 that begins with its mark becomes UTF-8, and
+/// a byte-order mark is dropped. Every other byte stays as it is.
+class TextStream {
+ public:
+  /// Each call throws a UsageError that names the file if it cannot be read, is damaged or is cut short.
+  explicit TextStream(const std::filesystem::path& path);
+  TextStream(const TextStream&) = delete;
+  TextStream& operator=(const TextStream&) = delete;
+  ~TextStream();
+
+  /// Appends some more of the text. Returns false, and appends nothing, at the end.
+  bool read(std::string& text);
+
+  /// How much of the file has been read.
+  int64_t position() const { return position_; }
+
+  class Decompressor;
+
+ private:
+  bool read_raw();
+  bool read_bytes(std::string& bytes);
+
+  std::filesystem::path path_;
+  std::ifstream file_;
+  int64_t position_ = 0;
+  std::string raw_;
+  std::string_view unused_;  // Of `raw_`.
+  std::unique_ptr<Decompressor> decompressor_;
+  std::string pending_;
+  char utf16_mark_ = 0;  // Its first byte.
+};
+
+}  // namespace braid::data

@@ -1,0 +1,2 @@
+braid_library(tensor_parallel SOURCES loss.cpp parallelize.cpp partition.cpp redistribute.cpp region.cpp styles.cpp
+              DEPENDS braid_nn)

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace braid {
+
+/// The indices from `start` up to `start + length`.
+struct Range {
+  int64_t start = 0;
+  int64_t length = 0;
+
+  bool operator==(const Range&) const = default;
+};
+
+/// The part of a dimension of `length` that `rank` holds. The parts cover it, and any two are equal or disjoint.
+using Partition = std::function<Range(int64_t length, int rank, int ranks)>;
+
+/// Parts in rank order, of which the first are one longer where the ranks do not divide the length.
+Range even_part(int64_t length, int rank, int ranks);
+
+/// For attention, where runs of `heads / kv_heads` query heads share a key and value head. The ranks divide those runs.
+/// If there are fewer runs than ranks, several ranks divide one's query heads, and each holds its key and value head.
+Partition query_heads(int64_t heads, int64_t kv_heads);
+Partition key_value_heads(int64_t heads, int64_t kv_heads);
+
+}  // namespace braid

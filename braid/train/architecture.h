@@ -1,0 +1,47 @@
+#pragma once
+
+#include <braid/train/model.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace braid::train {
+
+/// A config.json, or an object in one. Null stands for a setting's default. Each getter throws a UsageError that names
+/// a setting that is missing or unfit.
+struct JsonSettings {
+  nlohmann::json object;
+
+  bool has(const char* key) const { return object.contains(key) && !object[key].is_null(); }
+  nlohmann::json get(const char* key, const nlohmann::json& fallback) const {
+    return has(key) ? object[key] : fallback;
+  }
+
+  int64_t size(const char* key, std::optional<int64_t> fallback = {}, int64_t most = 1 << 24) const;
+  double number(const char* key, std::optional<double> fallback = {}) const;
+  bool flag(const char* key, bool fallback) const;
+  /// For a setting of which braid has `only` one value, the default.
+  void require(const char* key, const nlohmann::json& only) const;
+  [[noreturn]] void refuse(const char* key, std::string_view expected) const;
+};
+
+/// How the trainer gets at one kind of model. Its name is the `model_type` of a config.json.
+struct Architecture {
+  std::string name;
+  std::vector<std::string> flavours;
+  std::vector<std::string> own_keys;  ///< The `model` keys that only it has.
+  Model (*from_keys)(const Config& config);
+  Model (*from_settings)(const JsonSettings& settings, const Config& config);
+};
+
+Architecture llama_architecture();
+Architecture gpt2_architecture();
+
+/// Sets `setting` to `value` if the user gave `key`.
+template <typename Setting, typename Value>
+void change_if_given(const Config& config, const char* key, Setting& setting, const Value& value) {
+  if (config.given.contains(key)) setting = value;
+}
+
+}  // namespace braid::train

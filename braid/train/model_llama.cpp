@@ -1,0 +1,147 @@
+#include <braid/models/llama.h>
+#include <braid/schedule/schedule.h>
+#include <braid/train/architecture.h>
+
+#include <array>
+
+namespace braid::train {
+namespace {
+
+struct LlamaFlavour {
+  std::string_view name;
+  LlamaConfig shape;
+};
+
+// clang-format off
+constexpr std::array kLlamaFlavours = {
+  LlamaFlavour{"tiny",  {.vocab_size = 256,  .dim = 128, .layers = 4, .heads = 4,  .ffn_dim = 384}},
+  LlamaFlavour{"debug", {.vocab_size = 2048, .dim = 256, .layers = 8, .heads = 16, .ffn_dim = 768}},
+  LlamaFlavour{"small", {.vocab_size = 8192, .dim = 512, .layers = 8, .heads = 8,  .kv_heads = 4, .ffn_dim = 1536}},
+  LlamaFlavour{"135M",  {.vocab_size = 49152, .dim = 576, .layers = 30, .heads = 9, .kv_heads = 3, .ffn_dim = 1536,
+                    .rope_theta = 100000, .tied_head = true}},
+  LlamaFlavour{"1B",    {.vocab_size = 128256, .dim = 2048, .layers = 16, .heads = 32, .kv_heads = 8, .ffn_dim = 8192,
+                    .rope_scaling = RopeScaling{.factor = 32}, .tied_head = true}},
+  LlamaFlavour{"8B",    {.vocab_size = 128256, .dim = 4096, .layers = 32, .heads = 32, .kv_heads = 8, .ffn_dim = 14336,
+                    .rope_scaling = RopeScaling{}}},
+  LlamaFlavour{"70B",   {.vocab_size = 128256, .dim = 8192, .layers = 80, .heads = 64, .kv_heads = 8, .ffn_dim = 28672,
+                    .rope_scaling = RopeScaling{}}},
+};
+// clang-format on
+
+double count_parameters(const LlamaConfig& shape) {
+  const int64_t block = (2 * (shape.heads + shape.kv_heads) * shape.head_dim) + (3 * shape.ffn_dim) + 2;
+  const int64_t rows = (shape.layers * block) + ((shape.tied_head ? 1 : 2) * shape.vocab_size) + 1;
+  return static_cast<double>(rows) * static_cast<double>(shape.dim);
+}
+
+nlohmann::json shape_settings(const LlamaConfig& shape) {
+  nlohmann::json scaling;
+  if (const auto& rope = shape.rope_scaling) {
+    scaling = {{"rope_type", "llama3"},
+               {"factor", rope->factor},
+               {"low_freq_factor", rope->low_freq_factor},
+               {"high_freq_factor", rope->high_freq_factor},
+               {"original_max_position_embeddings", rope->original_seq_len}};
+  }
+  return {{"model_type", "llama"},
+          {"vocab_size", shape.vocab_size},
+          {"hidden_size", shape.dim},
+          {"num_hidden_layers", shape.layers},
+          {"num_attention_heads", shape.heads},
+          {"num_key_value_heads", shape.kv_heads},
+          {"head_dim", shape.head_dim},
+          {"intermediate_size", shape.ffn_dim},
+          {"rms_norm_eps", shape.norm_eps},
+          {"rope_theta", shape.rope_theta},
+          {"rope_scaling", scaling},
+          {"tie_word_embeddings", shape.tied_head}};
+}
+
+Model llama_model(LlamaConfig shape, int64_t context, const Config& config) {
+  shape = shape.resolved();
+  shape.seq_len = config.training.seq_len;
+  return {
+      .description = fmt::format("Llama of {} layers, dim {}, {} heads, {} KV heads, FFN {}, vocabulary {}",
+                                 shape.layers, shape.dim, shape.heads, shape.kv_heads, shape.ffn_dim, shape.vocab_size),
+      .vocabulary = shape.vocab_size,
+      .parameter_count = count_parameters(shape),
+      .context = context,
+      .block_prefix = "layers.",
+      .layers = std::bind_front(llama_layers, shape),
+      .plan = std::bind_front(llama_plan, shape),
+      .hub_tensor =
+          [](const std::string& name) { return HubTensor{name.starts_with("lm_head.") ? name : "model." + name}; },
+      .shape = shape_settings(shape)};
+}
+
+Model llama_from_keys(const Config& config) {
+  const auto& keys = config.model;
+  LlamaConfig shape{.vocab_size = 256, .ffn_dim = 3 * keys.dim};
+  for (const LlamaFlavour& flavour : kLlamaFlavours) {
+    if (flavour.name == keys.flavour) shape = flavour.shape;
+  }
+  change_if_given(config, "model.vocabulary", shape.vocab_size, keys.vocabulary);
+  change_if_given(config, "model.dim", shape.dim, keys.dim);
+  change_if_given(config, "model.layers", shape.layers, keys.layers);
+  change_if_given(config, "model.heads", shape.heads, keys.heads);
+  change_if_given(config, "model.kv_heads", shape.kv_heads, keys.kv_heads);
+  change_if_given(config, "model.head_dim", shape.head_dim, keys.head_dim);
+  change_if_given(config, "model.ffn", shape.ffn_dim, keys.ffn);
+  change_if_given(config, "model.rope_theta", shape.rope_theta, keys.rope_theta);
+  change_if_given(config, "model.norm_eps", shape.norm_eps, keys.norm_eps);
+  change_if_given(config, "model.tie_embeddings", shape.tied_head, keys.tie_embeddings);
+
+  Model model = llama_model(shape, config.training.seq_len, config);
+  model.settings = model.shape;
+  model.settings.update({{"architectures", {"LlamaForCausalLM"}},
+                         {"max_position_embeddings", model.context},
+                         {"bos_token_id", nullptr},
+                         {"eos_token_id", nullptr}});
+  return model;
+}
+
+void read_rope(const JsonSettings& settings, LlamaConfig& shape) {
+  const JsonSettings rope{settings.get("rope_scaling", settings.get("rope_parameters", nlohmann::json::object()))};
+  if (!rope.object.is_object()) throw UsageError("rope_scaling and rope_parameters must be objects or null");
+  settings.require("partial_rotary_factor", 1);
+  rope.require("partial_rotary_factor", 1);
+  shape.rope_theta = rope.number("rope_theta", settings.number("rope_theta", 10000));
+
+  const char* type = rope.has("type") && !rope.has("rope_type") ? "type" : "rope_type";
+  if (rope.get(type, "default") == "default") return;
+  if (rope.get(type, "default") != "llama3") rope.refuse(type, R"("default" or "llama3" for braid's RoPE)");
+  shape.rope_scaling = RopeScaling{.factor = rope.number("factor"),
+                                   .low_freq_factor = rope.number("low_freq_factor"),
+                                   .high_freq_factor = rope.number("high_freq_factor"),
+                                   .original_seq_len = rope.size("original_max_position_embeddings")};
+}
+
+Model llama_from_settings(const JsonSettings& settings, const Config& config) {
+  settings.require("hidden_act", "silu");
+  settings.require("attention_bias", false);
+  settings.require("mlp_bias", false);
+  settings.require("attention_dropout", 0);
+  settings.require("rope_interleaved", false);
+  LlamaConfig shape{.vocab_size = settings.size("vocab_size"),
+                    .dim = settings.size("hidden_size"),
+                    .layers = settings.size("num_hidden_layers", {}, schedule::kMaxStages),
+                    .heads = settings.size("num_attention_heads"),
+                    .kv_heads = settings.size("num_key_value_heads", 0),
+                    .head_dim = settings.size("head_dim", 0),
+                    .ffn_dim = settings.size("intermediate_size"),
+                    .norm_eps = settings.number("rms_norm_eps", 1e-6),
+                    .tied_head = settings.flag("tie_word_embeddings", false)};
+  read_rope(settings, shape);
+  return llama_model(shape, settings.size("max_position_embeddings", 2048), config);
+}
+
+}  // namespace
+
+Architecture llama_architecture() {
+  Architecture llama{
+      "llama", {}, {"model.kv_heads", "model.head_dim", "model.rope_theta"}, llama_from_keys, llama_from_settings};
+  for (const LlamaFlavour& flavour : kLlamaFlavours) llama.flavours.emplace_back(flavour.name);
+  return llama;
+}
+
+}  // namespace braid::train

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <braid/checkpoint/store.h>
+#include <braid/train/model.h>
+
+#include <functional>
+#include <map>
+#include <string>
+
+namespace braid::train {
+
+/// The weights in a model's `folder`, under braid's names.
+class StoredWeights {
+ public:
+  /// Throws a UsageError that names a tensor unless the folder has exactly the model's parameters. Reads none of them.
+  explicit StoredWeights(const Model& model);
+
+  /// In the model's order.
+  const std::vector<std::string>& names() const { return names_; }
+  /// Read-only, and in the folder's dtype. Where it can be, it is a view of the file.
+  at::Tensor read(const std::string& name);
+  /// Throws a DamagedCheckpoint if any has changed since it was saved.
+  void verify();
+
+ private:
+  void check_nothing_else(const Model& model, std::map<std::string, std::string> unclaimed);
+
+  detail::TensorStore store_;
+  std::vector<std::string> names_;
+  std::map<std::string, HubTensor> places_;
+};
+
+/// Fills the parameters from the model's folder, or from the seed.
+void give_first_weights(const Model& model, uint64_t seed, const Parameters& parameters);
+
+}  // namespace braid::train

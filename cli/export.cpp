@@ -1,0 +1,28 @@
+#include <braid/base/choices.h>
+#include <braid/train/commands.h>
+
+#include "cli/commands.h"
+
+#include <memory>
+
+namespace braid::cli {
+
+void add_export(CLI::App& app) {
+  struct ExportOptions {
+    std::string source;
+    std::string destination;
+    std::string dtype = "float32";
+  };
+  const auto options = std::make_shared<ExportOptions>();
+  CLI::App* command = app.add_subcommand("export", "Write a run's model as a Hugging Face folder");
+  command->add_option("source", options->source, "A run's folder, or one of its checkpoints")->required();
+  command->add_option("folder", options->destination, "The new folder")->required();
+  command->add_option("--dtype", options->dtype, "float32, bfloat16 or float16 (float32)");
+  command->callback([options] {
+    const std::vector<std::string> spellings = {"float32", "bfloat16", "float16", "fp32", "bf16", "fp16"};
+    train::export_model(options->source, options->destination,
+                        spellings[detail::choose("--dtype", options->dtype, spellings) % 3]);
+  });
+}
+
+}  // namespace braid::cli

@@ -1,0 +1,33 @@
+#include <braid/base/error.h>
+#include <braid/train/commands.h>
+
+#include "cli/commands.h"
+
+#include <memory>
+
+namespace braid::cli {
+
+void add_generate(CLI::App& app) {
+  const auto source = std::make_shared<std::string>();
+  const auto options = std::make_shared<train::GenerateOptions>();
+  CLI::App* command = app.add_subcommand("generate", "Sample text from a model");
+  command->add_option("source", *source, "A run's folder, a checkpoint, a Hugging Face folder, or a name in its cache")
+      ->required();
+  command->add_option("-p,--prompt", options->prompt, "The text to continue");
+  command->add_option("-n,--tokens,--max-new-tokens", options->tokens, "The most tokens to add (200)");
+  command->add_option("--temperature", options->temperature, "0 always takes the likeliest token (0.8)");
+  command->add_option("--top-k", options->top_k, "Draw from so many of the likeliest; 0 for all (0)");
+  command->add_option("--top-p", options->top_p, "Draw from the likeliest that together have this chance (0.95)");
+  command->add_option("--seed", options->seed, "(0)");
+  command->add_option("--tokenizer", options->tokenizer, "A tokenizer.json, in place of the model's");
+  command->callback([source, options] {
+    if (options->tokens < 0 || options->top_k < 0 || !(options->temperature >= 0)) {
+      throw UsageError("--tokens, --top-k and --temperature must be 0 or more");
+    }
+    if (!(options->top_p > 0 && options->top_p <= 1))
+      throw UsageError("--top-p must be above 0 and at most 1, not {}", options->top_p);
+    train::generate(*source, *options);
+  });
+}
+
+}  // namespace braid::cli

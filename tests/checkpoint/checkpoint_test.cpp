@@ -1,0 +1,286 @@
+#include <braid/base/files.h>
+#include <braid/checkpoint/checkpoint.h>
+#include <braid/comm/mesh.h>
+#include <braid/data_parallel/fully_shard.h>
+#include <braid/pipeline/pipeline.h>
+#include <braid/tensor_parallel/parallelize.h>
+
+#include "tests/support/errors.h"
+#include "tests/support/mlp.h"
+#include "tests/support/parity.h"
+#include "tests/support/ranks.h"
+#include "tests/support/temp_folder.h"
+
+#include <sys/resource.h>
+
+#include <csignal>
+#include <random>
+
+namespace braid::test {
+namespace {
+
+namespace fs = std::filesystem;
+namespace optim = torch::optim;
+using ::testing::ElementsAre;
+
+struct Degrees {
+  int pp = 1;
+  int replicate = 1;
+  int shard = 1;
+  int tp = 1;
+
+  int ranks() const { return pp * replicate * shard * tp; }
+};
+
+// Three MLPs, and a layer with a scalar, a single row, a frozen parameter and a buffer.
+struct Training {
+  Training(const Group& world, const Degrees& degrees, uint64_t seed)
+      : mesh(world,
+             {{"pp", degrees.pp}, {"replicate", degrees.replicate}, {"shard", degrees.shard}, {"tp", degrees.tp}}),
+        pipeline(balance(make_layers(mesh["tp"], seed), degrees.pp), "1F1B", 2, mesh["pp"],
+                 [](const Tensors& y, const Tensors& /*targets*/) { return y[0].square().mean(); }) {
+    fully_shard(pipeline.layers(), {mesh["replicate"], mesh["shard"]});
+  }
+
+  static Layers make_layers(const Group& tp, uint64_t seed) {
+    const auto odd = std::make_shared<torch::nn::Module>();
+    const at::Tensor scalar = odd->register_parameter("scalar", torch::empty({}));
+    const at::Tensor row = odd->register_parameter("row", torch::empty({1, MlpStackImpl::kDim}));
+    const at::Tensor frozen = odd->register_parameter("frozen", torch::empty({MlpStackImpl::kDim}), false);
+    const at::Tensor calls = odd->register_buffer("calls", torch::zeros({}, at::kLong));
+    randomize(*odd, seed);
+    Layers layers = MlpStack(3, seed)->as_layers();
+    layers.emplace_back("odd", Layer::Body(odd, [=](Tensors x) {
+                          return Tensors{(x[0] * scalar) + row + (frozen * calls.add_(1).gt(4))};
+                        }));
+    parallelize(layers, tp, {{"layers.*.up", Colwise()}, {"layers.*.down", Rowwise()}});
+    return layers;
+  }
+
+  template <typename Optimizer>
+  void train(Optimizer& optimizer, int steps) {
+    for (const int64_t end = step + steps; step < end; ++step) {
+      pipeline.step({{random({4, MlpStackImpl::kDim}, step)}});
+      optimizer.step();
+      optimizer.zero_grad();
+    }
+  }
+
+  Mesh mesh;
+  Pipeline pipeline;
+  int64_t step = 0;
+};
+
+std::set<std::string> names_in(const fs::path& folder) {
+  std::set<std::string> names;
+  for (const auto& entry : fs::directory_iterator(folder)) names.insert(entry.path().filename());
+  return names;
+}
+
+TEST(Checkpoint, AnyLayoutGoesOnFromAnyOthers) {
+  Training unbroken(Group(), {}, 0);
+  AdamW unbroken_optimizer(unbroken.pipeline.parameters(), {});
+  const TempFolder folder;
+  const std::vector<Degrees> layouts = {{}, {2, 1, 2, 2}, {1, 1, 4, 1}, {1, 2, 1, 3}, {4, 1, 1, 1}, {2, 2, 2, 1}, {}};
+  for (size_t i = 0; i < layouts.size(); ++i) {
+    SCOPED_TRACE(i);
+    unbroken.train(unbroken_optimizer, 2);
+    on_ranks(layouts[i].ranks(), [&](const Group& world) {
+      Training training(world, layouts[i], /*seed=*/i);
+      AdamW optimizer(training.pipeline.parameters(), {});
+      Checkpoints checkpoints(folder.path(), world, {.async = i % 2 == 1});
+      const State state = State().add(training.pipeline.layers()).add(optimizer).add("step", training.step);
+      EXPECT_EQ(checkpoints.resume(state).value_or(0), 2 * i);
+      training.train(optimizer, 2);
+      expect_values(training.pipeline.parameters(), unbroken.pipeline.parameters());
+      checkpoints.save(state, training.step);
+      // What is saved in the background is the state at the call.
+      training.train(optimizer, 3);
+      checkpoints.wait();
+    });
+  }
+  EXPECT_THAT(names_in(folder.path()), ElementsAre("step-12", "step-14"));
+}
+
+TEST(Checkpoint, ReplicasAreWrittenOnceAndByAllRanks) {
+  const TempFolder folder;
+  on_ranks(3, [&](const Group& world) {
+    torch::nn::Sequential model;
+    for (int i = 0; i < 6; ++i) model->push_back(torch::nn::Linear(100, 100));
+    save_checkpoint(State().add(*model), folder / "saved", world);
+  });
+  for (int rank = 1; rank <= 3; ++rank) {
+    const auto bytes = file_size(folder / "saved" / fmt::format("shard-0000{}-model-00001-of-00001.safetensors", rank));
+    EXPECT_NEAR(bytes, 2 * 101 * 100 * sizeof(float), 3000);
+  }
+}
+
+TEST(Checkpoint, StockOptimisersThatHaveNeverSteppedGoOnBitForBit) {
+  using Make = std::function<std::unique_ptr<optim::Optimizer>(const Tensors&)>;
+  const std::vector<Make> kinds = {
+      [](const Tensors& t) {
+        return std::make_unique<optim::SGD>(t, optim::SGDOptions(0.001).momentum(0.9).dampening(0.1));
+      },
+      [](const Tensors& t) { return std::make_unique<optim::Adam>(t, optim::AdamOptions().amsgrad(true)); },
+      [](const Tensors& t) { return std::make_unique<optim::AdamW>(t); },
+      [](const Tensors& t) { return std::make_unique<optim::Adagrad>(t, optim::AdagradOptions().lr_decay(0.5)); },
+      [](const Tensors& t) {
+        return std::make_unique<optim::RMSprop>(t, optim::RMSpropOptions(0.001).momentum(0.5).centered(true));
+      }};
+  for (const Make& make : kinds) {
+    const TempFolder folder;
+    on_ranks(4, [&](const Group& world) {
+      std::vector<Parameters> ends;
+      for (const uint64_t seed : {0, 1}) {
+        Training training(world, {.pp = 2, .shard = 2}, seed);
+        const Parameters own = training.pipeline.parameters();
+        const auto optimizer = make(local_tensors(own));
+        const State state = State().add(training.pipeline.layers()).add(*optimizer, own).add("step", training.step);
+        if (seed == 0) training.train(*optimizer, 2);
+        seed == 0 ? save_checkpoint(state, folder / "saved", world) : load_checkpoint(state, folder / "saved", world);
+        training.train(*optimizer, 2);
+        ends.push_back(own);
+      }
+      for (size_t i = 0; i < ends[0].size(); ++i)
+        EXPECT_TRUE(ends[0][i].local().equal(ends[1][i].local())) << ends[0][i].name();
+    });
+  }
+}
+
+TEST(Checkpoint, HoldsTheUsersOwnValues) {
+  const TempFolder folder;
+  int64_t count = INT64_MIN;
+  double best = INFINITY;
+  std::string note("a\0\xFF", 3);
+  std::string empty;
+  const at::Tensor flags = (random({3, 5}, 0) > 0).t();
+  const State state =
+      State().add("count", count).add("best", best).add("note", note).add("empty", empty).add("flags", flags);
+  save_checkpoint(state, folder / "a/b/");
+  const auto saved = std::tuple(count, best, note, empty);
+  count = 0, best = 0, note = "", empty = "full";
+  flags.zero_();
+  load_checkpoint(state, folder / "a/b");
+  EXPECT_EQ(std::tuple(count, best, note, empty), saved);
+  EXPECT_TRUE(flags.equal((random({3, 5}, 0) > 0).t()));
+}
+
+TEST(Checkpoint, WhatDoesNotMatchIsRefusedOnEveryRankAndChangesNothing) {
+  const TempFolder folder;
+  save_checkpoint(State().add("a", at::ones({2})).add("b", at::ones({3})), folder / "saved");
+  on_ranks(2, [&](const Group& world) {
+    const at::Tensor a = at::zeros({2});
+    const auto loading = [&](const std::string& name, int64_t size) {
+      return [&, name, size] {
+        State state = State().add("a", a);
+        if (world.rank() == 1 && size > 0) state.add(name, at::zeros({size}));
+        load_checkpoint(state, folder / "saved", world);
+      };
+    };
+    EXPECT_THAT(loading("c", 3), throws("lacks 'c'"));
+    EXPECT_THAT(loading("b", 4), throws("'b' has shape [3]", "[4] here"));
+    EXPECT_THAT(loading("b", 0), throws("holds 'b'", "allow_unread"));
+    EXPECT_FALSE(a.any().item<bool>());
+    load_checkpoint(State().add("a", a), folder / "saved", world, {.allow_unread = true});
+    EXPECT_TRUE(a.all().item<bool>());
+
+    EXPECT_THAT([&] { save_checkpoint(State(), folder / "saved", world); }, throws("exists already"));
+    const Layer layer("layer", torch::nn::Linear(4, 4));
+    fully_shard(layer, world);
+    EXPECT_THAT([&] { save_checkpoint(State().add({layer}), folder / "half"); },
+                throws("2 elements of 'layer.bias'", "all ranks"));
+  });
+}
+
+class Damage : public ::testing::Test {
+ protected:
+  Damage() {
+    on_ranks(2, [this](const Group& world) {
+      Checkpoints checkpoints(folder.path(), world);
+      for (int64_t step = 1; step <= 2; ++step) {
+        const at::Tensor own = at::full({40}, step);
+        checkpoints.save(State().add(std::to_string(world.rank()), own), step);
+      }
+    });
+  }
+
+  State state() const { return State().add("0", values[0]).add("1", values[1]); }
+
+  const TempFolder folder;
+  const at::Tensor values = at::zeros({2, 40}, at::kLong);
+};
+
+TEST_F(Damage, AnyFlippedCutOrMissingByteIsNamedAndPassedOver) {
+  std::mt19937 random(5);
+  const std::set<std::string> files = names_in(folder / "step-2");
+  for (int trial = 0; trial < 300; ++trial) {
+    const fs::path file = folder / "step-2" / *std::next(files.begin(), trial % 3);
+    const std::string sound = detail::read_file(file);
+    std::string bytes = sound;
+    const size_t at = random() % bytes.size();
+    trial % 5 == 0 ? bytes.resize(at) : static_cast<void>(bytes[at] ^= static_cast<char>(1 << (random() % 8)));
+    trial < 3 ? static_cast<void>(remove(file)) : detail::write_file(file, bytes);
+
+    std::string reported;
+    EXPECT_EQ(
+        Checkpoints(folder.path(), Group()).resume(state(), [&](const auto& damage) { reported += damage.what(); }), 1)
+        << file << at;
+    EXPECT_THAT(reported, ::testing::HasSubstr(file.string()));
+    EXPECT_TRUE(values.eq(1).all().item<bool>());
+    detail::write_file(file, sound);
+  }
+}
+
+TEST_F(Damage, ADamagedOneIsNeverRemovedAndNeverCountsAsKept) {
+  remove(folder / "step-2/manifest.json");
+  EXPECT_THAT([&] { load_checkpoint(state(), folder / "step-2"); },
+              throws<DamagedCheckpoint>("manifest.json' is missing"));
+  fs::copy(folder / "step-2", folder / "step-3");
+  Checkpoints checkpoints(folder.path(), Group());
+  checkpoints.resume(state(), [](const auto& /*damage*/) {});
+  checkpoints.save(state(), 3);
+  EXPECT_THAT(names_in(folder.path()), ElementsAre("damaged-step-3", "step-1", "step-2", "step-3"));
+  checkpoints.save(state(), 4);
+  EXPECT_THAT(names_in(folder.path()), ElementsAre("damaged-step-3", "step-2", "step-3", "step-4"));
+}
+
+TEST_F(Damage, IfNoneIsSoundNothingStartsOver) {
+  for (const char* step : {"step-1", "step-2"}) detail::write_file(folder / step / "manifest.json", "");
+  EXPECT_THAT([&] { Checkpoints(folder.path(), Group()).resume(state()); },
+              throws<DamagedCheckpoint>("no checkpoint", "step-1", "step-2"));
+}
+
+TEST_F(Damage, ASaveThatRunsOutOfSpaceLeavesTheOthersWhole) {
+  rlimit usual{};
+  getrlimit(RLIMIT_FSIZE, &usual);
+  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
+  on_ranks(2, [&](const Group& world) {
+    Checkpoints checkpoints(folder.path(), world, {.keep = 1, .async = true});
+    world.barrier().wait();
+    const rlimit tight{4096, usual.rlim_max};
+    setrlimit(RLIMIT_FSIZE, &tight);
+    checkpoints.save(State().add(std::to_string(world.rank()), at::ones({1 + (10000 * world.rank())})), 3);
+    EXPECT_THAT([&] { checkpoints.wait(); }, throws<Error>("cannot write", "shard-00002"));
+  });
+  setrlimit(RLIMIT_FSIZE, &usual);
+  std::signal(SIGXFSZ, handler);
+  EXPECT_THAT(names_in(folder.path()), ElementsAre("step-1", "step-2"));
+  EXPECT_EQ(Checkpoints(folder.path(), Group()).resume(state()), 2);
+}
+
+TEST(Checkpoint, ARankNeedsOnlyTheFilesThatHoldItsBoxes) {
+  const TempFolder folder;
+  on_ranks(2, [&](const Group& world) {
+    Training training(world, {.pp = 2}, 0);
+    const State state = State().add(training.pipeline.layers());
+    save_checkpoint(state, folder / "saved", world);
+    if (world.rank() != 0) return;
+    remove(folder / "saved/shard-00002-model-00001-of-00001.safetensors");
+    training.pipeline.parameters()[0].assign(at::zeros({MlpStackImpl::kDim}));
+    load_checkpoint(state, folder / "saved", Group(), {.allow_unread = true});
+    expect_values(training.pipeline.parameters(), parameters(*MlpStack(3)), 0);
+  });
+}
+
+}  // namespace
+}  // namespace braid::test
