@@ -67,8 +67,13 @@ class Planner {
 
   void transform(const Layer& layer, bool first, bool last) {
     Parameters fresh;
-    std::ranges::copy_if(layer.parameters(), std::back_inserter(fresh),
-                         [this](const Parameter& parameter) { return !cuts_.contains(parameter.name()); });
+    for (const Parameter& parameter : layer.parameters()) {
+      if (cuts_.contains(parameter.name())) continue;
+      if (!parameter.placements().empty()) {
+        throw UsageError("parameter '{}' is distributed already; call parallelize once, and before fully_shard", parameter.name());
+      }
+      fresh.push_back(parameter);
+    }
     detail::replicate(fresh, detail::named_buffers(layer.module(), layer.prefix()), group_);
 
     planned_.clear();
@@ -127,10 +132,6 @@ class Planner {
           "the plan divides the tied parameter '{}' in two ways; give the modules that share it matching "
           "styles, such as VocabularyParallel and LossParallel, or leave all of them out",
           parameter.name());
-    }
-    if (!parameter.placements().empty()) {
-      throw UsageError("parameter '{}' is distributed already; call parallelize once, and before fully_shard",
-                       parameter.name());
     }
     if (wanted.parts.empty()) return parameter.place({.group = group_, .partial = true});
 
