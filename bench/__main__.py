@@ -12,7 +12,9 @@ from bench import runs
 from bench.workloads import CORES, LAYOUTS, WORKLOADS, Job, Layout, Setting, Workload, braid_settings, peer_settings
 
 SIDES = {"braid": (runs.braid, braid_settings), "PyTorch": (runs.peer, peer_settings)}
-PROGRAMS = {path.name.removeprefix("bench_"): path for path in sorted(runs.BIN.glob("bench_*"))}
+PROGRAMS = {name: [str(runs.BIN / f"bench_{name}")] for name in ("collectives", "kernels", "memory")} | {
+    name: [sys.executable, "-m", f"bench.{name}"] for name in ("checkpoints", "tokenizer")
+}
 
 
 @dataclass
@@ -135,7 +137,7 @@ def main() -> int:
             succeeded &= compare(workload, layouts or list(LAYOUTS.values()), options)
     for name in filter(PROGRAMS.__contains__, options.names):
         print(f"\n{name}\n", flush=True)
-        succeeded &= subprocess.call([PROGRAMS[name]]) == 0
+        succeeded &= subprocess.call(PROGRAMS[name]) == 0
     return 0 if succeeded else 1
 
 

@@ -1,6 +1,6 @@
 // Times the fused operators beside their plain forms, on one thread. The two take turns, so both meet the same noise.
 //
-//   kernels_bench [products | attention | split | step]...
+//   bench_kernels [products | attention | split | step]...
 
 #include <braid/models/llama.h>
 #include <braid/nn/backward.h>
@@ -8,11 +8,11 @@
 #include <braid/ops/ops.h>
 #include <braid/ops/rope_table.h>
 
+#include "bench/timing.h"
+
 #include <fmt/format.h>
 #include <torch/torch.h>
 
-#include <algorithm>
-#include <chrono>
 #include <functional>
 #include <map>
 #include <string>
@@ -22,6 +22,8 @@ namespace {
 
 namespace ops = braid::ops;
 using braid::Tensors;
+using braid::bench::median;
+using braid::bench::seconds;
 
 struct Workload {
   const char* name;
@@ -36,17 +38,6 @@ const std::vector<Workload> kWorkloads{
     {"small",
      {.vocab_size = 8192, .dim = 512, .layers = 8, .heads = 8, .kv_heads = 4, .ffn_dim = 1536, .seq_len = 512},
      1}};
-
-double seconds(const std::function<void()>& run) {
-  const auto start = std::chrono::steady_clock::now();
-  run();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
-}
 
 /// Prints the median rate at which `run` does `work`, fused and plain.
 void compare(const std::string& name, double work, const char* unit, int rounds, const std::function<void()>& run) {
@@ -88,9 +79,7 @@ void attention(const Workload& workload) {
           });
 }
 
-void split(const Workload& workload) {
-  const braid::Layer block = braid::llama_layers(workload.model)[1];
-  braid::initialize(block.parameters(), 0);
+void compare_split(const Workload& workload, const char* kind, const braid::Layer& block) {
   const Tensors input{at::randn({workload.microbatch, workload.model.seq_len, workload.model.dim}).requires_grad_()};
   const Tensors grad{at::randn_like(input[0])};
   std::vector<double> ratios;
@@ -101,7 +90,20 @@ void split(const Workload& workload) {
     ratios.push_back(seconds([&] { braid::backward_weights(braid::backward_inputs(output, grad, input).second); }) /
                      whole);
   }
-  fmt::print("{} block: a split backward takes {:.2f} times a whole one\n", workload.name, median(ratios));
+  fmt::print("{} {}: a split backward takes {:.2f} times a whole one\n", workload.name, kind, median(ratios));
+}
+
+void split(const Workload& workload) {
+  const braid::LlamaConfig& model = workload.model;
+  const braid::Layer block = braid::llama_layers(model)[1];
+  braid::initialize(block.parameters(), 0);
+  compare_split(workload, "block", block);
+
+  namespace nn = torch::nn;
+  nn::Sequential mlp(nn::LayerNorm(nn::LayerNormOptions({model.dim})), nn::Linear(model.dim, model.ffn_dim), nn::GELU(),
+                     nn::Linear(model.ffn_dim, model.dim));
+  compare_split(workload, "MLP of stock modules",
+                {"mlp", {mlp.ptr(), [&](const Tensors& x) { return Tensors{mlp->forward(x[0])}; }}});
 }
 
 void step(const Workload& workload) {

@@ -20,6 +20,9 @@ from bench.workloads import CORES, LEARNING_RATE, Job
 
 def compile_model(model: nn.Sequential, job: Job) -> None:
     modules = list(model)[1:]
+    if job.layout.axis == "tp":
+        # The backward of an uncompiled embedding fails behind a compiled block.
+        modules = list(model)[:-1]
     if job.layout.schedule == "ZBVZeroBubble":
         # A compiled block has one backward node, which a split backward pass would run in full twice.
         modules = [module for module in model.modules() if isinstance(module, nn.RMSNorm | Rope | SwiGlu)]

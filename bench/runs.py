@@ -27,7 +27,7 @@ WARM_UP_STEPS = 2
 UNTIMED_STEPS = WARM_UP_STEPS + 1
 TIMEOUT_SECONDS = 1800
 
-ENVIRONMENT = {
+ENVIRONMENT = os.environ | {
     "PYTHONPATH": str(ROOT),
     "GLOO_SOCKET_IFNAME": "lo",
     "TORCHINDUCTOR_CACHE_DIR": os.environ.get("TORCHINDUCTOR_CACHE_DIR", str(ROOT / "build" / "inductor")),
@@ -111,7 +111,7 @@ def run(trainer: Trainer, job: Job) -> Result:
         log, metrics = folder / "log", folder / "run" / "metrics.jsonl"
         count = job.steps * job.workload.global_batch * job.workload.seq_len + 1
         np.save(folder / "tokens.npy", np.random.default_rng(0).integers(job.workload.vocabulary, size=count))
-        environment = os.environ | ENVIRONMENT | {"OMP_NUM_THREADS": str(CORES // job.layout.ranks)}
+        environment = ENVIRONMENT | {"OMP_NUM_THREADS": str(CORES // job.layout.ranks)}
         with log.open("w") as output:
             processes = [
                 psutil.Popen(command, stdout=output, stderr=output, env=environment) for command in trainer(job, folder)

@@ -9,6 +9,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <map>
 #include <memory>
 #include <thread>
 
@@ -71,6 +72,9 @@ bool is_loopback(const std::string& host) {
 c10::intrusive_ptr<c10d::Store> open_store(Session& session, const std::string& host, int port, bool serve) {
   const std::string name = host == "localhost" ? "127.0.0.1" : host;
   const Addresses addresses = resolve(name, port);
+  // A process that joins again finds its own server still there.
+  static std::map<int, c10::intrusive_ptr<c10d::Store>> servers;
+  if (serve && servers.contains(port)) return servers[port];
   c10d::TCPStoreOptions options;
   options.port = static_cast<uint16_t>(port);
   options.isServer = serve;
@@ -82,7 +86,9 @@ c10::intrusive_ptr<c10d::Store> open_store(Session& session, const std::string& 
                 session.options.timeout.count(), host, port);
   }
   try {
-    return c10::make_intrusive<c10d::TCPStore>(name, options);
+    const auto store = c10::make_intrusive<c10d::TCPStore>(name, options);
+    if (serve) servers[port] = store;
+    return store;
   } catch (const std::exception& error) {
     if (!serve) session.yield_to_cause();
     throw Error("rank {} cannot open the store at {}:{}: {}", session.rank, host, port, plain_message(error));

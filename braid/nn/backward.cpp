@@ -4,7 +4,7 @@
 // an edge to the other side are the *forks*: a linear layer's node, say. The input pass runs the input side alone,
 // notes the gradient that arrives at each fork, and frees every other node as it goes. Then the forks' edges into the
 // input side are cut, so the weight pass is one ordinary backward that starts at all the forks. A weight that is used
-// twice simply has two forks.
+// twice simply has two forks. A fork that gives its weights' gradients unasked, as a cheap one may, is freed as well.
 
 #include <braid/base/error.h>
 #include <braid/nn/backward.h>
@@ -22,26 +22,30 @@ namespace {
 using torch::autograd::Edge;
 using torch::autograd::Node;
 
-struct NoteGradients : torch::autograd::FunctionPreHook {
-  explicit NoteGradients(std::shared_ptr<Tensors> noted) : noted(std::move(noted)) {}
-  Tensors operator()(const Tensors& gradients) override { return *noted = gradients; }
-
-  std::shared_ptr<Tensors> noted;
+struct Fork {
+  std::vector<size_t> weight_edges;
+  Tensors arriving;
+  Tensors leaving;  // In their place, those along `weight_edges` if it has given them all.
 };
 
-struct FreeSavedTensors : torch::autograd::FunctionPostHook {
-  explicit FreeSavedTensors(Node& node) : node(&node) {}
-  Tensors operator()(const Tensors& results, const Tensors& /*gradients*/) override {
-    node->release_variables();
+// For a node of the input side. One without `weight_edges` has nothing to note.
+struct NoteOrFree : torch::autograd::FunctionPostHook {
+  NoteOrFree(Node& node, std::shared_ptr<Fork> fork) : node(&node), fork(std::move(fork)) {}
+
+  Tensors operator()(const Tensors& results, const Tensors& gradients) override {
+    const auto noted = std::exchange(fork, nullptr);
+    if (!noted) return results;
+    if (std::ranges::all_of(noted->weight_edges, [&](size_t edge) { return results[edge].defined(); })) {
+      for (const size_t edge : noted->weight_edges) noted->leaving.push_back(results[edge]);
+      node->release_variables();
+    } else {
+      noted->arriving = gradients;
+    }
     return results;
   }
 
   Node* node;
-};
-
-struct Fork {
-  detail::NodePtr node;
-  std::shared_ptr<Tensors> gradients = std::make_shared<Tensors>();
+  std::shared_ptr<Fork> fork;  // Null once it has run.
 };
 
 void cut_edge(Node& node, size_t index) {
@@ -87,15 +91,16 @@ std::pair<Tensors, WeightPass> backward_inputs(const Tensors& outputs, const Ten
   const auto to_inputs = [&](const Edge& edge) { return input_side.contains(edge.function.get()); };
   const auto to_weights = [&](const Edge& edge) { return edge.is_valid() && !to_inputs(edge); };
 
-  std::vector<Fork> forks;
+  std::vector<std::pair<detail::NodePtr, std::shared_ptr<Fork>>> forks;
   for (const detail::NodePtr& node : nodes) {
     if (std::ranges::none_of(node->next_edges(), to_inputs)) continue;
     input_side.insert(node.get());
-    if (std::ranges::any_of(node->next_edges(), to_weights)) {
-      node->add_pre_hook(std::make_unique<NoteGradients>(forks.emplace_back(Fork{node}).gradients));
-    } else {
-      node->add_post_hook(std::make_unique<FreeSavedTensors>(*node));
+    const auto fork = std::make_shared<Fork>();
+    for (size_t i = 0; i < node->num_outputs(); ++i) {
+      if (to_weights(node->next_edge(i))) fork->weight_edges.push_back(i);
     }
+    node->add_post_hook(std::make_unique<NoteOrFree>(*node, fork));
+    if (!fork->weight_edges.empty()) forks.emplace_back(node, fork);
   }
   Tensors input_gradients = detail::gradients_at(from, inputs, /*keep_graph=*/true);
 
@@ -108,7 +113,9 @@ std::pair<Tensors, WeightPass> backward_inputs(const Tensors& outputs, const Ten
   for (size_t i = 0; i < from.roots.size(); ++i) {
     if (to_weights(from.roots[i])) start_at(from.roots[i], from.gradients[i]);
   }
-  for (const auto& [node, gradients] : forks) {
+  for (const auto& [node, fork] : forks) {
+    for (size_t i = 0; i < fork->leaving.size(); ++i)
+      start_at(node->next_edge(fork->weight_edges[i]), fork->leaving[i]);
     for (size_t i = 0; i < node->num_outputs(); ++i) {
       if (to_inputs(node->next_edge(i))) cut_edge(*node, i);
     }
@@ -116,7 +123,7 @@ std::pair<Tensors, WeightPass> backward_inputs(const Tensors& outputs, const Ten
     node->tensor_pre_hooks().clear();
     node->retains_grad_hooks().clear();
     node->pre_hooks().clear();
-    for (uint32_t i = 0; i < gradients->size(); ++i) start_at({node, i}, (*gradients)[i]);
+    for (uint32_t i = 0; i < fork->arriving.size(); ++i) start_at({node, i}, fork->arriving[i]);
   }
   return {std::move(input_gradients), std::move(rest)};
 }

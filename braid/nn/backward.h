@@ -23,7 +23,7 @@ struct WeightPass {
 };
 
 /// Returns the gradients of the inputs, and leaves the parameters' for later. Works for any module, and repeats no
-/// work, provided that custom autograd functions skip what `needs_input_grad` does not ask for. It uses up the graph.
+/// work. A custom autograd function defers only what it skips by `needs_input_grad`. It uses up the graph.
 std::pair<Tensors, WeightPass> backward_inputs(const Tensors& outputs, const Tensors& output_gradients,
                                                const Tensors& inputs);
 

@@ -47,7 +47,10 @@ void product_into(at::Tensor output, const at::Tensor& left, const at::Tensor& r
 at::Tensor contiguous_rows(const at::Tensor& tensor) { return as_matrix(tensor).contiguous(); }
 
 // A linear node's inputs are the input, the bias, the residual and the weights. It saves the input and the weights.
-enum LinearInput : size_t { kInput, kBias, kResidual, kFirstWeight };
+constexpr size_t kInput = 0;
+constexpr size_t kBias = 1;
+constexpr size_t kResidual = 2;
+constexpr size_t kFirstWeight = 3;
 
 Gradients linear_backward(Backward& node, const at::Tensor& grad, at::IntArrayRef widths, int64_t depth) {
   Gradients grads(node.num_outputs());

@@ -61,14 +61,16 @@ Gradients rms_norm_backward(Backward& node, const at::Tensor& grad, float eps) {
   const int64_t runs = pieces(count, kRun);
   const Rows weight = node.needs(0) ? Rows(node.saved(1)) : Rows();
   const Rows grad_inputs = node.needs(0) ? Rows::blank(grad, width) : Rows();
-  const Rows partial_sums = node.needs(1) ? Rows(at::zeros({runs, width}, at::kFloat)) : Rows();
+  // Even if a split backward does not ask yet: it costs less than keeping the input and the gradient until it does.
+  const bool trains = node.should_compute_output(1);
+  const Rows partial_sums = trains ? Rows(at::zeros({runs, width}, at::kFloat)) : Rows();
   parallel_each(runs, kRun * width, [&](int64_t run) {
     for (int64_t row = run * kRun; row < std::min(count, (run + 1) * kRun); ++row) {
       cpu::rms_norm_backward(grads[row], inputs[row], weight[0], eps, grad_inputs[row], partial_sums[run], width);
     }
   });
   return {grad_inputs.as(grad.scalar_type()),
-          node.needs(1) ? partial_sums.as(at::kFloat).sum(0).to(grad.scalar_type()) : at::Tensor()};
+          trains ? partial_sums.as(at::kFloat).sum(0).to(grad.scalar_type()) : at::Tensor()};
 }
 
 at::Tensor rotated(const at::Tensor& input, const at::Tensor& table, float direction) {

@@ -70,7 +70,8 @@ class Planner {
     for (const Parameter& parameter : layer.parameters()) {
       if (cuts_.contains(parameter.name())) continue;
       if (!parameter.placements().empty()) {
-        throw UsageError("parameter '{}' is distributed already; call parallelize once, and before fully_shard", parameter.name());
+        throw UsageError("parameter '{}' is distributed already; call parallelize once, and before fully_shard",
+                         parameter.name());
       }
       fresh.push_back(parameter);
     }

@@ -244,15 +244,30 @@ TEST(StageBackward, RefusesWhatItCannotDifferentiate) {
 }
 
 TEST(Recompute, KeepsOnlyWhatItsModeSays) {
-  // Backward has four matrix products of its own, and forward two.
-  const std::tuple<Recompute, Names, int> modes[] = {
-      {Recompute::None, {"product", "sine"}, 4}, {Recompute::Selective, {}, 4}, {Recompute::Full, {}, 6}};
-  for (const auto& [mode, kept, products] : modes) {
+  const std::pair<Recompute, Names> modes[] = {
+      {Recompute::None, {"product", "sine"}}, {Recompute::Selective, {}}, {Recompute::Full, {}}};
+  for (const auto& [mode, kept] : modes) {
     const Watched watched;
     recompute(watched.layer, mode);
     const Forwarded run(watched.layer);
     EXPECT_EQ(watched.alive(), kept);
-    EXPECT_EQ(matrix_products([&] { run.plain_backward(); }), products);
+    run.plain_backward();
+    EXPECT_EQ(watched.alive(), Names{});
+  }
+}
+
+TEST(Recompute, OnlySelectiveTakesTheProductsOfTheFirstRun) {
+  const auto make = [] {
+    return layer_of(nn::Linear(10, 10), [](auto& f, auto x) { return at::linear(x, f->weight, f->bias).sin(); });
+  };
+  for (const Recompute mode : {Recompute::Selective, Recompute::Full}) {
+    const Layer layer = make();
+    recompute(layer, mode);
+    const Forwarded run(layer);
+    // Unnoticed by autograd, so only a product that is computed again sees it.
+    layer.parameters()[1].tensor().variable_data().add_(1);
+    EXPECT_EQ(static_cast<bool>(close(run.plain_backward(), Forwarded(make()).plain_backward())),
+              mode == Recompute::Selective);
   }
 }
 

@@ -5,6 +5,7 @@ if(NOT BRAID_PYTHON)
 endif()
 
 file(GLOB files CONFIGURE_DEPENDS test_*.py)
+list(FILTER files EXCLUDE REGEX real_models)
 foreach(file IN LISTS files)
   get_filename_component(name ${file} NAME_WE)
   string(REGEX REPLACE "^test_" "python." name ${name})

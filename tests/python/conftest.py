@@ -1,12 +1,33 @@
 """Fixtures for the tests that run braid's programs as a user would."""
 
+import json
 import os
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+
+
+def read_metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(metrics):
+    return [step["loss"] for step in metrics]
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.002)
+
+
+def lines_in(file):
+    return file.read_text().count("\n") if file.exists() else 0
 
 
 @pytest.fixture(scope="session")

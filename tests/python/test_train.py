@@ -8,15 +8,14 @@ import pty
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from conftest import ROOT, losses, read_metrics
 from safetensors.torch import load_file, save_file
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
-ROOT = Path(__file__).resolve().parents[2]
 STEPS, SEQ_LEN, BATCH, VOCABULARY, LR, WARMUP = 20, 17, 7, 101, 3e-3, 4
 TOKENS = np.random.default_rng(0).zipf(1.3, STEPS * BATCH * SEQ_LEN + 1) % VOCABULARY
 JOB = f"""
@@ -39,6 +38,13 @@ def llama(**settings):
     )
 
 
+def gpt2():
+    torch.manual_seed(0)
+    dropout = dict.fromkeys(("embd_pdrop", "attn_pdrop", "resid_pdrop"), 0)
+    shape = {"n_embd": 48, "n_layer": 2, "n_head": 3, "n_positions": 20, "bos_token_id": 0, "eos_token_id": 0}
+    return GPT2LMHeadModel(GPT2Config(vocab_size=VOCABULARY, initializer_range=0.1, **shape, **dropout))
+
+
 def train_in_transformers(model):
     """Each step's loss and gradient norm."""
     groups = [
@@ -56,14 +62,6 @@ def train_in_transformers(model):
         optimizer.zero_grad()
         warmup.step()
     return curve
-
-
-def read_metrics(run):
-    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-
-
-def losses(metrics):
-    return [step["loss"] for step in metrics]
 
 
 def assert_follows(metrics, curve):
@@ -122,6 +120,7 @@ def edit_config(folder, **changes):
     [
         "",
         "--parallel.pp 2 --parallel.dp_shard 2",
+        "--parallel.pp 2 --parallel.tp 3 --training.reproducible true",
         "--parallel.pp 3 --parallel.schedule gpipe --parallel.split_points layers.1,norm --parallel.backend gloo",
         "--parallel.dp_shard 3 --training.microbatch 1 --parallel.reshard_after_forward true",
         "--parallel.dp_replicate 2 --parallel.dp_shard 2 --parallel.accumulation sharded --training.recompute full",
@@ -235,10 +234,10 @@ def test_a_terminal_shows_every_step_and_a_pipe_gets_plain_lines(braid, bin_dir,
         ("--optimizer.lr -1", ["optimizer.lr", "at least 0"]),
         ("--parallel.pp 8", ["parallel.pp", "lower it to 7"]),
         ("--parallel.split_points layers.9", ["layers.9", "layers.3"]),
-        ("--parallel.tp 2", ["parallel.tp", "set it to 1"]),
+        ("--job.device cuda", ["job.device", "set it to cpu"]),
         ("--parallel.schedule_file absent.csv", ["absent.csv"]),
         ("--data.path absent.txt", ["data.path", "absent.txt"]),
-        ("--model.path absent", ["model.path", "config.json"]),
+        ("--model.path absent", ["model.path", "config.json", "hf download absent"]),
         ("--model.flavour tiny --model.vocabulary 50", ["tokens.npy", "position", "0 to 49"]),
         ("--model.flavour 70B --model.layers 4000", ["GB", "smaller model"]),
         ("--job.output tokens.npy", ["job.output", "tokens.npy"]),
@@ -252,7 +251,7 @@ def test_a_bad_job_is_refused_before_it_starts(refusal, options, words):
 @pytest.mark.parametrize(
     ("changes", "word"),
     [
-        ({"model_type": "gpt2"}, "model_type"),
+        ({"model_type": "mistral"}, "model_type"),
         ({"attention_bias": True}, "attention_bias"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
         ({"hidden_size": None}, "hidden_size"),
@@ -275,9 +274,26 @@ def test_damaged_or_quantised_weights_are_refused(refusal, folder):
     assert "cut short" in refusal()
 
 
-def test_text_is_not_fed_as_bytes_to_a_model_with_a_tokenizer(refusal, folder):
-    (folder / "model" / "tokenizer.json").write_text("{}")
-    assert "tokenizer.json" in refusal("--data.path job.toml")
+def test_text_is_not_fed_as_bytes_to_a_model_with_another_tokenizer(refusal, folder):
+    (folder / "model" / "tokenizer.model").write_text("")
+    assert "tokenizer.model" in refusal("--data.path job.toml")
+
+
+def test_verify_agrees_in_a_layout_and_names_the_worst_when_held_to_less_than_rounding(braid, folder):
+    command = ["verify", folder / "job.toml", "--parallel.pp=2", "--parallel.tp=2"]
+    assert "all 39 gradients agree" in braid(*command, status=0).stdout
+    process = braid(*command, "--verify.tolerance=1e-9", status=1)
+    assert re.search(r"\de-0\d  \S+\.weight  MISMATCH", process.stdout)
+    assert process.stderr.count("differs from one process") == 1
+    assert not (folder / "run").exists()
+
+
+def test_gpt2_follows_transformers(train, folder):
+    shutil.rmtree(folder / "model")
+    gpt2().save_pretrained(folder / "model")
+    curve = train_in_transformers(gpt2())
+    for layout in ("", "--parallel.tp 2 --parallel.pp 2"):
+        assert_follows(train(layout), curve)
 
 
 def test_the_manual_lists_every_key_that_help_does(braid):
@@ -291,6 +307,7 @@ def test_the_manual_lists_every_key_that_help_does(braid):
 def test_the_shipped_jobs_learn(braid, tmp_path, name):
     options = ["--training.steps=30", "--training.global_batch=4", "--optimizer.warmup_steps=5"]
     data = [] if name == "quickstart.toml" else ["--data.path", ROOT / "docs"]
-    braid("train", ROOT / "configs" / name, "--job.output", tmp_path, *options, *data, status=0)
+    model = ["--model.flavour=tiny", "--optimizer.lr=3e-3"] if name == "finetune.toml" else []
+    braid("train", ROOT / "configs" / name, "--job.output", tmp_path, *options, *data, *model, status=0)
     curve = losses(read_metrics(tmp_path))
     assert curve[-1] < curve[0] - 1.5

@@ -127,7 +127,9 @@ struct RandomValue {
   void operator()(bool* target) const { *target = random() % 2 == 0; }
   void operator()(int64_t* target) const { *target = static_cast<int64_t>(number()); }
   void operator()(double* target) const { *target = number(); }
-  void operator()(std::string* target) const { *target = field.choices.empty() ? "any \"text\"" : field.choices[random() % field.choices.size()]; }
+  void operator()(std::string* target) const {
+    *target = field.choices.empty() ? "any \"text\"" : field.choices[random() % field.choices.size()];
+  }
   void operator()(Config::Path* target) const { *target = "/absent/" + word() + "," + word(); }
   void operator()(std::vector<std::string>* target) const { target->assign(random() % 3, word()); }
   void operator()(std::vector<Config::Path>* target) const { target->assign(random() % 3, "/absent/," + word()); }

@@ -108,7 +108,7 @@ HWY_INLINE void for_tiles(Run block, const Body& body) {
 }
 
 void compute_scores(ByQuery scores, ByPosition keys, ByQuery queries, Tile tile, int64_t width) {
-  multiply<Write::kAssign>(scores, keys.from(tile.key), queries.from(0, tile.query), {tile.keys, tile.queries, width});
+  multiply<Write::Assign>(scores, keys.from(tile.key), queries.from(0, tile.query), {tile.keys, tile.queries, width});
   if (!tile.on_diagonal) return;
   for (int64_t query = 0; query < kSide; query += kLanes) {
     const Vec position = hn::Iota(kTag, static_cast<float>(query));
@@ -168,8 +168,8 @@ void attention(const Attention& problem, const Heads<float>& output, Normaliser*
       for_tiles(block, [&](Tile tile) BRAID_SIMD {
         compute_scores(scores, keys, queries, tile, width);
         update_softmax(scores, outputs, maxima, sums, tile, width);
-        multiply<Write::kAdd>(outputs.from(0, tile.query), values.from(tile.key).transposed(), scores,
-                              {width, tile.queries, tile.keys});
+        multiply<Write::Add>(outputs.from(0, tile.query), values.from(tile.key).transposed(), scores,
+                             {width, tile.queries, tile.keys});
       });
 
       for (int64_t query = 0; query < block.count; query += kLanes) {
@@ -252,19 +252,19 @@ void attention_backward(const Attention& problem, const Heads<const float>& outp
 
       for_tiles(block, [&](Tile tile) BRAID_SIMD {
         compute_scores(scores, keys, queries, tile, width);
-        multiply<Write::kAssign>(grad_scores, values.from(tile.key), grad_outputs.from(0, tile.query),
-                                 {tile.keys, tile.queries, width});
+        multiply<Write::Assign>(grad_scores, values.from(tile.key), grad_outputs.from(0, tile.query),
+                                {tile.keys, tile.queries, width});
         softmax_backward(scores, grad_scores, maxima, overlaps, tile);
         const Sides by_key{tile.keys, width, tile.queries};
         if (grads.value.data != nullptr) {
-          multiply<Write::kAdd>(grad_values.from(tile.key), scores, grad_output_rows.from(tile.query), by_key);
+          multiply<Write::Add>(grad_values.from(tile.key), scores, grad_output_rows.from(tile.query), by_key);
         }
         if (grads.key.data != nullptr) {
-          multiply<Write::kAdd>(grad_keys.from(tile.key), grad_scores, query_rows.from(tile.query), by_key);
+          multiply<Write::Add>(grad_keys.from(tile.key), grad_scores, query_rows.from(tile.query), by_key);
         }
         if (grads.query.data != nullptr) {
-          multiply<Write::kAdd>(grad_queries.from(0, tile.query), keys.from(tile.key).transposed(), grad_scores,
-                                {width, tile.queries, tile.keys});
+          multiply<Write::Add>(grad_queries.from(0, tile.query), keys.from(tile.key).transposed(), grad_scores,
+                               {width, tile.queries, tile.keys});
         }
       });
 

@@ -23,21 +23,12 @@ HWY_BEFORE_NAMESPACE();
 namespace braid::ops::cpu::HWY_NAMESPACE {
 namespace {
 
-#ifndef KD
-#define KD 256
-#endif
-#ifndef KC
-#define KC 256
-#endif
-#ifndef KB
-#define KB 48
-#endif
 constexpr int64_t kRows = 6;
 constexpr int64_t kVectors = kManyRegisters ? 4 : 2;
 constexpr int64_t kPanel = kVectors * kLanes;
-constexpr int64_t kDepth = KD;
-constexpr int64_t kBlockColumns = KC;
-constexpr int64_t kBand = KB;
+constexpr int64_t kDepth = 256;
+constexpr int64_t kBlockColumns = 256;
+constexpr int64_t kBand = 48;
 constexpr int64_t kCacheLine = 16;
 static_assert(kBand % kRows == 0 && kBand % kLanes == 0 && kBlockColumns % kPanel == 0);
 
@@ -74,11 +65,9 @@ HWY_NOINLINE void multiply_tile(const Product& tile) {
   for (int64_t i = 0; i < kRows; ++i) {
     const int64_t row = std::min(i, tile.rows - 1);
     left[i] = tile.left.at(row);
-#ifndef NOPC
     for (int64_t column = 0; column < Vectors * kLanes; column += kCacheLine) {
       hwy::Prefetch(tile.output + row * tile.output_stride + column);
     }
-#endif
   }
   const auto sums = sum_products<kRows, Vectors>([&](int64_t i, int64_t k) BRAID_SIMD { return left[i][k * Step]; },
                                                  Factor{tile.right.data, kPanel, 1}, tile.depth);

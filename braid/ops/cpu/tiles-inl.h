@@ -34,7 +34,7 @@ struct Matrix {
   Matrix<ColumnStride, RowStride> transposed() const { return {data, column_stride, row_stride}; }
 };
 
-enum class Write : uint8_t { kAssign, kAdd };
+enum class Write : uint8_t { Assign, Add };
 
 struct Sides {
   int64_t rows;
@@ -79,7 +79,7 @@ HWY_NOINLINE void multiply_strip(Result product, Left left, Right right, int64_t
     for (int64_t i = 0; i < kRows; ++i) {
       for (int64_t j = 0; j < Vectors; ++j) {
         float* to = product.at(top + i, j * kLanes);
-        store(Mode == Write::kAdd ? sums[i][j] + load(to) : sums[i][j], to);
+        store(Mode == Write::Add ? sums[i][j] + load(to) : sums[i][j], to);
       }
     }
   }
