@@ -34,9 +34,8 @@ def main() -> None:
             theirs = time.perf_counter() - start - ours
             if np.load(folder / "tokens.npy").tolist() != expected:
                 raise runs.RunError("the tokens differ")
-            print(
-                f"| {megabytes:.0f} MB of {kind} | {megabytes / ours:.1f} | {megabytes / theirs:.1f} | {theirs / ours:.1f}× |"
-            )
+            speeds = f"{megabytes / ours:.1f} | {megabytes / theirs:.1f} | {theirs / ours:.1f}×"
+            print(f"| {megabytes:.0f} MB of {kind} | {speeds} |")
 
 
 if __name__ == "__main__":

@@ -71,6 +71,13 @@ int ranks_sharing_cores(const Group& world) {
   return static_cast<int>(std::count(places.begin(), places.end(), place));
 }
 
+/// LLVM's and Intel's OpenMP note in /dev/shm that they are loaded, and a rank that is killed would leave the note
+/// behind.
+void remove_openmp_note() {
+  at::get_num_threads();  // It is written on first use.
+  unlink(fmt::format("/dev/shm/__KMP_REGISTERED_LIB_{}_{}", getpid(), getuid()).c_str());
+}
+
 }  // namespace
 
 Group init(const InitOptions& options) {
@@ -80,6 +87,7 @@ Group init(const InitOptions& options) {
   if (options.threads < 0) {
     throw UsageError("threads is {}, but must be positive, or 0 for a share of the cores", options.threads);
   }
+  remove_openmp_note();
   const auto session = std::make_shared<detail::Session>();
   session->options = options;
   session->options.timeout = std::min<std::chrono::duration<double>>(options.timeout, kLongestTimeout);

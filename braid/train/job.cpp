@@ -3,6 +3,8 @@
 #include <braid/train/job.h>
 #include <braid/train/run_folder.h>
 
+#include <fmt/ranges.h>
+
 namespace braid::train {
 namespace {
 
@@ -28,13 +30,14 @@ void check_continues_checkpoints(const Model& model, const Config& config) {
     if (!exists(folder / detail::kManifestFile)) continue;
     try {
       const nlohmann::json saved = open_model(folder).shape;
+      std::vector<std::string> differences;
       for (const auto& item : model.shape.items()) {
         if (!saved.contains(item.key()) || saved[item.key()] == item.value()) continue;
-        throw UsageError(
-            "'{}' holds checkpoints of another model: its {} is {}, and this job's {}; set another job.output",
-            config.job.output.string(), item.key(), saved[item.key()].dump(), item.value().dump());
+        differences.push_back(fmt::format("{} {}, not {}", item.key(), saved[item.key()].dump(), item.value().dump()));
       }
-      return;
+      if (differences.empty()) return;
+      throw UsageError("'{}' holds checkpoints of another model, with {}; set another job.output",
+                       config.job.output.string(), fmt::join(differences, "; "));
     } catch (const DamagedCheckpoint&) {
       continue;  // Resuming names it.
     }

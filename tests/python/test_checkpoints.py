@@ -80,7 +80,8 @@ def test_resuming_in_warm_up_and_in_decay_gives_the_unbroken_run_bit_for_bit(tra
 
 
 def test_kills_at_random_moments_and_new_layouts_change_no_bit_in_reproducible_mode(bin_dir, train, folder):
-    job = "--training.reproducible true --training.steps 60 --checkpoint.interval 1 --checkpoint.keep 2 --parallel.threads 1"
+    job = "--training.reproducible true --training.steps 60 --parallel.threads 1"
+    job += " --checkpoint.interval 1 --checkpoint.keep 2"
     train(f"{job} --job.output unbroken")
     chance = random.Random(0)
     for _ in range(10):
@@ -127,7 +128,7 @@ def test_a_finished_run_and_another_models_are_left_untouched(train, folder):
     train()
     before = snapshot(folder / "run")
     assert "step 12 already" in train().stdout
-    assert "num_attention_heads is 3, and this job's 2" in train("--model.heads 2", status=2).stderr
+    assert "num_attention_heads 3, not 2" in train("--model.heads 2", status=2).stderr
     assert "model_type" in train("--model.architecture gpt2", status=2).stderr
     assert snapshot(folder / "run") == before
     assert "The data was" in train("--training.steps 13 --training.seq_len 8").stdout
@@ -170,7 +171,7 @@ def test_pytorchs_reader_and_writer_and_a_cached_hub_name_give_the_same_model(br
     # PyTorch's writer, with each matrix in two shards.
     entry = folder / "hub" / "models--someone--tiny"
     files = entry / "snapshots" / "0abc"
-    torch.multiprocessing.start_processes(write_shards, (weights, folder), nprocs=2, start_method="fork")
+    torch.multiprocessing.start_processes(write_shards, (weights, folder), nprocs=2, start_method="spawn")
     files.mkdir(parents=True)
     for file in [*(folder / "written").rglob("shard-*.safetensors"), folder / "out" / "config.json"]:
         (files / file.name).symlink_to(file)
