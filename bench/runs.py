@@ -55,6 +55,7 @@ class Result:
 def braid(job: Job, folder: Path) -> list[list[str]]:
     workload, layout = job.workload, job.layout
     parallel = {"threads": CORES // layout.ranks, layout.axis: CORES}
+    least_traffic = {"accumulation": "unsharded", "reshard_after_forward": False}  # as the peer is set
     sections: dict[str, dict[str, object]] = {
         "job": {"output": "run", "device": "cpu"},
         "model": {"flavour": workload.name},
@@ -66,7 +67,7 @@ def braid(job: Job, folder: Path) -> list[list[str]]:
             "microbatch": job.setting.microbatch,
         },
         "optimizer": {"lr": LEARNING_RATE},
-        "parallel": {**parallel, **({"schedule": layout.schedule} if layout.schedule else {})},
+        "parallel": {**parallel, **least_traffic, **({"schedule": layout.schedule} if layout.schedule else {})},
     }
     with (folder / "job.toml").open("w") as file:
         for section, keys in sections.items():

@@ -109,7 +109,12 @@ Layers traced_layers(const Config& config, const Layers& layers, const Layout& l
 
 ShardOptions shard_options(const Config& config, const Layout& layout) {
   const auto& parallel = config.parallel;
-  ShardOptions options{.accumulation = Accumulation::Unsharded, .reduce = Reduce::Sum};
+  // A pipeline has small microbatches, and a rank has only part of the model anyway.
+  const bool saves_memory = parallel.pp == 1 && parallel.dp_shard > 1;
+  ShardOptions options{.reshard_after_forward = saves_memory,
+                       .accumulation = saves_memory ? Accumulation::Sharded : Accumulation::Unsharded,
+                       .reduce = Reduce::Sum};
+  if (parallel.accumulation == "unsharded") options.accumulation = Accumulation::Unsharded;
   if (parallel.accumulation == "sharded") options.accumulation = Accumulation::Sharded;
   if (parallel.accumulation == "reduced") options.accumulation = Accumulation::Reduced;
   if (parallel.reshard_after_forward != "auto")

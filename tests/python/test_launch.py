@@ -14,7 +14,7 @@ from conftest import ROOT, lines_in, wait_until
 
 
 def python(code):
-    return ["--", sys.executable, "-c", f"import os, sys, time; rank = int(os.environ['RANK']); {code}"]
+    return ["--", sys.executable, "-c", f"import os, sys, time; get = os.getenv; rank = int(get('RANK')); {code}"]
 
 
 def has_ended(process):
@@ -44,9 +44,7 @@ def running_job(bin_dir, tmp_path):
 
 
 def test_ranks_get_their_place_a_share_of_the_cores_and_their_arguments_untouched(braid):
-    show = (
-        "os.write(1, f\"{rank} {os.environ['WORLD_SIZE']} {os.environ['OMP_NUM_THREADS']} {sys.argv[1:]}\\n\".encode())"
-    )
+    show = "os.write(1, f\"{rank} {get('WORLD_SIZE')} {get('OMP_NUM_THREADS')} {sys.argv[1:]}\\n\".encode())"
     ranks = len(os.sched_getaffinity(0)) + 1
     process = braid("launch", "-n", ranks, *python(show), "[a,b]", "$HOME; x", status=0, env={"OMP_NUM_THREADS": ""})
     assert set(process.stdout.splitlines()) == {f"{rank} {ranks} 1 ['[a,b]', '$HOME; x']" for rank in range(ranks)}

@@ -7,9 +7,10 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from pytorch_schedules import STAGES_PER_RANK, pytorch_csvs
+from conftest import ROOT
+from pytorch_schedules import STAGES_PER_RANK, pytorch_csv, pytorch_csvs
 
-DOCS = Path(__file__).resolve().parents[2] / "docs"
+DOCS = ROOT / "docs"
 RANKS = [1, 2, 3, 4, 6]
 MICROBATCHES = [1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 24]
 
@@ -68,6 +69,19 @@ def test_no_schedule_is_worse_than_pytorchs(braid, pytorch_files, costs):
         if row["step_time"] > peer["step_time"] or max(row["peak_activations"]) > max(peer["peak_activations"]):
             worse.append((row, peer))
     assert worse == []
+
+
+@pytest.mark.parametrize("communication", [False, True])
+@pytest.mark.parametrize("name", STAGES_PER_RANK)
+def test_pytorchs_files_run_and_give_one_processs_gradients(braid, tmp_path, name, communication):
+    ranks = 2 if communication else 3
+    (tmp_path / "s.csv").write_text(pytorch_csv(name, ranks, 6, STAGES_PER_RANK[name][0], communication))
+    (tmp_path / "job.toml").write_text(
+        f"job.output = 'run'\nmodel = {{dim = 8, layers = 4, heads = 2}}\ndata.path = 's.csv'\n"
+        "training = {seq_len = 5, global_batch = 13}\nverify = {steps = 2, tolerance = 1e-5}\n"
+        f"parallel = {{pp = {ranks}, dp_shard = {1 + communication}, schedule_file = 's.csv', timeout = 60}}"
+    )
+    braid("verify", tmp_path / "job.toml", status=0)
 
 
 def test_prints_the_timeline_and_figures(braid):

@@ -258,10 +258,9 @@ TEST(Trainer, AccumulationAndReshardingDecideTheCollectivesOfAStep) {
       EXPECT_EQ(counter.count("dp_replicate", Operation::AllReduce), all_reduces * kUnits) << options;
     });
   };
-  expect_counts("", 1, 1, 1);
-  expect_counts("--parallel.accumulation sharded", 1, kMicrobatches, 1);
-  expect_counts("--parallel.accumulation reduced --parallel.reshard_after_forward true", 2 * kMicrobatches,
-                kMicrobatches, kMicrobatches);
+  expect_counts("", 2 * kMicrobatches, kMicrobatches, 1);
+  expect_counts("--parallel.accumulation unsharded --parallel.reshard_after_forward false", 1, 1, 1);
+  expect_counts("--parallel.accumulation reduced", 2 * kMicrobatches, kMicrobatches, kMicrobatches);
 }
 
 TEST(Trainer, TheLearningRateRisesAndThenFalls) {
