@@ -1,3 +1,4 @@
+#include <braid/base/choices.h>
 #include <braid/launch/launch.h>
 
 #include "cli/commands.h"
@@ -15,6 +16,11 @@ int run(int argc, char** argv) {
   braid::cli::add_launch(app, {argv, argv + argc});
   braid::cli::add_schedule(app);
 
+  if (argc > 1 && argv[1][0] != '-') {
+    std::vector<std::string> names;
+    for (const CLI::App* command : app.get_subcommands(nullptr)) names.push_back(command->get_name());
+    braid::detail::choose("command", argv[1], names);
+  }
   try {
     app.parse(argc, argv);
   } catch (const CLI::RuntimeError& error) {

@@ -31,6 +31,11 @@ void check_entry(const std::string& name, const State::Entry& entry, const Tenso
   const std::vector<int64_t> shape = entry.like      ? entry.like->shape().vec()
                                      : own.defined() ? own.sizes().vec()
                                                      : std::vector<int64_t>{0};
+  const at::ScalarType dtype = found->second.dtype;
+  if (own.defined() && own.scalar_type() != dtype && !(own.is_floating_point() && at::isFloatingType(dtype))) {
+    throw UsageError("'{}' is {} in the checkpoint '{}', but {} here; only floating-point types are converted", name,
+                     c10::toString(dtype), store.folder().string(), c10::toString(own.scalar_type()));
+  }
   if (shape == found->second.shape) return;
   throw UsageError("'{}' has shape {} in the checkpoint '{}', but {} here; load into the model that was saved", name,
                    found->second.shape, store.folder().string(), shape);

@@ -21,6 +21,11 @@ std::vector<std::filesystem::path> entries_of(const std::filesystem::path& root)
   return entries;
 }
 
+/// An empty file that keeps a damaged checkpoint from being counted or removed, by later runs too.
+std::filesystem::path damage_note(const std::filesystem::path& root, int64_t step) {
+  return root / fmt::format(".step-{}.damaged", step);
+}
+
 }  // namespace
 
 Checkpoints::Checkpoints(std::filesystem::path root, const Group& world, const CheckpointOptions& options)
@@ -103,16 +108,18 @@ void Checkpoints::clear_the_way(int64_t step) {
   for (const std::filesystem::path& entry : entries_of(root_)) {
     if (entry.filename().string().starts_with(".step-") && entry.extension() == ".partial") remove_all(entry);
   }
-  if (damaged_.erase(step) == 0) return;
+  for (const int64_t damaged : std::exchange(damaged_, {})) detail::replace_file(damage_note(root_, damaged), "");
+  if (!exists(damage_note(root_, step))) return;
   std::filesystem::path aside = root_ / fmt::format("damaged-step-{}", step);
   for (int copy = 2; exists(aside); ++copy) aside = root_ / fmt::format("damaged-step-{}.{}", step, copy);
-  detail::rename_durably(folder(root_, step), aside);
+  if (exists(folder(root_, step))) detail::rename_durably(folder(root_, step), aside);
+  remove(damage_note(root_, step));
 }
 
 void Checkpoints::remove_old(int64_t step) const {
   int64_t newer = 0;
   for (const int64_t old : steps(root_)) {
-    if (options_.keep == 0 || old > step || damaged_.contains(old) || ++newer <= options_.keep) continue;
+    if (options_.keep == 0 || old > step || exists(damage_note(root_, old)) || ++newer <= options_.keep) continue;
     // Under another name first, so that a crash leaves no half of a checkpoint.
     const std::filesystem::path leaving = detail::partial_name(folder(root_, old));
     detail::rename_durably(folder(root_, old), leaving);

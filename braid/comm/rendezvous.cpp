@@ -79,7 +79,9 @@ c10::intrusive_ptr<c10d::Store> open_store(Session& session, const std::string& 
   options.port = static_cast<uint16_t>(port);
   options.isServer = serve;
   options.waitWorkers = false;
-  options.timeout = std::chrono::ceil<std::chrono::milliseconds>(session.options.timeout);
+  // Our own waits keep the timeout. Too short a one would make the store fail to reach itself, with a stack dump.
+  options.timeout = std::max<std::chrono::milliseconds>(
+      std::chrono::ceil<std::chrono::milliseconds>(session.options.timeout), std::chrono::seconds(5));
   if (serve && is_loopback(name)) options.masterListenFd = listen_on(*addresses, host, port).release();
   if (!serve && !poll_until(session, [&] { return accepts_connections(addresses.get()); })) {
     throw Error("rank {} timed out after {:g} s waiting for rank 0 to listen on {}:{}", session.rank,

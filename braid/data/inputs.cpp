@@ -14,15 +14,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::string_view kAdvice = "give text, JSON Lines, or tokens in a 1-D .npy or a .bin file";
 constexpr std::string_view kMaskEnding = ".mask.npy";
 
-std::vector<fs::path> visible_files(const fs::path& folder, int deepest = INT32_MAX) {
+std::vector<fs::path> visible_files(const fs::path& folder, const fs::path& left_out, int deepest = INT32_MAX) {
   std::vector<fs::path> files;
   try {
     const auto options = fs::directory_options::follow_directory_symlink;
     for (auto entry = fs::recursive_directory_iterator(folder, options); entry != fs::end(entry); ++entry) {
       const std::string name = entry->path().filename();
-      if (name.starts_with('.') || entry.depth() >= deepest) entry.disable_recursion_pending();
+      if (name.starts_with('.') || entry.depth() >= deepest || entry->path() == left_out)
+        entry.disable_recursion_pending();
       if (!name.starts_with('.') && !name.ends_with(kMaskEnding) && entry->is_regular_file())
         files.push_back(entry->path());
     }
@@ -44,14 +46,14 @@ bool matches(fs::path::iterator pattern, fs::path::iterator pattern_end, fs::pat
          matches(std::next(pattern), pattern_end, std::next(name), name_end);
 }
 
-std::vector<fs::path> matching_files(const fs::path& whole_pattern) {
+std::vector<fs::path> matching_files(const fs::path& whole_pattern, const fs::path& left_out) {
   fs::path folder = fs::absolute(whole_pattern);
   std::error_code absent;
   while (!fs::is_directory(folder, absent)) folder = folder.parent_path();
   const fs::path pattern = fs::absolute(whole_pattern).lexically_relative(folder);
   const bool any_depth = std::find(pattern.begin(), pattern.end(), "**") != pattern.end();
   std::vector<fs::path> files = visible_files(
-      folder, any_depth ? INT32_MAX : static_cast<int>(std::distance(pattern.begin(), pattern.end())) - 1);
+      folder, left_out, any_depth ? INT32_MAX : static_cast<int>(std::distance(pattern.begin(), pattern.end())) - 1);
   std::erase_if(files, [&](const fs::path& file) {
     const fs::path name = file.lexically_relative(folder);
     return !matches(pattern.begin(), pattern.end(), name.begin(), name.end());
@@ -79,7 +81,7 @@ std::optional<Input::Kind> kind_of(const fs::path& file) {
 
 }  // namespace
 
-std::vector<Input> find_inputs(const std::vector<fs::path>& paths) {
+std::vector<Input> find_inputs(const std::vector<fs::path>& paths, const fs::path& left_out) {
   if (paths.empty()) throw UsageError("a corpus needs at least one file");
   std::vector<Input> inputs;
   for (const fs::path& path : paths) {
@@ -88,16 +90,16 @@ std::vector<Input> find_inputs(const std::vector<fs::path>& paths) {
     const bool is_pattern =
         !fs::exists(path, reported_by_reading) && path.string().find_first_of("*?[") != std::string::npos;
     const size_t before = inputs.size();
-    for (const fs::path& file : is_folder    ? visible_files(path)
-                                : is_pattern ? matching_files(path)
+    for (const fs::path& file : is_folder    ? visible_files(path, left_out)
+                                : is_pattern ? matching_files(path, left_out)
                                              : std::vector{path}) {
-      if (const auto kind = kind_of(file)) inputs.push_back({file, *kind});
+      const std::optional<Input::Kind> kind = kind_of(file);
+      if (kind) inputs.push_back({file, *kind});
+      if (!kind && !is_folder)
+        throw UsageError("'{}' is a binary file, with a zero byte near its start; {}", file.string(), kAdvice);
     }
     if (inputs.size() > before) continue;
-    throw UsageError("'{}' {}; give text, JSON Lines, or tokens in a 1-D .npy or a .bin file", path.string(),
-                     is_folder    ? "holds no text and no tokens"
-                     : is_pattern ? "matches no text and no tokens"
-                                  : "is a binary file");
+    throw UsageError("'{}' {} no text and no tokens; {}", path.string(), is_folder ? "holds" : "matches", kAdvice);
   }
   for (const Input& input : inputs) {
     if ((input.kind == Input::Kind::Tokens) == (inputs.front().kind == Input::Kind::Tokens)) continue;

@@ -108,7 +108,8 @@ class Preparation {
         refuse(fmt::format("the field '{}' must be a string", name));
       return text;
     };
-    const auto completion = field(fields_.completion);
+    const bool text_asked_for = fields_.text != JsonFields().text && field(fields_.text);
+    const auto completion = text_asked_for ? std::nullopt : field(fields_.completion);
     const auto prompt = completion ? field(fields_.prompt) : std::nullopt;
     const auto text = prompt ? completion : field(fields_.text);
     if (!text) refuse_fields(record);

@@ -99,16 +99,20 @@ struct Mlp : torch::nn::Module {
 };
 
 struct Block : torch::nn::Module {
-  Block(const Gpt2Config& config, const std::string& name) {
-    ln_1 = register_module("ln_1", std::make_shared<HookedImpl<LayerNorm>>(config));
-    attn = register_module("attn", std::make_shared<Attention>(config, name));
-    ln_2 = register_module("ln_2", std::make_shared<HookedImpl<LayerNorm>>(config));
-    mlp = register_module("mlp", std::make_shared<Mlp>(config, name));
+  Block(const Gpt2Config& config, const std::string& name, detail::BlockPart part) {
+    if (part != detail::BlockPart::Mlp) {
+      ln_1 = register_module("ln_1", std::make_shared<HookedImpl<LayerNorm>>(config));
+      attn = register_module("attn", std::make_shared<Attention>(config, name));
+    }
+    if (part != detail::BlockPart::Attention) {
+      ln_2 = register_module("ln_2", std::make_shared<HookedImpl<LayerNorm>>(config));
+      mlp = register_module("mlp", std::make_shared<Mlp>(config, name));
+    }
   }
 
   at::Tensor forward(const at::Tensor& x, const at::Tensor& keys) const {
-    const auto attended = x + attn->forward(ln_1->forward(x), keys);
-    return attended + mlp->forward(ln_2->forward(attended), keys);
+    const auto attended = attn ? x + attn->forward(ln_1->forward(x), keys) : x;
+    return mlp ? attended + mlp->forward(ln_2->forward(attended), keys) : attended;
   }
 
   std::shared_ptr<HookedImpl<LayerNorm>> ln_1, ln_2;
@@ -152,8 +156,11 @@ Layers gpt2_layers(const Gpt2Config& config) {
   add("wpe", shape.dim, [=] { return std::make_shared<gpt2::Positions>(shape); }).read(kSampleKeys);
   for (int64_t i = 0; i < shape.layers; ++i) {
     const std::string name = fmt::format("h.{}", i);
-    const int64_t flops = 6 * shape.dim * ((4 * shape.dim) + (2 * shape.ffn_dim) + shape.seq_len);
-    add(name, flops, [=] { return std::make_shared<gpt2::Block>(shape, name); }).read(kSampleKeys);
+    Layer block =
+        detail::block_layer(name, 6 * shape.dim * ((4 * shape.dim) + shape.seq_len), 6 * 2 * shape.dim * shape.ffn_dim,
+                            [=](detail::BlockPart part) { return std::make_shared<gpt2::Block>(shape, name, part); });
+    for (Layer part : block.parts()) part.read(kSampleKeys);
+    layers.push_back(block.read(kSampleKeys));
   }
   add("ln_f", 12 * shape.dim, [=] { return std::make_shared<gpt2::LayerNorm>(shape); });
   add("lm_head", 6 * shape.dim * shape.vocab_size,

@@ -18,6 +18,7 @@
 namespace braid {
 namespace {
 
+using detail::BlockPart;
 using detail::Linear;
 
 constexpr Init kProjectionInit{.std = 0.02};
@@ -75,16 +76,20 @@ struct FeedForward : torch::nn::Module {
 };
 
 struct Block : torch::nn::Module {
-  Block(const LlamaConfig& config, int64_t layer, const std::shared_ptr<ops::RopeTable>& rope) {
-    attention_norm = register_module("input_layernorm", std::make_shared<HookedImpl<RmsNorm>>(config));
-    attention = register_module("self_attn", std::make_shared<SelfAttention>(config, layer, rope));
-    mlp_norm = register_module("post_attention_layernorm", std::make_shared<HookedImpl<RmsNorm>>(config));
-    mlp = register_module("mlp", std::make_shared<FeedForward>(config, layer));
+  Block(const LlamaConfig& config, int64_t layer, const std::shared_ptr<ops::RopeTable>& rope, BlockPart part) {
+    if (part != BlockPart::Mlp) {
+      attention_norm = register_module("input_layernorm", std::make_shared<HookedImpl<RmsNorm>>(config));
+      attention = register_module("self_attn", std::make_shared<SelfAttention>(config, layer, rope));
+    }
+    if (part != BlockPart::Attention) {
+      mlp_norm = register_module("post_attention_layernorm", std::make_shared<HookedImpl<RmsNorm>>(config));
+      mlp = register_module("mlp", std::make_shared<FeedForward>(config, layer));
+    }
   }
 
   at::Tensor forward(const at::Tensor& x) const {
-    const auto attended = attention->forward(attention_norm->forward(x), x);
-    return mlp->forward(mlp_norm->forward(attended), attended);
+    const auto attended = attention ? attention->forward(attention_norm->forward(x), x) : x;
+    return mlp ? mlp->forward(mlp_norm->forward(attended), attended) : attended;
   }
 
   std::shared_ptr<HookedImpl<RmsNorm>> attention_norm, mlp_norm;
@@ -106,9 +111,8 @@ std::vector<float> scaled_frequencies(const LlamaConfig& config) {
 }
 
 /// Six for each weight, and as many for each element of the keys and values that a token sees: half of them.
-double block_flops(const LlamaConfig& config) {
-  const int64_t weights = config.dim * (2 * (config.heads + config.kv_heads) * config.head_dim + 3 * config.ffn_dim);
-  return 6 * static_cast<double>(weights + config.heads * config.head_dim * config.seq_len);
+int64_t attention_flops(const LlamaConfig& config) {
+  return 6 * config.head_dim * ((2 * (config.heads + config.kv_heads) * config.dim) + (config.heads * config.seq_len));
 }
 
 }  // namespace
@@ -158,7 +162,9 @@ Layers llama_layers(const LlamaConfig& config) {
   };
   add("embed_tokens", dim, [=] { return std::make_shared<detail::Embedding>(weights->get(embedding_init)); });
   for (int64_t i = 0; i < shape.layers; ++i) {
-    add(fmt::format("layers.{}", i), block_flops(shape), [=] { return std::make_shared<Block>(shape, i, rope); });
+    layers.push_back(
+        detail::block_layer(fmt::format("layers.{}", i), attention_flops(shape), 6 * 3 * shape.dim * shape.ffn_dim,
+                            [=](BlockPart part) { return std::make_shared<Block>(shape, i, rope, part); }));
   }
   add("norm", 12 * dim, [=] { return std::make_shared<RmsNorm>(shape); });
   add("lm_head", 6 * dim * static_cast<double>(shape.vocab_size),

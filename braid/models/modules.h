@@ -4,7 +4,7 @@
 
 #include <braid/base/error.h>
 #include <braid/nn/hooked.h>
-#include <braid/nn/parameter.h>
+#include <braid/nn/layer.h>
 #include <braid/ops/ops.h>
 
 #include <optional>
@@ -44,6 +44,19 @@ struct Linear : HookedImpl<Projection> {
     return has_hooks() ? residual + forward(x) : ops::linear(x, weight, bias, residual);
   }
 };
+
+/// What a transformer block's module has, and runs.
+enum class BlockPart : uint8_t { Whole, Attention, Mlp };
+
+/// A block that a pipeline may cut before `<name>.mlp`. `build` takes a BlockPart.
+template <typename Build>
+Layer block_layer(const std::string& name, int64_t attention_flops, int64_t mlp_flops, const Build& build) {
+  const auto make = [&build](const std::string& own_name, BlockPart part, int64_t flops) {
+    return Layer::deferred(own_name, std::bind_front(build, part)).set_cost(static_cast<double>(flops));
+  };
+  return make(name, BlockPart::Whole, attention_flops + mlp_flops)
+      .set_parts({make(name, BlockPart::Attention, attention_flops), make(name + ".mlp", BlockPart::Mlp, mlp_flops)});
+}
 
 /// Gives the embedding and the head their weights, on demand. With a `tied_name`, they get the same one.
 class VocabularyWeights {

@@ -5,6 +5,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
 #include <cmath>
 #include <mutex>
 #include <unordered_set>
@@ -30,6 +31,8 @@ struct Layer::State {
   std::function<Body()> build;  // Empty once it has run.
   std::vector<std::function<void(const Layer&)>> waiting;
   double cost = 1;
+  Layers parts;
+  std::optional<std::string> whole;  // The name of the layer that this is a part of.
   std::vector<std::string> reads;
   std::vector<std::string> writes;
 
@@ -42,9 +45,10 @@ struct Layer::State {
   void adopt(Body body) {
     module = body.module ? std::move(body.module) : std::make_shared<torch::nn::Module>();
     forward = std::move(body.forward);
-    prefix = body.global_names ? "" : name;
+    prefix = body.global_names ? "" : whole.value_or(name);
     parameters = braid::parameters(*module, prefix);
     build = nullptr;
+    parts.clear();
   }
 };
 
@@ -66,6 +70,7 @@ Layer::State& Layer::built() const {
 
 void Layer::when_built(std::function<void(const Layer&)> transform) const {
   if (!state_->build) return transform(*this);
+  state_->parts.clear();  // They would miss the transformation.
   state_->waiting.push_back(std::move(transform));
 }
 
@@ -82,6 +87,19 @@ Layer& Layer::set_cost(double cost) {
   if (!std::isfinite(cost) || cost < 0)
     throw UsageError("the cost of layer '{}' must be a finite 0 or more, but is {}", name(), cost);
   state_->cost = cost;
+  return *this;
+}
+
+const Layers& Layer::parts() const { return state_->parts; }
+bool Layer::is_part() const { return state_->whole.has_value(); }
+
+Layer& Layer::set_parts(Layers parts) {
+  const auto is_deferred = [](const Layer& part) { return part.state_->build != nullptr; };
+  if (parts.empty() || parts.front().name() != name() || !std::ranges::all_of(parts, is_deferred)) {
+    throw UsageError("the parts of layer '{}' must be deferred layers, of which the first has its name", name());
+  }
+  for (const Layer& part : parts) part.state_->whole = name();
+  state_->parts = std::move(parts);
   return *this;
 }
 

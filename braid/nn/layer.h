@@ -54,6 +54,13 @@ class Layer {
   double cost() const;
   Layer& set_cost(double cost);
 
+  /// Deferred layers that together do what this one does, with the same parameters, which they name after this one. A
+  /// pipeline takes them in its place if it is cut between them. The first has this layer's name. It loses them once it
+  /// is built or transformed.
+  const std::vector<Layer>& parts() const;
+  Layer& set_parts(std::vector<Layer> parts);
+  bool is_part() const;
+
   /// Named values, which reach a layer past those before it. The layer gets the values that it reads after its other
   /// inputs, and returns those that it writes after its other outputs. A value that no earlier layer writes is a named
   /// input of the batch.

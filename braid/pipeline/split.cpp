@@ -7,11 +7,27 @@
 namespace braid {
 namespace {
 
-Stages cut_before(const Layers& layers, std::vector<std::ptrdiff_t> firsts) {
-  firsts.push_back(std::ssize(layers));
+Layers finest(const Layers& layers) {
+  Layers all;
+  for (const Layer& layer : layers) {
+    if (layer.parts().empty()) all.push_back(layer);
+    all.insert(all.end(), layer.parts().begin(), layer.parts().end());
+  }
+  return all;
+}
+
+// `firsts` counts the `finest` layers. One that has no cut between its parts stays whole.
+Stages cut_before(const Layers& layers, const std::vector<std::ptrdiff_t>& firsts) {
   Stages stages;
-  for (size_t i = 0; i + 1 < firsts.size(); ++i) {
-    stages.emplace_back(layers.begin() + firsts[i], layers.begin() + firsts[i + 1]);
+  std::ptrdiff_t next = 0;
+  for (const Layer& layer : layers) {
+    const std::ptrdiff_t end = next + std::ssize(finest({layer}));
+    const bool whole = std::ranges::none_of(firsts, [&](std::ptrdiff_t first) { return next < first && first < end; });
+    for (const Layer& piece : whole ? Layers{layer} : layer.parts()) {
+      if (std::ranges::binary_search(firsts, next++)) stages.emplace_back();
+      stages.back().push_back(piece);
+    }
+    next = end;
   }
   return stages;
 }
@@ -20,8 +36,7 @@ Stages cut_before(const Layers& layers, std::vector<std::ptrdiff_t> firsts) {
 
 Stages split(const Layers& layers, const std::vector<std::string>& points) {
   std::vector<std::string> names;
-  names.reserve(layers.size());
-  for (const Layer& layer : layers) names.push_back(layer.name());
+  for (const Layer& layer : finest(layers)) names.push_back(layer.name());
 
   std::vector<std::ptrdiff_t> firsts = {0};
   for (const std::string& point : points) {
@@ -37,19 +52,20 @@ Stages split(const Layers& layers, const std::vector<std::string>& points) {
     }
     firsts.push_back(first);
   }
-  return cut_before(layers, std::move(firsts));
+  return cut_before(layers, firsts);
 }
 
 // Dynamic programming over (stages, layers) prefixes, twice: first for the least possible cost of the costliest stage,
 // then, among the cuts that keep to it, for the least sum of squared costs, which evens out the other stages.
 Stages balance(const Layers& layers, int stages) {
-  const auto count = std::ssize(layers);
+  const Layers pieces = finest(layers);
+  const auto count = std::ssize(pieces);
   if (stages < 1 || stages > count) {
     throw UsageError("cannot cut {} layers into {} stages; the number of stages must be from 1 to {}", count, stages,
                      count);
   }
   std::vector<double> before = {0};
-  for (const Layer& layer : layers) before.push_back(before.back() + layer.cost());
+  for (const Layer& layer : pieces) before.push_back(before.back() + layer.cost());
 
   constexpr double kImpossible = std::numeric_limits<double>::infinity();
   std::vector<std::vector<std::ptrdiff_t>> last_cut(stages, std::vector<std::ptrdiff_t>(count + 1));
@@ -74,7 +90,7 @@ Stages balance(const Layers& layers, int stages) {
   for (int stage = stages - 1; stage > 0; --stage) {
     firsts[stage] = last_cut[stage][stage == stages - 1 ? count : firsts[stage + 1]];
   }
-  return cut_before(layers, std::move(firsts));
+  return cut_before(layers, firsts);
 }
 
 }  // namespace braid

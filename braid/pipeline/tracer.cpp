@@ -119,27 +119,32 @@ class TracedModel {
     return recent_.front().second;
   }
 
-  // Mixed precision has cast only the parameters of this rank's layers, so the others pose as cast too.
-  Trace record_in_compute_dtype(const Signature& signature) const {
+  // Parameters and buffers are stand-ins meanwhile, so that nothing can read them unnoticed. Mixed precision has cast
+  // only the parameters of this rank's layers, so the others pose as cast too.
+  Trace record_with_stand_ins(const Signature& signature) const {
     std::vector<std::pair<at::Tensor, at::Tensor>> originals;
     const auto put_back = c10::make_scope_exit([&originals] {
-      for (const auto& [tensor, elements] : originals) tensor.set_data(elements);
+      for (auto it = originals.rbegin(); it != originals.rend(); ++it) it->first.set_data(it->second);
     });
-    for (const auto& [tensor, dtype] : dtypes_) {
+    const auto hide = [&originals](const at::Tensor& tensor, std::optional<at::ScalarType> dtype) {
+      if (!tensor.defined()) return;
       Form form = Form::of(tensor);
-      if (std::exchange(form.dtype, signature.compute_dtype.value_or(form.dtype)) == form.dtype) continue;
+      if (tensor.is_floating_point()) form.dtype = dtype.value_or(form.dtype);
       originals.emplace_back(tensor, tensor.variable_data());
       tensor.set_data(stand_in(form));
-    }
+    };
+    for (const at::Tensor& parameter : model_.module->parameters()) hide(parameter, signature.compute_dtype);
+    for (const at::Tensor& buffer : model_.module->buffers()) hide(buffer, std::nullopt);
     return record(model_, signature.inputs);
   }
 
   CutTrace make_trace(const Signature& signature) const {
-    CutTrace made{record_in_compute_dtype(signature)};
+    CutTrace made{record_with_stand_ins(signature)};
     std::vector<size_t> cuts = made.trace.markers;
     if (!points_.names.empty()) cuts = find_submodules(made.trace, *model_.module, points_.names);
     if (points_.first_has_the_start) cuts.erase(cuts.begin());
     made.segments = cut(made.trace, cuts);
+    refuse_divided_writes(made.trace, made.segments);
     if (!shares_.empty()) check_fits_layers(made);
 
     uint64_t hash = 0;

@@ -110,7 +110,8 @@ class Planner {
       };
       detail::apply_style(style, {name, *item.value(), group_, wrap, std::bind_front(&Planner::shard, this)});
     }
-    if (!found) {
+    // What it names may be in another part of the layer.
+    if (!found && !layer.is_part()) {
       throw UsageError("the plan names '{}', which is no module of layer '{}'; {}", pattern, layer.name(),
                        detail::suggest(pattern, names));
     }

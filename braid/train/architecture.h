@@ -32,6 +32,7 @@ struct Architecture {
   std::vector<std::string> flavours;
   std::vector<std::string> own_keys;  ///< The `model` keys that only it has.
   Model (*from_keys)(const Config& config);
+  /// The `settings` of its result are only those that `config` can change.
   Model (*from_settings)(const JsonSettings& settings, const Config& config);
 };
 

@@ -217,6 +217,7 @@ bool displaces(std::string_view option, std::string_view key) {
   if (option == "model.path" || option == "model.flavour") return key.starts_with("model.");
   if (option == "validation.path") return key == "validation.fraction";
   if (option == "validation.fraction") return key == "validation.path";
+  if (option == "parallel.schedule_file") return key == "parallel.schedule";
   return option == "parallel.schedule" && key == "parallel.schedule_file";
 }
 

@@ -19,6 +19,12 @@ TokenizerFiles choose_tokenizer(const Config& config, const Model& model, bool h
         "the model expects the tokens of '{}', but braid reads only a tokenizer.json; set data.tokenizer to one",
         (model.folder / other).string());
   }
+  constexpr int64_t kNoVocabularyOfBytes = 10'000;
+  if (!model.folder.empty() && model.vocabulary > kNoVocabularyOfBytes) {
+    throw UsageError(
+        "'{}' has no tokenizer.json, and with {} tokens its model was not made for bytes; set this to its tokenizer",
+        model.folder.string(), model.vocabulary);
+  }
   return byte_tokenizer_files();
 }
 
@@ -79,6 +85,20 @@ auto naming_key(std::string_view key, const Open& open) {
   }
 }
 
+/// How many of the samples a validation takes.
+int64_t count_for_validation(const data::Samples& samples, const Config& config) {
+  constexpr int64_t kUsualSamples = 256;
+  const int64_t count =
+      std::min(samples.per_epoch(), config.validation.samples > 0 ? config.validation.samples : kUsualSamples);
+  std::vector<int64_t> row(config.training.seq_len + 1);
+  std::vector<int64_t> mask(row.size());
+  for (int64_t sample = 0; sample < count; ++sample) {
+    samples.read(sample, row, mask);
+    if (std::count(mask.begin() + 1, mask.end(), 0) < config.training.seq_len) return count;
+  }
+  throw UsageError("the {} validation samples hold only prompts; raise validation.samples, or give more data", count);
+}
+
 void check_validation_keys(const Config& config) {
   const bool has_path = !config.validation.path.empty();
   const bool has_fraction = config.validation.fraction > 0;
@@ -97,9 +117,10 @@ Corpus Corpus::open(const Config& config, const Model& model) {
   if (config.data.path.empty()) throw UsageError("the job needs data: set data.path to text, JSON Lines or tokens");
   check_validation_keys(config);
   const auto& held_out_paths = config.validation.path;
-  const auto inputs = naming_key("data.path", [&] { return data::find_inputs(config.data.path); });
-  const auto held_out = naming_key("validation.path",
-                                   [&] { return held_out_paths.empty() ? inputs : data::find_inputs(held_out_paths); });
+  const auto inputs = naming_key("data.path", [&] { return data::find_inputs(config.data.path, config.job.output); });
+  const auto held_out = naming_key("validation.path", [&] {
+    return held_out_paths.empty() ? inputs : data::find_inputs(held_out_paths, config.job.output);
+  });
   const bool has_text =
       inputs.front().kind != data::Input::Kind::Tokens || held_out.front().kind != data::Input::Kind::Tokens;
   const TokenizerFiles tokenizer =
@@ -121,6 +142,7 @@ Corpus Corpus::open(const Config& config, const Model& model) {
       return data::Samples(open_tokens("validation", held_out, tokenizer, config, model), length, std::nullopt);
     });
   }
+  if (corpus.validation) corpus.validation_samples = count_for_validation(*corpus.validation, config);
   return corpus;
 }
 

@@ -16,6 +16,7 @@ struct Corpus {
   std::optional<data::Samples> validation;
   TokenizerFiles tokenizer;  ///< Empty if the data is tokens, and nothing says whose.
   size_t files = 0;
+  int64_t validation_samples = 0;  ///< The first so many are taken.
 };
 
 }  // namespace braid::train

@@ -2,6 +2,7 @@
 #include <braid/checkpoint/manifest.h>
 #include <braid/train/job.h>
 #include <braid/train/run_folder.h>
+#include <braid/train/weights.h>
 
 #include <fmt/ranges.h>
 
@@ -20,28 +21,63 @@ Config supported(Config config) {
         "manual",
         config.parallel.tp);
   }
+  if (!config.parallel.schedule_file.empty() && config.parallel.schedule != "1F1B") {
+    throw UsageError("parallel.schedule and parallel.schedule_file are both set; remove one of them");
+  }
   return config;
 }
 
-void check_continues_checkpoints(const Model& model, const Config& config) {
+/// A checksum of the start of the last weight.
+std::string origin_of(const Model& model) {
+  constexpr int64_t kLookedAt = 4096;
+  if (model.folder.empty()) return "";
+  StoredWeights weights(model);
+  const at::Tensor start =
+      weights.read(weights.names().back()).flatten().slice(0, 0, kLookedAt).to(at::kFloat).contiguous();
+  return detail::checksum({static_cast<const char*>(start.const_data_ptr()), start.nbytes()});
+}
+
+/// Refuses a job that is not the run that `folder` is a checkpoint of. Gives it that run's tokenizer and origin.
+void take_up(const Config::Path& folder, const Config& config, Model& model, std::string& origin) {
+  const Model saved = open_model(folder);
+  std::string saved_origin;
+  load_checkpoint(State().add(kSavedOrigin, saved_origin), folder, Group(), {.allow_unread = true});
+
+  std::vector<std::string> differences;
+  for (const auto& item : model.shape.items()) {
+    if (!saved.shape.contains(item.key()) || saved.shape[item.key()] == item.value()) continue;
+    differences.push_back(
+        fmt::format("{} {}, not {}", item.key(), saved.shape[item.key()].dump(), item.value().dump()));
+  }
+  if (!origin.empty() && origin != saved_origin)
+    differences.emplace_back("other first weights than those of model.path");
+  if (!config.data.tokenizer.empty() && !saved.tokenizer.empty() &&
+      read_tokenizer_files(config.data.tokenizer)[kTokenizerFile] != saved.tokenizer.at(kTokenizerFile)) {
+    differences.emplace_back("another tokenizer than data.tokenizer");
+  }
+  if (!differences.empty()) {
+    throw UsageError("'{}' holds checkpoints of another model, with {}; set another job.output",
+                     config.job.output.string(), fmt::join(differences, "; "));
+  }
+  if (!saved.tokenizer.empty()) model.tokenizer = saved.tokenizer;
+  origin = saved_origin;
+}
+
+/// Returns the job's origin.
+std::string fit_to_checkpoints(const Config& config, Model& model) {
+  std::string origin = origin_of(model);
   const Config::Path root = config.job.output / kCheckpointsFolder;
   for (const int64_t step : Checkpoints::steps(root)) {
     const Config::Path folder = Checkpoints::folder(root, step);
-    if (!exists(folder / detail::kManifestFile)) continue;
     try {
-      const nlohmann::json saved = open_model(folder).shape;
-      std::vector<std::string> differences;
-      for (const auto& item : model.shape.items()) {
-        if (!saved.contains(item.key()) || saved[item.key()] == item.value()) continue;
-        differences.push_back(fmt::format("{} {}, not {}", item.key(), saved[item.key()].dump(), item.value().dump()));
-      }
-      if (differences.empty()) return;
-      throw UsageError("'{}' holds checkpoints of another model, with {}; set another job.output",
-                       config.job.output.string(), fmt::join(differences, "; "));
+      if (!exists(folder / detail::kManifestFile)) continue;
+      take_up(folder, config, model, origin);
+      break;
     } catch (const DamagedCheckpoint&) {
       continue;  // Resuming names it.
     }
   }
+  return origin;
 }
 
 Model fitting_model(const Config& config) {
@@ -50,7 +86,6 @@ Model fitting_model(const Config& config) {
     throw UsageError("training.seq_len is {}, but the model has {} positions; lower it to that",
                      config.training.seq_len, model.context);
   }
-  check_continues_checkpoints(model, config);
   return model;
 }
 
@@ -59,6 +94,7 @@ Model fitting_model(const Config& config) {
 Job::Job(Config settings)
     : config(supported(std::move(settings))),
       model(fitting_model(config)),
+      origin(fit_to_checkpoints(config, model)),
       layout(plan_layout(config, model)),
       corpus(Corpus::open(config, model)) {}
 

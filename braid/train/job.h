@@ -7,6 +7,8 @@
 
 namespace braid::train {
 
+inline constexpr const char* kSavedOrigin = "trainer.origin";
+
 /// A configuration with all that follows from it. Making one checks it, and takes no rank and no weights.
 struct Job {
   /// Throws a UsageError for a job that cannot run.
@@ -14,6 +16,7 @@ struct Job {
 
   Config config;
   Model model;
+  std::string origin;  ///< Tells apart the folders that runs have started from. Empty for a run from the seed.
   Layout layout;
   Corpus corpus;
 };

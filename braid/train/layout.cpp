@@ -87,6 +87,7 @@ std::vector<std::string> choose_split_points(const Config& config, const Layers&
 
   const std::vector<std::string>& points = config.parallel.split_points;
   if (points.empty()) return balanced;
+  if (stages == 1) throw UsageError("parallel.split_points needs a pipeline; set parallel.pp to {}", points.size() + 1);
   if (std::ssize(split(layers, points)) != stages) {
     throw UsageError(
         "parallel.split_points makes {} stages, but parallel.pp = {} needs {} with this schedule; set it "
@@ -96,10 +97,18 @@ std::vector<std::string> choose_split_points(const Config& config, const Layers&
   return points;
 }
 
-Layers traced_layers(const Config& config, const Layers& layers, const Layout& layout) {
+/// With the parts of a block that is cut in its place.
+Layers layers_to_cut(const Model& model, const Layout& layout) {
+  Layers layers;
+  for (const Layers& stage : split(model.layers(), layout.split_points))
+    layers.insert(layers.end(), stage.begin(), stage.end());
+  return layers;
+}
+
+Layers traced_layers(const Config& config, const Model& model, const Layout& layout) {
   std::vector<std::string> names;
-  for (const Layer& layer : layers) names.push_back(layer.name());
-  const auto module = std::make_shared<Sequence>(layers);
+  for (const Layer& layer : layers_to_cut(model, layout)) names.push_back(layer.name());
+  const auto module = std::make_shared<Sequence>(model.layers());
   Tensors example = {at::zeros({layout.microbatch, config.training.seq_len}, at::kLong)};
   example.resize(1 + module->named_inputs().size(), at::zeros({layout.microbatch}, at::kLong));
   Layers traced = trace_layers(module, example, names);
@@ -149,8 +158,8 @@ Mesh make_mesh(const Config& config, const Group& world) {
 }
 
 Pipeline apply_layout(const Config& config, const Model& model, const Layout& layout, const Mesh& mesh) {
-  Layers layers = model.layers();
-  if (config.parallel.split_mode == "tracer") layers = traced_layers(config, layers, layout);
+  const bool traces = config.parallel.split_mode == "tracer";
+  const Layers layers = traces ? traced_layers(config, model, layout) : layers_to_cut(model, layout);
   if (config.parallel.tp > 1) parallelize(layers, mesh["tp"], model.plan(config.parallel.sequence_parallel));
   Pipeline pipeline(split(layers, layout.split_points), layout.schedule, mesh["pp"],
                     [tp = mesh["tp"]](const Tensors& logits, const Tensors& targets) {

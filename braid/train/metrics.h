@@ -9,7 +9,8 @@ namespace braid::train {
 struct Metrics {
   int64_t step = 0;
   double loss = 0;
-  double grad_norm = 0;  ///< Before clipping.
+  bool has_targets = true;  ///< Without any, the loss is 0.
+  double grad_norm = 0;     ///< Before clipping.
   double lr = 0;
   double tokens_per_second = 0;
   double peak_memory_mb = 0;              ///< Of the largest rank.

@@ -96,7 +96,8 @@ Model model_from_settings(const nlohmann::json& settings, const std::filesystem:
       if (reader.get("model_type", "llama") != architecture.name) continue;
       refuse_foreign_keys(architecture, config);
       Model model = architecture.from_settings(reader, config);
-      model.settings = settings;
+      const nlohmann::json changed = std::exchange(model.settings, settings);
+      if (!changed.is_null()) model.settings.update(changed);
       return model;
     }
     reader.refuse("model_type", fmt::format("one of {}", architecture_names()));

@@ -62,7 +62,10 @@ Model gpt2_model(Gpt2Config shape, const Config& config) {
                     {"n_head", shape.heads},
                     {"n_inner", shape.ffn_dim},
                     {"layer_norm_epsilon", shape.norm_eps},
-                    {"tie_word_embeddings", shape.tied_head}}};
+                    {"tie_word_embeddings", shape.tied_head}},
+          .settings = {{"embd_pdrop", shape.embedding_dropout},
+                       {"attn_pdrop", shape.attention_dropout},
+                       {"resid_pdrop", shape.residual_dropout}}};
 }
 
 Model gpt2_from_keys(const Config& config) {
@@ -81,11 +84,8 @@ Model gpt2_from_keys(const Config& config) {
   change_if_given(config, "model.tie_embeddings", shape.tied_head, keys.tie_embeddings);
 
   Model model = gpt2_model(shape, config);
-  model.settings = model.shape;
+  model.settings.update(model.shape);
   model.settings.update({{"architectures", {"GPT2LMHeadModel"}}, {"bos_token_id", nullptr}, {"eos_token_id", nullptr}});
-  for (const char* dropout : {"embd_pdrop", "attn_pdrop", "resid_pdrop"}) {
-    if (config.given.contains("model.dropout")) model.settings[dropout] = keys.dropout;
-  }
   return model;
 }
 

@@ -75,6 +75,12 @@ void Progress::show(const Metrics& metrics) {
   const double weight = 1 / static_cast<double>(std::clamp<int64_t>(metrics.step - first_, 1, 50));
   step_seconds_ += weight * (seconds_since(std::exchange(last_step_, now)) - step_seconds_);
 
+  if (!metrics.has_targets && !std::exchange(warned_, true)) {
+    fmt::print(stderr,
+               "braid: step {} has only prompts, so its loss is 0; raise training.seq_len or training.global_batch\n",
+               metrics.step);
+  }
+
   const bool last = metrics.step == steps_;
   const bool keep = last || metrics.step == first_ || metrics.validation_loss ||
                     metrics.step % std::max<int64_t>(steps_ / kLines, 1) == 0 || now - last_kept_ >= kLongestSilence;

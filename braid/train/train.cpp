@@ -3,7 +3,6 @@
 #include <braid/train/progress.h>
 #include <braid/train/run_folder.h>
 #include <braid/train/trainer.h>
-#include <braid/train/weights.h>
 
 #include <sys/sysinfo.h>
 
@@ -39,6 +38,7 @@ class Reporter {
     const Config& config = job.config;
     fmt::print("{}output  {}\n", summary(job), config.job.output.string());
     if (!resumed) {
+      if (config.checkpoint.interval == 0) fmt::print("The weights will not be saved: checkpoint.interval is 0.\n");
       const auto earlier = folder_.begin(config);
       if (earlier)
         fmt::print("Starting from step 1. The run that was there had no checkpoint, and is now in {}/\n",
@@ -84,7 +84,6 @@ void check_local_job(const Config& config) {
   check_memory(job);
   job.corpus.training.tokens().check(kTokensToCheck);
   if (!config.validation.path.empty()) job.corpus.validation->tokens().check(kTokensToCheck);
-  if (!job.model.folder.empty()) StoredWeights{job.model};
 }
 
 void check_local_run(const Config& config) {
@@ -108,13 +107,16 @@ void train(const Config& config) {
   if (!resumed) trainer.start();
   if (folder) reporter.emplace(std::move(*folder), job, trainer, resumed);
 
+  const int64_t validation_interval =
+      config.validation.interval > 0 ? config.validation.interval : kUsualValidationInterval;
+  // A run that has checkpoints never ends beyond them.
+  const int64_t save_interval =
+      config.checkpoint.interval == 0 && resumed ? config.training.steps : config.checkpoint.interval;
   while (trainer.steps() < config.training.steps) {
     Metrics metrics = trainer.step();
-    const int64_t validation_interval =
-        config.validation.interval > 0 ? config.validation.interval : kUsualValidationInterval;
     if (job.corpus.validation && is_due(metrics.step, validation_interval, config))
       metrics.validation_loss = trainer.validate();
-    const bool saves = is_due(metrics.step, config.checkpoint.interval, config);
+    const bool saves = is_due(metrics.step, save_interval, config);
     if (reporter) reporter->report(metrics, /*durably=*/saves);
     if (saves) checkpoints.save(state, metrics.step);
     // So that a save that has failed ends the job now, and not at the next.

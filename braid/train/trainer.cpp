@@ -6,6 +6,7 @@
 #include <braid/train/weights.h>
 
 #include <ATen/ATen.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <chrono>
@@ -39,7 +40,11 @@ double tokens_per_step(const Config& config) {
 
 std::string describe_data(const Job& job) {
   const Config& config = job.config;
-  return fmt::format("{} tokens in samples of {}, {}", job.corpus.training.token_count(), config.training.seq_len,
+  constexpr int64_t kLookedAt = 4096;
+  std::vector<int64_t> start(std::min(kLookedAt, job.corpus.training.token_count()));
+  job.corpus.training.tokens().read(0, start);
+  return fmt::format("{} tokens (their start hashes to {:.8}) in samples of {}, {}", job.corpus.training.token_count(),
+                     detail::checksum(fmt::to_string(fmt::join(start, " "))), config.training.seq_len,
                      config.data.shuffle ? fmt::format("shuffled by seed {}", config.job.seed) : "in order");
 }
 
@@ -92,6 +97,7 @@ State Trainer::state() {
   State state;
   state.add(parameters_).add(optimizer_).add("trainer.step", steps_).add("trainer.cursor", cursor_);
   state.add("trainer.data", text_entry(describe_data(job_), &loaded_data_));
+  state.add(kSavedOrigin, text_entry(job_.origin));
   state.add(kSavedSettings, text_entry(job_.model.settings.dump()));
   state.add(
       kSavedTokenizer,
@@ -118,11 +124,9 @@ double Trainer::sum_losses(const StepResult& result) const {
 }
 
 double Trainer::validate() {
-  constexpr int64_t kUsualSamples = 256;
   const Config& config = job_.config;
   const data::Samples& samples = job_.corpus.validation.value();
-  const int64_t count =
-      std::min(samples.per_epoch(), config.validation.samples > 0 ? config.validation.samples : kUsualSamples);
+  const int64_t count = job_.corpus.validation_samples;
   double loss = 0;
   double targets = 0;
   for (const Layer& layer : pipeline_.layers()) layer.module().eval();
@@ -133,7 +137,7 @@ double Trainer::validate() {
     loss += sum_losses(pipeline_.evaluate_microbatches(microbatches, {.loss = StepOptions::Loss::Sum}));
   }
   for (const Layer& layer : pipeline_.layers()) layer.module().train();
-  return loss / std::max(targets, 1.0);
+  return loss / targets;
 }
 
 Metrics Trainer::step(const std::function<void()>& inspect) {
@@ -142,10 +146,11 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
   const auto microbatches =
       read_microbatches(job_, job_.corpus.training, {cursor_, config.training.global_batch}, data_ranks_);
   cursor_ += config.training.global_batch;
-  const double targets = std::max(count_targets(microbatches), 1.0);
+  const double counted = count_targets(microbatches);
+  const double targets = std::max(counted, 1.0);
   const StepResult result =
       pipeline_.step_microbatches(microbatches, {.loss = StepOptions::Loss::Sum, .loss_scale = 1 / targets});
-  Metrics metrics{.step = ++steps_, .loss = sum_losses(result) / targets};
+  Metrics metrics{.step = ++steps_, .loss = sum_losses(result) / targets, .has_targets = counted > 0};
   metrics.grad_norm =
       (config.training.reproducible ? round_exact_gradients : gradient_norm)(parameters_, mesh_.world());
   if (inspect) inspect();

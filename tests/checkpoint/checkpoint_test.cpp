@@ -180,6 +180,8 @@ TEST(Checkpoint, WhatDoesNotMatchIsRefusedOnEveryRankAndChangesNothing) {
     EXPECT_THAT(loading("c", 3), throws("lacks 'c'"));
     EXPECT_THAT(loading("b", 4), throws("'b' has shape [3]", "[4] here"));
     EXPECT_THAT(loading("b", 0), throws("holds 'b'", "allow_unread"));
+    EXPECT_THAT([&] { load_checkpoint(State().add("a", a.to(at::kByte)), folder / "saved", world); },
+                throws("'a' is Float", "Byte here"));
     EXPECT_FALSE(a.any().item<bool>());
     load_checkpoint(State().add("a", a), folder / "saved", world, {.allow_unread = true});
     EXPECT_TRUE(a.all().item<bool>());
@@ -239,9 +241,9 @@ TEST_F(Damage, ADamagedOneIsNeverRemovedAndNeverCountsAsKept) {
   Checkpoints checkpoints(folder.path(), Group());
   checkpoints.resume(state(), [](const auto& /*damage*/) {});
   checkpoints.save(state(), 3);
-  EXPECT_THAT(names_in(folder.path()), ElementsAre("damaged-step-3", "step-1", "step-2", "step-3"));
-  checkpoints.save(state(), 4);
-  EXPECT_THAT(names_in(folder.path()), ElementsAre("damaged-step-3", "step-2", "step-3", "step-4"));
+  EXPECT_THAT(names_in(folder.path()), ElementsAre(".step-2.damaged", "damaged-step-3", "step-1", "step-2", "step-3"));
+  Checkpoints(folder.path(), Group()).save(state(), 4);
+  EXPECT_THAT(names_in(folder.path()), ElementsAre(".step-2.damaged", "damaged-step-3", "step-2", "step-3", "step-4"));
 }
 
 TEST_F(Damage, IfNoneIsSoundNothingStartsOver) {

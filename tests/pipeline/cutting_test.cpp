@@ -45,6 +45,23 @@ TEST(Balance, ACostlyHeadGetsFewerLayers) {
   EXPECT_THAT(lengths(balance(layers_costing({0, 1, 1, 1, 1, 1, 1, 0, 4}), 2)), ElementsAre(6, 3));
 }
 
+TEST(Balance, TakesALayersPartsOnlyWhereItCutsBetweenThem) {
+  const auto unbuilt = [](const std::string& name, double cost) {
+    return Layer::deferred(name, []() -> Layer::Body { throw Error("built"); }).set_cost(cost);
+  };
+  Layers layers;
+  for (const std::string name : {"a", "b", "c"})
+    layers.push_back(unbuilt(name, 2).set_parts({unbuilt(name, 1), unbuilt(name + ".end", 1)}));
+  for (const Stages& stages : {balance(layers, 2), split(layers, {"b.end"})}) {
+    std::string shown;
+    for (const Layers& stage : stages) {
+      for (const Layer& layer : stage) shown += fmt::format("{}:{} ", layer.name(), layer.cost());
+      shown += "| ";
+    }
+    EXPECT_EQ(shown, "a:2 b:1 | b.end:1 c:2 | ");
+  }
+}
+
 TEST(Balance, NoOtherCutHasACheaperWorstStage) {
   const auto worst = [](const Stages& stages) {
     double most = 0;

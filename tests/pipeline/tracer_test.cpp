@@ -21,6 +21,7 @@ struct Pair : torch::nn::Module {
   Forward body;
   torch::nn::Linear a = register_module("a", torch::nn::Linear(6, 6));
   torch::nn::Linear b = register_module("b", torch::nn::Linear(6, 6));
+  at::Tensor buffer = register_buffer("buffer", at::zeros({6}));
   at::Tensor unregistered;
 };
 
@@ -238,6 +239,27 @@ TEST(Tracer, RefusesWhatAReplayWouldGetWrong) {
                 return y;
               }),
               throws("cut 1", "aten::zero_", "another view"));
+}
+
+TEST(Tracer, RefusesStateThatAReplayWouldNotKeepUp) {
+  EXPECT_THAT(tracing([](Pair& self, const at::Tensor& x) {
+                self.buffer.add_(x.detach().mean(0));
+                pipe_split();
+                return self.b(x - self.buffer);
+              }),
+              throws("aten::add_ changes 'buffer'", "both sides of a cut"));
+  EXPECT_THAT(tracing([](Pair& self, const at::Tensor& x) { return x - (self.buffer = self.buffer + x.mean(0)); }),
+              throws("keeps a tensor", "in place"));
+  EXPECT_THAT(tracing([](Pair& self, const at::Tensor& x) { return x * self.buffer.data_ptr<float>()[0]; }),
+              throws<c10::Error>("has no elements"));
+}
+
+TEST(Tracer, TakesOperatorsThatZerosDoNotSuit) {
+  expect_replays_like_forward([](Pair& self, const at::Tensor& x) {
+    const at::Tensor y = x.matmul((self.a->weight + (5 * at::eye(6))).inverse());
+    pipe_split();
+    return self.b(y) + at::remainder(y.gt(0).to(at::kLong), y.gt(-100).to(at::kLong));
+  });
 }
 
 TEST(Tracer, RefusesBadSplitPointsAndTracesThatNoLongerFit) {

@@ -135,6 +135,21 @@ def test_a_finished_run_and_another_models_are_left_untouched(train, folder):
     assert len(curve(folder / "run")) == 13
 
 
+def test_a_run_goes_on_with_its_own_first_weights_and_tokenizer(braid, train, folder):
+    train("--job.output source")
+    for step in (3, 6):
+        braid("export", f"source/checkpoints/step-{step}", f"at-{step}", status=0, cwd=folder)
+    train("--model.path at-3")
+    assert "other first weights" in train("--model.path at-6 --training.steps 13", status=2).stderr
+    (folder / "other.json").write_text((folder / "at-3" / "tokenizer.json").read_text().replace('"a":97', '"a":256'))
+    assert "another tokenizer" in train("--model.path at-3 --data.tokenizer other.json", status=2).stderr
+
+    braid("prepare", "text", "--output", "tokens.npy", status=0, cwd=folder)
+    train("--model.path at-3 --data.path tokens.npy --training.steps 14 --checkpoint.interval 0")
+    assert "step-14" in braid("export", "run", "out", status=0, cwd=folder).stdout
+    assert (folder / "out" / "tokenizer.json").exists()
+
+
 @pytest.mark.parametrize("model", ["--model.kv_heads 1", "--model.tie_embeddings true", "--model.architecture gpt2"])
 def test_transformers_loads_an_export_and_agrees_on_its_loss_and_its_text(braid, train, folder, model):
     train(f"{model} --parallel.pp 2 --parallel.tp 2 --validation.path text --validation.samples 7")

@@ -202,6 +202,14 @@ def test_text_is_tokenised_again_only_when_it_changes(train, tmp_path):
     assert cached() != first
 
 
+def test_samples_that_hold_only_prompts_are_reported(braid, train, tmp_path):
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"prompt": "a" * 999, "completion": "b"}))
+    job = ["train", "job.toml", "--data.path=chat.jsonl", "--data.shuffle=false"]
+    assert braid(*job, status=0, cwd=tmp_path).stderr.count("only prompts") == 1
+    validation = ["--validation.fraction=0.5", "--validation.samples=8"]
+    assert "8 validation samples" in braid(*job, *validation, status=2, cwd=tmp_path).stderr
+
+
 def test_masked_losses_and_validation_are_those_of_one_process_in_any_layout(braid, train, tmp_path):
     lines = [{"prompt": awkward_text(i, 1 + i % 9), "completion": awkward_text(-i, 2)} for i in range(60)]
     (tmp_path / "chat.jsonl").write_text("\n".join(map(json.dumps, lines)))

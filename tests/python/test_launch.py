@@ -26,7 +26,7 @@ def has_ended(process):
 
 @pytest.fixture
 def running_job(bin_dir, tmp_path):
-    """running_job(*options) starts a long job of four ranks, and returns its launcher and ranks after the first step."""
+    """running_job(*options) starts a long job of four ranks, and returns the launcher and them after a step."""
     launchers = []
 
     def start(*options):
@@ -43,7 +43,7 @@ def running_job(bin_dir, tmp_path):
         launcher.communicate()
 
 
-def test_ranks_get_their_place_a_share_of_the_cores_and_their_arguments_untouched(braid):
+def test_ranks_get_their_place_a_share_of_the_cores_and_their_own_arguments(braid):
     show = "os.write(1, f\"{rank} {get('WORLD_SIZE')} {get('OMP_NUM_THREADS')} {sys.argv[1:]}\\n\".encode())"
     ranks = len(os.sched_getaffinity(0)) + 1
     process = braid("launch", "-n", ranks, *python(show), "[a,b]", "$HOME; x", status=0, env={"OMP_NUM_THREADS": ""})

@@ -63,7 +63,8 @@ HWY_INLINE std::array<std::array<Vec, Vectors>, Rows> sum_products(const Left& l
 }
 
 inline constexpr bool kManyRegisters = HWY_TARGET <= HWY_AVX3 || !HWY_ARCH_X86;
-inline constexpr int64_t kTileVectors = kManyRegisters ? 4 : 3;
+// Three vectors would just fit in 16 registers, but clang then spills some.
+inline constexpr int64_t kTileVectors = kManyRegisters ? 4 : 2;
 constexpr int64_t tile_rows(int64_t vectors) {
   if (kManyRegisters) return vectors == 4 ? 4 : 8;
   return vectors == 1 ? 8 : 4;

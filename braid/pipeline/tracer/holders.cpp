@@ -53,6 +53,20 @@ std::vector<StateNames> divide_state(const Trace& trace, const std::vector<Segme
   return shares;
 }
 
+void refuse_divided_writes(const Trace& trace, const std::vector<Segment>& segments) {
+  std::multiset<std::string> users;
+  for (const Segment& segment : segments) users.merge(state_used(trace, segment));
+  for (const Call& call : trace.calls) {
+    for (const int written : call.written) {
+      const std::string& name = trace.values[trace.values[written].root].name;
+      if (users.count(name) < 2) continue;
+      throw UsageError(
+          "{} changes '{}', which forward uses on both sides of a cut; cut elsewhere, or give each side its own",
+          call.op.schema().name(), name);
+    }
+  }
+}
+
 std::shared_ptr<torch::nn::Module> make_holder(const std::shared_ptr<torch::nn::Module>& model,
                                                const StateNames& names) {
   auto holder = std::make_shared<Holder>(model);

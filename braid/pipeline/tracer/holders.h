@@ -18,6 +18,10 @@ StateNames state_used(const Trace& trace, const Segment& segment);
 std::vector<StateNames> divide_state(const Trace& trace, const std::vector<Segment>& segments,
                                      const torch::nn::Module& model);
 
+/// Throws a UsageError if `forward` changes a parameter or buffer that several segments use, since each stage has its
+/// own.
+void refuse_divided_writes(const Trace& trace, const std::vector<Segment>& segments);
+
 /// A module with those of the model's parameters and buffers, under the same names. Its `train` is the model's.
 std::shared_ptr<torch::nn::Module> make_holder(const std::shared_ptr<torch::nn::Module>& model,
                                                const StateNames& names);

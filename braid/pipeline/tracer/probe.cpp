@@ -26,9 +26,15 @@ at::Storage unreadable_storage(const Form& form) {
   return storage;
 }
 
-at::Tensor filled(const Form& form, int value) {
+// Zero is a valid index, one a valid divisor or weight, and the identity a matrix that can be inverted.
+enum class Filling : uint8_t { Zeros, Ones, Identity };
+
+at::Tensor filled(const Form& form, Filling filling) {
   const auto length = static_cast<int64_t>(bytes_spanned(form) / c10::elementSize(form.dtype));
-  return at::full({length}, value, form.options()).as_strided(form.sizes, form.strides);
+  at::Tensor tensor =
+      at::full({length}, filling == Filling::Ones ? 1 : 0, form.options()).as_strided(form.sizes, form.strides);
+  if (filling == Filling::Identity && tensor.dim() >= 2) tensor.diagonal(0, -2, -1).fill_(1);
+  return tensor;
 }
 
 bool shape_follows_elements(const c10::OperatorHandle& op, const c10::Stack& arguments,
@@ -118,11 +124,12 @@ c10::Stack call_without_drawing(const c10::OperatorHandle& op, c10::Stack stack)
   return stack;
 }
 
-Outcome run_on(int fill, const c10::OperatorHandle& op, const c10::Stack& arguments, const std::vector<bool>& known) {
+Outcome run_on(Filling filling, const c10::OperatorHandle& op, const c10::Stack& arguments,
+               const std::vector<bool>& known) {
   const at::NoGradGuard no_grad;
   Tensors tensors = tensors_in(arguments);
   for (size_t i = 0; i < tensors.size(); ++i) {
-    if (!known[i]) tensors[i] = filled(Form::of(tensors[i]), fill);
+    if (!known[i]) tensors[i] = filled(Form::of(tensors[i]), filling);
   }
   Outcome outcome;
   const at::Tensor mark = at::empty({0});
@@ -155,14 +162,18 @@ Outcome Probe::run(const c10::OperatorHandle& op, const c10::Stack& arguments, c
   const std::string call = describe_call(op, arguments, known);
   if (const auto found = seen_.find(call); found != seen_.end()) return found->second;
   refuse_data_dependence(op, arguments, known);
-  Outcome outcome;
-  try {
-    outcome = run_on(0, op, arguments, known);
-  } catch (const c10::Error&) {
-    outcome = run_on(1, op, arguments, known);  // Zero is a valid index, but not a valid divisor or weight.
+  std::string failure;
+  for (const Filling filling : {Filling::Zeros, Filling::Ones, Filling::Identity}) {
+    try {
+      Outcome outcome = run_on(filling, op, arguments, known);
+      if (!call.empty()) seen_[call] = outcome;
+      return outcome;
+    } catch (const c10::Error& error) {
+      if (failure.empty()) failure = error.msg();
+    }
   }
-  if (!call.empty()) seen_[call] = outcome;
-  return outcome;
+  throw UsageError("cannot trace forward: {} fails on made-up elements of these shapes: {}", op.schema().name(),
+                   failure);
 }
 
 }  // namespace braid::detail::tracer

@@ -84,9 +84,12 @@ class Recorder {
       trace_.outputs.push_back(!output.defined() ? kNoValue : constant ? copy_of(output) : value_of(output));
     }
     outputs.clear();
-    bound_.clear();
-    if (!std::ranges::all_of(overwritten_, &WeakTensor::expired)) {
-      refuse_unregistered_state("it keeps a tensor that it made and then changed");
+    std::vector<WeakTensor> stand_ins;
+    for (const auto& [key, binding] : std::exchange(bound_, {})) {
+      if (!trace_.values[binding.second].held.defined()) stand_ins.emplace_back(binding.first.getIntrusivePtr());
+    }
+    if (!std::ranges::all_of(stand_ins, &WeakTensor::expired)) {
+      refuse_unregistered_state("it keeps a tensor that it computed from its inputs or parameters");
     }
     return std::move(trace_);
   }
@@ -107,8 +110,9 @@ class Recorder {
   }
 
   [[noreturn]] static void refuse_unregistered_state(std::string_view finding) {
-    throw UsageError("cannot trace forward: {}; pass the tensor to register_buffer, so that a replay can change it too",
-                     finding);
+    throw UsageError(
+        "cannot trace forward: {}; pass the tensor to register_buffer and change it in place, so that a replay can too",
+        finding);
   }
 
   void note_use(const c10::OperatorHandle& op, const at::Tensor& tensor, bool written) {
@@ -179,7 +183,6 @@ class Recorder {
       const int view =
           derive("aten::as_strided", whole, {form.sizes, form.strides, tensor.storage_offset()}, form, whole);
       make_stand_in(tensor);
-      overwritten_.emplace_back(tensor.getIntrusivePtr());
       return bind(tensor, view);
     }
     // `data()` and the factories in namespace torch make a second tensor on the same memory, without an operator.
@@ -250,7 +253,6 @@ class Recorder {
   std::unordered_map<const at::TensorImpl*, std::pair<at::Tensor, int>> bound_;
   std::unordered_map<const at::StorageImpl*, Made> made_;
   std::unordered_map<const at::StorageImpl*, int> by_memory_;
-  std::vector<WeakTensor> overwritten_;
 };
 
 thread_local Recorder* running_recorder = nullptr;
