@@ -65,6 +65,7 @@ def braid(job: Job, folder: Path) -> list[list[str]]:
             "seq_len": workload.seq_len,
             "global_batch": workload.global_batch,
             "microbatch": job.setting.microbatch,
+            "reproducible": job.reproducible,
         },
         "optimizer": {"lr": LEARNING_RATE},
         "parallel": {**parallel, **least_traffic, **({"schedule": layout.schedule} if layout.schedule else {})},

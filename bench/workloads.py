@@ -67,6 +67,7 @@ class Job:
     layout: Layout
     setting: Setting
     steps: int
+    reproducible: bool = False  # braid's alone
 
 
 WORKLOADS = {
