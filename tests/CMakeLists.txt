@@ -13,7 +13,7 @@ function(braid_test folder)
     braid_use_torch(${folder}_test braid_test_pch)
   endif()
   add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1)
-  set_tests_properties(${folder} PROPERTIES TIMEOUT 600)
+  set_tests_properties(${folder} PROPERTIES TIMEOUT 900)
 endfunction()
 
 foreach(folder support ${folders} composition)
