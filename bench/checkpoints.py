@@ -38,7 +38,7 @@ def timed(action: Callable[..., Any], *args: Any, **keywords: Any) -> tuple[floa
 
 def peer_rank(folder: Path, rank: int) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), CORES), rank=rank, world_size=CORES)
+    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=CORES)
     background = dist.new_group()
     model, mesh = llama(WORKLOADS["small"]), init_device_mesh("cpu", (CORES,))
     for module in (*model, model):

@@ -25,7 +25,7 @@ def core_rate(workload: Workload, rows: int) -> float:
         torch.mm(dy, w, out=dx)
         dw.addmm_(dy.T, x)
         times.append(time.perf_counter() - start)
-    return 6 * rows * w.numel() / statistics.median(times)
+    return 6 * rows * workload.ffn * workload.dim / statistics.median(times)
 
 
 def rate(workload: Workload) -> float:

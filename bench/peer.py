@@ -62,7 +62,8 @@ def clip(parameters: list[nn.Parameter], loss: float, pipelined: bool) -> tuple[
         if isinstance(gradient, DTensor):
             if gradient.placements[0].is_partial():
                 parameter.grad = gradient = gradient.redistribute(placements=[Replicate()])
-            gradient, unique = gradient.to_local(), gradient.placements[0].is_shard()
+            unique = gradient.placements[0].is_shard()
+            gradient = gradient.to_local()
         assert gradient is not None
         gradients.append(gradient)
         squares += gradient.flatten().dot(gradient.flatten()).item() / (1 if unique else dist.get_world_size())
@@ -99,7 +100,7 @@ def main(folder: Path, rank: int) -> None:
     job: Job = pickle.loads((folder / "job.pickle").read_bytes())
     ranks = job.layout.ranks
     torch.set_num_threads(CORES // ranks)
-    dist.init_process_group("gloo", store=dist.FileStore(str(folder / "store"), ranks), rank=rank, world_size=ranks)
+    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=ranks)
     train(job, folder)
     dist.barrier()
     dist.destroy_process_group()

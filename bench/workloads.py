@@ -92,16 +92,22 @@ LAYOUTS = {
 }
 
 
+def microbatch_sizes(workload: Workload, layout: Layout) -> list[int]:
+    base = workload.microbatch
+    if layout.schedule:
+        return [base, max(base // 2, 1), 2 * base]
+    return [4 * base, 2 * base, base] if layout.axis == "dp_shard" else [base, 2 * base, 4 * base]
+
+
 def braid_settings(workload: Workload, layout: Layout) -> list[Setting]:
     """The candidates, the best known one first."""
-    base = workload.microbatch
-    sizes = [base, max(base // 2, 1), 2 * base] if layout.schedule else [base, 2 * base, 4 * base]
-    return [Setting(size) for size in dict.fromkeys(sizes)]
+    sizes = microbatch_sizes(workload, layout)
+    return [Setting(size) for size in dict.fromkeys(sorted(sizes) if layout.schedule else sizes)]
 
 
 def peer_settings(workload: Workload, layout: Layout) -> list[Setting]:
     """The candidates: the best known one, and then its neighbours along each choice."""
-    sizes = [setting.microbatch for setting in braid_settings(workload, layout)]
+    sizes = microbatch_sizes(workload, layout)
     best = Setting(sizes[0], compiled=True)
     others = []
     if layout.axis == "tp":
@@ -110,7 +116,7 @@ def peer_settings(workload: Workload, layout: Layout) -> list[Setting]:
         others = [replace(best, sequence_parallel=True)]
     elif layout.schedule:
         # The second split makes up for the output head, which in `small` costs more than a block.
-        splits = {
+        splits: list[tuple[int, ...]] = {
             "1F1B": [(4, 4), (5, 3)],
             "Interleaved1F1B": [(2, 2, 2, 2), (3, 2, 2, 1)],
             "ZBVZeroBubble": [(2, 2, 2, 2), (2, 3, 2, 1)],

@@ -22,7 +22,7 @@ void add_launch(CLI::App& app, const std::vector<std::string>& arguments) {
   command->add_option("program", options->command, "The program and its arguments, after --")->required();
   command->callback([options, arguments] {
     // CLI11 would take an argument like [a,b] for a list, and split it.
-    const auto dashes = std::find(arguments.begin(), arguments.end(), "--");
+    const auto dashes = std::ranges::find(arguments, "--");
     if (arguments.end() - dashes < 2 || dashes[1] != options->command.front()) {
       throw UsageError("the program must come after --, as in: braid launch -n 2 -- {}", options->command.front());
     }

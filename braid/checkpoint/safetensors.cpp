@@ -27,7 +27,7 @@ constexpr std::pair<std::string_view, at::ScalarType> kDtypes[] = {
 
 std::vector<int64_t> natural_numbers(const nlohmann::json& list) {
   const auto natural = [](const auto& item) { return item.is_number_unsigned() && item.template get<int64_t>() >= 0; };
-  if (!list.is_array() || !std::all_of(list.begin(), list.end(), natural)) {
+  if (!list.is_array() || !std::ranges::all_of(list, natural)) {
     throw UsageError("its shape and offsets must be lists of whole numbers");
   }
   return list.get<std::vector<int64_t>>();

@@ -35,7 +35,7 @@ struct OptimizerFields {
   std::string prefix;
 
   template <typename Get, typename Set>
-  void add(const std::string& field, std::optional<Parameter> like, Get get, Set set) const {
+  void add(const std::string& field, std::optional<Parameter> like, const Get& get, const Set& set) const {
     void* const key = parameter.local().unsafeGetTensorImpl();
     auto& states = optimizer.state();
     const auto read = [&states, key, get] {
@@ -100,9 +100,10 @@ void add_stock_state(State& state, optim::Optimizer& optimizer, const optim::Opt
 
 State& State::add(const std::string& name, Entry entry) {
   if (name.empty() || name == "__metadata__") throw UsageError("'{}' cannot be a name in a state", name);
-  if (!entries_.try_emplace(name, std::move(entry)).second) {
+  if (entries_.contains(name)) {
     throw UsageError("the state has '{}' already; add each thing once, under a name of its own", name);
   }
+  entries_[name] = std::move(entry);
   return *this;
 }
 

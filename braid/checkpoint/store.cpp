@@ -76,9 +76,8 @@ void TensorStore::describe_plain_file(const fs::path& path) {
     };
     Manifest::Tensor& tensor =
         manifest_.tensors.try_emplace(name, Manifest::Tensor{stored.scalar_type(), box.sizes}).first->second;
-    if (!offsets.is_array() || offsets.size() != box.sizes.size() ||
-        !std::all_of(offsets.begin(), offsets.end(), is_offset) || tensor.shape.size() != box.sizes.size() ||
-        tensor.dtype != stored.scalar_type()) {
+    if (!offsets.is_array() || offsets.size() != box.sizes.size() || !std::ranges::all_of(offsets, is_offset) ||
+        tensor.shape.size() != box.sizes.size() || tensor.dtype != stored.scalar_type()) {
       throw UsageError("tensor '{}' in '{}' does not fit its offsets, or its other parts", name, path.string());
     }
     box.offsets = offsets.get<std::vector<int64_t>>();

@@ -34,7 +34,7 @@ std::unique_ptr<shm::Segment> share_memory(const Roster& roster, const Exchange&
   if (!segment && obstacle.empty()) obstacle = "it was given another backend";
 
   const auto obstacles = exchange(obstacle);
-  const auto first = std::find_if(obstacles.begin(), obstacles.end(), [](const auto& text) { return !text.empty(); });
+  const auto first = std::ranges::find_if(obstacles, [](const auto& text) { return !text.empty(); });
   if (first == obstacles.end()) return segment;
   if (trying && wanted == Backend::Shm) {
     throw UsageError("group '{}' cannot use the shm backend, because rank {} cannot share memory: {}. Use auto or gloo",

@@ -62,7 +62,7 @@ std::vector<int64_t> bytes_by_rank(const char* role, const at::Tensor& tensor, a
   if (tensor.dim() == 0) throw UsageError("all_to_all: the {} is a scalar, but needs rows to split", role);
   const int64_t rows = tensor.size(0);
   std::vector<int64_t> parts = splits.empty() ? std::vector<int64_t>(ranks, rows / ranks) : splits.vec();
-  if (std::ssize(parts) != ranks || *std::min_element(parts.begin(), parts.end()) < 0 ||
+  if (std::ssize(parts) != ranks || *std::ranges::min_element(parts) < 0 ||
       std::accumulate(parts.begin(), parts.end(), int64_t{0}) != rows) {
     throw UsageError("all_to_all: the {} has {} rows, which [{}] does not split among {} ranks", role, rows,
                      fmt::join(parts, ", "), ranks);
@@ -202,7 +202,7 @@ Group Group::split(int color, std::string name) const {
   Group group = detail::connect(roster, key, [&](const std::string& text) {
     const auto all = all_gather_text(text);
     std::vector<std::string> texts(members.size());
-    std::transform(members.begin(), members.end(), texts.begin(), [&](int peer) { return all[peer]; });
+    std::ranges::transform(members, texts.begin(), [&](int peer) { return all[peer]; });
     return texts;
   });
   // The rank that hosts the store must not leave while another group still connects through it.

@@ -40,7 +40,7 @@ Group Mesh::along(const std::vector<std::string_view>& names) const {
   std::vector<std::string> known;
   for (const Axis& axis : axes_) known.push_back(axis.name);
   for (const auto given : names) {
-    if (std::find(known.begin(), known.end(), given) != known.end()) continue;
+    if (std::ranges::find(known, given) != known.end()) continue;
     throw UsageError("the mesh has no axis '{}'; {}", given,
                      known.empty() ? "it has none at all" : detail::suggest(given, known));
   }

@@ -51,7 +51,7 @@ std::vector<fs::path> matching_files(const fs::path& whole_pattern, const fs::pa
   std::error_code absent;
   while (!fs::is_directory(folder, absent)) folder = folder.parent_path();
   const fs::path pattern = fs::absolute(whole_pattern).lexically_relative(folder);
-  const bool any_depth = std::find(pattern.begin(), pattern.end(), "**") != pattern.end();
+  const bool any_depth = std::ranges::find(pattern, "**") != pattern.end();
   std::vector<fs::path> files = visible_files(
       folder, left_out, any_depth ? INT32_MAX : static_cast<int>(std::distance(pattern.begin(), pattern.end())) - 1);
   std::erase_if(files, [&](const fs::path& file) {

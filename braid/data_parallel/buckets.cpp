@@ -63,7 +63,7 @@ void Buckets::lay_out() {
     const at::Tensor& tensor = slot.parameter.tensor();
     if (!tensor.requires_grad()) continue;
 
-    const auto latest = std::find_if(buckets_.rbegin(), buckets_.rend(), [&](const Bucket& bucket) {
+    const auto latest = std::ranges::find_if(buckets_.rbegin(), buckets_.rend(), [&](const Bucket& bucket) {
       const at::Tensor& member = bucket.contents.parameters.front().tensor();
       return member.dtype() == tensor.dtype() && member.device() == tensor.device();
     });

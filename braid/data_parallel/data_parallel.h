@@ -100,7 +100,7 @@ template <typename T>
 void find_tensors(T& value, Outputs& found) {
   if constexpr (std::is_same_v<T, at::Tensor>) {
     found.push_back(&value);
-  } else if constexpr (requires { std::tuple_size<T>::value; }) {
+  } else if constexpr (requires { typename std::tuple_size<T>::type; }) {
     std::apply([&found](auto&... item) { (find_tensors(item, found), ...); }, value);
   } else if constexpr (requires {
                          requires !std::is_same_v<std::decay_t<decltype(*std::begin(value))>, std::decay_t<T>>;

@@ -116,7 +116,7 @@ class Job {
       if (ending && (ending->signal != 0 || ending->status != 0)) on_failure(report_of(rank, *ending));
       ++rank;
     }
-    return std::any_of(endings.begin(), endings.end(), [](const auto& ending) { return !ending; });
+    return std::ranges::any_of(endings, [](const auto& ending) { return !ending; });
   }
 
   void on_failure(const Report& report) {

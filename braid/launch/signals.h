@@ -13,7 +13,7 @@ namespace braid::detail {
 class SignalInbox {
  public:
   /// Catches SIGCHLD, and those of `signals` that the process does not ignore (as under nohup).
-  explicit SignalInbox(std::initializer_list<int> signals);
+  SignalInbox(std::initializer_list<int> signals);
   SignalInbox(const SignalInbox&) = delete;
   SignalInbox& operator=(const SignalInbox&) = delete;
   ~SignalInbox() { restore(); }

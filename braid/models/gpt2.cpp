@@ -149,7 +149,7 @@ Layers gpt2_layers(const Gpt2Config& config) {
       shape.vocab_size, shape.dim, shape.tied_head ? std::optional<std::string>("wte.weight") : std::nullopt);
 
   Layers layers;
-  const auto add = [&](std::string name, int64_t flops, auto build) -> Layer& {
+  const auto add = [&](std::string name, int64_t flops, const auto& build) -> Layer& {
     return layers.emplace_back(Layer::deferred(std::move(name), build)).set_cost(static_cast<double>(flops));
   };
   add("wte", shape.dim, [=] { return std::make_shared<detail::Embedding>(weights->get(gpt2::kWeightInit)); });

@@ -157,7 +157,7 @@ Layers llama_layers(const LlamaConfig& config) {
   const Init embedding_init = shape.tied_head ? head_init : Init{.std = 1};
 
   Layers layers;
-  const auto add = [&](std::string name, double flops, auto build) {
+  const auto add = [&](std::string name, double flops, const auto& build) {
     layers.push_back(Layer::deferred(std::move(name), build).set_cost(flops));
   };
   add("embed_tokens", dim, [=] { return std::make_shared<detail::Embedding>(weights->get(embedding_init)); });

@@ -36,8 +36,7 @@ bool can_fuse(at::TensorList tensors) {
   std::call_once(at_first_use, cpu::limit_instructions);
   const auto dtype = tensors.front().scalar_type();
   if (PlainScope::active() || at::autocast::is_autocast_enabled(at::kCPU)) return false;
-  return (dtype == at::kFloat || dtype == at::kBFloat16) &&
-         std::all_of(tensors.begin(), tensors.end(), [&](const at::Tensor& tensor) {
+  return (dtype == at::kFloat || dtype == at::kBFloat16) && std::ranges::all_of(tensors, [&](const at::Tensor& tensor) {
            return !tensor.defined() || (tensor.scalar_type() == dtype && is_plain_memory(tensor));
          });
 }

@@ -49,7 +49,7 @@ Message Channel::receive() {
   const auto length = header[0].item<int64_t>();
   fill(header.resize_({std::max(length, kHeaderBlock)}).slice(0, kHeaderBlock)).wait();
 
-  const int64_t* word = header.const_data_ptr<int64_t>();
+  const auto* word = header.const_data_ptr<int64_t>();
   const int64_t* const end = word++ + length;
   forget_sent(*word++);
   Message message{.share = std::bit_cast<double>(*word++)};

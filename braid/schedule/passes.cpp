@@ -45,18 +45,18 @@ void add_sharding(std::vector<Action>& actions, int stage, bool trains) {
   const auto computes = [&](const Action& action) { return action.stage == stage && is_compute(action.kind); };
   const auto uses = [&](const Action& action) { return action.stage == stage && !is_transfer(action.kind); };
   // The transfers that follow go first, so that no other rank waits for a collective.
-  const auto append_after = [&](auto last, Kind kind) {
+  const auto append_after = [&](const auto& last, Kind kind) {
     const auto next = std::find_if(last.base(), actions.end(), [](const Action& a) { return !is_transfer(a.kind); });
     actions.insert(next, {stage, kind});
   };
 
   if (lacks(Kind::Unshard)) actions.insert(std::ranges::find_if(actions, computes), {stage, Kind::Unshard});
   if (trains && lacks(Kind::ReduceGrad)) {
-    append_after(std::find_if(actions.rbegin(), actions.rend(), computes), Kind::ReduceGrad);
+    append_after(std::ranges::find_if(actions.rbegin(), actions.rend(), computes), Kind::ReduceGrad);
   }
   if (std::ranges::count(actions, Action{stage, Kind::Unshard}) >
       std::ranges::count(actions, Action{stage, Kind::Reshard})) {
-    append_after(std::find_if(actions.rbegin(), actions.rend(), uses), Kind::Reshard);
+    append_after(std::ranges::find_if(actions.rbegin(), actions.rend(), uses), Kind::Reshard);
   }
 }
 

@@ -2,6 +2,7 @@
 #include <braid/tokenizer/bpe.h>
 #include <braid/tokenizer/unicode.h>
 
+#include <algorithm>
 #include <queue>
 #include <tuple>
 
@@ -19,8 +20,7 @@ void refuse_other_kinds(const nlohmann::json& model) {
   if (type != "BPE") throw UsageError("its model is {}, and braid has only byte-level BPE", type);
   for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback"}) {
     const nlohmann::json value = model.value(key, nlohmann::json());
-    if (value.is_null() || value == "" || value == false || value == 0)
-      continue;  // NOLINT(readability-container-size-empty)
+    if (nlohmann::json off = {nullptr, "", false, 0}; std::ranges::find(off, value) != off.end()) continue;
     throw UsageError("its model has {} = {}, and braid has only byte-level BPE without that", key, value.dump());
   }
 }

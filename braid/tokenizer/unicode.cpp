@@ -34,8 +34,8 @@ Character first_character(std::string_view text) {
 }
 
 Character last_character(std::string_view text) {
-  size_t start = text.size();
-  while (start > 0 && (text[--start] & 0xC0) == 0x80) continue;
+  size_t start = text.empty() ? 0 : text.size() - 1;
+  while (start > 0 && (text[start] & 0xC0) == 0x80) --start;
   return first_character(text.substr(start));
 }
 

@@ -50,7 +50,7 @@ std::string describe_data(const Job& job) {
 
 /// Saves `text`, and loads into `loaded` if there is one.
 State::Entry text_entry(const std::string& text, std::string* loaded = nullptr) {
-  const at::Tensor bytes = at::from_blob(const_cast<char*>(text.data()), {std::ssize(text)}, at::kByte).clone();
+  at::Tensor bytes = at::from_blob(const_cast<char*>(text.data()), {std::ssize(text)}, at::kByte).clone();
   return {[bytes] { return bytes; },
           [loaded](const at::Tensor& saved) {
             if (loaded != nullptr) loaded->assign(static_cast<const char*>(saved.const_data_ptr()), saved.nbytes());

@@ -42,7 +42,7 @@ Batch batch_for(int step, int replica) {
 
 template <typename Family, typename Model>
 Stages cut_into(int stages, const Model& model, bool with_tracer) {
-  const Stages manual = balance(model->as_layers(), stages);
+  Stages manual = balance(model->as_layers(), stages);
   if (!with_tracer) return manual;
   std::vector<std::string> points;
   for (size_t i = 1; i < manual.size(); ++i) points.push_back(manual[i].front().name());
@@ -133,7 +133,7 @@ TEST_P(EverySchedule, RecomputesOnceEvenWithLeastMemorySharding) {
     Pipeline pipeline = make_pipeline<Mlps>(mesh["pp"]);
     int64_t forwards = 0;
     for (const Layer& layer : pipeline.layers()) {
-      layer.wrap([&](auto inner) { return [&, inner](Tensors x) { return ++forwards, inner(std::move(x)); }; });
+      layer.wrap([&](const auto& inner) { return [&, inner](Tensors x) { return ++forwards, inner(std::move(x)); }; });
     }
     recompute(pipeline.layers());
     fully_shard(pipeline.layers(), mesh["dp"], {.reshard_after_forward = true, .accumulation = Accumulation::Reduced});

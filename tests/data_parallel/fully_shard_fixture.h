@@ -71,11 +71,11 @@ struct Twins {
   FullyShardedLayers sharded;
 };
 
-Layers mlp_layers() { return MlpStack(kDepth)->as_layers(); }
+inline Layers mlp_layers() { return MlpStack(kDepth)->as_layers(); }
 
 // A layer of the given parameters, which `function` gets after its input.
-Layer layer_of(const std::string& name, const Tensors& weights,
-               const std::function<at::Tensor(const at::Tensor&, const Tensors&)>& function) {
+inline Layer layer_of(const std::string& name, const Tensors& weights,
+                      const std::function<at::Tensor(const at::Tensor&, const Tensors&)>& function) {
   const auto module = std::make_shared<torch::nn::Module>();
   for (size_t i = 0; i < weights.size(); ++i) module->register_parameter(fmt::format("w{}", i), weights[i]);
   return {name, {module, [=](const Tensors& inputs) { return Tensors{function(inputs[0], weights)}; }}};

@@ -15,7 +15,7 @@ namespace {
 namespace nn = torch::nn;
 
 template <typename Holder, typename Forward>
-Layer layer_of(Holder module, Forward forward) {
+Layer layer_of(Holder module, const Forward& forward) {
   randomize(*module, 3);
   return Layer("layer", {module.ptr(), [=](Tensors x) mutable { return detail::as_tensors(forward(module, x[0])); }});
 }

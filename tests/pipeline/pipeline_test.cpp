@@ -140,8 +140,9 @@ TEST(Pipeline, AStageMayIgnoreAnInputOnSomeMicrobatches) {
   const auto make = [] {
     Layers layers = four_mlps();
     layers[0] = function("pass", [](Tensors x) { return x; });
-    layers[1].wrap([](auto mlp) { return [mlp](Tensors x) { return Tensors{x[0], mlp(x)[0], mlp(x)[0].exp()}; }; });
-    layers[2].wrap([](auto mlp) { return [mlp](Tensors x) { return mlp({x[0].size(1) == 1 ? x[0] : x[1]}); }; });
+    layers[1].wrap(
+        [](const auto& mlp) { return [mlp](Tensors x) { return Tensors{x[0], mlp(x)[0], mlp(x)[0].exp()}; }; });
+    layers[2].wrap([](const auto& mlp) { return [mlp](Tensors x) { return mlp({x[0].size(1) == 1 ? x[0] : x[1]}); }; });
     return layers;
   };
   in_several_layouts(make, 2, [](Twins& twins, const Group& /*world*/) {
@@ -170,15 +171,15 @@ TEST(Pipeline, AnyTensorCrossesIntact) {
   };
   expect_training_parity([&] {
     Layers layers = four_mlps();
-    layers[0].wrap([&](auto mlp) {
-      return [=](Tensors x) {
+    layers[0].wrap([&](const auto& mlp) {
+      return [=](const Tensors& x) {
         Tensors outputs = oddities();
         outputs.push_back(mlp(x)[0].transpose(0, 2));
         return outputs;
       };
     });
-    layers[1].wrap([&](auto mlp) {
-      return [=](Tensors x) {
+    layers[1].wrap([&](const auto& mlp) {
+      return [=](const Tensors& x) {
         const Tensors sent = oddities();
         for (size_t i = 0; i < sent.size(); ++i) {
           EXPECT_TRUE(sent[i].defined() ? x[i].dtype() == sent[i].dtype() && x[i].equal(sent[i]) : !x[i].defined())
@@ -194,11 +195,11 @@ TEST(Pipeline, AnyTensorCrossesIntact) {
 TEST(Pipeline, SkipsAndSideInputsReachAnyStage) {
   const auto make = [] {
     Layers layers = four_mlps();
-    layers[0].write("skip").wrap([](auto mlp) { return [mlp](Tensors x) { return Tensors{x[0], mlp(x)[0]}; }; });
+    layers[0].write("skip").wrap([](const auto& mlp) { return [mlp](Tensors x) { return Tensors{x[0], mlp(x)[0]}; }; });
     layers[2].read("skip").read("mask").wrap(
-        [](auto mlp) { return [mlp](Tensors x) { return mlp({x[0] + (x[1] * x[2])}); }; });
+        [](const auto& mlp) { return [mlp](Tensors x) { return mlp({x[0] + (x[1] * x[2])}); }; });
     layers[3].read("skip").read("gain").wrap(
-        [](auto mlp) { return [mlp](Tensors x) { return mlp({x[0] - (x[1] * x[2])}); }; });
+        [](const auto& mlp) { return [mlp](Tensors x) { return mlp({x[0] - (x[1] * x[2])}); }; });
     return layers;
   };
   in_several_layouts(make, 3, [](Twins& twins, const Group& /*world*/) {
@@ -293,8 +294,8 @@ TEST(Pipeline, LiveActivationsKeepToTheSimulatorsBound) {
       int64_t peak = 0;
       const Layers layers = MlpStack(plan.stages())->as_layers();
       for (const Layer& layer : layers) {
-        layer.wrap([&](auto mlp) {
-          return [&, mlp](Tensors x) {
+        layer.wrap([&](const auto& mlp) {
+          return [&, mlp](const Tensors& x) {
             const at::Tensor kept = x[0] + 1;
             activations.push_back(kept.storage().getWeakStorageImpl());
             peak = std::max(peak, live(activations));

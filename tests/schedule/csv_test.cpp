@@ -33,8 +33,7 @@ TEST(Csv, RoundTrips) {
 TEST(Csv, ReadsTextAsPeopleSaveIt) {
   for (const char* text : {
            "0F0,0F1,,,0B0,0B1\n,1F0,1B0,1F1,1B1,",
-           "\xEF\xBB\xBF"
-           "0F0,0F1,0B0,0B1\r\n1F0,1B0,1F1,1B1\r\n",
+           "\uFEFF0F0,0F1,0B0,0B1\r\n1F0,1B0,1F1,1B1\r\n",
            "\n0f0; 0f1 ;0b0;0b1  \n;;;\n\n1F0\t1B0\t1F1\t1B1\xC2\xA0\n\n",
            "\"0F0\",\"0F1\",\"\",\"0B0\",\"0B1\"\n1F0,1B0,1F1,1B1",
            "0F0,(0F1;0B0)OVERLAP_F_B,0B1\n1F0;1B0;\"( 1F1; 1B1 )overlap_f_b\"",

@@ -22,7 +22,7 @@ void skip(Stream& stream, size_t bytes) {
 }
 
 bool all_done(const std::vector<Stream>& streams) {
-  return std::all_of(streams.begin(), streams.end(), [](const Stream& stream) { return stream.done(); });
+  return std::ranges::all_of(streams, [](const Stream& stream) { return stream.done(); });
 }
 
 }  // namespace

@@ -94,7 +94,7 @@ class ShmTransport final : public Transport, public std::enable_shared_from_this
     std::erase_if(gone, [&](int peer) { return segment_->present(peer); });
     // A peer may have written its last data just before it left, so only a second look is proof.
     const std::vector<int> awaited = queue.awaited();
-    std::erase_if(gone, [&](int peer) { return std::find(awaited.begin(), awaited.end(), peer) == awaited.end(); });
+    std::erase_if(gone, [&](int peer) { return std::ranges::find(awaited, peer) == awaited.end(); });
     if (!gone.empty()) {
       session.yield_to_cause();
       throw Error("rank {} lost {} in {}: it has ended or failed", session.rank, roster_.describe({gone.front()}),
@@ -133,7 +133,7 @@ class ShmTransport final : public Transport, public std::enable_shared_from_this
 
   bool needs_help() const {
     const auto pending = [](const auto& entry) { return !entry.second.empty(); };
-    return !closing_ && waiters_ == 0 && std::any_of(queues_.begin(), queues_.end(), pending);
+    return !closing_ && waiters_ == 0 && std::ranges::any_of(queues_, pending);
   }
 
   void call_helper() {

@@ -81,6 +81,7 @@ HWY_INLINE Vec exp2(Vec x) {
   const Vec fraction = x - (shifted - shifter);
   // A minimax fit of 2^f on [-1/2, 1/2] that is exact at 0.
   Vec fit = splat(0.00132647273F);
+  // NOLINTNEXTLINE(modernize-use-std-numbers): the fit is near ln 2, and must not be it.
   for (const float coefficient : {0.00967151299F, 0.0555073358F, 0.240222424F, 0.693147004F, 1.0F})
     fit = hn::MulAdd(fit, fraction, splat(coefficient));
   return hn::IfThenZeroElse(x < splat(-64), fit * power);

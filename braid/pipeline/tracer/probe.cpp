@@ -132,7 +132,6 @@ Outcome run_on(Filling filling, const c10::OperatorHandle& op, const c10::Stack&
     if (!known[i]) tensors[i] = filled(Form::of(tensors[i]), filling);
   }
   Outcome outcome;
-  const at::Tensor mark = at::empty({0});
   outcome.returned = map_tensors(call_without_drawing(op, with_tensors(arguments, tensors)), [&](const auto& tensor) {
     Outcome::Result& result = outcome.results.emplace_back(Outcome::Result{Form::of(tensor)});
     for (size_t i = 0; i < tensors.size() && !result.same; ++i) {
@@ -140,7 +139,7 @@ Outcome run_on(Filling filling, const c10::OperatorHandle& op, const c10::Stack&
       result.shares = i;
       result.same = tensor.is_same(tensors[i]);
     }
-    return mark;
+    return at::empty({0});
   });
   return outcome;
 }
