@@ -6,7 +6,7 @@ from bench import runs
 from bench.workloads import LAYOUTS, WORKLOADS, Job, Setting
 
 ROUNDS = 3
-STEPS = 2
+STEPS = 1
 
 
 def speed(reproducible: bool) -> float:

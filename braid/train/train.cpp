@@ -4,6 +4,7 @@
 #include <braid/train/run_folder.h>
 #include <braid/train/trainer.h>
 
+#include <malloc.h>
 #include <sys/sysinfo.h>
 
 #include <cstdio>
@@ -23,6 +24,15 @@ void check_memory(const Job& job) {
                    needed / kGigabyte, present / kGigabyte,
                    job.config.parallel.dp_replicate > 1 ? "use parallel.dp_shard in place of parallel.dp_replicate"
                                                         : "choose a smaller model");
+}
+
+/// Otherwise glibc hands each microbatch's activations back to the kernel, and the next faults them in again.
+void keep_freed_memory() {
+#ifdef __GLIBC__
+  constexpr int kLargestThatGlibcPools = 32 << 20;
+  mallopt(M_MMAP_THRESHOLD, kLargestThatGlibcPools);
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);
+#endif
 }
 
 /// Whether something that comes every `interval` steps, and after the last, comes after `step`.
@@ -95,6 +105,7 @@ void check_local_run(const Config& config) {
 void train(const Config& config) {
   constexpr int64_t kUsualValidationInterval = 100;
   const Job job(config);
+  keep_freed_memory();
   const Group world = join_job(config);
   std::optional<RunFolder> folder;
   if (world.rank() == 0) folder.emplace(config.job.output);
