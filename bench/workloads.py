@@ -116,11 +116,12 @@ def peer_settings(workload: Workload, layout: Layout) -> list[Setting]:
         others = [replace(best, sequence_parallel=True)]
     elif layout.schedule:
         # The second split makes up for the output head, which in `small` costs more than a block.
-        splits: list[tuple[int, ...]] = {
+        by_schedule: dict[str, list[tuple[int, ...]]] = {
             "1F1B": [(4, 4), (5, 3)],
             "Interleaved1F1B": [(2, 2, 2, 2), (3, 2, 2, 1)],
             "ZBVZeroBubble": [(2, 2, 2, 2), (2, 3, 2, 1)],
-        }[layout.schedule]
+        }
+        splits = by_schedule[layout.schedule]
         if workload.name == "small":
             splits.reverse()
         best = replace(best, split=splits[0])

@@ -17,12 +17,12 @@ struct Move {
   Leg leg;
 };
 
-constexpr Move DownF{Kind::Forward, Leg::Down};
-constexpr Move DownB{Kind::Backward, Leg::Down};
-constexpr Move DownI{Kind::Input, Leg::Down};
-constexpr Move UpF{Kind::Forward, Leg::Up};
-constexpr Move UpB{Kind::Backward, Leg::Up};
-constexpr Move UpI{Kind::Input, Leg::Up};
+constexpr Move kDownF{Kind::Forward, Leg::Down};
+constexpr Move kDownB{Kind::Backward, Leg::Down};
+constexpr Move kDownI{Kind::Input, Leg::Down};
+constexpr Move kUpF{Kind::Forward, Leg::Up};
+constexpr Move kUpB{Kind::Backward, Leg::Up};
+constexpr Move kUpI{Kind::Input, Leg::Up};
 constexpr Move kOldestW{Kind::Weight, Leg::Down};  // on whichever leg it is
 
 struct Phase {
@@ -64,12 +64,12 @@ Schedule from_phases(const Shape& shape, int planned, int first, std::vector<Pha
 // activations. At the end it defers its W, so that gradients move on at once.
 std::vector<Phase> zero_bubble_phases(int p, int r, int m) {
   return {
-      {(2 * (p - r)) - 1, {DownF}},
-      {r, {UpF, DownF}},
-      {p - r, {UpF, UpI, kOldestW}},
-      {m - p, {DownF, DownI, kOldestW, UpF, UpI, kOldestW}},
-      {r, {DownI, UpI}},
-      {p - r, {DownI, kOldestW}},
+      {(2 * (p - r)) - 1, {kDownF}},
+      {r, {kUpF, kDownF}},
+      {p - r, {kUpF, kUpI, kOldestW}},
+      {m - p, {kDownF, kDownI, kOldestW, kUpF, kUpI, kOldestW}},
+      {r, {kDownI, kUpI}},
+      {p - r, {kDownI, kOldestW}},
   };
 }
 
@@ -77,11 +77,11 @@ std::vector<Phase> zero_bubble_phases(int p, int r, int m) {
 std::vector<Phase> dual_pipe_phases(int p, int r, int m) {
   const int below = p - 1 - r;
   return {
-      {2 * below, {DownF}},          {r + 1, {DownF, UpF}},
-      {below, {UpI, kOldestW, UpF}}, {m - p - below, {DownF, UpB, UpF, DownB}},
-      {below, {UpB, UpF, DownB}},    {(r + 1) / 2, {UpB, DownB}},
-      {(r + 1) % 2, {UpB, DownI}},   {(r + 1) / 2, {UpI, DownI}},
-      {below, {kOldestW, DownI}},
+      {2 * below, {kDownF}},           {r + 1, {kDownF, kUpF}},
+      {below, {kUpI, kOldestW, kUpF}}, {m - p - below, {kDownF, kUpB, kUpF, kDownB}},
+      {below, {kUpB, kUpF, kDownB}},   {(r + 1) / 2, {kUpB, kDownB}},
+      {(r + 1) % 2, {kUpB, kDownI}},   {(r + 1) / 2, {kUpI, kDownI}},
+      {below, {kOldestW, kDownI}},
   };
 }
 
