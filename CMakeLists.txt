@@ -4,6 +4,8 @@ project(braid VERSION 0.1.0 DESCRIPTION "Composable distributed training for C++
 option(BRAID_CLI "Build the trainer and the braid program" ${PROJECT_IS_TOP_LEVEL})
 option(BRAID_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(BRAID_UNITY "Compile each folder as one source file: faster from cold, slower after an edit" ON)
+option(BRAID_CUDA "Use GPUs and NCCL; needs a LibTorch with CUDA" OFF)
+set(BRAID_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize: address,undefined or thread")
 option(BRAID_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -12,6 +14,7 @@ endif()
 
 list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake)
 find_package(Threads REQUIRED)
+set(LibTorch_WITH_CUDA ${BRAID_CUDA})
 find_package(LibTorch 2.11 REQUIRED)
 include(BraidTargets)
 
@@ -19,7 +22,7 @@ add_library(braid INTERFACE)
 add_library(braid::braid ALIAS braid)
 
 # A folder depends only on those before it.
-set(folders base schedule comm ops nn pipeline data_parallel tensor_parallel optim checkpoint launch)
+set(folders base watch schedule comm ops nn pipeline data_parallel tensor_parallel optim checkpoint launch)
 if(BRAID_CLI)
   list(APPEND folders tokenizer data models train)
 endif()

@@ -1,13 +1,27 @@
 #pragma once
 
+#include <braid/train/config.h>
+
 #include <CLI/CLI.hpp>
 
+#include <functional>
 #include <string>
 #include <vector>
 
 /// Each function adds one subcommand. A subcommand fails by throwing: a UsageError gives exit status 2, a
 /// CLI::RuntimeError its own status without a message, and anything else 1.
 namespace braid::cli {
+
+/// A command that takes a job's keys. It does `check` once, and then `run` on each of the job's ranks.
+struct JobCommand {
+  std::string name;
+  std::string help;
+  std::function<void(const train::Config&)> check;
+  std::function<void(const train::Config&)> run;
+  bool saves = false;  ///< Whether it can be stopped and restarted.
+};
+
+void add_job_command(CLI::App& app, const JobCommand& job);
 
 /// `arguments` is the whole command line, from which the launched program gets its own untouched.
 void add_launch(CLI::App& app, const std::vector<std::string>& arguments);

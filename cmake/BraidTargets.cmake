@@ -16,6 +16,12 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<BOOL:${BRA
 # Without a timestamp in it, ccache can reuse a precompiled header.
 add_compile_options("$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>")
 
+if(BRAID_SANITIZE)
+  add_compile_options(-fsanitize=${BRAID_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
+  add_link_options(-fsanitize=${BRAID_SANITIZE})
+  add_compile_definitions(BRAID_SANITIZED)
+endif()
+
 function(braid_add_folder folder)
   file(GLOB listed CONFIGURE_DEPENDS ${folder}/CMakeLists.txt)
   if(listed)

@@ -2,7 +2,8 @@
 # torch folder of a Python installation. LibTorch's own TorchConfig.cmake demands a CUDA toolkit whenever the build
 # has CUDA in it, which a user of its CPU half need not have.
 #
-# Defines LibTorch::torch, and LibTorch::fmt for the copy of fmt that comes with it.
+# Defines LibTorch::torch, and LibTorch::fmt for the copy of fmt that comes with it. With LibTorch_WITH_CUDA, also
+# LibTorch::cuda.
 
 find_path(LibTorch_INCLUDE_DIR torch/csrc/api/include/torch/torch.h)
 foreach(name torch torch_cpu c10)
@@ -44,4 +45,25 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::torch)
   target_compile_definitions(LibTorch::torch INTERFACE USE_DISTRIBUTED USE_C10D_GLOO)
   target_link_libraries(LibTorch::torch INTERFACE ${LibTorch_torch_LIBRARY} ${LibTorch_torch_cpu_LIBRARY}
                                                   ${LibTorch_c10_LIBRARY} LibTorch::fmt OpenMP::OpenMP_CXX)
+endif()
+
+# Nothing is compiled for the GPU, so this takes only headers and libraries. PyPI's torch has those in the packages
+# beside it; CUDAToolkit_ROOT and NCCL_ROOT name others.
+if(LibTorch_FOUND AND LibTorch_WITH_CUDA AND NOT TARGET LibTorch::cuda)
+  get_filename_component(libraries ${LibTorch_torch_cpu_LIBRARY} DIRECTORY)
+  file(GLOB beside ${libraries}/../../nvidia/* ${libraries}/../../triton/backends/nvidia)
+  set(places ${CUDAToolkit_ROOT} ${NCCL_ROOT} ${beside} /usr/local/cuda)
+  add_library(LibTorch::cuda INTERFACE IMPORTED)
+  foreach(header cuda_runtime_api.h crt/host_defines.h cublas_v2.h cusparse.h cusolverDn.h nccl.h)
+    string(MAKE_C_IDENTIFIER LibTorch_${header} found)
+    find_path(${found} ${header} HINTS ${places} PATH_SUFFIXES include REQUIRED)
+    target_include_directories(LibTorch::cuda INTERFACE ${${found}})
+  endforeach()
+  find_library(LibTorch_cudart_LIBRARY NAMES cudart libcudart.so.13 libcudart.so.12 NAMES_PER_DIR HINTS ${places}
+               PATH_SUFFIXES lib lib64 REQUIRED)
+  foreach(name torch_cuda c10_cuda)
+    find_library(LibTorch_${name}_LIBRARY ${name} PATHS ${libraries} NO_DEFAULT_PATH REQUIRED)
+  endforeach()
+  target_link_libraries(LibTorch::cuda INTERFACE ${LibTorch_torch_cuda_LIBRARY} ${LibTorch_c10_cuda_LIBRARY}
+                                                 ${LibTorch_cudart_LIBRARY} LibTorch::torch)
 endif()

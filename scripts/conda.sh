@@ -5,6 +5,8 @@ python_env=$deps/conda-python
 [[ -n $conda ]] || die "BRAID_ROUTE is 'conda', but none of micromamba, mamba and conda is on the PATH"
 [[ -z ${LibTorch_ROOT-} ]] || die "the conda route brings its own LibTorch; unset LibTorch_ROOT or BRAID_ROUTE"
 
+[[ -z ${BRAID_TORCH-} && $preset != cuda ]] || die "BRAID_TORCH and the cuda preset need PyPI's torch; unset BRAID_ROUTE"
+
 create_environment() {
   local specs
   mapfile -t specs < <(pinned "$1")

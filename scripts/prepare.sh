@@ -6,14 +6,16 @@
 #   provide_python     installs $python_env, for the tests, the linters and the benchmark.
 
 deps=$root/.deps
+preset=${BRAID_PRESET:-default}
 build=$root/build
+[[ $preset == default || $preset == dev ]] || build+=-$preset
 pins=$root/scripts/pins
 cmake_args=()
 
 say() { echo "run: $*" >&2; }
 die() { say "$*" && exit 1; }
 have() { command -v "$1" > /dev/null; }
-pinned() { grep -v -e '^#' -e '^$' "$pins/$1.txt"; }
+pinned() { sed -e 's/ *#.*//; /^$/d' -e "${BRAID_TORCH:+s/^torch==.*/torch==$BRAID_TORCH/}" "$pins/$1.txt"; }
 
 # ensure STAMP WANTED COMMAND...: runs COMMAND unless it has last finished, in this checkout, for the text WANTED.
 ensure() {
@@ -31,7 +33,7 @@ configure() {
   say "configuring $build"
   # Installed headers keep their old dates, so Ninja would not see that they changed. Without its log it builds all.
   rm -f "$build/.ninja_log"
-  cmake -S "$root" --preset default --fresh --log-level=WARNING "${cmake_args[@]}" > /dev/null
+  cmake -S "$root" --preset "$preset" --fresh --log-level=WARNING "${cmake_args[@]}" > /dev/null
 }
 
 # One compiler for each core, but no more than fit in memory at 2 GB each.
@@ -51,11 +53,12 @@ compile() {
   cmake_args+=("-DBRAID_PYTHON=$python_env/bin/python" "${extra[@]}")
   ensure "$build/CMakeFiles/run.stamp" "${cmake_args[*]} $toolchain" configure
 
-  NINJA_STATUS='[%f/%t, %e s] ' cmake --build "$build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(build_jobs)}" \
-    --target "$@" < /dev/null | sed -u '/Re-checking globbed directories/d; /^ninja: no work to do/d' >&2
+  cd "$root" || exit
+  NINJA_STATUS='[%f/%t, %e s] ' cmake --build --preset "$preset" \
+    --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(build_jobs)}" ${1+--target "$@"} < /dev/null | sed -u '/Re-checking globbed directories/d; /^ninja: no work to do/d' >&2
 }
 
-# prepare [--python] TARGET...: installs and builds, one process at a time. Writes nothing to standard output.
+# prepare [--python] [TARGET...]: installs and builds, one process at a time. Writes nothing to standard output.
 prepare() {
   mkdir -p "$deps"
   exec 9> "$deps/lock"
@@ -65,14 +68,14 @@ prepare() {
     provide_python
     shift
   fi
-  compile "$@"
+  (compile "$@")
   exec 9>&-
 }
 
 [[ $OSTYPE == linux* ]] || die "braid runs on Linux only"
 conda=$(type -P micromamba mamba conda "${MAMBA_EXE-}" "${CONDA_EXE-}" | sed -n 1p) || true
 route=system
-[[ -n $conda && -z ${LibTorch_ROOT-} && $HOSTTYPE == x86_64 ]] && route=conda
+[[ -n $conda && -z ${LibTorch_ROOT-}${BRAID_TORCH-} && $preset != cuda && $HOSTTYPE == x86_64 ]] && route=conda
 case ${BRAID_ROUTE:-$route} in
   conda)
     # shellcheck source=scripts/conda.sh

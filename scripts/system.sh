@@ -1,7 +1,7 @@
 # The system route: the machine's compiler and Python, Debian's or Ubuntu's libraries, and the LibTorch inside PyPI's
 # torch unless LibTorch_ROOT names another. Only a missing compiler or Python needs root.
 
-python_env=$deps/venv
+python_env=$deps/venv${BRAID_TORCH:+-$BRAID_TORCH}
 
 install_as_root() {
   local sudo=()
@@ -42,7 +42,7 @@ provide_libraries() {
 
 pip_install() {
   say "installing scripts/pins/$2.txt into $1"
-  "$1/bin/python" -m pip install --disable-pip-version-check --no-compile --requirement "$pins/$2.txt"
+  "$1/bin/python" -m pip install --disable-pip-version-check --no-compile --requirement <(pinned "$2")
 }
 
 create_venv() {

@@ -16,7 +16,7 @@ function(braid_test folder)
   set_tests_properties(${folder} PROPERTIES TIMEOUT 900)
 endfunction()
 
-foreach(folder support ${folders} composition)
+foreach(folder support ${folders} composition device)
   braid_add_folder(${folder})
 endforeach()
 if(BRAID_CLI)

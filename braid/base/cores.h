@@ -1,14 +1,18 @@
 #pragma once
 
 #include <filesystem>
+#include <vector>
 
 namespace braid::detail {
 
 /// How many cores this process can keep busy: those of its affinity mask, or its cgroup's CPU quota if that is less.
 int usable_cores();
 
-/// The tightest CPU quota, in whole cores and at least 1, of the cgroup `group` and its ancestors in the hierarchy
-/// mounted at `root`, in version 1 or 2. INT_MAX if there is none.
-int core_quota(const std::filesystem::path& root, const std::filesystem::path& group);
+/// The tightest CPU quota among the folders of some cgroups, in whole cores and at least 1. INT_MAX if there is none.
+int core_quota(const std::vector<std::filesystem::path>& cgroups);
+
+/// LLVM's and Intel's OpenMP note in /dev/shm that a process has used them, and one that is killed would leave the note
+/// behind.
+void remove_openmp_note();
 
 }  // namespace braid::detail

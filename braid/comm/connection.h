@@ -16,6 +16,9 @@ struct Connection {
   Roster roster;
   Backend backend = Backend::Auto;
   std::shared_ptr<Transport> transport;
+  /// For tensors on the GPU. Without one they are copied through the host.
+  std::shared_ptr<Transport> device_transport;
+  std::shared_ptr<Record::Ledger> ledger;
 
   /// The group's own prefix in the session's store, and how many groups have been split from it.
   std::string key;

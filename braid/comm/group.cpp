@@ -1,9 +1,9 @@
 #include <braid/base/error.h>
 #include <braid/comm/connection.h>
 #include <braid/comm/counter.h>
+#include <braid/comm/dispatch.h>
 #include <braid/comm/group.h>
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
 
@@ -50,6 +50,10 @@ void check_parts(Operation operation, at::TensorList wholes, at::TensorList part
       throw UsageError("{}: whole tensor {} is {}, but its part is {}", name, i, c10::toString(wholes[i].scalar_type()),
                        c10::toString(parts[i].scalar_type()));
     }
+    if (wholes[i].device() != parts[i].device()) {
+      throw UsageError("{}: whole tensor {} is on {}, but its part is on {}", name, i, wholes[i].device().str(),
+                       parts[i].device().str());
+    }
     if (wholes[i].numel() != ranks * parts[i].numel()) {
       throw UsageError("{}: whole tensor {} has {} elements, but must have {} ranks x {} = {}", name, i,
                        wholes[i].numel(), ranks, parts[i].numel(), ranks * parts[i].numel());
@@ -77,29 +81,10 @@ int64_t total_bytes(const Tensors& tensors) {
   return bytes;
 }
 
-void copy_each(const Tensors& outputs, const Tensors& inputs) {
-  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
-  for (size_t i = 0; i < inputs.size(); ++i) outputs[i].copy_(inputs[i].reshape(outputs[i].sizes()));
-}
-
-/// Stands contiguous copies in for the tensors that are not contiguous.
-void make_contiguous(detail::Request& request) {
-  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
-  for (auto& input : request.inputs) input = input.contiguous();
-  Tensors originals;
-  Tensors copies;
-  for (auto& output : request.outputs) {
-    if (output.is_contiguous()) continue;
-    originals.push_back(std::exchange(output, output.contiguous()));
-    copies.push_back(output);
-  }
-  if (!copies.empty()) request.finish = [originals, copies] { copy_each(originals, copies); };
-}
-
 }  // namespace
 
-Group::Group(std::shared_ptr<const detail::Connection> connection, std::string name)
-    : connection_(std::move(connection)), name_(std::move(name)) {}
+Group::Group(std::shared_ptr<const detail::Connection> connection, std::string name, at::Device device)
+    : connection_(std::move(connection)), name_(std::move(name)), device_(device) {}
 
 int Group::rank() const { return connection_ ? connection_->roster.rank : 0; }
 
@@ -134,9 +119,10 @@ Future Group::broadcast(at::TensorList tensors, int root) const {
 Future Group::all_to_all(const at::Tensor& output, const at::Tensor& input, at::IntArrayRef output_splits,
                          at::IntArrayRef input_splits) const {
   check_dense(Operation::AllToAll, {output, input});
-  if (output.scalar_type() != input.scalar_type()) {
-    throw UsageError("all_to_all: the output is {}, but the input is {}", c10::toString(output.scalar_type()),
-                     c10::toString(input.scalar_type()));
+  if (output.scalar_type() != input.scalar_type() || output.device() != input.device()) {
+    throw UsageError("all_to_all: the output is {} on {}, but the input is {} on {}",
+                     c10::toString(output.scalar_type()), output.device().str(), c10::toString(input.scalar_type()),
+                     input.device().str());
   }
   detail::Request request{.operation = Operation::AllToAll,
                           .outputs = {output},
@@ -152,16 +138,20 @@ Future Group::all_to_all(const at::Tensor& output, const at::Tensor& input, at::
 
 Future Group::barrier() const { return issue({.operation = Operation::Barrier}); }
 
-Future Group::send(const at::Tensor& tensor, int peer) const {
-  check_dense(Operation::Send, tensor);
+Future Group::send(const at::Tensor& tensor, int peer) const { return send_batch(tensor, peer); }
+
+Future Group::recv(const at::Tensor& tensor, int peer) const { return recv_batch(tensor, peer); }
+
+Future Group::send_batch(at::TensorList tensors, int peer) const {
+  check_dense(Operation::Send, tensors);
   check_peer(Operation::Send, peer);
-  return issue({.operation = Operation::Send, .inputs = {tensor}, .peer = peer});
+  return issue({.operation = Operation::Send, .inputs = tensors.vec(), .peer = peer});
 }
 
-Future Group::recv(const at::Tensor& tensor, int peer) const {
-  check_dense(Operation::Recv, tensor);
+Future Group::recv_batch(at::TensorList tensors, int peer) const {
+  check_dense(Operation::Recv, tensors);
   check_peer(Operation::Recv, peer);
-  return issue({.operation = Operation::Recv, .outputs = {tensor}, .peer = peer});
+  return issue({.operation = Operation::Recv, .outputs = tensors.vec(), .peer = peer});
 }
 
 std::vector<std::string> Group::all_gather_text(const std::string& text) const {
@@ -170,7 +160,7 @@ std::vector<std::string> Group::all_gather_text(const std::string& text) const {
     const auto mine = at::empty({padded}, at::kByte).zero_();
     auto all = at::empty({size(), padded}, at::kByte);
     if (bytes > 0) std::memcpy(mine.data_ptr(), data, bytes);
-    connection_->transport->start({.operation = Operation::AllGather, .outputs = {all}, .inputs = {mine}}).wait();
+    detail::dispatch(*connection_, {.operation = Operation::AllGather, .outputs = {all}, .inputs = {mine}}).wait();
     return all;
   };
   const int64_t length = std::ssize(text);
@@ -187,7 +177,7 @@ std::vector<std::string> Group::all_gather_text(const std::string& text) const {
 }
 
 Group Group::split(int color, std::string name) const {
-  if (!connection_) return {nullptr, std::move(name)};
+  if (!connection_) return {nullptr, std::move(name), device_};
   const auto colors = all_gather_text(std::to_string(color));
   detail::Roster roster{connection_->roster.session, std::move(name)};
   std::vector<int> members;
@@ -206,25 +196,25 @@ Group Group::split(int color, std::string name) const {
     return texts;
   });
   // The rank that hosts the store must not leave while another group still connects through it.
-  connection_->transport->start({.operation = Operation::Barrier}).wait();
+  detail::dispatch(*connection_, {.operation = Operation::Barrier}).wait();
   return group;
 }
 
 Future Group::issue(detail::Request request) const {
   if (!connection_) {
-    copy_each(request.outputs, request.inputs);
+    detail::copy_each(request.outputs, request.inputs);
     return {};
   }
   for (const Tensors* tensors : {&request.outputs, &request.inputs}) {
     for (const auto& tensor : *tensors) {
-      if (tensor.is_cpu()) continue;
-      throw UsageError("{}: a tensor is on {}, but the {} backend carries only CPU tensors",
-                       to_string(request.operation), tensor.device().str(), to_string(backend()));
+      if (tensor.is_cpu() || tensor.device() == device_) continue;
+      throw UsageError("{}: a tensor is on {}, but must be on the CPU{}", to_string(request.operation),
+                       tensor.device().str(),
+                       device_.is_cpu() ? ", unless init is given a device" : " or on " + device_.str());
     }
   }
   CommCounter::record(name_, request.operation, std::max(total_bytes(request.outputs), total_bytes(request.inputs)));
-  make_contiguous(request);
-  return connection_->transport->start(std::move(request));
+  return detail::dispatch(*connection_, std::move(request));
 }
 
 void Group::check_peer(Operation operation, int peer) const {

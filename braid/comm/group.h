@@ -29,8 +29,11 @@ class Group {
   int size() const;
   const std::string& name() const { return name_; }
 
-  /// Shm or Gloo. A group of one needs neither, and says Auto.
+  /// Shm, Gloo or Nccl. A group of one needs none, and says Auto.
   Backend backend() const;
+  /// Where this rank computes. Tensors may be there or on the CPU, alike on all ranks. Waiting for an operation of
+  /// NCCL's makes the current stream wait, and not the host.
+  at::Device device() const { return device_; }
 
   /// Whether both are handles to one group. All groups of one are equal.
   bool operator==(const Group& other) const { return connection_ == other.connection_; }
@@ -61,6 +64,9 @@ class Group {
   /// call blocks, and both are independent of the group's collectives. A send may not end until it is received.
   Future send(const at::Tensor& tensor, int peer) const;
   Future recv(const at::Tensor& tensor, int peer) const;
+  /// Several tensors as one transfer.
+  Future send_batch(at::TensorList tensors, int peer) const;
+  Future recv_batch(at::TensorList tensors, int peer) const;
 
   /// Every rank's `text`, in rank order. A blocking collective for small control data of any length.
   std::vector<std::string> all_gather_text(const std::string& text) const;
@@ -69,7 +75,7 @@ class Group {
   Group split(int color, std::string name) const;
 
   /// For `init` and `split`. A null connection makes a group of one.
-  Group(std::shared_ptr<const detail::Connection> connection, std::string name);
+  Group(std::shared_ptr<const detail::Connection> connection, std::string name, at::Device device = at::kCPU);
 
  private:
   Future issue(detail::Request request) const;
@@ -77,6 +83,7 @@ class Group {
 
   std::shared_ptr<const detail::Connection> connection_;
   std::string name_ = "world";
+  at::Device device_ = at::kCPU;
 };
 
 }  // namespace braid

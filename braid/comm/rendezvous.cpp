@@ -1,32 +1,15 @@
-#include <braid/base/descriptor.h>
 #include <braid/base/error.h>
+#include <braid/base/network.h>
 #include <braid/comm/rendezvous.h>
 
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include <arpa/inet.h>
-#include <netdb.h>
-#include <sys/socket.h>
-
 #include <algorithm>
 #include <map>
-#include <memory>
 #include <thread>
 
 namespace braid::detail {
 namespace {
-
-using Addresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
-
-Addresses resolve(const std::string& host, int port) {
-  addrinfo hints{};
-  hints.ai_socktype = SOCK_STREAM;
-  addrinfo* found = nullptr;
-  if (const int code = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found); code != 0) {
-    throw UsageError("MASTER_ADDR is '{}', which has no address: {}", host, gai_strerror(code));
-  }
-  return {found, freeaddrinfo};
-}
 
 /// Tries `ready` at growing intervals, and returns false if the session's timeout passes first. LibTorch's own waits
 /// retry only after half a second, and fill stderr when they time out.
@@ -41,33 +24,17 @@ bool poll_until(const Session& session, const Ready& ready) {
   return true;
 }
 
-bool accepts_connections(const addrinfo* addresses) {
-  for (const addrinfo* address = addresses; address != nullptr; address = address->ai_next) {
-    const Descriptor probe(socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-    const timeval patience{.tv_sec = 2, .tv_usec = 0};
-    setsockopt(probe.get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
-    if (::connect(probe.get(), address->ai_addr, address->ai_addrlen) == 0) return true;
+template <typename Use>
+auto using_store(Session& session, const Use& use) {
+  try {
+    return use();
+  } catch (const c10::Error& error) {
+    session.fail(Alarm::Kind::Loss, fmt::format("rank {} lost the store, which rank 0 hosts, while joining the job: {}",
+                                                session.rank, plain_message(error)));
   }
-  return false;
-}
-
-Descriptor listen_on(const addrinfo& address, const std::string& host, int port) {
-  Descriptor listener(socket(address.ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  const int yes = 1;
-  setsockopt(listener.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
-  if (bind(listener.get(), address.ai_addr, address.ai_addrlen) != 0 || listen(listener.get(), SOMAXCONN) != 0) {
-    throw UsageError("cannot listen on {}:{}: {}. Choose another MASTER_PORT", host, port, system_reason());
-  }
-  return listener;
 }
 
 }  // namespace
-
-bool is_loopback(const std::string& host) {
-  in_addr address{};
-  if (inet_pton(AF_INET, host.c_str(), &address) == 1) return ntohl(address.s_addr) >> 24 == IN_LOOPBACKNET;
-  return host == "localhost" || host == "::1";
-}
 
 c10::intrusive_ptr<c10d::Store> open_store(Session& session, const std::string& host, int port, bool serve) {
   const std::string name = host == "localhost" ? "127.0.0.1" : host;
@@ -82,8 +49,14 @@ c10::intrusive_ptr<c10d::Store> open_store(Session& session, const std::string& 
   // Our own waits keep the timeout. Too short a one would make the store fail to reach itself, with a stack dump.
   options.timeout = std::max<std::chrono::milliseconds>(
       std::chrono::ceil<std::chrono::milliseconds>(session.options.timeout), std::chrono::seconds(5));
-  if (serve && is_loopback(name)) options.masterListenFd = listen_on(*addresses, host, port).release();
-  if (!serve && !poll_until(session, [&] { return accepts_connections(addresses.get()); })) {
+  if (serve && is_loopback(name)) {
+    options.masterListenFd = listen_on(*addresses).release();
+    if (options.masterListenFd < 0) {
+      throw UsageError("cannot listen on {}:{}: {}. Choose another MASTER_PORT", host, port, system_reason());
+    }
+  }
+  if (!serve &&
+      !poll_until(session, [&] { return static_cast<bool>(connect_to(*addresses, std::chrono::seconds(2))); })) {
     throw Error("rank {} timed out after {:g} s waiting for rank 0 to listen on {}:{}", session.rank,
                 session.options.timeout.count(), host, port);
   }
@@ -92,8 +65,23 @@ c10::intrusive_ptr<c10d::Store> open_store(Session& session, const std::string& 
     if (serve) servers[port] = store;
     return store;
   } catch (const std::exception& error) {
-    if (!serve) session.yield_to_cause();
-    throw Error("rank {} cannot open the store at {}:{}: {}", session.rank, host, port, plain_message(error));
+    session.fail(
+        serve ? Alarm::Kind::Failure : Alarm::Kind::Loss,
+        fmt::format("rank {} cannot open the store at {}:{}: {}", session.rank, host, port, plain_message(error)));
+  }
+}
+
+void claim_rank(Session& session) {
+  const std::string size = std::to_string(session.size);
+  const std::vector<uint8_t> agreed = using_store(session, [&] {
+    if (session.store->add(fmt::format("claims/{}", session.rank), 1) > 1) {
+      throw UsageError("two processes have joined the job as rank {}; give each its own RANK", session.rank);
+    }
+    return session.store->compareSet("size", std::vector<uint8_t>(), std::vector<uint8_t>(size.begin(), size.end()));
+  });
+  if (!std::ranges::equal(agreed, size)) {
+    throw UsageError("rank {} is in a job of {} ranks, but another in one of {}; give all the same WORLD_SIZE",
+                     session.rank, size, std::string(agreed.begin(), agreed.end()));
   }
 }
 
@@ -104,26 +92,19 @@ std::vector<std::string> exchange_in_store(const Roster& roster, const std::stri
   std::vector<std::string> keys(roster.size());
   for (int rank = 0; rank < roster.size(); ++rank) keys[rank] = key_of(rank);
 
-  std::vector<int> missing;
-  try {
+  return using_store(session, [&] {
     store.set(keys[roster.rank], text);
     if (!poll_until(session, [&] { return store.check(keys); })) {
+      std::vector<int> missing;
       for (int rank = 0; rank < roster.size(); ++rank) {
         if (!store.check({keys[rank]})) missing.push_back(rank);
       }
+      if (!missing.empty()) session.time_out(roster.describe(missing) + " to join the job");
     }
-    if (missing.empty()) {
-      std::vector<std::string> texts;
-      for (const auto& bytes : store.multiGet(keys)) texts.emplace_back(bytes.begin(), bytes.end());
-      return texts;
-    }
-  } catch (const c10::Error& error) {
-    session.yield_to_cause();
-    throw Error("rank {} lost the store, which rank 0 hosts, while joining the job: {}", session.rank,
-                plain_message(error));
-  }
-  throw Error("rank {} timed out after {:g} s waiting for {} to join the job", session.rank,
-              session.options.timeout.count(), roster.describe(missing));
+    std::vector<std::string> texts;
+    for (const auto& bytes : store.multiGet(keys)) texts.emplace_back(bytes.begin(), bytes.end());
+    return texts;
+  });
 }
 
 std::string plain_message(const std::exception& error) {

@@ -1,39 +1,78 @@
 #include <braid/base/error.h>
 #include <braid/comm/session.h>
+#include <braid/watch/monitor.h>
 
-#include <fmt/ranges.h>
+#include <c10/core/AutogradState.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <algorithm>
 #include <exception>
+#include <numeric>
 #include <thread>
 
 namespace braid::detail {
+
+Session::~Session() {
+  if (monitor && std::uncaught_exceptions() == 0) monitor->mark_done();
+}
+
+void Session::take_device() {
+  if (options.device == at::kCPU) return;
+  const c10::impl::VirtualGuardImpl devices(options.device);
+  const auto place = size == 1 ? 0 : std::count(hosts.begin(), hosts.begin() + rank, hosts[rank]);
+  device = at::Device(options.device, static_cast<at::DeviceIndex>(place % devices.deviceCount()));
+  devices.setDevice(device);
+  // Backward then runs in the thread that calls it, as it does on a CPU. With one device there is nothing to lose.
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+}
 
 Clock::time_point Session::deadline() const {
   return Clock::now() + std::chrono::duration_cast<Clock::duration>(options.timeout);
 }
 
+std::chrono::milliseconds Session::backend_timeout() const {
+  return std::chrono::ceil<std::chrono::milliseconds>(options.timeout + std::chrono::seconds(5));
+}
+
 void Session::throw_if_aborted() const {
+  if (const Verdict* verdict = monitor ? monitor->verdict() : nullptr) throw Error("{}", verdict->message());
   if (aborted) throw Error("rank {} was stopped because another rank failed", rank);
 }
 
-bool Session::abandoning() const { return aborted || std::uncaught_exceptions() > 0; }
+bool Session::abandoning() const {
+  return aborted || (monitor && monitor->verdict() != nullptr) || std::uncaught_exceptions() > 0;
+}
 
-void Session::yield_to_cause() {
-  if (yielded_.exchange(true)) return;
-  for (const auto end = Clock::now() + grace; !aborted && Clock::now() < end;) {
+void Session::fail(Alarm::Kind kind, const std::string& message) {
+  if (monitor) throw Error("{}", monitor->raise(kind, message).message());
+  const bool holds_back = kind == Alarm::Kind::Loss && !held_back_.exchange(true);
+  for (const auto end = Clock::now() + grace; holds_back && !aborted && Clock::now() < end;) {
     std::this_thread::sleep_for(kWatchInterval);
   }
+  const std::string position = record->status().position;
+  throw Error("{}{}", message, position.empty() ? "" : fmt::format(" ({})", position));
+}
+
+void Session::time_out(const std::string& awaited) {
+  fail(Alarm::Kind::Timeout,
+       fmt::format("rank {} timed out after {:g} s waiting for {}", rank, options.timeout.count(), awaited));
 }
 
 std::string Roster::describe(Operation operation, uint64_t number) const {
-  return fmt::format("{} #{} of group '{}'", to_string(operation), number, name);
+  return describe_operation(to_string(operation), number, name);
 }
 
 std::string Roster::describe(const std::vector<int>& members) const {
   std::vector<int> ranks;
   ranks.reserve(members.size());
   for (const int member : members) ranks.push_back(world_ranks[member]);
-  return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(ranks, ", "));
+  return describe_ranks(ranks);
+}
+
+Roster whole_job(const std::shared_ptr<Session>& session) {
+  Roster roster{session, "world", session->rank, std::vector<int>(session->size)};
+  std::iota(roster.world_ranks.begin(), roster.world_ranks.end(), 0);
+  return roster;
 }
 
 }  // namespace braid::detail

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <braid/comm/init.h>
+#include <braid/watch/inquiry.h>
 
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
@@ -12,44 +13,59 @@
 
 namespace braid::detail {
 
-using Clock = std::chrono::steady_clock;
+class Monitor;
 
 /// How often a sleeping rank looks for a dead peer, an abort or the end of its timeout.
 constexpr std::chrono::milliseconds kWatchInterval{50};
 
 /// One rank's part in a job: what all of its groups share.
 struct Session {
+  Session() = default;
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
+
   int rank = 0;
   int size = 1;
   InitOptions options;
   c10::intrusive_ptr<c10d::Store> store;
+  /// Where this rank listens for the others.
+  std::string address = "127.0.0.1";
+  /// For each rank, the first rank of its host, and on GPUs the identity of its own.
+  std::vector<int> hosts;
+  std::vector<std::string> gpus;
+  at::Device device = at::kCPU;
 
-  /// Whether the job is confined to this host's loopback interface.
-  bool loopback = true;
+  std::shared_ptr<Record> record = Record::of_this_thread();
+  /// Null while the ranks meet, and where they are threads.
+  std::shared_ptr<Monitor> monitor;
 
   /// Whether a waiting rank has a core to itself, and so may spin.
   std::atomic<bool> may_spin = false;
-
   /// Set from any thread, it makes every wait of this rank throw.
   std::atomic<bool> aborted = false;
-
-  /// How long `yield_to_cause` waits. Zero when nobody supervises the ranks.
+  /// Without a monitor, how long a rank that has lost another holds back, so that a supervisor hears of the cause
+  /// first.
   std::chrono::milliseconds grace{0};
+
+  /// Chooses among the devices of the options' type by this rank's place on its host, and makes that the thread's.
+  void take_device();
 
   /// When a wait that starts now times out.
   Clock::time_point deadline() const;
+  /// For c10d, whose own timeout must come after ours, since its message names neither the group nor the operation.
+  std::chrono::milliseconds backend_timeout() const;
 
   void throw_if_aborted() const;
-
   /// Whether pending operations are to be left unfinished, because this rank is failing.
   bool abandoning() const;
 
-  /// To be called before throwing an error that only follows from another rank's end. It holds this rank back, so that
-  /// a supervisor hears of the cause first.
-  void yield_to_cause();
+  /// Tells the job that this rank cannot go on, and throws an Error with the first cause.
+  [[noreturn]] void fail(Alarm::Kind kind, const std::string& message);
+  [[noreturn]] void time_out(const std::string& awaited);
 
  private:
-  std::atomic<bool> yielded_ = false;
+  std::atomic<bool> held_back_ = false;
 };
 
 /// Who is in a group.
@@ -61,11 +77,11 @@ struct Roster {
 
   int size() const { return static_cast<int>(world_ranks.size()); }
 
-  /// An operation, for messages: "all_reduce #3 of group 'dp'". Each kind of traffic is numbered from 1.
+  /// An operation, and members by their ranks in the job, for messages.
   std::string describe(Operation operation, uint64_t number) const;
-
-  /// Members, for messages, by their ranks in the job: "rank 4" or "ranks 4, 6".
   std::string describe(const std::vector<int>& members) const;
 };
+
+Roster whole_job(const std::shared_ptr<Session>& session);
 
 }  // namespace braid::detail

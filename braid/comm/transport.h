@@ -1,10 +1,13 @@
 #pragma once
 
 #include <braid/comm/future.h>
+#include <braid/comm/header.h>
 #include <braid/comm/types.h>
 
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <utility>
 #include <vector>
 
 namespace braid::detail {
@@ -28,7 +31,21 @@ struct Request {
 
   /// If set, the transport calls it, in any thread, once the outputs are written and before the future is done.
   std::function<void()> finish;
+  /// The further tensors that `finish` writes.
+  Tensors finished;
+  /// For a barrier: the operation, carried by another transport, on which the ranks must agree.
+  std::optional<Header> stands_for;
 };
+
+constexpr bool is_transfer(Operation operation) { return operation == Operation::Send || operation == Operation::Recv; }
+
+/// Operations that end in the order in which they began: a group's collectives, or the transfers to or from one peer.
+using LaneKey = std::pair<Operation, int>;
+inline constexpr LaneKey kCollectives{Operation::Barrier, -1};
+
+inline LaneKey lane_of(const Request& request) {
+  return is_transfer(request.operation) ? LaneKey(request.operation, request.peer) : kCollectives;
+}
 
 /// Carries the traffic of one group of two or more ranks.
 class Transport {

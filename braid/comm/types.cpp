@@ -9,7 +9,7 @@ std::string_view to_string(Reduce reduce) {
 }
 
 std::string_view to_string(Backend backend) {
-  return std::array{"auto", "shm", "gloo"}.at(static_cast<size_t>(backend));
+  return std::array{"auto", "shm", "gloo", "nccl"}.at(static_cast<size_t>(backend));
 }
 
 std::string_view to_string(Operation operation) {

@@ -13,8 +13,9 @@ using Tensors = std::vector<at::Tensor>;
 /// How a reduction combines the ranks' values. Mean is for floating-point tensors only.
 enum class Reduce : uint8_t { Sum, Mean, Max, Min };
 
-/// What carries a group's traffic. Auto takes Shm for a group whose ranks can share memory, and Gloo for any other.
-enum class Backend : uint8_t { Auto, Shm, Gloo };
+/// What carries a group's traffic. Auto takes Nccl for ranks that each have a GPU, Shm for ranks that can share memory,
+/// and Gloo between hosts.
+enum class Backend : uint8_t { Auto, Shm, Gloo, Nccl };
 
 /// The kinds of communication.
 enum class Operation : uint8_t { AllReduce, AllGather, ReduceScatter, Broadcast, AllToAll, Barrier, Send, Recv };

@@ -50,12 +50,15 @@ struct SinkNode : torch::autograd::Node {
 }  // namespace
 
 void detail::add_exactly(at::Tensor& sum, const at::Tensor& term, int64_t terms, const std::string& name) {
+  if (!term.is_cpu()) throw UsageError("exact sums are for the CPU, but '{}' is on {}", name, term.device().str());
   const at::Tensor floats = term.to_dense().to(at::kFloat).contiguous();
   const bool blank = !sum.defined();
   if (blank) sum = at::empty(term.sizes(), at::kDouble);
   const auto limit = static_cast<float>(std::min(kLargestSum / static_cast<double>(terms), kLargestRounded));
   const auto add = blank ? add_rounded<true> : add_rounded<false>;
   if (add(sum.mutable_data_ptr<double>(), floats.const_data_ptr<float>(), floats.numel(), limit) == 0) return;
+  // What is not finite stays so in every sum, where all ranks find it together.
+  if (!floats.isfinite().all().item<bool>()) return;
   throw Error(
       "a microbatch's gradient of '{}' has an element of {:g}, but exact sums of {} terms overflow unless each is "
       "below "
@@ -99,8 +102,9 @@ double round_exact_gradients(const Parameters& parameters, const Group& world) {
     }
     const auto counted = static_cast<size_t>(parameter.is_primary() ? gradient.numel() : 0);
     for (const double element : std::span(gradient.const_data_ptr<double>(), counted)) {
-      const auto steps = static_cast<uint64_t>(static_cast<int64_t>(std::abs(element) / kGrid));
-      overflowed |= __builtin_add_overflow(squares, static_cast<Uint128>(steps) * steps, &squares);
+      const bool fits = std::abs(element) <= kLargestSum;
+      const auto steps = static_cast<uint64_t>(static_cast<int64_t>(fits ? std::abs(element) / kGrid : 0));
+      overflowed |= !fits || __builtin_add_overflow(squares, static_cast<Uint128>(steps) * steps, &squares);
     }
     gradient = gradient.to(parameter.local().scalar_type());
   }

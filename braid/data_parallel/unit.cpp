@@ -144,7 +144,8 @@ void Unit::start_exchange(Reduction kind) {
     terms.push_back(scatter ? parameter.take_unsharded() : parameter.take_sharded());
   }
   const int64_t ranks = scatter ? axes_.shard.size() : 1;
-  terms.push_back(at::tensor(present).repeat({ranks}).to(parameters_.front().whole().device()));
+  // On the CPU, where it can be read without waiting for a GPU.
+  terms.push_back(at::tensor(present).repeat({ranks}));
 
   for (const at::Tensor& term : terms) {
     exchange_.results.push_back(ranks == 1 ? term : term.new_empty({term.numel() / ranks}));
@@ -160,7 +161,7 @@ void Unit::start_exchange(Reduction kind) {
 void Unit::finish_exchange() {
   const auto [members, results, done] = std::exchange(exchange_, {});
   done.wait();
-  const at::Tensor present = results.back().cpu();
+  const at::Tensor& present = results.back();
   for (size_t i = 0; i < members.size(); ++i) {
     if (present.const_data_ptr<float>()[i] > 0) members[i]->add_sharded(results[i]);
   }

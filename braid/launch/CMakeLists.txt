@@ -1,1 +1,1 @@
-braid_library(launch NO_TORCH SOURCES launch.cpp process.cpp reports.cpp signals.cpp DEPENDS braid_base)
+braid_library(launch NO_TORCH SOURCES attempt.cpp launch.cpp process.cpp signals.cpp DEPENDS braid_watch)

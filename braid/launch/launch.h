@@ -1,10 +1,19 @@
 #pragma once
 
 #include <exception>
+#include <functional>
 #include <string>
 #include <vector>
 
 namespace braid {
+
+struct LaunchOptions {
+  /// How often all ranks are started again after a failure other than bad usage.
+  int max_restarts = 0;
+  /// Whether the ranks answer SIGINT, SIGTERM and SIGUSR1 by saving their work. They then have all the time that they
+  /// need, until a second SIGINT, and the job succeeds if they do.
+  bool orderly_stop = false;
+};
 
 /// Runs `ranks` copies of `command` (a program, looked up on the PATH, and its arguments) on this host as one job, and
 /// returns when all have ended: 0 if all succeeded, 2 if the first to fail exited with 2, 128 + N if signal N sent to
@@ -13,12 +22,19 @@ namespace braid {
 ///
 /// To start the running program again, pass "/proc/self/exe".
 int launch(int ranks, const std::vector<std::string>& command);
+int launch(int ranks, const std::vector<std::string>& command, const LaunchOptions& options);
 
 /// Whether a launcher, ours or a cluster's, started this process as a rank.
 bool launched();
 
 /// Reports the error that ends this process, and returns the status to exit with: 2 for a UsageError, otherwise 1.
-/// Under `launch` the message goes to the launcher, which prints the job's first; otherwise it goes to stderr.
+/// However many ranks call it, only the job's first cause is printed, by the launcher or by one rank.
 int report_failure(const std::exception& error);
 
+namespace detail {
+
+/// As `launch`, for the one rank that this process is: `body` runs in a copy of it, which must not yet have threads.
+int supervise_self(const std::function<int()>& body, const LaunchOptions& options);
+
+}  // namespace detail
 }  // namespace braid

@@ -46,7 +46,7 @@ Process::Process(const Spec& spec, const SignalInbox& inbox) {
   }
   auto environment = environment_with(spec.variables);
   const auto arguments = null_terminated(command);
-  const auto entries = null_terminated(environment);
+  auto entries = null_terminated(environment);
   const pid_t parent = getpid();
   Pipe lifeline;
   Pipe verdict;
@@ -54,10 +54,16 @@ Process::Process(const Spec& spec, const SignalInbox& inbox) {
   id_ = fork();
   if (id_ < 0) throw Error("cannot start '{}': {}", command[0], system_reason());
   if (id_ == 0) {
-    // Other threads may have held locks at the fork, so the child makes nothing but system calls.
+    // Other threads may have held locks at the fork, so the child makes nothing but system calls until it execs.
     inbox.restore();
     if (!spec.reads_input) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     if (setpgid(0, 0) == 0 && die_with(parent, lifeline.reader.get())) {
+      if (spec.body) {
+        close(lifeline.writer.release());
+        close(verdict.writer.release());
+        environ = entries.data();
+        _exit(spec.body());
+      }
       execvpe(arguments[0], arguments.data(), entries.data());
     }
     const int code = errno;

@@ -5,6 +5,7 @@
 
 #include <sys/types.h>
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -24,6 +25,8 @@ class Process {
 
     /// Whether it shares the parent's standard input. Otherwise it reads nothing.
     bool reads_input = false;
+    /// If set, the child is a copy of the parent that runs this, and `command` only names it.
+    std::function<int()> body;
   };
 
   struct Ending {

@@ -26,6 +26,9 @@ void expect_layout(std::string_view what, const at::Tensor& tensor, bool fits, s
   if (!fits) throw UsageError("{} must have shape {}, but has {}", what, layout, tensor.sizes().vec());
 }
 
+/// Whether to run LibTorch's own fused form, which a GPU has.
+bool is_on_gpu(const at::Tensor& tensor) { return !tensor.is_cpu() && !tensor.is_meta() && !PlainScope::active(); }
+
 bool can_index(const at::Tensor& indices) { return indices.is_cpu() && indices.numel() > 0; }
 
 void check_rope_table(const at::Tensor& table, const at::Tensor& heads) {
@@ -74,6 +77,7 @@ at::Tensor embedding_op(const at::Tensor& tokens, const at::Tensor& weight) {
 at::Tensor rms_norm_op(const at::Tensor& input, const at::Tensor& weight, double eps) {
   expect_layout("rms_norm's input", input, input.dim() >= 1, "[..., dim]");
   expect_shape("rms_norm's weight", weight, input.size(-1));
+  if (is_on_gpu(input)) return at::rms_norm(input, weight.sizes(), weight, eps);
   return (can_fuse({input, weight}) ? fused::rms_norm : plain::rms_norm)(input, weight, eps);
 }
 
@@ -152,6 +156,11 @@ void adamw_op(const at::Tensor& param, const at::Tensor& grad, const at::Tensor&
   const AdamWStep step{lr, beta1, beta2, eps, weight_decay, count, grad_scale};
   const bool in_place = param.scalar_type() == at::kFloat && param.is_contiguous() && exp_avg.is_contiguous() &&
                         exp_avg_sq.is_contiguous();
+  if (in_place && is_on_gpu(param) && param.numel() > 0) {
+    const at::Tensor scaled = (grad_scale == 1 ? grad : grad * grad_scale).to(at::kFloat).contiguous();
+    return at::_fused_adamw_(param, scaled, exp_avg, exp_avg_sq, {}, param.new_full({}, count), lr, beta1, beta2,
+                             weight_decay, eps, /*amsgrad=*/false, /*maximize=*/false);
+  }
   const bool fuse = in_place && can_fuse({param, exp_avg, exp_avg_sq}) && can_fuse(grad);
   (fuse ? fused::adamw : plain::adamw)(param, grad, exp_avg, exp_avg_sq, step);
 }

@@ -10,10 +10,10 @@
 namespace braid {
 
 double gradient_norm(const Parameters& parameters, const Group& world) {
-  const at::Tensor squares = at::zeros({}, at::kDouble);
+  const at::Tensor squares = at::zeros({}, at::dtype(at::kDouble).device(world.device()));
   for (const Parameter& parameter : parameters) {
     const at::Tensor& gradient = parameter.local().grad();
-    if (gradient.defined() && parameter.is_primary()) squares.add_(ops::sum_of_squares(gradient));
+    if (gradient.defined() && parameter.is_primary()) squares.add_(ops::sum_of_squares(gradient).to(squares.device()));
   }
   world.all_reduce(squares).wait();
   return std::sqrt(squares.item<double>());

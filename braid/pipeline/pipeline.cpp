@@ -24,6 +24,19 @@ schedule::Schedule generate_for(const Stages& stages, std::string_view name, int
       name, {.ranks = group.size(), .microbatches = microbatches, .stages_per_rank = count / group.size()});
 }
 
+/// NCCL connects two ranks at their first transfer, and blocks until both have come to it. In this order they all do.
+void greet_neighbours(const Group& group, const std::vector<int>& placement) {
+  if (group.device().is_cpu()) return;
+  for (size_t stage = 1; stage < placement.size(); ++stage) {
+    for (const auto& [from, to] :
+         {std::pair(placement[stage - 1], placement[stage]), {placement[stage], placement[stage - 1]}}) {
+      const at::Tensor token = at::zeros({1}, group.device());
+      if (from != to && group.rank() == from) group.send(token, to).wait();
+      if (from != to && group.rank() == to) group.recv(token, from).wait();
+    }
+  }
+}
+
 }  // namespace
 
 struct Pipeline::State {
@@ -38,17 +51,21 @@ struct Pipeline::State {
     check(data, options);
     const Parameters own = braid::parameters(layers);
     // Not in the constructor, which must build no layer before FSDP has had the chance to shard each in turn.
-    if (!std::exchange(tied, true)) detail::tie_across_ranks(own, program.group);
+    if (!std::exchange(tied, true)) {
+      detail::tie_across_ranks(own, program.group);
+      greet_neighbours(program.group, program.placement);
+    }
 
     if (program.trains) detail::begin_partial_sums(own);
     StepResult result = detail::run_program(program, data, options);
     if (program.trains) detail::finish_partial_sums(own);
 
-    // The last word says whether there is a loss: the other ranks need not have been given the function.
-    const at::Tensor loss = at::zeros({2}, at::kDouble);
-    if (result.loss.defined()) loss.copy_(at::stack({result.loss, at::ones_like(result.loss)}));
-    program.group.broadcast(loss, program.placement.back()).wait();
-    if (loss[1].is_nonzero()) result.loss = loss[0];
+    // The other ranks need not have been given the loss function.
+    const at::Tensor has_loss = at::scalar_tensor(result.loss.defined(), at::kBool);
+    const at::Tensor loss = at::zeros({}, at::dtype(at::kDouble).device(program.group.device()));
+    if (result.loss.defined()) loss.copy_(result.loss);
+    program.group.broadcast({loss, has_loss}, program.placement.back()).wait();
+    if (has_loss.is_nonzero()) result.loss = loss;
     return result;
   }
 

@@ -2,6 +2,7 @@
 #include <braid/nn/graph.h>
 #include <braid/pipeline/channel.h>
 #include <braid/pipeline/runtime.h>
+#include <braid/watch/timeline.h>
 
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
@@ -52,7 +53,15 @@ class Runtime {
 
   StepResult run() {
     for (const auto& [stage, progress] : progress_) notify(stage, &StepHooks::begin_step);
-    for (const Action& action : program_.actions) execute(action);
+    Record& record = *Record::of_this_thread();
+    for (const Action& action : program_.actions) {
+      const std::string name = schedule::to_string(action);
+      record.set_action(name);
+      const Timeline::Scope span(is_compute(action.kind) ? Timeline::Kind::Compute : Timeline::Kind::Communication,
+                                 name);
+      execute(action);
+    }
+    record.set_action("");
     for (auto& [rank, peer] : peers_) peer.channel.flush();
     for (const auto& [stage, progress] : progress_) notify(stage, &StepHooks::end_step);
     return result();

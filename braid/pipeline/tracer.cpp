@@ -119,17 +119,18 @@ class TracedModel {
     return recent_.front().second;
   }
 
-  // Parameters and buffers are stand-ins meanwhile, so that nothing can read them unnoticed. Mixed precision has cast
-  // only the parameters of this rank's layers, so the others pose as cast too.
+  // Parameters and buffers are stand-ins meanwhile, so that nothing can read them unnoticed. Only the parameters of
+  // this rank's layers have been cast, or moved to a GPU, so the others pose as such too.
   Trace record_with_stand_ins(const Signature& signature) const {
     std::vector<std::pair<at::Tensor, at::Tensor>> originals;
     const auto put_back = c10::make_scope_exit([&originals] {
       for (auto it = originals.rbegin(); it != originals.rend(); ++it) it->first.set_data(it->second);
     });
-    const auto hide = [&originals](const at::Tensor& tensor, std::optional<at::ScalarType> dtype) {
+    const auto hide = [&](const at::Tensor& tensor, std::optional<at::ScalarType> dtype) {
       if (!tensor.defined()) return;
       Form form = Form::of(tensor);
       if (tensor.is_floating_point()) form.dtype = dtype.value_or(form.dtype);
+      if (form.device.is_cpu() && !signature.inputs.empty()) form.device = signature.inputs.front().device;
       originals.emplace_back(tensor, tensor.variable_data());
       tensor.set_data(stand_in(form));
     };

@@ -59,16 +59,16 @@ at::Tensor gather_shards(const at::Tensor& shard, const Spread& from, const Grou
   return at::cat(shards, from.dim);
 }
 
-// Shared memory adds in rank order, and two terms have only one. Elsewhere we do so too, so that a run has the same
-// bits on every backend. The traffic is that of a ring.
-bool adds_in_rank_order(const Group& group) { return group.backend() == Backend::Shm || group.size() <= 2; }
+// Shared memory adds in rank order, and two terms have only one. Over Gloo we do so too, so that a run on CPUs has the
+// same bits on every backend. The traffic is that of a ring.
+bool needs_own_order(const Group& group) { return group.backend() == Backend::Gloo && group.size() > 2; }
 
 at::Tensor sum_to_shards(const at::Tensor& term, const Spread& to, const Group& group) {
   const at::Tensor stack = blank_stack(term, to);
   Tensors shards = shards_in(stack, to);
   at::split_with_sizes_copy_out(shards, term, to.lengths, to.dim);
   at::Tensor sum;
-  if (adds_in_rank_order(group)) {
+  if (!needs_own_order(group)) {
     sum = at::empty_like(stack[0]);
     group.reduce_scatter(sum, stack).wait();
   } else {
@@ -88,7 +88,7 @@ Spread even_spread(int64_t length, int64_t dim, const Group& group) {
 }
 
 at::Tensor sum_everywhere(const at::Tensor& term, const Group& group) {
-  if (!adds_in_rank_order(group)) {
+  if (needs_own_order(group)) {
     const Spread flat = even_spread(term.numel(), 0, group);
     return gather_shards(sum_to_shards(term.flatten(), flat, group), flat, group).view(term.sizes());
   }

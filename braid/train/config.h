@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <set>
 #include <string>
 #include <vector>
@@ -17,6 +18,7 @@ struct Config {
     Path output;
     int64_t seed;
     std::string device;
+    int64_t max_restarts;
   } job{};
 
   struct {
@@ -60,7 +62,7 @@ struct Config {
     Path schedule_file;
     int64_t stages_per_rank;
     std::vector<std::string> split_points;
-    std::string split_mode, accumulation, reshard_after_forward, backend;
+    std::string split_mode, accumulation, reshard_after_forward, backend, interface;
     bool sequence_parallel;
     int64_t threads;
     double timeout;
@@ -89,6 +91,9 @@ Config load_config(std::vector<std::string> arguments);
 
 /// A job file that gives the same settings, with every default written out.
 std::string to_toml(Config config);
+
+/// The settings on which all ranks must agree, by key. Paths and what is a matter of each host are left out.
+std::map<std::string, std::string> shared_settings(Config config);
 
 /// Every key with its default and meaning, for `--help`.
 std::string describe_keys();

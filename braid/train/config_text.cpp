@@ -49,6 +49,17 @@ std::string to_toml(Config config) {
   return text;
 }
 
+std::map<std::string, std::string> shared_settings(Config config) {
+  std::map<std::string, std::string> settings;
+  for (const Field& field : fields(config)) {
+    const bool is_path = std::holds_alternative<Config::Path*>(field.target) ||
+                         std::holds_alternative<std::vector<Config::Path>*>(field.target);
+    if (is_path || field.key == "parallel.interface" || field.key == "parallel.threads") continue;
+    settings[field.key] = std::visit([](const auto* target) { return toml_text(*target); }, field.target);
+  }
+  return settings;
+}
+
 std::string describe_keys() {
   Config config;
   std::string text;

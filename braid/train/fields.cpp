@@ -23,7 +23,8 @@ std::vector<Field> fields(Config& config) {
   return {
     {"job.output", &job.output, "runs/job", "The run's folder"},
     {"job.seed", &job.seed, "0", "Decides the first weights and the order of the data"},
-    choice_field("job.device", &job.device, "auto", {"auto", "cpu", "cuda"}, "Where to compute; this release has only cpu"),
+    choice_field("job.device", &job.device, "auto", {"auto", "cpu", "cuda"}, "Where to compute; auto takes GPUs if it can"),
+    {"job.max_restarts", &job.max_restarts, "0", "How often a job that fails goes on from its last checkpoint", {0, 1e6}},
 
     {"model.path", &model.path, "", "Shape and weights: a Hugging Face folder or cached name, or a run"},
     choice_field("model.flavour", &model.flavour, "", flavour_names(),
@@ -92,7 +93,8 @@ std::vector<Field> fields(Config& config) {
     choice_field("parallel.reshard_after_forward", &parallel.reshard_after_forward, "auto", {"auto", "true", "false"},
                  "Whether a layer frees its gathered weights after each pass; auto is true without a pipeline"),
     choice_field("parallel.backend", &parallel.backend, "auto", {"auto", "shm", "gloo", "nccl"},
-                 "What carries the traffic; this release has no nccl"),
+                 "What carries the traffic"),
+    {"parallel.interface", &parallel.interface, "", "The network interface between hosts; that towards rank 0 unless set"},
     {"parallel.threads", &parallel.threads, "0", "Threads of a rank; 0 divides the cores among the ranks", {0, 1024}},
     {"parallel.timeout", &parallel.timeout, "300", "Seconds that a rank waits for another", {0.001, 1e6}},
 

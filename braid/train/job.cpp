@@ -1,6 +1,7 @@
 #include <braid/checkpoint/checkpoint.h>
 #include <braid/checkpoint/manifest.h>
 #include <braid/train/job.h>
+#include <braid/train/join.h>
 #include <braid/train/run_folder.h>
 #include <braid/train/weights.h>
 
@@ -10,11 +11,7 @@ namespace braid::train {
 namespace {
 
 Config supported(Config config) {
-  const auto refuse = [](std::string_view key, const auto& value, std::string_view feature, std::string_view valid) {
-    throw UsageError("{} = {} needs {}, which this release does not have; set it to {}", key, value, feature, valid);
-  };
-  if (config.job.device == "cuda") refuse("job.device", "cuda", "GPU support", "cpu");
-  if (config.parallel.backend == "nccl") refuse("parallel.backend", "nccl", "GPU support", "auto, shm or gloo");
+  uses_gpus(config);
   if (config.parallel.tp > 1 && config.parallel.split_mode == "tracer") {
     throw UsageError(
         "parallel.tp = {} needs the model's own modules, which a trace no longer has; set parallel.split_mode to "
@@ -97,5 +94,14 @@ Job::Job(Config settings)
       origin(fit_to_checkpoints(config, model)),
       layout(plan_layout(config, model)),
       corpus(Corpus::open(config, model)) {}
+
+std::string Job::describe_data() const {
+  constexpr int64_t kLookedAt = 4096;
+  std::vector<int64_t> start(std::min(kLookedAt, corpus.training.token_count()));
+  corpus.training.tokens().read(0, start);
+  return fmt::format("{} tokens (their start hashes to {:.8}) in samples of {}, {}", corpus.training.token_count(),
+                     detail::checksum(fmt::to_string(fmt::join(start, " "))), config.training.seq_len,
+                     config.data.shuffle ? fmt::format("shuffled by seed {}", config.job.seed) : "in order");
+}
 
 }  // namespace braid::train

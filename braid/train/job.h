@@ -14,6 +14,9 @@ struct Job {
   /// Throws a UsageError for a job that cannot run.
   explicit Job(Config settings);
 
+  /// What decides which samples a step takes.
+  std::string describe_data() const;
+
   Config config;
   Model model;
   std::string origin;  ///< Tells apart the folders that runs have started from. Empty for a run from the seed.

@@ -1,4 +1,5 @@
 #include <braid/data_parallel/fully_shard.h>
+#include <braid/nn/device.h>
 #include <braid/nn/recompute.h>
 #include <braid/nn/sequence.h>
 #include <braid/pipeline/tracer.h>
@@ -172,6 +173,7 @@ Pipeline apply_layout(const Config& config, const Model& model, const Layout& la
       if (layer.name().starts_with(model.block_prefix)) recompute(layer, mode);
     }
   }
+  to_device(pipeline.layers(), mesh.world().device());
   const ShardOptions options = shard_options(config, layout);
   if (config.data_ranks() > 1 || options.compute_dtype || options.exact_terms > 0) {
     fully_shard(pipeline.layers(), {mesh["dp_replicate"], mesh["dp_shard"]}, options);

@@ -2,8 +2,17 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 namespace braid::train {
+
+/// What a step was like for one rank.
+struct RankLoad {
+  double peak_bytes = 0;
+  double busy_seconds = 0;  ///< All but the time that it waited for others.
+  double work = 0;          ///< The cost of its layers, times its samples.
+  double asked_to_stop = 0;
+};
 
 /// One step of the whole job: a line of metrics.jsonl.
 struct Metrics {
@@ -15,6 +24,8 @@ struct Metrics {
   double tokens_per_second = 0;
   double peak_memory_mb = 0;              ///< Of the largest rank.
   std::optional<double> validation_loss;  ///< After the step, if it is one that has a validation.
+  std::vector<RankLoad> ranks;
+  bool stopping = false;  ///< Whether a signal has made this step the last.
 };
 
 }  // namespace braid::train

@@ -64,6 +64,11 @@ Progress::~Progress() {
   if (line_open_) std::puts("");
 }
 
+void Progress::note(const std::string& line) {
+  fmt::print("{}{}\n", std::exchange(line_open_, false) ? "\r\x1b[K" : "", line);
+  std::fflush(stdout);
+}
+
 void Progress::show(const Metrics& metrics) {
   constexpr int64_t kLines = 20;
   constexpr std::chrono::seconds kLongestSilence{30};

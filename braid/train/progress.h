@@ -22,6 +22,8 @@ class Progress {
   ~Progress();
 
   void show(const Metrics& metrics);
+  /// Prints a line among the steps.
+  void note(const std::string& line);
 
  private:
   using Clock = std::chrono::steady_clock;

@@ -1,13 +1,13 @@
+#include <braid/base/network.h>
 #include <braid/checkpoint/checkpoint.h>
 #include <braid/train/commands.h>
-#include <braid/train/progress.h>
-#include <braid/train/run_folder.h>
+#include <braid/train/join.h>
+#include <braid/train/reporter.h>
+#include <braid/train/stop_signal.h>
 #include <braid/train/trainer.h>
 
 #include <malloc.h>
 #include <sys/sysinfo.h>
-
-#include <cstdio>
 
 namespace braid::train {
 namespace {
@@ -40,45 +40,6 @@ bool is_due(int64_t step, int64_t interval, const Config& config) {
   return interval > 0 && (step % interval == 0 || step == config.training.steps);
 }
 
-/// What rank 0 alone does: it keeps the run's folder, and tells the user.
-class Reporter {
- public:
-  Reporter(RunFolder folder, const Job& job, const Trainer& trainer, bool resumed)
-      : folder_(std::move(folder)), progress_(trainer.steps(), job.config.training.steps) {
-    const Config& config = job.config;
-    fmt::print("{}output  {}\n", summary(job), config.job.output.string());
-    if (!resumed) {
-      if (config.checkpoint.interval == 0) fmt::print("The weights will not be saved: checkpoint.interval is 0.\n");
-      const auto earlier = folder_.begin(config);
-      if (earlier)
-        fmt::print("Starting from step 1. The run that was there had no checkpoint, and is now in {}/\n",
-                   earlier->filename().string());
-    } else if (trainer.steps() >= config.training.steps) {
-      fmt::print(
-          "This run has reached step {} already. Raise training.steps to go on, or set another job.output to start "
-          "anew.\n",
-          trainer.steps());
-    } else {
-      folder_.resume(config, trainer.steps());
-      fmt::print("Resuming from the checkpoint of step {}.\n", trainer.steps());
-      if (const std::string earlier = trainer.earlier_data(); !earlier.empty()) {
-        fmt::print("The data was {}. The run goes on at sample {} of the present data.\n", earlier, trainer.cursor());
-      }
-    }
-    std::fflush(stdout);
-  }
-
-  void report(const Metrics& metrics, bool durably) {
-    folder_.record(metrics);
-    if (durably) folder_.flush();
-    progress_.show(metrics);
-  }
-
- private:
-  RunFolder folder_;
-  Progress progress_;
-};
-
 /// Holds the folder if there is one, so that a job that is refused makes none.
 std::optional<RunFolder> hold_if_there(const Config& config) {
   std::error_code absent;
@@ -91,7 +52,7 @@ void check_local_job(const Config& config) {
   // About a second's reading. Tokens beyond it are checked when a step takes them.
   constexpr int64_t kTokensToCheck = int64_t{1} << 28;
   const Job job(config);
-  check_memory(job);
+  if (!uses_gpus(config)) check_memory(job);
   job.corpus.training.tokens().check(kTokensToCheck);
   if (!config.validation.path.empty()) job.corpus.validation->tokens().check(kTokensToCheck);
 }
@@ -104,9 +65,10 @@ void check_local_run(const Config& config) {
 
 void train(const Config& config) {
   constexpr int64_t kUsualValidationInterval = 100;
-  const Job job(config);
   keep_freed_memory();
   const Group world = join_job(config);
+  const Job job(config);
+  check_same_inputs(job, world);
   std::optional<RunFolder> folder;
   if (world.rank() == 0) folder.emplace(config.job.output);
   Trainer trainer(job, world);
@@ -116,24 +78,30 @@ void train(const Config& config) {
                           {config.checkpoint.keep, config.checkpoint.async});
   const bool resumed = checkpoints.resume(state).has_value();
   if (!resumed) trainer.start();
-  if (folder) reporter.emplace(std::move(*folder), job, trainer, resumed);
+  auto hosts = world.all_gather_text(detail::host_name());
+  catch_stop_signals();
+  if (folder) reporter.emplace(std::move(*folder), job, trainer, resumed, std::move(hosts));
 
   const int64_t validation_interval =
       config.validation.interval > 0 ? config.validation.interval : kUsualValidationInterval;
   // A run that has checkpoints never ends beyond them.
   const int64_t save_interval =
       config.checkpoint.interval == 0 && resumed ? config.training.steps : config.checkpoint.interval;
-  while (trainer.steps() < config.training.steps) {
+  bool stopping = false;
+  while (!stopping && trainer.steps() < config.training.steps) {
     Metrics metrics = trainer.step();
+    stopping = metrics.stopping;
     if (job.corpus.validation && is_due(metrics.step, validation_interval, config))
       metrics.validation_loss = trainer.validate();
-    const bool saves = is_due(metrics.step, save_interval, config);
+    const bool saves = stopping || is_due(metrics.step, save_interval, config);
+    if (saves) trainer.check_state_is_finite();
     if (reporter) reporter->report(metrics, /*durably=*/saves);
     if (saves) checkpoints.save(state, metrics.step);
     // So that a save that has failed ends the job now, and not at the next.
     if (!checkpoints.busy()) checkpoints.wait();
   }
   checkpoints.wait();
+  if (stopping && reporter) reporter->report_stop(trainer.steps());
 }
 
 }  // namespace braid::train

@@ -1,17 +1,20 @@
+#include <braid/base/memory.h>
 #include <braid/comm/init.h>
 #include <braid/data_parallel/exact_sums.h>
 #include <braid/optim/clip.h>
 #include <braid/train/batches.h>
+#include <braid/train/stop_signal.h>
 #include <braid/train/trainer.h>
 #include <braid/train/weights.h>
+#include <braid/watch/timeline.h>
 
 #include <ATen/ATen.h>
-#include <fmt/ranges.h>
+#include <ATen/DeviceAccelerator.h>
+#include <c10/core/CachingDeviceAllocator.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <fstream>
 #include <numbers>
 
 namespace braid::train {
@@ -23,29 +26,27 @@ double reduced(double value, const Group& group, Reduce reduce) {
   return tensor.item<double>();
 }
 
-/// Not from getrusage, whose peak may be that of the process that started this one.
-double peak_resident_mb() {
-  std::ifstream status("/proc/self/status");
-  std::string word;
-  while (status >> word && word != "VmHWM:") {
-  }
-  double kilobytes = 0;
-  status >> kilobytes;
-  return kilobytes / 1024;
+double peak_bytes(at::Device device) {
+  if (!device.is_cuda()) return detail::peak_resident_bytes();
+  return static_cast<double>(
+      at::getDeviceAllocator(device.type())->getDeviceStats(device.index()).reserved_bytes[0].peak);
+}
+
+bool is_finite(const at::Tensor& tensor) {
+  return !tensor.defined() || std::isfinite(tensor.sum().item<double>()) || tensor.isfinite().all().item<bool>();
+}
+
+std::vector<RankLoad> gather_loads(RankLoad own, const Group& world) {
+  constexpr int64_t kNumbers = sizeof(RankLoad) / sizeof(double);
+  const at::Tensor all = at::empty({world.size(), kNumbers}, at::kDouble);
+  auto* const loads = static_cast<RankLoad*>(all.data_ptr());
+  loads[world.rank()] = own;
+  world.all_gather(all, all[world.rank()]).wait();
+  return {loads, loads + world.size()};
 }
 
 double tokens_per_step(const Config& config) {
   return static_cast<double>(config.training.global_batch * config.training.seq_len);
-}
-
-std::string describe_data(const Job& job) {
-  const Config& config = job.config;
-  constexpr int64_t kLookedAt = 4096;
-  std::vector<int64_t> start(std::min(kLookedAt, job.corpus.training.token_count()));
-  job.corpus.training.tokens().read(0, start);
-  return fmt::format("{} tokens (their start hashes to {:.8}) in samples of {}, {}", job.corpus.training.token_count(),
-                     detail::checksum(fmt::to_string(fmt::join(start, " "))), config.training.seq_len,
-                     config.data.shuffle ? fmt::format("shuffled by seed {}", config.job.seed) : "in order");
 }
 
 /// Saves `text`, and loads into `loaded` if there is one.
@@ -58,14 +59,6 @@ State::Entry text_entry(const std::string& text, std::string* loaded = nullptr) 
 }
 
 }  // namespace
-
-Group join_job(const Config& config) {
-  InitOptions options{.timeout = std::chrono::duration<double>(config.parallel.timeout),
-                      .threads = static_cast<int>(config.parallel.threads)};
-  if (config.parallel.backend == "shm") options.backend = Backend::Shm;
-  if (config.parallel.backend == "gloo") options.backend = Backend::Gloo;
-  return init(options);
-}
 
 double learning_rate(const Config& config, int64_t step) {
   const auto& optimizer = config.optimizer;
@@ -96,7 +89,7 @@ void Trainer::start() { give_first_weights(job_.model, job_.config.job.seed, par
 State Trainer::state() {
   State state;
   state.add(parameters_).add(optimizer_).add("trainer.step", steps_).add("trainer.cursor", cursor_);
-  state.add("trainer.data", text_entry(describe_data(job_), &loaded_data_));
+  state.add("trainer.data", text_entry(job_.describe_data(), &loaded_data_));
   state.add(kSavedOrigin, text_entry(job_.origin));
   state.add(kSavedSettings, text_entry(job_.model.settings.dump()));
   state.add(
@@ -105,7 +98,7 @@ State Trainer::state() {
   return state;
 }
 
-std::string Trainer::earlier_data() const { return loaded_data_ == describe_data(job_) ? "" : loaded_data_; }
+std::string Trainer::earlier_data() const { return loaded_data_ == job_.describe_data() ? "" : loaded_data_; }
 
 double Trainer::count_targets(const std::vector<Batch>& microbatches) const {
   int64_t count = 0;
@@ -117,10 +110,52 @@ double Trainer::sum_losses(const StepResult& result) const {
   // Doubles add multiples of this exactly, and so in any order. A microbatch's loss of 1 or more is one already.
   constexpr double kGrid = 0x1p-23;
   double sum = 0;
-  if (mesh_["tp"].rank() == 0) {
-    for (const at::Tensor& loss : result.losses) sum += std::round(loss.item<double>() / kGrid) * kGrid;
+  if (mesh_["tp"].rank() == 0 && !result.losses.empty()) {
+    sum = at::stack(result.losses).to(at::kDouble).div(kGrid).round().sum().item<double>() * kGrid;
   }
   return reduced(sum, mesh_.world(), Reduce::Sum);
+}
+
+std::vector<Batch> Trainer::on_device(std::vector<Batch> microbatches) const {
+  const at::Device device = mesh_.world().device();
+  const auto move = [device](at::Tensor& tensor) {
+    tensor = (device.is_cuda() ? tensor.pin_memory() : tensor).to(device, /*non_blocking=*/true);
+  };
+  for (Batch& microbatch : microbatches) {
+    std::ranges::for_each(microbatch.inputs, move);
+    std::ranges::for_each(microbatch.targets, move);
+    for (auto& [name, tensor] : microbatch.named) move(tensor);
+  }
+  return microbatches;
+}
+
+std::string Trainer::first_parameter(const std::function<bool(const AdamW::Slot&)>& is_bad) {
+  const auto own = std::ranges::find_if(optimizer_.slots(), is_bad);
+  const auto found = mesh_.world().all_gather_text(own == optimizer_.slots().end() ? "" : own->parameter.name());
+  for (const Layer& layer : job_.model.layers()) {
+    for (const std::string& name : found) {
+      if (name.starts_with(layer.name() + ".")) return name;
+    }
+  }
+  return "";
+}
+
+void Trainer::refuse_step(const Metrics& metrics) {
+  const std::string name = first_parameter([](const auto& slot) { return !is_finite(slot.parameter.local().grad()); });
+  throw Error(
+      "step {} has a loss of {} and a gradient norm of {}{}. It was not applied; lower optimizer.lr, or check "
+      "the first weights",
+      steps_, metrics.loss, metrics.grad_norm,
+      name.empty() ? "" : fmt::format(", and the first gradient that is not finite is that of '{}'", name));
+}
+
+void Trainer::check_state_is_finite() {
+  const std::string name = first_parameter([](const AdamW::Slot& slot) {
+    return !is_finite(slot.parameter.local()) || !is_finite(slot.exp_avg) || !is_finite(slot.exp_avg_sq);
+  });
+  if (name.empty()) return;
+  throw Error("the update of step {} has overflowed, first in '{}'. It was not saved; lower optimizer.lr", steps_,
+              name);
 }
 
 double Trainer::validate() {
@@ -134,39 +169,53 @@ double Trainer::validate() {
     const auto microbatches =
         read_microbatches(job_, samples, {done, std::min(config.training.global_batch, count - done)}, data_ranks_);
     targets += count_targets(microbatches);
-    loss += sum_losses(pipeline_.evaluate_microbatches(microbatches, {.loss = StepOptions::Loss::Sum}));
+    loss += sum_losses(pipeline_.evaluate_microbatches(on_device(microbatches), {.loss = StepOptions::Loss::Sum}));
   }
   for (const Layer& layer : pipeline_.layers()) layer.module().train();
   return loss / targets;
 }
 
 Metrics Trainer::step(const std::function<void()>& inspect) {
-  const auto start = std::chrono::steady_clock::now();
+  using Seconds = std::chrono::duration<double>;
+  const detail::Timeline& timeline = detail::Timeline::of_this_thread();
+  const auto start = detail::Clock::now();
+  const auto waited_before = timeline.waited();
   const Config& config = job_.config;
+  note_step(++steps_);
+
   const auto microbatches =
       read_microbatches(job_, job_.corpus.training, {cursor_, config.training.global_batch}, data_ranks_);
   cursor_ += config.training.global_batch;
   const double counted = count_targets(microbatches);
   const double targets = std::max(counted, 1.0);
   const StepResult result =
-      pipeline_.step_microbatches(microbatches, {.loss = StepOptions::Loss::Sum, .loss_scale = 1 / targets});
-  Metrics metrics{.step = ++steps_, .loss = sum_losses(result) / targets, .has_targets = counted > 0};
-  metrics.grad_norm =
-      (config.training.reproducible ? round_exact_gradients : gradient_norm)(parameters_, mesh_.world());
-  if (inspect) inspect();
-  if (!std::isfinite(metrics.loss) || !std::isfinite(metrics.grad_norm)) {
-    throw Error("step {} has a loss of {} and a gradient norm of {}; lower optimizer.lr, or check the first weights",
-                steps_, metrics.loss, metrics.grad_norm);
+      pipeline_.step_microbatches(on_device(microbatches), {.loss = StepOptions::Loss::Sum, .loss_scale = 1 / targets});
+
+  Metrics metrics{.step = steps_, .has_targets = counted > 0};
+  {
+    const detail::Timeline::Scope span(detail::Timeline::Kind::Compute, "update");
+    metrics.grad_norm =
+        (config.training.reproducible ? round_exact_gradients : gradient_norm)(parameters_, mesh_.world());
+    metrics.loss = sum_losses(result) / targets;
+    if (inspect) inspect();
+    if (!std::isfinite(metrics.loss) || !std::isfinite(metrics.grad_norm)) refuse_step(metrics);
+    optimizer_.options().lr = metrics.lr = learning_rate(config, steps_);
+    optimizer_.step(config.training.max_norm > 0 ? clip_factor(metrics.grad_norm, config.training.max_norm) : 1);
+    optimizer_.zero_grad();
   }
 
-  optimizer_.options().lr = metrics.lr = learning_rate(config, steps_);
-  optimizer_.step(config.training.max_norm > 0 ? clip_factor(metrics.grad_norm, config.training.max_norm) : 1);
-  optimizer_.zero_grad();
-
+  RankLoad load{.peak_bytes = peak_bytes(mesh_.world().device()),
+                .busy_seconds = Seconds(detail::Clock::now() - start - (timeline.waited() - waited_before)).count(),
+                .asked_to_stop = asked_to_stop() ? 1.0 : 0.0};
+  for (const Layer& layer : pipeline_.layers()) {
+    for (const Batch& microbatch : microbatches)
+      load.work += layer.cost() * static_cast<double>(microbatch.inputs[0].size(0));
+  }
   // This also waits for the slowest rank, so the time is the whole job's.
-  metrics.peak_memory_mb = reduced(peak_resident_mb(), mesh_.world(), Reduce::Max);
-  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-  metrics.tokens_per_second = tokens_per_step(config) / seconds.count();
+  metrics.ranks = gather_loads(load, mesh_.world());
+  metrics.stopping = std::ranges::any_of(metrics.ranks, [](const RankLoad& rank) { return rank.asked_to_stop != 0; });
+  metrics.peak_memory_mb = std::ranges::max(metrics.ranks, {}, &RankLoad::peak_bytes).peak_bytes / (1 << 20);
+  metrics.tokens_per_second = tokens_per_step(config) / Seconds(detail::Clock::now() - start).count();
   return metrics;
 }
 

@@ -8,9 +8,6 @@
 
 namespace braid::train {
 
-/// Joins the ranks of the job, as its `parallel` keys say.
-Group join_job(const Config& config);
-
 /// The learning rate of a step, counted from 1. Decay would reach its floor one step after the last.
 double learning_rate(const Config& config, int64_t step);
 
@@ -35,6 +32,9 @@ class Trainer {
   /// an Error, and leaves the weights alone, if the loss or the norm is not finite.
   Metrics step(const std::function<void()>& inspect = nullptr);
 
+  /// Throws an Error on all ranks if a weight or a moment of the optimiser is not finite.
+  void check_state_is_finite();
+
   /// The mean loss of the job's validation samples, without dropout.
   double validate();
 
@@ -42,6 +42,10 @@ class Trainer {
   /// Over the global batch of which these are this rank's microbatches.
   double count_targets(const std::vector<Batch>& microbatches) const;
   double sum_losses(const StepResult& result) const;
+  std::vector<Batch> on_device(std::vector<Batch> microbatches) const;
+  /// The name of the model's first parameter for which `is_bad` holds on any rank. Empty if there is none.
+  std::string first_parameter(const std::function<bool(const AdamW::Slot&)>& is_bad);
+  [[noreturn]] void refuse_step(const Metrics& metrics);
 
   const Job& job_;
   Mesh mesh_;

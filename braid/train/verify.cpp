@@ -1,6 +1,7 @@
 #include <braid/ops/ops.h>
 #include <braid/train/batches.h>
 #include <braid/train/commands.h>
+#include <braid/train/join.h>
 #include <braid/train/progress.h>
 #include <braid/train/verify.h>
 #include <braid/train/weights.h>
@@ -82,8 +83,9 @@ StepComparison Verifier::step() {
 }
 
 void verify(const Config& config) {
-  const Job job(config);
   const Group world = join_job(config);
+  const Job job(config);
+  check_same_inputs(job, world);
   const bool speaks = world.rank() == 0;
   const double tolerance = config.verify.tolerance > 0          ? config.verify.tolerance
                            : config.training.dtype == "float32" ? 1e-4

@@ -1,5 +1,6 @@
 #include <braid/base/choices.h>
 #include <braid/base/files.h>
+#include <braid/base/place.h>
 
 #include "tests/support/errors.h"
 #include "tests/support/temp_folder.h"
@@ -30,6 +31,13 @@ TEST(Files, ErrorsNameTheFileAndTheCause) {
   EXPECT_THAT([&] { read_file(folder / "absent"); }, test::throws("absent", "No such file"));
   EXPECT_THAT([&] { read_file(folder.path()); }, test::throws("Is a directory"));
   EXPECT_THAT([&] { write_file(folder / "no" / "file", ""); }, test::throws("no/file", "No such file"));
+}
+
+TEST(Place, FindsTheFirstHostOfASlurmList) {
+  EXPECT_EQ(braid::detail::first_slurm_host("node7"), "node7");
+  EXPECT_EQ(braid::detail::first_slurm_host("a-1,b"), "a-1");
+  EXPECT_EQ(braid::detail::first_slurm_host("gpu[003-007,012],other[1-2]"), "gpu003");
+  EXPECT_EQ(braid::detail::first_slurm_host("rack[2,4]-node[10-11]"), "rack2-node10");
 }
 
 }  // namespace

@@ -43,7 +43,9 @@ BRAID_ON_EACH_BACKEND(Conformance);
 TEST_P(Conformance, ReducesEveryTypeInEveryWay) {
   for (const int ranks : {1, 2, 3}) {
     on(ranks, [&](const Group& world) {
-      EXPECT_EQ(world.backend(), ranks == 1 ? Backend::Auto : GetParam());
+      EXPECT_EQ(world.backend(), ranks == 1                   ? Backend::Auto
+                                 : GetParam() == Backend::Shm ? Backend::Shm
+                                                              : Backend::Gloo);
       for (const auto type : kReducibleTypes) {
         for (const auto reduce : {Reduce::Sum, Reduce::Mean, Reduce::Max, Reduce::Min}) {
           if (reduce == Reduce::Mean && !at::isFloatingType(type)) continue;

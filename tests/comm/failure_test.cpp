@@ -64,29 +64,36 @@ TEST_P(Failure, ReceiveThatIsNeverMatchedDoesNotHoldUpTheEnd) {
   }));
 }
 
-TEST(SharedMemory, RanksInDifferentCollectivesGetAnErrorThatNamesBoth) {
+TEST_P(Failure, RanksInDifferentCollectivesGetAnErrorThatNamesBoth) {
   const auto differ = [](const std::function<Future(const Group&)>& other) {
     return [=] {
-      on_ranks(
-          2, [&](const Group& world) { (world.rank() == 0 ? world.all_reduce(at::ones({4})) : other(world)).wait(); });
+      on(3, [&](const Group& world) { (world.rank() != 1 ? world.all_reduce(at::ones({4})) : other(world)).wait(); });
     };
   };
   EXPECT_THAT(
       differ([](const Group& world) { return world.broadcast(at::ones({4}), 0); }),
       throws<Error>("ranks disagree", "#1 of group 'world'", "all_reduce (sum) of 16 bytes", "broadcast (root 0)"));
   EXPECT_THAT(differ([](const Group& world) { return world.all_reduce(at::ones({5})); }),
-              throws<Error>("rank 0", "rank 1", "16 bytes", "20 bytes"));
+              throws<Error>("rank 1", "16 bytes", "20 bytes"));
   EXPECT_THAT(differ([](const Group& world) { return world.all_reduce(at::ones({4}), Reduce::Max); }),
               throws<Error>("(sum)", "(max)"));
   EXPECT_THAT(differ([](const Group& world) { return world.all_reduce(at::ones({4}, at::kInt)); }),
               throws<Error>("other dtypes or lengths"));
 }
 
-TEST(SharedMemory, ReceiveOfAnotherSizeIsAnError) {
+TEST_P(Failure, AllToAllOfOtherSplitsIsAnError) {
+  const auto body = [](const Group& world) {
+    const int64_t sent = world.rank() == 0 ? 3 : 2;
+    world.all_to_all(at::empty({4}), at::ones({2 + sent}), {2, 2}, {2, sent}).wait();
+  };
+  EXPECT_THAT([&] { on(2, body); }, throws<Error>("ranks disagree", "8 bytes", "12 bytes"));
+}
+
+TEST_P(Failure, ReceiveOfAnotherSizeIsAnError) {
   const auto body = [](const Group& world) {
     (world.rank() == 0 ? world.send(at::ones({3}), 1) : world.recv(at::ones({4}), 0)).wait();
   };
-  EXPECT_THAT([&] { on_ranks(2, body); }, throws<Error>("recv #1", "16 bytes", "12 bytes"));
+  EXPECT_THAT([&] { on(2, body); }, throws<Error>("recv #1", "16 bytes", "12 bytes"));
 }
 
 TEST(Group, RefusesBadArgumentsAndStaysUsable) {

@@ -1,3 +1,4 @@
+#include <braid/base/cgroup.h>
 #include <braid/base/cores.h>
 #include <braid/comm/future.h>
 
@@ -41,12 +42,12 @@ TEST(Cores, QuotaIsTheTightestOfAGroupAndItsAncestors) {
   const TempFolder root;
   std::filesystem::create_directories(root.path() / "pod/job");
   std::ofstream(root.path() / "pod/job/cpu.max") << "max 100000\n";
-  EXPECT_EQ(detail::core_quota(root.path(), "/pod/job"), INT_MAX);
+  EXPECT_EQ(detail::core_quota(detail::cgroup_levels(root.path(), "/pod/job")), INT_MAX);
   std::ofstream(root.path() / "pod/cpu.max") << "350000 100000\n";
-  EXPECT_EQ(detail::core_quota(root.path(), "/pod/job"), 3);
+  EXPECT_EQ(detail::core_quota(detail::cgroup_levels(root.path(), "/pod/job")), 3);
   std::ofstream(root.path() / "cpu.cfs_quota_us") << "50000\n";
   std::ofstream(root.path() / "cpu.cfs_period_us") << "100000\n";
-  EXPECT_EQ(detail::core_quota(root.path(), "/pod/job"), 1);
+  EXPECT_EQ(detail::core_quota(detail::cgroup_levels(root.path(), "/pod/job")), 1);
 }
 
 }  // namespace

@@ -2,13 +2,16 @@
 
 import json
 import os
+import random
 import subprocess
-import time
 from pathlib import Path
 
 import pytest
 
+from chaos.jobs import wait_until as wait_until
+
 ROOT = Path(__file__).resolve().parents[2]
+DEVICE = os.environ.get("BRAID_TEST_DEVICE", "cpu")
 
 
 def read_metrics(run):
@@ -17,13 +20,6 @@ def read_metrics(run):
 
 def losses(metrics):
     return [step["loss"] for step in metrics]
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.002)
 
 
 def lines_in(file):
@@ -58,3 +54,19 @@ def braid(bin_dir):
         return process
 
     return run
+
+
+@pytest.fixture
+def small_job(bin_dir, tmp_path):
+    """The command that trains a very small Llama into tmp_path/run."""
+    (tmp_path / "text").write_text("".join(random.Random(0).choices("abcdefgh ", k=20_000)))
+    (tmp_path / "job.toml").write_text(
+        """
+        job = {output = "run", device = "cpu"}
+        model = {dim = 16, layers = 2, heads = 4}
+        data.path = "text"
+        training = {seq_len = 8, global_batch = 4}
+        parallel.timeout = 60
+        """
+    )
+    return [bin_dir / "braid", "train", tmp_path / "job.toml"]

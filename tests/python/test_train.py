@@ -12,7 +12,7 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, losses, read_metrics
+from conftest import DEVICE, ROOT, losses, read_metrics
 from safetensors.torch import load_file, save_file
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
@@ -89,7 +89,9 @@ def train(braid, folder):
     """train(options) runs the job and returns its metrics."""
 
     def run(options=""):
-        braid("train", "job.toml", *options.split(), status=0, cwd=folder)
+        if DEVICE == "cuda" and (not torch.cuda.is_available() or "reproducible" in options):
+            pytest.skip("there is no GPU, or the job is for CPUs alone")
+        braid("train", "job.toml", "--job.device", DEVICE, *options.split(), status=0, cwd=folder)
         return read_metrics(folder / "run")
 
     return run
@@ -234,7 +236,7 @@ def test_a_terminal_shows_every_step_and_a_pipe_gets_plain_lines(braid, bin_dir,
         ("--optimizer.lr -1", ["optimizer.lr", "at least 0"]),
         ("--parallel.pp 8", ["parallel.pp", "lower it to 7"]),
         ("--parallel.split_points layers.9", ["layers.9", "layers.3"]),
-        ("--job.device cuda", ["job.device", "set it to cpu"]),
+        ("--job.device cuda --training.reproducible true", ["job.device", "cpu"]),
         ("--parallel.schedule_file absent.csv", ["absent.csv"]),
         ("--data.path absent.txt", ["data.path", "absent.txt"]),
         ("--model.path absent", ["model.path", "config.json", "hf download absent"]),

@@ -40,6 +40,11 @@ struct Rank {
 
 void on_ranks(int size, const std::function<void(Group world)>& body, Backend backend,
               std::chrono::duration<double> timeout) {
+  on_cluster({std::vector<int>(size), backend, timeout}, body);
+}
+
+void on_cluster(const Cluster& cluster, const std::function<void(Group world)>& body) {
+  const auto size = static_cast<int>(cluster.hosts.size());
   at::set_num_threads(1);
   static const int cores = detail::usable_cores();
   const auto store = c10::make_intrusive<c10d::HashStore>();
@@ -67,7 +72,8 @@ void on_ranks(int size, const std::function<void(Group world)>& body, Backend ba
     detail::Session& session = *rank.session;
     session.rank = static_cast<int>(threads.size());
     session.size = size;
-    session.options = {.backend = backend, .timeout = timeout};
+    session.options = {.backend = cluster.backend, .timeout = cluster.timeout, .device = cluster.device};
+    session.hosts = cluster.hosts;
     session.store = store;
     session.may_spin = size <= cores;
     session.grace = std::chrono::milliseconds(250);

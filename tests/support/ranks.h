@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <functional>
+#include <vector>
 
 namespace braid::test {
 
@@ -14,5 +15,15 @@ namespace braid::test {
 /// The ranks share LibTorch's global random generator, so draw random tensors before the call or from an own generator.
 void on_ranks(int size, const std::function<void(Group world)>& body, Backend backend = Backend::Shm,
               std::chrono::duration<double> timeout = std::chrono::seconds(60));
+
+struct Cluster {
+  /// For each rank, the first rank of the host that it pretends to be on.
+  std::vector<int> hosts;
+  Backend backend = Backend::Auto;
+  std::chrono::duration<double> timeout = std::chrono::seconds(60);
+  at::DeviceType device = at::kCPU;
+};
+
+void on_cluster(const Cluster& cluster, const std::function<void(Group world)>& body);
 
 }  // namespace braid::test

@@ -1,8 +1,5 @@
 #include <braid/comm/shm/plan.h>
 
-#include <c10/util/hash.h>
-#include <fmt/format.h>
-
 // Every pair of ranks has a ring each way, so every operation is direct: a rank sends each peer what that peer needs,
 // straight from the user's tensors. An all-gather sends its input to all. A reduce-scatter sends slice r to rank r,
 // which reduces the slices in rank order as they arrive.
@@ -26,19 +23,10 @@ Bytes slice_of(const at::Tensor& tensor, int index, int count) {
   return bytes_of(tensor).subspan(edge(index), edge(index + 1) - edge(index));
 }
 
-Header header_of(const Request& request) {
-  Header header{request.operation, request.reduce, request.peer, request.outputs.size()};
-  for (const auto& tensor : request.operation == Operation::ReduceScatter ? request.inputs : request.outputs) {
-    header.bytes += tensor.nbytes();
-    header.layout = c10::get_hash(header.layout, tensor.numel(), static_cast<int>(tensor.scalar_type()));
-  }
-  return header;
-}
-
 class Planner {
  public:
   Planner(const Request& request, int rank, int ranks)
-      : request_(request), header_(header_of(request)), rank_(rank), ranks_(ranks) {}
+      : request_(request), header_(Header::of(request)), rank_(rank), ranks_(ranks) {}
 
   std::vector<Step> steps() && {
     switch (request_.operation) {
@@ -62,12 +50,10 @@ class Planner {
         begin_round();
         break;
       case Operation::Send:
-        steps_.emplace_back().outgoing.push_back(
-            lone_run(Operation::Send, request_.peer, bytes_of(request_.inputs[0])));
+        steps_.emplace_back().outgoing.push_back(transfer(request_.inputs));
         break;
       case Operation::Recv:
-        steps_.emplace_back().incoming.push_back(
-            lone_run(Operation::Send, request_.peer, bytes_of(request_.outputs[0])));
+        steps_.emplace_back().incoming.push_back(transfer(request_.outputs));
         break;
     }
     return std::move(steps_);
@@ -78,10 +64,9 @@ class Planner {
     if (!run.empty()) stream.runs.push_back(run);
   }
 
-  /// A stream whose size only its two ends know.
-  static Stream lone_run(Operation operation, int peer, Bytes run) {
-    Stream stream{peer, {.operation = operation, .tensors = 1, .bytes = run.size()}};
-    add(stream, run);
+  Stream transfer(const Tensors& tensors) const {
+    Stream stream{request_.peer, header_};
+    for (const auto& tensor : tensors) add(stream, bytes_of(tensor));
     return stream;
   }
 
@@ -155,8 +140,8 @@ class Planner {
       if (peer == rank_) {
         keep(step, received, sent);
       } else {
-        step.outgoing.push_back(lone_run(Operation::AllToAll, peer, sent));
-        step.incoming.push_back(lone_run(Operation::AllToAll, peer, received));
+        add(step.outgoing.emplace_back(Stream{peer, Header::of_part(sent.size())}), sent);
+        add(step.incoming.emplace_back(Stream{peer, Header::of_part(received.size())}), received);
       }
     }
   }
@@ -169,16 +154,6 @@ class Planner {
 };
 
 }  // namespace
-
-std::string Header::describe() const {
-  std::string text(to_string(operation));
-  if (operation == Operation::Barrier) return text;
-  if (operation == Operation::AllReduce || operation == Operation::ReduceScatter) {
-    text += fmt::format(" ({})", to_string(reduce));
-  }
-  if (operation == Operation::Broadcast) text += fmt::format(" (root {})", root);
-  return fmt::format("{} of {} bytes{}", text, bytes, tensors == 1 ? "" : fmt::format(" in {} tensors", tensors));
-}
 
 std::vector<Step> plan(const Request& request, int rank, int ranks) { return Planner(request, rank, ranks).steps(); }
 

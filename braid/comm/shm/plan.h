@@ -10,23 +10,6 @@
 
 namespace braid::detail::shm {
 
-/// What a rank thinks it is doing. It goes ahead of the data, and the receiver compares it with its own.
-struct Header {
-  Operation operation = Operation::Barrier;
-  Reduce reduce = Reduce::Sum;
-  int32_t root = 0;
-  uint64_t tensors = 0;
-  uint64_t bytes = 0;
-
-  /// A hash of each tensor's dtype and length.
-  uint64_t layout = 0;
-
-  bool operator==(const Header&) const = default;
-
-  /// For messages: "all_reduce (sum) of 96 bytes in 2 tensors".
-  std::string describe() const;
-};
-
 /// What passes between this rank and one peer in a step, in one direction: a header, and then runs of bytes.
 struct Stream {
   int peer = 0;

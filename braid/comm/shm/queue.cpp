@@ -1,4 +1,3 @@
-#include <braid/base/error.h>
 #include <braid/comm/shm/fold.h>
 #include <braid/comm/shm/queue.h>
 
@@ -102,12 +101,7 @@ bool Queue::read_header(Stream& stream) const {
   if (ring.readable().empty()) return false;
   Header theirs;
   std::memcpy(&theirs, ring.readable().data(), sizeof(Header));
-  if (theirs != stream.header) {
-    const std::string expected = stream.header.describe();
-    throw Error("ranks disagree in {}: {} expects {}, but {} called {}{}", describe(), roster_.describe({roster_.rank}),
-                expected, roster_.describe({stream.peer}), theirs.describe(),
-                theirs.describe() == expected ? ", with other dtypes or lengths" : "");
-  }
+  stream.header.expect(theirs, stream.peer, roster_, entries_.front().operation, ended_ + 1);
   ring.read(sizeof(Header));
   segment_.doorbell(stream.peer).ring();
   stream.header_passed = true;

@@ -38,7 +38,19 @@ struct flock byte_lock(int rank, short type) {
   return lock;
 }
 
+// An address is "name path". The random name tells the segment from whatever that path means on another host.
+Descriptor open_segment(const std::string& address) {
+  const size_t space = address.find(' ');
+  const std::string path = address.substr(space + 1);
+  std::error_code unreadable;
+  const std::string target = std::filesystem::read_symlink(path, unreadable);
+  if (unreadable || target.find(address.substr(0, space)) == std::string::npos) return Descriptor();
+  return Descriptor(open(path.c_str(), O_RDWR | O_CLOEXEC));
+}
+
 }  // namespace
+
+bool Segment::can_open(const std::string& address) { return static_cast<bool>(open_segment(address)); }
 
 void Doorbell::ring() {
   count_.fetch_add(1);
@@ -64,7 +76,6 @@ void Doorbell::sleep(uint32_t seen, std::chrono::nanoseconds patience) {
 
 Segment::Segment(const std::string& address, int rank, int ranks) : rank_(rank), ranks_(ranks), address_(address) {
   const size_t bytes = data_offset(Traffic::Transfer, ranks_ * (ranks_ - 1));
-  // An address is "name path". The random name tells the segment from whatever that path means on another host.
   if (address.empty()) {
     std::random_device random;
     const std::string name = fmt::format("braid-{:08x}{:08x}", random(), random());
@@ -74,15 +85,8 @@ Segment::Segment(const std::string& address, int rank, int ranks) : rank_(rank),
     }
     address_ = fmt::format("{} /proc/{}/fd/{}", name, getpid(), file_.get());
   } else {
-    const size_t space = address.find(' ');
-    const std::string path = address.substr(space + 1);
-    std::error_code unreadable;
-    if (std::filesystem::read_symlink(path, unreadable).native().find(address.substr(0, space)) == std::string::npos) {
-      throw Error(
-          "it cannot see the group's first rank, which is on another host, in another container or of another user");
-    }
-    file_ = Descriptor(open(path.c_str(), O_RDWR | O_CLOEXEC));
-    if (!file_) throw Error("opening '{}' failed: {}", path, system_reason());
+    file_ = open_segment(address);
+    if (!file_) throw Error("it cannot open the segment of its host's first rank");
   }
 
   auto lock = byte_lock(rank, F_WRLCK);

@@ -42,6 +42,9 @@ class Segment {
   Segment& operator=(const Segment&) = delete;
   ~Segment();
 
+  /// Whether this process can share memory with the one that made the segment at `address`.
+  static bool can_open(const std::string& address);
+
   const std::string& address() const { return address_; }
 
   Doorbell& doorbell(int rank) const;

@@ -1,6 +1,8 @@
-#include <braid/base/error.h>
 #include <braid/comm/shm/queue.h>
 #include <braid/comm/shm/transport.h>
+#include <braid/watch/timeline.h>
+
+#include <fmt/format.h>
 
 #include <pthread.h>
 #include <sched.h>
@@ -40,13 +42,12 @@ class ShmTransport final : public Transport, public std::enable_shared_from_this
   }
 
   Future start(Request request) override {
-    const bool transfer = request.operation == Operation::Send || request.operation == Operation::Recv;
-    const auto key = transfer ? std::pair(request.operation, request.peer) : std::pair(Operation::Barrier, 0);
+    const LaneKey key = lane_of(request);
+    const Traffic traffic = key == kCollectives ? Traffic::Collective : Traffic::Transfer;
     const std::scoped_lock lock(mutex_);
     if (failure_) return Future([failure = failure_] { std::rethrow_exception(failure); });
 
-    Queue& queue =
-        queues_.try_emplace(key, roster_, *segment_, transfer ? Traffic::Transfer : Traffic::Collective).first->second;
+    Queue& queue = queues_.try_emplace(key, roster_, *segment_, traffic).first->second;
     const uint64_t number = queue.add(std::move(request));
     while (queue.send()) continue;
     if (key.first == Operation::Send) {
@@ -80,6 +81,7 @@ class ShmTransport final : public Transport, public std::enable_shared_from_this
         continue;
       }
       lock.unlock();
+      const Timeline::Scope idle(Timeline::Kind::Waiting, "waiting");
       if (!session.may_spin || !doorbell_.spin(seen)) doorbell_.sleep(seen, kWatchInterval);
       lock.lock();
     }
@@ -96,13 +98,11 @@ class ShmTransport final : public Transport, public std::enable_shared_from_this
     const std::vector<int> awaited = queue.awaited();
     std::erase_if(gone, [&](int peer) { return std::ranges::find(awaited, peer) == awaited.end(); });
     if (!gone.empty()) {
-      session.yield_to_cause();
-      throw Error("rank {} lost {} in {}: it has ended or failed", session.rank, roster_.describe({gone.front()}),
-                  queue.describe());
+      session.fail(Alarm::Kind::Loss, fmt::format("rank {} lost {} in {}: it has ended or failed", session.rank,
+                                                  roster_.describe({gone.front()}), queue.describe()));
     }
     if (!awaited.empty() && Clock::now() > deadline) {
-      throw Error("rank {} timed out after {:g} s waiting for {} in {}", session.rank, session.options.timeout.count(),
-                  roster_.describe(awaited), queue.describe());
+      session.time_out(fmt::format("{} in {}", roster_.describe(awaited), queue.describe()));
     }
   }
 
@@ -174,8 +174,7 @@ class ShmTransport final : public Transport, public std::enable_shared_from_this
 
   std::mutex mutex_;
 
-  /// Transfers have a queue for each direction and peer. Collectives share one.
-  std::map<std::pair<Operation, int>, Queue> queues_;
+  std::map<LaneKey, Queue> queues_;
   std::exception_ptr failure_;
   int waiters_ = 0;
   bool closing_ = false;

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t kSignatureMark = 0x6563617274;  // "trace"
 
-Form contiguous_form(at::IntArrayRef sizes, at::ScalarType dtype, at::DeviceType device) {
+Form contiguous_form(at::IntArrayRef sizes, at::ScalarType dtype, at::Device device) {
   const auto strides = c10::contiguous_strides(sizes);
   return {sizes.vec(), {strides.begin(), strides.end()}, dtype, device};
 }
@@ -20,7 +20,7 @@ Signature Signature::of(const Tensors& inputs, std::optional<at::ScalarType> com
   for (const at::Tensor& input : inputs) {
     if (!input.defined()) throw UsageError("input {} of a traced model is undefined", signature.inputs.size());
     const auto dtype = input.is_floating_point() ? compute_dtype.value_or(input.scalar_type()) : input.scalar_type();
-    signature.inputs.push_back(contiguous_form(input.sizes(), dtype, input.device().type()));
+    signature.inputs.push_back(contiguous_form(input.sizes(), dtype, input.device()));
   }
   return signature;
 }
@@ -30,7 +30,7 @@ std::vector<int64_t> Signature::encode() const {
                                 static_cast<int64_t>(compute_dtype.value_or(at::ScalarType::Undefined))};
   for (const Form& input : inputs) {
     words.insert(words.end(), {static_cast<int64_t>(input.dtype), static_cast<int64_t>(input.device.type()),
-                               std::ssize(input.sizes)});
+                               input.device.index(), std::ssize(input.sizes)});
     words.insert(words.end(), input.sizes.begin(), input.sizes.end());
   }
   return words;
@@ -49,9 +49,9 @@ Signature Signature::decode(const at::Tensor& tensor) {
     signature.compute_dtype = dtype;
   }
   while (word < end) {
-    const at::IntArrayRef sizes(word + 3, word[2]);
-    signature.inputs.push_back(
-        contiguous_form(sizes, static_cast<at::ScalarType>(word[0]), static_cast<at::DeviceType>(word[1])));
+    const at::IntArrayRef sizes(word + 4, word[3]);
+    const at::Device device(static_cast<at::DeviceType>(word[1]), static_cast<at::DeviceIndex>(word[2]));
+    signature.inputs.push_back(contiguous_form(sizes, static_cast<at::ScalarType>(word[0]), device));
     word = sizes.end();
   }
   return signature;

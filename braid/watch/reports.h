@@ -1,6 +1,7 @@
 #pragma once
 
 #include <braid/base/descriptor.h>
+#include <braid/watch/inquiry.h>
 
 #include <optional>
 #include <string>
@@ -10,11 +11,15 @@ namespace braid::detail {
 /// The variable through which a rank finds its launcher's `ReportInbox`.
 constexpr const char* kLauncherVariable = "BRAID_LAUNCHER";
 
-/// Why a rank failed, and the exit status that this calls for.
+/// What a rank tells its launcher.
 struct Report {
-  int rank = 0;
-  int status = 1;
-  std::string message;
+  enum class Kind : uint8_t {
+    Verdict,  ///< What the ranks have found. They may yet end in good order.
+    Failure,  ///< The rank is ending. Without a headline, it leaves the reason to another.
+  };
+
+  Kind kind = Kind::Failure;
+  Verdict verdict;
 };
 
 /// Where the ranks' reports queue up, in the order in which they were made. Child processes inherit the way in.
@@ -24,10 +29,8 @@ class ReportInbox {
 
   /// The value of `kLauncherVariable` for the ranks.
   std::string address() const;
-
   /// Readable when a report has arrived.
   int descriptor() const { return receiver_.get(); }
-
   std::optional<Report> take() const;
 
  private:
@@ -36,6 +39,6 @@ class ReportInbox {
 };
 
 /// Sends a report from this rank to its launcher. Returns false if there is none to reach.
-bool send_report(int status, const std::string& message);
+bool send_report(const Report& report);
 
 }  // namespace braid::detail

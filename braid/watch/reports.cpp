@@ -1,11 +1,10 @@
-#include <braid/base/error.h>
-#include <braid/launch/reports.h>
+#include <braid/base/place.h>
+#include <braid/watch/reports.h>
 
 #include <sys/socket.h>
 #include <sys/stat.h>
 
 #include <array>
-#include <cstdlib>
 #include <sstream>
 
 namespace braid::detail {
@@ -32,24 +31,27 @@ ReportInbox::ReportInbox() {
 
 std::string ReportInbox::address() const { return address_of(sender_.get()); }
 
-// A report is one datagram: "rank status message".
+// A report is one datagram: "kind rank status headline", a zero byte, and the context.
 std::optional<Report> ReportInbox::take() const {
   std::string datagram(kLongestReport, '\0');
   const auto length = recv(descriptor(), datagram.data(), datagram.size(), MSG_DONTWAIT);
   if (length <= 0) return std::nullopt;
   std::istringstream fields(datagram.substr(0, length));
-  Report report;
-  std::getline(fields >> report.rank >> report.status >> std::ws, report.message, '\0');
-  return report;
+  int kind = 0;
+  Verdict verdict;
+  std::getline(fields >> kind >> verdict.rank >> verdict.status >> std::ws, verdict.headline, '\0');
+  std::getline(fields, verdict.context, '\0');
+  return Report{static_cast<Report::Kind>(kind), std::move(verdict)};
 }
 
-bool send_report(int status, const std::string& message) {
-  const char* address = std::getenv(kLauncherVariable);
-  const char* rank = std::getenv("RANK");
+bool send_report(const Report& report) {
+  const std::string address = variable(kLauncherVariable);
   int descriptor = -1;
-  if (address == nullptr || rank == nullptr || !(std::istringstream(address) >> descriptor)) return false;
-  if (address_of(descriptor) != address) return false;
-  const std::string datagram = fmt::format("{} {} {}", rank, status, message).substr(0, kLongestReport);
+  if (!(std::istringstream(address) >> descriptor) || address_of(descriptor) != address) return false;
+  const Verdict& verdict = report.verdict;
+  const std::string datagram = fmt::format("{} {} {} {}{}{}", static_cast<int>(report.kind), verdict.rank,
+                                           verdict.status, verdict.headline, '\0', verdict.context)
+                                   .substr(0, kLongestReport);
   // A full inbox already holds the first cause.
   return send(descriptor, datagram.data(), datagram.size(), MSG_DONTWAIT | MSG_NOSIGNAL) > 0 || errno == EAGAIN;
 }

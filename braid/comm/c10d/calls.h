@@ -16,7 +16,7 @@ struct Call {
 };
 
 /// Starts the calls that carry out `request`: one for each dtype of a reduction, and otherwise one, on packed bytes.
-/// There are none when there is nothing to move.
+/// There are none when there is nothing to move, as in a barrier.
 std::vector<Call> start_calls(c10d::Backend& backend, const Request& request);
 
 }  // namespace braid::detail

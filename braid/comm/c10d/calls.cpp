@@ -1,66 +1,10 @@
-#include <braid/comm/c10d_calls.h>
-
-#include <ATen/ops/empty.h>
+#include <braid/comm/c10d/calls.h>
+#include <braid/comm/c10d/packed.h>
 
 #include <cmath>
-#include <map>
 
 namespace braid::detail {
 namespace {
-
-/// Tensors of one dtype side by side in a matrix of `rows` rows, each cut into that many equal parts. With a row for
-/// each rank, that is how a list looks to a collective on one flat tensor. A lone tensor is its own matrix.
-class Packed {
- public:
-  Packed(const Tensors& tensors, int64_t rows, at::ScalarType type) {
-    int64_t columns = 0;
-    for (const auto& tensor : tensors) {
-      if (tensor.numel() == 0) continue;
-      blocks_.push_back(tensor.as_strided({rows, tensor.numel() / rows}, {tensor.numel() / rows, 1}));
-      if (type == at::kByte) blocks_.back() = blocks_.back().view(at::kByte);
-      columns += blocks_.back().size(1);
-    }
-    const bool as_is = blocks_.size() == 1 && blocks_[0].scalar_type() == type;
-    matrix_ = as_is ? blocks_[0] : at::empty({rows, columns}, type);
-    if (as_is) blocks_.clear();
-  }
-
-  bool empty() const { return matrix_.numel() == 0; }
-  at::Tensor flat() const { return matrix_.view(-1); }
-
-  /// Fills the matrix from the tensors, and returns it flat.
-  at::Tensor pack() const {
-    each_block([](const at::Tensor& block, const at::Tensor& place) { place.copy_(block); });
-    return flat();
-  }
-
-  void unpack() const {
-    each_block([](const at::Tensor& block, const at::Tensor& place) { block.copy_(place); });
-  }
-
- private:
-  template <typename Visit>
-  void each_block(const Visit& visit) const {
-    int64_t column = 0;
-    for (const auto& block : blocks_) {
-      visit(block, matrix_.narrow(1, column, block.size(1)));
-      column += block.size(1);
-    }
-  }
-
-  Tensors blocks_;
-  at::Tensor matrix_;
-};
-
-/// The tensors by the dtype in which they are reduced.
-std::map<at::ScalarType, Tensors> by_reduction_type(const Tensors& tensors) {
-  std::map<at::ScalarType, Tensors> lists;
-  for (const auto& tensor : tensors) {
-    const auto type = tensor.scalar_type();
-    if (tensor.numel() > 0) lists[c10::isReducedFloatingType(type) ? at::kFloat : type].push_back(tensor);
-  }
-  return lists;
-}
 
 /// Turns the bits of floats into integers that are in the same order, and back again.
 at::Tensor reorder_bits(const at::Tensor& bits) {
@@ -115,7 +59,6 @@ std::vector<Call> start_reductions(c10d::Backend& backend, const Request& reques
 c10::intrusive_ptr<c10d::Work> start_movement(c10d::Backend& backend, const Request& request, const Packed& result) {
   Tensors output{result.flat()};
   Tensors input{Packed(request.inputs, 1, at::kByte).pack()};
-  if (request.operation == Operation::Barrier) return backend.barrier();
   if (request.operation == Operation::AllToAll) {
     auto output_bytes = request.output_bytes;
     auto input_bytes = request.input_bytes;

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace braid::detail {
+
+/// What started this process as a rank. `Variables` is any launcher that sets RANK and WORLD_SIZE, ours included, or a
+/// user who does.
+enum class Starter : uint8_t { Nobody, Variables, Torchrun, Mpirun, Slurm };
+
+/// A lone task of mpirun or srun is no rank: it may be a shell, or a program that starts its own ranks.
+Starter starter();
+
+/// A process's place in its job, and where the job's ranks meet.
+struct Place {
+  int rank = 0;
+  int size = 1;
+  std::string address;
+  int port = 0;
+
+  /// Throws a UsageError that names a variable that is missing or unfit.
+  static Place from_environment();
+};
+
+/// The first name in a list of Slurm's, such as "node[03-07,12],other".
+std::string first_slurm_host(std::string_view list);
+
+/// The value of an environment variable; empty if it is not set.
+std::string variable(const char* name);
+
+}  // namespace braid::detail

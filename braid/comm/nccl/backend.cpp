@@ -1,0 +1,39 @@
+#include <braid/comm/nccl/backend.h>
+
+#include <ATen/cuda/CUDAContextLight.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+
+#include <cstdlib>
+
+namespace braid::detail {
+
+bool built_with_cuda() { return true; }
+
+int gpu_count() { return c10::cuda::device_count(); }
+
+std::string gpu_identity(at::Device device) {
+  if (!device.is_cuda()) return "";
+  const auto& bytes = at::cuda::getDeviceProperties(device.index())->uuid.bytes;
+  return fmt::format("{:02x}", fmt::join(std::vector<uint8_t>(std::begin(bytes), std::end(bytes)), ""));
+}
+
+c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const Roster& roster, const std::string& key) {
+  const Session& session = *roster.session;
+  if (!session.options.interface.empty()) {
+    setenv("NCCL_SOCKET_IFNAME", ("=" + session.options.interface).c_str(), /*replace=*/0);
+  }
+  const auto options = c10d::ProcessGroupNCCL::Options::create();
+  options->timeout = session.backend_timeout();
+  options->group_name = key;
+  options->global_ranks_in_group.assign(roster.world_ranks.begin(), roster.world_ranks.end());
+  auto backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(c10::make_intrusive<c10d::PrefixStore>(key, session.store),
+                                                             roster.rank, roster.size(), options);
+  backend->setBoundDeviceId(session.device);
+  return backend;
+}
+
+}  // namespace braid::detail

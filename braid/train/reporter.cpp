@@ -1,0 +1,50 @@
+#include <braid/train/reporter.h>
+
+#include <cstdio>
+
+namespace braid::train {
+
+Reporter::Reporter(RunFolder folder, const Job& job, const Trainer& trainer, bool resumed,
+                   std::vector<std::string> hosts)
+    : folder_(std::move(folder)), progress_(trainer.steps(), job.config.training.steps), hosts_(std::move(hosts)) {
+  const Config& config = job.config;
+  fmt::print("{}output  {}\n", summary(job), config.job.output.string());
+  if (!resumed) {
+    if (config.checkpoint.interval == 0) fmt::print("The weights will not be saved: checkpoint.interval is 0.\n");
+    if (const auto earlier = folder_.begin(config)) {
+      fmt::print("Starting from step 1. The run that was there had no checkpoint, and is now in {}/\n",
+                 earlier->filename().string());
+    }
+  } else if (trainer.steps() >= config.training.steps) {
+    fmt::print(
+        "This run has reached step {} already. Raise training.steps to go on, or set another job.output to start "
+        "anew.\n",
+        trainer.steps());
+  } else {
+    folder_.resume(config, trainer.steps());
+    fmt::print("Resuming from the checkpoint of step {}.\n", trainer.steps());
+    if (const std::string earlier = trainer.earlier_data(); !earlier.empty()) {
+      fmt::print("The data was {}. The run goes on at sample {} of the present data.\n", earlier, trainer.cursor());
+    }
+  }
+  std::fflush(stdout);
+}
+
+void Reporter::report(const Metrics& metrics, bool durably) {
+  folder_.record(metrics);
+  if (durably) folder_.flush();
+  progress_.show(metrics);
+  if (const auto slow = stragglers_.observe(metrics.ranks)) {
+    progress_.note(
+        fmt::format("rank {} on host '{}' is slow: for {} steps it has taken {:.1f} times as long as the others "
+                    "for its work",
+                    slow->rank, hosts_[slow->rank], slow->steps, slow->slowdown));
+  }
+}
+
+void Reporter::report_stop(int64_t step) {
+  progress_.note(
+      fmt::format("Stopped by a signal, with a checkpoint of step {}. The same command goes on from there.", step));
+}
+
+}  // namespace braid::train

@@ -1,0 +1,1 @@
+"""Injects faults into training runs, and checks that none of them hangs a run or changes its result."""

@@ -1,0 +1,83 @@
+"""Pretend hosts on one machine. Each has its own network, processes and name; they share the file system."""
+
+import functools
+import shutil
+import subprocess
+import time
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+
+@functools.cache
+def obstacle() -> str:
+    """Why there can be no such hosts here. Empty if there can."""
+    if missing := [tool for tool in ("unshare", "nsenter", "ip") if not shutil.which(tool)]:
+        return f"hosts as network namespaces need {', '.join(missing)}"
+    trial = subprocess.run(
+        ["unshare", "--net", "--pid", "--fork", "--mount-proc", "ip", "link", "add", "type", "bridge"],
+        capture_output=True,
+        text=True,
+    )
+    return f"no privilege to make network namespaces: {trial.stderr.strip()}" if trial.returncode else ""
+
+
+class Hosts:
+    """host0, host1... at 10.77.0.1, 10.77.0.2... on one switch. Nothing is left of them after the `with`."""
+
+    def __init__(self, count: int) -> None:
+        self._keepers: list[psutil.Popen] = []
+        self._pids: list[int] = []
+        self.count = count
+
+    def __enter__(self) -> Self:
+        try:
+            self._build()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for keeper in self._keepers:
+            keeper.kill()
+            keeper.wait()
+
+    def _build(self) -> None:
+        for host in range(self.count + 1):
+            # The last is the switch. It keeps this machine's processes in view, to hand the others their cables.
+            spaces = ["--net", "--uts", "--mount"] + ["--pid", "--mount-proc"] * (host < self.count)
+            keeper = psutil.Popen(["unshare", *spaces, "--fork", "--kill-child", "cat"], stdin=subprocess.PIPE)
+            self._keepers.append(keeper)
+            while [child.name() for child in keeper.children()] != ["cat"]:
+                time.sleep(0.002)
+            self._pids.append(keeper.children()[0].pid)
+        self._ip(self.count, "link add switch up type bridge")
+        for host in range(self.count):
+            self._ip(
+                self.count,
+                f"link add port{host} type veth peer name eth0 netns {self._pids[host]}",
+                f"link set port{host} master switch up",
+            )
+            self._ip(host, "link set lo up", f"address add {self.address(host)}/24 dev eth0", "link set eth0 up")
+            subprocess.run([*self.on(host), "hostname", f"host{host}"], check=True)
+
+    def _ip(self, host: int, *commands: str) -> None:
+        subprocess.run([*self.on(host), "ip", "-batch", "-"], input="\n".join(commands) + "\n", text=True, check=True)
+
+    @staticmethod
+    def address(host: int) -> str:
+        return f"10.77.0.{host + 1}"
+
+    def on(self, host: int) -> list[str]:
+        """What to put before a command to run it there."""
+        return ["nsenter", f"--target={self._pids[host]}", "--net", "--pid", "--mount", "--uts", f"--wd={Path.cwd()}"]
+
+    def set_link(self, host: int, *, up: bool) -> None:
+        """Packets vanish at the switch, so the host itself sees no change."""
+        self._ip(self.count, f"link set port{host} {'master switch' if up else 'nomaster'}")
+
+    def bytes_sent(self, host: int) -> int:
+        devices = Path(f"/proc/{self._pids[host]}/net/dev").read_text()
+        return int(devices.partition("eth0:")[2].split()[8])

@@ -1,0 +1,104 @@
+"""A job of real processes, started by braid's launcher or by hand on several hosts."""
+
+import os
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from chaos.hosts import Hosts
+
+
+def has_ended(process: psutil.Process) -> bool:
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def wait_until(condition: Callable[[], object], seconds: float = 60) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"still waiting after {seconds} s")
+        time.sleep(0.002)
+
+
+class Job:
+    """`places` has the host of each rank. Without `hosts`, `command` starts its own ranks."""
+
+    def __init__(self, command: Sequence[object], hosts: Hosts | None = None, places: Sequence[int] = ()) -> None:
+        self._shm_before = set(Path("/dev/shm").iterdir())
+        self._family: set[psutil.Process] = set()
+        self._folder = tempfile.TemporaryDirectory()
+        self.starters: list[psutil.Popen] = []
+        words = [str(word) for word in command]
+        if hosts is None:
+            self._start(words, {})
+            return
+        meeting = {"WORLD_SIZE": str(len(places)), "MASTER_ADDR": hosts.address(places[0]), "MASTER_PORT": "29500"}
+        for rank, host in enumerate(places):
+            self._start(hosts.on(host) + words, meeting | {"RANK": str(rank)})
+
+    def _start(self, command: list[str], variables: dict[str, str]) -> None:
+        with Path(self._folder.name, "out").open("a") as out, Path(self._folder.name, "err").open("a") as err:
+            self.starters.append(
+                psutil.Popen(command, env=os.environ | variables, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
+            )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for process in self.family():
+            with suppress(psutil.Error):
+                process.kill()
+        for starter in self.starters:
+            starter.wait()
+        self._folder.cleanup()
+
+    @property
+    def stdout(self) -> str:
+        return Path(self._folder.name, "out").read_text(errors="replace")
+
+    @property
+    def stderr(self) -> str:
+        return Path(self._folder.name, "err").read_text(errors="replace")
+
+    def family(self) -> set[psutil.Process]:
+        """Every process that the job has been seen to have."""
+        for starter in self.starters:
+            with suppress(psutil.Error):
+                self._family |= {psutil.Process(starter.pid), *starter.children(recursive=True)}
+        return self._family
+
+    def ranks(self) -> list[psutil.Process]:
+        """The living processes that have a rank and no children, in order."""
+        found = {}
+        for process in self.family():
+            with suppress(psutil.Error, KeyError):
+                if not process.children():
+                    found[int(process.environ()["RANK"])] = process
+        return [found[rank] for rank in sorted(found)]
+
+    def running(self) -> bool:
+        return any(starter.poll() is None for starter in self.starters)
+
+    def wait(self, seconds: float = 60) -> list[int]:
+        """Returns the exit statuses. Raises if the job takes longer, or leaves a process or shared memory behind."""
+        family = self.family()
+        try:
+            wait_until(lambda: not self.running() and all(map(has_ended, family)), seconds)
+        except TimeoutError as error:
+            raise TimeoutError(f"{error} for {[p for p in family if not has_ended(p)]}\n{self.stderr}") from None
+        # OpenMP's notes have their process's number, which tells those of other programs.
+        ours = {str(process.pid) for process in family}
+        for entry in set(Path("/dev/shm").iterdir()) - self._shm_before:
+            if not entry.name.startswith("__KMP") or entry.name.split("_")[-2] in ours:
+                raise AssertionError(f"the job has left {entry}")
+        return [starter.returncode for starter in self.starters]

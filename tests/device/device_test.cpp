@@ -1,0 +1,153 @@
+// All of this runs on the device that BRAID_TEST_DEVICE names: on GPUs if that is cuda, and otherwise on a mock.
+
+#include <braid/base/place.h>
+#include <braid/checkpoint/checkpoint.h>
+#include <braid/comm/init.h>
+#include <braid/data_parallel/data_parallel.h>
+#include <braid/nn/dropout.h>
+#include <braid/train/verify.h>
+
+#include "tests/device/mock.h"
+#include "tests/support/parity.h"
+#include "tests/support/ranks.h"
+#include "tests/train/job_folder.h"
+
+#include <torch/nn/modules/linear.h>
+
+namespace braid::test {
+namespace {
+
+bool on_gpus() { return detail::variable("BRAID_TEST_DEVICE") == "cuda"; }
+
+class Device : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    if (on_gpus() && !cuda_available()) GTEST_SKIP() << "there is no GPU, or this build has no BRAID_CUDA";
+  }
+
+  static void on_devices(int64_t ranks, const std::function<void(Group)>& body, Backend backend = Backend::Auto) {
+    on_cluster({.hosts = std::vector<int>(ranks), .backend = backend, .device = on_gpus() ? at::kCUDA : mock_device()},
+               body);
+  }
+
+  static void expect_plain_steps(const std::string& options, const char* model = JobFolder::kLlama,
+                                 double tolerance = 1e-4) {
+    SCOPED_TRACE(options);
+    const train::Job job(JobFolder(model).load("--training.global_batch 5 " + options));
+    on_devices(job.config.ranks(), [&](const Group& world) {
+      train::Verifier verifier(job, world);
+      for (const Parameter& parameter : verifier.parameters()) EXPECT_EQ(parameter.local().device(), world.device());
+      for (int step = 0; step < 2; ++step) {
+        const train::StepComparison found = verifier.step();
+        EXPECT_TRUE(found.agrees(tolerance))
+            << options << ": " << found.errors[0].name << " " << found.errors[0].relative;
+      }
+    });
+  }
+};
+
+TEST_F(Device, RanksWithAGpuEachUseNccl) {
+  if (!on_gpus() || at::detail::getCUDAHooks().deviceCount() < 2) {
+    GTEST_SKIP() << "it needs two GPUs, and BRAID_TEST_DEVICE=cuda";
+  }
+  on_devices(2, [](const Group& world) { EXPECT_EQ(world.backend(), Backend::Nccl); });
+}
+
+TEST_F(Device, ACollectiveMayMixItsTensorsWithTheCpus) {
+  for (const Backend backend : {Backend::Auto, Backend::Gloo}) {
+    on_devices(
+        2,
+        [](const Group& world) {
+          const int peer = 1 - world.rank();
+          const auto own = [&] { return at::full({3, 2}, world.rank() + 1.0, world.device()).t(); };
+          const Tensors sums = {own(), own().cpu(), own().to(at::kBFloat16)};
+          const at::Tensor gathered = at::empty({4, 3}, world.device());
+          const Tensors received = {own(), own().cpu()};
+          Future::all({world.all_reduce(sums), world.all_gather(gathered, own()),
+                       world.send_batch({own(), own().cpu()}, peer), world.recv_batch(received, peer)})
+              .wait();
+          for (const at::Tensor& sum : sums) EXPECT_TRUE(sum.eq(3).all().item<bool>());
+          for (const at::Tensor& theirs : received) EXPECT_TRUE(theirs.eq(peer + 1).all().item<bool>());
+          EXPECT_TRUE(gathered.cpu().equal(at::cat({at::ones({2, 3}), at::full({2, 3}, 2.0)})));
+        },
+        backend);
+  }
+}
+
+TEST_F(Device, EveryAxisGivesThePlainGradients) {
+  expect_plain_steps("");
+  expect_plain_steps("--parallel.dp_replicate 2 --parallel.dp_shard 2 --training.microbatch 1");
+  expect_plain_steps("--parallel.pp 2 --parallel.dp_shard 2 --parallel.tp 2 --model.tie_embeddings true");
+  expect_plain_steps("--parallel.pp 2 --parallel.schedule ZBVZeroBubble --training.recompute selective");
+  expect_plain_steps("--parallel.pp 2 --parallel.split_mode tracer");
+  expect_plain_steps("--parallel.dp_shard 2 --training.dtype bfloat16 --training.recompute full", JobFolder::kLlama,
+                     0.1);
+  expect_plain_steps("--parallel.pp 2 --parallel.tp 2", JobFolder::kGpt2);
+}
+
+TEST_F(Device, DropoutHasTheMaskOfTheCpu) {
+  on_devices(1, [](const Group& world) {
+    const Dropout dropout(0.3, "name");
+    for (const at::Tensor& input : {random({5}, 1), random({5, 7}, 2), random({5, 3, 4, 6}, 3)}) {
+      const at::Tensor keys = sample_keys(9, 100, 5);
+      EXPECT_TRUE(close(dropout->forward(input.to(world.device()), keys).cpu(), dropout->forward(input, keys)));
+    }
+  });
+}
+
+TEST_F(Device, DdpGivesTheMeanGradient) {
+  torch::nn::Linear plain(4, 3);
+  randomize(*plain, 0);
+  const at::Tensor inputs = random({2, 5, 4}, 1);
+  plain(inputs).square().mean().backward();
+  on_devices(2, [&](const Group& world) {
+    torch::nn::Linear net(4, 3);
+    randomize(*net, 0);
+    net->to(world.device());
+    DataParallel model(net, world);
+    model(inputs[world.rank()].to(world.device())).square().mean().backward();
+    EXPECT_TRUE(close(net->weight.grad().cpu(), plain->weight.grad()));
+  });
+}
+
+TEST_F(Device, ItsCheckpointGoesOnOnTheCpuAndBack) {
+  const JobFolder folder;
+  const train::Job job(folder.load("--parallel.dp_shard 2"));
+  std::array<std::vector<double>, 2> losses;
+  const auto take_step = [&](int step, std::vector<double>& curve) {
+    return [&, step](const Group& world) {
+      train::Trainer trainer(job, world);
+      const std::string run = &curve == losses.data() ? "mixed" : "plain";
+      Checkpoints checkpoints(folder / run, world);
+      if (!checkpoints.resume(trainer.state())) trainer.start();
+      const double loss = trainer.step().loss;
+      trainer.check_state_is_finite();
+      checkpoints.save(trainer.state(), step);
+      if (world.rank() == 0) curve.push_back(loss);
+    };
+  };
+  for (int step = 1; step <= 4; ++step) {
+    step == 2 ? on_ranks(2, take_step(step, losses[0])) : on_devices(2, take_step(step, losses[0]));
+    on_ranks(2, take_step(step, losses[1]));
+    EXPECT_NEAR(losses[0].back(), losses[1].back(), 1e-4);
+  }
+}
+
+TEST_F(Device, TheHostReadsNothingBeforeTheGradientsAreComplete) {
+  if (on_gpus()) GTEST_SKIP() << "only the mock counts reads";
+  for (const char* model : {JobFolder::kLlama, JobFolder::kGpt2}) {
+    const train::Job job(
+        JobFolder(model).load("--training.microbatch 2 --training.dtype bfloat16 --training.recompute full"));
+    on_devices(1, [&](const Group& world) {
+      train::Trainer trainer(job, world);
+      trainer.start();
+      trainer.step();
+      reads_from_mock() = 0;
+      trainer.step();
+      EXPECT_EQ(reads_from_mock(), 2) << "the norm and the loss";
+    });
+  }
+}
+
+}  // namespace
+}  // namespace braid::test

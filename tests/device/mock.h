@@ -1,0 +1,16 @@
+#pragma once
+
+// A pretend accelerator, which is as strict as a GPU: its tensors do not mix with the CPU's, and reading their memory
+// from the host crashes. It computes by copying to the CPU. It has no streams, and so finds no fault in their use.
+
+#include <c10/core/DeviceType.h>
+
+namespace braid::test {
+
+/// Installs it on the first call.
+at::DeviceType mock_device();
+
+/// How often this thread has read from it, which on a GPU waits for all the work before.
+int& reads_from_mock();
+
+}  // namespace braid::test
