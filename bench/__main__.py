@@ -1,19 +1,23 @@
-"""Measures braid and PyTorch in turn, on two cores, and prints Markdown tables. Progress goes to standard error."""
+"""Measures braid and PyTorch in turn, on two cores, and prints Markdown tables. A whole one from the CPU also
+replaces its like in docs/performance.md. Progress goes to standard error."""
 
 import argparse
 import os
-import statistics
+import platform
+import re
 import subprocess
 import sys
-from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from bench import runs
+from bench import runs, tables
+from bench.tables import summary
 from bench.workloads import CORES, LAYOUTS, WORKLOADS, Job, Layout, Setting, Workload, braid_settings, peer_settings
 
 SIDES = {"braid": (runs.braid, braid_settings), "PyTorch": (runs.peer, peer_settings)}
 PROGRAMS = {name: [str(runs.BIN / f"bench_{name}")] for name in ("collectives", "kernels", "memory")} | {
-    name: [sys.executable, "-m", f"bench.{name}"] for name in ("checkpoints", "reproducible", "tokenizer")
+    name: [sys.executable, "-m", f"bench.{name}"]
+    for name in ("checkpoints", "overheads", "plan", "reproducible", "scaling", "tokenizer")
 }
 
 
@@ -28,13 +32,13 @@ class Entry:
     results: list[runs.Result] = field(default_factory=list)
     failed: bool = False
 
-    def measure(self, steps: int) -> None:
+    def measure(self, steps: int, device: str) -> None:
         tried = {}
         for setting in self.settings:
             print(f"{self.workload.name} {self.layout.name}, {self.side} ({setting}): ", end="", file=sys.stderr)
             sys.stderr.flush()
             try:
-                job = Job(self.workload, self.layout, setting, steps + runs.UNTIMED_STEPS)
+                job = Job(self.workload, self.layout, setting, steps + runs.UNTIMED_STEPS, device=device)
                 tried[setting] = runs.run(SIDES[self.side][0], job)
                 print(f"{tried[setting].tokens_per_second:,.0f} tokens/s", file=sys.stderr)
             except runs.RunError as error:
@@ -48,33 +52,36 @@ class Entry:
         return [result.tokens_per_second for result in self.results]
 
 
-def summary(values: Iterable[float], form: str) -> str:
-    """The median over the rounds, and their range if there are several."""
-    ordered = sorted(values)
-    if not ordered:
-        return "-"
-    spread = f" ({ordered[0]:{form}} to {ordered[-1]:{form}})" if len(ordered) > 1 else ""
-    return f"{statistics.median(ordered):{form}}{spread}"
+def memory_cells(ours: Entry, peer: Entry) -> dict[str, str]:
+    """Both at the peer's microbatch size."""
+    size = peer.settings[0].microbatch
+    results = ours.results
+    if size != ours.settings[0].microbatch:
+        results = [runs.run(runs.braid, Job(ours.workload, ours.layout, Setting(size), steps=2))]
+    own, other = (max(result.peak_memory_mb for result in side) for side in (results, peer.results))
+    return {"Memory, MB": f"{own:,.0f} and {other:,.0f}: {own / other:.2f}"}
 
 
-def row(sides: list[Entry], limits: list[float]) -> dict[str, str]:
-    cells = {"layout": sides[0].layout.name}
-    cells |= {f"{entry.side} tokens/s": summary(entry.speeds, ",.0f") for entry in sides}
+def row(sides: list[Entry], limits: list[float], device: str) -> dict[str, str]:
+    cells = {"Layout": sides[0].layout.name}
+    both = len(sides) == 2 and not any(entry.failed for entry in sides)
     if len(sides) == 2:
-        cells["ratio"] = summary((a / b for a, b in zip(sides[0].speeds, sides[1].speeds, strict=False)), ".2f")
-    for entry in sides:
-        shares = (speed / limit for speed, limit in zip(entry.speeds, limits, strict=False))
-        cells[f"{entry.side} of limit"] = summary(shares, ".0%")
-    for entry in sides:
-        peaks = [result.peak_memory_mb for result in entry.results]
-        cells[f"{entry.side} MB"] = f"{max(peaks):,.0f}" if peaks else "-"
-    return cells | {f"{entry.side} setting": "".join(map(str, entry.settings)) or "failed" for entry in sides}
+        ratio = summary((a / b for a, b in zip(sides[0].speeds, sides[1].speeds, strict=False)), ".2f")
+        cells["Ratio"] = re.sub(r"^\S+", r"**\g<0>**", ratio)
+    cells |= {f"{entry.side}, tokens/s": summary(entry.speeds, ",.0f").partition(" ")[0] for entry in sides}
+    if device == "cpu":
+        shares = ((speed / limit for speed, limit in zip(entry.speeds, limits, strict=False)) for entry in sides)
+        cells["Of the limit"] = " and ".join(summary(share, ".0%").partition(" ")[0] for share in shares)
+        peaks = (summary((result.peak_memory_mb for result in entry.results), ",.0f") for entry in sides)
+        cells |= memory_cells(*sides) if both else {"Memory, MB": " and ".join(peaks)}
+    return cells | {"Settings": "; ".join("".join(map(str, entry.settings)) or "failed" for entry in sides)}
 
 
-def print_table(rows: list[dict[str, str]]) -> None:
-    widths = [max(len(name), *(len(cells[name]) for cells in rows)) for name in rows[0]]
-    for line in (rows[0].keys(), ["-" * width for width in widths], *(cells.values() for cells in rows)):
-        print("| " + " | ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)) + " |", flush=True)
+def hardware() -> str:
+    cpu = Path("/proc/cpuinfo").read_text()
+    name = "".join(re.findall(r"model name\s*: (.*)", cpu)[:1]) or platform.machine()
+    version = subprocess.check_output([runs.BIN / "braid", "--version"], text=True).splitlines()
+    return f"Two cores of an {name}; {version[1]}; {version[-1]}."
 
 
 def compare(workload: Workload, layouts: list[Layout], options: argparse.Namespace) -> bool:
@@ -89,13 +96,26 @@ def compare(workload: Workload, layouts: list[Layout], options: argparse.Namespa
     for _ in range(options.rounds):
         rates.append(float(subprocess.check_output([sys.executable, "-m", "bench.matmul", workload.name])))
         for entry in entries:
-            entry.measure(options.steps)
+            entry.measure(options.steps, options.device)
 
     limits = [rate / workload.flop_per_token for rate in rates]
-    gflops = summary((rate / 1e9 for rate in rates), ".0f")
-    print(f"\n{workload.name}: at::mm runs at {gflops} GFLOP/s, a limit of {summary(limits, ',.0f')} tokens/s\n")
-    print_table([row(line, limits) for line in table])
-    return not any(entry.failed for entry in entries)
+    text = f"{hardware()} `--rounds {options.rounds} --steps {options.steps}`.\n"
+    text += f"`at::mm` ran at {summary((rate / 1e9 for rate in rates), '.0f')} GFLOP/s on the two.\n\n"
+    text += tables.table([row(line, limits, options.device) for line in table])
+    print(f"\n{workload.name}\n\n{text}", flush=True)
+    succeeded = not any(entry.failed for entry in entries)
+    if succeeded and len(entries) == len(SIDES) * len(LAYOUTS) and options.device == "cpu":
+        tables.write_section(workload.name, text)
+        tables.draw_chart(list(WORKLOADS))
+    return succeeded
+
+
+def run_program(name: str) -> bool:
+    process = subprocess.run(PROGRAMS[name], stdout=subprocess.PIPE, text=True)
+    print(f"\n{name}\n\n{process.stdout}", flush=True)
+    if process.returncode == 0:
+        tables.write_section(name, f"```\n{process.stdout}```" if name == "kernels" else process.stdout)
+    return process.returncode == 0
 
 
 def parse_options() -> argparse.Namespace:
@@ -111,6 +131,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--only", type=str.lower, choices=[side.lower() for side in SIDES], help="run one side")
     parser.add_argument("--rounds", type=int, default=1, help="times to run each side, taking turns (1)")
     parser.add_argument("--steps", type=int, default=5, help="timed steps in a run (5)")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where both sides train (cpu)")
     parser.add_argument("--tune", action="store_true", help="try every candidate setting, not only the best known")
     options = parser.parse_args()
     known = [*WORKLOADS, *LAYOUTS, *PROGRAMS]
@@ -118,7 +139,9 @@ def parse_options() -> argparse.Namespace:
         parser.error(f"unknown name '{name}'; the choices are {', '.join(known)}")
     if min(options.rounds, options.steps) < 1:
         parser.error("--rounds and --steps must be at least 1")
-    options.names = options.names or known
+    if options.device != "cpu" and PROGRAMS.keys() & options.names:
+        parser.error("--device is for workloads and layouts")
+    options.names = options.names or (known if options.device == "cpu" else list(WORKLOADS))
     return options
 
 
@@ -136,8 +159,7 @@ def main() -> int:
         for workload in workloads or WORKLOADS.values():
             succeeded &= compare(workload, layouts or list(LAYOUTS.values()), options)
     for name in filter(PROGRAMS.__contains__, options.names):
-        print(f"\n{name}\n", flush=True)
-        succeeded &= subprocess.call(PROGRAMS[name]) == 0
+        succeeded &= run_program(name)
     return 0 if succeeded else 1
 
 

@@ -79,7 +79,7 @@ def train(job: Job, folder: Path) -> None:
     part = build(job)
     parameters = list(part.module.parameters())
     optimizer = adamw(parameters)
-    tokens = torch.from_numpy(np.load(folder / "tokens.npy")).long()
+    tokens = torch.from_numpy(np.load(folder / "tokens.npy")).long().to(job.device)
     samples = tokens.unfold(0, job.workload.seq_len + 1, job.workload.seq_len)
 
     for step, batch in enumerate(samples.split(job.workload.global_batch)[: job.steps], start=1):
@@ -100,7 +100,11 @@ def main(folder: Path, rank: int) -> None:
     job: Job = pickle.loads((folder / "job.pickle").read_bytes())
     ranks = job.layout.ranks
     torch.set_num_threads(CORES // ranks)
-    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=ranks)
+    if job.device == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        torch.set_default_device(torch.device("cuda", torch.cuda.current_device()))
+    backend = "nccl" if job.device == "cuda" and torch.cuda.device_count() >= ranks else "gloo"
+    dist.init_process_group(backend, init_method=(folder / "store").as_uri(), rank=rank, world_size=ranks)
     train(job, folder)
     dist.barrier()
     dist.destroy_process_group()

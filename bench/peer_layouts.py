@@ -70,7 +70,7 @@ def replicate(model: nn.Sequential, loss: Loss, job: Job) -> Part:
 
 def shard(model: nn.Sequential, loss: Loss, job: Job) -> Part:
     """Gathers and reduces once a step, which is the least traffic that FSDP2 can be set to."""
-    mesh = init_device_mesh("cpu", (CORES,))
+    mesh = init_device_mesh(job.device, (CORES,))
     for layer in model:
         fully_shard(layer, mesh=mesh, reshard_after_forward=False)
     root = fully_shard(model, mesh=mesh, reshard_after_forward=False)
@@ -85,7 +85,7 @@ def shard(model: nn.Sequential, loss: Loss, job: Job) -> Part:
 
 
 def tensor_parallel(model: nn.Sequential, loss: Loss, job: Job) -> Part:
-    mesh = init_device_mesh("cpu", (CORES,))
+    mesh = init_device_mesh(job.device, (CORES,))
     between = Shard(1) if job.setting.sequence_parallel else Replicate()
     embedding, *blocks, head = model
     # Preparing the input once makes one reduction serve all of the projections that read it.
@@ -116,7 +116,8 @@ def pipeline(model: nn.Sequential, loss: Loss, job: Job) -> Part:
     owned = [rank, count - 1 - rank] if layout.schedule == "ZBVZeroBubble" else list(range(rank, count, CORES))
     modules = nn.ModuleList(model[bounds[index] : bounds[index + 1]] for index in owned)
     stages = [
-        PipelineStage(module, index, count, torch.device("cpu")) for module, index in zip(modules, owned, strict=True)
+        PipelineStage(module, index, count, torch.get_default_device())
+        for module, index in zip(modules, owned, strict=True)
     ]
     schedule = get_schedule_class(layout.schedule)(
         stages if len(stages) > 1 else stages[0], n_microbatches=microbatches, loss_fn=loss, scale_grads=False

@@ -23,8 +23,7 @@ from bench.workloads import CORES, LEARNING_RATE, Job
 
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(os.environ.get("BRAID_BIN_DIR", ROOT / "build" / "bin"))
-WARM_UP_STEPS = 2
-UNTIMED_STEPS = WARM_UP_STEPS + 1
+UNTIMED_STEPS = Job.warm_up + 1
 TIMEOUT_SECONDS = 1800
 
 ENVIRONMENT = os.environ | {
@@ -46,19 +45,22 @@ class RunError(Exception):
 class Result:
     metrics: list[dict[str, float]]
     peak_memory_mb: float
+    warm_up: int
 
     @property
     def tokens_per_second(self) -> float:
-        return statistics.median(step["tokens_per_second"] for step in self.metrics[WARM_UP_STEPS:-1])
+        return statistics.median(step["tokens_per_second"] for step in self.metrics[self.warm_up : -1])
 
 
 def braid(job: Job, folder: Path) -> list[list[str]]:
     workload, layout = job.workload, job.layout
-    parallel = {"threads": CORES // layout.ranks, layout.axis: CORES}
-    least_traffic = {"accumulation": "unsharded", "reshard_after_forward": False}  # as the peer is set
+    parallel = {"threads": max(CORES // layout.ranks, 1), layout.axis: layout.degree}
+    least_traffic = {} if job.setting.lean else {"accumulation": "unsharded", "reshard_after_forward": False}
+    sizes = {key: getattr(workload, key) for key in ("dim", "layers", "heads", "kv_heads", "ffn", "vocabulary")}
     sections: dict[str, dict[str, object]] = {
-        "job": {"output": "run", "device": "cpu"},
-        "model": {"flavour": workload.name},
+        "job": {"output": "run", "device": job.device},
+        "model": {**sizes, "tie_embeddings": workload.tied},
+        "trace": {"steps": []},
         "data": {"path": "tokens.npy", "shuffle": False},
         "training": {
             "steps": job.steps,
@@ -107,13 +109,17 @@ def watch(processes: list[psutil.Popen], metrics: Path, steps: int) -> float:
     return peak
 
 
+def write_tokens(job: Job, folder: Path) -> None:
+    count = job.steps * job.workload.global_batch * job.workload.seq_len + 1
+    np.save(folder / "tokens.npy", np.random.default_rng(0).integers(job.workload.vocabulary, size=count))
+
+
 def run(trainer: Trainer, job: Job) -> Result:
     with tempfile.TemporaryDirectory(prefix="braid-bench-") as name:
         folder = Path(name)
         log, metrics = folder / "log", folder / "run" / "metrics.jsonl"
-        count = job.steps * job.workload.global_batch * job.workload.seq_len + 1
-        np.save(folder / "tokens.npy", np.random.default_rng(0).integers(job.workload.vocabulary, size=count))
-        environment = ENVIRONMENT | {"OMP_NUM_THREADS": str(CORES // job.layout.ranks)}
+        write_tokens(job, folder)
+        environment = ENVIRONMENT | {"OMP_NUM_THREADS": str(max(CORES // job.layout.ranks, 1))}
         with log.open("w") as output:
             processes = [
                 psutil.Popen(command, stdout=output, stderr=output, env=environment) for command in trainer(job, folder)
@@ -126,4 +132,4 @@ def run(trainer: Trainer, job: Job) -> Result:
                     process.kill()
         if any(statuses := [process.wait() for process in processes]):
             raise RunError(f"exit statuses {statuses}\n{log.read_text(errors='replace')[-3000:]}")
-        return Result([json.loads(line) for line in metrics.read_text().splitlines()], peak)
+        return Result([json.loads(line) for line in metrics.read_text().splitlines()], peak, job.warm_up)

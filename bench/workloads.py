@@ -8,7 +8,7 @@ LEARNING_RATE = 3e-4
 
 @dataclass(frozen=True)
 class Workload:
-    """A Llama with untied embeddings, trained in fp32 with AdamW and clipping. The name is one of braid's flavours."""
+    """A Llama, trained in fp32 with AdamW and clipping."""
 
     name: str
     dim: int
@@ -19,7 +19,13 @@ class Workload:
     vocabulary: int
     seq_len: int
     global_batch: int
-    microbatch: int
+    microbatch: int = 1
+    tied: bool = False  # braid's alone
+
+    @property
+    def parameters(self) -> int:
+        layer = self.dim * (2 * self.dim + 2 * self.kv_heads * self.head_dim + 3 * self.ffn + 2)
+        return self.layers * layer + self.dim * (self.vocabulary * (1 if self.tied else 2) + 1)
 
     @property
     def head_dim(self) -> int:
@@ -39,20 +45,22 @@ class Layout:
     name: str
     axis: str
     schedule: str = ""
+    degree: int = CORES
 
     @property
     def ranks(self) -> int:
-        return 1 if self.axis == "threads" else CORES
+        return 1 if self.axis == "threads" else self.degree
 
 
 @dataclass(frozen=True)
 class Setting:
-    """The choices that change a layout's speed and not its result. braid takes only `microbatch`."""
+    """The choices that change a layout's speed and not its result. braid takes only `microbatch` and `lean`."""
 
     microbatch: int
     compiled: bool = False
     sequence_parallel: bool = False
     split: tuple[int, ...] = ()  # the number of blocks in each pipeline stage
+    lean: bool = False  # whether FSDP gathers and reduces for each microbatch
 
     def __str__(self) -> str:
         words = [f"microbatch {self.microbatch}"]
@@ -68,6 +76,8 @@ class Job:
     setting: Setting
     steps: int
     reproducible: bool = False  # braid's alone
+    warm_up: int = 2
+    device: str = "cpu"
 
 
 WORKLOADS = {
@@ -102,7 +112,8 @@ def microbatch_sizes(workload: Workload, layout: Layout) -> list[int]:
 def braid_settings(workload: Workload, layout: Layout) -> list[Setting]:
     """The candidates, the best known one first."""
     sizes = microbatch_sizes(workload, layout)
-    return [Setting(size) for size in dict.fromkeys(sorted(sizes) if layout.schedule else sizes)]
+    best = min(sizes) if layout.schedule else 2 * workload.microbatch
+    return [Setting(size) for size in dict.fromkeys([best, *sizes])]
 
 
 def peer_settings(workload: Workload, layout: Layout) -> list[Setting]:

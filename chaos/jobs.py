@@ -78,13 +78,13 @@ class Job:
         return self._family
 
     def ranks(self) -> list[psutil.Process]:
-        """The living processes that have a rank and no children, in order."""
+        """The living processes without children, by their RANK, or else as they were started."""
         found = {}
         for process in self.family():
-            with suppress(psutil.Error, KeyError):
-                if not process.children():
-                    found[int(process.environ()["RANK"])] = process
-        return [found[rank] for rank in sorted(found)]
+            with suppress(psutil.Error):
+                if not has_ended(process) and not process.children():
+                    found[int(process.environ().get("RANK", 0)), process.create_time(), process.pid] = process
+        return [found[key] for key in sorted(found)]
 
     def running(self) -> bool:
         return any(starter.poll() is None for starter in self.starters)

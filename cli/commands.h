@@ -4,6 +4,7 @@
 
 #include <CLI/CLI.hpp>
 
+#include <array>
 #include <functional>
 #include <string>
 #include <vector>
@@ -19,15 +20,20 @@ struct JobCommand {
   std::function<void(const train::Config&)> check;
   std::function<void(const train::Config&)> run;
   bool saves = false;  ///< Whether it can be stopped and restarted.
+  std::function<int64_t(const train::Config&)> ranks = &train::Config::ranks;
+  std::vector<std::array<std::string, 3>> aliases;  ///< An option, the key that it sets, and its help.
 };
 
-void add_job_command(CLI::App& app, const JobCommand& job);
+CLI::App* add_job_command(CLI::App& app, const JobCommand& job);
 
 /// `arguments` is the whole command line, from which the launched program gets its own untouched.
 void add_launch(CLI::App& app, const std::vector<std::string>& arguments);
 void add_export(CLI::App& app);
 void add_generate(CLI::App& app);
+void add_keys(CLI::App& app);
+void add_plan(CLI::App& app);
 void add_prepare(CLI::App& app);
+void add_report(CLI::App& app);
 void add_schedule(CLI::App& app);
 void add_train(CLI::App& app);
 void add_verify(CLI::App& app);

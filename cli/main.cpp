@@ -1,5 +1,6 @@
 #include <braid/base/choices.h>
 #include <braid/launch/launch.h>
+#include <braid/train/commands.h>
 
 #include "cli/commands.h"
 
@@ -10,11 +11,15 @@ int run(int argc, char** argv) {
   app.require_subcommand(1);
   braid::cli::add_train(app);
   braid::cli::add_verify(app);
+  braid::cli::add_plan(app);
+  braid::cli::add_report(app);
   braid::cli::add_prepare(app);
   braid::cli::add_export(app);
   braid::cli::add_generate(app);
   braid::cli::add_launch(app, {argv, argv + argc});
   braid::cli::add_schedule(app);
+  braid::cli::add_keys(app);
+  app.set_version_flag("--version", braid::train::describe_build);
 
   if (argc > 1 && argv[1][0] != '-') {
     std::vector<std::string> names;

@@ -17,9 +17,6 @@
 namespace braid::cli {
 namespace {
 
-/// Set for the ranks that a job command starts, whose restarts it sees to.
-constexpr const char* kSupervised = "BRAID_SUPERVISED";
-
 /// Skips the destructors of static objects, which threads that are stuck in a failed job may still use.
 [[noreturn]] void end_rank(const std::exception& error) {
   static std::mutex first_to_come;
@@ -43,44 +40,51 @@ int run_rank(const std::function<void()>& run) {
     end_rank(error);
   }
   std::fflush(nullptr);
+  detail::remove_openmp_note();
   return 0;
 }
 
-int run_job(const JobCommand& job, std::vector<std::string> arguments) {
+int run_job(const JobCommand& job, const std::vector<std::string>& arguments) {
   const train::Config config = train::load_config(arguments);
   const LaunchOptions options{.max_restarts = job.saves ? static_cast<int>(config.job.max_restarts) : 0,
                               .orderly_stop = job.saves};
-  const detail::Starter starter = detail::starter();
-  if (starter == detail::Starter::Nobody && config.ranks() > 1) {
-    job.check(config);
-    setenv(kSupervised, "1", /*replace=*/1);
-    arguments.insert(arguments.begin(), {"/proc/self/exe", job.name});
-    return launch(static_cast<int>(config.ranks()), arguments, options);
+  const auto rank = [&] { return run_rank([&] { job.run(config); }); };
+  if (!launched()) {
+    // In a copy too, since the ranks must be copies of a process that has not yet started threads or CUDA.
+    const auto check = [&] { return run_rank([&] { job.check(config); }); };
+    const int refusal = detail::launch_copies(1, check, {});
+    return refusal != 0 ? refusal : detail::launch_copies(static_cast<int>(job.ranks(config)), rank, options);
   }
-  const auto rank = [&] {
-    return run_rank([&] {
-      if (starter == detail::Starter::Nobody) job.check(config);
-      job.run(config);
-    });
-  };
-  if (starter == detail::Starter::Torchrun && options.max_restarts > 0 && detail::variable("RANK") == "0") {
+  if (options.max_restarts == 0) return rank();
+  if (detail::starter() != detail::Starter::Torchrun) return detail::supervise_self(rank, options);
+  if (detail::variable("RANK") == "0") {
     fmt::print(stderr, "braid: job.max_restarts has no effect under torchrun, which has its own --max-restarts\n");
   }
-  const bool restarts_itself =
-      options.max_restarts > 0 && starter != detail::Starter::Torchrun && detail::variable(kSupervised).empty();
-  // A lone process has a parent too, which can tell why it died.
-  return starter == detail::Starter::Nobody || restarts_itself ? detail::supervise_self(rank, options) : rank();
+  return rank();
 }
 
 }  // namespace
 
-void add_job_command(CLI::App& app, const JobCommand& job) {
+CLI::App* add_job_command(CLI::App& app, const JobCommand& job) {
   CLI::App* command =
       app.add_subcommand(job.name, job.help + ": braid " + job.name + " JOB.toml [--section.key VALUE]...");
   command->allow_extras();
   command->footer([] { return "Keys, with their defaults:\n" + train::describe_keys(); });
+  for (const auto& [option, key, help] : job.aliases) command->add_option(option)->description(help);
   command->callback([=] {
-    if (const int status = run_job(job, command->remaining())) throw CLI::RuntimeError(status);
+    std::vector<std::string> arguments = command->remaining();
+    for (const auto& [option, key, help] : job.aliases) {
+      for (const std::string& value : command->get_option(option)->results())
+        arguments.push_back(fmt::format("--{}={}", key, value));
+    }
+    if (const int status = run_job(job, arguments)) throw CLI::RuntimeError(status);
+  });
+  return command;
+}
+
+void add_keys(CLI::App& app) {
+  app.add_subcommand("keys", "Print the reference of a job's keys, as Markdown")->callback([] {
+    fmt::print("{}", train::keys_as_markdown());
   });
 }
 

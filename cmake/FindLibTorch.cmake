@@ -5,9 +5,11 @@
 # Defines LibTorch::torch, and LibTorch::fmt for the copy of fmt that comes with it. With LibTorch_WITH_CUDA, also
 # LibTorch::cuda.
 
-find_path(LibTorch_INCLUDE_DIR torch/csrc/api/include/torch/torch.h)
+# TORCH_INSTALL_PREFIX is set if the project has found Torch itself.
+set(LibTorch_PLACES HINTS ${TORCH_INSTALL_PREFIX} PATHS ${LibTorch_FALLBACK_ROOT} PATH_SUFFIXES include lib)
+find_path(LibTorch_INCLUDE_DIR torch/csrc/api/include/torch/torch.h ${LibTorch_PLACES})
 foreach(name torch torch_cpu c10)
-  find_library(LibTorch_${name}_LIBRARY ${name})
+  find_library(LibTorch_${name}_LIBRARY ${name} ${LibTorch_PLACES})
 endforeach()
 
 if(LibTorch_INCLUDE_DIR)

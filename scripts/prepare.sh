@@ -29,6 +29,11 @@ ensure() {
   echo "$wanted" > "$stamp"
 }
 
+pip_install() {
+  say "installing scripts/pins/$2.txt into $1"
+  "$1/bin/python" -m pip install --disable-pip-version-check --no-compile --requirement <(pinned "$2")
+}
+
 configure() {
   say "configuring $build"
   # Installed headers keep their old dates, so Ninja would not see that they changed. Without its log it builds all.
@@ -66,6 +71,7 @@ prepare() {
   provide_toolchain
   if [[ $1 == --python ]]; then
     provide_python
+    ensure "$python_env/tensorboard.stamp" "$(pinned pip-tensorboard)" pip_install "$python_env" pip-tensorboard
     shift
   fi
   (compile "$@")

@@ -40,11 +40,6 @@ provide_libraries() {
   cmake_args+=("-DCMAKE_PREFIX_PATH=$deps/debian/usr")
 }
 
-pip_install() {
-  say "installing scripts/pins/$2.txt into $1"
-  "$1/bin/python" -m pip install --disable-pip-version-check --no-compile --requirement <(pinned "$2")
-}
-
 create_venv() {
   python3 -c 'import ensurepip' 2> /dev/null || install_as_root python3-venv
   python3 -m venv --clear "$1"

@@ -1,16 +1,16 @@
+#include <braid/base/descriptor.h>
 #include <braid/base/error.h>
 #include <braid/base/files.h>
 
+#include <algorithm>
 #include <array>
-#include <cerrno>
 #include <cstdint>
 #include <fstream>
-#include <system_error>
 
 namespace braid::detail {
 namespace {
 
-std::string last_system_error() { return std::generic_category().message(errno); }
+constexpr uintmax_t kLargestFile = uintmax_t{1} << 30;
 
 void append_utf8(std::string& text, uint32_t code) {
   constexpr std::array<uint32_t, 4> kLead = {0x00, 0xC0, 0xE0, 0xF0};
@@ -43,8 +43,15 @@ std::string read_file(const std::filesystem::path& path) {
   std::ifstream file(path, std::ios::binary);
   std::string bytes;
   std::array<char, 1 << 16> block{};
-  while (file.read(block.data(), block.size()) || file.gcount() > 0) bytes.append(block.data(), file.gcount());
-  if (!file.eof()) throw UsageError("cannot read '{}': {}", path.string(), last_system_error());
+  std::error_code unknown;
+  const uintmax_t size = file_size(path, unknown);
+  while (file.read(block.data(), block.size()) || file.gcount() > 0) {
+    if (std::max<uintmax_t>(unknown ? 0 : size, bytes.size()) > kLargestFile) {
+      throw UsageError("'{}' is larger than 1 GiB, which no file of its kind is", path.string());
+    }
+    bytes.append(block.data(), file.gcount());
+  }
+  if (!file.eof()) throw UsageError("cannot read '{}': {}", path.string(), system_reason());
   return bytes;
 }
 
@@ -67,8 +74,8 @@ std::string read_text(const std::filesystem::path& path) {
 
 void write_file(const std::filesystem::path& path, std::string_view bytes) {
   std::ofstream file(path, std::ios::binary);
-  if (!file) throw UsageError("cannot write '{}': {}", path.string(), last_system_error());
-  if (!(file << bytes << std::flush)) throw Error("writing '{}' failed: {}", path.string(), last_system_error());
+  if (!file) throw UsageError("cannot write '{}': {}", path.string(), system_reason());
+  if (!(file << bytes << std::flush)) throw Error("writing '{}' failed: {}", path.string(), system_reason());
 }
 
 }  // namespace braid::detail

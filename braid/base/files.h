@@ -6,7 +6,7 @@
 
 namespace braid::detail {
 
-/// The bytes of a file. Throws a UsageError that names the file if it cannot be read.
+/// The bytes of a file. Throws a UsageError that names the file if it cannot be read, or is over 1 GiB.
 std::string read_file(const std::filesystem::path& path);
 
 /// The text of a file as editors save it: UTF-8, or UTF-16 with a byte-order mark. Returns UTF-8 without the mark,

@@ -1,20 +1,37 @@
+#include <braid/base/place.h>
 #include <braid/base/progress_bar.h>
 
 #include <fmt/format.h>
 
+#include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
-#include <cstdlib>
 #include <string_view>
 #include <utility>
 
 namespace braid::detail {
 
-bool can_rewrite_lines(int descriptor) {
-  const char* terminal = std::getenv("TERM");
-  return isatty(descriptor) != 0 && (terminal == nullptr || std::string_view(terminal) != "dumb");
+bool can_rewrite_lines(int descriptor) { return isatty(descriptor) != 0 && variable("TERM") != "dumb"; }
+
+std::string styled(int descriptor, Style style, std::string_view text) {
+  if (!can_rewrite_lines(descriptor) || !variable("NO_COLOR").empty()) return std::string(text);
+  return fmt::format("\x1b[{}m{}\x1b[0m", static_cast<int>(style), text);
+}
+
+std::string with_bar(int descriptor, std::string_view line, double share) {
+  constexpr int64_t kWidest = 30;
+  constexpr int64_t kNarrowest = 4;
+  winsize window{};
+  ioctl(descriptor, TIOCGWINSZ, &window);
+  const int64_t columns = (window.ws_col > 0 ? window.ws_col : 80) - 1;
+  const int64_t width = std::min(kWidest, columns - std::ssize(line) - 3);
+  if (width < kNarrowest) return std::string(line.substr(0, columns));
+  const auto filled = static_cast<int64_t>(share * static_cast<double>(width));
+  return fmt::format("{} [{}{}]", line, styled(descriptor, Style::Green, std::string(filled, '=')),
+                     std::string(width - filled, ' '));
 }
 
 std::string clock_time(double seconds) {
@@ -31,15 +48,13 @@ ProgressBar::~ProgressBar() {
 }
 
 void ProgressBar::show(int64_t done) {
-  constexpr int kWidth = 30;
   const auto now = Clock::now();
   if (done <= 0 || now - shown_ < std::chrono::milliseconds(terminal_ ? 100 : 10'000)) return;
   shown_ = now;
   const double share = static_cast<double>(done) / static_cast<double>(std::max(total_, done));
   const double left = std::chrono::duration<double>(now - start_).count() * (1 - share) / share;
   const std::string line =
-      fmt::format("{} [{:{}}] {:3.0f}%  {} left", task_, std::string(static_cast<size_t>(share * kWidth), '='), kWidth,
-                  100 * share, clock_time(left));
+      with_bar(STDERR_FILENO, fmt::format("{} {:3.0f}%  {} left", task_, 100 * share, clock_time(left)), share);
   fmt::print(stderr, "{}{}{}", terminal_ ? "\r\x1b[K" : "", line, terminal_ ? "" : "\n");
 }
 

@@ -3,11 +3,20 @@
 #include <chrono>
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 namespace braid::detail {
 
 /// Whether that descriptor is a terminal on which a line can be rewritten.
 bool can_rewrite_lines(int descriptor);
+
+enum class Style : uint8_t { Bold = 1, Green = 32 };
+
+/// `text` in that style if the descriptor is such a terminal, and NO_COLOR is not set.
+std::string styled(int descriptor, Style style, std::string_view text);
+
+/// `line`, and a bar that is filled to `share`, as far as they fit in one line of the descriptor's terminal.
+std::string with_bar(int descriptor, std::string_view line, double share);
 
 /// "0:07", "1:02:07".
 std::string clock_time(double seconds);

@@ -1,4 +1,2 @@
-braid_find_library(xxhash xxhash.h)
-
 braid_library(checkpoint SOURCES checkpoint.cpp checkpoints.cpp manifest.cpp safetensors.cpp save.cpp state.cpp store.cpp
-              DEPENDS braid_optim PRIVATE found::xxhash)
+              DEPENDS braid_optim)

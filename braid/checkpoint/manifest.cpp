@@ -3,6 +3,7 @@
 #include <braid/checkpoint/manifest.h>
 #include <braid/checkpoint/safetensors.h>
 
+#define XXH_INLINE_ALL
 #include <xxhash.h>
 
 namespace braid::detail {

@@ -4,9 +4,11 @@
 #include <braid/checkpoint/store.h>
 
 #include <ATen/ATen.h>
+#include <c10/util/safe_numerics.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
 
 namespace braid::detail {
 namespace {
@@ -34,6 +36,22 @@ at::Tensor overlap(at::Tensor tensor, at::IntArrayRef own, at::IntArrayRef offse
     tensor = tensor.slice(dim, std::max<int64_t>(start, 0), std::max<int64_t>(start + sizes[dim], 0));
   }
   return tensor;
+}
+
+bool is_possible(const std::vector<int64_t>& shape) {
+  constexpr size_t kMostDimensions = 64;
+  int64_t bytes = sizeof(double);
+  return shape.size() <= kMostDimensions && std::ranges::all_of(shape, [&bytes](int64_t size) {
+           return size >= 0 && !c10::mul_overflows(bytes, std::max<int64_t>(size, 1), &bytes);
+         });
+}
+
+bool lies_in(const Manifest::Box& box, const std::vector<int64_t>& shape) {
+  if (box.offsets.size() != shape.size() || box.sizes.size() != shape.size()) return false;
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    if (box.offsets[dim] < 0 || box.sizes[dim] < 0 || box.sizes[dim] > shape[dim] - box.offsets[dim]) return false;
+  }
+  return true;
 }
 
 bool boxes_meet(const Manifest::Box& box, at::IntArrayRef offsets, at::IntArrayRef sizes) {
@@ -82,18 +100,24 @@ void TensorStore::describe_plain_file(const fs::path& path) {
     }
     box.offsets = offsets.get<std::vector<int64_t>>();
     for (size_t dim = 0; dim < box.sizes.size(); ++dim) {
-      tensor.shape[dim] = std::max(tensor.shape[dim], box.offsets[dim] + box.sizes[dim]);
+      tensor.shape[dim] = std::max(tensor.shape[dim], box.offsets[dim] + std::min(box.sizes[dim], INT64_MAX / 2));
     }
     tensor.boxes.push_back(std::move(box));
   }
 }
 
 void TensorStore::check_tiled(const std::string& name, const Manifest::Tensor& tensor) const {
+  // Each box is in a file of its own, which is opened before room is made for the whole. So files bound all memory.
   int64_t covered = 0;
+  std::set<std::string> files;
+  bool sound = is_possible(tensor.shape);
   for (const Manifest::Box& box : tensor.boxes) {
-    const bool fits = box.offsets.size() == tensor.shape.size() && box.sizes.size() == tensor.shape.size();
-    covered += fits ? c10::multiply_integers(box.sizes) : -1;
+    const bool checked = opened_.contains(box.file) || !box.checksums.empty();
+    sound = sound && checked && lies_in(box, tensor.shape) && fs::path(box.file).filename() == box.file &&
+            files.insert(box.file).second &&
+            !__builtin_add_overflow(covered, c10::multiply_integers(box.sizes), &covered);
   }
+  if (!sound) throw DamagedCheckpoint("tensor '{}' in '{}' has an impossible shape or part", name, folder_.string());
   if (!tensor.defined() || covered == c10::multiply_integers(tensor.shape)) return;
   throw UsageError(
       "the files in '{}' hold {} elements of tensor '{}', whose shape is {}; is one missing, or there twice?",
@@ -101,7 +125,7 @@ void TensorStore::check_tiled(const std::string& name, const Manifest::Tensor& t
 }
 
 at::Tensor TensorStore::stored_box(const std::string& name, const Manifest::Box& box) {
-  const fs::path path = folder_ / fs::path(box.file).filename();
+  const fs::path path = folder_ / box.file;
   if (!opened_.contains(box.file)) {
     Safetensors contents;
     try {

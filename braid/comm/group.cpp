@@ -156,23 +156,26 @@ Future Group::recv_batch(at::TensorList tensors, int peer) const {
 
 std::vector<std::string> Group::all_gather_text(const std::string& text) const {
   if (!connection_) return {text};
-  const auto gather = [&](const void* data, int64_t bytes, int64_t padded) {
-    const auto mine = at::empty({padded}, at::kByte).zero_();
-    auto all = at::empty({size(), padded}, at::kByte);
-    if (bytes > 0) std::memcpy(mine.data_ptr(), data, bytes);
+  const auto gather = [&](std::string own, size_t padded) {
+    own.resize(padded);
+    const auto mine = at::empty({std::ssize(own)}, at::kByte);
+    const auto all = at::empty({size() * std::ssize(own)}, at::kByte);
+    std::memcpy(mine.data_ptr(), own.data(), padded);
     detail::dispatch(*connection_, {.operation = Operation::AllGather, .outputs = {all}, .inputs = {mine}}).wait();
-    return all;
+    return std::string(static_cast<const char*>(all.const_data_ptr()), all.nbytes());
   };
-  const int64_t length = std::ssize(text);
-  const auto gathered_lengths = gather(&length, sizeof length, sizeof length);
-  const auto* lengths = static_cast<const int64_t*>(gathered_lengths.const_data_ptr());
-  const int64_t longest = std::max<int64_t>(1, *std::max_element(lengths, lengths + size()));
-  const auto all = gather(text.data(), length, longest);
+  // A short text travels with its length, and needs no second round.
+  constexpr size_t kShort = 64;
+  const size_t length = text.size();
+  const std::string counted = std::string(reinterpret_cast<const char*>(&length), sizeof length) + text;
+  std::string all = gather(counted, kShort);
+  std::vector<size_t> lengths(size());
+  for (int peer = 0; peer < size(); ++peer) std::memcpy(&lengths[peer], all.data() + (peer * kShort), sizeof length);
+  const size_t stride = std::max(kShort, sizeof length + std::ranges::max(lengths));
+  if (stride > kShort) all = gather(counted, stride);
 
   std::vector<std::string> texts(size());
-  for (int peer = 0; peer < size(); ++peer) {
-    texts[peer].assign(static_cast<const char*>(all.const_data_ptr()) + (peer * longest), lengths[peer]);
-  }
+  for (int peer = 0; peer < size(); ++peer) texts[peer] = all.substr((peer * stride) + sizeof length, lengths[peer]);
   return texts;
 }
 

@@ -2,6 +2,8 @@
 #include <braid/base/network.h>
 #include <braid/comm/rendezvous.h>
 
+#include <c10/util/Logging.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include <algorithm>
@@ -60,6 +62,9 @@ c10::intrusive_ptr<c10d::Store> open_store(Session& session, const std::string& 
     throw Error("rank {} timed out after {:g} s waiting for rank 0 to listen on {}:{}", session.rank,
                 session.options.timeout.count(), host, port);
   }
+  // It would warn on every rank of an address that has no name.
+  const auto restore = c10::make_scope_exit([level = FLAGS_caffe2_log_level] { FLAGS_caffe2_log_level = level; });
+  FLAGS_caffe2_log_level = std::max(FLAGS_caffe2_log_level, c10::GLOG_ERROR);
   try {
     const auto store = c10::make_intrusive<c10d::TCPStore>(name, options);
     if (serve) servers[port] = store;

@@ -29,21 +29,16 @@ detail::Descriptor reserve_port() {
   return reservation;
 }
 
-std::vector<Process::Spec> local_ranks(int ranks, const std::vector<std::string>& command, int port) {
+std::vector<Process::Spec> local_ranks(int ranks, Process::Spec spec, const detail::Descriptor& port) {
   constexpr int kMostRanks = 512;
   if (ranks < 1 || ranks > kMostRanks) {
     throw UsageError("cannot launch {} ranks: one host takes from 1 to {}", ranks, kMostRanks);
   }
-  if (command.empty() || command[0].empty()) throw UsageError("there is no program to launch");
-  Process::Spec spec{.command = command,
-                     .variables = {{"WORLD_SIZE", std::to_string(ranks)},
-                                   {"LOCAL_WORLD_SIZE", std::to_string(ranks)},
-                                   {"MASTER_ADDR", "127.0.0.1"},
-                                   {"MASTER_PORT", std::to_string(port)},
-                                   {"TORCHELASTIC_USE_AGENT_STORE", "False"}}};
-  if (detail::variable("OMP_NUM_THREADS").empty()) {
-    spec.variables["OMP_NUM_THREADS"] = std::to_string(std::max(1, detail::usable_cores() / ranks));
-  }
+  spec.variables.insert({{"WORLD_SIZE", std::to_string(ranks)},
+                         {"LOCAL_WORLD_SIZE", std::to_string(ranks)},
+                         {"MASTER_ADDR", "127.0.0.1"},
+                         {"MASTER_PORT", port ? std::to_string(detail::bound_to(port).second) : ""},
+                         {"TORCHELASTIC_USE_AGENT_STORE", "False"}});
   std::vector<Process::Spec> specs;
   for (int rank = 0; rank < ranks; ++rank) {
     spec.variables["RANK"] = spec.variables["LOCAL_RANK"] = std::to_string(rank);
@@ -57,6 +52,8 @@ std::vector<Process::Spec> local_ranks(int ranks, const std::vector<std::string>
 int run_attempts(const std::vector<Process::Spec>& ranks, int first_rank, const LaunchOptions& options,
                  std::chrono::seconds pause) {
   detail::remove_openmp_note();
+  // A script that starts a job in the background makes it ignore this one, which is its way to be stopped.
+  if (options.orderly_stop) std::signal(SIGINT, SIG_DFL);
   const detail::SignalInbox signals{SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGUSR1, SIGUSR2};
   for (int restart = 1;; ++restart) {
     std::fflush(nullptr);
@@ -73,8 +70,18 @@ int run_attempts(const std::vector<Process::Spec>& ranks, int first_rank, const 
 }  // namespace
 
 int launch(int ranks, const std::vector<std::string>& command, const LaunchOptions& options) {
+  if (command.empty() || command[0].empty()) throw UsageError("there is no program to launch");
+  Process::Spec spec{.command = command};
+  if (detail::variable("OMP_NUM_THREADS").empty()) {
+    spec.variables["OMP_NUM_THREADS"] = std::to_string(std::max(1, detail::usable_cores() / std::max(ranks, 1)));
+  }
   const detail::Descriptor port = reserve_port();
-  return run_attempts(local_ranks(ranks, command, detail::bound_to(port).second), 0, options, {});
+  return run_attempts(local_ranks(ranks, spec, port), 0, options, {});
+}
+
+int detail::launch_copies(int ranks, const std::function<int()>& body, const LaunchOptions& options) {
+  const Descriptor port = ranks > 1 ? reserve_port() : Descriptor();
+  return run_attempts(local_ranks(ranks, {.command = {"a rank"}, .body = body}, port), 0, options, {});
 }
 
 int launch(int ranks, const std::vector<std::string>& command) { return launch(ranks, command, {}); }
@@ -82,9 +89,8 @@ int launch(int ranks, const std::vector<std::string>& command) { return launch(r
 int detail::supervise_self(const std::function<int()>& body, const LaunchOptions& options) {
   // By then the job's other ranks have ended too, so that none of the new ones meets an old one.
   constexpr std::chrono::seconds kPauseAmongOthers{4};
-  const Place place = Place::from_environment();
-  return run_attempts({{.command = {"a rank"}, .body = body}}, place.rank, options,
-                      place.size > 1 ? kPauseAmongOthers : std::chrono::seconds(0));
+  return run_attempts({{.command = {"a rank"}, .body = body}}, Place::from_environment().rank, options,
+                      kPauseAmongOthers);
 }
 
 bool launched() { return detail::starter() != detail::Starter::Nobody; }

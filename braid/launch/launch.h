@@ -33,7 +33,11 @@ int report_failure(const std::exception& error);
 
 namespace detail {
 
-/// As `launch`, for the one rank that this process is: `body` runs in a copy of it, which must not yet have threads.
+/// As `launch`, but `body` runs in copies of this process, which must not yet have threads. They need not load LibTorch
+/// again, and share its pages.
+int launch_copies(int ranks, const std::function<int()>& body, const LaunchOptions& options);
+
+/// The same for the one rank that this process is, in a job that another launcher has started.
 int supervise_self(const std::function<int()>& body, const LaunchOptions& options);
 
 }  // namespace detail

@@ -1,5 +1,3 @@
-find_package(hwy 1.0.3 REQUIRED CONFIG)
-
 # Highway compiles each of these sources once for each target, by having it include itself. GCC keeps a tile's sums in
 # registers only at -O3.
 braid_library(kernels NO_TORCH SOURCES cpu/attention.cpp cpu/product.cpp cpu/rows.cpp cpu/targets.cpp
@@ -7,6 +5,6 @@ braid_library(kernels NO_TORCH SOURCES cpu/attention.cpp cpu/product.cpp cpu/row
 set_target_properties(braid_kernels PROPERTIES UNITY_BUILD OFF)
 target_compile_options(braid_kernels PRIVATE -O3)
 
-braid_library(ops SOURCES dispatch.cpp fused_attention.cpp fused_linear.cpp fused_rows.cpp ops.cpp plain.cpp
+braid_library(ops SOURCES allocator.cpp dispatch.cpp fused_attention.cpp fused_linear.cpp fused_rows.cpp ops.cpp plain.cpp
                           recording.cpp rope_table.cpp tape.cpp
               DEPENDS braid_base PRIVATE braid_kernels)

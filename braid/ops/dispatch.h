@@ -6,6 +6,8 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <algorithm>
+#include <atomic>
 #include <optional>
 #include <string_view>
 #include <type_traits>
@@ -36,8 +38,15 @@ constexpr int64_t pieces(int64_t total, int64_t size) { return (total + size - 1
 template <typename Body>
 void parallel_each(int64_t count, int64_t work, const Body& body) {
   constexpr int64_t kWorthAThread = 1 << 15;
-  at::parallel_for(0, count, pieces(kWorthAThread, work), [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) body(i);
+  constexpr int64_t kRunsOfAThread = 8;
+  const int64_t threads = std::min<int64_t>(at::get_num_threads(), pieces(count, pieces(kWorthAThread, work)));
+  const int64_t run = pieces(count, std::max<int64_t>(threads, 1) * kRunsOfAThread);
+  // Each takes the next run when it is free, since cores that are shared with others are seldom equally fast.
+  std::atomic<int64_t> next = 0;
+  at::parallel_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+    for (int64_t first = next.fetch_add(run); first < count; first = next.fetch_add(run)) {
+      for (int64_t i = first; i < std::min(count, first + run); ++i) body(i);
+    }
   });
 }
 

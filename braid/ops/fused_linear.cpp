@@ -34,8 +34,12 @@ std::pair<int64_t, int64_t> thread_grid(int64_t rows, int64_t columns) {
 
 /// `output = left @ right + addend`, on whichever kernel is faster on this kind of processor.
 void product_into(at::Tensor output, const at::Tensor& left, const at::Tensor& right, const at::Tensor& addend) {
-  if (output.scalar_type() == at::kFloat && cpu::product_beats_blas() &&
-      std::min({left.size(0), left.size(1), right.size(1)}) >= kShortestSide) {
+  if (output.scalar_type() == at::kBFloat16 && !cpu::has_bfloat16_products()) {
+    const at::Tensor wide = addend.defined() ? widen(addend).contiguous() : at::empty(output.sizes(), at::kFloat);
+    product_into(wide, widen(left), widen(right), addend.defined() ? wide : addend);
+    output.copy_(wide);
+  } else if (output.scalar_type() == at::kFloat && cpu::product_beats_blas() &&
+             std::min({left.size(0), left.size(1), right.size(1)}) >= kShortestSide) {
     tiled_product(output, left, right, addend);
   } else if (addend.defined()) {
     at::addmm_out(output, addend, left, right);
@@ -46,7 +50,8 @@ void product_into(at::Tensor output, const at::Tensor& left, const at::Tensor& r
 
 at::Tensor contiguous_rows(const at::Tensor& tensor) { return as_matrix(tensor).contiguous(); }
 
-// A linear node's inputs are the input, the bias, the residual and the weights. It saves the input and the weights.
+// A linear node's inputs are the input, the bias, the residual and the weights. It saves the weights, and the input
+// unless that has a recipe.
 constexpr size_t kInput = 0;
 constexpr size_t kBias = 1;
 constexpr size_t kResidual = 2;
@@ -70,8 +75,12 @@ Gradients linear_backward(Backward& node, const at::Tensor& grad, at::IntArrayRe
 
   at::Tensor input;
   for (size_t i = 0; i < parts.size(); ++i) {
+    if (!node.should_compute_output(kFirstWeight + i)) continue;
+    // Until a split backward comes for the weights, the input takes less room than what it is made from.
+    if (!node.needs(kFirstWeight + i) && node.input_recipe)
+      node.input_recipe = [made = node.input_recipe()] { return made; };
     if (!node.needs(kFirstWeight + i)) continue;
-    if (!input.defined()) input = contiguous_rows(node.saved(0));
+    if (!input.defined()) input = contiguous_rows(node.input_recipe ? node.input_recipe() : node.saved(0));
     const auto add = [&](const at::Tensor& total, bool blank) {
       product_into(total, parts[i].t(), input, blank ? at::Tensor() : total);
     };
@@ -107,7 +116,8 @@ void tiled_product(const at::Tensor& output, const at::Tensor& left, const at::T
 
 at::Tensor linear(const at::Tensor& input, at::TensorList weights, const at::Tensor& bias, const at::Tensor& residual) {
   std::vector<at::Tensor> inputs{input, bias, residual};
-  std::vector<at::Tensor> saved{input};
+  const Recipe recipe = Backward::recipe_for(input);
+  std::vector<at::Tensor> saved{recipe ? at::Tensor() : input};
   std::vector<int64_t> widths;
   auto shape = input.sizes().vec();
   const int64_t depth = std::exchange(shape.back(), 0);
@@ -118,7 +128,8 @@ at::Tensor linear(const at::Tensor& input, at::TensorList weights, const at::Ten
   }
 
   Recording recording("LinearBackward", inputs);
-  const auto results = taped("linear", [&] {
+  recording.input_recipe = recipe;
+  const auto compute = [&] {
     const auto output = at::empty(shape, input.options());
     const auto rows = contiguous_rows(input);
     const auto parts = as_matrix(output).split_with_sizes(widths, 1);
@@ -126,7 +137,8 @@ at::Tensor linear(const at::Tensor& input, at::TensorList weights, const at::Ten
     for (size_t i = 0; i < parts.size(); ++i) product_into(parts[i], rows, weights[i].contiguous().t(), addend);
     if (bias.defined()) output.add_(bias);
     return std::vector{output};
-  });
+  };
+  const auto results = is_worth_taping(depth, shape.back()) ? taped("linear", compute) : compute();
   return recording.finish(results[0], std::move(saved), [widths, depth](Backward& node, const at::Tensor& grad) {
     return linear_backward(node, grad, widths, depth);
   });

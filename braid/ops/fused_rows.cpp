@@ -52,6 +52,26 @@ class Rows {
   int64_t width_ = 0;
 };
 
+Recipe recipe_from(const at::Tensor& input, std::function<at::Tensor(const at::Tensor&)> compute) {
+  const auto saved = std::make_shared<torch::autograd::SavedVariable>(input.detach(), /*is_output=*/false);
+  return [saved, compute = std::move(compute)] { return compute(saved->unpack()); };
+}
+
+at::Tensor normalised(const at::Tensor& weight, float eps, const at::Tensor& input) {
+  const Rows inputs(input);
+  const Rows weights(weight);
+  const Rows outputs = Rows::blank(input, inputs.width());
+  inputs.for_each([&](int64_t row) { cpu::rms_norm(inputs[row], weights[0], eps, outputs[row], inputs.width()); });
+  return outputs.as(input.scalar_type());
+}
+
+at::Tensor gated(const at::Tensor& gate_up) {
+  const Rows pairs(gate_up);
+  const Rows outputs = Rows::blank(gate_up, pairs.width() / 2);
+  pairs.for_each([&](int64_t row) { cpu::swiglu(pairs[row], outputs[row], outputs.width()); });
+  return outputs.as(gate_up.scalar_type());
+}
+
 Gradients rms_norm_backward(Backward& node, const at::Tensor& grad, float eps) {
   constexpr int64_t kRun = 32;
   const Rows grads(grad);
@@ -128,21 +148,18 @@ at::Tensor sum_in_order(const std::vector<double>& terms, at::ScalarType dtype) 
 at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double eps) {
   Recording recording("RmsNormBackward", {input, weight});
   const auto epsilon = static_cast<float>(eps);
-  const Rows inputs(input);
-  const Rows weights(weight);
-  const Rows outputs = Rows::blank(input, inputs.width());
-  inputs.for_each([&](int64_t row) { cpu::rms_norm(inputs[row], weights[0], epsilon, outputs[row], inputs.width()); });
+  // With a copy of the weight, which a sharded layer may have given up by then.
+  if (recording.records())
+    recording.output_recipe = recipe_from(input, std::bind_front(normalised, weight.clone(), epsilon));
   return recording.finish(
-      outputs.as(input.scalar_type()), {input, weight},
+      normalised(weight, epsilon, input), {input, weight},
       [epsilon](Backward& node, const at::Tensor& grad) { return rms_norm_backward(node, grad, epsilon); });
 }
 
 at::Tensor swiglu(const at::Tensor& gate_up) {
   Recording recording("SwigluBackward", gate_up);
-  const Rows pairs(gate_up);
-  const Rows outputs = Rows::blank(gate_up, pairs.width() / 2);
-  pairs.for_each([&](int64_t row) { cpu::swiglu(pairs[row], outputs[row], outputs.width()); });
-  return recording.finish(outputs.as(gate_up.scalar_type()), {gate_up}, [](Backward& node, const at::Tensor& grad) {
+  if (recording.records()) recording.output_recipe = recipe_from(gate_up, gated);
+  return recording.finish(gated(gate_up), {gate_up}, [](Backward& node, const at::Tensor& grad) {
     const Rows grads(grad);
     const Rows inputs(node.saved(0));
     const Rows results = Rows::blank(grad, inputs.width());

@@ -55,6 +55,12 @@ Gradients Backward::apply(Gradients&& grads) {
 void Backward::release_variables() {
   const std::scoped_lock lock(mutex_);
   for (auto& tensor : saved_) tensor.reset_data();
+  output_recipe = input_recipe = nullptr;
+}
+
+Recipe Backward::recipe_for(const at::Tensor& tensor) {
+  const auto* node = dynamic_cast<const Backward*>(tensor.grad_fn().get());
+  return node != nullptr && tensor._version() == 0 ? node->output_recipe : nullptr;
 }
 
 at::Tensor Backward::weight_gradient(size_t input, at::IntArrayRef shape, at::ScalarType dtype,
@@ -84,8 +90,10 @@ at::Tensor Recording::finish(at::Tensor output, std::vector<at::Tensor> saved, B
   for (at::Tensor& tensor : saved) {
     if (tensor.is_same(output)) tensor = output.detach();
   }
-  torch::autograd::set_history(
-      output, braid::detail::make_node<Backward>(name_, std::move(inputs_), saved, std::move(formula)));
+  const auto node = braid::detail::make_node<Backward>(name_, std::move(inputs_), saved, std::move(formula));
+  node->output_recipe = std::move(output_recipe);
+  node->input_recipe = std::move(input_recipe);
+  torch::autograd::set_history(output, node);
   return output;
 }
 

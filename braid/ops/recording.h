@@ -14,6 +14,9 @@ namespace braid::ops::detail {
 
 using Gradients = std::vector<at::Tensor>;
 
+/// Computes a tensor again, at less cost than keeping it has.
+using Recipe = std::function<at::Tensor()>;
+
 /// The autograd node of a fused operator.
 class Backward : public torch::autograd::Node {
  public:
@@ -35,6 +38,14 @@ class Backward : public torch::autograd::Node {
   /// has nothing to do but still runs its hooks.
   at::Tensor weight_gradient(size_t input, at::IntArrayRef shape, at::ScalarType dtype, const Adder& add) const;
 
+  /// How to compute `tensor` again, if it is the unchanged output of a node that has a recipe.
+  static Recipe recipe_for(const at::Tensor& tensor);
+
+  /// For the output, if a later operator may use this in place of saving it.
+  Recipe output_recipe;
+  /// For an input that the node has not saved.
+  Recipe input_recipe;
+
   std::string name() const override { return name_; }
   void release_variables() override;
 
@@ -54,6 +65,13 @@ class Recording {
 
   /// Returns `output`, which must be new and not a view, with its history. `saved` may hold the output.
   at::Tensor finish(at::Tensor output, std::vector<at::Tensor> saved, Backward::Formula formula);
+
+  /// Whether the operator will have a backward.
+  bool records() const { return !inputs_.empty(); }
+
+  /// For the node's members of these names.
+  Recipe output_recipe;
+  Recipe input_recipe;
 
  private:
   const char* name_;

@@ -31,6 +31,10 @@ class Tape {
   bool recording_ = false;
 };
 
+/// Whether to keep the result of a fused linear layer. One that widens so much, as a gated MLP's first does, would be
+/// half of all that a block keeps.
+constexpr bool is_worth_taping(int64_t inputs, int64_t outputs) { return outputs <= 4 * inputs; }
+
 /// Marks a costly computation, below autograd. `name` must outlive every tape. With no tape running, calls `compute`.
 std::vector<at::Tensor> taped(std::string_view name, c10::function_ref<std::vector<at::Tensor>()> compute);
 

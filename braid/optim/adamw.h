@@ -13,7 +13,8 @@ struct AdamWOptions {
   double beta1 = 0.9;
   double beta2 = 0.95;
   double eps = 1e-8;
-  double weight_decay = 0.1;  ///< On parameters of two or more dimensions.
+  double weight_decay = 0.1;   ///< On parameters of two or more dimensions.
+  bool decay_vectors = false;  ///< Whether it is on the others too.
 };
 
 /// AdamW on the box of each parameter that this rank keeps, in one fused pass over each.

@@ -1,3 +1,4 @@
+#include <braid/base/markup.h>
 #include <braid/schedule/draw.h>
 
 #include <fmt/format.h>
@@ -53,20 +54,6 @@ int longest_name(const Simulation& simulation) {
   return static_cast<int>(to_string(widest).size());
 }
 
-std::string xml_text(std::string_view text) {
-  // The debug format spells out what XML cannot hold: control characters, and bytes that are not UTF-8.
-  const std::string quoted = fmt::format("{:?}", text);
-  std::string escaped;
-  for (const char letter : quoted.substr(1, quoted.size() - 2)) {
-    if (letter == '<' || letter == '>' || letter == '&') {
-      escaped += fmt::format("&#{};", int{letter});
-    } else {
-      escaped += letter;
-    }
-  }
-  return escaped;
-}
-
 class SvgPicture {
  public:
   explicit SvgPicture(const Simulation& simulation)
@@ -81,7 +68,8 @@ class SvgPicture {
         kLeft + width_ + kMargin, bottom + 32);
     add(R"(<text x="{}" y="20"><tspan font-weight="bold">{}</tspan>: step time {:g}, bubble {:.1f}%, )"
         "peak activations {:g}</text>",
-        kMargin, xml_text(title), simulation_.step_time, 100 * simulation_.bubble_share, simulation_.peak_activations);
+        kMargin, braid::detail::markup_text(title), simulation_.step_time, 100 * simulation_.bubble_share,
+        simulation_.peak_activations);
     for (int rank = 0; rank < ranks; ++rank) draw_rank(rank);
 
     for (size_t kind = 0; kind < kStyles.size(); ++kind) {

@@ -45,4 +45,17 @@ void change_if_given(const Config& config, const char* key, Setting& setting, co
   if (config.given.contains(key)) setting = value;
 }
 
+/// Applies the `model` keys that every architecture has.
+template <typename Shape>
+void apply_common_keys(const Config& config, Shape& shape) {
+  const auto& keys = config.model;
+  change_if_given(config, "model.vocabulary", shape.vocab_size, keys.vocabulary);
+  change_if_given(config, "model.dim", shape.dim, keys.dim);
+  change_if_given(config, "model.layers", shape.layers, keys.layers);
+  change_if_given(config, "model.heads", shape.heads, keys.heads);
+  change_if_given(config, "model.ffn", shape.ffn_dim, keys.ffn);
+  change_if_given(config, "model.norm_eps", shape.norm_eps, keys.norm_eps);
+  change_if_given(config, "model.tie_embeddings", shape.tied_head, keys.tie_embeddings);
+}
+
 }  // namespace braid::train

@@ -1,216 +1,14 @@
-#include <braid/base/choices.h>
 #include <braid/base/error.h>
-#include <braid/base/files.h>
 #include <braid/train/config.h>
-#include <braid/train/fields.h>
-#include <braid/train/hub_cache.h>
+#include <braid/train/settings.h>
+#include <braid/train/torchtitan.h>
 
 #include <fmt/ranges.h>
-#include <toml++/toml.h>
 
 #include <algorithm>
-#include <charconv>
-#include <cmath>
-#include <optional>
 
 namespace braid::train {
 namespace {
-
-/// A key as the user set it. Values from both sources become text, so that one reader judges them.
-struct Setting {
-  std::string key;
-  std::string text;
-  std::optional<std::vector<std::string>> list;  ///< From a job file, where a comma in a string is only a comma.
-  std::string place;                             ///< "job.toml:3: ", to begin a message.
-  Config::Path folder;                           ///< What a path is relative to.
-  bool has_value = true;
-};
-
-std::string_view trimmed(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(" \t"), text.size()));
-  return text.substr(0, text.find_last_not_of(" \t") + 1);
-}
-
-std::vector<std::string> comma_separated(std::string_view text) {
-  std::vector<std::string> items;
-  for (size_t at = 0; at < text.size();) {
-    const size_t end = std::min(text.find(',', at), text.size());
-    const std::string_view item = trimmed(text.substr(at, end - at));
-    if (!item.empty()) items.emplace_back(item);
-    at = end + 1;
-  }
-  return items;
-}
-
-template <typename Number>
-std::optional<Number> whole_text_as(std::string_view text) {
-  Number number{};
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
-}
-
-/// Stores a setting in a field's target.
-struct ValueReader {
-  const Field& field;
-  const Setting& setting;
-
-  double number(std::string_view kind) const {
-    const std::optional<double> value = whole_text_as<double>(trimmed(setting.text));
-    if (!value || !std::isfinite(*value)) refuse(kind);
-    if (*value < field.range.least) refuse(fmt::format("at least {}", field.range.least));
-    if (*value > field.range.most) refuse(fmt::format("at most {}", field.range.most));
-    return *value;
-  }
-
-  [[noreturn]] void refuse(std::string_view expected) const {
-    throw UsageError("{} must be {}, not '{}'", field.key, expected, setting.text);
-  }
-
-  Config::Path resolve(const std::string& path) const {
-    const Config::Path whole = setting.folder / path;
-    if (path.empty() || (field.key == "model.path" && is_hub_name(path) && !exists(whole))) return path;
-    // A link to a file keeps its own name and neighbours, as those in the Hugging Face cache must.
-    return is_regular_file(whole) ? canonical(whole.parent_path()) / whole.filename() : weakly_canonical(whole);
-  }
-
-  void operator()(double* target) const { *target = number("a finite number"); }
-
-  void operator()(int64_t* target) const {
-    // 1e4 and 16.0 are whole numbers too, as far as a double is exact.
-    constexpr double kLargestExact = 0x1p53;
-    const double value = number("a whole number");
-    const std::optional<int64_t> exact = whole_text_as<int64_t>(trimmed(setting.text));
-    if (!exact && (value != std::floor(value) || value > kLargestExact)) refuse("a whole number of at most 63 bits");
-    *target = exact ? *exact : static_cast<int64_t>(value);
-  }
-
-  void operator()(bool* target) const {
-    *target = detail::choose(field.key, trimmed(setting.text), {"false", "true"}) == 1;
-  }
-
-  void operator()(std::string* target) const {
-    *target = field.choices.empty() ? setting.text
-                                    : field.choices[detail::choose(field.key, trimmed(setting.text), field.choices)];
-  }
-
-  void operator()(Config::Path* target) const {
-    if (setting.list && setting.list->size() != 1) refuse("one path");
-    if (setting.text.empty() && !field.fallback.empty()) refuse("a path");
-    *target = resolve(setting.list ? setting.list->front() : setting.text);
-  }
-
-  void operator()(std::vector<std::string>* target) const {
-    *target = comma_separated(setting.list ? fmt::to_string(fmt::join(*setting.list, ",")) : setting.text);
-  }
-
-  void operator()(std::vector<Config::Path>* target) const {
-    target->clear();
-    const bool one_file = !setting.list && !setting.text.empty() && std::filesystem::exists(resolve(setting.text));
-    const auto paths = one_file ? std::vector{setting.text} : setting.list.value_or(comma_separated(setting.text));
-    for (const std::string& path : paths) target->push_back(resolve(path));
-  }
-};
-
-[[noreturn]] void refuse_key(const std::string& key, const std::vector<Field>& table) {
-  // A right name in the wrong section is nearer than any misspelling.
-  const std::string name = "." + key.substr(key.rfind('.') + 1);
-  std::vector<std::string> keys;
-  std::vector<std::string> namesakes;
-  for (const Field& field : table) (field.key.ends_with(name) ? namesakes : keys).push_back(field.key);
-  throw UsageError("unknown key '{}'; did you mean '{}'? `braid train --help` lists the keys", key,
-                   detail::nearest(key, namesakes.empty() ? keys : namesakes));
-}
-
-void apply_setting(const Setting& setting, const std::vector<Field>& table) {
-  try {
-    const auto field = std::ranges::find(table, setting.key, &Field::key);
-    if (field == table.end()) refuse_key(setting.key, table);
-    if (!setting.has_value) throw UsageError("--{} needs a value after it", setting.key);
-    std::visit(ValueReader{*field, setting}, field->target);
-  } catch (const UsageError& error) {
-    throw UsageError("{}{}", setting.place, error.what());
-  } catch (const std::filesystem::filesystem_error& error) {
-    throw UsageError("{}{} = '{}': {}", setting.place, setting.key, setting.text, error.code().message());
-  }
-}
-
-std::optional<std::string> scalar_text(const toml::node& node) {
-  if (const auto* text = node.as_string()) return text->get();
-  if (const auto* integer = node.as_integer()) return fmt::to_string(integer->get());
-  if (const auto* real = node.as_floating_point()) return fmt::to_string(real->get());
-  if (const auto* flag = node.as_boolean()) return fmt::to_string(flag->get());
-  return std::nullopt;
-}
-
-Setting toml_setting(const std::string& key, const toml::node& node, const Config::Path& file) {
-  Setting setting{key, "", std::vector<std::string>(), fmt::format("{}:{}: ", file.string(), node.source().begin.line),
-                  std::filesystem::absolute(file).parent_path()};
-  const auto add = [&](const toml::node& item) {
-    const std::optional<std::string> text = scalar_text(item);
-    if (!text)
-      throw UsageError("{}{} must be a string, a number, true, false or a list of strings", setting.place, key);
-    setting.list->push_back(*text);
-  };
-  if (const auto* items = node.as_array()) {
-    for (const toml::node& item : *items) add(item);
-    setting.text = fmt::format("[{}]", fmt::join(*setting.list, ", "));
-  } else {
-    add(node);
-    setting.text = setting.list->front();
-  }
-  return setting;
-}
-
-std::vector<Setting> read_job_file(const Config::Path& file) {
-  constexpr size_t kLargest = 1 << 20;
-  std::error_code error;
-  const size_t size = std::filesystem::file_size(file, error);
-  if (error) throw UsageError("cannot read the job file '{}': {}", file.string(), error.message());
-  if (size > kLargest) throw UsageError("'{}' is larger than 1 MB, which no job file is", file.string());
-
-  toml::table document;
-  try {
-    document = toml::parse(detail::read_text(file));
-  } catch (const toml::parse_error& failure) {
-    throw UsageError("{}:{}: bad TOML: {}", file.string(), failure.source().begin.line, failure.description());
-  }
-  std::vector<Setting> settings;
-  for (const auto& [section, node] : document) {
-    if (const auto* keys = node.as_table()) {
-      for (const auto& [key, value] : *keys) {
-        settings.push_back(toml_setting(fmt::format("{}.{}", section.str(), key.str()), value, file));
-      }
-    } else {
-      settings.push_back(toml_setting(std::string(section.str()), node, file));
-    }
-  }
-  return settings;
-}
-
-/// Moves the options in `arguments` to the result, and leaves the rest.
-std::vector<Setting> take_overrides(std::vector<std::string>& arguments) {
-  std::vector<Setting> settings;
-  std::vector<std::string> rest;
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    const std::string& argument = arguments[i];
-    if (!argument.starts_with("--")) {
-      rest.push_back(argument);
-      continue;
-    }
-    const size_t equals = argument.find('=');
-    Setting setting{argument.substr(0, equals).substr(2), "", std::nullopt, "", std::filesystem::current_path()};
-    if (equals != std::string::npos) {
-      setting.text = argument.substr(equals + 1);
-    } else if (i + 1 < arguments.size() && !arguments[i + 1].starts_with("--")) {
-      setting.text = arguments[++i];
-    } else {
-      setting.has_value = false;
-    }
-    settings.push_back(std::move(setting));
-  }
-  arguments = std::move(rest);
-  return settings;
-}
 
 /// Whether `option` on the command line is another way to say what `key` says in the job file.
 bool displaces(std::string_view option, std::string_view key) {
@@ -224,29 +22,38 @@ bool displaces(std::string_view option, std::string_view key) {
 }  // namespace
 
 Config load_config(std::vector<std::string> arguments) {
-  const std::vector<Setting> overrides = take_overrides(arguments);
+  const std::vector<std::string> all_arguments = arguments;
+  std::vector<Setting> overrides = take_overrides(arguments);
+  for (const Setting& option : overrides) {
+    if (option.key == "job.config_file") arguments.push_back(option.text);
+  }
+  std::erase_if(overrides, [](const Setting& option) { return option.key == "job.config_file"; });
   if (arguments.size() != 1) {
     throw UsageError("expected one job file, as in `braid train JOB.toml [--section.key VALUE]...`, but got {}",
                      arguments.empty() ? "none" : fmt::format("{}", arguments));
   }
-  std::vector<Setting> settings = read_job_file(arguments.front());
+  std::vector<Setting> settings = read_settings(arguments.front(), "job file");
+  Translation translation = translate_torchtitan(settings, overrides);
 
   Config config;
   const std::vector<Field> table = fields(config);
+  const auto apply = [&table](const Setting& setting) { apply_setting(setting, table, "`braid train --help`"); };
   // The file must be valid even where the command line replaces it.
-  for (const Setting& setting : settings) apply_setting(setting, table);
-  config = {};
+  std::ranges::for_each(settings, apply);
+  config = {.arguments = all_arguments,
+            .notices = std::move(translation.notices),
+            .from_torchtitan = translation.is_torchtitans};
+
   for (const Setting& option : overrides) {
     std::erase_if(settings, [&](const Setting& setting) { return displaces(option.key, setting.key); });
+    config.overridden.insert(option.key);
   }
   settings.insert(settings.end(), overrides.begin(), overrides.end());
-
   for (const Field& field : table) {
-    if (field.fallback.empty()) continue;
-    apply_setting({field.key, field.fallback, std::nullopt, "", std::filesystem::current_path()}, table);
+    if (!field.fallback.empty()) apply({field.key, field.fallback, std::nullopt, "", std::filesystem::current_path()});
   }
   for (const Setting& setting : settings) {
-    apply_setting(setting, table);
+    apply(setting);
     config.given.insert(setting.key);
   }
   return config;

@@ -9,6 +9,9 @@
 
 namespace braid::train {
 
+/// Of any one axis.
+inline constexpr int64_t kLargestDegree = 4096;
+
 /// The settings of a job. Their defaults, limits and meanings are in fields.cpp. A choice holds its listed spelling,
 /// and a key without a default is zero or empty unless it is `given`.
 struct Config {
@@ -51,13 +54,14 @@ struct Config {
 
   struct {
     double lr, beta1, beta2, eps, weight_decay;
-    int64_t warmup_steps;
+    bool decay_vectors;
+    int64_t warmup_steps, decay_steps, decay_end;
     std::string decay;
     double min_lr_factor;
   } optimizer{};
 
   struct {
-    int64_t pp, dp_replicate, dp_shard, tp;
+    int64_t pp, dp_replicate, dp_shard, tp, auto_ranks;
     std::string schedule;
     Path schedule_file;
     int64_t stages_per_rank;
@@ -77,16 +81,35 @@ struct Config {
     int64_t steps;
     double tolerance;
   } verify{};
+  struct {
+    std::string memory;
+    Path hardware;
+    int64_t count;
+  } plan{};
+  struct {
+    bool tensorboard;
+  } metrics{};
+  struct {
+    std::vector<int64_t> steps;
+    int64_t interval;
+  } trace{};
 
-  /// The keys that the user set.
+  /// The keys that the user set, and those of them that are on the command line.
   std::set<std::string> given;
+  std::set<std::string> overridden;
+  /// What `load_config` was given, and what the user should be told of it.
+  std::vector<std::string> arguments;
+  std::vector<std::string> notices;
+  bool from_torchtitan = false;
 
   int64_t data_ranks() const { return parallel.dp_replicate * parallel.dp_shard; }
-  int64_t ranks() const { return parallel.pp * data_ranks() * parallel.tp; }
+  int64_t ranks() const {
+    return parallel.auto_ranks > 0 ? parallel.auto_ranks : parallel.pp * data_ranks() * parallel.tp;
+  }
 };
 
 /// Reads the arguments of `braid train`: a TOML job file, and `--section.key VALUE` or `--section.key=VALUE`, which
-/// beat it. Paths come out absolute. Throws a UsageError for an unknown key or a bad value.
+/// beat it. Both may be torchtitan's. Paths come out absolute. Throws a UsageError for an unknown key or a bad value.
 Config load_config(std::vector<std::string> arguments);
 
 /// A job file that gives the same settings, with every default written out.
@@ -95,7 +118,8 @@ std::string to_toml(Config config);
 /// The settings on which all ranks must agree, by key. Paths and what is a matter of each host are left out.
 std::map<std::string, std::string> shared_settings(Config config);
 
-/// Every key with its default and meaning, for `--help`.
+/// Every key with its default and meaning: for `--help`, and as the page docs/keys.md.
 std::string describe_keys();
+std::string keys_as_markdown();
 
 }  // namespace braid::train

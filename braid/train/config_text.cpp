@@ -72,4 +72,18 @@ std::string describe_keys() {
   return text;
 }
 
+std::string keys_as_markdown() {
+  std::string text =
+      "# Keys\n\n`braid keys` prints this page, and `braid train --help` lists the same. A blank default is explained "
+      "in "
+      "the meaning.\n\n| Key | Default | Meaning |\n|---|---|---|\n";
+  Config config;
+  for (const Field& field : fields(config)) {
+    text += fmt::format("| `{}` | {} | {}{} |\n", field.key, field.fallback.empty() ? "" : "`" + field.fallback + "`",
+                        field.help,
+                        field.choices.empty() ? "" : fmt::format(". One of `{}`", fmt::join(field.choices, "`, `")));
+  }
+  return text;
+}
+
 }  // namespace braid::train

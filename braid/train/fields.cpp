@@ -14,11 +14,12 @@ Field choice_field(std::string key, std::string* target, std::string fallback, s
 
 std::vector<Field> fields(Config& config) {
   constexpr Field::Range kSize{1, 1 << 24};
-  constexpr Field::Range kDegree{1, schedule::kMaxStages};
+  constexpr Field::Range kDegree{1, kLargestDegree};
   constexpr Field::Range kBeta{0, 0.9999999};
   constexpr Field::Range kEpsilon{1e-30, 1};
-  auto& [job, model, data, validation, training, optimizer, parallel, checkpoint, verify, given] = config;
-
+  auto [job, model, data, validation, training, optimizer, parallel, checkpoint, verify, plan, metrics, trace] =
+      std::tie(config.job, config.model, config.data, config.validation, config.training, config.optimizer,
+               config.parallel, config.checkpoint, config.verify, config.plan, config.metrics, config.trace);
   // clang-format off
   return {
     {"job.output", &job.output, "runs/job", "The run's folder"},
@@ -72,15 +73,19 @@ std::vector<Field> fields(Config& config) {
     {"optimizer.beta2", &optimizer.beta2, "0.95", "Decay of the gradient's mean square", kBeta},
     {"optimizer.eps", &optimizer.eps, "1e-8", "Added to the root of the mean square", kEpsilon},
     {"optimizer.weight_decay", &optimizer.weight_decay, "0.1", "On parameters of two or more dimensions"},
+    {"optimizer.decay_vectors", &optimizer.decay_vectors, "false", "Whether norms and biases have weight decay too"},
     {"optimizer.warmup_steps", &optimizer.warmup_steps, "0", "Steps over which the learning rate rises"},
     choice_field("optimizer.decay", &optimizer.decay, "constant", {"constant", "linear", "cosine", "sqrt"},
                  "How the learning rate falls after warm-up"),
+    {"optimizer.decay_steps", &optimizer.decay_steps, "", "The last steps, over which it falls; all after warm-up unless set", {1, 1e9}},
+    {"optimizer.decay_end", &optimizer.decay_end, "", "The last of those; training.steps unless set", {1, 1e9}},
     {"optimizer.min_lr_factor", &optimizer.min_lr_factor, "0", "The share of lr that decay falls towards", {0, 1}},
 
     {"parallel.pp", &parallel.pp, "1", "Pipeline ranks", kDegree},
     {"parallel.dp_replicate", &parallel.dp_replicate, "1", "Copies of the model state (DDP)", kDegree},
     {"parallel.dp_shard", &parallel.dp_shard, "1", "Shards of each copy (FSDP; HSDP with dp_replicate)", kDegree},
     {"parallel.tp", &parallel.tp, "1", "Tensor-parallel ranks", kDegree},
+    {"parallel.auto", &parallel.auto_ranks, "0", "Above 0, takes the layout that a plan finds best for so many ranks", {0, 1 << 20}},
     {"parallel.sequence_parallel", &parallel.sequence_parallel, "true", "Whether tp also divides norms and residuals"},
     choice_field("parallel.schedule", &parallel.schedule, "1F1B", schedule::names(), "The pipeline's schedule"),
     {"parallel.schedule_file", &parallel.schedule_file, "", "A schedule in PyTorch's CSV form, in place of schedule"},
@@ -102,6 +107,12 @@ std::vector<Field> fields(Config& config) {
     {"checkpoint.keep", &checkpoint.keep, "2", "The newest so many are kept; 0 for all"},
     {"checkpoint.async", &checkpoint.async, "false", "Whether training goes on while a checkpoint is written"},
 
+    {"metrics.tensorboard", &metrics.tensorboard, "true", "Whether to write TensorBoard's event files"},
+    {"trace.steps", &trace.steps, "", "Steps to trace for Perfetto; the third of each start unless set, up to 64 ranks", {1, 1e9}},
+    {"trace.interval", &trace.interval, "0", "Steps between further traces; 0 for none"},
+    {"plan.memory", &plan.memory, "", "The most that a planned rank may take, as in 16GB; what it has unless set"},
+    {"plan.hardware", &plan.hardware, "", "A hardware file to plan for; this machine is measured unless set"},
+    {"plan.count", &plan.count, "8", "How many layouts `braid plan` shows", {1, 1000}},
     {"verify.steps", &verify.steps, "3", "The steps that `braid verify` compares", {1, 1e9}},
     {"verify.tolerance", &verify.tolerance, "", "The relative error that it allows; 1e-4, or 0.1 in bfloat16", kEpsilon},
   };

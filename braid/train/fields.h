@@ -12,7 +12,7 @@ namespace braid::train {
 /// One key of a job: all that parsing, printing and `--help` know about it.
 struct Field {
   using Target = std::variant<bool*, int64_t*, double*, std::string*, Config::Path*, std::vector<std::string>*,
-                              std::vector<Config::Path>*>;
+                              std::vector<Config::Path>*, std::vector<int64_t>*>;
 
   /// The numbers from `least` to `most`.
   struct Range {

@@ -12,6 +12,11 @@ namespace {
 
 Config supported(Config config) {
   uses_gpus(config);
+  for (const char* key : {"plan.memory", "plan.hardware"}) {
+    if (config.overridden.contains(key) && !config.given.contains("parallel.auto")) {
+      throw UsageError("{} is for planning; add --parallel.auto N, or remove it", key);
+    }
+  }
   if (config.parallel.tp > 1 && config.parallel.split_mode == "tracer") {
     throw UsageError(
         "parallel.tp = {} needs the model's own modules, which a trace no longer has; set parallel.split_mode to "

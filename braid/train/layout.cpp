@@ -1,7 +1,7 @@
-#include <braid/data_parallel/fully_shard.h>
 #include <braid/nn/device.h>
 #include <braid/nn/recompute.h>
 #include <braid/nn/sequence.h>
+#include <braid/ops/dispatch.h>
 #include <braid/pipeline/tracer.h>
 #include <braid/schedule/csv.h>
 #include <braid/schedule/generators.h>
@@ -16,27 +16,13 @@
 namespace braid::train {
 namespace {
 
-int64_t divide_up(int64_t total, int64_t parts) { return (total + parts - 1) / parts; }
+using ops::detail::pieces;
 
 /// The samples of the data-parallel rank that has the most.
-int64_t largest_share(const Config& config) { return divide_up(config.training.global_batch, config.data_ranks()); }
-
-int64_t chosen_microbatch(const Config& config) {
-  // Enough tokens for matrix products to run at full speed, unless a pipeline needs more microbatches to stay busy.
-  constexpr int64_t kTokens = 1024;
-  constexpr int64_t kMicrobatchesPerRank = 4;
-  if (config.training.microbatch > 0) return config.training.microbatch;
-  if (config.training.reproducible) {
-    constexpr int64_t kMicrobatchesInAnyLayout = 8;
-    return std::max<int64_t>(
-        std::min(kTokens / config.training.seq_len, config.training.global_batch / kMicrobatchesInAnyLayout), 1);
-  }
-  const int64_t least_count = config.parallel.pp == 1 ? 1 : kMicrobatchesPerRank * config.parallel.pp;
-  return std::max<int64_t>(std::min(kTokens / config.training.seq_len, largest_share(config) / least_count), 1);
-}
+int64_t largest_share(const Config& config) { return pieces(config.training.global_batch, config.data_ranks()); }
 
 schedule::Schedule generated_schedule(const Config& config) {
-  const int64_t microbatches = divide_up(largest_share(config), chosen_microbatch(config));
+  const int64_t microbatches = pieces(largest_share(config), chosen_microbatch(config));
   return schedule::generate(config.parallel.schedule,
                             {.ranks = static_cast<int>(config.parallel.pp),
                              .microbatches = static_cast<int>(microbatches),
@@ -65,27 +51,24 @@ schedule::Schedule schedule_from_file(const Config& config) {
   const bool fixed = config.training.reproducible;
   const int64_t size = fixed ? chosen_microbatch(config) : config.training.microbatch;
   if (size > 0 &&
-      (fixed ? divide_up(share, size) > count : divide_up(share, size) != count && divide_up(share, count) != size)) {
+      (fixed ? pieces(share, size) > count : pieces(share, size) != count && pieces(share, count) != size)) {
     throw UsageError(
         "'{}' has {} microbatches, but training.microbatch = {} cuts a rank's {} samples into {}; set it "
         "to {}",
-        file, count, size, share, divide_up(share, size), divide_up(share, count));
+        file, count, size, share, pieces(share, size), pieces(share, count));
   }
   return schedule;
 }
 
 std::vector<std::string> choose_split_points(const Config& config, const Layers& layers, int stages) {
   if (stages > std::ssize(layers)) {
-    const int64_t each = divide_up(stages, config.parallel.pp);
+    const int64_t each = pieces(stages, config.parallel.pp);
     throw UsageError(
         "parallel.pp = {} needs {} stages with this schedule, but the model has only {} layers, embedding, "
         "norm and head included; lower it to {}",
         config.parallel.pp, stages, layers.size(), std::ssize(layers) / each);
   }
-  std::vector<std::string> balanced;
-  for (const Layers& stage : balance(layers, stages)) balanced.push_back(stage.front().name());
-  balanced.erase(balanced.begin());
-
+  const std::vector<std::string> balanced = balanced_split_points(layers, stages);
   const std::vector<std::string>& points = config.parallel.split_points;
   if (points.empty()) return balanced;
   if (stages == 1) throw UsageError("parallel.split_points needs a pipeline; set parallel.pp to {}", points.size() + 1);
@@ -117,6 +100,29 @@ Layers traced_layers(const Config& config, const Model& model, const Layout& lay
   return traced;
 }
 
+}  // namespace
+
+int64_t chosen_microbatch(const Config& config) {
+  // Enough tokens for matrix products to run at full speed, unless a pipeline needs more microbatches to stay busy.
+  constexpr int64_t kTokens = 1024;
+  constexpr int64_t kMicrobatchesPerRank = 4;
+  if (config.training.microbatch > 0) return config.training.microbatch;
+  if (config.training.reproducible) {
+    constexpr int64_t kMicrobatchesInAnyLayout = 8;
+    return std::max<int64_t>(
+        std::min(kTokens / config.training.seq_len, config.training.global_batch / kMicrobatchesInAnyLayout), 1);
+  }
+  const int64_t least_count = config.parallel.pp == 1 ? 1 : kMicrobatchesPerRank * config.parallel.pp;
+  return std::max<int64_t>(std::min(kTokens / config.training.seq_len, largest_share(config) / least_count), 1);
+}
+
+std::vector<std::string> balanced_split_points(const Layers& layers, int stages) {
+  std::vector<std::string> points;
+  for (const Layers& stage : balance(layers, stages)) points.push_back(stage.front().name());
+  points.erase(points.begin());
+  return points;
+}
+
 ShardOptions shard_options(const Config& config, const Layout& layout) {
   const auto& parallel = config.parallel;
   // A pipeline has small microbatches, and a rank has only part of the model anyway.
@@ -132,12 +138,10 @@ ShardOptions shard_options(const Config& config, const Layout& layout) {
   if (config.training.dtype == "bfloat16") options.compute_dtype = at::kBFloat16;
   if (config.training.reproducible) {
     constexpr int64_t kUsesOfATiedWeight = 2;
-    options.exact_terms = kUsesOfATiedWeight * parallel.tp * divide_up(config.training.global_batch, layout.microbatch);
+    options.exact_terms = kUsesOfATiedWeight * parallel.tp * pieces(config.training.global_batch, layout.microbatch);
   }
   return options;
 }
-
-}  // namespace
 
 Layout plan_layout(const Config& config, const Model& model) {
   Layout layout;
@@ -146,7 +150,7 @@ Layout plan_layout(const Config& config, const Model& model) {
   layout.split_points = choose_split_points(config, model.layers(), layout.schedule.stages());
   layout.microbatches = layout.schedule.microbatches();
   layout.microbatch =
-      config.training.reproducible ? chosen_microbatch(config) : divide_up(largest_share(config), layout.microbatches);
+      config.training.reproducible ? chosen_microbatch(config) : pieces(largest_share(config), layout.microbatches);
   return layout;
 }
 

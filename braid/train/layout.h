@@ -1,6 +1,7 @@
 #pragma once
 
 #include <braid/comm/mesh.h>
+#include <braid/data_parallel/fully_shard.h>
 #include <braid/pipeline/pipeline.h>
 #include <braid/train/config.h>
 #include <braid/train/model.h>
@@ -20,6 +21,11 @@ struct Layout {
 
 /// Throws a UsageError if the job cannot run in its layout. Builds no layer.
 Layout plan_layout(const Config& config, const Model& model);
+
+/// The parts of that decision.
+int64_t chosen_microbatch(const Config& config);
+std::vector<std::string> balanced_split_points(const Layers& layers, int stages);
+ShardOptions shard_options(const Config& config, const Layout& layout);
 
 /// The axes pp, dp_replicate, dp_shard and tp, outermost first. Collective.
 Mesh make_mesh(const Config& config, const Group& world);

@@ -24,7 +24,21 @@ struct HubTensor {
 
 /// All that the trainer knows of a model, whatever its architecture: it maps tokens [batch, seq] to logits.
 struct Model {
+  /// For planning.
+  struct Sizes {
+    int64_t dim = 0;
+    int64_t layers = 0;
+    int64_t heads = 0;
+    int64_t kv_heads = 0;
+    int64_t head_dim = 0;
+    int64_t ffn = 0;
+    bool gated = false;  ///< Whether its MLP has a gate.
+    bool tied = false;
+    bool attention_dropout = false;
+  };
+
   std::string description;
+  Sizes sizes;
   int64_t vocabulary = 0;
   double parameter_count = 0;
   int64_t context = 0;            ///< The longest sequence that it was made for.

@@ -45,6 +45,8 @@ Model gpt2_model(Gpt2Config shape, const Config& config) {
       (shape.layers * block_rows) + ((shape.tied_head ? 1 : 2) * shape.vocab_size) + shape.positions + 2;
   return {.description = fmt::format("GPT-2 of {} layers, dim {}, {} heads, FFN {}, vocabulary {}", shape.layers,
                                      shape.dim, shape.heads, shape.ffn_dim, shape.vocab_size),
+          .sizes = {shape.dim, shape.layers, shape.heads, shape.heads, shape.dim / shape.heads, shape.ffn_dim,
+                    /*gated=*/false, shape.tied_head, shape.attention_dropout > 0},
           .vocabulary = shape.vocab_size,
           .parameter_count = (static_cast<double>(rows) * dim) + static_cast<double>(shape.layers * shape.ffn_dim),
           .context = shape.positions,
@@ -74,14 +76,8 @@ Model gpt2_from_keys(const Config& config) {
   for (const Gpt2Flavour& flavour : kGpt2Flavours) {
     if (flavour.name == keys.flavour) shape = flavour.shape;
   }
-  change_if_given(config, "model.vocabulary", shape.vocab_size, keys.vocabulary);
+  apply_common_keys(config, shape);
   change_if_given(config, "model.positions", shape.positions, keys.positions);
-  change_if_given(config, "model.dim", shape.dim, keys.dim);
-  change_if_given(config, "model.layers", shape.layers, keys.layers);
-  change_if_given(config, "model.heads", shape.heads, keys.heads);
-  change_if_given(config, "model.ffn", shape.ffn_dim, keys.ffn);
-  change_if_given(config, "model.norm_eps", shape.norm_eps, keys.norm_eps);
-  change_if_given(config, "model.tie_embeddings", shape.tied_head, keys.tie_embeddings);
 
   Model model = gpt2_model(shape, config);
   model.settings.update(model.shape);

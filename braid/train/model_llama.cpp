@@ -25,6 +25,8 @@ constexpr std::array kLlamaFlavours = {
                     .rope_scaling = RopeScaling{}}},
   LlamaFlavour{"70B",   {.vocab_size = 128256, .dim = 8192, .layers = 80, .heads = 64, .kv_heads = 8, .ffn_dim = 28672,
                     .rope_scaling = RopeScaling{}}},
+  LlamaFlavour{"405B",  {.vocab_size = 128256, .dim = 16384, .layers = 126, .heads = 128, .kv_heads = 8, .ffn_dim = 53248,
+                    .rope_scaling = RopeScaling{}}},
 };
 // clang-format on
 
@@ -63,6 +65,8 @@ Model llama_model(LlamaConfig shape, int64_t context, const Config& config) {
   return {
       .description = fmt::format("Llama of {} layers, dim {}, {} heads, {} KV heads, FFN {}, vocabulary {}",
                                  shape.layers, shape.dim, shape.heads, shape.kv_heads, shape.ffn_dim, shape.vocab_size),
+      .sizes = {shape.dim, shape.layers, shape.heads, shape.kv_heads, shape.head_dim, shape.ffn_dim, /*gated=*/true,
+                shape.tied_head},
       .vocabulary = shape.vocab_size,
       .parameter_count = count_parameters(shape),
       .context = context,
@@ -80,16 +84,10 @@ Model llama_from_keys(const Config& config) {
   for (const LlamaFlavour& flavour : kLlamaFlavours) {
     if (flavour.name == keys.flavour) shape = flavour.shape;
   }
-  change_if_given(config, "model.vocabulary", shape.vocab_size, keys.vocabulary);
-  change_if_given(config, "model.dim", shape.dim, keys.dim);
-  change_if_given(config, "model.layers", shape.layers, keys.layers);
-  change_if_given(config, "model.heads", shape.heads, keys.heads);
+  apply_common_keys(config, shape);
   change_if_given(config, "model.kv_heads", shape.kv_heads, keys.kv_heads);
   change_if_given(config, "model.head_dim", shape.head_dim, keys.head_dim);
-  change_if_given(config, "model.ffn", shape.ffn_dim, keys.ffn);
   change_if_given(config, "model.rope_theta", shape.rope_theta, keys.rope_theta);
-  change_if_given(config, "model.norm_eps", shape.norm_eps, keys.norm_eps);
-  change_if_given(config, "model.tie_embeddings", shape.tied_head, keys.tie_embeddings);
 
   Model model = llama_model(shape, config.training.seq_len, config);
   model.settings = model.shape;

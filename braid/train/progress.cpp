@@ -1,6 +1,7 @@
 #include <braid/base/progress_bar.h>
 #include <braid/train/progress.h>
 
+#include <ATen/Parallel.h>
 #include <fmt/ranges.h>
 
 #include <unistd.h>
@@ -39,7 +40,17 @@ std::string describe_layout(const Job& job) {
 
 }  // namespace
 
-std::string summary(const Job& job) {
+void print_summary(const Job& job, std::string_view lines) {
+  for (const std::string& notice : job.config.notices) fmt::print(stderr, "braid: {}\n", notice);
+  for (size_t end = lines.find('\n'); end != std::string_view::npos;
+       lines.remove_prefix(end + 1), end = lines.find('\n')) {
+    const size_t label = std::min(lines.find(' '), end);
+    fmt::print("{}{}\n", detail::styled(STDOUT_FILENO, detail::Style::Bold, lines.substr(0, label)),
+               lines.substr(label, end - label));
+  }
+}
+
+std::string summary(const Job& job, const Group& world) {
   const auto& training = job.config.training;
   const data::Samples& samples = job.corpus.training;
   const double epochs =
@@ -48,12 +59,15 @@ std::string summary(const Job& job) {
       "model   {}; {} parameters\n"
       "data    {} {} in {}; {:.2f} epochs\n"
       "layout  {}\n"
+      "device  {}{}\n"
       "batch   {} x {} tokens, in {} of up to {} on each rank; {}{}\n",
       job.model.description, short_count(job.model.parameter_count),
       short_count(static_cast<double>(samples.token_count())),
       job.corpus.tokenizer == byte_tokenizer_files() ? "bytes" : "tokens",
-      counted(static_cast<int64_t>(job.corpus.files), "file"), epochs, describe_layout(job), training.global_batch,
-      training.seq_len, counted(job.layout.microbatches, "microbatch", "es"), job.layout.microbatch, training.dtype,
+      counted(static_cast<int64_t>(job.corpus.files), "file"), epochs, describe_layout(job),
+      world.device().is_cpu() ? fmt::format("cpu, {} a rank", counted(at::get_num_threads(), "thread")) : "cuda",
+      world.size() > 1 ? fmt::format("; {}", to_string(world.backend())) : "", training.global_batch, training.seq_len,
+      counted(job.layout.microbatches, "microbatch", "es"), job.layout.microbatch, training.dtype,
       training.reproducible ? ", reproducible" : "");
 }
 
@@ -94,9 +108,12 @@ void Progress::show(const Metrics& metrics) {
   const std::string time =
       last ? "done in " + detail::clock_time(seconds_since(start_))
            : detail::clock_time(step_seconds_ * static_cast<double>(steps_ - metrics.step)) + " left";
-  fmt::print("{}step {:>{}}/{}  loss {:7.4f}  norm {:6.3f}  {:6.0f} tokens/s  {}{}", line_open_ ? "\r\x1b[K" : "",
-             metrics.step, fmt::formatted_size("{}", steps_), steps_, metrics.loss, metrics.grad_norm,
-             metrics.tokens_per_second, time, keep ? "\n" : "");
+  std::string line = fmt::format("step {:>{}}/{}  loss {:7.4f}  norm {:6.3f}  {:6.0f} tokens/s  {}", metrics.step,
+                                 fmt::formatted_size("{}", steps_), steps_, metrics.loss, metrics.grad_norm,
+                                 metrics.tokens_per_second, time);
+  if (!keep)
+    line = detail::with_bar(STDOUT_FILENO, line, static_cast<double>(metrics.step) / static_cast<double>(steps_));
+  fmt::print("{}{}{}", line_open_ ? "\r\x1b[K" : "", line, keep ? "\n" : "");
   if (const auto loss = metrics.validation_loss)
     fmt::print("validation  loss {:7.4f}  perplexity {:.2f}\n", *loss, std::exp(*loss));
   std::fflush(stdout);

@@ -9,10 +9,13 @@
 namespace braid::train {
 
 /// A few lines that say what the job will do.
-std::string summary(const Job& job);
+std::string summary(const Job& job, const Group& world);
+
+/// Prints the job's notices, and then such `lines`.
+void print_summary(const Job& job, std::string_view lines);
 
 /// Prints a run's progress to standard output: about 20 lines, and one at least every 30 seconds. On a terminal, a
-/// last line that is rewritten shows the steps between them.
+/// last line that is rewritten shows the steps between them, and a bar.
 class Progress {
  public:
   /// `done` of the `steps` were taken before.

@@ -4,14 +4,15 @@
 
 namespace braid::train {
 
-Reporter::Reporter(RunFolder folder, const Job& job, const Trainer& trainer, bool resumed,
+Reporter::Reporter(RunFolder folder, const Job& job, const Trainer& trainer, bool resumed, const Group& world,
                    std::vector<std::string> hosts)
     : folder_(std::move(folder)), progress_(trainer.steps(), job.config.training.steps), hosts_(std::move(hosts)) {
   const Config& config = job.config;
-  fmt::print("{}output  {}\n", summary(job), config.job.output.string());
+  const std::string about = summary(job, world);
+  print_summary(job, fmt::format("{}output  {}\n", about, config.job.output.string()));
   if (!resumed) {
     if (config.checkpoint.interval == 0) fmt::print("The weights will not be saved: checkpoint.interval is 0.\n");
-    if (const auto earlier = folder_.begin(config)) {
+    if (const auto earlier = folder_.begin(config, about)) {
       fmt::print("Starting from step 1. The run that was there had no checkpoint, and is now in {}/\n",
                  earlier->filename().string());
     }
@@ -21,7 +22,7 @@ Reporter::Reporter(RunFolder folder, const Job& job, const Trainer& trainer, boo
         "anew.\n",
         trainer.steps());
   } else {
-    folder_.resume(config, trainer.steps());
+    folder_.resume(config, about, trainer.steps());
     fmt::print("Resuming from the checkpoint of step {}.\n", trainer.steps());
     if (const std::string earlier = trainer.earlier_data(); !earlier.empty()) {
       fmt::print("The data was {}. The run goes on at sample {} of the present data.\n", earlier, trainer.cursor());

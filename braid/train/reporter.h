@@ -11,9 +11,11 @@ namespace braid::train {
 class Reporter {
  public:
   /// `hosts` has the name of each rank's.
-  Reporter(RunFolder folder, const Job& job, const Trainer& trainer, bool resumed, std::vector<std::string> hosts);
+  Reporter(RunFolder folder, const Job& job, const Trainer& trainer, bool resumed, const Group& world,
+           std::vector<std::string> hosts);
 
   void report(const Metrics& metrics, bool durably);
+  void report(const report::Trace& trace) const { folder_.record(trace); }
   /// After the checkpoint of a job that a signal has stopped.
   void report_stop(int64_t step);
 

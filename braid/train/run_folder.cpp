@@ -1,5 +1,6 @@
 #include <braid/base/durable.h>
 #include <braid/base/error.h>
+#include <braid/report/run.h>
 #include <braid/train/run_folder.h>
 
 #include <nlohmann/json.hpp>
@@ -12,8 +13,7 @@
 namespace braid::train {
 namespace {
 
-constexpr const char* kMetricsFile = "metrics.jsonl";
-constexpr const char* kSettingsFile = "resolved.toml";
+using report::kMetricsFile;
 
 Config::Path new_earlier_folder(const Config::Path& output) {
   for (int number = 1;; ++number) {
@@ -38,19 +38,19 @@ RunFolder::RunFolder(Config::Path path) : path_(std::move(path)) {
   }
 }
 
-std::optional<Config::Path> RunFolder::begin(const Config& config) {
+std::optional<Config::Path> RunFolder::begin(const Config& config, const std::string& summary) {
   std::optional<Config::Path> earlier;
-  for (const char* name : {kMetricsFile, kSettingsFile}) {
+  for (const char* name :
+       {kMetricsFile, report::kSettingsFile, report::kSummaryFile, report::kEventsFolder, report::kTracesFolder}) {
     if (!exists(path_ / name)) continue;
     if (!earlier) earlier = new_earlier_folder(path_);
     rename(path_ / name, *earlier / name);
   }
-  detail::replace_file(path_ / kSettingsFile, to_toml(config));
-  metrics_.open(path_ / kMetricsFile);
+  resume(config, summary, 0);
   return earlier;
 }
 
-void RunFolder::resume(const Config& config, int64_t steps) {
+void RunFolder::resume(const Config& config, const std::string& summary, int64_t steps) {
   std::ifstream earlier(path_ / kMetricsFile);
   std::string kept;
   for (std::string line; std::getline(earlier, line);) {
@@ -59,8 +59,15 @@ void RunFolder::resume(const Config& config, int64_t steps) {
     if (metrics.contains("step") && metrics["step"] <= steps) kept += line + '\n';
   }
   detail::replace_file(path_ / kMetricsFile, kept);
-  detail::replace_file(path_ / kSettingsFile, to_toml(config));
+  detail::replace_file(path_ / report::kSettingsFile, to_toml(config));
+  detail::replace_file(path_ / report::kSummaryFile, summary);
+  if (config.metrics.tensorboard) events_.emplace(path_ / report::kEventsFolder, steps + 1);
   metrics_.open(path_ / kMetricsFile, std::ios::app);
+}
+
+void RunFolder::record(const report::Trace& trace) const {
+  create_directories(path_ / report::kTracesFolder);
+  detail::replace_file(path_ / report::kTracesFolder / fmt::format("step-{}.json", trace.step), trace.to_json());
 }
 
 void RunFolder::flush() const { detail::flush_to_disk(path_ / kMetricsFile); }
@@ -75,6 +82,13 @@ void RunFolder::record(const Metrics& metrics) {
   if (metrics.validation_loss) {
     line["validation_loss"] = *metrics.validation_loss;
     line["validation_perplexity"] = std::exp(*metrics.validation_loss);
+  }
+  if (events_) {
+    std::vector<std::pair<std::string, double>> scalars;
+    for (const auto& item : line.items()) {
+      if (item.key() != "step") scalars.emplace_back(item.key(), item.value());
+    }
+    events_->add(metrics.step, scalars);
   }
   metrics_ << line.dump() + '\n';
   if (!metrics_.flush())

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <braid/base/descriptor.h>
+#include <braid/report/events.h>
+#include <braid/report/trace.h>
 #include <braid/train/config.h>
 #include <braid/train/metrics.h>
 
@@ -18,12 +20,13 @@ class RunFolder {
   /// live job holds it.
   explicit RunFolder(Config::Path path);
 
-  /// Starts resolved.toml and metrics.jsonl. Those of an earlier run move to a new subfolder, which is returned.
-  std::optional<Config::Path> begin(const Config& config);
+  /// Starts the run's files. Those of an earlier run move to a new subfolder, which is returned.
+  std::optional<Config::Path> begin(const Config& config, const std::string& summary);
   /// Goes on with them after step `steps`, and drops the metrics of later ones.
-  void resume(const Config& config, int64_t steps);
+  void resume(const Config& config, const std::string& summary, int64_t steps);
 
   void record(const Metrics& metrics);
+  void record(const report::Trace& trace) const;
   /// Waits until what is recorded is on the disk.
   void flush() const;
 
@@ -31,6 +34,7 @@ class RunFolder {
   Config::Path path_;
   detail::Descriptor lock_;
   std::ofstream metrics_;
+  std::optional<report::EventFile> events_;
 };
 
 }  // namespace braid::train

@@ -13,8 +13,6 @@ std::atomic<bool> stop_signal_came = false;
 void catch_stop_signals() {
   for (const int signal : {SIGTERM, SIGUSR1, SIGINT}) {
     struct sigaction action{};
-    sigaction(signal, nullptr, &action);
-    if (action.sa_handler == SIG_IGN) continue;
     action.sa_handler = [](int) { stop_signal_came = true; };
     action.sa_flags = static_cast<int>(SA_RESTART | (signal == SIGINT ? SA_RESETHAND : 0));
     sigaction(signal, &action, nullptr);

@@ -65,7 +65,10 @@ double learning_rate(const Config& config, int64_t step) {
   const int64_t warmup = optimizer.warmup_steps;
   if (step <= warmup) return optimizer.lr * (static_cast<double>(step) / static_cast<double>(warmup));
 
-  const double progress = static_cast<double>(step - warmup - 1) / static_cast<double>(config.training.steps - warmup);
+  const int64_t end = optimizer.decay_end > 0 ? optimizer.decay_end : config.training.steps;
+  const int64_t length = std::max<int64_t>(optimizer.decay_steps > 0 ? optimizer.decay_steps : end - warmup, 1);
+  const double progress =
+      std::clamp(static_cast<double>(step - 1 - end + length) / static_cast<double>(length), 0.0, 1.0);
   double fallen = 0;
   if (optimizer.decay == "linear") fallen = progress;
   if (optimizer.decay == "sqrt") fallen = std::sqrt(progress);
@@ -82,7 +85,8 @@ Trainer::Trainer(const Job& job, const Group& world)
       optimizer_(parameters_, {.beta1 = job.config.optimizer.beta1,
                                .beta2 = job.config.optimizer.beta2,
                                .eps = job.config.optimizer.eps,
-                               .weight_decay = job.config.optimizer.weight_decay}) {}
+                               .weight_decay = job.config.optimizer.weight_decay,
+                               .decay_vectors = job.config.optimizer.decay_vectors}) {}
 
 void Trainer::start() { give_first_weights(job_.model, job_.config.job.seed, parameters_); }
 

@@ -2,6 +2,7 @@
 #include <braid/train/batches.h>
 #include <braid/train/commands.h>
 #include <braid/train/join.h>
+#include <braid/train/plan/plan.h>
 #include <braid/train/progress.h>
 #include <braid/train/verify.h>
 #include <braid/train/weights.h>
@@ -84,14 +85,17 @@ StepComparison Verifier::step() {
 
 void verify(const Config& config) {
   const Group world = join_job(config);
-  const Job job(config);
+  const Job job(with_planned_layout(config, world));
   check_same_inputs(job, world);
   const bool speaks = world.rank() == 0;
   const double tolerance = config.verify.tolerance > 0          ? config.verify.tolerance
                            : config.training.dtype == "float32" ? 1e-4
                                                                 : 1e-1;
   Verifier verifier(job, world);
-  if (speaks) fmt::print("{}\nstep       loss  one process       norm  one process  worst gradient\n", summary(job));
+  if (speaks) {
+    print_summary(job, summary(job, world));
+    fmt::print("\nstep       loss  one process       norm  one process  worst gradient\n");
+  }
 
   std::map<std::string, double> worst;
   bool agrees = true;

@@ -96,7 +96,8 @@ class Inquiry {
     const Status& status = status_of(rank);
     std::string text = fmt::format("Rank {} was on host '{}'", rank, status.host);
     if (!status.position.empty()) text += ", in " + status.position;
-    if (!status.recent.empty()) text += fmt::format(", and had last begun {}", fmt::join(status.recent, ", "));
+    if (status.recent.empty() || alarm_.kind == Alarm::Kind::Failure) return text;
+    text += fmt::format(", and had last begun {}", fmt::join(status.recent, ", then "));
     return text;
   }
 

@@ -85,7 +85,7 @@ class Record {
   std::optional<int64_t> step_;
   std::string action_;
   std::vector<std::weak_ptr<const Ledger>> ledgers_;
-  std::array<Entry, 4> recent_;
+  std::array<Entry, 3> recent_;
   size_t begun_ = 0;
   std::list<const Entry*> waits_;
 };

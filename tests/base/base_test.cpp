@@ -1,9 +1,14 @@
+#include <braid/base/arena.h>
 #include <braid/base/choices.h>
 #include <braid/base/files.h>
 #include <braid/base/place.h>
 
 #include "tests/support/errors.h"
 #include "tests/support/temp_folder.h"
+
+#include <cstring>
+#include <map>
+#include <random>
 
 namespace braid::detail {
 namespace {
@@ -38,6 +43,29 @@ TEST(Place, FindsTheFirstHostOfASlurmList) {
   EXPECT_EQ(braid::detail::first_slurm_host("a-1,b"), "a-1");
   EXPECT_EQ(braid::detail::first_slurm_host("gpu[003-007,012],other[1-2]"), "gpu003");
   EXPECT_EQ(braid::detail::first_slurm_host("rack[2,4]-node[10-11]"), "rack2-node10");
+}
+
+TEST(Arena, BlocksNeverOverlapAndARepeatedStepTakesNothingNew) {
+  braid::detail::Arena arena;
+  std::vector<size_t> extents;
+  for (int step = 0; step < 3; ++step) {
+    std::mt19937 random(0);
+    std::map<char*, size_t> live;
+    for (int i = 0; i < 2000; ++i) {
+      const size_t bytes = 1 + (random() % 100'000);
+      const auto block = live.emplace(static_cast<char*>(arena.allocate(bytes)), bytes).first;
+      std::memset(block->first, 1, bytes);
+      ASSERT_TRUE(std::next(block) == live.end() || block->first + bytes <= std::next(block)->first);
+      ASSERT_TRUE(block == live.begin() || std::prev(block)->first + std::prev(block)->second <= block->first);
+      if (live.size() < 50) continue;
+      ASSERT_TRUE(arena.release(live.extract(std::next(live.begin(), random() % live.size())).key()));
+    }
+    for (const auto& [start, bytes] : live) arena.release(start);
+    extents.push_back(arena.extent());
+  }
+  EXPECT_LT(extents[0], 50U * 100'000);
+  EXPECT_EQ(extents[2], extents[0]);
+  EXPECT_FALSE(arena.release(&arena));
 }
 
 }  // namespace

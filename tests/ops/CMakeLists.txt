@@ -1,3 +1,2 @@
-find_package(hwy REQUIRED CONFIG)
 braid_test(ops SOURCES accumulation_test.cpp kernels_test.cpp operators_test.cpp
            DEPENDS braid_ops braid_test_support hwy::hwy)

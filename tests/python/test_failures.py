@@ -147,7 +147,7 @@ def test_it_runs_with_a_tiny_dev_shm_and_a_cpu_quota_below_the_cores(cgroup, run
     quota = cgroup("cpu", {"cpu.cfs_quota_us": "100000"}, {"cpu.max": "100000"})
     tiny_shm = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=1m shm /dev/shm && exec "$@"', "sh"]
     job = running("--parallel.dp_shard=2", "--model.dim=512", f"--parallel.backend={backend}", before=quota + tiny_shm)
-    assert [rank.environ()["OMP_NUM_THREADS"] for rank in job.ranks()] == ["1", "1"]
+    assert "1 thread a rank" in job.stdout
     job.starters[0].terminate()
     assert job.wait() == [0]
 
@@ -197,11 +197,12 @@ def test_a_gradient_that_is_not_finite_is_named_and_never_saved(braid, small_job
     save_file(weights, tmp_path / "model" / "model.safetensors")
     np.save(tmp_path / "tokens.npy", np.array([1] * 8 * 4 * 2 + [1, 7] + [1] * 100))
     options = ["--model.path", tmp_path / "model", "--data.path", tmp_path / "tokens.npy", "--data.shuffle=false"]
-    options += ["--job.output", tmp_path / "nan", "--checkpoint.interval=1", "--training.reproducible", reproducible]
+    options += ["--job.output", tmp_path / "nan", "--checkpoint.interval=3", "--training.reproducible", reproducible]
     (line,) = braid(*small_job[1:], *FOUR_RANKS, *options, status=1).stderr.splitlines()
     assert "step 3 has a loss of" in line
     assert "'embed_tokens.weight'" in line
-    assert sorted(path.name for path in (tmp_path / "nan" / "checkpoints").iterdir()) == ["step-1", "step-2"]
+    assert len(read_metrics(tmp_path / "nan")) == 2
+    assert not list((tmp_path / "nan").glob("checkpoints/step-*"))
 
 
 def test_an_update_that_overflows_is_not_saved(braid, small_job, tmp_path):
@@ -225,3 +226,13 @@ def test_a_rank_that_is_always_slow_is_named(running):
             stack.callback(hog.kill)
         wait_until(lambda: "is slow" in job.stdout, 120)
     assert f"rank 1 on host '{socket.gethostname()}' is slow" in job.stdout
+
+
+def test_a_job_that_will_not_fit_is_warned_of_before_it_starts(small_job, cgroup):
+    limit = str(600 << 20)
+    limited = cgroup("memory", {"memory.limit_in_bytes": limit}, {"memory.max": limit})
+    for batch, warned in ((4, False), (256, True)):
+        options = ["--model.vocabulary=100000", f"--training.global_batch={batch}", "--training.steps=1"]
+        with Job([*limited, *small_job, *options, "--training.microbatch=256"]) as job:
+            job.wait(120)
+            assert job.stderr.startswith("braid: warning: the job will need about") == warned

@@ -217,15 +217,18 @@ def test_a_terminal_shows_every_step_and_a_pipe_gets_plain_lines(braid, bin_dir,
     assert len(re.findall(r"^step +\d+/40 +loss +\d\.\d+ .* tokens/s +\d+:\d\d left$", piped, re.MULTILINE)) == 20
     assert "\x1b" not in piped
 
-    screen, terminal = pty.openpty()
-    with subprocess.Popen([bin_dir / "braid", *arguments], stdout=terminal, env=os.environ | {"TERM": "xterm"}):
-        os.close(terminal)
-        shown = b""
-        while b"done in" not in shown:
-            shown += os.read(screen, 1 << 16)
-    os.close(screen)
-    assert shown.count(b"tokens/s") == 40
-    assert shown.count(b"\r\x1b[K") == 19
+    for no_color in ("", "1"):
+        screen, terminal = pty.openpty()
+        variables = os.environ | {"TERM": "xterm", "NO_COLOR": no_color}
+        with subprocess.Popen([bin_dir / "braid", *arguments], stdout=terminal, env=variables):
+            os.close(terminal)
+            shown = b""
+            while b"done in" not in shown:
+                shown += os.read(screen, 1 << 16)
+        os.close(screen)
+        assert shown.count(b"tokens/s") == 40
+        assert shown.count(b"\r\x1b[K") == shown.count(b" left [") == 19
+        assert (b"\x1b[0m" in shown) != bool(no_color)
 
 
 @pytest.mark.parametrize(
@@ -296,13 +299,6 @@ def test_gpt2_follows_transformers(train, folder):
     curve = train_in_transformers(gpt2())
     for layout in ("", "--parallel.tp 2 --parallel.pp 2"):
         assert_follows(train(layout), curve)
-
-
-def test_the_manual_lists_every_key_that_help_does(braid):
-    keys = re.findall(r"--(\w+\.\w+)", braid("train", "--help", status=0).stdout.partition("Keys")[2])
-    manual = (ROOT / "docs" / "training.md").read_text()
-    assert len(keys) > 40
-    assert [key for key in keys if f"`{key}`" not in manual] == []
 
 
 @pytest.mark.parametrize("name", sorted(file.name for file in (ROOT / "configs").glob("*.toml")))

@@ -1,3 +1,4 @@
+#include <braid/comm/init.h>
 #include <braid/train/fields.h>
 #include <braid/train/job.h>
 
@@ -98,9 +99,10 @@ TEST_F(Settings, AScheduleFileMustFitTheJob) {
   EXPECT_THAT(loading(file + " --parallel.pp 2 --parallel.stages_per_rank 2"), throws("stages_per_rank"));
 }
 
-TEST_F(Settings, KeysOfAbsentFeaturesAreRefused) {
+TEST_F(Settings, WhatNeedsAGpuIsRefusedWithoutOne) {
+  if (cuda_available()) GTEST_SKIP() << "there is a GPU";
   for (const std::string option : {"job.device=cuda", "parallel.backend=nccl"}) {
-    EXPECT_THAT(loading("--" + option), throws(option.substr(0, option.find('=')), "this release does not have"));
+    EXPECT_THAT(loading("--" + option), throws(option.substr(0, option.find('=')), "needs a GPU"));
   }
 }
 
@@ -132,6 +134,7 @@ struct RandomValue {
   }
   void operator()(Config::Path* target) const { *target = "/absent/" + word() + "," + word(); }
   void operator()(std::vector<std::string>* target) const { target->assign(random() % 3, word()); }
+  void operator()(std::vector<int64_t>* target) const { target->assign(random() % 3, static_cast<int64_t>(number())); }
   void operator()(std::vector<Config::Path>* target) const { target->assign(random() % 3, "/absent/," + word()); }
 };
 

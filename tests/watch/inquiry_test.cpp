@@ -69,8 +69,7 @@ TEST(Record, KeepsTheLastOperationsAndTheWait) {
   }
   const Status status = record.status();
   EXPECT_EQ(status.position, "step 3, action 1F2");
-  EXPECT_THAT(status.recent,
-              ::testing::ElementsAre(HasSubstr("#98"), HasSubstr("#99"), HasSubstr("#100"), "recv #1 of group 'dp'"));
+  EXPECT_THAT(status.recent, ::testing::ElementsAre(HasSubstr("#99"), HasSubstr("#100"), "recv #1 of group 'dp'"));
   EXPECT_EQ(status.entered.at("key"), 100U);
   EXPECT_EQ(status.wait.operation, "");
 }

@@ -7,6 +7,8 @@ bool built_with_cuda() { return false; }
 
 int gpu_count() { return 0; }
 
+double gpu_memory(at::Device /*device*/) { return 0; }
+
 std::string gpu_identity(at::Device /*device*/) { return ""; }
 
 c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const Roster& /*roster*/, const std::string& /*key*/) {

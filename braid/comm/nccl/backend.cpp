@@ -15,6 +15,10 @@ bool built_with_cuda() { return true; }
 
 int gpu_count() { return c10::cuda::device_count(); }
 
+double gpu_memory(at::Device device) {
+  return static_cast<double>(at::cuda::getDeviceProperties(device.index())->totalGlobalMem);
+}
+
 std::string gpu_identity(at::Device device) {
   if (!device.is_cuda()) return "";
   const auto& bytes = at::cuda::getDeviceProperties(device.index())->uuid.bytes;

@@ -15,6 +15,8 @@ bool built_with_cuda();
 /// The GPUs that this process can use.
 int gpu_count();
 
+double gpu_memory(at::Device device);
+
 inline std::string why_no_gpu() {
   return built_with_cuda() ? "this host has no GPU that CUDA can use" : "this braid was built without BRAID_CUDA=ON";
 }

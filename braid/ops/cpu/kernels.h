@@ -10,6 +10,9 @@ namespace braid::ops::cpu {
 /// Keeps the kernels to the instructions that ATEN_CPU_CAPABILITY allows LibTorch's: `avx2`, `default` or all.
 void limit_instructions();
 
+/// The instructions that they then use, such as "AVX2".
+const char* target_name();
+
 // Each of these takes one row of `size` elements.
 
 void rms_norm(const float* input, const float* weight, float eps, float* output, int64_t size);
@@ -83,6 +86,9 @@ void product(const Product& whole);
 /// Whether `product` is faster than LibTorch's. It is on AMD's processors, for which MKL is not tuned. The answer
 /// follows from the kind of processor and never from a timing, so every run and rank gets the same numbers.
 bool product_beats_blas();
+
+/// Whether the processor multiplies bfloat16 itself. Without that, float32 is many times faster.
+bool has_bfloat16_products();
 
 /// Some heads of one sequence. A head's elements at one position are contiguous.
 template <typename T>

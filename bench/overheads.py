@@ -1,0 +1,56 @@
+"""What small microbatches, more ranks than cores, and starting cost braid on `debug`. The cases take turns."""
+
+import subprocess
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from bench import runs, tables
+from bench.workloads import LAYOUTS, WORKLOADS, Job, Layout, Setting
+
+ROUNDS = 3
+DEBUG = WORKLOADS["debug"]
+
+
+def speed(layout: Layout, setting: Setting) -> float:
+    return runs.run(runs.braid, Job(DEBUG, layout, setting, steps=4, warm_up=1)).tokens_per_second
+
+
+def seconds_to_first_step(layout: Layout) -> float:
+    """Until the summary is printed, which is the last thing before it."""
+    with tempfile.TemporaryDirectory() as name:
+        job = Job(DEBUG, layout, Setting(2), steps=1)
+        runs.write_tokens(job, Path(name))
+        (command,) = runs.braid(job, Path(name))
+        start = time.perf_counter()
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            assert process.stdout is not None
+            process.stdout.readline()
+            seconds = time.perf_counter() - start
+            process.terminate()
+            process.communicate()
+        return seconds
+
+
+def main() -> None:
+    ddp, fsdp = LAYOUTS["ddp"], LAYOUTS["fsdp"]
+    cases = {
+        "FSDP": (fsdp, Setting(1)),
+        "FSDP, gathering and reducing for each microbatch": (fsdp, Setting(1, lean=True)),
+        "tp": (LAYOUTS["tp"], Setting(1)),
+        "DDP on 8 ranks": (replace(ddp, degree=8), Setting(1)),
+    }
+    shares: dict[str, list[float]] = {name: [] for name in cases}
+    for _ in range(ROUNDS):
+        base = speed(ddp, Setting(1))
+        for name, case in cases.items():
+            shares[name].append(speed(*case) / base)
+    rows = [{"With microbatches of 1": name, "Of DDP's speed": tables.summary(shares[name], ".0%")} for name in cases]
+    print(tables.table(rows))
+    seconds = tables.summary((seconds_to_first_step(fsdp) for _ in range(ROUNDS)), ".2f")
+    print(f"From the command to the start of the first step, with FSDP: {seconds} s.")
+
+
+if __name__ == "__main__":
+    main()

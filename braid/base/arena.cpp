@@ -1,0 +1,107 @@
+#include <braid/base/arena.h>
+#include <braid/base/descriptor.h>
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+
+namespace braid::detail {
+namespace {
+
+constexpr size_t kArenaLine = 64;
+constexpr size_t kHugePage = size_t{2} << 20;
+
+constexpr size_t in_whole(size_t unit, size_t bytes) { return (bytes + unit - 1) / unit * unit; }
+
+}  // namespace
+
+Arena::~Arena() {
+  for (const auto& [start, bytes] : mappings_) munmap(start, bytes);
+}
+
+void* Arena::allocate(size_t bytes) {
+  // A few lines more, or tensors of round sizes would all compete for the same sets of the cache.
+  bytes = in_whole(kArenaLine, bytes) + (5 * kArenaLine);
+  const std::scoped_lock lock(mutex_);
+  char* start = nullptr;
+  if (const auto fit = gaps_by_size_.lower_bound({bytes, nullptr}); fit != gaps_by_size_.end()) {
+    const size_t size = fit->first;
+    start = fit->second;
+    remove_gap(gaps_.find(start));
+    if (size > bytes) add_gap(start + bytes, size - bytes);
+  } else {
+    start = take_new(bytes);
+  }
+  used_.emplace(start, bytes);
+  return start;
+}
+
+char* Arena::take_new(size_t bytes) {
+  char* start = top_;
+  auto last = gaps_.lower_bound(top_);
+  if (last != gaps_.begin() && (--last)->first + last->second == top_ && bytes - last->second <= room_) {
+    start = last->first;
+    remove_gap(last);
+  } else if (bytes > room_) {
+    const size_t size = in_whole(kHugePage, std::max({bytes, extent_, size_t{1} << 30}));
+    void* const mapping =
+        mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (mapping == MAP_FAILED)
+      throw Error("out of memory: cannot allocate {} MB more: {}", bytes >> 20, system_reason());
+    madvise(mapping, size, MADV_HUGEPAGE);
+    mappings_.emplace_back(mapping, size);
+    start = top_ = static_cast<char*>(mapping);
+    room_ = size;
+  }
+  const size_t growth = bytes - (top_ - start);
+  top_ += growth;
+  room_ -= growth;
+  extent_ += growth;
+  return start;
+}
+
+bool Arena::release(void* memory) {
+  const std::scoped_lock lock(mutex_);
+  const auto block = used_.extract(memory);
+  if (!block) return false;
+  auto* start = static_cast<char*>(memory);
+  size_t bytes = block.mapped();
+  if (const auto after = gaps_.find(start + bytes); after != gaps_.end()) {
+    bytes += after->second;
+    remove_gap(after);
+  }
+  if (auto before = gaps_.lower_bound(start); before != gaps_.begin() && (--before)->first + before->second == start) {
+    start = before->first;
+    bytes += before->second;
+    remove_gap(before);
+  }
+  add_gap(start, bytes);
+  return true;
+}
+
+void Arena::add_gap(char* start, size_t bytes) {
+  gaps_.emplace(start, bytes);
+  gaps_by_size_.emplace(bytes, start);
+}
+
+void Arena::remove_gap(std::map<char*, size_t>::iterator gap) {
+  gaps_by_size_.erase({gap->second, gap->first});
+  gaps_.erase(gap);
+}
+
+size_t Arena::extent() const {
+  const std::scoped_lock lock(mutex_);
+  return extent_;
+}
+
+void Arena::trim() {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [start, bytes] : gaps_) {
+    const size_t skipped = -std::bit_cast<uintptr_t>(start) % kHugePage;
+    if (bytes > skipped) madvise(start + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_DONTNEED);
+  }
+}
+
+}  // namespace braid::detail

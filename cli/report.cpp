@@ -1,0 +1,27 @@
+#include <braid/base/files.h>
+#include <braid/report/page.h>
+
+#include "cli/commands.h"
+
+#include <fmt/format.h>
+
+#include <memory>
+
+namespace braid::cli {
+
+void add_report(CLI::App& app) {
+  const auto folders = std::make_shared<std::vector<std::string>>();
+  const auto output = std::make_shared<std::string>();
+  CLI::App* command = app.add_subcommand("report", "Write a page with the curves and the timeline of a run");
+  command->add_option("run", *folders, "A run's folder. The curves of several are laid over each other")->required();
+  command->add_option("-o,--output", *output, "The HTML file to write (report.html in the first run's folder)");
+  command->callback([folders, output] {
+    const std::vector<report::Run> runs(folders->begin(), folders->end());
+    const auto file =
+        output->empty() ? std::filesystem::path(folders->front()) / "report.html" : std::filesystem::path(*output);
+    detail::write_file(file, report::page(runs));
+    fmt::print("Wrote {}\n", file.string());
+  });
+}
+
+}  // namespace braid::cli

@@ -1,0 +1,43 @@
+# What `cmake --install` and CPack take: the library with its CMake package, and the program.
+
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+# The installed braid::braid leaves out the trainer's parts, and so the libraries that only they need.
+list(TRANSFORM library_folders PREPEND braid_ OUTPUT_VARIABLE libraries)
+add_library(braid_package INTERFACE)
+target_link_libraries(braid_package INTERFACE ${libraries})
+set_target_properties(braid_package PROPERTIES EXPORT_NAME braid)
+install(TARGETS braid_package braid_kernels ${libraries} EXPORT braidTargets)
+install(FILES braid/braid.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/braid)
+foreach(folder IN LISTS library_folders)
+  install(DIRECTORY braid/${folder} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/braid FILES_MATCHING PATTERN *.h)
+endforeach()
+
+set(package ${CMAKE_INSTALL_LIBDIR}/cmake/braid)
+get_filename_component(torch_root ${LibTorch_INCLUDE_DIR} DIRECTORY)
+configure_package_config_file(cmake/braidConfig.cmake.in braidConfig.cmake INSTALL_DESTINATION ${package})
+write_basic_package_version_file(braidConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(EXPORT braidTargets NAMESPACE braid:: DESTINATION ${package})
+install(FILES ${PROJECT_BINARY_DIR}/braidConfig.cmake ${PROJECT_BINARY_DIR}/braidConfigVersion.cmake
+              cmake/FindLibTorch.cmake DESTINATION ${package})
+
+if(BRAID_CLI)
+  # It looks for its shared libraries beside itself, and then where they were when it was built.
+  set(places $ORIGIN/../${CMAKE_INSTALL_LIBDIR})
+  foreach(library IN ITEMS ${LibTorch_torch_cpu_LIBRARY} ${LibTorch_cudart_LIBRARY} ${pcre2-8_LIBRARY} ${zstd_LIBRARY})
+    get_filename_component(place ${library} DIRECTORY)
+    list(APPEND places ${place})
+  endforeach()
+  set_target_properties(braid_cli PROPERTIES INSTALL_RPATH "${places}" INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS braid_cli)
+  install(DIRECTORY configs DESTINATION ${CMAKE_INSTALL_DATADIR}/braid PATTERN quickstart.toml EXCLUDE)
+endif()
+install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DOCDIR})
+install(FILES README.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_PACKAGE_FILE_NAME braid-${PROJECT_VERSION}-torch${LibTorch_VERSION}-${CMAKE_SYSTEM_PROCESSOR})
+  include(CPack)
+endif()

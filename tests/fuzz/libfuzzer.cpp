@@ -1,0 +1,21 @@
+// fuzz_parsers [LIBFUZZER OPTIONS] FOLDER. It seeds the folder with sound inputs.
+
+#include <braid/base/files.h>
+
+#include "tests/fuzz/parsers.h"
+
+#include <cstdint>
+
+extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
+  const std::filesystem::path corpus = (*argv)[*argc - 1];
+  if (!is_directory(corpus)) return 0;
+  for (const std::string& input : braid::test::sound_inputs()) {
+    braid::detail::write_file(corpus / ("sound-" + std::to_string(input[0])), input);
+  }
+  return 0;
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
+  braid::test::parse_anything({reinterpret_cast<const char*>(data), size});
+  return 0;
+}

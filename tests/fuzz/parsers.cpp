@@ -1,0 +1,106 @@
+#include "tests/fuzz/parsers.h"
+
+#include <braid/base/files.h>
+#include <braid/base/json.h>
+#include <braid/checkpoint/checkpoint.h>
+#include <braid/checkpoint/store.h>
+#include <braid/data/npy.h>
+#include <braid/schedule/csv.h>
+#include <braid/schedule/simulator.h>
+#include <braid/tokenizer/tokenizer.h>
+
+#include "tests/support/temp_folder.h"
+
+#include <array>
+
+namespace braid::test {
+namespace {
+
+/// Has a checkpoint in "saved", and room for a file in "plain".
+const TempFolder& workplace() {
+  static const TempFolder folder;
+  if (create_directory(folder / "plain")) {
+    save_checkpoint(State().add("a", at::ones({2, 3})).add("b", at::ones({4}, at::kLong)), folder / "saved");
+  }
+  return folder;
+}
+
+void read_all(const std::filesystem::path& folder) {
+  detail::TensorStore store(folder);
+  for (const auto& [name, described] : store.tensors()) {
+    const at::Tensor tensor = store.whole(name);
+    if (tensor.defined()) detail::checksum({static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()});
+  }
+}
+
+void parse_safetensors(std::string_view bytes) {
+  detail::write_file(workplace() / "plain" / "model.safetensors", bytes);
+  read_all(workplace() / "plain");
+}
+
+void parse_npy(std::string_view bytes) {
+  const data::IntegerArray array = data::parse_npy(bytes, "input");
+  std::vector<int64_t> values(array.size());
+  array.decode(values);
+}
+
+// With its checksum mended, as whoever meant harm would have it.
+void parse_manifest(std::string_view bytes) {
+  nlohmann::json manifest = detail::parse_json_object(bytes, "input");
+  manifest.erase("checksum");
+  manifest["checksum"] = detail::checksum(manifest.dump());
+  detail::write_file(workplace() / "saved" / detail::kManifestFile, manifest.dump());
+  read_all(workplace() / "saved");
+}
+
+void parse_tokenizer(std::string_view bytes) {
+  const Tokenizer tokenizer({{kTokenizerFile, std::string(bytes)}});
+  std::vector<int32_t> tokens = tokenizer.prefix();
+  tokenizer.encode("ab abab 12 <s> a\xC3\xA9", tokens);
+  for (const int32_t token : tokens) tokenizer.decode(token);
+}
+
+void parse_schedule(std::string_view bytes) { schedule::simulate(schedule::parse_csv(bytes, "input")); }
+
+constexpr std::array kParsers = {parse_safetensors, parse_npy, parse_manifest, parse_tokenizer, parse_schedule};
+
+std::string sound_tokenizer() {
+  nlohmann::json json = nlohmann::json::parse(byte_tokenizer_files().at(kTokenizerFile));
+  json["model"]["vocab"]["ab"] = 256;
+  json["model"]["merges"] = {"a b"};
+  json["added_tokens"] = nlohmann::json::parse(R"([{"id": 257, "content": "<s>", "lstrip": true}])");
+  json["normalizer"] = {{"type", "NFC"}};
+  json["pre_tokenizer"] = nlohmann::json::parse(R"({"type": "Sequence", "pretokenizers": [
+      {"type": "Split", "pattern": {"Regex": "\\p{L}+|\\s+"}, "behavior": "Isolated", "invert": false},
+      {"type": "Digits", "individual_digits": true}, {"type": "ByteLevel", "add_prefix_space": false}]})");
+  json["post_processor"] = nlohmann::json::parse(R"({"type": "TemplateProcessing",
+      "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}], "special_tokens": {"<s>": {"ids": [257]}}})");
+  return json.dump();
+}
+
+}  // namespace
+
+bool parse_anything(std::string_view input) {
+  if (input.empty()) return false;
+  try {
+    kParsers.at(static_cast<uint8_t>(input[0]) % kParsers.size())(input.substr(1));
+    return true;
+  } catch (const UsageError&) {
+    return false;
+  }
+}
+
+std::vector<std::string> sound_inputs() {
+  const std::filesystem::path file = workplace() / "sound";
+  detail::write_safetensors(file, {{"a", at::ones({2, 3})}, {"b", at::ones({0, 2}, at::kHalf)}},
+                            {{"DCP_SHARDING_INFO", R"({"a": {"saved_offsets": [0, 0]}})"}});
+  const std::string header = "{'descr': '<u2', 'fortran_order': False, 'shape': (3,), }";
+  std::vector<std::string> inputs = {
+      detail::read_file(file), fmt::format("{}\1{}{:c}{}{}aabbcc", data::kNpyMagic, '\0', header.size(), '\0', header),
+      detail::read_file(workplace() / "saved" / detail::kManifestFile), sound_tokenizer(),
+      "0UNSHARD,0F0,0SEND_F0,0RECV_B0,(0I0;0W0)OVERLAP_F_B\n1RECV_F0,1F0,1B0,1SEND_B0,1REDUCE_GRAD\n"};
+  for (size_t i = 0; i < inputs.size(); ++i) inputs[i].insert(0, 1, static_cast<char>(i));
+  return inputs;
+}
+
+}  // namespace braid::test
