@@ -28,7 +28,7 @@ i { display: inline-block; width: 12px; height: 12px; margin: 0 6px -1px 0 } .ke
 .charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(360px, 1fr)); gap: 0 20px }
 svg { width: 100%; font-size: 11px } text { fill: #566070 } text.on { fill: #1c2330; pointer-events: none }
 polyline { fill: none; stroke-width: 1.5 } .grid { stroke: #e3e6ea } .none { color: #566070 }
-rect { fill: var(--c) } i { background: var(--c) } rect:not(.comm, .wait) { stroke: #fff; stroke-width: .4 }
+rect { fill: var(--c) } i { background: var(--c) }
 .F { --c: #9cc7f0 } .B { --c: #a3d9a5 } .I { --c: #fbc687 } .W { --c: #d3bdeb } .update { --c: #efe18f }
 .comm { --c: #c8362f } .wait { --c: #e3e6ea }
 </style>

@@ -36,7 +36,7 @@ class Bench {
       : group_(std::move(group)),
         options_(at::dtype(config.training.dtype == "float32" ? at::kFloat : at::kBFloat16).device(group_.device())) {}
 
-  /// The mean over the ranks.
+  /// Of the slowest rank, since the others wait for it.
   double seconds(const std::function<void()>& work) const {
     const auto finish = [this] { at::zeros({}, options_).item<float>(); };
     finish();
@@ -45,7 +45,7 @@ class Bench {
     finish();
     const at::Tensor taken =
         at::scalar_tensor(std::chrono::duration<double>(detail::Clock::now() - start).count(), at::kDouble);
-    group_.all_reduce(taken, Reduce::Mean).wait();
+    group_.all_reduce(taken, Reduce::Max).wait();
     return taken.item<double>();
   }
 
