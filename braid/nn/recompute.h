@@ -8,8 +8,10 @@ namespace braid {
 
 enum class Recompute : uint8_t {
   None,
-  Selective,  ///< Keeps the results of matrix products, convolutions and attention, and computes the rest again.
-  Full,       ///< Keeps only the layer's inputs.
+  /// Keeps the results of matrix products, convolutions and attention, and computes the rest again: also an
+  /// `ops::linear` that widens more than four times, whose result would be half of what a transformer block keeps.
+  Selective,
+  Full,  ///< Keeps only the layer's inputs.
 };
 
 /// Makes the layer drop its activations after forward, and run forward again during backward: once, even if backward

@@ -83,7 +83,8 @@ std::string bars(const std::vector<std::vector<Span>>& rows, size_t stride, doub
       if (!(width >= kThinnest)) continue;
       const std::string name = detail::markup_text(piece.name);
       svg += fmt::format("<rect class={} x={:.2f} y={} width={:.2f} height={}><title>{}: {:.2f} ms</title></rect>",
-                         style_of(piece), x, row * kRow, width > kLetter ? width - 0.5 : width, kRow - 3, name, (piece.end - piece.start) / 1e3);
+                         style_of(piece), x, row * kRow, width > kLetter ? width - 0.5 : width, kRow - 3, name,
+                         (piece.end - piece.start) / 1e3);
       if (piece.kind != Kind::Compute || width < kLetter * static_cast<double>(piece.name.size() + 1)) continue;
       svg += fmt::format("<text class=on x={:.1f} y={} text-anchor=middle>{}</text>", x + (width / 2),
                          (row * kRow) + 15, name);

@@ -1,6 +1,5 @@
 """What a job says and leaves when a rank dies, stalls or disagrees, or when it is told to stop."""
 
-import os
 import re
 import signal
 import socket
@@ -36,29 +35,22 @@ def running(small_job, tmp_path):
 
 
 @pytest.fixture
-def cgroup():
-    """cgroup(controller, version_1, version_2) returns what to put before a command to run it under those limits."""
-    made = []
+def pretend(tmp_path):
+    """pretend(path, files) returns what to put before a command to show it a file, or a folder of files, at `path`.
 
-    def make(controller, *limits):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            folder = Path("/sys/fs/cgroup", controllers, path[1:], f"braid-test-{os.getpid()}")
-            if controllers and controller not in controllers.split(","):
-                continue
-            try:
-                folder.mkdir()
-                made.append(folder)
-                for file, value in limits[not controllers].items():
-                    (folder / file).write_text(value)
-                return ["sh", "-c", 'echo $$ > "$0/cgroup.procs" && exec "$@"', folder]
-            except OSError:
-                continue
-        pytest.skip(f"no privilege to make a cgroup with a {controller} limit")
+    The kernel's limits and counters are played this way, because a real out-of-memory kill can take a sandbox with it.
+    """
+    if obstacle():
+        pytest.skip(obstacle())
 
-    yield make
-    for folder in made:
-        folder.rmdir()
+    def mount(path, files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        script = 'mount --bind "$0" "$1" && shift && exec "$@"'
+        return ["unshare", "--mount", "sh", "-c", script, tmp_path / Path(path).name, path]
+
+    return mount
 
 
 @BACKENDS
@@ -131,20 +123,20 @@ def test_ranks_that_disagree_on_the_job_are_refused(braid, small_job, change, wo
 
 
 @pytest.mark.parametrize("layout", [[], ["--parallel.dp_shard=2"]])
-def test_an_out_of_memory_kill_is_called_that(small_job, cgroup, layout):
-    limit = str(600 << 20)
-    limited = cgroup("memory", {"memory.limit_in_bytes": limit}, {"memory.max": limit, "memory.swap.max": "0"})
-    large = ["--model.vocabulary=200000", "--training.global_batch=256", "--training.microbatch=128"]
-    with Job([*limited, *small_job, *large, *layout]) as job:
-        assert job.wait(120) == [1]
-        assert "was killed because its host ran out of memory" in job.stderr.splitlines()[-1]
+def test_an_out_of_memory_kill_is_called_that(running, pretend, tmp_path, layout):
+    job = running(*layout, before=pretend("/proc/vmstat", {"vmstat": "oom_kill 4\n"}))
+    with (tmp_path / "vmstat").open("r+") as counters:
+        counters.write("oom_kill 5\n")
+    job.ranks()[-1].kill()
+    assert job.wait(5) == [1]
+    (line,) = job.stderr.splitlines()
+    assert "was killed because its host ran out of memory" in line
 
 
 @BACKENDS
-def test_it_runs_with_a_tiny_dev_shm_and_a_cpu_quota_below_the_cores(cgroup, running, backend):
-    if obstacle():
-        pytest.skip(obstacle())
-    quota = cgroup("cpu", {"cpu.cfs_quota_us": "100000"}, {"cpu.max": "100000"})
+def test_it_runs_with_a_tiny_dev_shm_and_a_cpu_quota_below_the_cores(pretend, running, backend):
+    files = {"cpu.max": "100000 100000", "cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}
+    quota = pretend("/sys/fs/cgroup", {f"cgroup/{name}": text for name, text in files.items()})
     tiny_shm = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=1m shm /dev/shm && exec "$@"', "sh"]
     job = running("--parallel.dp_shard=2", "--model.dim=512", f"--parallel.backend={backend}", before=quota + tiny_shm)
     assert "1 thread a rank" in job.stdout
@@ -228,11 +220,11 @@ def test_a_rank_that_is_always_slow_is_named(running):
     assert f"rank 1 on host '{socket.gethostname()}' is slow" in job.stdout
 
 
-def test_a_job_that_will_not_fit_is_warned_of_before_it_starts(small_job, cgroup):
-    limit = str(600 << 20)
-    limited = cgroup("memory", {"memory.limit_in_bytes": limit}, {"memory.max": limit})
+def test_a_job_that_will_not_fit_is_warned_of_before_it_starts(small_job, pretend):
+    files = ("cgroup/memory.max", "cgroup/memory/memory.limit_in_bytes")
+    limited = pretend("/sys/fs/cgroup", dict.fromkeys(files, str(600 << 20)))
     for batch, warned in ((4, False), (256, True)):
         options = ["--model.vocabulary=100000", f"--training.global_batch={batch}", "--training.steps=1"]
         with Job([*limited, *small_job, *options, "--training.microbatch=256"]) as job:
-            job.wait(120)
+            assert job.wait(120) == [0]
             assert job.stderr.startswith("braid: warning: the job will need about") == warned
