@@ -34,6 +34,7 @@ struct Stripes : torch::data::Dataset<Stripes> {
 
 int main() {
   const braid::Group world = braid::init();  // 2
+  torch::manual_seed(0);
   Net net;
   braid::DataParallel model(net, world);  // 3
   const auto loader = torch::data::make_data_loader(Stripes().map(torch::data::transforms::Stack<>()),

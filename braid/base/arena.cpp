@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstdint>
+#include <utility>
 
 namespace braid::detail {
 namespace {
@@ -14,6 +15,11 @@ constexpr size_t kArenaLine = 64;
 constexpr size_t kHugePage = size_t{2} << 20;
 
 constexpr size_t in_whole(size_t unit, size_t bytes) { return (bytes + unit - 1) / unit * unit; }
+
+void give_back(char* start, size_t bytes) {
+  const size_t skipped = -std::bit_cast<uintptr_t>(start) % kHugePage;
+  if (bytes > skipped) madvise(start + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_DONTNEED);
+}
 
 }  // namespace
 
@@ -32,34 +38,30 @@ void* Arena::allocate(size_t bytes) {
     remove_gap(gaps_.find(start));
     if (size > bytes) add_gap(start + bytes, size - bytes);
   } else {
-    start = take_new(bytes);
+    start = take_from_top(bytes);
   }
   used_.emplace(start, bytes);
   return start;
 }
 
-char* Arena::take_new(size_t bytes) {
-  char* start = top_;
-  auto last = gaps_.lower_bound(top_);
-  if (last != gaps_.begin() && (--last)->first + last->second == top_ && bytes - last->second <= room_) {
-    start = last->first;
-    remove_gap(last);
-  } else if (bytes > room_) {
+char* Arena::take_from_top(size_t bytes) {
+  if (bytes > room_) {
     const size_t size = in_whole(kHugePage, std::max({bytes, extent_, size_t{1} << 30}));
     void* const mapping =
         mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (mapping == MAP_FAILED)
+    if (mapping == MAP_FAILED) {
       throw Error("out of memory: cannot allocate {} MB more: {}", bytes >> 20, system_reason());
+    }
     madvise(mapping, size, MADV_HUGEPAGE);
     mappings_.emplace_back(mapping, size);
-    start = top_ = static_cast<char*>(mapping);
+    if (room_ > 0) add_gap(top_, room_);
+    top_ = static_cast<char*>(mapping);
     room_ = size;
+    mapped_ += size;
   }
-  const size_t growth = bytes - (top_ - start);
-  top_ += growth;
-  room_ -= growth;
-  extent_ += growth;
-  return start;
+  room_ -= bytes;
+  extent_ = std::max(extent_, mapped_ - room_);
+  return std::exchange(top_, top_ + bytes);
 }
 
 bool Arena::release(void* memory) {
@@ -77,7 +79,12 @@ bool Arena::release(void* memory) {
     bytes += before->second;
     remove_gap(before);
   }
-  add_gap(start, bytes);
+  if (start + bytes == top_) {
+    top_ = start;
+    room_ += bytes;
+  } else {
+    add_gap(start, bytes);
+  }
   return true;
 }
 
@@ -98,10 +105,8 @@ size_t Arena::extent() const {
 
 void Arena::trim() {
   const std::scoped_lock lock(mutex_);
-  for (const auto& [start, bytes] : gaps_) {
-    const size_t skipped = -std::bit_cast<uintptr_t>(start) % kHugePage;
-    if (bytes > skipped) madvise(start + skipped, (bytes - skipped) / kHugePage * kHugePage, MADV_DONTNEED);
-  }
+  for (const auto& [start, bytes] : gaps_) give_back(start, bytes);
+  give_back(top_, room_);
 }
 
 }  // namespace braid::detail

@@ -9,8 +9,8 @@
 
 namespace braid::detail {
 
-/// Hands out memory in whole cache lines, from the smallest gap that fits, and takes new pages only if none does. Gaps
-/// that touch become one. Any thread may use it.
+/// Hands out memory in whole cache lines, from the smallest gap that fits, and from the free top only if none does, so
+/// that a step that is repeated is placed alike. Gaps that touch become one. Any thread may use it.
 class Arena {
  public:
   Arena() = default;
@@ -23,13 +23,13 @@ class Arena {
   /// Returns false if the memory is not this arena's.
   bool release(void* memory);
 
-  /// The bytes in use and in gaps.
+  /// The most bytes that have been in use and in gaps.
   size_t extent() const;
-  /// Lets the kernel take the pages of the gaps.
+  /// Lets the kernel take the pages that are free.
   void trim();
 
  private:
-  char* take_new(size_t bytes);
+  char* take_from_top(size_t bytes);
   void add_gap(char* start, size_t bytes);
   void remove_gap(std::map<char*, size_t>::iterator gap);
 
@@ -38,8 +38,9 @@ class Arena {
   std::map<char*, size_t> gaps_;
   std::set<std::pair<size_t, char*>> gaps_by_size_;
   std::vector<std::pair<void*, size_t>> mappings_;
-  char* top_ = nullptr;  // Of what has been handed out of the last mapping.
+  char* top_ = nullptr;  // From here on, the last mapping is free.
   size_t room_ = 0;
+  size_t mapped_ = 0;
   size_t extent_ = 0;
 };
 

@@ -14,6 +14,12 @@ def test_one_fault_of_each_kind_leaves_the_run_as_it_would_have_been():
     assert "bit for bit" in process.stdout
 
 
+def megabytes(rank):
+    """Shared memory counts whole, since the pages of a ring become resident one by one on its first lap."""
+    private = rank.memory_info().rss - rank.memory_info().shared
+    return (private + sum(region.size for region in rank.memory_maps() if "memfd:" in region.path)) / 2**20
+
+
 def test_memory_and_open_files_stay_flat_over_2000_steps(small_job, tmp_path):
     options = "--parallel.pp=2 --parallel.dp_shard=2 --checkpoint.interval=100 --checkpoint.async=true"
     with Job([*small_job, *options.split(), "--validation.fraction=0.1", "--training.steps=2100"]) as job:
@@ -24,7 +30,7 @@ def test_memory_and_open_files_stay_flat_over_2000_steps(small_job, tmp_path):
             for later in range(step, step + 90, 15):
                 wait_until(lambda later=later: lines_in(tmp_path / "run" / "metrics.jsonl") >= later, 280)
                 ranks = job.ranks()
-                looks.append([sum(r.memory_info().rss for r in ranks) / 2**20, sum(r.num_fds() for r in ranks)])
+                looks.append([sum(map(megabytes, ranks)), sum(r.num_fds() for r in ranks)])
             return [min(column) for column in zip(*looks, strict=True)]
 
         (early_mb, early_files), (late_mb, late_files) = least_after(300), least_after(2000)

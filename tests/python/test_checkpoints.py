@@ -111,7 +111,8 @@ def test_a_damaged_checkpoint_is_named_kept_and_passed_over_and_none_sound_stops
     unbroken = curve(folder / "run")
     shard = "shard-00002-model-00001-of-00001.safetensors"
     file = folder / "run" / "checkpoints" / "step-12" / shard
-    damaged = file.read_bytes()[:-999] + b"?" + file.read_bytes()[-998:]
+    damaged = bytearray(file.read_bytes())
+    damaged[-999] ^= 1
     file.write_bytes(damaged)
     assert train("--parallel.dp_shard 2 --checkpoint.keep 2").stderr.count("step-12 is damaged") == 1
     assert curve(folder / "run") == unbroken

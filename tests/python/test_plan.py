@@ -39,7 +39,7 @@ def test_auto_takes_a_layout_and_keeps_what_the_command_line_sets(braid, small_j
 
 
 def test_less_memory_costs_speed_until_nothing_fits(plan):
-    roomy, tight = (plan(f"--ranks 8 --memory {limit}")[0] for limit in ("95GiB", "36 GiB"))
+    roomy, tight = (plan(f"--ranks 8 --memory {limit}")[0] for limit in ("95GiB", "36gib"))
     assert tight["peak_memory_mb"] <= 36 * 1024 < roomy["peak_memory_mb"]
     assert tight["tokens_per_second"] < roomy["tokens_per_second"]
     assert "the leanest takes" in plan("--ranks 8 --memory 4GB", status=2)
