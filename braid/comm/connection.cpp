@@ -95,7 +95,7 @@ void connect_gpus(Connection& connection) {
   const Session& session = *roster.session;
   if (session.gpus.empty() || session.options.backend == Backend::Shm || session.options.backend == Backend::Gloo)
     return;
-  std::set<std::string> taken = {""};
+  std::set<std::string> taken;
   for (const int rank : roster.world_ranks) {
     if (taken.insert(session.gpus[rank]).second) continue;
     if (session.options.backend != Backend::Nccl) return;
@@ -144,8 +144,11 @@ Group join(const std::shared_ptr<Session>& session) {
   };
   session->record = Record::of_this_thread();
   if (session->hosts.empty()) session->hosts = find_hosts(session->rank, exchange);
-  session->take_device();
-  if (const auto gpus = exchange(gpu_identity(session->device)); session->device.is_cuda()) session->gpus = gpus;
+  // Ranks in containers of their own may see the same GPUs, and ranks of one host may each be shown others.
+  const bool on_gpus = session->options.device == at::kCUDA;
+  const auto firsts = exchange(on_gpus ? gpu_identity({at::kCUDA, 0}) : "");
+  session->take_device(std::count(firsts.begin(), firsts.begin() + session->rank, firsts[session->rank]));
+  if (on_gpus) session->gpus = exchange(gpu_identity(session->device));
   return connect(roster, "world", exchange);
 }
 

@@ -32,7 +32,7 @@ class Group {
   /// Shm, Gloo or Nccl. A group of one needs none, and says Auto.
   Backend backend() const;
   /// Where this rank computes. Tensors may be there or on the CPU, alike on all ranks. Waiting for an operation of
-  /// NCCL's makes the current stream wait, and not the host.
+  /// NCCL's blocks the host only until the peers have called it too, and makes the current stream wait for the rest.
   at::Device device() const { return device_; }
 
   /// Whether both are handles to one group. All groups of one are equal.
@@ -62,6 +62,8 @@ class Group {
 
   /// The n-th send to a peer meets that peer's n-th receive from this rank, which has the same size in bytes. Neither
   /// call blocks, and both are independent of the group's collectives. A send may not end until it is received.
+  /// With NCCL alone, the first transfer between two ranks blocks until both have come to one. So in a ring, have the
+  /// pairs meet in one order first.
   Future send(const at::Tensor& tensor, int peer) const;
   Future recv(const at::Tensor& tensor, int peer) const;
   /// Several tensors as one transfer.
@@ -74,7 +76,7 @@ class Group {
   /// The group of the ranks that pass the same `color`, in their present order. A blocking collective.
   Group split(int color, std::string name) const;
 
-  /// For `init` and `split`. A null connection makes a group of one.
+  /// Internal, for `init` and `split`. A null connection makes a group of one.
   Group(std::shared_ptr<const detail::Connection> connection, std::string name, at::Device device = at::kCPU);
 
  private:

@@ -36,6 +36,7 @@ void check_options(const InitOptions& options) {
   }
   if (options.device == at::kCUDA && !cuda_available())
     throw UsageError("the device is cuda, but {}", detail::why_no_gpu());
+  if (!options.interface.empty()) detail::address_of_interface(options.interface);
   if (options.backend == Backend::Nccl && options.device != at::kCUDA) {
     throw UsageError("the nccl backend needs the device cuda");
   }
@@ -89,7 +90,7 @@ Group init(const InitOptions& options) {
     detail::claim_rank(*session);
     session->address = own_address(place, session);
   } else {
-    session->take_device();
+    session->take_device(0);
   }
   const Group world = place.size > 1 ? detail::join(session) : Group(nullptr, "world", session->device);
   const int neighbours = ranks_sharing_cores(world);

@@ -5,7 +5,6 @@
 #include <c10/core/AutogradState.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <algorithm>
 #include <exception>
 #include <numeric>
 #include <thread>
@@ -16,10 +15,9 @@ Session::~Session() {
   if (monitor && std::uncaught_exceptions() == 0) monitor->mark_done();
 }
 
-void Session::take_device() {
+void Session::take_device(int64_t place) {
   if (options.device == at::kCPU) return;
   const c10::impl::VirtualGuardImpl devices(options.device);
-  const auto place = size == 1 ? 0 : std::count(hosts.begin(), hosts.begin() + rank, hosts[rank]);
   device = at::Device(options.device, static_cast<at::DeviceIndex>(place % devices.deviceCount()));
   devices.setDevice(device);
   // Backward then runs in the thread that calls it, as it does on a CPU. With one device there is nothing to lose.

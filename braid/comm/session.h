@@ -7,13 +7,19 @@
 
 #include <atomic>
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
+namespace c10d {
+class Backend;
+}
+
 namespace braid::detail {
 
 class Monitor;
+struct Roster;
 
 /// How often a sleeping rank looks for a dead peer, an abort or the end of its timeout.
 constexpr std::chrono::milliseconds kWatchInterval{50};
@@ -35,6 +41,8 @@ struct Session {
   std::vector<int> hosts;
   std::vector<std::string> gpus;
   at::Device device = at::kCPU;
+  /// For a device that NCCL cannot use: makes a group's backend, which has a key of its own in the store.
+  std::function<c10::intrusive_ptr<c10d::Backend>(const Roster&, const std::string& key)> stand_in_for_nccl;
 
   std::shared_ptr<Record> record = Record::of_this_thread();
   /// Null while the ranks meet, and where they are threads.
@@ -48,8 +56,9 @@ struct Session {
   /// first.
   std::chrono::milliseconds grace{0};
 
-  /// Chooses among the devices of the options' type by this rank's place on its host, and makes that the thread's.
-  void take_device();
+  /// Chooses among the devices of the options' type by this rank's `place` among those that see them, and makes that
+  /// the thread's.
+  void take_device(int64_t place);
 
   /// When a wait that starts now times out.
   Clock::time_point deadline() const;

@@ -33,7 +33,8 @@ struct Request {
   std::function<void()> finish;
   /// The further tensors that `finish` writes.
   Tensors finished;
-  /// For a barrier: the operation, carried by another transport, on which the ranks must agree.
+  /// For a barrier or a transfer of nothing: the operation, carried by another transport, on which the ranks must
+  /// agree.
   std::optional<Header> stands_for;
 };
 

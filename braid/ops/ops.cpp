@@ -167,6 +167,7 @@ void adamw_op(const at::Tensor& param, const at::Tensor& grad, const at::Tensor&
 
 at::Tensor sum_of_squares_op(const at::Tensor& tensor) {
   const at::NoGradGuard no_grad;
+  if (!tensor.is_cpu()) return at::linalg_vector_norm(widen(tensor)).to(at::kDouble).square();
   return can_fuse(tensor) ? fused::sum_of_squares(tensor) : widen(tensor).square().sum(at::kDouble);
 }
 

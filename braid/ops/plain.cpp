@@ -34,10 +34,15 @@ at::Tensor rope(const at::Tensor& input, const at::Tensor& table) {
   return at::cat({first, second}, -1).to(input.scalar_type());
 }
 
-at::Tensor causal_attention(at::Tensor query, at::Tensor key, const at::Tensor& value, const at::Tensor& rope_table) {
+at::Tensor causal_attention(at::Tensor query, at::Tensor key, at::Tensor value, const at::Tensor& rope_table) {
   if (rope_table.defined()) {
     query = rope(query, rope_table);
     key = rope(key, rope_table);
+  }
+  // A GPU's fused attention in float32 has no grouped heads, and the other kind keeps every score.
+  if (const int64_t group = query.size(2) / key.size(2); group > 1 && !query.is_cpu() && query.dtype() == at::kFloat) {
+    key = key.repeat_interleave(group, 2);
+    value = value.repeat_interleave(group, 2);
   }
   return at::scaled_dot_product_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2),
                                           /*attn_mask=*/{}, /*dropout_p=*/0, /*is_causal=*/true, /*scale=*/{},

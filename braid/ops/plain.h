@@ -13,7 +13,7 @@ at::Tensor linear(const at::Tensor& input, at::TensorList weights, const at::Ten
 at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double eps);
 at::Tensor swiglu(const at::Tensor& gate_up);
 at::Tensor rope(const at::Tensor& input, const at::Tensor& table);
-at::Tensor causal_attention(at::Tensor query, at::Tensor key, const at::Tensor& value, const at::Tensor& rope_table);
+at::Tensor causal_attention(at::Tensor query, at::Tensor key, at::Tensor value, const at::Tensor& rope_table);
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets);
 at::Tensor softmax_terms(const at::Tensor& logits, const at::Tensor& targets);
 void adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq,

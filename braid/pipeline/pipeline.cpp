@@ -28,12 +28,11 @@ schedule::Schedule generate_for(const Stages& stages, std::string_view name, int
 void greet_neighbours(const Group& group, const std::vector<int>& placement) {
   if (group.device().is_cpu()) return;
   for (size_t stage = 1; stage < placement.size(); ++stage) {
-    for (const auto& [from, to] :
-         {std::pair(placement[stage - 1], placement[stage]), {placement[stage], placement[stage - 1]}}) {
-      const at::Tensor token = at::zeros({1}, group.device());
-      if (from != to && group.rank() == from) group.send(token, to).wait();
-      if (from != to && group.rank() == to) group.recv(token, from).wait();
-    }
+    const int from = placement[stage - 1];
+    const int to = placement[stage];
+    const at::Tensor token = at::zeros({1}, group.device());
+    if (from != to && group.rank() == from) group.send(token, to).wait();
+    if (from != to && group.rank() == to) group.recv(token, from).wait();
   }
 }
 

@@ -8,11 +8,15 @@
 #include <braid/train/verify.h>
 
 #include "tests/device/mock.h"
+#include "tests/device/mock_nccl.h"
+#include "tests/support/errors.h"
 #include "tests/support/parity.h"
 #include "tests/support/ranks.h"
 #include "tests/train/job_folder.h"
 
 #include <torch/nn/modules/linear.h>
+
+#include <thread>
 
 namespace braid::test {
 namespace {
@@ -25,8 +29,14 @@ class Device : public ::testing::Test {
     if (on_gpus() && !cuda_available()) GTEST_SKIP() << "there is no GPU, or this build has no BRAID_CUDA";
   }
 
-  static void on_devices(int64_t ranks, const std::function<void(Group)>& body, Backend backend = Backend::Auto) {
-    on_cluster({.hosts = std::vector<int>(ranks), .backend = backend, .device = on_gpus() ? at::kCUDA : mock_device()},
+  /// With `Auto`, ranks that have a device each use NCCL or its mock. With `Shm` or `Gloo` they copy through the host.
+  static void on_devices(int64_t ranks, const std::function<void(Group)>& body, Backend backend = Backend::Auto,
+                         std::chrono::duration<double> timeout = std::chrono::seconds(60)) {
+    on_cluster({.hosts = std::vector<int>(ranks),
+                .backend = backend,
+                .timeout = timeout,
+                .device = on_gpus() ? at::kCUDA : mock_device(),
+                .prepare = on_gpus() ? nullptr : use_mock_nccl},
                body);
   }
 
@@ -34,7 +44,7 @@ class Device : public ::testing::Test {
                                  double tolerance = 1e-4) {
     SCOPED_TRACE(options);
     const train::Job job(JobFolder(model).load("--training.global_batch 5 " + options));
-    on_devices(job.config.ranks(), [&](const Group& world) {
+    const auto body = [&](const Group& world) {
       train::Verifier verifier(job, world);
       for (const Parameter& parameter : verifier.parameters()) EXPECT_EQ(parameter.local().device(), world.device());
       for (int step = 0; step < 2; ++step) {
@@ -42,14 +52,14 @@ class Device : public ::testing::Test {
         EXPECT_TRUE(found.agrees(tolerance))
             << options << ": " << found.errors[0].name << " " << found.errors[0].relative;
       }
-    });
+    };
+    on_devices(job.config.ranks(), body);
+    if (job.config.ranks() > 1) on_devices(job.config.ranks(), body, Backend::Shm);
   }
 };
 
 TEST_F(Device, RanksWithAGpuEachUseNccl) {
-  if (!on_gpus() || at::detail::getCUDAHooks().deviceCount() < 2) {
-    GTEST_SKIP() << "it needs two GPUs, and BRAID_TEST_DEVICE=cuda";
-  }
+  if (on_gpus() && at::detail::getCUDAHooks().deviceCount() < 2) GTEST_SKIP() << "it needs two GPUs";
   on_devices(2, [](const Group& world) { EXPECT_EQ(world.backend(), Backend::Nccl); });
 }
 
@@ -74,11 +84,52 @@ TEST_F(Device, ACollectiveMayMixItsTensorsWithTheCpus) {
   }
 }
 
+TEST_F(Device, AnAllToAllMayBeUneven) {
+  on_devices(2, [](const Group& world) {
+    const bool first = world.rank() == 0;
+    const at::Tensor output = at::empty({first ? 4 : 2}, world.device());
+    world
+        .all_to_all(output, (at::arange(3.0) + (10 * world.rank())).to(world.device()), {first ? 2 : 1, first ? 2 : 1},
+                    {2, 1})
+        .wait();
+    EXPECT_TRUE(output.cpu().equal(first ? at::tensor({0.F, 1.F, 10.F, 11.F}) : at::tensor({2.F, 12.F})));
+  });
+}
+
+TEST_F(Device, RanksThatDisagreeOnASizeAreTold) {
+  if (on_gpus()) GTEST_SKIP() << "it would leave kernels on the GPUs that never end";
+  const auto own = [](const Group& world) { return at::zeros({2L + (2L * world.rank())}, world.device()); };
+  const std::vector<std::function<Future(const Group&)>> calls = {
+      [&](const Group& world) { return world.all_reduce(own(world)); },
+      [&](const Group& world) { return world.all_to_all(own(world), own(world)); },
+      [&](const Group& world) { return world.rank() == 0 ? world.send(own(world), 1) : world.recv(own(world), 0); }};
+  for (const auto& call : calls) {
+    EXPECT_THAT([&] { on_devices(2, [&](const Group& world) { call(world).wait(); }); },
+                throws<Error>("ranks disagree", "8 bytes"));
+  }
+}
+
+TEST_F(Device, AnOperationThatIsStuckOnItIsNamed) {
+  if (on_gpus()) GTEST_SKIP() << "only the mock can be made to hang";
+  const auto keep_asking = [](const Group& world) {
+    world.all_reduce(at::zeros({1}, world.device())).wait();
+    for (int i = 0; i < 1000; ++i) {
+      world.broadcast(at::zeros({1}, world.device()), 0).wait();
+      std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    }
+  };
+  mock_is_stuck() = true;
+  EXPECT_THAT([&] { on_devices(2, keep_asking, Backend::Auto, std::chrono::seconds(2)); },
+              throws<Error>("timed out after 2 s", "its GPU to finish all_reduce in group 'world'"));
+  mock_is_stuck() = false;
+}
+
 TEST_F(Device, EveryAxisGivesThePlainGradients) {
   expect_plain_steps("");
   expect_plain_steps("--parallel.dp_replicate 2 --parallel.dp_shard 2 --training.microbatch 1");
   expect_plain_steps("--parallel.pp 2 --parallel.dp_shard 2 --parallel.tp 2 --model.tie_embeddings true");
   expect_plain_steps("--parallel.pp 2 --parallel.schedule ZBVZeroBubble --training.recompute selective");
+  expect_plain_steps("--parallel.pp 3 --parallel.schedule Interleaved1F1B --model.layers 6");
   expect_plain_steps("--parallel.pp 2 --parallel.split_mode tracer");
   expect_plain_steps("--parallel.dp_shard 2 --training.dtype bfloat16 --training.recompute full", JobFolder::kLlama,
                      0.1);

@@ -42,6 +42,10 @@ struct MockGuard : c10::impl::NoOpDeviceGuardImpl<kMock> {
   void record(void** /*event*/, const c10::Stream& /*stream*/, at::DeviceIndex /*index*/,
               c10::EventFlag /*flag*/) const override {}
   void block(void* /*event*/, const c10::Stream& /*stream*/) const override {}
+  bool queryEvent(void* /*event*/) const override { return !mock_is_stuck(); }
+  c10::Stream getStreamFromGlobalPool(at::Device device, bool /*high_priority*/) const override {
+    return getStream(device);
+  }
 };
 
 struct MockHooks : at::PrivateUse1HooksInterface {
@@ -70,13 +74,12 @@ at::Tensor mock_empty_strided(at::IntArrayRef size, at::IntArrayRef strides, std
 
 const at::Tensor& mock_resize(const at::Tensor& tensor, at::IntArrayRef size,
                               std::optional<at::MemoryFormat> /*format*/) {
-  if (tensor.sizes() == size) return tensor;
-  tensor.unsafeGetTensorImpl()->set_sizes_contiguous(size);
-  if (tensor.storage().nbytes() < tensor.nbytes()) {
+  if (tensor.sizes() != size) tensor.unsafeGetTensorImpl()->set_sizes_contiguous(size);
+  if (tensor.is_contiguous() && tensor.storage().nbytes() < tensor.nbytes()) {
     tensor.storage().set_data_ptr_noswap(mock_allocator.allocate(tensor.nbytes()));
     tensor.storage().set_nbytes(tensor.nbytes());
   }
-  return tensor;
+  return tensor;  // NOLINT(bugprone-return-const-ref-from-parameter): the operator's signature
 }
 
 at::Tensor mock_copy(const at::Tensor& from, const at::Tensor& to, bool /*non_blocking*/) {
@@ -109,6 +112,11 @@ void compute_on_host(const c10::OperatorHandle& op, c10::Stack* stack) {
 int& reads_from_mock() {
   thread_local int reads = 0;
   return reads;
+}
+
+std::atomic<bool>& mock_is_stuck() {
+  static std::atomic<bool> stuck = false;
+  return stuck;
 }
 
 at::DeviceType mock_device() {

@@ -5,6 +5,8 @@
 
 #include <c10/core/DeviceType.h>
 
+#include <atomic>
+
 namespace braid::test {
 
 /// Installs it on the first call.
@@ -12,5 +14,8 @@ at::DeviceType mock_device();
 
 /// How often this thread has read from it, which on a GPU waits for all the work before.
 int& reads_from_mock();
+
+/// While this is set, it says that none of its work is done.
+std::atomic<bool>& mock_is_stuck();
 
 }  // namespace braid::test

@@ -77,6 +77,7 @@ void on_cluster(const Cluster& cluster, const std::function<void(Group world)>& 
     session.store = store;
     session.may_spin = size <= cores;
     session.grace = std::chrono::milliseconds(250);
+    if (cluster.prepare) cluster.prepare(session);
     threads.emplace_back(run, std::ref(rank));
   }
   for (auto& thread : threads) thread.join();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <braid/comm/group.h>
+#include <braid/comm/session.h>
 
 #include <chrono>
 #include <functional>
@@ -22,6 +23,8 @@ struct Cluster {
   Backend backend = Backend::Auto;
   std::chrono::duration<double> timeout = std::chrono::seconds(60);
   at::DeviceType device = at::kCPU;
+  /// Has the last word on each rank's session.
+  std::function<void(detail::Session&)> prepare = {};
 };
 
 void on_cluster(const Cluster& cluster, const std::function<void(Group world)>& body);

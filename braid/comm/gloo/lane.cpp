@@ -29,7 +29,7 @@ bool Lane::drain(Clock::duration patience) {
   return changed_.wait_for(lock, patience, [&] { return entries_.empty(); });
 }
 
-void Lane::complete(std::vector<Call> calls) {
+void Lane::complete(const std::vector<Call>& calls) {
   {
     const std::scoped_lock lock(mutex_);
     if (closing_ && of_transfers_) throw Error("it was given up");

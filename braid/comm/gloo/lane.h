@@ -34,7 +34,7 @@ class Lane {
   bool drain(Clock::duration patience);
 
   // For tasks.
-  void complete(std::vector<Call> calls);
+  void complete(const std::vector<Call>& calls);
   void mark_met();
 
  private:

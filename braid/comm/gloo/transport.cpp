@@ -38,7 +38,7 @@ struct GlooLinks {
     lane.mark_met();
     if (request.operation != Operation::Barrier && !(two_levels && two_levels->carry_out(request, lane))) {
       for (Call& call : start(request)) calls.push_back(std::move(call));
-      lane.complete(std::move(calls));
+      lane.complete(calls);
     }
     if (request.finish) request.finish();
   }

@@ -13,14 +13,18 @@ namespace braid::detail {
 
 bool built_with_cuda() { return true; }
 
-int gpu_count() { return c10::cuda::device_count(); }
+int gpu_count() {
+  // Before CUDA starts. Streams that share one of its 8 queues could hold a receive back behind a send that waits for
+  // it.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/0);
+  return c10::cuda::device_count();
+}
 
 double gpu_memory(at::Device device) {
   return static_cast<double>(at::cuda::getDeviceProperties(device.index())->totalGlobalMem);
 }
 
 std::string gpu_identity(at::Device device) {
-  if (!device.is_cuda()) return "";
   const auto& bytes = at::cuda::getDeviceProperties(device.index())->uuid.bytes;
   return fmt::format("{:02x}", fmt::join(std::vector<uint8_t>(std::begin(bytes), std::end(bytes)), ""));
 }

@@ -21,7 +21,7 @@ inline std::string why_no_gpu() {
   return built_with_cuda() ? "this host has no GPU that CUDA can use" : "this braid was built without BRAID_CUDA=ON";
 }
 
-/// Tells a GPU from all others, whichever index each process sees it under. Empty for a device that NCCL cannot use.
+/// Tells a GPU from all others, whichever index each process sees it under.
 std::string gpu_identity(at::Device device);
 
 /// NCCL connects the ranks at the first operation, through the session's store under `key`.

@@ -1,6 +1,7 @@
 #include <braid/base/error.h>
 #include <braid/pipeline/tracer/signature.h>
 
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/strides.h>
 
 namespace braid::detail::tracer {
@@ -30,7 +31,7 @@ std::vector<int64_t> Signature::encode() const {
                                 static_cast<int64_t>(compute_dtype.value_or(at::ScalarType::Undefined))};
   for (const Form& input : inputs) {
     words.insert(words.end(), {static_cast<int64_t>(input.dtype), static_cast<int64_t>(input.device.type()),
-                               input.device.index(), std::ssize(input.sizes)});
+                               std::ssize(input.sizes)});
     words.insert(words.end(), input.sizes.begin(), input.sizes.end());
   }
   return words;
@@ -49,8 +50,9 @@ Signature Signature::decode(const at::Tensor& tensor) {
     signature.compute_dtype = dtype;
   }
   while (word < end) {
-    const at::IntArrayRef sizes(word + 4, word[3]);
-    const at::Device device(static_cast<at::DeviceType>(word[1]), static_cast<at::DeviceIndex>(word[2]));
+    const at::IntArrayRef sizes(word + 3, word[2]);
+    // This rank's own, which is not the sender's.
+    const at::Device device = c10::impl::VirtualGuardImpl(static_cast<at::DeviceType>(word[1])).getDevice();
     signature.inputs.push_back(contiguous_form(sizes, static_cast<at::ScalarType>(word[0]), device));
     word = sizes.end();
   }
