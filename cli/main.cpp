@@ -1,4 +1,5 @@
 #include <braid/base/choices.h>
+#include <braid/base/error.h>
 #include <braid/launch/launch.h>
 #include <braid/train/commands.h>
 
@@ -22,6 +23,9 @@ int run(int argc, char** argv) {
   app.set_version_flag("--version", braid::train::describe_build);
 
   if (argc > 1 && argv[1][0] != '-') {
+    if (std::string_view(argv[1]).ends_with(".toml")) {
+      throw braid::UsageError("a command must come before the job file, as in `braid train {}`", argv[1]);
+    }
     std::vector<std::string> names;
     for (const CLI::App* command : app.get_subcommands(nullptr)) names.push_back(command->get_name());
     braid::detail::choose("command", argv[1], names);

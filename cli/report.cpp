@@ -1,3 +1,4 @@
+#include <braid/base/error.h>
 #include <braid/base/files.h>
 #include <braid/report/page.h>
 
@@ -19,6 +20,9 @@ void add_report(CLI::App& app) {
     const std::vector<report::Run> runs(folders->begin(), folders->end());
     const auto file =
         output->empty() ? std::filesystem::path(folders->front()) / "report.html" : std::filesystem::path(*output);
+    if (is_regular_file(file) && !file.extension().string().starts_with(".htm")) {
+      throw UsageError("--output '{}' is there already, and is no page; give a name that ends in .html", file.string());
+    }
     detail::write_file(file, report::page(runs));
     fmt::print("Wrote {}\n", file.string());
   });

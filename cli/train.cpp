@@ -4,6 +4,7 @@
 #include <braid/train/commands.h>
 #include <braid/train/config.h>
 #include <braid/watch/monitor.h>
+#include <braid/watch/reports.h>
 
 #include "cli/commands.h"
 
@@ -30,7 +31,9 @@ namespace {
 int run_rank(const std::function<void()>& run) {
   detail::Monitor::on_verdict([](const detail::Verdict& verdict) {
     std::thread([message = verdict.message()] {
-      std::this_thread::sleep_for(std::chrono::milliseconds(1500));
+      // A cluster's launcher kills all ranks when the first has ended, and so the one with the message must be that.
+      const bool hurries = detail::variable(detail::kLauncherVariable).empty() && detail::Monitor::current()->speaks();
+      if (!hurries) std::this_thread::sleep_for(std::chrono::milliseconds(1500));
       end_rank(Error("{}", message));
     }).detach();
   });
@@ -69,7 +72,9 @@ CLI::App* add_job_command(CLI::App& app, const JobCommand& job) {
   CLI::App* command =
       app.add_subcommand(job.name, job.help + ": braid " + job.name + " JOB.toml [--section.key VALUE]...");
   command->allow_extras();
-  command->footer([] { return "Keys, with their defaults:\n" + train::describe_keys(); });
+  command->footer([] {
+    return "torchtitan's job files and options work too. Keys, with their defaults:\n" + train::describe_keys();
+  });
   for (const auto& [option, key, help] : job.aliases) command->add_option(option)->description(help);
   command->callback([=] {
     std::vector<std::string> arguments = command->remaining();

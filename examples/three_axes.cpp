@@ -56,6 +56,7 @@ void train() {
     braid::clip_gradient_norm(pipeline.parameters(), 1.0, world);
     optimizer.step();
     optimizer.zero_grad();
+    mesh["dp"].all_reduce(result.loss, braid::Reduce::Mean).wait();  // It was that of this rank's samples.
     if (step % 20 == 1 && world.rank() == 0) fmt::print("step {}: loss {:.4f}\n", step, result.loss.item<double>());
   }
 }

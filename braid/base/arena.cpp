@@ -74,7 +74,9 @@ bool Arena::release(void* memory) {
     bytes += after->second;
     remove_gap(after);
   }
-  if (auto before = gaps_.lower_bound(start); before != gaps_.begin() && (--before)->first + before->second == start) {
+  const auto next = gaps_.lower_bound(start);
+  if (const auto before = next == gaps_.begin() ? gaps_.end() : std::prev(next);
+      before != gaps_.end() && before->first + before->second == start) {
     start = before->first;
     bytes += before->second;
     remove_gap(before);

@@ -16,7 +16,8 @@ namespace braid {
 /// Returns the gradients of the inputs, and adds to those of the parameters.
 Tensors stage_backward(const Tensors& outputs, const Tensors& output_gradients, const Tensors& inputs);
 
-/// The part of a backward that `backward_inputs` left. It holds only what the parameters' gradients need.
+/// The part of a backward that `backward_inputs` left. It holds only what the parameters' gradients need, in
+/// members that are internal.
 struct WeightPass {
   torch::autograd::edge_list roots;
   Tensors gradients;

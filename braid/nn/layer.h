@@ -82,7 +82,7 @@ class Layer {
   void when_built(std::function<void(const Layer&)> transform) const;
   /// Replaces the layer's function with what `transform` makes of it.
   void wrap(const std::function<Forward(Forward inner)>& transform) const;
-  /// Adds a listener for the events of a schedule that runs this layer.
+  /// Internal. Adds a listener for the events of a schedule that runs this layer.
   void listen(std::shared_ptr<detail::StepHooks> hooks) const;
   const std::vector<std::shared_ptr<detail::StepHooks>>& listeners() const;
 

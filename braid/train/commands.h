@@ -12,7 +12,7 @@ void check_local_job(const Config& config);
 void check_local_run(const Config& config);
 
 /// Runs this process's rank of the job to its end. Rank 0 writes the run's folder and prints the progress.
-void train(const Config& config);
+void train(const Config& settings);
 
 /// Runs this process's rank of a few steps beside one process. Rank 0 prints the comparison, and then throws an Error
 /// if the two do not agree.

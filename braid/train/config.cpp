@@ -29,7 +29,7 @@ Config load_config(std::vector<std::string> arguments) {
   }
   std::erase_if(overrides, [](const Setting& option) { return option.key == "job.config_file"; });
   if (arguments.size() != 1) {
-    throw UsageError("expected one job file, as in `braid train JOB.toml [--section.key VALUE]...`, but got {}",
+    throw UsageError("expected one job file and then options, as in `JOB.toml [--section.key VALUE]...`, but got {}",
                      arguments.empty() ? "none" : fmt::format("{}", arguments));
   }
   std::vector<Setting> settings = read_settings(arguments.front(), "job file");

@@ -28,6 +28,22 @@ TokenizerFiles choose_tokenizer(const Config& config, const Model& model, bool h
   return byte_tokenizer_files();
 }
 
+struct KeyedError : UsageError {
+  using UsageError::UsageError;
+};
+
+/// Puts `key` before the message of any error that does not begin with a key of its own.
+template <typename Open>
+auto naming_key(std::string_view key, const Open& open) {
+  try {
+    return open();
+  } catch (const KeyedError&) {
+    throw;
+  } catch (const UsageError& error) {
+    throw KeyedError("{}: {}", key, error.what());
+  }
+}
+
 // It changes with whatever the tokens depend on.
 std::string cache_name(const std::string& role, const std::vector<data::Input>& inputs, const TokenizerFiles& tokenizer,
                        const data::JsonFields& fields) {
@@ -46,8 +62,8 @@ fs::path tokenise_once(const std::string& role, const std::vector<data::Input>& 
   const fs::path folder = config.job.output / "tokens";
   fs::path file = folder / cache_name(role, inputs, files, fields);
   if (exists(file)) return file;
-  const Tokenizer tokenizer(files,
-                            config.data.tokenizer.empty() ? model.folder / kTokenizerFile : config.data.tokenizer);
+  const auto origin = config.data.tokenizer.empty() ? model.folder / kTokenizerFile : config.data.tokenizer;
+  const Tokenizer tokenizer = naming_key("data.tokenizer", [&] { return Tokenizer(files, origin); });
   if (tokenizer.size() > model.vocabulary && files != byte_tokenizer_files()) {
     throw UsageError("the tokenizer has {} tokens, but the model only {}; set model.vocabulary to {}", tokenizer.size(),
                      model.vocabulary, tokenizer.size());
@@ -55,7 +71,7 @@ fs::path tokenise_once(const std::string& role, const std::vector<data::Input>& 
 
   std::error_code error;
   if (create_directories(folder, error); error)
-    throw UsageError("cannot keep its tokens in '{}': {}; set another job.output", folder.string(), error.message());
+    throw KeyedError("job.output: cannot keep the tokens in '{}': {}; set another", folder.string(), error.message());
   // Under a cluster's launcher every rank comes here. Without locks they all do the work, which is only slower.
   const detail::Descriptor lock(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   const bool alone = flock(lock.get(), LOCK_EX) == 0;
@@ -74,15 +90,6 @@ data::Tokens open_tokens(const std::string& role, const std::vector<data::Input>
   std::vector<fs::path> files;
   for (const data::Input& input : inputs) files.push_back(input.path);
   return {files, model.vocabulary};
-}
-
-template <typename Open>
-auto naming_key(std::string_view key, const Open& open) {
-  try {
-    return open();
-  } catch (const UsageError& error) {
-    throw UsageError("{}: {}", key, error.what());
-  }
 }
 
 /// How many of the samples a validation takes.

@@ -12,6 +12,7 @@ Field choice_field(std::string key, std::string* target, std::string fallback, s
 
 }  // namespace
 
+// NOLINTNEXTLINE(readability-function-size): one table
 std::vector<Field> fields(Config& config) {
   constexpr Field::Range kSize{1, 1 << 24};
   constexpr Field::Range kDegree{1, kLargestDegree};

@@ -68,7 +68,7 @@ std::vector<std::string> choose_split_points(const Config& config, const Layers&
         "norm and head included; lower it to {}",
         config.parallel.pp, stages, layers.size(), std::ssize(layers) / each);
   }
-  const std::vector<std::string> balanced = balanced_split_points(layers, stages);
+  std::vector<std::string> balanced = balanced_split_points(layers, stages);
   const std::vector<std::string>& points = config.parallel.split_points;
   if (points.empty()) return balanced;
   if (stages == 1) throw UsageError("parallel.split_points needs a pipeline; set parallel.pp to {}", points.size() + 1);

@@ -1,5 +1,7 @@
 #include <braid/train/reporter.h>
 
+#include <fmt/ranges.h>
+
 #include <cstdio>
 
 namespace braid::train {
@@ -22,8 +24,10 @@ Reporter::Reporter(RunFolder folder, const Job& job, const Trainer& trainer, boo
         "anew.\n",
         trainer.steps());
   } else {
+    const std::vector<std::string> changes = folder_.changes(config);
     folder_.resume(config, about, trainer.steps());
     fmt::print("Resuming from the checkpoint of step {}.\n", trainer.steps());
+    if (!changes.empty()) fmt::print("Changed: {}.\n", fmt::join(changes, ", "));
     if (const std::string earlier = trainer.earlier_data(); !earlier.empty()) {
       fmt::print("The data was {}. The run goes on at sample {} of the present data.\n", earlier, trainer.cursor());
     }

@@ -9,6 +9,8 @@
 #include <sys/file.h>
 
 #include <cmath>
+#include <map>
+#include <sstream>
 
 namespace braid::train {
 namespace {
@@ -20,6 +22,19 @@ Config::Path new_earlier_folder(const Config::Path& output) {
     Config::Path folder = output / fmt::format("earlier-{}", number);
     if (!exists(folder) && create_directory(folder)) return folder;
   }
+}
+
+/// Of a text that `to_toml` wrote, the keys that decide what is learnt.
+std::map<std::string, std::string> deciding_keys(std::istream& text) {
+  std::map<std::string, std::string> values;
+  std::string section;
+  for (std::string line; std::getline(text, line);) {
+    if (line.starts_with('[')) section = line.substr(1, line.size() - 2);
+    const size_t equals = line.find(" = ");
+    if (equals == std::string::npos || (section != "training" && section != "optimizer")) continue;
+    values[fmt::format("{}.{}", section, line.substr(0, equals))] = line.substr(equals + 3);
+  }
+  return values;
 }
 
 }  // namespace
@@ -48,6 +63,20 @@ std::optional<Config::Path> RunFolder::begin(const Config& config, const std::st
   }
   resume(config, summary, 0);
   return earlier;
+}
+
+std::vector<std::string> RunFolder::changes(const Config& config) const {
+  std::ifstream file(path_ / report::kSettingsFile);
+  std::istringstream present(to_toml(config));
+  const auto before = deciding_keys(file);
+  std::vector<std::string> changed;
+  for (const auto& [key, value] : deciding_keys(present)) {
+    const auto old = before.find(key);
+    if (old != before.end() && old->second != value) {
+      changed.push_back(fmt::format("{} from {} to {}", key, old->second, value));
+    }
+  }
+  return changed;
 }
 
 void RunFolder::resume(const Config& config, const std::string& summary, int64_t steps) {

@@ -22,7 +22,9 @@ class RunFolder {
 
   /// Starts the run's files. Those of an earlier run move to a new subfolder, which is returned.
   std::optional<Config::Path> begin(const Config& config, const std::string& summary);
-  /// Goes on with them after step `steps`, and drops the metrics of later ones.
+  /// The keys of training and of the optimiser that `config` changes from the run's last start, each in words.
+  std::vector<std::string> changes(const Config& config) const;
+  /// Goes on with the files after step `steps`, and drops the metrics of later ones.
   void resume(const Config& config, const std::string& summary, int64_t steps);
 
   void record(const Metrics& metrics);

@@ -100,16 +100,6 @@ struct ValueReader {
   }
 };
 
-[[noreturn]] void refuse_key(const std::string& key, const std::vector<Field>& table, std::string_view reference) {
-  // A right name in the wrong section is nearer than any misspelling.
-  const std::string name = "." + key.substr(key.rfind('.') + 1);
-  std::vector<std::string> keys;
-  std::vector<std::string> namesakes;
-  for (const Field& field : table) (field.key.ends_with(name) ? namesakes : keys).push_back(field.key);
-  throw UsageError("unknown key '{}'; did you mean '{}'? {} lists the keys", key,
-                   detail::nearest(key, namesakes.empty() ? keys : namesakes), reference);
-}
-
 std::optional<std::string> scalar_text(const toml::node& node) {
   if (const auto* text = node.as_string()) return text->get();
   if (const auto* integer = node.as_integer()) return fmt::to_string(integer->get());
@@ -165,10 +155,23 @@ std::string_view trimmed(std::string_view text) {
   return text.substr(0, text.find_last_not_of(" \t") + 1);
 }
 
+std::string describe_unknown_key(const std::string& key, const std::vector<std::string>& keys) {
+  // A right name in the wrong section is nearer than any misspelling.
+  const std::string name = "." + key.substr(key.rfind('.') + 1);
+  std::vector<std::string> guesses;
+  std::ranges::copy_if(keys, std::back_inserter(guesses), [&](const auto& known) { return known.ends_with(name); });
+  if (guesses.empty()) guesses.emplace_back(detail::nearest(key, keys));
+  return fmt::format("unknown key '{}'; did you mean '{}'?", key, fmt::join(guesses, "' or '"));
+}
+
 void apply_setting(const Setting& setting, const std::vector<Field>& table, std::string_view reference) {
   try {
     const auto field = std::ranges::find(table, setting.key, &Field::key);
-    if (field == table.end()) refuse_key(setting.key, table, reference);
+    if (field == table.end()) {
+      std::vector<std::string> keys;
+      for (const Field& known : table) keys.push_back(known.key);
+      throw UsageError("{} {} lists the keys", describe_unknown_key(setting.key, keys), reference);
+    }
     if (!setting.has_value) throw UsageError("--{} needs a value after it", setting.key);
     if (!setting.is_flat)
       throw UsageError("{} must be a string, a number, true, false or a list of strings", setting.key);

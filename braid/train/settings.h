@@ -30,6 +30,9 @@ std::vector<Setting> take_overrides(std::vector<std::string>& arguments);
 /// the user to `reference`.
 void apply_setting(const Setting& setting, const std::vector<Field>& table, std::string_view reference);
 
+/// Says that `key` is none of `keys`, and guesses which was meant.
+std::string describe_unknown_key(const std::string& key, const std::vector<std::string>& keys);
+
 /// Without the spaces and tabs around it.
 std::string_view trimmed(std::string_view text);
 

@@ -29,8 +29,8 @@ void respell(Setting& option) {
   std::ranges::replace(key, '-', '_');
   const size_t no = option.has_value ? std::string::npos : key.find(".no_");
   if (no != std::string::npos) key.erase(no + 1, 3);
+  if (no == std::string::npos || torchtitan_key(key) != nullptr) option.key = key;
   if (torchtitan_key(key) == nullptr) return;
-  option.key = key;
   if (!std::exchange(option.has_value, true)) option.text = no == std::string::npos ? "true" : "false";
 }
 
@@ -57,11 +57,24 @@ void rename_option(Setting& option) {
       {"parallelism.pipeline_parallel_split_points", "parallel.split_points"}};
   if (row->fate == Fate::Renamed) option.key = row->ours;
   if (nearly.contains(row->key)) option.key = nearly.at(row->key);
+  if (row->fate == Fate::Renamed || nearly.contains(row->key)) return;
+  throw UsageError("--{} is torchtitan's, but the job file is braid's; `braid train --help` lists its keys",
+                   option.key);
+}
+
+/// Refuses a key that neither program has, with the nearest of either.
+void check_known(const Setting& setting) {
+  Config config;
+  std::vector<std::string> keys;
+  for (const Field& field : fields(config)) keys.push_back(field.key);
+  if (std::ranges::count(keys, setting.key) > 0) return;
+  for (const TorchtitanKey& row : torchtitan_keys()) keys.emplace_back(row.key);
+  throw UsageError("{}{}", setting.place, describe_unknown_key(setting.key, keys));
 }
 
 class Translator {
  public:
-  Translator(std::vector<Setting>& file, std::vector<Setting>& overrides) : file_(file) {
+  Translator(std::vector<Setting>& file, std::vector<Setting>& overrides) : file_(file), overrides_(overrides) {
     const auto is_old = [](const Setting& setting) {
       const TorchtitanKey* row = torchtitan_key(setting.key);
       return row != nullptr && row->of_2024;
@@ -97,6 +110,7 @@ class Translator {
       theirs_[setting.key] = setting;
     } else if (row == nullptr || row->fate == Fate::Renamed) {
       if (row != nullptr) setting.key = row->ours;
+      check_known(setting);
       theirs_[setting.key] = ours.emplace_back(setting);
     } else if (row->fate == Fate::Derived) {
       theirs_[std::string(row->key)] = setting;
@@ -130,9 +144,14 @@ class Translator {
     return get(key, choices.front(), {.choices = choices});
   }
 
+  bool is_option(const std::string& key) const { return theirs_.contains(key) && theirs_.at(key).place.empty(); }
+
+  /// What follows from an option, the `source`, is an option too: it wins over the file, and a plan keeps it.
   template <typename T>
-  void set(std::string key, const T& value) {
-    derived_.push_back({std::move(key), fmt::to_string(value), std::nullopt, "", std::filesystem::current_path()});
+  void set(std::string key, const T& value, const std::string& source = "") {
+    std::vector<Setting>& list = is_option(source) ? overrides_ : derived_;
+    list.insert(is_option(source) ? list.begin() : list.end(),
+                {std::move(key), fmt::to_string(value), std::nullopt, "", std::filesystem::current_path()});
   }
 
   void translate_model() {
@@ -156,6 +175,10 @@ class Translator {
         get("checkpoint.initial_load_path", get("checkpoint.initial_load_in_hf", false) ? assets : Config::Path());
     if (theirs_.contains("model.path")) return;
     if (!weights.empty() && get("checkpoint.enable", false)) return set("model.path", weights.string());
+    if (!weights.empty()) {
+      notices_.push_back(fmt::format("as in torchtitan, the weights of '{}' are loaded only with checkpoint.enable",
+                                     weights.string()));
+    }
     const std::map<std::string, std::array<int64_t, 6>> flavours = {
         {"debugmodel", {256, of_2024_ ? 2 : 6, 16, 16, 768, 2048}},
         {"8B", {4096, 32, 32, 8, 14336, 128256}},
@@ -172,15 +195,18 @@ class Translator {
     const int64_t pp = count("parallel.pp", 1);
     const int64_t replicate = count("parallel.dp_replicate", 1);
     const int64_t tp = count("parallel.tp", 1);
-    int64_t shard = count("parallel.dp_shard", get<int64_t>("parallelism.data_parallel_shard_degree", -1));
-    if (shard == -1) {
-      const int64_t planned = get<int64_t>("parallel.auto", 0);
+    const std::string shard_key = "parallelism.data_parallel_shard_degree";
+    int64_t shard = count("parallel.dp_shard", get<int64_t>(shard_key, -1));
+    const bool takes_the_rest = shard == -1;
+    if (takes_the_rest) {
+      const auto planned = get<int64_t>("parallel.auto", 0);
       shard =
           std::max<int64_t>((planned > 0 ? planned : detail::Place::from_environment().size) / pp / replicate / tp, 1);
     }
-    set("parallel.dp_shard", shard);
-    const std::string reshard = choice("parallelism.fsdp_reshard_after_forward", {"default", "always", "never"});
-    if (reshard != "default") set("parallel.reshard_after_forward", reshard == "always");
+    set("parallel.dp_shard", shard, takes_the_rest ? "" : shard_key);
+    const std::string reshard_key = "parallelism.fsdp_reshard_after_forward";
+    const std::string reshard = choice(reshard_key, {"default", "always", "never"});
+    if (reshard != "default") set("parallel.reshard_after_forward", reshard == "always", reshard_key);
 
     const int64_t local = count("training.local_batch_size", 8);
     const auto global = get<int64_t>("training.global_batch_size", -1);
@@ -189,19 +215,27 @@ class Translator {
     // torchtitan casts through FSDP, and of late also by autocast where there is no tp or pp.
     const bool casts = shard > 1 || (!of_2024_ && pp * tp == 1);
     set("training.dtype", casts ? choice("training.mixed_precision_param", {"bfloat16", "float32"}) : "float32");
+    translate_pipeline(pp, local);
+  }
 
-    auto points = get<std::vector<std::string>>("parallelism.pipeline_parallel_split_points", {});
+  void translate_pipeline(int64_t pp, int64_t local_batch) {
+    const auto key = [](std::string_view name) { return fmt::format("parallelism.pipeline_parallel_{}", name); };
+    auto points = get<std::vector<std::string>>(key("split_points"), {});
     std::ranges::replace(points, std::string("output"), std::string("lm_head"));
-    if (!points.empty()) set("parallel.split_points", fmt::to_string(fmt::join(points, ",")));
-    if (pp == 1) return;
-    if (!points.empty() && (std::ssize(points) + 1) % pp == 0)
+    if (!points.empty()) set("parallel.split_points", fmt::to_string(fmt::join(points, ",")), key("split_points"));
+    if (pp > 1 && !points.empty() && (std::ssize(points) + 1) % pp == 0) {
       set("parallel.stages_per_rank", (std::ssize(points) + 1) / pp);
-    if (const auto csv = get<Config::Path>("parallelism.pipeline_parallel_schedule_csv", {}); !csv.empty()) {
-      return set("parallel.schedule_file", csv.string());
     }
-    set("parallel.schedule", get<std::string>("parallelism.pipeline_parallel_schedule", "1F1B"));
-    const int64_t pieces = count("experimental.pipeline_parallel_microbatches", of_2024_ ? pp : local);
-    set("training.microbatch", count("parallelism.pipeline_parallel_microbatch_size", (local + pieces - 1) / pieces));
+    // A file has these whether or not it has a pipeline.
+    const auto counts = [&](std::string_view name) { return pp > 1 || is_option(key(name)); };
+    if (const auto csv = get<Config::Path>(key("schedule_csv"), {}); !csv.empty() && counts("schedule_csv")) {
+      return set("parallel.schedule_file", csv.string(), key("schedule_csv"));
+    }
+    if (counts("schedule")) set("parallel.schedule", get<std::string>(key("schedule"), "1F1B"), key("schedule"));
+    if (!counts("microbatch_size")) return;
+    const int64_t pieces = count("experimental.pipeline_parallel_microbatches", of_2024_ ? pp : local_batch);
+    set("training.microbatch", count(key("microbatch_size"), (local_batch + pieces - 1) / pieces),
+        key("microbatch_size"));
   }
 
   void translate_optimizer() {
@@ -227,11 +261,15 @@ class Translator {
     set("parallel.timeout",
         std::max(get("comm.init_timeout_seconds", 300.0), get("comm.train_timeout_seconds", 100.0)));
     const std::string mode = choice("activation_checkpoint.mode", {"selective", "full", "none", "memory_budget"});
-    set("training.recompute", mode == "memory_budget" ? "selective" : mode);
+    set("training.recompute", mode == "memory_budget" ? "selective" : mode, "activation_checkpoint.mode");
     if (get("profiling.enable_profiling", false)) set("trace.interval", count("profiling.profile_freq", 10));
 
     set("checkpoint.keep", of_2024_ ? 0 : 10);
     if (get("checkpoint.enable", false)) set("checkpoint.interval", count("checkpoint.interval", 500));
+    if (is_option("checkpoint.enable") && !get("checkpoint.enable", false) &&
+        std::erase_if(overrides_, [](const Setting& option) { return option.key == "checkpoint.interval"; }) > 0) {
+      without_bearing_.insert("checkpoint.interval");
+    }
     set("checkpoint.async",
         choice("checkpoint.async_mode", {"disabled", "async", "async_with_pinned_mem"}) != "disabled");
 
@@ -248,6 +286,7 @@ class Translator {
   }
 
   std::vector<Setting>& file_;
+  std::vector<Setting>& overrides_;
   bool of_2024_ = false;
   std::map<std::string, Setting> theirs_;  // The last word on each key.
   std::map<std::string, std::pair<Setting, std::string_view>> required_;

@@ -3,6 +3,7 @@
 namespace braid::train {
 
 // A key that has the same name and meaning in braid is not listed.
+// NOLINTNEXTLINE(readability-function-size): one table
 std::span<const TorchtitanKey> torchtitan_keys() {
   using enum TorchtitanKey::Fate;
   constexpr bool kOld = true;

@@ -59,6 +59,7 @@ void train(const Config& settings) {
   const Job job(with_planned_layout(settings, world));
   const Config& config = job.config;
   check_same_inputs(job, world);
+  warn_if_short_of_memory(job, world);
   std::optional<RunFolder> folder;
   if (world.rank() == 0) folder.emplace(config.job.output);
   Trainer trainer(job, world);

@@ -51,8 +51,9 @@ std::map<int, Wire> admit_ranks(const Listener& listener, const std::string& pas
     while (auto wire = listener.accept()) strangers.push_back(std::move(*wire));
     std::erase_if(strangers, [&](Wire& wire) {
       auto hello = wire.receive();
-      if (hello && (*hello)["password"] == password) wires.emplace(hello->at("rank").get<int>(), std::move(wire));
-      return hello || wire.closed();
+      if (!hello) return wire.closed();
+      if ((*hello)["password"] == password) wires.emplace(hello->at("rank").get<int>(), std::move(wire));
+      return true;
     });
   }
   return wires;

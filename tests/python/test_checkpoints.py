@@ -211,3 +211,9 @@ def write_shards(rank, weights, folder):
     state = {name: distribute_tensor(weight, mesh, [Shard(weight.dim() - 1)]) for name, weight in weights.items()}
     dcp.save(state, storage_writer=dcp.HuggingFaceStorageWriter(str(folder / "written"), save_distributed=True))
     dist.destroy_process_group()
+
+
+def test_a_resumed_run_says_which_keys_have_changed(braid, small_job):
+    braid(*small_job[1:], "--training.steps=1", "--checkpoint.interval=1", status=0)
+    output = braid(*small_job[1:], "--training.steps=2", "--optimizer.lr=0.5", status=0).stdout
+    assert "Changed: optimizer.lr from 0.0008 to 0.5, training.steps from 1 to 2." in output

@@ -5,7 +5,7 @@ import tomllib
 
 import numpy as np
 import pytest
-from conftest import read_metrics
+from conftest import ROOT, read_metrics
 
 OF_2024 = """
 job = {dump_folder = "run", description = "old"}
@@ -76,6 +76,21 @@ def test_the_remaining_ranks_are_the_launchers_and_each_has_a_local_batch(train,
     )
 
 
+def test_a_plan_keeps_its_options_and_the_dtype_that_it_planned_for(train, tmp_path):
+    options = "--parallel.auto 2 --activation-checkpoint.mode full --training.seq-len 4 --training.steps 1"
+    train(OF_2024, f"{options} --plan.hardware {ROOT}/configs/hardware/h100.toml")
+    training = resolved(tmp_path)["training"]
+    assert [training[key] for key in ("recompute", "seq_len", "dtype", "global_batch")] == ["full", 4, "bfloat16", 4]
+
+
+def test_options_that_need_checkpoints_say_so_without_them(train, tmp_path):
+    options = "--checkpoint.no-enable --checkpoint.interval 1 --checkpoint.initial_load_path gone --training.steps 1"
+    notices = train(OF_2026, options).stderr
+    assert "loaded only with checkpoint.enable" in notices
+    assert "no bearing here: checkpoint.interval" in notices
+    assert not list((tmp_path / "run").glob("checkpoints/step-*"))
+
+
 @pytest.mark.parametrize(
     ("text", "options", "words"),
     [
@@ -84,6 +99,9 @@ def test_the_remaining_ranks_are_the_launchers_and_each_has_a_local_batch(train,
         (OF_2026, "--parallelism.context_parallel_degree 2", ["context_parallel_degree", "set it to 1"]),
         (OF_2026, "--data.path titan.toml", ["gone", "--data.tokenizer"]),
         (OF_2026 + "optimizer.lrr = 1", "", ["titan.toml:9", "optimizer.lr"]),
+        (OF_2024, "--training.tensor_paralel_degree 2", ["did you mean 'training.tensor_parallel_degree'"]),
+        (OF_2026, "--parallelism.pipeline-parallel-schedule 1F2B", ["1F2B", "1F1B"]),
+        ("model.dim = 8", "--activation_checkpoint.mode full", ["the job file is braid's"]),
     ],
 )
 def test_what_would_change_the_result_is_refused(train, text, options, words):

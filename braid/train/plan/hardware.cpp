@@ -12,7 +12,7 @@ double parse_bytes(std::string_view what, std::string_view text) {
   double number = 0;
   const char* const end = std::from_chars(text.begin(), text.end(), number).ptr;
   const std::string unit = detail::lowercase(trimmed({end, text.end()}));
-  const size_t power = unit.empty() ? 0 : std::string_view("bkmgt").find(unit[0]);
+  const size_t power = unit.empty() ? std::string::npos : std::string_view("bkmgt").find(unit[0]);
   const std::string rest = unit.substr(std::min<size_t>(unit.size(), 1));
   if (!(number > 0) || std::isinf(number) || power == std::string::npos ||
       (!rest.empty() && rest != "b" && rest != "ib")) {

@@ -16,6 +16,9 @@ struct Pace {
   double operator()(double units) const { return fixed + (per_unit * units); }
 };
 
+/// What CUDA takes of a GPU before there is a tensor on it.
+inline constexpr double kCudaOverhead = 2e9;
+
 /// How fast one rank is, and how ranks are joined.
 struct Machine {
   /// What a whole layer was seen to take, by the tokens in a microbatch.
@@ -51,7 +54,7 @@ Machine read_hardware(const std::filesystem::path& file, const Config& config);
 /// Collective. The result is rank 0's.
 Machine measure_machine(const Model& model, const Config& config, const Group& world);
 
-/// Reads "16GB", "512 MiB" or a number of bytes. Throws a UsageError that names `what`.
+/// Reads "16GB" or "512 MiB". Throws a UsageError that names `what`.
 double parse_bytes(std::string_view what, std::string_view text);
 
 }  // namespace braid::train

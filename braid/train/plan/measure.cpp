@@ -176,7 +176,6 @@ Machine measure_machine(const Model& model, const Config& config, const Group& w
     time_parts(machine, bench, model, config);
   }
   world.barrier().wait();
-  constexpr double kCudaOverhead = 2e9;
   machine.overhead = machine.gpus ? kCudaOverhead : detail::resident_bytes() - static_cast<double>(ops::cached_bytes());
   return machine;
 }

@@ -1,5 +1,6 @@
 #include <braid/base/cores.h>
 #include <braid/base/memory.h>
+#include <braid/base/network.h>
 #include <braid/checkpoint/save.h>
 #include <braid/comm/nccl/backend.h>
 #include <braid/ops/allocator.h>
@@ -115,9 +116,10 @@ void check_memory(const Job& job) {
                      config.parallel.dp_replicate > 1 ? "use parallel.dp_shard in place of parallel.dp_replicate"
                                                       : "choose a smaller model");
   }
-  if (config.parallel.auto_ranks > 0) return;
+}
 
-  constexpr double kPrivateOverhead = 70e6;
+void warn_if_short_of_memory(const Job& job, const Group& world) {
+  const Config& config = job.config;
   const ShardOptions sharding = shard_options(config, job.layout);
   const Choice choice{.pp = config.parallel.pp,
                       .dp_replicate = config.parallel.dp_replicate,
@@ -129,15 +131,22 @@ void check_memory(const Job& job) {
                                                                          : 1,
                       .reshards = sharding.reshard_after_forward == true,
                       .scatters = sharding.accumulation != Accumulation::Unsharded};
-  const Machine machine{.overhead = kPrivateOverhead};
+  const bool gpus = world.device().is_cuda();
+  const Machine machine{.gpus = gpus, .overhead = gpus ? kCudaOverhead : 0};
   const auto stages = cut_into_stages(finest_layers(job.model, job.model.layers()), job.layout.split_points);
-  const double needed = static_cast<double>(config.ranks()) *
-                        Estimator(job.model, config, machine, choice).simulate(stages, job.layout.schedule).mean_memory;
-  if (const double available = detail::available_bytes(); needed > available) {
-    fmt::print(stderr,
-               "braid: warning: the job will need about {} of memory, but only {} is available; `braid plan` finds a "
-               "layout that fits\n",
-               describe_bytes(needed), describe_bytes(available));
+  const Estimate estimate = Estimator(job.model, config, machine, choice).simulate(stages, job.layout.schedule);
+
+  const std::string place = gpus ? detail::gpu_identity(world.device()) : detail::host_name();
+  const auto sharing = static_cast<double>(std::ranges::count(world.all_gather_text(place), place));
+  const double needed = std::max(estimate.memory, sharing * estimate.mean_memory);
+  const double available = gpus ? detail::gpu_memory(world.device()) : detail::available_bytes();
+  const std::string own =
+      fmt::format("about {} of memory on rank {}'s {}, but only {} is available", describe_bytes(needed), world.rank(),
+                  gpus ? "GPU" : "host", describe_bytes(available));
+  const auto shortages = world.all_gather_text(needed > available ? own : "");
+  const auto first = std::ranges::find_if_not(shortages, [](const std::string& text) { return text.empty(); });
+  if (world.rank() == 0 && first != shortages.end()) {
+    fmt::print(stderr, "braid: warning: the job will need {}; `braid plan` finds a layout that fits\n", *first);
   }
 }
 

@@ -244,8 +244,11 @@ class Search {
     set("parallel.reshard_after_forward", choice.reshards, choice.dp_shard > 1);
     if (!is_fixed("training.microbatch")) set("training.microbatch", choice.microbatch, true);
     set("training.recompute", kRecomputeModes.at(choice.recompute), choice.recompute > 0);
-    // In a file of torchtitan's it would change with the degrees.
-    if (config_.from_torchtitan) set("training.global_batch", config_.training.global_batch, true);
+    // In a file of torchtitan's these would change with the degrees.
+    if (config_.from_torchtitan) {
+      set("training.global_batch", config_.training.global_batch, true);
+      set("training.dtype", config_.training.dtype, true);
+    }
     return flags;
   }
 
