@@ -2,6 +2,7 @@ braid_test(comm SOURCES conformance_test.cpp failure_test.cpp parts_test.cpp DEP
 
 foreach(program early_leaver faulty_rank)
   add_executable(${program} ${program}.cpp)
-  target_link_libraries(${program} PRIVATE braid_comm braid_launch)
+  # GoogleTest for its definitions alone, without which g++ refuses the precompiled header.
+  target_link_libraries(${program} PRIVATE braid_comm braid_launch GTest::gmock)
   braid_use_torch(${program} braid_test_pch)
 endforeach()

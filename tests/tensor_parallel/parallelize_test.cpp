@@ -116,17 +116,21 @@ const at::Tensor& some_tokens() {
 
 TEST(Parallelize, ParametersLeftOutGetTheRightGradientWhereverTheyAreUsedAndStayIdentical) {
   on_ranks(3, [](const Group& world) {
-    const Layer model("", std::make_shared<Classifier>());
+    // In double, since the gradient of a scalar is one sum, whose terms may nearly cancel.
+    const auto net = std::make_shared<Classifier>();
+    Classifier reference;
+    net->to(at::kDouble);
+    reference.to(at::kDouble);
+    const Layer model("", net);
     parallelize(model, world,
                 {{"embed", VocabularyParallel()},
                  {"up", Colwise()},
                  {"down", Rowwise()},
                  {"head", Colwise{.gather_output = true}}});
-    Classifier reference;
     for (int step = 0; step < 3; ++step) {
       model({some_tokens()})[0].logsumexp(-1).sum().backward();
       reference.forward(some_tokens()).logsumexp(-1).sum().backward();
-      EXPECT_LT(compare_gradients(model.parameters(), parameters(reference), world)[0].relative, 1e-5);
+      EXPECT_LT(compare_gradients(model.parameters(), parameters(reference), world)[0].relative, 1e-10);
       descend(model.parameters());
       descend(parameters(reference));
     }
