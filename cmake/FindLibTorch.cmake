@@ -47,6 +47,8 @@ if(LibTorch_FOUND AND NOT TARGET LibTorch::torch)
   target_compile_definitions(LibTorch::torch INTERFACE USE_DISTRIBUTED USE_C10D_GLOO)
   target_link_libraries(LibTorch::torch INTERFACE ${LibTorch_torch_LIBRARY} ${LibTorch_torch_cpu_LIBRARY}
                                                   ${LibTorch_c10_LIBRARY} LibTorch::fmt OpenMP::OpenMP_CXX)
+  # PyPI's torch 2.11 exports a copy of std::filesystem whose remove_all crashes, so the real one must be found first.
+  target_link_options(LibTorch::torch INTERFACE LINKER:--push-state,--no-as-needed,-lstdc++,--pop-state)
 endif()
 
 # Nothing is compiled for the GPU, so this takes only headers and libraries. PyPI's torch has those in the packages

@@ -1,9 +1,9 @@
 #include <braid/train/config.h>
 #include <braid/train/fields.h>
+#include <braid/train/toml.h>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
-#include <toml++/toml.h>
 
 #include <sstream>
 

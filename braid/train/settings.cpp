@@ -3,9 +3,9 @@
 #include <braid/base/files.h>
 #include <braid/train/hub_cache.h>
 #include <braid/train/settings.h>
+#include <braid/train/toml.h>
 
 #include <fmt/ranges.h>
-#include <toml++/toml.h>
 
 #include <algorithm>
 #include <charconv>
