@@ -6,6 +6,8 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include <algorithm>
+
 namespace braid::detail {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Manifest::File, bytes, header_checksum)
@@ -15,6 +17,11 @@ namespace {
 
 constexpr const char* kFormat = "braid-checkpoint";
 constexpr int kVersion = 1;
+
+/// A number that is not whole, or too large to be, has no defined conversion to a size.
+bool has_float(const nlohmann::json& json) {
+  return json.is_structured() ? std::any_of(json.begin(), json.end(), has_float) : json.is_number_float();
+}
 
 Manifest::Tensor tensor_from_json(const nlohmann::json& json) {
   if (json.is_null()) return {};
@@ -52,6 +59,7 @@ Manifest Manifest::from_json(std::string_view text, const std::filesystem::path&
                      file.string(), json["version"].dump(), kVersion);
   }
   try {
+    if (has_float(json)) throw Error("it has a number that is not a whole one of 64 bits");
     Manifest manifest{json.at("files")};
     for (const auto& item : json.at("tensors").items()) manifest.tensors[item.key()] = tensor_from_json(item.value());
     return manifest;
