@@ -4,6 +4,11 @@ find_package(GTest REQUIRED)
 add_compile_options(-O0)
 braid_precompile(braid_test_pch HEADERS <gtest/gtest.h> <gmock/gmock.h> DEPENDS GTest::gmock)
 
+set(timeout 900)
+if(BRAID_SANITIZE)
+  set(timeout 3600)
+endif()
+
 # braid_test(<folder> [NO_TORCH] SOURCES ... DEPENDS ...) makes bin/<folder>_test, and one CTest test of it.
 function(braid_test folder)
   cmake_parse_arguments(PARSE_ARGV 1 arg "NO_TORCH" "" "SOURCES;DEPENDS")
@@ -13,7 +18,7 @@ function(braid_test folder)
     braid_use_torch(${folder}_test braid_test_pch)
   endif()
   add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1)
-  set_tests_properties(${folder} PROPERTIES TIMEOUT 900)
+  set_tests_properties(${folder} PROPERTIES TIMEOUT ${timeout})
 endfunction()
 
 foreach(folder support ${folders} composition device docs fuzz)
