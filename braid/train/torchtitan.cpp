@@ -29,8 +29,8 @@ void respell(Setting& option) {
   std::ranges::replace(key, '-', '_');
   const size_t no = option.has_value ? std::string::npos : key.find(".no_");
   if (no != std::string::npos) key.erase(no + 1, 3);
-  if (no == std::string::npos || torchtitan_key(key) != nullptr) option.key = key;
   if (torchtitan_key(key) == nullptr) return;
+  option.key = key;
   if (!std::exchange(option.has_value, true)) option.text = no == std::string::npos ? "true" : "false";
 }
 
@@ -80,6 +80,7 @@ class Translator {
       return row != nullptr && row->of_2024;
     };
     of_2024_ = std::ranges::any_of(file, is_old);
+    for (Setting& option : overrides) std::ranges::replace(option.key, '-', '_');
     for (std::vector<Setting>* source : {&file, &overrides}) {
       for (Setting& setting : std::exchange(*source, {})) sort(std::move(setting), *source);
     }
