@@ -20,7 +20,7 @@ constexpr int kVersion = 1;
 
 /// A number that is not whole, or too large to be, has no defined conversion to a size.
 bool has_float(const nlohmann::json& json) {
-  return json.is_structured() ? std::any_of(json.begin(), json.end(), has_float) : json.is_number_float();
+  return json.is_structured() ? std::ranges::any_of(json, has_float) : json.is_number_float();
 }
 
 Manifest::Tensor tensor_from_json(const nlohmann::json& json) {
