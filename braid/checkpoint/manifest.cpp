@@ -3,9 +3,6 @@
 #include <braid/checkpoint/manifest.h>
 #include <braid/checkpoint/safetensors.h>
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
-
 #include <algorithm>
 
 namespace braid::detail {
@@ -29,8 +26,6 @@ Manifest::Tensor tensor_from_json(const nlohmann::json& json) {
 }
 
 }  // namespace
-
-std::string checksum(std::string_view bytes) { return fmt::format("{:016x}", XXH3_64bits(bytes.data(), bytes.size())); }
 
 std::string Manifest::to_json() const {
   nlohmann::json json = {

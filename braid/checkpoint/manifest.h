@@ -1,5 +1,7 @@
 #pragma once
 
+#include <braid/base/checksum.h>
+
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
@@ -16,9 +18,6 @@ inline constexpr const char* kManifestFile = "manifest.json";
 
 /// A box has a checksum for each run of so many bytes, so a rank can verify the part that it reads.
 inline constexpr int64_t kChecksumBytes = 4 << 20;
-
-/// XXH3's 64 bits, in hexadecimal.
-std::string checksum(std::string_view bytes);
 
 /// What a checkpoint holds, and where.
 struct Manifest {

@@ -26,9 +26,9 @@ struct Config {
 
   struct {
     Path path;
-    std::string architecture, flavour;
+    std::string architecture, flavour, rope_scaling;
     int64_t dim, layers, heads, kv_heads, head_dim, ffn, vocabulary, positions;
-    double rope_theta, norm_eps, dropout;
+    double rope_theta, rope_factor, norm_eps, dropout;
     bool tie_embeddings;
   } model{};
 
@@ -36,7 +36,7 @@ struct Config {
     std::vector<Path> path;
     Path tokenizer;
     std::string text_field, prompt_field, completion_field;
-    bool shuffle;
+    bool add_bos, shuffle;
   } data{};
 
   struct {

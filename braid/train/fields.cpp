@@ -41,6 +41,9 @@ std::vector<Field> fields(Config& config) {
     {"model.ffn", &model.ffn, "", "Width of the feed-forward layer; 3 * dim (GPT-2: 4) unless set", kSize},
     {"model.vocabulary", &model.vocabulary, "", "Distinct tokens; 256 unless set", kSize},
     {"model.rope_theta", &model.rope_theta, "", "Base of Llama's rotary embedding; 500000 unless set", {1}},
+    choice_field("model.rope_scaling", &model.rope_scaling, "", {"none", "llama3"},
+                 "How Llama's rotary embedding is stretched to a longer context; the model's own unless set"),
+    {"model.rope_factor", &model.rope_factor, "", "The factor of model.rope_scaling; the model's own, or 8, unless set", {1}},
     {"model.norm_eps", &model.norm_eps, "", "Epsilon of the norms; 1e-5 unless set", kEpsilon},
     {"model.tie_embeddings", &model.tie_embeddings, "", "Whether the head shares the embedding; GPT-2's does"},
     {"model.positions", &model.positions, "", "GPT-2's learned positions; seq_len unless set", kSize},
@@ -51,6 +54,7 @@ std::vector<Field> fields(Config& config) {
     {"data.text_field", &data.text_field, "text", "The field of a line of JSON Lines that holds a document"},
     {"data.prompt_field", &data.prompt_field, "prompt", "That of a prompt, which is not learnt"},
     {"data.completion_field", &data.completion_field, "completion", "That of its completion"},
+    {"data.add_bos", &data.add_bos, "false", "Whether the tokenizer's BOS token begins each document, even if the tokenizer does not add it"},
     {"data.shuffle", &data.shuffle, "true", "Whether each epoch takes the samples in an order of its own"},
 
     {"validation.path", &validation.path, "", "Data to validate on, of the kinds that data.path takes"},

@@ -1,0 +1,39 @@
+#pragma once
+
+// All that braid shows to a user goes through these calls. None of them throws when a write fails, so a terminal or a
+// pipe that has closed never ends a job. `check_output` reports the failure once the work is done.
+
+#include <fmt/format.h>
+
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace braid::detail {
+
+/// `text` with its control characters, other than line ends and tabs, and its bytes that are not UTF-8 spelt out as
+/// escapes. A path or a field from a user's file then cannot steer the terminal.
+std::string printable(std::string_view text);
+
+/// Writes `bytes` to standard output as they are, and flushes it.
+void write_output(std::string_view bytes);
+
+/// Writes the `printable` form of `message` to standard error, as a line that begins with "braid: ".
+void write_notice(std::string_view message);
+
+/// Formats a text, and writes its `printable` form to standard output.
+template <typename... Args>
+void say(fmt::format_string<Args...> text, Args&&... args) {
+  write_output(printable(fmt::format(text, std::forward<Args>(args)...)));
+}
+
+/// Formats a message for `write_notice`.
+template <typename... Args>
+void notice(fmt::format_string<Args...> message, Args&&... args) {
+  write_notice(fmt::format(message, std::forward<Args>(args)...));
+}
+
+/// Throws an Error if a write to standard output has failed, other than because its reader has gone.
+void check_output();
+
+}  // namespace braid::detail
