@@ -18,14 +18,14 @@ struct PrepareOptions {
 void run_prepare(const PrepareOptions& options) {
   const std::filesystem::path output = std::filesystem::absolute(options.output);
   if (output.extension() != ".npy") throw UsageError("--output must end in .npy, but is '{}'", options.output);
-  const std::vector<data::Input> inputs = data::find_inputs({options.inputs.begin(), options.inputs.end()});
+  const std::vector<data::Input> inputs = data::find_inputs({options.inputs.begin(), options.inputs.end()}).inputs;
   const Tokenizer tokenizer(
       options.tokenizer.empty() ? byte_tokenizer_files() : read_tokenizer_files(options.tokenizer), options.tokenizer);
   std::error_code error;
   if (create_directories(output.parent_path(), error); error) {
     throw UsageError("cannot create the folder of '{}': {}", options.output, error.message());
   }
-  const data::Prepared prepared = data::prepare(inputs, tokenizer, options.fields, output);
+  const data::Prepared prepared = data::prepare(inputs, tokenizer, {options.fields}, output);
   fmt::print("Wrote {} tokens of {} document{} to {}.\n", prepared.tokens, prepared.documents,
              prepared.documents == 1 ? "" : "s", options.output);
   if (prepared.prompt_tokens == 0) return;

@@ -81,7 +81,8 @@ std::optional<Input::Kind> kind_of(const fs::path& file) {
 
 }  // namespace
 
-std::vector<Input> find_inputs(const std::vector<fs::path>& paths, const fs::path& left_out) {
+Listing find_inputs(const std::vector<fs::path>& paths, const FindOptions& options) {
+  const fs::path& left_out = options.left_out;
   if (paths.empty()) throw UsageError("a corpus needs at least one file");
   std::vector<Input> inputs;
   for (const fs::path& path : paths) {
@@ -94,7 +95,7 @@ std::vector<Input> find_inputs(const std::vector<fs::path>& paths, const fs::pat
                                 : is_pattern ? matching_files(path, left_out)
                                              : std::vector{path}) {
       const std::optional<Input::Kind> kind = kind_of(file);
-      if (kind) inputs.push_back({file, *kind});
+      if (kind) inputs.push_back({file, *kind, static_cast<size_t>(&path - paths.data()), !is_folder && !is_pattern});
       if (!kind && !is_folder)
         throw UsageError("'{}' is a binary file, with a zero byte near its start; {}", file.string(), kAdvice);
     }
@@ -106,7 +107,7 @@ std::vector<Input> find_inputs(const std::vector<fs::path>& paths, const fs::pat
     throw UsageError("'{}' and '{}' mix text and tokens; give files of one kind", inputs.front().path.string(),
                      input.path.string());
   }
-  return inputs;
+  return {inputs, {}};
 }
 
 fs::path mask_path(const fs::path& tokens) { return fs::path(tokens).replace_extension(kMaskEnding); }

@@ -2,9 +2,17 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <string>
 #include <vector>
 
 namespace braid::data {
+
+/// The rules by which files become tokens. A run keeps the rules that it began with, so that it resumes with the tokens
+/// that it had. `Format1` is for the runs whose checkpoints have format 1.
+enum class Rules : uint8_t { Format1, Current };
+
+/// The part of a data set from the Hugging Face hub that is wanted.
+enum class Split : uint8_t { Train, Validation };
 
 /// One file of a corpus.
 struct Input {
@@ -12,14 +20,29 @@ struct Input {
 
   std::filesystem::path path;
   Kind kind;
+  size_t source = 0;  ///< The index, among the paths given to `find_inputs`, of the one that led to this file.
+  bool named = true;  ///< Whether that path is the file's own, and not a folder or a pattern.
+};
+
+struct FindOptions {
+  /// Folders and patterns do not reach into this folder (or take this file), however its path is spelt.
+  std::filesystem::path left_out;
+  Rules rules = Rules::Current;
+  Split split = Split::Train;
+};
+
+struct Listing {
+  std::vector<Input> inputs;
+  std::vector<std::string> notices;  ///< For the user: the files that were skipped, and why.
 };
 
 /// The files that `paths` stand for. A folder stands for the files below it in order of name, less those that are
-/// hidden or binary, and a pattern for its matches: `*`, `?` and `[]` stay within a name, and `**` does not. Throws a
-/// UsageError that names a path without a fit file, or two files of which only one holds tokens. Folders and
-/// patterns do not reach into the folder `left_out`.
-std::vector<Input> find_inputs(const std::vector<std::filesystem::path>& paths,
-                               const std::filesystem::path& left_out = {});
+/// hidden or binary; a data set's folder stands for one split. A pattern stands for its matches: `*`, `?` and `[]` stay
+/// within a name, and `**` does not. Only the first few kilobytes of each file are read.
+///
+/// Throws a UsageError that names a path without a usable file, data in a format that braid cannot read, or two files
+/// of which only one holds tokens.
+Listing find_inputs(const std::vector<std::filesystem::path>& paths, const FindOptions& options = {});
 
 /// Where the mask of a file of tokens is, if it has one: `x.mask.npy` for `x.npy`.
 std::filesystem::path mask_path(const std::filesystem::path& tokens);

@@ -38,6 +38,7 @@ class Preparation {
     TextStream stream(input.path);
     input.kind == Input::Kind::Text ? add_text(stream) : add_lines(stream);
     bytes_done_ += stream.position();
+    prepared_.ends.push_back(writer_.size());
   }
 
   Prepared finish() {
@@ -154,9 +155,9 @@ class Preparation {
 
 }  // namespace
 
-Prepared prepare(const std::vector<Input>& inputs, const Tokenizer& tokenizer, const JsonFields& fields,
+Prepared prepare(const std::vector<Input>& inputs, const Tokenizer& tokenizer, const PrepareOptions& options,
                  const std::filesystem::path& output) {
-  Preparation preparation(tokenizer, fields, output, total_bytes(inputs));
+  Preparation preparation(tokenizer, options.fields, output, total_bytes(inputs));
   for (const Input& input : inputs) preparation.add(input);
   return preparation.finish();
 }

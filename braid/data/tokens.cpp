@@ -1,3 +1,4 @@
+#include <braid/base/checksum.h>
 #include <braid/base/choices.h>
 #include <braid/base/error.h>
 #include <braid/data/inputs.h>
@@ -28,7 +29,8 @@ IntegerArray parse_bin(std::string_view contents, const std::string& file) {
 
 }  // namespace
 
-Tokens::Tokens(const std::vector<std::filesystem::path>& files, int64_t vocabulary) : vocabulary_(vocabulary) {
+Tokens::Tokens(const std::vector<std::filesystem::path>& files, int64_t vocabulary, Rules /*rules*/)
+    : vocabulary_(vocabulary) {
   if (files.empty()) throw UsageError("a corpus needs at least one file");
   const auto map = [](const std::filesystem::path& path) {
     const auto file = std::make_shared<const detail::MappedFile>(path);
@@ -83,14 +85,45 @@ void Tokens::read_mask(int64_t start, std::span<int64_t> mask) const {
   });
 }
 
-void Tokens::check(int64_t most) const {
-  constexpr int64_t kBlock = 1 << 18;
-  const int64_t end = std::min(most, size());
-  std::vector<int64_t> block;
-  for (int64_t start = 0; start < end; start += kBlock) {
-    block.resize(std::min(kBlock, end - start));
-    read(start, block);
+int64_t Tokens::size() const { return parts_.back().end; }
+
+std::vector<int64_t> Tokens::ends() const {
+  std::vector<int64_t> ends;
+  for (const Part& part : parts_) ends.push_back(part.end);
+  return ends;
+}
+
+std::vector<std::filesystem::path> Tokens::files() const {
+  std::vector<std::filesystem::path> files;
+  for (const Part& part : parts_) {
+    files.push_back(part.path);
+    if (part.mask.file) files.push_back(mask_path(part.path));
   }
+  return files;
+}
+
+TokenizerFiles Tokens::tokenizer() const { return {}; }
+
+Tokens::Digest Tokens::digest() const {
+  constexpr int64_t kBlock = 1 << 16;
+  detail::Checksum checksum;
+  Digest digest;
+  std::vector<int64_t> block;
+  for (int64_t start = 0; start < size(); start += kBlock) {
+    block.resize(std::min(kBlock, size() - start));
+    read(start, block);
+    const int64_t largest = std::ranges::max(block);
+    digest.largest = std::max(digest.largest, largest);
+    const char width = largest < (1 << 8) ? 1 : largest < (1 << 16) ? 2 : 4;
+    std::string bytes(1, width);
+    for (const int64_t& token : block) bytes.append(reinterpret_cast<const char*>(&token), width);
+    read_mask(start, block);
+    bytes += static_cast<char>(std::ranges::count(block, 0) > 0);
+    if (bytes.back() == 1) bytes.append(block.begin(), block.end());
+    checksum.add(bytes);
+  }
+  digest.checksum = checksum.text();
+  return digest;
 }
 
 }  // namespace braid::data

@@ -79,7 +79,7 @@ fs::path tokenise_once(const std::string& role, const std::vector<data::Input>& 
   for (const auto& entry : fs::directory_iterator(folder)) {
     if (alone && entry.path().filename().string().find(role + "-") <= 1) remove(entry.path());
   }
-  data::prepare(inputs, tokenizer, fields, file);
+  data::prepare(inputs, tokenizer, {.fields = fields, .add_bos = config.data.add_bos, .tokenizer_files = files}, file);
   return file;
 }
 
@@ -124,9 +124,13 @@ Corpus Corpus::open(const Config& config, const Model& model) {
   if (config.data.path.empty()) throw UsageError("the job needs data: set data.path to text, JSON Lines or tokens");
   check_validation_keys(config);
   const auto& held_out_paths = config.validation.path;
-  const auto inputs = naming_key("data.path", [&] { return data::find_inputs(config.data.path, config.job.output); });
+  const auto inputs =
+      naming_key("data.path", [&] { return data::find_inputs(config.data.path, {config.job.output}).inputs; });
   const auto held_out = naming_key("validation.path", [&] {
-    return held_out_paths.empty() ? inputs : data::find_inputs(held_out_paths, config.job.output);
+    return held_out_paths.empty()
+               ? inputs
+               : data::find_inputs(held_out_paths, {config.job.output, data::Rules::Current, data::Split::Validation})
+                     .inputs;
   });
   const bool has_text =
       inputs.front().kind != data::Input::Kind::Tokens || held_out.front().kind != data::Input::Kind::Tokens;

@@ -38,12 +38,10 @@ std::optional<RunFolder> hold_if_there(const Config& config) {
 }  // namespace
 
 void check_local_job(const Config& config) {
-  // About a second's reading. Tokens beyond it are checked when a step takes them.
-  constexpr int64_t kTokensToCheck = int64_t{1} << 28;
   const Job job(config.parallel.auto_ranks > 0 ? without_layout(config) : config);
   if (!uses_gpus(config)) check_memory(job);
-  job.corpus.training.tokens().check(kTokensToCheck);
-  if (!config.validation.path.empty()) job.corpus.validation->tokens().check(kTokensToCheck);
+  job.corpus.training.tokens().digest();
+  if (!config.validation.path.empty()) job.corpus.validation->tokens().digest();
 }
 
 void check_local_run(const Config& config) {

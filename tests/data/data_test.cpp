@@ -42,7 +42,7 @@ class Data : public ::testing::Test {
     return folder / name;
   }
   Tokens bytes_of(const std::vector<std::filesystem::path>& paths) const {
-    prepare(find_inputs(paths), Tokenizer(byte_tokenizer_files()), {}, folder / ".tokens.npy");
+    prepare(find_inputs(paths).inputs, Tokenizer(byte_tokenizer_files()), {}, folder / ".tokens.npy");
     return {{folder / ".tokens.npy"}, 256};
   }
   Tokens text(std::string_view contents) const { return bytes_of({file("text", contents)}); }
@@ -129,8 +129,7 @@ TEST_F(Data, PromptsAreMaskedAndNothingElse) {
 
 TEST_F(Data, ATokenOutsideTheVocabularyIsReportedWithItsFileAndPosition) {
   const Tokens tokens({file("a.npy", npy("|i1", "2,", "\1\2")), file("b.npy", npy("|i1", "3,", "\3\x9\4"))}, 9);
-  tokens.check(3);
-  EXPECT_THAT([&] { tokens.check(100); }, throws("b.npy", "token 9 at position 1", "0 to 8"));
+  EXPECT_THAT([&] { tokens.digest(); }, throws("b.npy", "token 9 at position 1", "0 to 8"));
   EXPECT_THAT([&] { text_of(Tokens({file("c.npy", npy("|i1", "1,", "\x9C"))}, 9)); }, throws("token -100"));
 }
 
