@@ -15,9 +15,24 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::vector<fs::path> plain_files(const fs::path& folder) {
-  if (fs::exists(folder / "model.safetensors")) return {folder / "model.safetensors"};
-  if (const auto index = folder / "model.safetensors.index.json"; fs::exists(index)) return indexed_safetensors(index);
+constexpr const char* kSingleFile = "model.safetensors";
+constexpr const char* kIndexFile = "model.safetensors.index.json";
+
+/// The index of `folder`, if its weights are those of an index. save_pretrained removes the files of an earlier save
+/// but not its index, so an index without its files is not a second set of weights.
+fs::path index_in(const fs::path& folder) {
+  const fs::path index = folder / kIndexFile;
+  if (!fs::exists(index)) return {};
+  if (!fs::exists(folder / kSingleFile)) return index;
+  const std::vector<fs::path> files = indexed_safetensors(index);
+  if (std::ranges::count(files, folder / kSingleFile) > 0) return index;
+  if (!std::ranges::all_of(files, [](const fs::path& file) { return fs::exists(file); }) || files.empty()) return {};
+  throw UsageError("'{}' has two sets of weights, {} and the files of {}; move the older one out of the folder",
+                   folder.string(), kSingleFile, kIndexFile);
+}
+
+std::vector<fs::path> unindexed_files(const fs::path& folder) {
+  if (fs::exists(folder / kSingleFile)) return {folder / kSingleFile};
   std::vector<fs::path> files;
   std::error_code error;
   for (const auto& entry : fs::directory_iterator(folder, error)) {
@@ -69,11 +84,22 @@ TensorStore::TensorStore(fs::path folder) : folder_(std::move(folder)) {
   const fs::path file = folder_ / kManifestFile;
   std::error_code unreadable;
   if (fs::exists(file, unreadable) && !fs::exists(folder_ / "config.json", unreadable)) {
+    list_ = file;
     manifest_ = Manifest::from_json(read_file(file), file);
   } else {
-    for (const fs::path& path : plain_files(folder_)) describe_plain_file(path);
+    list_ = index_in(folder_);
+    for (const fs::path& path : list_.empty() ? unindexed_files(folder_) : indexed_safetensors(list_))
+      describe_plain_file(path);
   }
   for (const auto& [name, tensor] : manifest_.tensors) check_tiled(name, tensor);
+}
+
+std::vector<fs::path> TensorStore::files() const {
+  std::set<fs::path> paths;
+  if (!list_.empty()) paths.insert(list_);
+  for (const auto& [name, file] : manifest_.files) paths.insert(folder_ / name);
+  for (const auto& [name, file] : opened_) paths.insert(folder_ / name);
+  return {paths.begin(), paths.end()};
 }
 
 void TensorStore::describe_plain_file(const fs::path& path) {
@@ -101,6 +127,11 @@ void TensorStore::describe_plain_file(const fs::path& path) {
     box.offsets = offsets.get<std::vector<int64_t>>();
     for (size_t dim = 0; dim < box.sizes.size(); ++dim) {
       tensor.shape[dim] = std::max(tensor.shape[dim], box.offsets[dim] + std::min(box.sizes[dim], INT64_MAX / 2));
+    }
+    for (const Manifest::Box& other : tensor.boxes) {
+      if (!boxes_meet(other, box.offsets, box.sizes)) continue;
+      throw UsageError("tensor '{}' is there twice in '{}', in {} and in {}; move the older file out of the folder",
+                       name, folder_.string(), other.file, file);
     }
     tensor.boxes.push_back(std::move(box));
   }

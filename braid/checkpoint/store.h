@@ -14,11 +14,14 @@ namespace braid::detail {
 class TensorStore {
  public:
   /// Takes a checkpoint by its manifest. Any other folder is its model.safetensors, the files of its index, or all of
-  /// its safetensors files. Throws a DamagedCheckpoint, or a UsageError for a folder that is not a checkpoint.
+  /// its safetensors files. Throws a DamagedCheckpoint, or a UsageError for a folder that is not a checkpoint, as it
+  /// does for one that has a model.safetensors beside the complete files of an index.
   explicit TensorStore(std::filesystem::path folder);
 
   const std::filesystem::path& folder() const { return folder_; }
   const std::map<std::string, Manifest::Tensor>& tensors() const { return manifest_.tensors; }
+  /// The files that hold the tensors, with the manifest or the index that lists them.
+  std::vector<std::filesystem::path> files() const;
 
   /// Throws a DamagedCheckpoint unless that box of a tensor, and the files that it lies in, are as they were saved.
   void verify(const std::string& name, at::IntArrayRef offsets, at::IntArrayRef sizes);
@@ -33,6 +36,7 @@ class TensorStore {
   at::Tensor stored_box(const std::string& name, const Manifest::Box& box);
 
   std::filesystem::path folder_;
+  std::filesystem::path list_;  // The manifest or the index, if there is one.
   Manifest manifest_;
   std::map<std::string, Safetensors> opened_;
 };

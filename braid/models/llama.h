@@ -28,7 +28,9 @@ struct LlamaConfig {
   std::optional<RopeScaling> rope_scaling;
   double norm_eps = 1e-5;
   bool tied_head = false;  ///< `lm_head` uses the weight of `embed_tokens`.
-  int64_t seq_len = 0;     ///< Only for the layers' costs: the model runs at any length.
+  /// The row of `embed_tokens` that gets no gradient from the lookup, as with PyTorch's `padding_idx`.
+  std::optional<int64_t> padding_token;
+  int64_t seq_len = 0;  ///< Only for the layers' costs: the model runs at any length.
 
   /// This, with `kv_heads` and `head_dim` filled in. Throws UsageError if the dimensions make no model.
   LlamaConfig resolved() const;

@@ -28,7 +28,7 @@ void AddedTokens::split(std::string_view text, std::vector<int32_t>& tokens,
     const Token* token = starting(text.substr(at));
     size_t start = at;
     at += token == nullptr ? 1 : token->text.size();
-    if (token == nullptr) continue;
+    if (token == nullptr || token->stays_text) continue;
     if (token->single_word && (is_word_character(last_character(text.substr(0, start)).code) ||
                                is_word_character(first_character(text.substr(at)).code))) {
       continue;

@@ -18,6 +18,7 @@ class AddedTokens {
     bool single_word = false;  ///< It does not count inside a word.
     bool strips_left = false;  ///< It takes the white space before it.
     bool strips_right = false;
+    bool stays_text = false;  ///< Where it is found, it is encoded as ordinary text.
   };
 
   void add(Token token);

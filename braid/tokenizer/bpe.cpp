@@ -1,5 +1,6 @@
 #include <braid/base/error.h>
 #include <braid/tokenizer/bpe.h>
+#include <braid/tokenizer/definition.h>
 #include <braid/tokenizer/unicode.h>
 
 #include <algorithm>
@@ -27,11 +28,6 @@ void refuse_other_kinds(const nlohmann::json& model) {
 
 }  // namespace
 
-int32_t token_number(const nlohmann::json& json) {
-  if (json.is_number_integer() && json >= 0 && json <= kLargestToken) return json.get<int32_t>();
-  throw UsageError("{} is not the number of a token, from 0 to {}", json.dump(), kLargestToken);
-}
-
 Bpe::Bpe(const nlohmann::json& model) {
   refuse_other_kinds(model);
   const nlohmann::json& vocabulary = model.at("vocab");
@@ -56,6 +52,7 @@ Bpe::Bpe(const nlohmann::json& model) {
     if (model.value("fuse_unk", false)) throw UsageError("its model has fuse_unk = true, which braid does not have");
     std::ranges::replace(byte_tokens_, kNone, number_of(unknown));
   }
+  lacks_bytes_ = std::ranges::count(byte_tokens_, kNone) > 0;
 
   int32_t rank = 0;
   for (const nlohmann::json& merge : model.at("merges")) {
@@ -115,6 +112,10 @@ void Bpe::encode(std::string_view word, std::vector<int32_t>& tokens) {
   constexpr size_t kLongestRemembered = 64;
   constexpr size_t kMostRemembered = 1 << 17;
   if (const auto whole = whole_words_.find(word); whole != whole_words_.end()) return tokens.push_back(whole->second);
+  if (lacks_bytes_) {
+    dropped_bytes +=
+        std::ranges::count_if(word, [this](char byte) { return byte_tokens_[static_cast<uint8_t>(byte)] == kNone; });
+  }
   const auto append = [&tokens](const std::vector<int32_t>& more) {
     tokens.insert(tokens.end(), more.begin(), more.end());
   };

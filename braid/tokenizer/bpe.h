@@ -21,7 +21,11 @@ class Bpe {
 
   /// The bytes of each token.
   const std::vector<std::string>& texts() const { return texts_; }
-  bool has_merges() const { return !merges_.empty(); }
+  /// Whether a token can stand for several bytes.
+  bool joins_bytes() const { return !merges_.empty() || !whole_words_.empty(); }
+
+  /// How many bytes `encode` has dropped.
+  int64_t dropped_bytes = 0;
 
  private:
   struct Merge {
@@ -39,15 +43,10 @@ class Bpe {
 
   std::vector<std::string> texts_;
   std::array<int32_t, 256> byte_tokens_{};
+  bool lacks_bytes_ = false;
   std::unordered_map<uint64_t, Merge> merges_;
   ByText<int32_t> whole_words_;  // Only if they are taken without merging.
   ByText<std::vector<int32_t>> recent_;
 };
-
-/// The largest token that a tokenizer may have.
-inline constexpr int32_t kLargestToken = (1 << 24) - 1;
-
-/// Throws a UsageError unless `json` is a token's number.
-int32_t token_number(const nlohmann::json& json);
 
 }  // namespace braid::detail

@@ -1,44 +1,118 @@
+#include <braid/base/error.h>
 #include <braid/base/files.h>
-#include <braid/tokenizer/files.h>
+#include <braid/base/json.h>
+#include <braid/tokenizer/companions.h>
 #include <braid/tokenizer/unicode.h>
 
-#include <nlohmann/json.hpp>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
 
 namespace braid {
 namespace {
 
+namespace fs = std::filesystem;
+
 // Without it, transformers would take the model's usual tokenizer class, which may not follow tokenizer.json.
 constexpr const char* kPlainSettings = R"({"tokenizer_class": "PreTrainedTokenizerFast"})";
+constexpr const char* kTemplatesFolder = "additional_chat_templates";
+
+bool is_vocabulary_file(const std::string& name) {
+  constexpr std::array kNames = {"tokenizer.json",          "vocab.json",    "vocab.txt", "tekken.json", "spiece.model",
+                                 "sentencepiece.bpe.model", "tiktoken.model"};
+  return std::ranges::count(kNames, name) > 0 || name.starts_with("tokenizer.model") || name.ends_with(".tiktoken");
+}
+
+bool is_tokenizer_file(const fs::path& name) {
+  constexpr std::array kNames = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+                                 "chat_template.jinja",   "chat_template.json",      "merges.txt"};
+  if (name.has_parent_path()) return name.parent_path() == kTemplatesFolder && name.extension() == ".jinja";
+  return std::ranges::count(kNames, name.string()) > 0 || is_vocabulary_file(name);
+}
+
+/// The paths, relative to `folder`, of the tokenizer's files in it.
+std::vector<std::string> tokenizer_files_in(const fs::path& folder) {
+  std::vector<std::string> names;
+  for (const fs::path below : {"", kTemplatesFolder}) {
+    std::error_code error;
+    for (const auto& entry : fs::directory_iterator(folder / below / ".", error)) {
+      if (const fs::path name = below / entry.path().filename(); is_tokenizer_file(name)) names.push_back(name);
+    }
+    if (error && (below.empty() || error != std::errc::no_such_file_or_directory))
+      throw UsageError("cannot read the folder '{}': {}", (folder / below).string(), error.message());
+  }
+  return names;
+}
+
+std::string from_hexadecimal(const nlohmann::json& digits, const fs::path& origin) {
+  const std::string text = digits.is_string() ? digits.get<std::string>() : "?";
+  std::string bytes;
+  for (const char* at = text.data(); *at != '\0'; at += 2) {
+    uint8_t byte = 0;
+    if (std::from_chars(at, at + 2, byte, 16).ptr != at + 2)
+      throw UsageError("'{}' holds a damaged tokenizer", origin.string());
+    bytes += static_cast<char>(byte);
+  }
+  return bytes;
+}
 
 }  // namespace
 
-TokenizerFiles read_tokenizer_files(const std::filesystem::path& path) {
+bool has_tokenizer(const fs::path& folder) {
+  return std::ranges::any_of(tokenizer_files_in(folder), is_vocabulary_file);
+}
+
+TokenizerFiles read_tokenizer_files(const fs::path& path) {
   std::error_code reported_by_reading;
-  const std::filesystem::path file = is_directory(path, reported_by_reading) ? path / kTokenizerFile : path;
-  TokenizerFiles files = {{kTokenizerFile, detail::read_text(file)}, {"tokenizer_config.json", kPlainSettings}};
-  if (file.filename() != kTokenizerFile) return files;
-  for (const char* name :
-       {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "generation_config.json"}) {
-    if (exists(file.parent_path() / name)) files[name] = detail::read_text(file.parent_path() / name);
+  const bool is_folder = is_directory(path, reported_by_reading);
+  TokenizerFiles files = {{detail::kTokenizerSettingsFile, kPlainSettings}};
+  if (!is_folder || !has_tokenizer(path))
+    files[kTokenizerFile] = detail::read_text(is_folder ? path / kTokenizerFile : path);
+  if (!is_folder && path.filename() != kTokenizerFile) return files;
+
+  const fs::path folder = is_folder ? path : path.parent_path();
+  for (const std::string& name : tokenizer_files_in(folder)) {
+    const bool is_text = name.ends_with(".json") || name.ends_with(".txt") || name.ends_with(".jinja");
+    files[name] = (is_text ? detail::read_text : detail::read_file)(folder / name);
   }
+  detail::merge_companions(files, folder);
   return files;
 }
 
 TokenizerFiles byte_tokenizer_files() {
-  using Json = nlohmann::json;
-  Json vocabulary;
+  nlohmann::json vocabulary;
   for (int byte = 0; byte < 256; ++byte)
     vocabulary[detail::spell_bytes(std::string(1, static_cast<char>(byte)))] = byte;
-  const Json byte_level = {
-      {"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}, {"use_regex", false}};
-  const Json tokenizer = {{"version", "1.0"},
-                          {"added_tokens", Json::array()},
-                          {"normalizer", nullptr},
-                          {"pre_tokenizer", byte_level},
-                          {"post_processor", nullptr},
-                          {"decoder", byte_level},
-                          {"model", {{"type", "BPE"}, {"vocab", vocabulary}, {"merges", Json::array()}}}};
-  return {{kTokenizerFile, tokenizer.dump()}, {"tokenizer_config.json", kPlainSettings}};
+  return {{kTokenizerFile, detail::byte_level_definition(vocabulary, nlohmann::json::array(), false).dump()},
+          {detail::kTokenizerSettingsFile, kPlainSettings}};
+}
+
+// A file of text is a string, and any other is {"hex": its bytes}.
+std::string to_json(const TokenizerFiles& files) {
+  nlohmann::json json = nlohmann::json::object();
+  for (const auto& [name, bytes] : files) {
+    if (detail::first_invalid_utf8(bytes)) {
+      json[name]["hex"] = fmt::format("{:02x}", fmt::join(std::vector<uint8_t>(bytes.begin(), bytes.end()), ""));
+    } else {
+      json[name] = bytes;
+    }
+  }
+  return json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+TokenizerFiles tokenizer_files_from_json(std::string_view json, const fs::path& origin) {
+  TokenizerFiles files;
+  nlohmann::json saved = detail::parse_json_object(json, origin);
+  for (auto& [name, file] : saved.get_ref<nlohmann::json::object_t&>()) {
+    // The first checkpoints kept the model's generation_config.json here.
+    if (!is_tokenizer_file(name) && name != "generation_config.json")
+      throw UsageError("'{}' holds a tokenizer with the file '{}', which no tokenizer has", origin.string(), name);
+    files[name] =
+        file.is_string() ? file.get<std::string>() : from_hexadecimal(file.is_object() ? file["hex"] : file, origin);
+  }
+  return files;
 }
 
 }  // namespace braid

@@ -16,6 +16,13 @@ namespace {
 constexpr const char* kByteLevelPattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
+// Llama 3's pattern takes up to three digits at once, and Qwen 2's takes one.
+bool is_word_pattern(const std::string& pattern) {
+  const std::string before = R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N})";
+  const std::string after = R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+  return pattern == kByteLevelPattern || pattern == before + "{1,3}" + after || pattern == before + after;
+}
+
 // PCRE2's \s takes in U+180E, which Unicode, and so the `tokenizers` package, does not count as white space.
 std::string with_unicode_spaces(std::string_view pattern) {
   std::string result;
@@ -64,19 +71,18 @@ class Splitter::Pattern {
                                                                         pcre2_match_data_free};
 };
 
-Splitter::Splitter(const nlohmann::json& pre_tokenizer) {
-  if (!pre_tokenizer.is_null()) add_steps(pre_tokenizer);
+Splitter::Splitter(const std::vector<nlohmann::json>& steps) {
+  for (const nlohmann::json& step : steps) add_step(step);
   if (!byte_level_) throw UsageError("it has no ByteLevel pre_tokenizer, and braid has only byte-level BPE");
 }
 
-void Splitter::add_steps(const nlohmann::json& pre_tokenizer) {
+void Splitter::add_step(const nlohmann::json& pre_tokenizer) {
   const std::string type = pre_tokenizer.at("type");
   if (byte_level_)
     throw UsageError("its pre_tokenizer {} comes after ByteLevel, which braid has only as the last", type);
-  if (type == "Sequence") {
-    for (const nlohmann::json& part : pre_tokenizer.at("pretokenizers")) add_steps(part);
-  } else if (type == "ByteLevel") {
+  if (type == "ByteLevel") {
     byte_level_ = true;
+    has_word_pattern_ |= pre_tokenizer.value("use_regex", true);
     steps_.push_back({pre_tokenizer.value("use_regex", true) ? std::make_shared<Pattern>(kByteLevelPattern) : nullptr,
                       pre_tokenizer.value("add_prefix_space", false)});
   } else if (type == "Digits") {
@@ -88,8 +94,9 @@ void Splitter::add_steps(const nlohmann::json& pre_tokenizer) {
                        pre_tokenizer.at("behavior").dump());
     }
     const bool literal = pre_tokenizer.at("pattern").contains("String");
-    steps_.push_back(
-        {std::make_shared<Pattern>(pre_tokenizer.at("pattern").at(literal ? "String" : "Regex"), literal)});
+    const std::string pattern = pre_tokenizer.at("pattern").at(literal ? "String" : "Regex");
+    (!literal && is_word_pattern(pattern) ? has_word_pattern_ : has_other_pattern_) = true;
+    steps_.push_back({std::make_shared<Pattern>(pattern, literal)});
   } else {
     throw UsageError("its pre_tokenizer is {}, and braid has only ByteLevel, Split and Digits", type);
   }

@@ -1,5 +1,7 @@
 #include <braid/train/architecture.h>
 
+#include <algorithm>
+
 namespace braid::train {
 
 int64_t JsonSettings::size(const char* key, std::optional<int64_t> fallback, int64_t most) const {
@@ -26,6 +28,15 @@ void JsonSettings::require(const char* key, const nlohmann::json& only) const {
 
 void JsonSettings::refuse(const char* key, std::string_view expected) const {
   throw UsageError("{} must be {}, but is {}", key, expected, has(key) ? object[key].dump() : "missing");
+}
+
+std::vector<std::string> JsonSettings::unknown(const std::vector<std::string>& harmless) const {
+  std::vector<std::string> keys;
+  for (const auto& item : object.items()) {
+    if (!item.value().is_null() && !asked_for.contains(item.key()) && std::ranges::count(harmless, item.key()) == 0)
+      keys.push_back(item.key());
+  }
+  return keys;
 }
 
 }  // namespace braid::train

@@ -3,6 +3,7 @@
 #include <braid/train/model.h>
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -12,8 +13,12 @@ namespace braid::train {
 /// a setting that is missing or unfit.
 struct JsonSettings {
   nlohmann::json object;
+  mutable std::set<std::string> asked_for;  ///< The keys that have been looked up.
 
-  bool has(const char* key) const { return object.contains(key) && !object[key].is_null(); }
+  bool has(const char* key) const {
+    asked_for.insert(key);
+    return object.contains(key) && !object[key].is_null();
+  }
   nlohmann::json get(const char* key, const nlohmann::json& fallback) const {
     return has(key) ? object[key] : fallback;
   }
@@ -24,6 +29,9 @@ struct JsonSettings {
   /// For a setting of which braid has `only` one value, the default.
   void require(const char* key, const nlohmann::json& only) const;
   [[noreturn]] void refuse(const char* key, std::string_view expected) const;
+
+  /// The keys that have a value, but have not been looked up and are not `harmless`.
+  std::vector<std::string> unknown(const std::vector<std::string>& harmless = {}) const;
 };
 
 /// How the trainer gets at one kind of model. Its name is the `model_type` of a config.json.
@@ -31,8 +39,10 @@ struct Architecture {
   std::string name;
   std::vector<std::string> flavours;
   std::vector<std::string> own_keys;  ///< The `model` keys that only it has.
+  std::vector<std::string> harmless;  ///< Its settings in config.json that change nothing in training.
+  std::vector<std::string> aliases;   ///< Other names of the settings that its models write.
   Model (*from_keys)(const Config& config);
-  /// The `settings` of its result are only those that `config` can change.
+  /// The `settings` of its result are only those that braid uses, with the values that it uses.
   Model (*from_settings)(const JsonSettings& settings, const Config& config);
 };
 

@@ -51,14 +51,29 @@ struct Model {
   std::function<Plan(bool sequence_parallel)> plan;
   std::function<HubTensor(const std::string& parameter)> hub_tensor;
 
-  nlohmann::json shape;     ///< The settings of a config.json that decide what its weights compute.
-  nlohmann::json settings;  ///< Its whole config.json.
+  /// The settings of its config.json that no resumed run may change: its type, its sizes and its tying.
+  nlohmann::json shape;
+  /// The value of every other setting that changes the numbers, by job key, or else by its name in config.json.
+  nlohmann::json adjustable;
+  /// Its whole config.json, in a form that transformers 4 and 5 read alike. `kGenerationSettings` is one more key in
+  /// it.
+  nlohmann::json settings;
+  /// What the user should be told of it.
+  std::vector<std::string> notices;
 
   /// The Hugging Face folder or the checkpoint that has its weights. Empty for a model that starts from the seed.
   std::filesystem::path folder;
   bool folder_is_checkpoint = false;
   TokenizerFiles tokenizer;  ///< Empty if it comes with none.
+
+  /// Records in `context` and `settings` that it has been trained on sequences of `length`, if that is more than
+  /// before. Does nothing to a model whose context is a limit.
+  void raise_context(int64_t length);
 };
+
+/// The key under which a model's `settings` hold its generation_config.json, if it has one.
+inline constexpr const char* kGenerationSettings = "generation_config";
+inline constexpr const char* kGenerationFile = "generation_config.json";
 
 /// The names under which a checkpoint of the trainer has a model's `settings` and `tokenizer`, as JSON.
 inline constexpr const char* kSavedSettings = "trainer.model";
@@ -71,12 +86,8 @@ std::vector<std::string> flavour_names();
 /// The model that the `model` keys describe. Throws a UsageError if they describe none.
 Model make_model(const Config& config);
 
-/// The model of a Hugging Face folder, a name in its local cache, a checkpoint, or a run's newest sound checkpoint.
-/// `config` may change what does not alter the weights' meaning.
+/// The model of a Hugging Face folder, a name in its local cache, a checkpoint, or a run's newest valid checkpoint.
+/// `config` may change RoPE and dropout. Throws a UsageError for a folder that is more than one of these.
 Model open_model(const std::filesystem::path& path, const Config& config = {});
-
-/// The model that the config.json in `settings` describes, without weights. Errors name `origin`.
-Model model_from_settings(const nlohmann::json& settings, const std::filesystem::path& origin,
-                          const Config& config = {});
 
 }  // namespace braid::train

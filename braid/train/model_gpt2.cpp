@@ -43,6 +43,18 @@ Model gpt2_model(Gpt2Config shape, const Config& config) {
   const int64_t block_rows = (4 * shape.dim) + (2 * shape.ffn_dim) + 9;
   const int64_t rows =
       (shape.layers * block_rows) + ((shape.tied_head ? 1 : 2) * shape.vocab_size) + shape.positions + 2;
+  const nlohmann::json sizes = {{"model_type", "gpt2"},           {"vocab_size", shape.vocab_size},
+                                {"n_positions", shape.positions}, {"n_embd", shape.dim},
+                                {"n_layer", shape.layers},        {"n_head", shape.heads},
+                                {"n_inner", shape.ffn_dim},       {"tie_word_embeddings", shape.tied_head}};
+  const nlohmann::json dropouts = {{"embd_pdrop", shape.embedding_dropout},
+                                   {"attn_pdrop", shape.attention_dropout},
+                                   {"resid_pdrop", shape.residual_dropout}};
+  const bool one_dropout =
+      shape.embedding_dropout == shape.attention_dropout && shape.attention_dropout == shape.residual_dropout;
+  nlohmann::json settings = {{"architectures", {"GPT2LMHeadModel"}}, {"layer_norm_epsilon", shape.norm_eps}};
+  settings.update(sizes);
+  settings.update(dropouts);
   return {.description = fmt::format("GPT-2 of {} layers, dim {}, {} heads, FFN {}, vocabulary {}", shape.layers,
                                      shape.dim, shape.heads, shape.ffn_dim, shape.vocab_size),
           .sizes = {shape.dim, shape.layers, shape.heads, shape.heads, shape.dim / shape.heads, shape.ffn_dim,
@@ -56,18 +68,10 @@ Model gpt2_model(Gpt2Config shape, const Config& config) {
           .layers = std::bind_front(gpt2_layers, shape),
           .plan = std::bind_front(gpt2_plan, shape),
           .hub_tensor = gpt2_hub_tensor,
-          .shape = {{"model_type", "gpt2"},
-                    {"vocab_size", shape.vocab_size},
-                    {"n_positions", shape.positions},
-                    {"n_embd", shape.dim},
-                    {"n_layer", shape.layers},
-                    {"n_head", shape.heads},
-                    {"n_inner", shape.ffn_dim},
-                    {"layer_norm_epsilon", shape.norm_eps},
-                    {"tie_word_embeddings", shape.tied_head}},
-          .settings = {{"embd_pdrop", shape.embedding_dropout},
-                       {"attn_pdrop", shape.attention_dropout},
-                       {"resid_pdrop", shape.residual_dropout}}};
+          .shape = sizes,
+          .adjustable = {{"model.dropout", one_dropout ? dropouts["resid_pdrop"] : dropouts},
+                         {"model.norm_eps", shape.norm_eps}},
+          .settings = settings};
 }
 
 Model gpt2_from_keys(const Config& config) {
@@ -78,11 +82,7 @@ Model gpt2_from_keys(const Config& config) {
   }
   apply_common_keys(config, shape);
   change_if_given(config, "model.positions", shape.positions, keys.positions);
-
-  Model model = gpt2_model(shape, config);
-  model.settings.update(model.shape);
-  model.settings.update({{"architectures", {"GPT2LMHeadModel"}}, {"bos_token_id", nullptr}, {"eos_token_id", nullptr}});
-  return model;
+  return gpt2_model(shape, config);
 }
 
 Model gpt2_from_settings(const JsonSettings& settings, const Config& config) {
@@ -91,12 +91,16 @@ Model gpt2_from_settings(const JsonSettings& settings, const Config& config) {
   settings.require("scale_attn_weights", true);
   settings.require("scale_attn_by_inverse_layer_idx", false);
   settings.require("add_cross_attention", false);
+  // transformers also takes four sizes under the names that other models have for them, and prefers those.
+  const auto size = [&](const char* key, const char* alias, int64_t fallback, int64_t most = 1 << 24) {
+    return settings.size(alias, settings.size(key, fallback, most), most);
+  };
   const Gpt2Config usual;
   return gpt2_model({.vocab_size = settings.size("vocab_size", usual.vocab_size),
-                     .positions = settings.size("n_positions", usual.positions),
-                     .dim = settings.size("n_embd", usual.dim),
-                     .layers = settings.size("n_layer", usual.layers, schedule::kMaxStages),
-                     .heads = settings.size("n_head", usual.heads),
+                     .positions = size("n_positions", "max_position_embeddings", usual.positions),
+                     .dim = size("n_embd", "hidden_size", usual.dim),
+                     .layers = size("n_layer", "num_hidden_layers", usual.layers, schedule::kMaxStages),
+                     .heads = size("n_head", "num_attention_heads", usual.heads),
                      .ffn_dim = settings.size("n_inner", 0),
                      .embedding_dropout = settings.number("embd_pdrop", usual.embedding_dropout),
                      .attention_dropout = settings.number("attn_pdrop", usual.attention_dropout),
@@ -109,7 +113,13 @@ Model gpt2_from_settings(const JsonSettings& settings, const Config& config) {
 }  // namespace
 
 Architecture gpt2_architecture() {
-  Architecture gpt2{"gpt2", {}, {"model.positions", "model.dropout"}, gpt2_from_keys, gpt2_from_settings};
+  Architecture gpt2{.name = "gpt2",
+                    .own_keys = {"model.positions", "model.dropout"},
+                    .harmless = {"n_ctx", "reorder_and_upcast_attn", "summary_activation", "summary_first_dropout",
+                                 "summary_proj_to_labels", "summary_type", "summary_use_proj"},
+                    .aliases = {"max_position_embeddings", "hidden_size", "num_hidden_layers", "num_attention_heads"},
+                    .from_keys = gpt2_from_keys,
+                    .from_settings = gpt2_from_settings};
   for (const Gpt2Flavour& flavour : kGpt2Flavours) gpt2.flavours.emplace_back(flavour.name);
   return gpt2;
 }

@@ -17,6 +17,10 @@ class StoredWeights {
 
   /// In the model's order.
   const std::vector<std::string>& names() const { return names_; }
+  /// Every file that the weights come from, with the index or the manifest that lists them.
+  std::vector<std::filesystem::path> files() const { return store_.files(); }
+  /// What the user should be told of the folder: the files of weights in it that are not read, and narrowed values.
+  std::vector<std::string> notices() const;
   /// Read-only, and in the folder's dtype. Where it can be, it is a view of the file.
   at::Tensor read(const std::string& name);
   /// Throws a DamagedCheckpoint if any has changed since it was saved.
