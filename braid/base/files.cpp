@@ -10,8 +10,6 @@
 namespace braid::detail {
 namespace {
 
-constexpr uintmax_t kLargestFile = uintmax_t{1} << 30;
-
 void append_utf8(std::string& text, uint32_t code) {
   constexpr std::array<uint32_t, 4> kLead = {0x00, 0xC0, 0xE0, 0xF0};
   const int tail = int{code >= 0x80} + int{code >= 0x800} + int{code >= 0x10000};
@@ -39,15 +37,16 @@ std::string from_utf16(std::string_view bytes, bool big_endian) {
   return text;
 }
 
-std::string read_file(const std::filesystem::path& path) {
+std::string read_file(const std::filesystem::path& path, size_t most_mib) {
   std::ifstream file(path, std::ios::binary);
   std::string bytes;
   std::array<char, 1 << 16> block{};
   std::error_code unknown;
   const uintmax_t size = file_size(path, unknown);
   while (file.read(block.data(), block.size()) || file.gcount() > 0) {
-    if (std::max<uintmax_t>(unknown ? 0 : size, bytes.size()) > kLargestFile) {
-      throw UsageError("'{}' is larger than 1 GiB, which no file of its kind is", path.string());
+    if (std::max<uintmax_t>(unknown ? 0 : size, bytes.size() + file.gcount()) > most_mib << 20) {
+      throw UsageError("'{}' is larger than {}, which no file of its kind is", path.string(),
+                       most_mib % 1024 == 0 ? fmt::format("{} GiB", most_mib / 1024) : fmt::format("{} MiB", most_mib));
     }
     bytes.append(block.data(), file.gcount());
   }
@@ -55,8 +54,8 @@ std::string read_file(const std::filesystem::path& path) {
   return bytes;
 }
 
-std::string read_text(const std::filesystem::path& path) {
-  std::string text = read_file(path);
+std::string read_text(const std::filesystem::path& path, size_t most_mib) {
+  std::string text = read_file(path, most_mib);
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) text = from_utf16(text, text[0] == '\xFE');
   if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
 
