@@ -1,4 +1,5 @@
 #include <braid/base/choices.h>
+#include <braid/base/console.h>
 #include <braid/base/error.h>
 #include <braid/base/files.h>
 #include <braid/schedule/csv.h>
@@ -123,12 +124,12 @@ int terminal_width() {
 }
 
 void print_timeline(const NamedSchedule& subject, const schedule::Simulation& simulation) {
-  fmt::print("{}: ranks {}, stages {}, microbatches {}\n\n{}\n", subject.name, subject.schedule.ranks.size(),
-             subject.schedule.stages(), subject.schedule.microbatches(), to_text(simulation, terminal_width()));
-  fmt::print("step time         {:g}\nbubble share      {:.1f}%\npeak activations  {:g} (by rank:",
-             simulation.step_time, 100 * simulation.bubble_share, simulation.peak_activations);
-  for (const auto& rank : simulation.ranks) fmt::print(" {:g}", rank.peak_activations);
-  fmt::print(")\n");
+  detail::say("{}: ranks {}, stages {}, microbatches {}\n\n{}\n", subject.name, subject.schedule.ranks.size(),
+              subject.schedule.stages(), subject.schedule.microbatches(), to_text(simulation, terminal_width()));
+  detail::say("step time         {:g}\nbubble share      {:.1f}%\npeak activations  {:g} (by rank:",
+              simulation.step_time, 100 * simulation.bubble_share, simulation.peak_activations);
+  for (const auto& rank : simulation.ranks) detail::say(" {:g}", rank.peak_activations);
+  detail::say(")\n");
 }
 
 void run_schedule(const ScheduleOptions& options) {
@@ -151,11 +152,13 @@ void run_schedule(const ScheduleOptions& options) {
     if (!options.svg.empty()) detail::write_file(options.svg, to_svg(simulation, subject.name));
     if (!options.csv.empty()) {
       const std::string csv = to_csv(options.communication ? compiled : subject.schedule);
-      if (options.csv == "-") return fmt::print("{}", csv);
+      if (options.csv == "-") return detail::write_output(csv);
       detail::write_file(options.csv, csv);
     }
     if (options.json) {
-      fmt::print("{}\n", figures(subject, simulation).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+      // In ASCII, so that JSON's own escapes keep a file's name from steering the terminal.
+      detail::write_output(figures(subject, simulation).dump(-1, ' ', true, nlohmann::json::error_handler_t::replace) +
+                           '\n');
     } else if (subjects.size() == 1) {
       print_timeline(subject, simulation);
     } else {
@@ -166,8 +169,8 @@ void run_schedule(const ScheduleOptions& options) {
     }
   }
   if (options.json || subjects.size() == 1) return;
-  fmt::print("{}", table);
-  if (!options.per_rank) fmt::print("\nCosts are for each stage. To compare for one model, add --per-rank.\n");
+  detail::say("{}", table);
+  if (!options.per_rank) detail::say("\nCosts are for each stage. To compare for one model, add --per-rank.\n");
 }
 
 }  // namespace

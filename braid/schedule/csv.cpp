@@ -1,9 +1,9 @@
 #include <braid/base/choices.h>
 #include <braid/base/error.h>
 #include <braid/base/files.h>
-#include <braid/schedule/check.h>
 #include <braid/schedule/csv.h>
 #include <braid/schedule/index.h>
+#include <braid/schedule/play.h>
 
 #include <algorithm>
 #include <charconv>
@@ -13,7 +13,7 @@
 namespace braid::schedule {
 namespace {
 
-constexpr uintmax_t kLargestCsv = uintmax_t{256} << 20;
+constexpr size_t kLargestCsvMib = 256;
 constexpr std::string_view kDigits = "0123456789";
 
 /// Reads the text in one sweep. Since no action holds a comma, a semicolon, a quote or a blank, all of these just
@@ -30,7 +30,7 @@ class CsvReader {
     if (text_.starts_with("\xEF\xBB\xBF")) text_.remove_prefix(3);
     while (at_ < text_.size()) read_line();
     try {
-      check(schedule_);
+      detail::drop_blocking_transfers(schedule_);
     } catch (const detail::Fault& fault) {
       const auto [rank, position] = fault.place();
       if (rank == detail::kAbsent) throw UsageError("{}: {}", source_, fault.what());
@@ -129,11 +129,10 @@ class CsvReader {
 
 Schedule read_csv(const std::filesystem::path& path) {
   std::error_code unknown;
-  if (const uintmax_t size = std::filesystem::file_size(path, unknown); !unknown && size > kLargestCsv) {
-    throw UsageError("{}: {} bytes is too large for a schedule; the limit is {} MiB", path.string(), size,
-                     kLargestCsv >> 20);
+  if (is_character_file(path, unknown) || is_block_file(path, unknown)) {
+    throw UsageError("'{}' is a device; a schedule is a CSV file with a line for each rank", path.string());
   }
-  return parse_csv(braid::detail::read_text(path), path.string());
+  return parse_csv(braid::detail::read_text(path, kLargestCsvMib), path.string());
 }
 
 Schedule parse_csv(std::string_view text, std::string_view source_name) { return CsvReader(text, source_name).read(); }

@@ -9,8 +9,8 @@
 namespace braid::schedule {
 
 /// Reads a schedule in PyTorch's CSV form, a line for each rank and a cell for each action, and checks it.
-/// Throws a UsageError that names the file, line and column, both for a bad cell and for an action that `check`
-/// refuses.
+/// Transfers that PyTorch can run but that could block under the rules of `check` are left out, for `compile` to place.
+/// Throws a UsageError that names the file, line and column, both for a bad cell and for an action that cannot run.
 Schedule read_csv(const std::filesystem::path& path);
 
 /// As `read_csv`, from text. Messages call the text `source_name`.

@@ -3,6 +3,7 @@
 #include <braid/schedule/play.h>
 
 #include <algorithm>
+#include <map>
 #include <vector>
 
 namespace braid::schedule {
@@ -39,35 +40,50 @@ Schedule with_transfers(const Schedule& schedule, const detail::Index& index) {
   return result;
 }
 
-/// Adds to a rank's list the UNSHARD, REDUCE_GRAD and last RESHARD of one of its stages, where they are missing.
-void add_sharding(std::vector<Action>& actions, int stage, bool trains) {
-  const auto lacks = [&](Kind kind) { return std::ranges::count(actions, Action{stage, kind}) == 0; };
-  const auto computes = [&](const Action& action) { return action.stage == stage && is_compute(action.kind); };
-  const auto uses = [&](const Action& action) { return action.stage == stage && !is_transfer(action.kind); };
-  // The transfers that follow go first, so that no other rank waits for a collective.
-  const auto append_after = [&](const auto& last, Kind kind) {
-    const auto next = std::find_if(last.base(), actions.end(), [](const Action& a) { return !is_transfer(a.kind); });
-    actions.insert(next, {stage, kind});
+/// A rank's list with the UNSHARD, REDUCE_GRAD and last RESHARD of each of its stages, where they are missing.
+std::vector<Action> with_sharding(const std::vector<Action>& actions, bool trains) {
+  struct Uses {
+    size_t last_compute = 0;
+    size_t last = 0;  // of its actions other than transfers
+    bool unshards = false;
+    bool reduces = false;
+    bool ends_sharded = false;
   };
+  std::map<int, Uses> stages;
+  for (size_t i = 0; i < actions.size(); ++i) {
+    const Kind kind = actions[i].kind;
+    if (is_transfer(kind)) continue;
+    Uses& uses = stages[actions[i].stage];
+    uses.last = i;
+    if (is_compute(kind)) uses.last_compute = i;
+    if (kind != Kind::ReduceGrad) uses.ends_sharded = kind == Kind::Reshard;
+    uses.unshards |= kind == Kind::Unshard;
+    uses.reduces |= kind == Kind::ReduceGrad;
+  }
 
-  if (lacks(Kind::Unshard)) actions.insert(std::ranges::find_if(actions, computes), {stage, Kind::Unshard});
-  if (trains && lacks(Kind::ReduceGrad)) {
-    append_after(std::ranges::find_if(actions.rbegin(), actions.rend(), computes), Kind::ReduceGrad);
+  std::vector<Action> result;
+  for (size_t next = 0; next < actions.size();) {
+    const size_t i = next++;
+    const auto [stage, kind, microbatch] = actions[i];
+    Uses& uses = stages.at(stage);
+    if (is_compute(kind) && !std::exchange(uses.unshards, true)) result.push_back({stage, Kind::Unshard});
+    result.push_back(actions[i]);
+    if (is_transfer(kind)) continue;
+    // The transfers that follow go first, so that no other rank waits for a collective.
+    while (next < actions.size() && is_transfer(actions[next].kind)) result.push_back(actions[next++]);
+    if (i == uses.last_compute && trains && !uses.reduces) result.push_back({stage, Kind::ReduceGrad});
+    if (i == uses.last && !uses.ends_sharded) result.push_back({stage, Kind::Reshard});
   }
-  if (std::ranges::count(actions, Action{stage, Kind::Unshard}) >
-      std::ranges::count(actions, Action{stage, Kind::Reshard})) {
-    append_after(std::ranges::find_if(actions.rbegin(), actions.rend(), uses), Kind::Reshard);
-  }
+  return result;
 }
 
 }  // namespace
 
 Schedule compile(Schedule schedule) {
-  const detail::Index index = detail::check_lists(schedule);
+  detail::drop_blocking_transfers(schedule);
+  const detail::Index index(schedule);
   if (!index.has_transfers()) schedule = with_transfers(schedule, index);
-  for (int stage = 0; stage < index.stages(); ++stage) {
-    add_sharding(schedule.ranks[index.rank(stage)], stage, index.trains());
-  }
+  for (auto& actions : schedule.ranks) actions = with_sharding(actions, index.trains());
   check(schedule);
   return schedule;
 }

@@ -5,6 +5,7 @@
 #include <map>
 #include <numeric>
 #include <string>
+#include <tuple>
 
 namespace braid::schedule::detail {
 namespace {
@@ -16,10 +17,11 @@ bool is_send(const Action& action) { return action.kind == Kind::SendForward || 
 // ends, then no timing can deadlock.
 class Player {
  public:
-  Player(const Schedule& schedule, const Index& index, const std::vector<StageCosts>& costs)
+  Player(const Schedule& schedule, const Index& index, const std::vector<StageCosts>& costs, Queues queues)
       : schedule_(schedule),
         index_(index),
         costs_(costs),
+        queues_(queues),
         arrival_(index.slots(), kNotYet),
         next_(schedule.ranks.size()),
         timelines_(schedule.ranks.size()),
@@ -76,9 +78,16 @@ class Player {
     return whole ? costs.input + costs.weight : costs.weight;
   }
 
+  Link& link_of(const Action& transfer) {
+    const Action send = is_send(transfer) ? transfer : counterpart(transfer);
+    const int from = index_.rank(send.stage);
+    const int to = index_.rank(counterpart(send).stage);
+    if (queues_ == Queues::Separate) return links_[{from, to, send.kind}];
+    return links_[{std::min(from, to), std::max(from, to), Kind{}}];
+  }
+
   void post(int rank, const Action& transfer) {
-    const int peer = index_.rank(counterpart(transfer).stage);
-    Link& link = links_[std::minmax(rank, peer)];
+    Link& link = link_of(transfer);
     if (link.unmatched.empty() || index_.rank(link.unmatched.front().action.stage) == rank) {
       link.unmatched.push_back({transfer, now(rank)});
       return;
@@ -133,18 +142,31 @@ class Player {
   const Schedule& schedule_;
   const Index& index_;
   const std::vector<StageCosts>& costs_;
+  Queues queues_;
   std::vector<double> arrival_;  // by the slot of the RECV, whether or not the schedule spells it out
   std::vector<size_t> next_;
   std::vector<std::vector<TimedAction>> timelines_;
   std::deque<int> awake_;
-  std::map<std::pair<int, int>, Link> links_;
+  std::map<std::tuple<int, int, Kind>, Link> links_;
 };
 
 }  // namespace
 
 std::vector<std::vector<TimedAction>> play(const Schedule& schedule, const Index& index,
-                                           const std::vector<StageCosts>& costs) {
-  return Player(schedule, index, costs).run();
+                                           const std::vector<StageCosts>& costs, Queues queues) {
+  return Player(schedule, index, costs, queues).run();
+}
+
+void drop_blocking_transfers(Schedule& schedule) {
+  const Index index = check_lists(schedule);
+  try {
+    play(schedule, index, {StageCosts{}});
+  } catch (const Fault&) {
+    play(schedule, index, {StageCosts{}}, Queues::Separate);
+    for (auto& actions : schedule.ranks) {
+      std::erase_if(actions, [](const Action& action) { return is_transfer(action.kind); });
+    }
+  }
 }
 
 }  // namespace braid::schedule::detail

@@ -23,6 +23,14 @@ int64_t largest_share(const Config& config) { return pieces(config.training.glob
 
 schedule::Schedule generated_schedule(const Config& config) {
   const int64_t microbatches = pieces(largest_share(config), chosen_microbatch(config));
+  if (microbatches > kMostMicrobatches) {
+    throw UsageError(
+        "training.global_batch = {} in microbatches of {} gives a rank {} of them in a step, and the limit is {}; "
+        "raise "
+        "training.microbatch to {}, or lower training.global_batch",
+        config.training.global_batch, chosen_microbatch(config), microbatches, kMostMicrobatches,
+        pieces(largest_share(config), kMostMicrobatches));
+  }
   return schedule::generate(config.parallel.schedule,
                             {.ranks = static_cast<int>(config.parallel.pp),
                              .microbatches = static_cast<int>(microbatches),
@@ -32,6 +40,10 @@ schedule::Schedule generated_schedule(const Config& config) {
 schedule::Schedule schedule_from_file(const Config& config) {
   const auto& parallel = config.parallel;
   const std::string file = parallel.schedule_file.string();
+  if (std::error_code unknown; is_other(parallel.schedule_file, unknown)) {
+    throw UsageError(
+        "parallel.schedule_file: '{}' is a device or a pipe, but every rank must read it; save it as a file", file);
+  }
   schedule::Schedule schedule = schedule::read_csv(file);
   if (!schedule.trains()) throw UsageError("the schedule in '{}' has no backward actions, so it cannot train", file);
   if (std::ssize(schedule.ranks) != parallel.pp) {

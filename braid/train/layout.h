@@ -11,6 +11,9 @@
 
 namespace braid::train {
 
+/// The most microbatches that the trainer generates a schedule for. Every rank builds and checks it before step 1.
+inline constexpr int64_t kMostMicrobatches = 1 << 16;
+
 /// What the `parallel` keys leave open, decided. It is the same on every rank, and needs no rank to be running.
 struct Layout {
   schedule::Schedule schedule;

@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -121,11 +122,53 @@ def test_a_file_name_stays_text_in_the_picture(braid, tmp_path):
         ("bad.csv --ranks 2", "--ranks has no use with a CSV file"),
         ("bad.csv", "bad.csv:1:5: rank 0: 0F0 is repeated"),
         ("absent.csv", "cannot read 'absent.csv'"),
+        ("/dev/zero", "'/dev/zero' is a device"),
     ],
 )
 def test_refuses_bad_input(braid, tmp_path, args, message):
     (tmp_path / "bad.csv").write_text("0F0,0F0\n")
     assert message in braid("schedule", *args.split(), cwd=tmp_path, status=2).stderr
+
+
+def test_reads_a_pipe_unless_it_is_endless(bin_dir):
+    def piped(source):
+        command = ["sh", "-c", f'{source} | "$0" schedule /dev/stdin --csv -', bin_dir / "braid"]
+        return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+    assert piped("echo 0F0 0B0").stdout == "0F0,0B0\n"
+    endless = piped("yes 0F0")
+    assert endless.returncode == 2
+    assert "256 MiB" in endless.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--parallel.schedule_file /dev/zero", ["parallel.schedule_file", "/dev/zero"]),
+        ("--training.global_batch 2000000 --training.microbatch 1", ["65536", "training.microbatch to 31"]),
+    ],
+)
+def test_a_job_is_refused_if_its_schedule_is_endless_or_huge(braid, small_job, options, words):
+    message = braid(*small_job[1:], *options.split(), status=2).stderr
+    assert all(word in message for word in words), message
+
+
+@pytest.mark.parametrize("options", ["", "1F1B", "1F1B --json", "1F1B --csv -"])
+def test_a_full_disk_is_an_error(bin_dir, options):
+    with open("/dev/full", "w") as full:
+        command = [bin_dir / "braid", "schedule", *options.split()]
+        process = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, timeout=120)
+    assert process.returncode == 1
+    assert "standard output" in process.stderr
+
+
+def test_a_file_name_cannot_steer_the_terminal(braid, tmp_path):
+    name = "\x1b[2J\x9b.csv"
+    (tmp_path / name).write_text("0F0,0B0\n")
+    for others in ([], ["1F1B"], ["--json"]):
+        output = braid("schedule", name, *others, cwd=tmp_path, status=0).stdout
+        assert not set(output) & set("\x1b\x9b")
+    assert json.loads(output)["schedule"] == name
 
 
 def test_the_manual_shows_what_the_program_prints_and_draws(braid, tmp_path):

@@ -71,9 +71,12 @@ TEST(Check, SpellsOutADeadlock) {
 }
 
 TEST(Check, AssumesThatSendsBlockAndHaveNoTags) {
-  EXPECT_THAT(checking("0F0,0SEND_F0,0F1,0SEND_F1,0RECV_B0,0B0,0RECV_B1,0B1\n"
-                       "1RECV_F0,1F0,1B0,1SEND_B0,1RECV_F1,1F1,1B1,1SEND_B1"),
-              throws("rank 1: 1SEND_B0 would deadlock", "0SEND_F1 on rank 0"));
+  Schedule crossing = parse_csv(
+      "0F0,0SEND_F0,0F1,0SEND_F1,0RECV_B0,0B0,0RECV_B1,0B1\n"
+      "1RECV_F0,1F0,1B0,1RECV_F1,1SEND_B0,1F1,1B1,1SEND_B1",
+      "test");
+  std::swap(crossing.ranks[1][3], crossing.ranks[1][4]);
+  EXPECT_THAT([&] { check(crossing); }, throws("rank 1: 1SEND_B0 would deadlock", "0SEND_F1 on rank 0"));
   EXPECT_THAT(checking("0F0,0SEND_F0,0F1,0SEND_F1\n1RECV_F1,1RECV_F0,1F0,1F1"),
               throws("rank 1: 1RECV_F1 is misordered", "meets 0SEND_F0"));
 }

@@ -8,6 +8,7 @@
 #include <gmock/gmock.h>
 
 #include <string>
+#include <utility>
 
 namespace braid::schedule {
 namespace {
@@ -39,6 +40,52 @@ TEST(Compile, PostsReceivesInTimeForTransfersToOverlapCompute) {
   const Schedule schedule = generate("GPipe", {4, 8});
   const StageCosts slow_links{.transfer = 0.5};
   EXPECT_EQ(simulate(compile(schedule), {slow_links}).step_time, simulate(schedule, {slow_links}).step_time);
+}
+
+/// Each SEND as early, and each RECV as late, as it can be.
+Schedule with_eager_sends(Schedule schedule) {
+  const std::vector<int> placement = schedule.placement();
+  for (int rank = 0; auto& actions : schedule.ranks) {
+    for (const Action& action : std::exchange(actions, {})) {
+      const int stage = action.stage;
+      const Kind kind = action.kind;
+      const auto transfer = [&](int peer, Kind which) {
+        if (peer >= 0 && peer < std::ssize(placement) && placement[peer] != rank)
+          actions.push_back({stage, which, action.microbatch});
+      };
+      const bool forward = kind == Kind::Forward;
+      if (kind != Kind::Weight)
+        transfer(forward ? stage - 1 : stage + 1, forward ? Kind::RecvForward : Kind::RecvBackward);
+      actions.push_back(action);
+      if (kind != Kind::Weight)
+        transfer(forward ? stage + 1 : stage - 1, forward ? Kind::SendForward : Kind::SendBackward);
+    }
+    ++rank;
+  }
+  return schedule;
+}
+
+TEST(Compile, PlacesTransfersAnewIfRanksEachSendBeforeTheyReceive) {
+  for (const char* name : {"1F1B", "Interleaved1F1B"}) {
+    for (const int ranks : {2, 4}) {
+      const Schedule plain = generate(name, {ranks, 8});
+      const Schedule eager = with_eager_sends(plain);
+      EXPECT_THAT([&] { check(eager); }, test::throws("would deadlock"));
+      EXPECT_EQ(compile(eager), compile(plain));
+      EXPECT_EQ(parse_csv(to_csv(eager), "test"), plain);
+    }
+  }
+}
+
+TEST(Compile, KeepsTransfersThatAreSafe) {
+  EXPECT_EQ(compiled_csv("0F0,0F1,0SEND_F0,0SEND_F1\n1RECV_F0,1F0,1RECV_F1,1F1"),
+            "0UNSHARD,0F0,0F1,0SEND_F0,0SEND_F1,0RESHARD\n1RECV_F0,1UNSHARD,1F0,1RECV_F1,1F1,1RESHARD\n");
+}
+
+TEST(Compile, RefusesADeadlockThatNoPlacementOfTransfersCures) {
+  const Schedule stuck =
+      with_eager_sends({{parse_csv("0F0,0B0,0F1,0B1", "test").ranks[0], generate("GPipe", {2, 2}).ranks[1]}});
+  EXPECT_THAT([&] { compile(stuck); }, test::throws("deadlock", "rank 0 waits at 0B0", "rank 1 waits at 1F1"));
 }
 
 TEST(Compile, RefusesADeadlock) {

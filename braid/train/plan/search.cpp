@@ -148,8 +148,9 @@ class Search {
   /// Nothing if the schedule cannot have that shape.
   const std::optional<Outline>& outline(const std::string& name, int64_t ranks, int64_t depth, int64_t microbatches) {
     static const std::optional<Outline> none;
-    if (ranks * depth > model_.sizes.layers + 3 || ranks * depth * microbatches > schedule::kMaxStageMicrobatches)
-      return none;
+    const bool too_many =
+        microbatches > kMostMicrobatches || ranks * depth * microbatches > schedule::kMaxStageMicrobatches;
+    if (ranks * depth > model_.sizes.layers + 3 || too_many) return none;
     // More microbatches only make the warm-up longer.
     const int64_t few = std::min<int64_t>(microbatches, 32);
     const auto [known, is_new] = outlines_.try_emplace({name, ranks, depth, few});
