@@ -6,9 +6,9 @@ namespace braid {
 
 Sequence::Sequence(Layers layers) : Module("braid::Sequence"), layers_(std::move(layers)) {
   std::set<std::string> known;
+  detail::ModuleTree tree(*this);
   for (const Layer& layer : layers_) {
-    const auto [owner, name] = detail::owner_of(*this, layer.name());
-    owner->register_module(name, layer.module().shared_from_this());
+    tree.add(layer.name(), layer.module().shared_from_this());
     for (const std::string& value : layer.reads()) {
       if (known.insert(value).second) named_inputs_.push_back(value);
     }
@@ -28,12 +28,18 @@ Tensors Sequence::forward(Tensors inputs) const {
   return braid::forward(layers_, std::move(inputs), named);
 }
 
-std::pair<torch::nn::Module*, std::string> detail::owner_of(torch::nn::Module& root, const std::string& name) {
-  const size_t dot = name.find('.');
-  if (dot == std::string::npos) return {&root, name};
-  const std::string first = name.substr(0, dot);
-  if (!root.named_children().contains(first)) root.register_module(first, std::make_shared<torch::nn::Module>());
-  return owner_of(*root.named_children()[first], name.substr(dot + 1));
+std::pair<torch::nn::Module*, std::string> detail::ModuleTree::owner_of(const std::string& name) {
+  const size_t dot = name.rfind('.');
+  if (dot == std::string::npos) return {root_, name};
+  const std::string owner = name.substr(0, dot);
+  if (!submodules_.contains(owner)) add(owner, std::make_shared<torch::nn::Module>());
+  return {submodules_.at(owner), name.substr(dot + 1)};
+}
+
+void detail::ModuleTree::add(const std::string& name, const std::shared_ptr<torch::nn::Module>& module) {
+  const auto [owner, last] = owner_of(name);
+  owner->register_module(last, module);
+  for (const auto& item : module->named_modules(name)) submodules_[item.key()] = item.value().get();
 }
 
 }  // namespace braid

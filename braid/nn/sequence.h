@@ -2,6 +2,8 @@
 
 #include <braid/nn/layer.h>
 
+#include <map>
+
 namespace braid {
 
 /// Layers as one ordinary module, in which their modules have their names. It builds all of them.
@@ -22,8 +24,21 @@ class Sequence : public torch::nn::Module {
 
 namespace detail {
 
-/// The module inside `root` that the dotted `name` belongs to, made if need be, and the last part of the name.
-std::pair<torch::nn::Module*, std::string> owner_of(torch::nn::Module& root, const std::string& name);
+/// Fills a module that has no submodules yet, by dotted names. LibTorch can find a submodule only by copying all of
+/// them.
+class ModuleTree {
+ public:
+  explicit ModuleTree(torch::nn::Module& root) : root_(&root) {}
+
+  /// The module that `name` belongs to, made if need be, and the last part of the name.
+  std::pair<torch::nn::Module*, std::string> owner_of(const std::string& name);
+
+  void add(const std::string& name, const std::shared_ptr<torch::nn::Module>& module);
+
+ private:
+  torch::nn::Module* root_;
+  std::map<std::string, torch::nn::Module*> submodules_;
+};
 
 }  // namespace detail
 }  // namespace braid

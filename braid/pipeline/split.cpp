@@ -72,10 +72,12 @@ Stages balance(const Layers& layers, int stages) {
   const auto minimize = [&](const auto& with_stage) {
     std::vector<double> best(count + 1, kImpossible);
     best[0] = 0;
-    for (auto& cuts : last_cut) {
-      for (auto end = count; end >= 0; --end) {
+    for (int stage = 0; stage < stages; ++stage) {
+      auto& cuts = last_cut[stage];
+      // The first stage has only one place to begin, and the last only one to end.
+      for (auto end = count; end >= (stage + 1 == stages ? count : 0); --end) {
         best[end] = kImpossible;
-        for (std::ptrdiff_t cut = 0; cut < end; ++cut) {
+        for (std::ptrdiff_t cut = 0; cut < (stage == 0 ? std::min<std::ptrdiff_t>(end, 1) : end); ++cut) {
           const double score = with_stage(best[cut], before[end] - before[cut]);
           if (score < best[end]) std::tie(best[end], cuts[end]) = std::pair(score, cut);
         }

@@ -1,6 +1,5 @@
 #include <braid/pipeline/stage.h>
 
-#include <algorithm>
 #include <map>
 #include <set>
 
@@ -18,9 +17,10 @@ Tensors Stage::forward(Tensors inputs, NamedTensors named) const {
 
 std::vector<std::shared_ptr<StepHooks>> Stage::listeners() const {
   std::vector<std::shared_ptr<StepHooks>> all;
+  std::set<const StepHooks*> seen;
   for (const Layer& layer : layers) {
     for (const auto& listener : layer.listeners()) {
-      if (std::ranges::find(all, listener) == all.end()) all.push_back(listener);
+      if (seen.insert(listener.get()).second) all.push_back(listener);
     }
   }
   return all;

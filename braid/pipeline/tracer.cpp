@@ -35,6 +35,7 @@ class TracedModel {
  public:
   TracedModel(Layer::Body model, CutPoints points) : model_(std::move(model)), points_(std::move(points)) {
     if (!model_.module) throw UsageError("the tracer needs a module, and was given only a function");
+    modules_ = model_.module->modules();
     for (const Parameter& parameter : parameters(*model_.module)) {
       if (parameter.tensor().is_floating_point())
         dtypes_.emplace_back(parameter.tensor(), parameter.tensor().scalar_type());
@@ -43,12 +44,12 @@ class TracedModel {
 
   static Layers make_layers(const std::shared_ptr<TracedModel>& self, const Tensors& example_inputs) {
     const at::AutoGradMode as_in_training(true);
-    const auto first = self->trace_for(Signature::of(example_inputs, std::nullopt));
+    const auto first = self->trace_for(Signature::of(example_inputs, std::nullopt), 0);
     self->shares_ = divide_state(first->trace, first->segments, *self->model_.module);
+    const auto holders = make_holders(self->model_.module, self->shares_);
     Layers layers;
     for (size_t i = 0; i < first->segments.size(); ++i) {
-      Layer::Body body(make_holder(self->model_.module, self->shares_[i]),
-                       [self, i](Tensors inputs) { return self->run(i, std::move(inputs)); });
+      Layer::Body body(holders[i], [self, i](Tensors inputs) { return self->run(i, std::move(inputs)); });
       body.global_names = true;
       layers.emplace_back(self->layer_name(i), std::move(body))
           .set_cost(estimate_cost(first->trace, first->segments[i]));
@@ -57,6 +58,12 @@ class TracedModel {
   }
 
  private:
+  struct Cached {
+    std::vector<int64_t> key;
+    std::vector<bool> training;  ///< Whether each of `modules_` was.
+    std::shared_ptr<const CutTrace> traced;
+  };
+
   std::string layer_name(size_t index) const {
     if (points_.first_has_the_start) return points_.names[index];
     return index == 0 || points_.names.empty() ? fmt::format("stage{}", index) : points_.names[index - 1];
@@ -71,7 +78,7 @@ class TracedModel {
       inputs.pop_back();
     }
     const int64_t expected = std::exchange(signature.fingerprint, 0);
-    const auto traced = trace_for(signature);
+    const auto traced = trace_for(signature, index);
     if (index > 0 && expected != traced->fingerprint) {
       throw UsageError(
           "layer '{}' has another trace than the layers before it; build the same model on every rank, "
@@ -91,32 +98,39 @@ class TracedModel {
     return std::nullopt;
   }
 
-  // All that `forward` can be seen to depend on, but for its constants.
+  // All that `forward` can be seen to depend on, but for its constants and the modes of its submodules.
   std::vector<int64_t> cache_key(const Signature& signature) const {
     const auto modes = c10::impl::tls_local_dispatch_key_set();
     std::vector<int64_t> key = signature.encode();
-    key.insert(key.end(),
-               {static_cast<int64_t>(modes.included_.raw_repr()), static_cast<int64_t>(modes.excluded_.raw_repr()),
-                at::GradMode::is_enabled() ? 1 : 0, ops::PlainScope::active() ? 1 : 0});
-    model_.module->apply([&key](const torch::nn::Module& module) { key.push_back(module.is_training() ? 1 : 0); });
+    key.insert(key.end(), {static_cast<int64_t>(modes.included_.raw_repr()),
+                           static_cast<int64_t>(modes.excluded_.raw_repr()), at::GradMode::is_enabled() ? 1 : 0,
+                           ops::PlainScope::active() ? 1 : 0, model_.module->is_training() ? 1 : 0});
     return key;
   }
 
-  std::shared_ptr<const CutTrace> trace_for(const Signature& signature) {
+  std::shared_ptr<const CutTrace> trace_for(const Signature& signature, size_t layer) {
     constexpr size_t kTracesKept = 64;
     const std::scoped_lock lock(mutex_);
     std::vector<int64_t> key = cache_key(signature);
+    // A layer goes on with the trace of the one that has just run before it. To look over the whole model for each
+    // layer would take quadratic time.
+    const bool follows = std::exchange(last_layer_, layer) + 1 == layer;
+    if (follows && !recent_.empty() && recent_.front().key == key) return recent_.front().traced;
+
+    std::vector<bool> training;
+    for (const auto& module : modules_) training.push_back(module->is_training());
     const auto unchanged = [](const auto& constant) { return version_of(constant.first) == constant.second; };
-    const auto found = std::ranges::find_if(recent_, [&](const auto& entry) {
-      return entry.first == key && std::ranges::all_of(entry.second->trace.constants, unchanged);
+    const auto found = std::ranges::find_if(recent_, [&](const Cached& entry) {
+      return entry.key == key && entry.training == training &&
+             std::ranges::all_of(entry.traced->trace.constants, unchanged);
     });
     if (found != recent_.end()) {
       recent_.splice(recent_.begin(), recent_, found);
     } else {
-      recent_.emplace_front(std::move(key), std::make_shared<CutTrace>(make_trace(signature)));
+      recent_.push_front({std::move(key), std::move(training), std::make_shared<CutTrace>(make_trace(signature))});
       if (recent_.size() > kTracesKept) recent_.pop_back();
     }
-    return recent_.front().second;
+    return recent_.front().traced;
   }
 
   // Parameters and buffers are stand-ins meanwhile, so that nothing can read them unnoticed. Only the parameters of
@@ -153,7 +167,7 @@ class TracedModel {
       hash = random_bits(hash, segment.inputs.size());
       for (const Call& call : segment.calls(made.trace)) hash = random_key(hash, call.op.schema().name());
     }
-    for (const auto& module : model_.module->modules()) hash = random_bits(hash, module->is_training() ? 1 : 0);
+    for (const auto& module : modules_) hash = random_bits(hash, module->is_training() ? 1 : 0);
     made.fingerprint = static_cast<int64_t>(hash);
     return made;
   }
@@ -177,10 +191,12 @@ class TracedModel {
 
   Layer::Body model_;
   CutPoints points_;
+  std::vector<std::shared_ptr<torch::nn::Module>> modules_;
   std::vector<std::pair<at::Tensor, at::ScalarType>> dtypes_;  // Of the floating parameters, at first.
   std::vector<StateNames> shares_;                             // What each layer holds.
   std::mutex mutex_;
-  std::list<std::pair<std::vector<int64_t>, std::shared_ptr<const CutTrace>>> recent_;
+  std::list<Cached> recent_;
+  size_t last_layer_ = 0;
 };
 
 Layers traced_layers(const Layer::Body& model, const Tensors& example_inputs, CutPoints points) {

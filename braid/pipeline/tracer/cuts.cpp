@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <optional>
 #include <set>
 
@@ -42,54 +43,94 @@ bool uses_state(const Trace& trace, const Call& call) {
                              [&](int input) { return !trace.values[trace.values[input].root].name.empty(); });
 }
 
-void check_is_submodule(const torch::nn::Module& model, const std::string& name) {
-  const std::vector<std::string> names = model.named_modules("", /*include_self=*/false).keys();
-  if (std::ranges::find(names, name) != names.end()) return;
-  if (names.empty())
-    throw UsageError("the model has no submodule '{}', nor any other; mark cuts with pipe_split", name);
-  throw UsageError("split point '{}' is not a submodule of the model; {}", name, suggest(name, names));
+// The bytes of the values that cross each cut.
+std::vector<int64_t> bytes_across(const Trace& trace) {
+  const std::vector<Life> all = lives(trace);
+  std::vector<int64_t> bytes(trace.calls.size() + 2);
+  for (size_t i = 0; i < all.size(); ++i) {
+    if (!all[i].crosses(all[i].first)) continue;
+    const Value& value = trace.values[i];
+    const int64_t size = elements(value) * static_cast<int64_t>(c10::elementSize(value.form.dtype));
+    bytes[all[i].first] += size;
+    bytes[*all[i].last + 1] -= size;
+  }
+  std::partial_sum(bytes.begin(), bytes.end(), bytes.begin());
+  return bytes;
 }
 
 // C++ modules have no hooks, so a submodule shows only in the use of its parameters and buffers. One that it shares
 // with others counts only if it has none to itself, and then its n-th holder is taken to make its n-th use.
-size_t first_use(const Trace& trace, const torch::nn::Module& model, const std::string& submodule) {
-  std::map<const at::TensorImpl*, std::vector<size_t>> uses;
-  for (size_t i = 0; i < trace.calls.size(); ++i) {
-    for (const int input : trace.calls[i].inputs) uses[trace.values[input].held.unsafeGetTensorImpl()].push_back(i);
-  }
-  std::map<const at::TensorImpl*, std::vector<bool>> holders;  // Whether each is inside the submodule.
-  for (const auto& items : {model.named_parameters(), model.named_buffers()}) {
-    for (const auto& item : items) {
-      if (!item.value().defined()) continue;
-      holders[item.value().unsafeGetTensorImpl()].push_back(item.key().starts_with(submodule + "."));
+class Submodules {
+ public:
+  Submodules(const Trace& trace, const torch::nn::Module& model)
+      : modules_(model.named_modules("", /*include_self=*/false)) {
+    for (size_t i = 0; i < trace.calls.size(); ++i) {
+      for (const int input : trace.calls[i].inputs)
+        state_[trace.values[input].held.unsafeGetTensorImpl()].uses.push_back(i);
+    }
+    for (const auto& items : {model.named_parameters(), model.named_buffers()}) {
+      for (const auto& item : items) {
+        if (item.value().defined()) state_[item.value().unsafeGetTensorImpl()].names.push_back(item.key());
+      }
     }
   }
-  std::set<std::pair<bool, size_t>> candidates;
-  for (const auto& [tensor, inside] : holders) {
-    const size_t turn = std::ranges::find(inside, true) - inside.begin();
-    const bool shared = std::ranges::find(inside, false) != inside.end();
-    if (turn < inside.size() && turn < uses[tensor].size()) candidates.emplace(shared, uses[tensor][turn]);
+
+  size_t first_use(const std::string& submodule) const {
+    const torch::nn::Module& module = find(submodule);
+    const auto is_inside = [prefix = submodule + "."](const std::string& name) { return name.starts_with(prefix); };
+    std::set<std::pair<bool, size_t>> candidates;
+    for (const Tensors& tensors : {module.parameters(), module.buffers()}) {
+      for (const at::Tensor& tensor : tensors) {
+        if (!tensor.defined()) continue;
+        const auto& [names, uses] = state_.at(tensor.unsafeGetTensorImpl());
+        const size_t turn = std::ranges::find_if(names, is_inside) - names.begin();
+        if (turn < uses.size()) candidates.emplace(!std::ranges::all_of(names, is_inside), uses[turn]);
+      }
+    }
+    if (candidates.empty()) {
+      throw UsageError(
+          "cannot tell where '{}' begins, because forward uses no parameter or buffer of it; name a submodule that has "
+          "one, or mark the cuts with pipe_split",
+          submodule);
+    }
+    return candidates.begin()->second;
   }
-  if (candidates.empty()) {
-    throw UsageError(
-        "cannot tell where '{}' begins, because forward uses no parameter or buffer of it; name a submodule that has "
-        "one, or mark the cuts with pipe_split",
-        submodule);
+
+ private:
+  struct State {
+    std::vector<std::string> names;  // One for each module that holds the tensor.
+    std::vector<size_t> uses;        // The calls that take it.
+  };
+
+  const torch::nn::Module& find(const std::string& name) const {
+    if (const auto* found = modules_.find(name)) return **found;
+    if (modules_.is_empty()) {
+      throw UsageError("the model has no submodule '{}', nor any other; mark cuts with pipe_split", name);
+    }
+    throw UsageError("split point '{}' is not a submodule of the model; {}", name, suggest(name, modules_.keys()));
   }
-  return candidates.begin()->second;
-}
+
+  torch::OrderedDict<std::string, std::shared_ptr<torch::nn::Module>> modules_;
+  std::map<const at::TensorImpl*, State> state_;
+};
 
 // Views that are sent to another stage arrive as copies, and no longer see each other's changes.
-void refuse_severed_views(const Trace& trace, const Segment& segment, size_t index) {
-  for (const Call& call : std::span(trace.calls).subspan(segment.begin)) {
-    for (const int written : call.written) {
-      const int root = trace.values[written].root;
-      const auto copies = std::ranges::count(segment.inputs, root, [&](int input) { return trace.values[input].root; });
-      if (copies < (trace.values[root].held.defined() ? 1 : 2)) continue;
+void refuse_severed_views(const Trace& trace, const std::vector<Segment>& segments) {
+  std::map<int, size_t> last_writes;  // By root.
+  for (size_t i = 0; i < trace.calls.size(); ++i) {
+    for (const int written : trace.calls[i].written) last_writes[trace.values[written].root] = i;
+  }
+  for (size_t index = 1; index < segments.size(); ++index) {
+    std::set<int> sent;
+    for (const int input : segments[index].inputs) {
+      const int root = trace.values[input].root;
+      const bool has_twin = !sent.insert(root).second || trace.values[root].held.defined();
+      const auto write = last_writes.find(root);
+      if (!has_twin || write == last_writes.end() || write->second < segments[index].begin) continue;
       throw UsageError(
           "cannot make cut {}: after it, {} changes in place a tensor of which another view is still in use; use the "
           "operator's out-of-place form, or cut elsewhere",
-          index, call.op.schema().name());
+          index, trace.calls[write->second].op.schema().name());
     }
   }
 }
@@ -100,21 +141,13 @@ void refuse_severed_views(const Trace& trace, const Segment& segment, size_t ind
 // bytes cross.
 std::vector<size_t> find_submodules(const Trace& trace, const torch::nn::Module& model,
                                     const std::vector<std::string>& names) {
-  const std::vector<Life> all = lives(trace);
-  const auto bytes_across = [&](size_t cut) {
-    size_t bytes = 0;
-    for (size_t i = 0; i < all.size(); ++i) {
-      if (all[i].crosses(cut)) bytes += elements(trace.values[i]) * c10::elementSize(trace.values[i].form.dtype);
-    }
-    return bytes;
-  };
-
+  const std::vector<int64_t> bytes = bytes_across(trace);
+  const Submodules submodules(trace, model);
   std::vector<size_t> cuts;
   for (const std::string& name : names) {
-    check_is_submodule(model, name);
-    size_t best = first_use(trace, model, name);
+    size_t best = submodules.first_use(name);
     for (size_t cut = best; cut > 0 && !uses_state(trace, trace.calls[cut - 1]); --cut) {
-      if (bytes_across(cut - 1) < bytes_across(best)) best = cut - 1;
+      if (bytes[cut - 1] < bytes[best]) best = cut - 1;
     }
     if (!cuts.empty() && best <= cuts.back()) {
       throw UsageError(
@@ -129,18 +162,16 @@ std::vector<size_t> find_submodules(const Trace& trace, const torch::nn::Module&
 std::vector<Segment> cut(const Trace& trace, const std::vector<size_t>& cuts) {
   const std::vector<Life> all = lives(trace);
   std::vector<Segment> segments = {{.inputs = trace.inputs}};
-  for (const size_t at : cuts) {
-    Segment next{.begin = at};
-    for (int value = 0; value < std::ssize(all); ++value) {
-      if (all[value].crosses(at)) next.inputs.push_back(value);
-    }
-    refuse_severed_views(trace, next, segments.size());
-    segments.back().end = at;
-    segments.back().outputs = next.inputs;
-    segments.push_back(std::move(next));
+  for (const size_t at : cuts) segments.push_back({.begin = at});
+  for (int value = 0; value < std::ssize(all); ++value) {
+    size_t i = std::ranges::lower_bound(cuts, all[value].first) - cuts.begin();
+    for (; i < cuts.size() && all[value].crosses(cuts[i]); ++i) segments[i + 1].inputs.push_back(value);
   }
-  segments.back().end = trace.calls.size();
-  segments.back().outputs = trace.outputs;
+  for (size_t i = 0; i < segments.size(); ++i) {
+    segments[i].end = i < cuts.size() ? cuts[i] : trace.calls.size();
+    segments[i].outputs = i < cuts.size() ? segments[i + 1].inputs : trace.outputs;
+  }
+  refuse_severed_views(trace, segments);
 
   for (Segment& segment : segments) {
     for (size_t i = segment.begin; i < segment.end; ++i) {

@@ -1,7 +1,7 @@
 #include <braid/nn/sequence.h>
 #include <braid/pipeline/tracer/holders.h>
 
-#include <algorithm>
+#include <map>
 
 namespace braid::detail::tracer {
 namespace {
@@ -38,14 +38,18 @@ std::vector<StateNames> divide_state(const Trace& trace, const std::vector<Segme
   StateNames distinct;  // A tied tensor has only its first name in a trace.
   for (const Value& value : trace.values) distinct.insert(value.name);
 
-  auto latest = shares.begin();
+  std::map<std::string, StateNames*> first_users;
+  for (StateNames& share : shares) {
+    for (const std::string& name : share) first_users.try_emplace(name, &share);
+  }
+
+  StateNames* latest = shares.data();
   for (const auto& item : model.named_modules("", /*include_self=*/true)) {
     for (const auto& own : {item.value()->named_parameters(false), item.value()->named_buffers(false)}) {
       for (const std::string& key : own.keys()) {
         const std::string name = item.key().empty() ? key : item.key() + "." + key;
         if (!distinct.contains(name)) continue;
-        const auto user = std::ranges::find_if(shares, [&](const StateNames& share) { return share.contains(name); });
-        if (user != shares.end()) latest = user;
+        if (const auto user = first_users.find(name); user != first_users.end()) latest = user->second;
         latest->insert(name);
       }
     }
@@ -67,20 +71,28 @@ void refuse_divided_writes(const Trace& trace, const std::vector<Segment>& segme
   }
 }
 
-std::shared_ptr<torch::nn::Module> make_holder(const std::shared_ptr<torch::nn::Module>& model,
-                                               const StateNames& names) {
-  auto holder = std::make_shared<Holder>(model);
+std::vector<std::shared_ptr<torch::nn::Module>> make_holders(const std::shared_ptr<torch::nn::Module>& model,
+                                                             const std::vector<StateNames>& shares) {
+  std::vector<std::shared_ptr<torch::nn::Module>> holders;
+  std::vector<ModuleTree> trees;
+  std::map<std::string, std::vector<size_t>> users;
+  for (size_t i = 0; i < shares.size(); ++i) {
+    trees.emplace_back(*holders.emplace_back(std::make_shared<Holder>(model)));
+    for (const std::string& name : shares[i]) users[name].push_back(i);
+  }
   for (const auto& item : model->named_parameters()) {
-    if (!names.contains(item.key())) continue;
-    const auto [owner, name] = owner_of(*holder, item.key());
-    owner->register_parameter(name, item.value(), item.value().requires_grad());
+    for (const size_t user : users[item.key()]) {
+      const auto [owner, name] = trees[user].owner_of(item.key());
+      owner->register_parameter(name, item.value(), item.value().requires_grad());
+    }
   }
   for (const auto& item : model->named_buffers()) {
-    if (!names.contains(item.key())) continue;
-    const auto [owner, name] = owner_of(*holder, item.key());
-    owner->register_buffer(name, item.value());
+    for (const size_t user : users[item.key()]) {
+      const auto [owner, name] = trees[user].owner_of(item.key());
+      owner->register_buffer(name, item.value());
+    }
   }
-  return holder;
+  return holders;
 }
 
 }  // namespace braid::detail::tracer

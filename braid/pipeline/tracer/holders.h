@@ -22,8 +22,9 @@ std::vector<StateNames> divide_state(const Trace& trace, const std::vector<Segme
 /// own.
 void refuse_divided_writes(const Trace& trace, const std::vector<Segment>& segments);
 
-/// A module with those of the model's parameters and buffers, under the same names. Its `train` is the model's.
-std::shared_ptr<torch::nn::Module> make_holder(const std::shared_ptr<torch::nn::Module>& model,
-                                               const StateNames& names);
+/// For each share, a module with those of the model's parameters and buffers, under the same names. Its `train` is the
+/// model's.
+std::vector<std::shared_ptr<torch::nn::Module>> make_holders(const std::shared_ptr<torch::nn::Module>& model,
+                                                             const std::vector<StateNames>& shares);
 
 }  // namespace braid::detail::tracer

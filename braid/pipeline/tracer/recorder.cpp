@@ -16,6 +16,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 namespace braid::detail::tracer {
 namespace {
@@ -118,8 +119,8 @@ class Recorder {
   void note_use(const c10::OperatorHandle& op, const at::Tensor& tensor, bool written) {
     if (is_traced()(tensor) || made_.contains(memory_of(tensor))) return;
     if (written) refuse_unregistered_state(fmt::format("{} changes a tensor from outside it", op.schema().name()));
-    const auto is_this = [&tensor](const auto& constant) { return constant.first.is_same(tensor); };
-    if (std::ranges::none_of(trace_.constants, is_this)) trace_.constants.emplace_back(tensor, version_of(tensor));
+    if (constants_.insert(tensor.unsafeGetTensorImpl()).second)
+      trace_.constants.emplace_back(tensor, version_of(tensor));
   }
 
   int add_value(Value value) {
@@ -253,6 +254,7 @@ class Recorder {
   std::unordered_map<const at::TensorImpl*, std::pair<at::Tensor, int>> bound_;
   std::unordered_map<const at::StorageImpl*, Made> made_;
   std::unordered_map<const at::StorageImpl*, int> by_memory_;
+  std::unordered_set<const at::TensorImpl*> constants_;  // Those of `trace_`.
 };
 
 thread_local Recorder* running_recorder = nullptr;
