@@ -92,7 +92,7 @@ TEST(Checkpoint, AnyLayoutGoesOnFromAnyOthers) {
       const State state = State().add(training.pipeline.layers()).add(optimizer).add("step", training.step);
       EXPECT_EQ(checkpoints.resume(state).value_or(0), 2 * i);
       training.train(optimizer, 2);
-      expect_values(training.pipeline.parameters(), unbroken.pipeline.parameters());
+      expect_values(training.pipeline.parameters(), unbroken.pipeline.parameters(), training.mesh["pp"]);
       checkpoints.save(state, training.step);
       // What is saved in the background is the state at the call.
       training.train(optimizer, 3);
@@ -280,7 +280,7 @@ TEST(Checkpoint, ARankNeedsOnlyTheFilesThatHoldItsBoxes) {
     remove(folder / "saved/shard-00002-model-00001-of-00001.safetensors");
     training.pipeline.parameters()[0].assign(at::zeros({MlpStackImpl::kDim}));
     load_checkpoint(state, folder / "saved", Group(), {.allow_unread = true});
-    expect_values(training.pipeline.parameters(), parameters(*MlpStack(3)), 0);
+    expect_values(training.pipeline.parameters(), parameters(balance(Training::make_layers(Group(), 0), 2)[0]), 0);
   });
 }
 

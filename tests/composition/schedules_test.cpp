@@ -51,7 +51,7 @@ Stages cut_into(int stages, const Model& model, bool with_tracer) {
 
 // Three steps beside the unsplit model, which runs the same microbatches of all `replicas`.
 template <typename Family>
-void expect_training_like_one_process(Pipeline& pipeline, const Group& replicas) {
+void expect_training_like_one_process(Pipeline& pipeline, const Group& stages, const Group& replicas) {
   auto reference = Family::make();
   for (int step = 0; step < 3; ++step) {
     pipeline.step(batch_for<Family>(step, replicas.rank()));
@@ -62,7 +62,7 @@ void expect_training_like_one_process(Pipeline& pipeline, const Group& replicas)
         (share * squared_error({reference->forward(part.inputs[0])}, part.targets)).backward();
       }
     }
-    expect_gradients(pipeline.parameters(), parameters(*reference));
+    expect_gradients(pipeline.parameters(), parameters(*reference), stages);
     descend(pipeline.parameters(), 0.002);
     descend(parameters(*reference), 0.002);
   }
@@ -90,7 +90,7 @@ class EverySchedule : public ::testing::TestWithParam<std::tuple<std::string, bo
       SCOPED_TRACE(fmt::format("{} ranks", ranks));
       on_ranks(ranks, [](const Group& world) {
         Pipeline pipeline = make_pipeline<Family>(world);
-        expect_training_like_one_process<Family>(pipeline, Group());
+        expect_training_like_one_process<Family>(pipeline, world, Group());
       });
     }
   }
@@ -105,7 +105,7 @@ TEST_P(EverySchedule, ComposesWithDataParallel) {
     const Mesh mesh(world, {{"pp", 2}, {"dp", 2}});
     Pipeline pipeline = make_pipeline<Mlps>(mesh["pp"]);
     const DataParallel replicas(pipeline.layers(), mesh["dp"]);
-    expect_training_like_one_process<Mlps>(pipeline, mesh["dp"]);
+    expect_training_like_one_process<Mlps>(pipeline, mesh["pp"], mesh["dp"]);
   });
 }
 
@@ -115,7 +115,7 @@ TEST_P(EverySchedule, ComposesWithShardingAndReducesOnceAStep) {
       const Mesh mesh(world, {{"pp", 2}, {"replicate", replicate}, {"shard", 2}});
       Pipeline pipeline = make_pipeline<Mlps>(mesh["pp"]);
       fully_shard(pipeline.layers(), {mesh["replicate"], mesh["shard"]});
-      expect_training_like_one_process<Mlps>(pipeline, mesh[{"replicate", "shard"}]);
+      expect_training_like_one_process<Mlps>(pipeline, mesh["pp"], mesh[{"replicate", "shard"}]);
 
       const CommCounter counter;
       pipeline.step(batch_for<Mlps>(0, 0));
@@ -137,7 +137,7 @@ TEST_P(EverySchedule, RecomputesOnceEvenWithLeastMemorySharding) {
     }
     recompute(pipeline.layers());
     fully_shard(pipeline.layers(), mesh["dp"], {.reshard_after_forward = true, .accumulation = Accumulation::Reduced});
-    expect_training_like_one_process<Mlps>(pipeline, mesh["dp"]);
+    expect_training_like_one_process<Mlps>(pipeline, mesh["pp"], mesh["dp"]);
     EXPECT_EQ(forwards, 2 * 3 * kMicrobatches * std::ssize(pipeline.layers()));
   });
 }

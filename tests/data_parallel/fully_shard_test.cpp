@@ -42,7 +42,6 @@ TEST(FullyShard, NestedUnitsAreSetOneByOneOrTogether) {
     EXPECT_EQ(microbatch(4), (Counts{4, 4, 4}));
 
     reduce_by_hand(plain.parameters(), world);
-    EXPECT_EQ(sharded.parameters().size(), plain.parameters().size());
     expect_gradients(sharded.parameters(), plain.parameters());
   });
 }

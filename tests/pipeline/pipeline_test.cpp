@@ -9,6 +9,8 @@
 #include "tests/support/parity.h"
 #include "tests/support/ranks.h"
 
+#include <gtest/gtest-spi.h>
+
 namespace braid::test {
 namespace {
 
@@ -40,20 +42,24 @@ Layers four_mlps() { return MlpStack(4)->as_layers(); }
 // A pipeline with a stage for each layer, beside the same model in one process.
 struct Twins {
   Twins(const MakeLayers& make, std::string_view schedule, int microbatches, const Group& world)
-      : reference(make()),
+      : group(world),
+        reference(make()),
         pipeline(balance(make(), static_cast<int>(reference.size())), schedule, microbatches, world,
                  mean_squared_error) {}
 
   void step(const Batch& batch, const StepOptions& options = {}) {
     EXPECT_TRUE(close(pipeline.step(batch, options).loss, plain_step(reference, batch, options.loss_scale)));
-    expect_gradients(pipeline.parameters(), parameters(reference));
+    expect_same_gradients();
   }
+
+  void expect_same_gradients() const { expect_gradients(pipeline.parameters(), parameters(reference), group); }
 
   void update() const {
     descend(pipeline.parameters());
     descend(parameters(reference));
   }
 
+  Group group;
   Layers reference;
   Pipeline pipeline;
 };
@@ -106,7 +112,31 @@ TEST(Pipeline, RunsAUsersScheduleWithItsOwnPlacement) {
     EXPECT_EQ(pipeline.layers().size(), world.rank() == 0 ? 1 : 3);
     const Layers reference = four_mlps();
     EXPECT_TRUE(close(pipeline.step(random_batch(4, 0)).loss, plain_step(reference, random_batch(4, 0))));
-    expect_gradients(pipeline.parameters(), parameters(reference));
+    expect_gradients(pipeline.parameters(), parameters(reference), world);
+  });
+}
+
+TEST(Pipeline, RunsAScheduleWhoseRanksEachSendBeforeTheyReceive) {
+  const schedule::Schedule crossing = schedule::parse_csv(
+      "0F0,0SEND_F0,0F1,0SEND_F1,0RECV_B0,0B0,0RECV_B1,0B1\n"
+      "1RECV_F0,1F0,1B0,1SEND_B0,1RECV_F1,1F1,1B1,1SEND_B1\n",
+      "test");
+  on_ranks(2, [&](const Group& world) {
+    Pipeline pipeline(balance(four_mlps(), 2), crossing, world, mean_squared_error);
+    const Layers reference = four_mlps();
+    EXPECT_TRUE(close(pipeline.step(random_batch(4, 0)).loss, plain_step(reference, random_batch(4, 0))));
+    expect_gradients(pipeline.parameters(), parameters(reference), world);
+  });
+}
+
+TEST(Parity, FailsIfNoStageHasAParameter) {
+  on_ranks(2, [](const Group& world) {
+    const Parameters reference = parameters(four_mlps());
+    Parameters own = Pipeline(balance(four_mlps(), 2), "1F1B", 1, world, mean_squared_error).parameters();
+    expect_values(own, reference, world);
+    EXPECT_NONFATAL_FAILURE(expect_values(own, reference), "no rank has");
+    if (world.rank() == 1) own.pop_back();
+    EXPECT_NONFATAL_FAILURE(expect_gradients(own, reference, world), "no rank has " + reference.back().name());
   });
 }
 
@@ -132,7 +162,7 @@ TEST(Pipeline, ARankNeedsOnlyTheDataOfItsStages) {
     const Batch own = {.inputs = world.rank() == 0 ? batch.inputs : Tensors(),
                        .targets = world.rank() == 3 ? batch.targets : Tensors()};
     EXPECT_TRUE(close(twins.pipeline.step(own).loss, plain_step(twins.reference, batch)));
-    expect_gradients(twins.pipeline.parameters(), parameters(twins.reference));
+    twins.expect_same_gradients();
   });
 }
 
@@ -150,7 +180,7 @@ TEST(Pipeline, AStageMayIgnoreAnInputOnSomeMicrobatches) {
       const std::vector<Batch> microbatches = {random_batch(2, 0, 1), random_batch(2, 1, second_length)};
       twins.pipeline.step_microbatches(microbatches, {.loss = StepOptions::Loss::Sum});
       for (const Batch& microbatch : microbatches) plain_step(twins.reference, microbatch);
-      expect_gradients(twins.pipeline.parameters(), parameters(twins.reference));
+      twins.expect_same_gradients();
       twins.update();
     }
   });
@@ -244,7 +274,7 @@ TEST(Pipeline, ATiedWeightGetsBothGradientsAndCountsOnceInTheNorm) {
       const double norm = torch::nn::utils::clip_grad_norm_(local_tensors(parameters(twins.reference)), 0.5);
       ASSERT_GT(norm, 0.5);
       EXPECT_NEAR(clip_gradient_norm(twins.pipeline.parameters(), 0.5, world), norm, 1e-5 * norm);
-      expect_gradients(twins.pipeline.parameters(), parameters(twins.reference));
+      twins.expect_same_gradients();
       twins.update();
     }
   });
@@ -333,7 +363,7 @@ TEST(Pipeline, EachRankBuildsOnlyItsLayersAndTheyEqualOneProcesss) {
     Pipeline pipeline(balance(make(built), 4), "GPipe", 1, world, mean_squared_error);
     pipeline.step(random_batch(1, 0));
     EXPECT_EQ(built, 1);
-    expect_values(pipeline.parameters(), reference, 0);
+    expect_values(pipeline.parameters(), reference, world, 0);
   });
 }
 
@@ -346,7 +376,7 @@ TEST(Pipeline, RunningStatisticsSeeEachMicrobatchOnce) {
   in_several_layouts(make, 2, [](Twins& twins, const Group& /*world*/) {
     twins.pipeline.step(random_batch(4, 0));
     for (const Batch& microbatch : split_batch(random_batch(4, 0), 2)) plain_step(twins.reference, microbatch, 0.5);
-    expect_gradients(twins.pipeline.parameters(), parameters(twins.reference));
+    twins.expect_same_gradients();
     for (const Layer& layer : twins.pipeline.layers()) {
       for (const auto& buffer : layer.module().named_buffers()) {
         EXPECT_TRUE(close(buffer.value(), twins.reference[1].module().named_buffers()[buffer.key()]));

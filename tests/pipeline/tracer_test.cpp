@@ -51,7 +51,7 @@ void expect_replays_like_forward(const Pair::Forward& body, const std::vector<st
       const at::Tensor loss = reference.forward(x).square().sum();
       loss.backward();
       EXPECT_TRUE(close(pipeline.step({{x}}).loss, loss));
-      expect_gradients(pipeline.parameters(), parameters(reference));
+      expect_gradients(pipeline.parameters(), parameters(reference), world);
       descend(pipeline.parameters(), 1e-3);
       descend(parameters(reference), 1e-3);
     }

@@ -10,8 +10,20 @@
 namespace braid::test {
 namespace {
 
-void expect_namesakes(const Parameters& actual, const Parameters& reference, double tolerance,
+void expect_none_missing(const Parameters& actual, const Parameters& reference, const Group& stages) {
+  std::string names = "\n";
+  for (const Parameter& parameter : actual) names += parameter.name() + "\n";
+  const std::string held = fmt::to_string(fmt::join(stages.all_gather_text(names), ""));
+  std::vector<std::string> missing;
+  for (const Parameter& parameter : reference) {
+    if (held.find("\n" + parameter.name() + "\n") == std::string::npos) missing.push_back(parameter.name());
+  }
+  EXPECT_TRUE(missing.empty()) << fmt::format("no rank has {}", fmt::join(missing, ", "));
+}
+
+void expect_namesakes(const Parameters& actual, const Parameters& reference, const Group& stages, double tolerance,
                       const std::function<at::Tensor(const Parameter&)>& box_of) {
+  expect_none_missing(actual, reference, stages);
   for (const Parameter& parameter : actual) {
     const auto namesake = std::ranges::find(reference, parameter.name(), &Parameter::name);
     ASSERT_NE(namesake, reference.end()) << "the reference has no " << parameter.name();
@@ -51,11 +63,20 @@ void randomize(const torch::nn::Module& module, uint64_t seed) {
 }
 
 void expect_gradients(const Parameters& actual, const Parameters& reference, double tolerance) {
-  expect_namesakes(actual, reference, tolerance, [](const Parameter& parameter) { return parameter.local().grad(); });
+  expect_gradients(actual, reference, Group(), tolerance);
+}
+
+void expect_gradients(const Parameters& actual, const Parameters& reference, const Group& stages, double tolerance) {
+  expect_namesakes(actual, reference, stages, tolerance,
+                   [](const Parameter& parameter) { return parameter.local().grad(); });
 }
 
 void expect_values(const Parameters& actual, const Parameters& reference, double tolerance) {
-  expect_namesakes(actual, reference, tolerance, [](const Parameter& parameter) { return parameter.local(); });
+  expect_values(actual, reference, Group(), tolerance);
+}
+
+void expect_values(const Parameters& actual, const Parameters& reference, const Group& stages, double tolerance) {
+  expect_namesakes(actual, reference, stages, tolerance, [](const Parameter& parameter) { return parameter.local(); });
 }
 
 void descend(const Parameters& parameters, double lr) {

@@ -85,7 +85,7 @@ TEST(Parallelize, ComposesWithAPipelineWhoseStepsAccumulate) {
     for (int step = 0; step < 2; ++step) {
       pipeline.step({{mlp_input(step, 0)}});
       reference(mlp_input(step, 0)).square().mean().backward();
-      expect_gradients(pipeline.parameters(), parameters(*reference));
+      expect_gradients(pipeline.parameters(), parameters(*reference), mesh["pp"]);
     }
   });
 }

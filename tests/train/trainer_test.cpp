@@ -47,17 +47,11 @@ void expect_plain_gradients(const std::string& options, const char* model = JobF
         SCOPED_TRACE(options);
         Trainer trainer(job, world);
         trainer.start();
-        test::expect_values(trainer.parameters(), expected, 0);
+        test::expect_values(trainer.parameters(), expected, world, 0);
         const Metrics metrics =
-            trainer.step([&] { test::expect_gradients(trainer.parameters(), expected, tolerance); });
+            trainer.step([&] { test::expect_gradients(trainer.parameters(), expected, world, tolerance); });
         EXPECT_NEAR(metrics.loss, plain.loss.item<double>(), tolerance);
         EXPECT_NEAR(metrics.grad_norm, gradient_norm(expected, Group()), tolerance * metrics.grad_norm);
-
-        std::string names;
-        for (const Parameter& parameter : trainer.parameters()) names += "<" + parameter.name() + ">";
-        const std::string held = fmt::to_string(fmt::join(world.all_gather_text(names), ""));
-        for (const Parameter& parameter : expected)
-          EXPECT_THAT(held, ::testing::HasSubstr("<" + parameter.name() + ">"));
       },
       backend);
 }
