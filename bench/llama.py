@@ -1,16 +1,20 @@
 """The peer's model: the Llama that braid trains, in plain PyTorch."""
 
+import re
+from pathlib import Path
+
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bench.workloads import Workload
+from bench.workloads import ROPE_THETA, Workload
 
 
 class Rope(nn.Module):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
-        frequencies = 10000.0 ** -(torch.arange(0, workload.head_dim, 2) / workload.head_dim)
+        frequencies = ROPE_THETA ** -(torch.arange(0, workload.head_dim, 2) / workload.head_dim)
         angles = torch.outer(torch.arange(workload.seq_len), frequencies).unsqueeze(1)
         self.cos, self.sin = angles.cos(), angles.sin()
 
@@ -87,3 +91,23 @@ def llama(workload: Workload) -> nn.Sequential:
         if parameter.dim() > 1:
             nn.init.normal_(parameter, std=0.02)
     return model
+
+
+def load_weights(model: nn.Sequential, file: Path) -> None:
+    """Takes every weight from a file that has Hugging Face's names."""
+    head = len(model) - 1
+    renamings = {
+        "model.embed_tokens.": "0.",
+        "model.norm.": f"{head}.0.",
+        "lm_head.": f"{head}.1.",
+        "input_layernorm": "attention_norm",
+        "post_attention_layernorm": "mlp_norm",
+        "self_attn": "attention",
+    }
+
+    def own_name(name: str) -> str:
+        for theirs, ours in renamings.items():
+            name = name.replace(theirs, ours)
+        return re.sub(r"model\.layers\.(\d+)", lambda block: str(int(block[1]) + 1), name)
+
+    model.load_state_dict({own_name(name): weight for name, weight in load_file(file).items()})

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
-from bench.llama import Rope, SwiGlu, llama
+from bench.llama import Rope, SwiGlu, llama, load_weights
 from bench.peer_layouts import BY_AXIS, Part
 from bench.workloads import CORES, LEARNING_RATE, Job
 
@@ -38,6 +38,8 @@ def build(job: Job) -> Part:
         return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum") / tokens
 
     model = llama(job.workload)
+    if job.weights:
+        load_weights(model, job.weights)
     if job.setting.compiled:
         compile_model(model, job)
     compile_loss = job.setting.compiled and job.layout.axis != "tp"  # loss_parallel() works only in eager code

@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from bench.workloads import CORES, LEARNING_RATE, Job
+from bench.workloads import CORES, LEARNING_RATE, ROPE_THETA, Job
 
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(os.environ.get("BRAID_BIN_DIR", ROOT / "build" / "bin"))
@@ -59,7 +59,8 @@ def braid(job: Job, folder: Path) -> list[list[str]]:
     sizes = {key: getattr(workload, key) for key in ("dim", "layers", "heads", "kv_heads", "ffn", "vocabulary")}
     sections: dict[str, dict[str, object]] = {
         "job": {"output": "run", "device": job.device},
-        "model": {**sizes, "tie_embeddings": workload.tied},
+        "model": {**sizes, "tie_embeddings": workload.tied, "rope_theta": ROPE_THETA},
+        "checkpoint": {"interval": 0},
         "trace": {"steps": []},
         "data": {"path": "tokens.npy", "shuffle": False},
         "training": {

@@ -1,9 +1,11 @@
 """What is measured: the models, the layouts, and the settings that each side may choose from."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 CORES = 2
 LEARNING_RATE = 3e-4
+ROPE_THETA = 500000.0
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Job:
     setting: Setting
     steps: int
     reproducible: bool = False  # braid's alone
+    weights: Path | None = None  # the peer's alone: the model.safetensors of `braid export` to start from
     warm_up: int = 2
     device: str = "cpu"
 

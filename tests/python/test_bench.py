@@ -1,6 +1,4 @@
-"""The benchmark is fair only if the peer does all of the work in every layout."""
-
-import functools
+"""The benchmark is fair only if braid and the peer do the same work in every layout."""
 
 import pytest
 
@@ -10,15 +8,26 @@ from bench.workloads import LAYOUTS, WORKLOADS, Job, Setting, Workload, peer_set
 TINY = Workload("tiny", 16, 8, 4, 2, ffn=24, vocabulary=32, seq_len=8, global_batch=8, microbatch=2)
 
 
-@functools.cache
-def curves(layout, setting):
-    metrics = runs.run(runs.peer, Job(TINY, LAYOUTS[layout], setting, steps=3)).metrics
-    return [step[key] for step in metrics for key in ("loss", "grad_norm")]
+@pytest.fixture(scope="module")
+def first_weights(braid, tmp_path_factory):
+    """Those that braid starts from: what it has after a step that changes nothing."""
+    folder = tmp_path_factory.mktemp("weights")
+    job = Job(TINY, LAYOUTS["threads"], Setting(8), steps=1)
+    runs.write_tokens(job, folder)
+    (command,) = runs.braid(job, folder)
+    braid(*command[1:], "--optimizer.lr=0", "--checkpoint.interval=1", status=0)
+    braid("export", folder / "run", folder / "model", status=0)
+    return folder / "model" / "model.safetensors"
+
+
+def curves(trainer, job):
+    return [step[key] for step in runs.run(trainer, job).metrics for key in ("loss", "grad_norm")]
 
 
 @pytest.mark.parametrize(
     ("layout", "setting"),
     [
+        ("threads", Setting(8)),
         ("ddp", Setting(2)),
         ("fsdp", Setting(2)),
         ("tp", Setting(4)),
@@ -29,8 +38,11 @@ def curves(layout, setting):
     ],
     ids=str,
 )
-def test_the_peer_trains_alike_in_every_layout(layout, setting):
-    assert curves(layout, setting) == pytest.approx(curves("threads", Setting(8)), rel=1e-5)
+def test_the_peer_and_braid_train_alike_from_the_same_weights(first_weights, layout, setting):
+    job = Job(TINY, LAYOUTS[layout], setting, steps=3, weights=first_weights)
+    ours = curves(runs.braid, job)
+    assert len(ours) == 6
+    assert curves(runs.peer, job) == pytest.approx(ours, rel=1e-5)
 
 
 def test_every_split_holds_all_of_the_blocks():
