@@ -65,16 +65,22 @@ compile() {
 
 # prepare [--python] [TARGET...]: installs and builds, one process at a time. Writes nothing to standard output.
 prepare() {
+  local installer=
   mkdir -p "$deps"
   exec 9> "$deps/lock"
   flock -n 9 || { say "waiting for another ./run in this checkout" && flock 9; }
   provide_toolchain
   if [[ $1 == --python ]]; then
-    provide_python
-    ensure "$python_env/tensorboard.stamp" "$(pinned pip-tensorboard)" pip_install "$python_env" pip-tensorboard
+    # Beside the compilers, which do not need it.
+    {
+      provide_python
+      ensure "$python_env/tensorboard.stamp" "$(pinned pip-tensorboard)" pip_install "$python_env" pip-tensorboard
+    } &
+    installer=$!
     shift
   fi
   (compile "$@")
+  [[ -z $installer ]] || wait "$installer"
   exec 9>&-
 }
 

@@ -12,7 +12,7 @@ install_as_root() {
   fi
   say "installing $* with apt-get"
   "${sudo[@]}" apt-get -qq update
-  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends "$@"
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 install --no-install-recommends "$@"
 }
 
 # Unpacks the packages, and those that they need at their own version, into .deps/debian. That takes no privileges.

@@ -9,6 +9,9 @@ if(BRAID_SANITIZE)
   set(timeout 3600)
 endif()
 
+# Each test program leaves a JUnit report here, in which scripts/skips.py finds the tests that were skipped.
+set(reports ${CMAKE_CURRENT_BINARY_DIR}/reports)
+
 # braid_test(<folder> [NO_TORCH] SOURCES ... DEPENDS ...) makes bin/<folder>_test, and one CTest test of it.
 function(braid_test folder)
   cmake_parse_arguments(PARSE_ARGV 1 arg "NO_TORCH" "" "SOURCES;DEPENDS")
@@ -17,7 +20,7 @@ function(braid_test folder)
   if(NOT arg_NO_TORCH)
     braid_use_torch(${folder}_test braid_test_pch)
   endif()
-  add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1)
+  add_test(NAME ${folder} COMMAND ${folder}_test --gtest_brief=1 --gtest_output=xml:${reports}/${folder}.xml)
   set_tests_properties(${folder} PROPERTIES TIMEOUT ${timeout})
 endfunction()
 

@@ -4,11 +4,23 @@ if(NOT BRAID_PYTHON)
   return()
 endif()
 
+option(BRAID_TEST_MODELS "Also run the tests that download pretrained models" OFF)
+
+# CTest starts the costliest tests first, so that no long one is left to run alone at the end.
+set(longest bench checkpoints clusters failures real_models train)
+
 file(GLOB files CONFIGURE_DEPENDS test_*.py)
-list(FILTER files EXCLUDE REGEX real_models)
+if(NOT BRAID_TEST_MODELS)
+  list(FILTER files EXCLUDE REGEX real_models)
+endif()
 foreach(file IN LISTS files)
   get_filename_component(name ${file} NAME_WE)
-  string(REGEX REPLACE "^test_" "python." name ${name})
-  add_test(NAME ${name} COMMAND ${BRAID_PYTHON} -m pytest --quiet -p no:cacheprovider ${file})
+  string(REGEX REPLACE "^test_" "" subject ${name})
+  set(name python.${subject})
+  add_test(NAME ${name} COMMAND ${BRAID_PYTHON} -m pytest --quiet -p no:cacheprovider
+                                --junitxml=${reports}/${name}.xml ${file})
   set_tests_properties(${name} PROPERTIES TIMEOUT ${timeout} ENVIRONMENT BRAID_BIN_DIR=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  if(subject IN_LIST longest)
+    set_tests_properties(${name} PROPERTIES COST 1000)
+  endif()
 endforeach()
