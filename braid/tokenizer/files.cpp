@@ -75,7 +75,7 @@ TokenizerFiles read_tokenizer_files(const fs::path& path) {
   const fs::path folder = is_folder ? path : path.parent_path();
   for (const std::string& name : tokenizer_files_in(folder)) {
     const bool is_text = name.ends_with(".json") || name.ends_with(".txt") || name.ends_with(".jinja");
-    files[name] = (is_text ? detail::read_text : detail::read_file)(folder / name);
+    files[name] = is_text ? detail::read_text(folder / name) : detail::read_file(folder / name);
   }
   detail::merge_companions(files, folder);
   return files;
