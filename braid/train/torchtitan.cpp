@@ -1,8 +1,10 @@
-#include <braid/base/choices.h>
 #include <braid/base/error.h>
 #include <braid/base/place.h>
+#include <braid/data/inputs.h>
 #include <braid/tokenizer/tokenizer.h>
+#include <braid/train/model.h>
 #include <braid/train/torchtitan.h>
+#include <braid/train/torchtitan_settings.h>
 
 #include <fmt/ranges.h>
 
@@ -14,14 +16,6 @@ namespace braid::train {
 namespace {
 
 using Fate = TorchtitanKey::Fate;
-
-const TorchtitanKey* torchtitan_key(std::string_view key) {
-  const auto keys = torchtitan_keys();
-  const auto found = std::ranges::find_if(keys, [key](const TorchtitanKey& row) {
-    return row.key.ends_with('.') ? key.starts_with(row.key) : key == row.key;
-  });
-  return found == keys.end() ? nullptr : &*found;
-}
 
 /// Its command line takes dashes for underscores, and a flag without a value, or with "no-" before it.
 void respell(Setting& option) {
@@ -62,90 +56,38 @@ void rename_option(Setting& option) {
                    option.key);
 }
 
-/// Refuses a key that neither program has, with the nearest of either.
-void check_known(const Setting& setting) {
-  Config config;
-  std::vector<std::string> keys;
-  for (const Field& field : fields(config)) keys.push_back(field.key);
-  if (std::ranges::count(keys, setting.key) > 0) return;
-  for (const TorchtitanKey& row : torchtitan_keys()) keys.emplace_back(row.key);
-  throw UsageError("{}{}", setting.place, describe_unknown_key(setting.key, keys));
+/// Whether the paths lead to token files. A path that leads nowhere is judged by its name, and refused later.
+bool are_token_files(const std::vector<Config::Path>& paths) {
+  const auto named_so = [](const Config::Path& path) {
+    return path.extension() == ".npy" || path.extension() == ".bin";
+  };
+  if (std::ranges::all_of(paths, named_so)) return true;
+  try {
+    return data::find_inputs(paths).inputs.front().kind == data::Input::Kind::Tokens;
+  } catch (const UsageError&) {
+    return false;
+  }
 }
 
-class Translator {
+/// Derives braid's keys from torchtitan's, and from the defaults of the file's version.
+class Translator : private TorchtitanSettings {
  public:
-  Translator(std::vector<Setting>& file, std::vector<Setting>& overrides) : file_(file), overrides_(overrides) {
-    const auto is_old = [](const Setting& setting) {
-      const TorchtitanKey* row = torchtitan_key(setting.key);
-      return row != nullptr && row->of_2024;
-    };
-    of_2024_ = std::ranges::any_of(file, is_old);
-    for (Setting& option : overrides) std::ranges::replace(option.key, '-', '_');
-    for (std::vector<Setting>* source : {&file, &overrides}) {
-      for (Setting& setting : std::exchange(*source, {})) sort(std::move(setting), *source);
-    }
-  }
+  Translator(std::vector<Setting>& file, std::vector<Setting>& overrides)
+      : TorchtitanSettings(file, overrides), file_(file), overrides_(overrides), notices_(notices()) {}
 
   std::vector<std::string> translate() && {
     translate_model();
     translate_layout();
     translate_optimizer();
+    translate_checkpoints();
     translate_the_rest();
     file_.insert(file_.begin(), derived_.begin(), derived_.end());
-    if (!without_bearing_.empty()) {
-      notices_.push_back(
-          fmt::format("these keys of torchtitan's have no bearing here: {}", fmt::join(without_bearing_, ", ")));
-    }
     return std::move(notices_);
   }
 
  private:
-  /// Puts a setting that is ours as it stands into `ours`, and keeps any other.
-  void sort(Setting setting, std::vector<Setting>& ours) {
-    // In a file, two keys have braid's names and another meaning.
-    const bool in_file = &ours == &file_;
-    if (in_file && setting.key == "training.dtype") return require(setting, "float32");
-    const TorchtitanKey* row = torchtitan_key(setting.key);
-    if (row != nullptr && row->fate == Fate::Alias) row = torchtitan_key(row->ours);
-    if (in_file && setting.key == "checkpoint.interval") {
-      theirs_[setting.key] = setting;
-    } else if (row == nullptr || row->fate == Fate::Renamed) {
-      if (row != nullptr) setting.key = row->ours;
-      check_known(setting);
-      theirs_[setting.key] = ours.emplace_back(setting);
-    } else if (row->fate == Fate::Derived) {
-      theirs_[std::string(row->key)] = setting;
-    } else if (row->fate == Fate::Only) {
-      required_[setting.key] = {setting, row->ours};
-    } else {
-      without_bearing_.insert(setting.key);
-    }
-  }
-
-  static void require(const Setting& setting, std::string_view allowed) {
-    const std::string value = detail::lowercase(trimmed(setting.text == "[]" ? "" : setting.text));
-    if (("," + detail::lowercase(allowed) + ",").find("," + value + ",") != std::string::npos) return;
-    throw UsageError(
-        "{}torchtitan's {} = {} would change the result, and braid does not have it; {}", setting.place, setting.key,
-        setting.text,
-        allowed.empty() ? "leave it empty" : fmt::format("set it to {}", allowed.substr(0, allowed.find(','))));
-  }
-
-  /// The value of a key of either kind, read as braid reads its own.
-  template <typename T>
-  T get(const std::string& key, T fallback, Field field = {.range = {-1, 1e9}}) const {
-    if (!theirs_.contains(key)) return fallback;
-    field.key = theirs_.at(key).key;
-    field.target = &fallback;
-    apply_setting(theirs_.at(key), {field}, "");
-    return fallback;
-  }
-  int64_t count(const std::string& key, int64_t fallback) const { return get(key, fallback, {.range = {1, 1e9}}); }
-  std::string choice(const std::string& key, std::vector<std::string> choices) const {
-    return get(key, choices.front(), {.choices = choices});
-  }
-
-  bool is_option(const std::string& key) const { return theirs_.contains(key) && theirs_.at(key).place.empty(); }
+  bool of_2024() const { return version() == TorchtitanVersion::May2024; }
+  bool before_02() const { return version() < TorchtitanVersion::V02; }
 
   /// What follows from an option, the `source`, is an option too: it wins over the file, and a plan keeps it.
   template <typename T>
@@ -156,40 +98,56 @@ class Translator {
   }
 
   void translate_model() {
-    for (const auto& [key, entry] : required_) require(entry.first, entry.second);
     const auto assets = get("model.hf_assets_path", get<Config::Path>("model.tokenizer_path", {}));
+    auto weights =
+        get("checkpoint.initial_load_path", get("checkpoint.initial_load_in_hf", false) ? assets : Config::Path());
+    if (has("model.path")) {
+      weights = get<Config::Path>("model.path", {});
+    } else if (!weights.empty() && get("checkpoint.enable", false)) {
+      set("model.path", weights.string());
+    } else if (!weights.empty()) {
+      notices_.push_back(fmt::format("as in torchtitan, the weights of '{}' are loaded only with checkpoint.enable",
+                                     std::exchange(weights, {}).string()));
+    }
+    const Config::Path tokenizer = translate_tokenizer(assets, weights);
+    if (!weights.empty()) return;
+
+    const std::map<std::string, std::array<int64_t, 6>> flavours = {
+        {"debugmodel", {256, of_2024() ? 2 : 6, 16, 16, 768, 2048}},
+        {"8B", {4096, 32, 32, 8, 14336, 128256}},
+        {"70B", {8192, 80, 64, 8, 28672, 128256}},
+        {"405B", {16384, 126, 128, 8, 53248, 128256}}};
+    auto sizes = flavours.at(choice("model.flavor", {"debugmodel", "8B", "70B", "405B"}));
+    if (before_02() && !tokenizer.empty()) sizes.back() = Tokenizer(read_tokenizer_files(tokenizer), tokenizer).size();
+    for (size_t i = 0; const char* key : {"dim", "layers", "heads", "kv_heads", "ffn", "vocabulary"}) {
+      set(fmt::format("model.{}", key), sizes.at(i++));
+    }
+  }
+
+  /// Returns the value of data.tokenizer.
+  Config::Path translate_tokenizer(const Config::Path& assets, const Config::Path& weights) {
     auto tokenizer = get<Config::Path>("data.tokenizer", {});
     if (std::error_code absent;
         tokenizer.empty() && (exists(assets / kTokenizerFile, absent) || assets.extension() == ".json")) {
       set("data.tokenizer", (tokenizer = assets).string());
     }
-    const auto data = get<std::vector<Config::Path>>("data.path", {});
-    const auto holds_tokens = [](const Config::Path& path) {
-      return path.extension() == ".npy" || path.extension() == ".bin";
-    };
-    if (tokenizer.empty() && !assets.empty() && !std::ranges::all_of(data, holds_tokens)) {
+    if (are_token_files(get<std::vector<Config::Path>>("data.path", {}))) return tokenizer;
+    if (tokenizer.empty() && !assets.empty()) {
       throw UsageError("the job's tokenizer '{}' is not there, or is no tokenizer.json; set --data.tokenizer to one",
                        assets.string());
     }
 
-    const auto weights =
-        get("checkpoint.initial_load_path", get("checkpoint.initial_load_in_hf", false) ? assets : Config::Path());
-    if (theirs_.contains("model.path")) return;
-    if (!weights.empty() && get("checkpoint.enable", false)) return set("model.path", weights.string());
-    if (!weights.empty()) {
-      notices_.push_back(fmt::format("as in torchtitan, the weights of '{}' are loaded only with checkpoint.enable",
-                                     weights.string()));
+    // Every version begins each document with the BOS token, if the tokenizer has one.
+    TokenizerFiles files;
+    if (!tokenizer.empty()) {
+      files = read_tokenizer_files(tokenizer);
+    } else if (!weights.empty()) {
+      files = open_model(weights).tokenizer;
     }
-    const std::map<std::string, std::array<int64_t, 6>> flavours = {
-        {"debugmodel", {256, of_2024_ ? 2 : 6, 16, 16, 768, 2048}},
-        {"8B", {4096, 32, 32, 8, 14336, 128256}},
-        {"70B", {8192, 80, 64, 8, 28672, 128256}},
-        {"405B", {16384, 126, 128, 8, 53248, 128256}}};
-    auto sizes = flavours.at(choice("model.flavor", {"debugmodel", "8B", "70B", "405B"}));
-    if (of_2024_ && !tokenizer.empty()) sizes.back() = Tokenizer(read_tokenizer_files(tokenizer), tokenizer).size();
-    for (size_t i = 0; const char* key : {"dim", "layers", "heads", "kv_heads", "ffn", "vocabulary"}) {
-      set(fmt::format("model.{}", key), sizes.at(i++));
+    if (!files.empty() && Tokenizer(files, tokenizer.empty() ? weights : tokenizer).begin_of_text()) {
+      set("data.add_bos", true);
     }
+    return tokenizer;
   }
 
   void translate_layout() {
@@ -214,7 +172,7 @@ class Translator {
     data_ranks_ = replicate * shard;
     set("training.global_batch", global == -1 ? local * data_ranks_ : global);
     // torchtitan casts through FSDP, and of late also by autocast where there is no tp or pp.
-    const bool casts = shard > 1 || (!of_2024_ && pp * tp == 1);
+    const bool casts = shard > 1 || (!of_2024() && pp * tp == 1);
     set("training.dtype", casts ? choice("training.mixed_precision_param", {"bfloat16", "float32"}) : "float32");
     translate_pipeline(pp, local);
   }
@@ -234,7 +192,7 @@ class Translator {
     }
     if (counts("schedule")) set("parallel.schedule", get<std::string>(key("schedule"), "1F1B"), key("schedule"));
     if (!counts("microbatch_size")) return;
-    const int64_t pieces = count("experimental.pipeline_parallel_microbatches", of_2024_ ? pp : local_batch);
+    const int64_t pieces = count("experimental.pipeline_parallel_microbatches", of_2024() ? pp : local_batch);
     set("training.microbatch", count(key("microbatch_size"), (local_batch + pieces - 1) / pieces),
         key("microbatch_size"));
   }
@@ -242,37 +200,51 @@ class Translator {
   void translate_optimizer() {
     const int64_t steps = count("training.steps", 10'000);
     const int64_t total = count("lr_scheduler.total_steps", steps);
-    const int64_t warmup = std::min(get<int64_t>("lr_scheduler.warmup_steps", 200, {}), total);
+    const auto asked = get<int64_t>("lr_scheduler.warmup_steps", 200, {.range = {0, 1e9}});
+    // In 2024 the rate rose for one step more, which was also the first of the decay, and a short run did not hurry it.
+    const int64_t warmup = of_2024() ? asked + 1 : std::min(asked, total);
     const double ratio = get("lr_scheduler.decay_ratio", 1.0, {.range = {0, 1}});
-    const int64_t falling = std::min<int64_t>(std::llrint(static_cast<double>(total) * ratio), total - warmup);
+    const int64_t falling = std::min<int64_t>(std::llrint(static_cast<double>(total) * ratio), total - asked);
+    // A decay of one step leaves the rate as it is.
+    const int64_t end = asked < total ? total : warmup + 1;
     set("training.steps", steps);
     set("training.seq_len", 2048);
     set("optimizer.decay_vectors", true);
-    // In 2024 the rate rose for one step more, which was also the first of the decay.
-    set("optimizer.warmup_steps", of_2024_ ? warmup + 1 : warmup);
+    set("optimizer.warmup_steps", warmup);
     set("optimizer.decay", "linear");
     set("optimizer.decay_steps", std::max<int64_t>(falling, 1));
-    if (total != steps) set("optimizer.decay_end", total);
+    if (end != steps) set("optimizer.decay_end", end);
+  }
+
+  void translate_checkpoints() {
+    set("checkpoint.keep", of_2024() ? 0 : 10);
+    set("checkpoint.async",
+        choice("checkpoint.async_mode", {"disabled", "async", "async_with_pinned_mem"}) != "disabled");
+    const auto interval = get<int64_t>("checkpoint.interval", 500, {.range = {0, 1e9}});
+    if (get("checkpoint.enable", false)) return set("checkpoint.interval", interval);
+
+    // The option is braid's own, and needs no switch. Only 0 also holds against the switch on the command line.
+    if (is_option("checkpoint.interval") && (interval == 0 || !is_option("checkpoint.enable"))) return;
+    std::erase_if(overrides_, [](const Setting& option) { return option.key == "checkpoint.interval"; });
+    if (!has("checkpoint.enable") && !has("checkpoint.interval")) return;
+    notices_.emplace_back(
+        "torchtitan's checkpoints are off, so braid saves as it does when checkpoint.interval is unset; to save "
+        "nothing, pass --checkpoint.interval 0");
   }
 
   void translate_the_rest() {
-    set("job.output", of_2024_ ? "torchtitan/outputs" : "outputs");
+    set("job.output", before_02() ? "torchtitan/outputs" : "outputs");
     set("data.shuffle", false);
     set("metrics.tensorboard", false);
     set("parallel.timeout",
         std::max(get("comm.init_timeout_seconds", 300.0), get("comm.train_timeout_seconds", 100.0)));
-    const std::string mode = choice("activation_checkpoint.mode", {"selective", "full", "none", "memory_budget"});
-    set("training.recompute", mode == "memory_budget" ? "selective" : mode, "activation_checkpoint.mode");
-    if (get("profiling.enable_profiling", false)) set("trace.interval", count("profiling.profile_freq", 10));
-
-    set("checkpoint.keep", of_2024_ ? 0 : 10);
-    if (get("checkpoint.enable", false)) set("checkpoint.interval", count("checkpoint.interval", 500));
-    if (is_option("checkpoint.enable") && !get("checkpoint.enable", false) &&
-        std::erase_if(overrides_, [](const Setting& option) { return option.key == "checkpoint.interval"; }) > 0) {
-      without_bearing_.insert("checkpoint.interval");
+    std::string mode = choice("activation_checkpoint.mode", {"selective", "full", "none", "memory_budget"});
+    if (mode == "memory_budget") {
+      notices_.emplace_back("activation_checkpoint.mode = memory_budget is dropped, and selective takes its place");
+      mode = "selective";
     }
-    set("checkpoint.async",
-        choice("checkpoint.async_mode", {"disabled", "async", "async_with_pinned_mem"}) != "disabled");
+    set("training.recompute", mode, "activation_checkpoint.mode");
+    if (get("profiling.enable_profiling", false)) set("trace.interval", count("profiling.profile_freq", 10));
 
     if (!get("validation.enable", false)) return;
     if (const auto path = get<Config::Path>("validation.dataset_path", {}); !path.empty())
@@ -288,10 +260,6 @@ class Translator {
 
   std::vector<Setting>& file_;
   std::vector<Setting>& overrides_;
-  bool of_2024_ = false;
-  std::map<std::string, Setting> theirs_;  // The last word on each key.
-  std::map<std::string, std::pair<Setting, std::string_view>> required_;
-  std::set<std::string> without_bearing_;
   std::vector<Setting> derived_;
   std::vector<std::string> notices_;
   int64_t data_ranks_ = 1;

@@ -1,17 +1,29 @@
-"""Job files in both of torchtitan's generations."""
+"""Job files of each version of torchtitan."""
 
+import json
 import math
 import tomllib
 
 import numpy as np
 import pytest
 from conftest import ROOT, read_metrics
+from tokenizers import Tokenizer, models
+from tokenizers.pre_tokenizers import ByteLevel
 
+SMALL = "--model.layers 1 --training.dtype float32"
 OF_2024 = """
 job = {dump_folder = "run", description = "old"}
 model = {name = "llama3", flavor = "debugmodel", norm_type = "fused_rmsnorm", tokenizer_path = "gone.model"}
 training = {batch_size = 2, seq_len = 8, warmup_steps = 2, steps = 6, data_parallel_degree = -1, fp8_linear = ""}
 checkpoint = {enable_checkpoint = false, interval = 5}
+"""
+OF_0_1 = """
+job = {dump_folder = "run", print_args = false, use_for_integration_test = true}
+model = {name = "llama3", flavor = "debugmodel", tokenizer_path = "gone.model"}
+lr_scheduler = {warmup_steps = 2, decay_ratio = 0.8, decay_type = "linear", lr_min = 0.2}
+training = {local_batch_size = 2, seq_len = 8, steps = 6, compile = false, seed = 7}
+checkpoint = {enable_checkpoint = true, interval = 4, last_save_model_weights_only = false}
+float8 = {enable_fsdp_float8_all_gather = false, filter_fqns = ["output"]}
 """
 OF_2026 = """
 job.dump_folder = "run"
@@ -44,13 +56,88 @@ def rates(folder):
     return [step["lr"] / 8e-4 for step in read_metrics(folder / "run")]
 
 
+def notice(process, words):
+    (line,) = [line for line in process.stderr.splitlines() if words in line]
+    return line
+
+
+def saved_steps(folder):
+    return sorted(path.name for path in (folder / "run").glob("checkpoints/step-*"))
+
+
 def test_a_file_of_2024(train, tmp_path):
-    (notice,) = train(OF_2024).stderr.splitlines()
-    assert notice.endswith("no bearing here: job.description")
+    process = train(OF_2024)
+    assert notice(process, "is read as").endswith("torchtitan of May 2024")
+    assert notice(process, "no bearing").endswith("here: job.description")
     assert rates(tmp_path) == pytest.approx([1 / 3, 2 / 3, 1, 3 / 4, 2 / 4, 1 / 4])
     job = resolved(tmp_path)
-    assert (job["model"]["layers"], job["training"]["dtype"], job["checkpoint"]["interval"]) == (2, "float32", 0)
+    assert (job["model"]["layers"], job["training"]["dtype"]) == (2, "float32")
     assert job["optimizer"]["decay_vectors"]
+    assert saved_steps(tmp_path) == ["step-6"]
+
+
+def test_a_file_of_version_0_1(train, tmp_path):
+    process = train(OF_0_1, "--training.mixed_precision_param float32")
+    assert notice(process, "is read as").endswith("torchtitan 0.1")
+    assert "dropped" not in process.stderr
+    assert rates(tmp_path) == pytest.approx([0.5, 1, 1, 0.8, 0.6, 0.4])
+    job = resolved(tmp_path)
+    assert (job["model"]["layers"], job["job"]["seed"], job["checkpoint"]["keep"]) == (6, 7, 10)
+    assert saved_steps(tmp_path) == ["step-4", "step-6"]
+
+
+@pytest.mark.parametrize(("text", "expected"), [(OF_2024, [1 / 10, 2 / 10]), (OF_0_1, [1 / 2, 1])], ids=["2024", "0.1"])
+def test_a_run_that_is_shorter_than_its_warm_up(train, tmp_path, text, expected):
+    train(text, f"--training.warmup_steps 9 --training.steps 2 --checkpoint.interval 0 {SMALL}")
+    assert rates(tmp_path) == pytest.approx(expected)
+    assert not saved_steps(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "vocabulary", "bos"),
+    [(OF_2024, 258, "<s>"), (OF_0_1, 258, "<s>"), (OF_2026, 2048, "<s>"), (OF_2026, 2048, None)],
+    ids=["2024", "0.1", "0.2", "no BOS"],
+)
+def test_each_document_begins_with_the_bos_token_if_there_is_one(train, tmp_path, text, vocabulary, bos):
+    tokenizer = Tokenizer(models.BPE({byte: i for i, byte in enumerate(sorted(ByteLevel.alphabet()))}, []))
+    tokenizer.pre_tokenizer = ByteLevel(add_prefix_space=False)
+    tokenizer.add_special_tokens(["</s>", *[bos] * bool(bos)])
+    (tmp_path / "assets").mkdir()
+    tokenizer.save(str(tmp_path / "assets" / "tokenizer.json"))
+    (tmp_path / "assets" / "tokenizer_config.json").write_text(json.dumps({"bos_token": bos, "eos_token": "</s>"}))
+    documents = [f"document {i}" for i in range(9)]
+    (tmp_path / "text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents))
+
+    train(text, f"--data.path text.jsonl --data.tokenizer assets --training.steps 1 {SMALL}")
+    (tokens,) = (tmp_path / "run" / "tokens").glob("*.npy")
+    assert np.load(tokens).tolist() == tokenizer.encode("".join(f"{bos or ''}{text}</s>" for text in documents)).ids
+    assert resolved(tmp_path)["model"]["vocabulary"] == vocabulary
+
+
+def test_what_is_switched_on_and_not_done_is_named_as_dropped(train):
+    on = [
+        "metrics.enable_wandb",
+        "training.enable_cpu_offload",
+        "checkpoint.last_save_in_hf",
+        "profiling.enable_memory_snapshot",
+        "quantize.linear.float8.emulate",
+    ]
+    options = f"--checkpoint.export_dtype bfloat16 --debug.no-deterministic --training.steps 1 {SMALL}"
+    process = train(OF_2026, " ".join(f"--{key}" for key in on) + " " + options)
+    dropped, without_bearing = notice(process, "dropped"), notice(process, "no bearing")
+    for key in (*on, "compile.enable", "checkpoint.export_dtype"):
+        assert key in dropped
+        assert key not in without_bearing
+    assert "debug.deterministic" in without_bearing
+
+
+def test_all_refused_and_unknown_keys_are_listed_at_once(train):
+    text = OF_0_1 + "optimizer = {name = 'Adam', lrr = 1}\nparallelism.context_parallel_degree = 2"
+    head, *faults = train(text, "--model.converters float8 --compile.enabel 1", status=2).stderr.splitlines()
+    assert "5 settings" in head
+    assert "torchtitan 0.1" in head
+    keys = ["model.converters", "optimizer.name", "context_parallel_degree", "compile.enabel", "optimizer.lrr"]
+    assert all(key in fault for key, fault in zip(keys, faults, strict=True))
 
 
 def test_a_file_of_2026_with_options_of_both_generations(train, tmp_path):
@@ -59,8 +146,9 @@ def test_a_file_of_2026_with_options_of_both_generations(train, tmp_path):
     )
     process = train(OF_2026, options + " --training.tensor_parallel_degree 2 --checkpoint.enable --compile.no-enable")
     assert "pp 3 x dp_replicate 1 x dp_shard 1 x tp 2; Interleaved1F1B, cut before layers.2,layers.4" in process.stdout
-    (notice,) = process.stderr.splitlines()
-    assert all(key in notice for key in ("compile.enable", "quantize.linear.float8.filter_fqns", "training.dataset"))
+    assert notice(process, "is read as").endswith("torchtitan 0.2")
+    keys = ("compile.enable", "quantize.linear.float8.filter_fqns", "training.dataset")
+    assert all(key in notice(process, "no bearing") for key in keys)
     falling = [0.1 + 0.9 * (1 + math.cos(math.pi * k / 5)) / 2 for k in range(5)]
     assert rates(tmp_path) == pytest.approx([0.5, 1, 1, 1, 1, *falling])
     assert (tmp_path / "run" / "checkpoints" / "step-10").exists()
@@ -84,11 +172,11 @@ def test_a_plan_keeps_its_options_and_the_dtype_that_it_planned_for(train, tmp_p
 
 
 def test_options_that_need_checkpoints_say_so_without_them(train, tmp_path):
-    options = "--checkpoint.no-enable --checkpoint.interval 1 --checkpoint.initial_load_path gone --training.steps 1"
-    notices = train(OF_2026, options).stderr
+    options = "--checkpoint.no-enable --checkpoint.interval 1 --checkpoint.initial_load_path gone --training.steps 2"
+    notices = train(OF_2026, f"{options} {SMALL}").stderr
     assert "loaded only with checkpoint.enable" in notices
-    assert "no bearing here: checkpoint.interval" in notices
-    assert not list((tmp_path / "run").glob("checkpoints/step-*"))
+    assert "checkpoints are off" in notices
+    assert saved_steps(tmp_path) == ["step-2"]
 
 
 @pytest.mark.parametrize(
