@@ -1,3 +1,4 @@
+#include <braid/base/console.h>
 #include <braid/base/error.h>
 #include <braid/data/prepare.h>
 
@@ -8,45 +9,58 @@
 namespace braid::cli {
 namespace {
 
-struct PrepareOptions {
+struct PrepareArguments {
   std::vector<std::string> inputs;
   std::string tokenizer;
   std::string output;
-  data::JsonFields fields;
+  data::PrepareOptions options;
 };
 
-void run_prepare(const PrepareOptions& options) {
-  const std::filesystem::path output = std::filesystem::absolute(options.output);
-  if (output.extension() != ".npy") throw UsageError("--output must end in .npy, but is '{}'", options.output);
-  const std::vector<data::Input> inputs = data::find_inputs({options.inputs.begin(), options.inputs.end()}).inputs;
-  const Tokenizer tokenizer(
-      options.tokenizer.empty() ? byte_tokenizer_files() : read_tokenizer_files(options.tokenizer), options.tokenizer);
+void run_prepare(PrepareArguments arguments) {
+  const std::filesystem::path output = std::filesystem::absolute(arguments.output);
+  if (output.extension() != ".npy" || output.string().ends_with(".mask.npy"))
+    throw UsageError("--output must end in .npy, and not in .mask.npy, but is '{}'", arguments.output);
+  const data::Listing listing = data::find_inputs({arguments.inputs.begin(), arguments.inputs.end()}, {output});
+  TokenizerFiles& files = arguments.options.tokenizer_files;
+  files = arguments.tokenizer.empty() ? byte_tokenizer_files() : read_tokenizer_files(arguments.tokenizer);
+  const Tokenizer tokenizer(files, arguments.tokenizer);
   std::error_code error;
   if (create_directories(output.parent_path(), error); error) {
-    throw UsageError("cannot create the folder of '{}': {}", options.output, error.message());
+    throw UsageError("cannot create the folder of '{}': {}", arguments.output, error.message());
   }
-  const data::Prepared prepared = data::prepare(inputs, tokenizer, {options.fields}, output);
-  fmt::print("Wrote {} tokens of {} document{} to {}.\n", prepared.tokens, prepared.documents,
-             prepared.documents == 1 ? "" : "s", options.output);
+  for (const std::string& notice : listing.notices) detail::write_notice(notice);
+  for (const std::string& notice : tokenizer_notices(files)) detail::write_notice(notice);
+
+  const data::Prepared prepared = data::prepare(listing.inputs, tokenizer, arguments.options, output);
+  for (const std::string& notice : prepared.notices) detail::write_notice(notice);
+  detail::say("Wrote {} tokens of {} document{} to {}.\n", prepared.tokens, prepared.documents,
+              prepared.documents == 1 ? "" : "s", arguments.output);
+  if (arguments.tokenizer.empty()) detail::say("The tokens are the text's bytes, as there is no --tokenizer.\n");
   if (prepared.prompt_tokens == 0) return;
-  fmt::print("{} of them are prompts. Keep {} beside it, which leaves those out of the loss.\n", prepared.prompt_tokens,
-             data::mask_path(output).filename().string());
+  detail::say("{} of them are prompts, which {} keeps out of the loss.\n", prepared.prompt_tokens,
+              data::mask_path(output).filename().string());
 }
 
 }  // namespace
 
 void add_prepare(CLI::App& app) {
-  const auto options = std::make_shared<PrepareOptions>();
+  const auto arguments = std::make_shared<PrepareArguments>();
+  data::JsonFields& fields = arguments->options.fields;
   CLI::App* command = app.add_subcommand("prepare", "Turn text into a file of tokens");
-  command->add_option("input", options->inputs, "Text or JSON Lines, also in gzip or zstd: files, folders or patterns")
+  command
+      ->add_option("input", arguments->inputs, "Text or JSON Lines, also in gzip or zstd: files, folders or patterns")
       ->required();
-  command->add_option("-t,--tokenizer", options->tokenizer,
-                      "A tokenizer.json, or its folder (the bytes are the tokens)");
-  command->add_option("-o,--output", options->output, "The .npy file to write")->required();
-  command->add_option("--text-field", options->fields.text, "The field of a line that holds a document (text)");
-  command->add_option("--prompt-field", options->fields.prompt, "That of a prompt, which is not learnt (prompt)");
-  command->add_option("--completion-field", options->fields.completion, "That of its completion (completion)");
-  command->callback([options] { run_prepare(*options); });
+  command->add_option("-t,--tokenizer", arguments->tokenizer,
+                      "A tokenizer.json, or its folder. Default: the bytes are the tokens");
+  command->add_option("-o,--output", arguments->output, "The .npy file to write")->required();
+  command->add_option("--text-field", fields.text, "The field that holds a document. Default: text");
+  command->add_option("--prompt-field", fields.prompt,
+                      "The field that holds a prompt, which is not trained on. Default: prompt");
+  command->add_option("--completion-field", fields.completion,
+                      "The field that holds the completion, which is trained on. Default: completion");
+  command->add_flag("--add-bos", arguments->options.add_bos,
+                    "Begin each document with the tokenizer's BOS token, even if the tokenizer does not add it");
+  command->callback([arguments] { run_prepare(*arguments); });
 }
 
 }  // namespace braid::cli

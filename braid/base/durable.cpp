@@ -1,11 +1,13 @@
 #include <braid/base/durable.h>
 
+#include <sys/stat.h>
+
 #include <cstdio>
 
 namespace braid::detail {
 
-DurableFile::DurableFile(std::filesystem::path path)
-    : path_(std::move(path)), file_(open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+DurableFile::DurableFile(std::filesystem::path path, mode_t mode)
+    : path_(std::move(path)), file_(open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, mode)) {
   check(static_cast<bool>(file_));
 }
 
@@ -51,10 +53,19 @@ void rename_durably(const std::filesystem::path& from, const std::filesystem::pa
 }
 
 void replace_file(const std::filesystem::path& path, std::string_view bytes) {
-  DurableFile file(partial_name(path));
-  file.append(bytes);
-  file.finish();
-  rename_durably(partial_name(path), path);
+  const std::filesystem::path partial = partial_name(path);
+  struct stat old{};
+  const mode_t mode = stat(path.c_str(), &old) == 0 ? old.st_mode & 0666 : 0666;
+  unlink(partial.c_str());  // One that a crash has left would keep its own mode.
+  try {
+    DurableFile file(partial, mode);
+    file.append(bytes);
+    file.finish();
+    rename_durably(partial, path);
+  } catch (const Error&) {
+    unlink(partial.c_str());
+    throw;
+  }
 }
 
 std::filesystem::path partial_name(const std::filesystem::path& path) {

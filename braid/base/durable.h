@@ -11,7 +11,8 @@ namespace braid::detail {
 /// A new file, which is on the disk once `finish` returns. Each call throws an Error that names the file if it fails.
 class DurableFile {
  public:
-  explicit DurableFile(std::filesystem::path path);
+  /// The file has `mode`, less the umask, from its creation on.
+  explicit DurableFile(std::filesystem::path path, mode_t mode = 0666);
 
   void append(std::string_view bytes);
   /// Replaces bytes that were appended.
@@ -34,7 +35,8 @@ void flush_to_disk(const std::filesystem::path& path);
 /// Renames a file or a folder, and waits until that is on the disk.
 void rename_durably(const std::filesystem::path& from, const std::filesystem::path& to);
 
-/// Creates or replaces a file so that a crash leaves either the old one or the new.
+/// Creates or replaces a file so that a crash leaves either the old one or the new. The new file's mode is no wider
+/// than the old one's. A failure leaves no partial file.
 void replace_file(const std::filesystem::path& path, std::string_view bytes);
 
 /// A hidden name beside `path`, under which it can be made before it is renamed.

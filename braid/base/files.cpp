@@ -28,7 +28,7 @@ std::string from_utf16(std::string_view bytes, bool big_endian) {
   std::string text;
   for (size_t at = 0; at + 1 < bytes.size(); at += 2) {
     uint32_t code = unit(at);
-    if ((code & 0xFC00) == 0xD800 && at + 3 < bytes.size()) {
+    if ((code & 0xFC00) == 0xD800 && at + 3 < bytes.size() && (unit(at + 2) & 0xFC00) == 0xDC00) {
       at += 2;
       code = 0x10000 + ((code & 0x3FF) << 10) + (unit(at) & 0x3FF);
     }
@@ -74,7 +74,8 @@ std::string read_text(const std::filesystem::path& path, size_t most_mib) {
 void write_file(const std::filesystem::path& path, std::string_view bytes) {
   std::ofstream file(path, std::ios::binary);
   if (!file) throw UsageError("cannot write '{}': {}", path.string(), system_reason());
-  if (!(file << bytes << std::flush)) throw Error("writing '{}' failed: {}", path.string(), system_reason());
+  if (file << bytes << std::flush) file.close();  // NFS may report a full disk only here.
+  if (!file) throw Error("writing '{}' failed: {}", path.string(), system_reason());
 }
 
 }  // namespace braid::detail

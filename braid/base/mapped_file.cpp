@@ -5,7 +5,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <system_error>
 
@@ -26,15 +25,6 @@ MappedFile::MappedFile(const std::filesystem::path& path) {
 
 MappedFile::~MappedFile() {
   if (data_ != nullptr) munmap(data_, size_);
-}
-
-void MappedFile::release(std::string_view part) const {
-  // A fault also maps its neighbours, up to a huge page away.
-  constexpr size_t kReach = size_t{2} << 20;
-  const size_t block = static_cast<size_t>(part.data() - data_) / kReach;
-  const size_t begin = (std::max<size_t>(block, 1) - 1) * kReach;
-  const size_t end = std::min(size_, ((block + 2) * kReach) + part.size());
-  madvise(data_ + begin, end - begin, MADV_DONTNEED);
 }
 
 }  // namespace braid::detail

@@ -17,9 +17,6 @@ class MappedFile {
 
   std::string_view bytes() const { return {data_, size_}; }
 
-  /// Takes the pages around `part` of `bytes()` out of this process's resident memory. They stay readable.
-  void release(std::string_view part) const;
-
  private:
   char* data_ = nullptr;
   size_t size_ = 0;

@@ -1,115 +1,168 @@
 #include <braid/base/choices.h>
 #include <braid/base/error.h>
+#include <braid/data/data_set.h>
+#include <braid/data/formats.h>
 #include <braid/data/inputs.h>
-#include <braid/data/npy.h>
-#include <braid/data/stream.h>
+#include <braid/data/walk.h>
 
-#include <fnmatch.h>
+#include <fmt/ranges.h>
+
+#include <sys/stat.h>
 
 #include <algorithm>
-#include <optional>
+#include <map>
+#include <set>
 
 namespace braid::data {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kAdvice = "give text, JSON Lines, or tokens in a 1-D .npy or a .bin file";
-constexpr std::string_view kMaskEnding = ".mask.npy";
+[[noreturn]] void refuse_format(const fs::path& file, const Format& format, bool in_folder = false) {
+  throw UsageError("'{}' is {}, which braid cannot train on; {}{}", file.string(), format.name, format.advice,
+                   in_folder ? ". To leave it out, give a pattern in place of its folder" : "");
+}
 
-std::vector<fs::path> visible_files(const fs::path& folder, const fs::path& left_out, int deepest = INT32_MAX) {
-  std::vector<fs::path> files;
-  try {
-    const auto options = fs::directory_options::follow_directory_symlink;
-    for (auto entry = fs::recursive_directory_iterator(folder, options); entry != fs::end(entry); ++entry) {
-      const std::string name = entry->path().filename();
-      if (name.starts_with('.') || entry.depth() >= deepest || entry->path() == left_out)
-        entry.disable_recursion_pending();
-      if (!name.starts_with('.') && !name.ends_with(kMaskEnding) && entry->is_regular_file())
-        files.push_back(entry->path());
+class Finder {
+ public:
+  explicit Finder(const FindOptions& options) : options_(options) {}
+
+  void add(const fs::path& path, size_t source) {
+    std::error_code reported_by_reading;
+    const size_t before = listing_.inputs.size();
+    const bool is_folder = is_directory(path, reported_by_reading);
+    if (is_folder) {
+      add_folder(path, source);
+    } else if (!exists(path, reported_by_reading) && path.string().find_first_of("*?[") != std::string::npos) {
+      for (const fs::path& file : files_matching(path, options_.left_out, skipped_)) add_file(file, source, false);
+    } else {
+      return add_file(path, source, true);
     }
-  } catch (const fs::filesystem_error& error) {
-    throw UsageError("cannot list '{}': {}", folder.string(), error.code().message());
+    if (listing_.inputs.size() > before) return;
+    std::vector<std::string> reasons = skipped_.notices();
+    reasons.emplace_back("give text, JSON Lines, or tokens in a 1-D .npy or a .bin file");
+    throw UsageError("'{}' {} no text and no tokens; {}", path.string(), is_folder ? "holds" : "matches",
+                     fmt::join(reasons, "; "));
   }
-  std::ranges::sort(files);
-  return files;
-}
 
-bool matches(fs::path::iterator pattern, fs::path::iterator pattern_end, fs::path::iterator name,
-             fs::path::iterator name_end) {
-  if (pattern == pattern_end || name == name_end) return pattern == pattern_end && name == name_end;
-  if (*pattern == "**") {
-    return matches(std::next(pattern), pattern_end, name, name_end) ||
-           matches(pattern, pattern_end, std::next(name), name_end) || std::next(pattern) == pattern_end;
+  Listing finish() && {
+    account_for_companions();
+    const Input& first = listing_.inputs.front();
+    for (const Input& input : listing_.inputs) {
+      if ((input.kind == Input::Kind::Tokens) == (first.kind == Input::Kind::Tokens)) continue;
+      throw UsageError("'{}' and '{}' mix text and tokens; give files of one kind", first.path.string(),
+                       input.path.string());
+    }
+    mention_repeats();
+    for (std::string& notice : skipped_.notices()) listing_.notices.push_back(std::move(notice));
+    return std::move(listing_);
   }
-  return fnmatch(pattern->c_str(), name->c_str(), 0) == 0 &&
-         matches(std::next(pattern), pattern_end, std::next(name), name_end);
-}
 
-std::vector<fs::path> matching_files(const fs::path& whole_pattern, const fs::path& left_out) {
-  fs::path folder = fs::absolute(whole_pattern);
-  std::error_code absent;
-  while (!fs::is_directory(folder, absent)) folder = folder.parent_path();
-  const fs::path pattern = fs::absolute(whole_pattern).lexically_relative(folder);
-  const bool any_depth = std::ranges::find(pattern, "**") != pattern.end();
-  std::vector<fs::path> files = visible_files(
-      folder, left_out, any_depth ? INT32_MAX : static_cast<int>(std::distance(pattern.begin(), pattern.end())) - 1);
-  std::erase_if(files, [&](const fs::path& file) {
-    const fs::path name = file.lexically_relative(folder);
-    return !matches(pattern.begin(), pattern.end(), name.begin(), name.end());
-  });
-  return files;
-}
+ private:
+  struct Companion {
+    fs::path path;
+    Format format;
+    bool named;
+  };
 
-// Nothing for a binary file: one with a zero byte near its start.
-std::optional<Input::Kind> kind_of(const fs::path& file) {
-  constexpr size_t kStart = 8192;
-  std::error_code error;
-  if (!fs::is_regular_file(file, error)) {
-    throw UsageError("cannot read '{}': {}", file.string(), error ? error.message() : "it is not a regular file");
+  void add_file(const fs::path& file, size_t source, bool named) {
+    const Format format = format_of(file, options_.rules);
+    if (format.kind) return listing_.inputs.push_back({file, *format.kind, source, named});
+    if (format.role != Format::Role::Companion) refuse_format(file, format);
+    companions_.push_back({file, format, named});
   }
-  fs::path name = detail::lowercase(file.filename().string());
-  if (name.extension() == ".npy" || name.extension() == ".bin") return Input::Kind::Tokens;
-  std::string start;
-  TextStream(file).read(start);
-  if (start.starts_with(kNpyMagic)) return Input::Kind::Tokens;
-  if (start.find('\0') < kStart) return std::nullopt;
-  if (name.extension() == ".gz" || name.extension() == ".zst" || name.extension() == ".zstd") name = name.stem();
-  const bool lines = name.extension() == ".jsonl" || name.extension() == ".ndjson" || name.extension() == ".json";
-  return lines ? Input::Kind::JsonLines : Input::Kind::Text;
-}
+
+  // An archive is taken to be the data when it is larger than all that can be read beside it.
+  void add_folder(const fs::path& folder, size_t source) {
+    uintmax_t readable_bytes = 0;
+    uintmax_t container_bytes = 0;
+    fs::path container;
+    for (const fs::path& file : wanted_files(folder)) {
+      const Format format = format_of(file, options_.rules);
+      if (format.kind) {
+        listing_.inputs.push_back({file, *format.kind, source, false});
+        if (detail::lowercase(file.stem().string()) != "readme") readable_bytes += file_size(file);
+      } else if (format.role == Format::Role::Companion) {
+        companions_.push_back({file, format, false});
+      } else if (format.role == Format::Role::Data) {
+        refuse_format(file, format, /*in_folder=*/true);
+      } else {
+        skipped_.add(format.name, file);
+        if (format.role != Format::Role::Container) continue;
+        container_bytes += file_size(file);
+        if (container.empty()) container = file;
+      }
+    }
+    if (container_bytes > readable_bytes)
+      refuse_format(container, format_of(container, options_.rules), /*in_folder=*/true);
+  }
+
+  std::vector<fs::path> wanted_files(const fs::path& folder) {
+    std::vector<fs::path> files = files_below(folder, options_.left_out, skipped_);
+    if (options_.rules == Rules::Format1) return files;
+    if (std::error_code absent; equivalent(folder, options_.left_out, absent)) {
+      throw UsageError("'{}' is also the run's folder, whose files would become data; give the run a folder of its own",
+                       folder.string());
+    }
+    const std::optional<DataSetSplit> split = find_split(folder, files, options_.split);
+    if (!split) return files;
+    const std::string reason = fmt::format("not in the {} split of the data set '{}'", split->name, folder.string());
+    std::set<fs::path> used(split->files.begin(), split->files.end());
+    for (const fs::path& file : split->files) used.insert({mask_path(file), index_path(file)});
+    for (const fs::path& file : files) {
+      if (!used.contains(file)) skipped_.add(reason, file);
+    }
+    return split->files;
+  }
+
+  // A shell's `*.npy` names the masks too, so a companion is in order wherever its tokens are among the inputs.
+  void account_for_companions() {
+    std::set<fs::path> used;
+    const auto normal = [](const fs::path& path) { return absolute(path).lexically_normal(); };
+    for (const Input& input : listing_.inputs) {
+      if (input.kind == Input::Kind::Tokens)
+        used.insert({normal(mask_path(input.path)), normal(index_path(input.path))});
+    }
+    for (const auto& [path, format, named] : companions_) {
+      if (used.contains(normal(path))) continue;
+      if (named) refuse_format(path, format);
+      skipped_.add(fmt::format("{} whose tokens are not among the inputs", format.name), path);
+    }
+  }
+
+  void mention_repeats() {
+    std::map<std::pair<dev_t, ino_t>, const Input*> seen;
+    std::string example;
+    int64_t repeats = 0;
+    for (const Input& input : listing_.inputs) {
+      struct stat status{};
+      if (stat(input.path.c_str(), &status) != 0) continue;
+      const auto [earlier, is_new] = seen.try_emplace({status.st_dev, status.st_ino}, &input);
+      if (!is_new && repeats++ == 0)
+        example = fmt::format("'{}' is the same file as '{}'", input.path.string(), earlier->second->path.string());
+    }
+    if (repeats == 0) return;
+    listing_.notices.push_back(fmt::format("{}, so the data holds it more than once{}", example,
+                                           repeats > 1 ? fmt::format("; {} more files are repeats", repeats - 1) : ""));
+  }
+
+  const FindOptions& options_;
+  Listing listing_;
+  Skipped skipped_;
+  std::vector<Companion> companions_;
+};
 
 }  // namespace
 
 Listing find_inputs(const std::vector<fs::path>& paths, const FindOptions& options) {
-  const fs::path& left_out = options.left_out;
   if (paths.empty()) throw UsageError("a corpus needs at least one file");
-  std::vector<Input> inputs;
-  for (const fs::path& path : paths) {
-    std::error_code reported_by_reading;
-    const bool is_folder = fs::is_directory(path, reported_by_reading);
-    const bool is_pattern =
-        !fs::exists(path, reported_by_reading) && path.string().find_first_of("*?[") != std::string::npos;
-    const size_t before = inputs.size();
-    for (const fs::path& file : is_folder    ? visible_files(path, left_out)
-                                : is_pattern ? matching_files(path, left_out)
-                                             : std::vector{path}) {
-      const std::optional<Input::Kind> kind = kind_of(file);
-      if (kind) inputs.push_back({file, *kind, static_cast<size_t>(&path - paths.data()), !is_folder && !is_pattern});
-      if (!kind && !is_folder)
-        throw UsageError("'{}' is a binary file, with a zero byte near its start; {}", file.string(), kAdvice);
-    }
-    if (inputs.size() > before) continue;
-    throw UsageError("'{}' {} no text and no tokens; {}", path.string(), is_folder ? "holds" : "matches", kAdvice);
-  }
-  for (const Input& input : inputs) {
-    if ((input.kind == Input::Kind::Tokens) == (inputs.front().kind == Input::Kind::Tokens)) continue;
-    throw UsageError("'{}' and '{}' mix text and tokens; give files of one kind", inputs.front().path.string(),
-                     input.path.string());
-  }
-  return {inputs, {}};
+  Finder finder(options);
+  for (size_t source = 0; source < paths.size(); ++source) finder.add(paths[source], source);
+  return std::move(finder).finish();
 }
 
 fs::path mask_path(const fs::path& tokens) { return fs::path(tokens).replace_extension(kMaskEnding); }
+
+fs::path index_path(const fs::path& tokens) { return fs::path(tokens).replace_extension(".idx"); }
 
 }  // namespace braid::data

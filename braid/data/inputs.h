@@ -47,4 +47,7 @@ Listing find_inputs(const std::vector<std::filesystem::path>& paths, const FindO
 /// Where the mask of a file of tokens is, if it has one: `x.mask.npy` for `x.npy`.
 std::filesystem::path mask_path(const std::filesystem::path& tokens);
 
+/// Where Megatron's index of a file of tokens is, if it has one: `x.idx` for `x.bin`.
+std::filesystem::path index_path(const std::filesystem::path& tokens);
+
 }  // namespace braid::data

@@ -1,28 +1,26 @@
 #pragma once
 
-#include <cstdint>
-#include <span>
+#include <braid/data/integers.h>
+
+#include <string>
 #include <string_view>
 
 namespace braid::data {
 
 inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
 
-/// Integers of one type that lie side by side in memory that somebody else owns. By default, bytes.
-struct IntegerArray {
-  std::string_view bytes;
-  size_t width = 1;
-  bool is_signed = false;
-  bool big_endian = false;
+/// No header of a file of tokens is longer.
+inline constexpr int64_t kLongestHeader = 1 << 14;
 
-  int64_t size() const { return static_cast<int64_t>(bytes.size() / width); }
-  IntegerArray slice(int64_t start, int64_t count) const;
-  /// Fills `values`, which has `size()` elements.
-  void decode(std::span<int64_t> values) const;
-};
+/// What an array is for. Tokens are integers, and a mask may also be of bool.
+enum class ArrayRole : uint8_t { Tokens, Mask };
 
-/// The 1-D array of integers in the contents of a NumPy .npy file. Throws a UsageError that names `file` if it holds
-/// anything else, or is cut short.
-IntegerArray parse_npy(std::string_view contents, std::string_view file);
+/// Finds the 1-D array in a NumPy .npy file of `file_size` bytes, from the file's first `kLongestHeader` bytes. Throws
+/// a UsageError that names `file` if it holds anything else, or is cut short.
+ArrayLayout parse_npy(std::string_view start, int64_t file_size, std::string_view file,
+                      ArrayRole role = ArrayRole::Tokens);
+
+/// The header of a .npy file of `size` integers of 1, 2 or 4 bytes. Its length is the same for every size.
+std::string npy_header(size_t width, int64_t size);
 
 }  // namespace braid::data

@@ -6,6 +6,7 @@
 #include <zlib.h>
 #include <zstd.h>
 
+#include <algorithm>
 #include <span>
 
 namespace braid::data {
@@ -25,8 +26,6 @@ class TextStream::Decompressor {
 
 namespace {
 
-constexpr size_t kBlock = 1 << 20;
-
 class Gunzip final : public TextStream::Decompressor {
  public:
   Gunzip() {
@@ -36,7 +35,13 @@ class Gunzip final : public TextStream::Decompressor {
   ~Gunzip() override { inflateEnd(&stream_); }
 
   size_t step(std::string_view& input, std::span<char> output) override {
-    if (at_end) inflateReset(&stream_);
+    if (at_end) {
+      // Tapes and block devices pad a file with zeros, which gzip ignores.
+      input.remove_prefix(std::min(input.find_first_not_of('\0'), input.size()));
+      if (input.empty()) return 0;
+      if (input.front() != '\x1F') throw UsageError("bytes that are not gzip follow the compressed data");
+      inflateReset(&stream_);
+    }
     stream_.next_in = reinterpret_cast<const Bytef*>(input.data());
     stream_.avail_in = input.size();
     stream_.next_out = reinterpret_cast<Bytef*>(output.data());
@@ -76,10 +81,19 @@ class Unzstd final : public TextStream::Decompressor {
 
 }  // namespace
 
-TextStream::TextStream(const std::filesystem::path& path) : path_(path), file_(path, std::ios::binary) {
+bool is_gzip(std::string_view start) { return start.starts_with("\x1F\x8B\x08"); }
+
+bool is_skippable_zstd(std::string_view start) {
+  return start.size() >= 4 && (start[0] & 0xF0) == 0x50 && start.substr(1, 3) == "\x2A\x4D\x18";
+}
+
+bool is_zstd(std::string_view start) { return start.starts_with("\x28\xB5\x2F\xFD") || is_skippable_zstd(start); }
+
+TextStream::TextStream(const std::filesystem::path& path, size_t block)
+    : path_(path), block_(block), file_(path, std::ios::binary) {
   read_raw();
-  if (unused_.starts_with("\x1F\x8B")) decompressor_ = std::make_unique<Gunzip>();
-  if (unused_.starts_with("\x28\xB5\x2F\xFD")) decompressor_ = std::make_unique<Unzstd>();
+  if (is_gzip(unused_)) decompressor_ = std::make_unique<Gunzip>();
+  if (is_zstd(unused_)) decompressor_ = std::make_unique<Unzstd>();
   while (pending_.size() < 3 && read_bytes(pending_)) continue;
   if (pending_.starts_with("\xFF\xFE") || pending_.starts_with("\xFE\xFF")) utf16_mark_ = pending_.front();
   pending_.erase(0, utf16_mark_ != 0 ? 2 : pending_.starts_with("\xEF\xBB\xBF") ? 3 : 0);
@@ -88,8 +102,8 @@ TextStream::TextStream(const std::filesystem::path& path) : path_(path), file_(p
 TextStream::~TextStream() = default;
 
 bool TextStream::read_raw() {
-  raw_.resize(kBlock);
-  if (!file_.read(raw_.data(), kBlock) && !file_.eof())
+  raw_.resize(block_);
+  if (!file_.read(raw_.data(), block_) && !file_.eof())
     throw UsageError("cannot read '{}': {}", path_.string(), detail::system_reason());
   unused_ = std::string_view(raw_).substr(0, file_.gcount());
   position_ += file_.gcount();
@@ -106,7 +120,7 @@ bool TextStream::read_bytes(std::string& bytes) {
       continue;
     }
     try {
-      bytes.resize(before + kBlock);
+      bytes.resize(before + block_);
       bytes.resize(before + decompressor_->step(unused_, std::span(bytes).subspan(before)));
       if (!has_input && bytes.size() == before && !decompressor_->at_end) throw UsageError("it is cut short");
     } catch (const UsageError& error) {
@@ -131,6 +145,8 @@ bool TextStream::read(std::string& text) {
     if (more && whole > 0 && (pending_[whole - (big_endian ? 2 : 1)] & 0xFC) == 0xD8) whole -= 2;
     text += detail::from_utf16(std::string_view(pending_).substr(0, whole), big_endian);
     pending_.erase(0, whole);
+    if (!more && !pending_.empty())
+      throw UsageError("'{}' is UTF-16 text that is cut short: it ends within a character", path_.string());
   }
   return text.size() > before;
 }

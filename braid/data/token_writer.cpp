@@ -1,75 +1,112 @@
 #include <braid/data/inputs.h>
 #include <braid/data/npy.h>
 #include <braid/data/token_writer.h>
+#include <braid/data/trailer.h>
 
+#include <algorithm>
 #include <random>
 
 namespace braid::data {
 namespace {
 
-// Of one length whatever the size, so that it can be written last.
-std::string npy_header(size_t width, int64_t size) {
-  constexpr size_t kText = 118;
-  const std::string_view type = width == 1 ? "|u1" : width == 2 ? "<u2" : "<i4";
-  const std::string text = fmt::format("{{'descr': '{}', 'fortran_order': False, 'shape': ({},), }}", type, size);
-  return std::string(kNpyMagic) + std::string{'\1', '\0', static_cast<char>(kText), '\0'} +
-         fmt::format("{:{}}\n", text, kText - 1);
+namespace fs = std::filesystem;
+
+constexpr int64_t kBufferedBytes = 1 << 20;
+
+// Earlier versions wrote no trailer. A mask of theirs is known by its header, and by tokens that have no trailer
+// either.
+bool braid_wrote_mask_of(const fs::path& tokens) {
+  const auto inspect = [](const fs::path& path) {
+    const StampedFile file(path);
+    const std::string start = file.read(0, kLongestHeader);
+    const ArrayLayout layout = parse_npy(start, file.size(), path.string());
+    return std::pair(Trailer::read(file, layout.end()).has_value(), start.starts_with(npy_header(1, layout.size)));
+  };
+  try {
+    const auto [has_trailer, has_our_header] = inspect(mask_path(tokens));
+    return has_trailer || (has_our_header && !inspect(tokens).first);
+  } catch (const UsageError&) {
+    return false;
+  }
+}
+
+// Several hosts may be writing the same file, so each has a name of its own for it.
+fs::path new_partial_name(const fs::path& tokens) {
+  return detail::partial_name(fmt::format("{}.{:08x}", tokens.string(), std::random_device()()));
 }
 
 }  // namespace
 
-TokenWriter::Array::Array(const std::filesystem::path& path, size_t width)
-    : file_(path), width_(width), buffer_(npy_header(width, 0)) {}
+TokenWriter::Array::Array(fs::path path, const fs::path& partial, size_t width, mode_t mode)
+    : path_(std::move(path)),
+      partial_(partial),
+      file_(partial_.path(), mode),
+      width_(width),
+      buffer_(npy_header(width, 0)) {}
 
-void TokenWriter::Array::append(int32_t value) {
-  constexpr size_t kBuffered = 1 << 20;
-  for (size_t byte = 0; byte < width_; ++byte) buffer_ += static_cast<char>(value >> (8 * byte));
-  if (buffer_.size() < kBuffered) return;
+void TokenWriter::Array::append(std::string_view bytes) {
+  buffer_ += bytes;
+  if (buffer_.size() < kBufferedBytes) return;
   file_.append(buffer_);
   buffer_.clear();
 }
 
-void TokenWriter::Array::finish(int64_t size) {
+void TokenWriter::Array::finish(int64_t size, std::string_view trailer) {
   file_.append(buffer_);
+  file_.append(trailer);
   file_.overwrite(0, npy_header(width_, size));
   file_.finish();
 }
 
-// Several hosts may be writing the same file, so each has a name of its own for it.
-TokenWriter::TokenWriter(std::filesystem::path path, int64_t vocabulary)
-    : path_(std::move(path)),
-      partial_(detail::partial_name(fmt::format("{}.{:08x}", path_.string(), std::random_device()()))),
-      tokens_(partial_, vocabulary <= (1 << 8)    ? 1
-                        : vocabulary <= (1 << 16) ? 2
-                                                  : 4) {}
-
-TokenWriter::~TokenWriter() {
-  std::error_code renamed_already;
-  remove(partial_, renamed_already);
-  remove(mask_path(partial_), renamed_already);
+void TokenWriter::Array::publish() {
+  detail::rename_durably(partial_.path(), path_);
+  partial_.keep();
 }
 
-void TokenWriter::append(std::span<const int32_t> tokens, bool learnt) {
-  if (!learnt && !tokens.empty() && !mask_) {
-    mask_.emplace(mask_path(partial_), 1);
-    for (int64_t i = 0; i < size_; ++i) mask_->append(1);
+TokenWriter::TokenWriter(fs::path path, int64_t vocabulary, mode_t mode)
+    : path_(std::move(path)),
+      width_(width_of(vocabulary - 1)),
+      mode_(mode),
+      tokens_(path_, new_partial_name(path_), width_, mode) {
+  if (!exists(symlink_status(mask_path(path_))) || braid_wrote_mask_of(path_)) return;
+  throw UsageError(
+      "'{}' would be taken as the mask of '{}', but braid did not write it; move it, or choose another name",
+      mask_path(path_).string(), path_.string());
+}
+
+void TokenWriter::append(std::span<const int32_t> tokens, bool trained_on) {
+  if (!trained_on && !tokens.empty() && !mask_) {
+    mask_.emplace(mask_path(path_), new_partial_name(path_), 1, mode_);
+    append_to_mask(size_, /*trained_on=*/true);
   }
-  for (const int32_t token : tokens) {
-    tokens_.append(token);
-    if (mask_) mask_->append(learnt ? 1 : 0);
-  }
+  bytes_.clear();
+  IntegerType{sizeof(int32_t)}.append_as(width_, {reinterpret_cast<const char*>(tokens.data()), tokens.size_bytes()},
+                                         bytes_);
+  tokens_.append(bytes_);
+  if (mask_) append_to_mask(std::ssize(tokens), trained_on);
   size_ += std::ssize(tokens);
 }
 
-void TokenWriter::finish() {
-  tokens_.finish(size_);
-  if (mask_) {
-    mask_->finish(size_);
-    detail::rename_durably(mask_path(partial_), mask_path(path_));
-  } else {
-    remove(mask_path(path_));
+void TokenWriter::append_to_mask(int64_t count, bool trained_on) {
+  for (; count > 0; count -= kBufferedBytes) {
+    bytes_.assign(std::min(count, kBufferedBytes), trained_on ? 1 : 0);
+    mask_->append(bytes_);
+    mask_checksum_.add(bytes_);
   }
-  detail::rename_durably(partial_, path_);
+}
+
+// The tokens take their name last, so whoever sees them also sees their mask. After a crash in between, the older
+// tokens' trailer shows that the mask beside them is not theirs.
+void TokenWriter::finish(const TokenizerFiles& tokenizer) {
+  const std::string mask = mask_ ? mask_checksum_.text() : "";
+  tokens_.finish(size_, Trailer::format(mask, tokenizer));
+  if (mask_) {
+    mask_->finish(size_, Trailer::format(mask, {}));
+    mask_->publish();
+  } else if (std::error_code error; !remove(mask_path(path_), error) && error) {
+    throw Error("cannot remove the old mask '{}': {}", mask_path(path_).string(), error.message());
+  }
+  tokens_.publish();
 }
 
 }  // namespace braid::data

@@ -1,6 +1,9 @@
 #pragma once
 
+#include <braid/base/checksum.h>
 #include <braid/base/durable.h>
+#include <braid/base/unfinished.h>
+#include <braid/tokenizer/files.h>
 
 #include <cstdint>
 #include <filesystem>
@@ -10,37 +13,43 @@
 
 namespace braid::data {
 
-/// Writes a .npy file of tokens as they come, and a mask beside it if some are not to be learnt. Until `finish`, both
-/// have hidden names, and an older file stays whole.
+/// Writes a .npy file of tokens as they come, and a mask beside it if some are not to be trained on. Each ends with a
+/// Trailer. Until `finish`, both have hidden names, and an older file stays whole.
 class TokenWriter {
  public:
-  /// The tokens get the narrowest type that holds `vocabulary` of them.
-  TokenWriter(std::filesystem::path path, int64_t vocabulary);
-  TokenWriter(const TokenWriter&) = delete;
-  TokenWriter& operator=(const TokenWriter&) = delete;
-  ~TokenWriter();
+  /// The tokens get the narrowest type that holds `vocabulary` of them, and the files get `mode`, less the umask.
+  /// Throws a UsageError if the mask's place is taken by a file that braid did not write.
+  TokenWriter(std::filesystem::path path, int64_t vocabulary, mode_t mode);
 
-  void append(std::span<const int32_t> tokens, bool learnt = true);
+  void append(std::span<const int32_t> tokens, bool trained_on = true);
   int64_t size() const { return size_; }
-  void finish();
+  void finish(const TokenizerFiles& tokenizer);
 
  private:
   class Array {
    public:
-    Array(const std::filesystem::path& path, size_t width);
-    void append(int32_t value);
-    void finish(int64_t size);
+    Array(std::filesystem::path path, const std::filesystem::path& partial, size_t width, mode_t mode);
+    void append(std::string_view bytes);
+    void finish(int64_t size, std::string_view trailer);
+    void publish();
 
    private:
+    std::filesystem::path path_;
+    detail::Unfinished partial_;
     detail::DurableFile file_;
     size_t width_;
     std::string buffer_;
   };
 
+  void append_to_mask(int64_t count, bool trained_on);
+
   std::filesystem::path path_;
-  std::filesystem::path partial_;
+  size_t width_;
+  mode_t mode_;
   Array tokens_;
   std::optional<Array> mask_;
+  detail::Checksum mask_checksum_;
+  std::string bytes_;
   int64_t size_ = 0;
 };
 

@@ -1,14 +1,13 @@
 #pragma once
 
-#include <braid/base/mapped_file.h>
 #include <braid/data/inputs.h>
-#include <braid/data/npy.h>
 #include <braid/tokenizer/files.h>
 
 #include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 namespace braid::data {
@@ -52,25 +51,8 @@ class Tokens {
   Digest digest() const;
 
  private:
-  struct Mapped {
-    std::shared_ptr<const detail::MappedFile> file;
-    IntegerArray array;
-
-    void read(int64_t start, std::span<int64_t> values) const;
-  };
-  struct Part {
-    std::filesystem::path path;
-    Mapped tokens;
-    Mapped mask;
-    int64_t end = 0;
-  };
-
-  /// Calls `visit(part, its position, the values there)` for each part that `values`, from `start` on, lie in.
-  template <typename Visit>
-  void for_parts(int64_t start, std::span<int64_t> values, const Visit& visit) const;
-
-  std::vector<Part> parts_;
-  int64_t vocabulary_;
+  struct Parts;
+  std::shared_ptr<const Parts> parts_;
 };
 
 }  // namespace braid::data

@@ -1,9 +1,7 @@
-#include <braid/base/files.h>
-#include <braid/data/prepare.h>
+#include <braid/data/npy.h>
 #include <braid/data/samples.h>
 
-#include "tests/support/errors.h"
-#include "tests/support/temp_folder.h"
+#include "tests/data/fixture.h"
 
 #include <algorithm>
 #include <numeric>
@@ -16,39 +14,12 @@ using namespace std::string_literals;
 using test::throws;
 using ::testing::ElementsAre;
 
-std::string npy(std::string_view type, std::string_view shape, const std::string& bytes) {
-  const std::string header = fmt::format("{{'descr': '{}', 'fortran_order': False, 'shape': ({}), }}\n", type, shape);
-  return "\x93NUMPY\1\0"s + static_cast<char>(header.size()) + '\0' + header + bytes;
-}
-
 std::vector<int64_t> decoded(const std::string& contents) {
-  const IntegerArray array = parse_npy(contents, "t.npy");
-  std::vector<int64_t> values(array.size());
-  array.decode(values);
+  const ArrayLayout layout = parse_npy(contents, std::ssize(contents), "t.npy");
+  std::vector<int64_t> values(layout.size);
+  layout.type.decode(std::string_view(contents).substr(layout.offset), values);
   return values;
 }
-
-std::string text_of(const Tokens& tokens) {
-  std::vector<int64_t> values(tokens.size());
-  tokens.read(0, values);
-  return {values.begin(), values.end()};
-}
-
-class Data : public ::testing::Test {
- protected:
-  std::filesystem::path file(const std::string& name, std::string_view contents) const {
-    create_directories((folder / name).parent_path());
-    detail::write_file(folder / name, contents);
-    return folder / name;
-  }
-  Tokens bytes_of(const std::vector<std::filesystem::path>& paths) const {
-    prepare(find_inputs(paths).inputs, Tokenizer(byte_tokenizer_files()), {}, folder / ".tokens.npy");
-    return {{folder / ".tokens.npy"}, 256};
-  }
-  Tokens text(std::string_view contents) const { return bytes_of({file("text", contents)}); }
-
-  test::TempFolder folder;
-};
 
 TEST(Npy, ReadsEveryWidthSignAndByteOrder) {
   EXPECT_THAT(decoded(npy("|u1", "2,", "\xFF\2")), ElementsAre(255, 2));
@@ -74,9 +45,9 @@ TEST(Npy, ADamagedFileIsRefusedOrReadWithinItsBounds) {
     contents[random() % contents.size()] = static_cast<char>(random());
     if (trial % 3 == 0) contents.resize(random() % contents.size());
     try {
-      const std::string_view bytes = parse_npy(contents, "t.npy").bytes;
-      ASSERT_GE(bytes.data(), contents.data());
-      ASSERT_LE(bytes.data() + bytes.size(), contents.data() + contents.size());
+      const ArrayLayout layout = parse_npy(contents, std::ssize(contents), "t.npy");
+      ASSERT_GT(layout.offset, 0);
+      ASSERT_LE(layout.end(), std::ssize(contents));
     } catch (const UsageError&) {
       ++refused;
     }

@@ -4,6 +4,7 @@
 #include <braid/base/json.h>
 #include <braid/checkpoint/checkpoint.h>
 #include <braid/checkpoint/store.h>
+#include <braid/data/json_lines.h>
 #include <braid/data/npy.h>
 #include <braid/schedule/csv.h>
 #include <braid/schedule/simulator.h>
@@ -39,10 +40,12 @@ void parse_safetensors(std::string_view bytes) {
 }
 
 void parse_npy(std::string_view bytes) {
-  const data::IntegerArray array = data::parse_npy(bytes, "input");
-  std::vector<int64_t> values(array.size());
-  array.decode(values);
+  const data::ArrayLayout layout = data::parse_npy(bytes, std::ssize(bytes), "input");
+  std::vector<int64_t> values(layout.size);
+  layout.type.decode(bytes.substr(layout.offset), values);
 }
+
+void parse_record(std::string_view bytes) { data::RecordParser({}, data::Rules::Current).parse(bytes); }
 
 // With its checksum mended, as whoever meant harm would have it.
 void parse_manifest(std::string_view bytes) {
@@ -62,7 +65,8 @@ void parse_tokenizer(std::string_view bytes) {
 
 void parse_schedule(std::string_view bytes) { schedule::simulate(schedule::parse_csv(bytes, "input")); }
 
-constexpr std::array kParsers = {parse_safetensors, parse_npy, parse_manifest, parse_tokenizer, parse_schedule};
+constexpr std::array kParsers = {parse_safetensors, parse_npy,      parse_manifest,
+                                 parse_tokenizer,   parse_schedule, parse_record};
 
 std::string sound_tokenizer() {
   nlohmann::json json = nlohmann::json::parse(byte_tokenizer_files().at(kTokenizerFile));
@@ -96,9 +100,12 @@ std::vector<std::string> sound_inputs() {
                             {{"DCP_SHARDING_INFO", R"({"a": {"saved_offsets": [0, 0]}})"}});
   const std::string header = "{'descr': '<u2', 'fortran_order': False, 'shape': (3,), }";
   std::vector<std::string> inputs = {
-      detail::read_file(file), fmt::format("{}\1{}{:c}{}{}aabbcc", data::kNpyMagic, '\0', header.size(), '\0', header),
-      detail::read_file(workplace() / "saved" / detail::kManifestFile), sound_tokenizer(),
-      "0UNSHARD,0F0,0SEND_F0,0RECV_B0,(0I0;0W0)OVERLAP_F_B\n1RECV_F0,1F0,1B0,1SEND_B0,1REDUCE_GRAD\n"};
+      detail::read_file(file),
+      fmt::format("{}\1{}{:c}{}{}aabbcc", data::kNpyMagic, '\0', header.size(), '\0', header),
+      detail::read_file(workplace() / "saved" / detail::kManifestFile),
+      sound_tokenizer(),
+      "0UNSHARD,0F0,0SEND_F0,0RECV_B0,(0I0;0W0)OVERLAP_F_B\n1RECV_F0,1F0,1B0,1SEND_B0,1REDUCE_GRAD\n",
+      R"({"prompt": "a\ud83d\ude00", "completion": "b", "ids": [1, 2.5e3, {"c": null}]})"};
   for (size_t i = 0; i < inputs.size(); ++i) inputs[i].insert(0, 1, static_cast<char>(i));
   return inputs;
 }

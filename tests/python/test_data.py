@@ -3,6 +3,7 @@
 import gzip
 import json
 import random
+import struct
 
 import numpy as np
 import pytest
@@ -165,6 +166,7 @@ def train(braid, tmp_path, prepare):
     (tmp_path / "job.toml").write_text(
         "model = {dim = 16, layers = 1, heads = 2, vocabulary = 1600}\n"
         "training = {steps = 3, seq_len = 8, global_batch = 3}\n"
+        "checkpoint.interval = 0\n"
         "job.output = 'run'"
     )
 
@@ -181,11 +183,15 @@ def test_every_kind_of_token_file_trains_as_the_text_does(train, prepare, tmp_pa
     for name, magic, version, dtype in (("gpt2.bin", 20240520, 1, "<u2"), ("llama.bin", 20240801, 7, "<u4")):
         header = np.array([magic, version, len(tokens), *[0] * 253], "<i4")
         (tmp_path / name).write_bytes(header.tobytes() + tokens.astype(dtype).tobytes())
+    tokens.astype("<i4").tofile(tmp_path / "megatron.bin")
+    index = struct.pack("<QBQQiqqq", 1, 4, 1, 2, len(tokens), 0, 0, 1)
+    (tmp_path / "megatron.idx").write_bytes(b"MMIDIDX\0\0" + index)
+    np.save(tmp_path / "part-1.mask.npy", np.ones(50, bool))
     np.save(tmp_path / "part-1.npy", tokens[:50])
     np.save(tmp_path / "part-2.npy", tokens[50:].astype(">u2"))
 
     expected = losses(train("--data.path=text", "--data.tokenizer=tokenizer.json"))
-    for path in ("out.npy", "nanogpt.bin", "gpt2.bin", "llama.bin", "part-*.npy"):
+    for path in ("out.npy", "nanogpt.bin", "gpt2.bin", "llama.bin", "megatron.bin", "part-*.npy"):
         assert losses(train(f"--data.path={path}")) == expected, path
 
 

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace braid::data {
+
+/// The files that a listing leaves out, by reason.
+class Skipped {
+ public:
+  /// `reason` completes "skipped FILE, which is …".
+  void add(std::string_view reason, const std::filesystem::path& file);
+  /// A line for each reason, which names the first few dozen files and counts the others.
+  std::vector<std::string> notices() const;
+
+ private:
+  std::map<std::string, std::vector<std::string>> names_;
+};
+
+/// The regular files below `folder`, in order of name. Symbolic links are followed. Hidden files and folders, and
+/// whatever is the same file as `left_out`, go to `skipped`. Throws a UsageError that names a folder it cannot list.
+std::vector<std::filesystem::path> files_below(const std::filesystem::path& folder,
+                                               const std::filesystem::path& left_out, Skipped& skipped);
+
+/// As `files_below`, for the files that match `pattern`.
+std::vector<std::filesystem::path> files_matching(const std::filesystem::path& pattern,
+                                                  const std::filesystem::path& left_out, Skipped& skipped);
+
+}  // namespace braid::data

@@ -1,0 +1,136 @@
+#include "tests/data/fixture.h"
+
+#include <fmt/ranges.h>
+
+#include <sys/stat.h>
+
+namespace braid::data {
+namespace {
+
+using namespace std::string_literals;
+using test::throws;
+using ::testing::AllOf;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+
+class Inputs : public Data {
+ protected:
+  std::vector<std::string> names(const std::string& path, const FindOptions& options = {}) const {
+    std::vector<std::string> names;
+    for (const Input& input : find_inputs({folder / path}, options).inputs)
+      names.push_back(input.path.lexically_relative(folder.path()));
+    return names;
+  }
+  std::string notices(const std::string& path) const {
+    return fmt::format("{}", fmt::join(find_inputs({folder / path}).notices, "\n"));
+  }
+};
+
+TEST_F(Inputs, EachKnowsThePathThatLedToIt) {
+  file("b/1", "x");
+  file("b/2", "x");
+  const auto inputs = find_inputs({file("a", "x"), folder / "b", folder / "b/[2]"}).inputs;
+  std::vector<std::pair<int, bool>> origins;
+  for (const Input& input : inputs) origins.emplace_back(input.source, input.named);
+  EXPECT_THAT(origins, ElementsAre(std::pair(0, true), std::pair(1, false), std::pair(1, false), std::pair(2, false)));
+}
+
+TEST_F(Inputs, EverySkippedFileIsNamedWithItsReason) {
+  file("c/a.txt", std::string(100, 'a'));
+  file("c/.notes", "x");
+  file("c/logo.png", "\x89PNG\0"s);
+  file("c/extra.zip", "PK\3\4\0"s);
+  file("c/lost.mask.npy", "x");
+  create_symlink(folder / "absent", folder / "c/broken.txt");
+  create_directory_symlink(".", folder / "c/loop");
+  ASSERT_EQ(mkfifo((folder / "c/pipe").c_str(), 0600), 0);
+  EXPECT_THAT(names("c"), ElementsAre("c/a.txt"));
+  EXPECT_THAT(notices("c"), AllOf(HasSubstr(".notes', which is hidden"), HasSubstr("logo.png', which is a binary"),
+                                  HasSubstr("extra.zip', which is a zip"), HasSubstr("lost.mask.npy', which is a mask"),
+                                  HasSubstr("broken.txt', which is a broken"), HasSubstr("loop', which is a link"),
+                                  HasSubstr("pipe', which is a pipe")));
+  EXPECT_THAT(notices("c/*.txt"), AllOf(HasSubstr("broken.txt"), Not(HasSubstr("logo")), Not(HasSubstr(".notes"))));
+  create_symlink("a.txt", folder / "c/again.txt");
+  EXPECT_THAT(notices("c"), HasSubstr("again.txt' is the same file as"));
+}
+
+TEST_F(Inputs, NoticesOfAHugeFolderAreBounded) {
+  file("c/a.txt", "a");
+  for (int i = 0; i < 100; ++i) file(fmt::format("c/.{:03}", i), "");
+  EXPECT_THAT(notices("c"), AllOf(HasSubstr(".039' and 60 more"), Not(HasSubstr(".040"))));
+}
+
+TEST_F(Inputs, TheLeftOutFolderIsKnownHoweverItIsSpelt) {
+  file("c/a.txt", "a");
+  file("c/run/tokens/t.npy", "x");
+  create_directory_symlink(folder / "c/run", folder / "link");
+  for (const char* spelling : {"c/run/", "c/./run", "c/run/tokens/..", "link"}) {
+    EXPECT_THAT(names("c", {folder / spelling}), ElementsAre("c/a.txt")) << spelling;
+    EXPECT_THAT(names("c/**", {folder / spelling}), ElementsAre("c/a.txt")) << spelling;
+  }
+  EXPECT_THAT([&] { names("c", {folder / "c/"}); }, throws("also the run's folder"));
+}
+
+TEST_F(Inputs, DataInAFormatThatBraidLacksIsRefusedByName) {
+  const std::vector<std::array<std::string, 3>> cases = {
+      {"a.parquet", "PAR1\x15\0"s, "Parquet"},
+      {"a.arrow", "\xFF\xFF\xFF\xFF\0"s, "Arrow"},
+      {"a.txt.xz", "\xFD\x37zXZ\0"s, "xz"},
+      {"a.jsonl.bz2", "BZh91AY&SY", "bzip2"},
+      {"a.zip", "PK\3\4\0"s, "zip"},
+      {"a.tar", std::string(257, '\0') + "ustar\0"s, "tar"},
+      {"a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "Git LFS"},
+      {"a.txt", "s\0o\0m\0e\0 \0t\0e\0x\0t\0"s, "UTF-16"},
+      {"b.txt", "\xFF\xFE\0\0s\0\0\0"s, "UTF-32"},
+  };
+  for (const auto& test_case : cases) {
+    const std::string path = "in-" + test_case[0] + "/" + test_case[0];
+    file(path, test_case[1]);
+    file("in-" + test_case[0] + "/notes.md", "n");
+    EXPECT_THAT([&] { names(path); }, throws(path, test_case[2]));
+    EXPECT_THAT([&] { names("in-" + test_case[0]); }, throws(path, test_case[2]));
+  }
+}
+
+TEST_F(Inputs, ADataSetsFolderStandsForOneSplit) {
+  file("hub/README.md", "# A data set");
+  file("hub/LICENSE", "terms");
+  for (const char* split : {"train", "validation", "test"}) file(fmt::format("hub/data/{}-00000.jsonl", split), "{}");
+  EXPECT_THAT(names("hub"), ElementsAre("hub/data/train-00000.jsonl"));
+  EXPECT_THAT(names("hub/", {.split = Split::Validation}), ElementsAre("hub/data/validation-00000.jsonl"));
+  EXPECT_THAT(notices("hub"), AllOf(HasSubstr("README.md"), HasSubstr("test-00000"), HasSubstr("validation-00000")));
+  EXPECT_EQ(names("hub", {.rules = Rules::Format1}).size(), 5);
+
+  file("card/README.md", "---\npretty_name: Verse\n---\n");
+  file("card/notes.md", "n");
+  file("card/poems.txt", "p");
+  EXPECT_THAT(names("card"), ElementsAre("card/poems.txt"));
+  file("card/README.md", "---\nconfigs:\n- data_files:\n  - split: test\n---\n");
+  EXPECT_THAT([&] { names("card"); }, throws("several splits"));
+
+  file("parquet/README.md", std::string(1000, 'r'));
+  file("parquet/data/train-00000-of-00001.parquet", "PAR1\0"s);
+  EXPECT_THAT([&] { names("parquet"); }, throws("train-00000-of-00001.parquet", "Parquet"));
+  EXPECT_THAT([&] { names("parquet", {.split = Split::Validation}); }, throws("no validation split"));
+  EXPECT_THAT(names("parquet", {.rules = Rules::Format1}), ElementsAre("parquet/README.md"));
+}
+
+TEST_F(Inputs, AFolderOfDocumentsWithAReadmeIsReadWhole) {
+  for (const char* name : {"README.md", "training.md", "train.txt", "test/index.md"}) file("docs/"s + name, "d");
+  EXPECT_EQ(names("docs").size(), 4);
+  for (const char* name : {"README.md", "one.txt", "test.txt"}) file("notes/"s + name, "d");
+  EXPECT_EQ(names("notes").size(), 3);
+}
+
+TEST_F(Inputs, MasksAndIndicesGoWithTheirTokens) {
+  const auto mask = file("a.mask.npy", "x");
+  const auto index = file("b.idx", "MMIDIDX\0\0"s);
+  const Listing listing = find_inputs({mask, file("a.npy", "x"), file("b.bin", "xx"), index});
+  EXPECT_EQ(listing.inputs.size(), 2);
+  EXPECT_THAT(listing.notices, ::testing::IsEmpty());
+  EXPECT_THAT([&] { find_inputs({mask}); }, throws("a.mask.npy", "is a mask"));
+  EXPECT_THAT([&] { find_inputs({index}); }, throws("b.idx", "Megatron"));
+}
+
+}  // namespace
+}  // namespace braid::data
