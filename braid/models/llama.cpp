@@ -139,6 +139,8 @@ LlamaConfig LlamaConfig::resolved() const {
   if (config.head_dim % 2 != 0) {
     throw UsageError("Llama's head_dim must be even, because RoPE rotates pairs, but is {}", config.head_dim);
   }
+  if (padding_token && (*padding_token < 0 || *padding_token >= vocab_size))
+    throw UsageError("Llama's padding_token must be from 0 to {}, but is {}", vocab_size - 1, *padding_token);
   if (rope_scaling) {
     detail::expect_positive("Llama", "RoPE scaling factor", rope_scaling->factor);
     detail::expect_positive("Llama", "high_freq_factor - low_freq_factor",
@@ -160,7 +162,8 @@ Layers llama_layers(const LlamaConfig& config) {
   const auto add = [&](std::string name, double flops, const auto& build) {
     layers.push_back(Layer::deferred(std::move(name), build).set_cost(flops));
   };
-  add("embed_tokens", dim, [=] { return std::make_shared<detail::Embedding>(weights->get(embedding_init)); });
+  add("embed_tokens", dim,
+      [=] { return std::make_shared<detail::Embedding>(weights->get(embedding_init), shape.padding_token); });
   for (int64_t i = 0; i < shape.layers; ++i) {
     layers.push_back(
         detail::block_layer(fmt::format("layers.{}", i), attention_flops(shape), 6 * 3 * shape.dim * shape.ffn_dim,

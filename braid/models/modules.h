@@ -5,6 +5,7 @@
 #include <braid/base/error.h>
 #include <braid/nn/hooked.h>
 #include <braid/nn/layer.h>
+#include <braid/nn/padding_row.h>
 #include <braid/ops/ops.h>
 
 #include <optional>
@@ -23,10 +24,11 @@ struct Weighted : torch::nn::Module {
   at::Tensor bias;
 };
 
-struct Embedding : Weighted {
-  using Weighted::Weighted;
+struct Embedding : Weighted, PaddingRow {
+  explicit Embedding(const Parameter& parameter, std::optional<int64_t> padding = {})
+      : Weighted(parameter), PaddingRow{padding} {}
 
-  at::Tensor forward(const at::Tensor& tokens) const { return ops::embedding(tokens, weight); }
+  at::Tensor forward(const at::Tensor& tokens) const { return ops::embedding(tokens, weight, padding_row); }
 };
 
 struct Projection : Weighted {

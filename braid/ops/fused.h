@@ -10,7 +10,7 @@
 namespace braid::ops::detail::fused {
 
 at::Tensor linear(const at::Tensor& input, at::TensorList weights, const at::Tensor& bias, const at::Tensor& residual);
-at::Tensor embedding(const at::Tensor& tokens, const at::Tensor& weight);
+at::Tensor embedding(const at::Tensor& tokens, const at::Tensor& weight, std::optional<int64_t> padding_row);
 at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double eps);
 at::Tensor swiglu(const at::Tensor& gate_up);
 at::Tensor rope(const at::Tensor& input, const at::Tensor& table);

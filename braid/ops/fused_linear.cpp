@@ -144,7 +144,7 @@ at::Tensor linear(const at::Tensor& input, at::TensorList weights, const at::Ten
   });
 }
 
-at::Tensor embedding(const at::Tensor& tokens, const at::Tensor& weight) {
+at::Tensor embedding(const at::Tensor& tokens, const at::Tensor& weight, std::optional<int64_t> padding_row) {
   Recording recording("EmbeddingBackward", weight);
   auto shape = tokens.sizes().vec();
   shape.push_back(weight.size(1));
@@ -152,11 +152,13 @@ at::Tensor embedding(const at::Tensor& tokens, const at::Tensor& weight) {
   auto rows = as_matrix(output);
   at::index_select_out(rows, weight, 0, tokens.flatten());
 
-  return recording.finish(output, {tokens}, [table = weight.sizes().vec()](Backward& node, const at::Tensor& grad) {
+  const auto table = weight.sizes().vec();
+  return recording.finish(output, {tokens}, [table, padding_row](Backward& node, const at::Tensor& grad) {
     const auto add = [&](const at::Tensor& total, bool blank) {
       // Each token's rows are summed first, so that a frequent token is rounded to the weight's dtype once.
       const auto [seen, place] = at::_unique(node.saved(0).flatten(), /*sorted=*/true, /*return_inverse=*/true);
       const auto sums = at::zeros({seen.size(0), table[1]}, at::kFloat).index_add_(0, place, widen(as_matrix(grad)));
+      if (padding_row) sums.masked_fill_(seen.eq(*padding_row).unsqueeze(1), 0);
       if (blank) total.zero_();
       total.index_add_(0, seen, sums.to(total.scalar_type()));
     };

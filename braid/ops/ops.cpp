@@ -68,10 +68,13 @@ at::Tensor packed_linear_op(const at::Tensor& input, at::TensorList weights) {
   return products(input, weights, {}, {});
 }
 
-at::Tensor embedding_op(const at::Tensor& tokens, const at::Tensor& weight) {
+at::Tensor embedding_op(const at::Tensor& tokens, const at::Tensor& weight, std::optional<int64_t> padding_row) {
   expect_layout("embedding's weight", weight, weight.dim() == 2, "[vocabulary, dim]");
   const auto indices = checked_indices("token", tokens, weight.size(0));
-  return can_fuse(weight) && can_index(indices) ? fused::embedding(indices, weight) : at::embedding(weight, indices);
+  if (padding_row && (*padding_row < 0 || *padding_row >= weight.size(0)))
+    throw UsageError("embedding's padding row must be from 0 to {}, but is {}", weight.size(0) - 1, *padding_row);
+  if (can_fuse(weight) && can_index(indices)) return fused::embedding(indices, weight, padding_row);
+  return at::embedding(weight, indices, padding_row.value_or(-1));
 }
 
 at::Tensor rms_norm_op(const at::Tensor& input, const at::Tensor& weight, double eps) {
@@ -175,7 +178,7 @@ at::Tensor sum_of_squares_op(const at::Tensor& tensor) {
 TORCH_LIBRARY(braid, library) {
   library.def("linear(Tensor input, Tensor weight, Tensor? bias, Tensor? residual) -> Tensor", linear_op);
   library.def("packed_linear(Tensor input, Tensor[] weights) -> Tensor", packed_linear_op);
-  library.def("embedding(Tensor tokens, Tensor weight) -> Tensor", embedding_op);
+  library.def("embedding(Tensor tokens, Tensor weight, int? padding_row) -> Tensor", embedding_op);
   library.def("rms_norm(Tensor input, Tensor weight, float eps) -> Tensor", rms_norm_op);
   library.def("swiglu(Tensor gate_up) -> Tensor", swiglu_op);
   library.def("rope(Tensor input, Tensor table) -> Tensor", rope_op);
@@ -206,8 +209,8 @@ at::Tensor packed_linear(const at::Tensor& input, at::TensorList weights) {
   return dispatch<detail::packed_linear_op>("braid::packed_linear", input, weights);
 }
 
-at::Tensor embedding(const at::Tensor& tokens, const at::Tensor& weight) {
-  return dispatch<detail::embedding_op>("braid::embedding", tokens, weight);
+at::Tensor embedding(const at::Tensor& tokens, const at::Tensor& weight, std::optional<int64_t> padding_row) {
+  return dispatch<detail::embedding_op>("braid::embedding", tokens, weight, padding_row);
 }
 
 at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double eps) {

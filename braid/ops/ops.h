@@ -7,6 +7,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <optional>
 
 namespace braid::ops {
 
@@ -32,8 +33,8 @@ at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const at::T
 at::Tensor packed_linear(const at::Tensor& input, at::TensorList weights);
 
 /// The rows of `weight` [vocabulary, dim] that the integers `tokens` [...] name, as [..., dim]. As in `linear`, the
-/// gradient goes straight into `.grad`.
-at::Tensor embedding(const at::Tensor& tokens, const at::Tensor& weight);
+/// gradient goes straight into `.grad`. The row `padding_row` gets none, as with PyTorch's `padding_idx`.
+at::Tensor embedding(const at::Tensor& tokens, const at::Tensor& weight, std::optional<int64_t> padding_row = {});
 
 /// `input / sqrt(mean(input^2) + eps) * weight` over the last dimension.
 at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double eps);

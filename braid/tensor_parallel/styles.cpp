@@ -1,5 +1,6 @@
 #include <braid/base/error.h>
 #include <braid/nn/dropout.h>
+#include <braid/nn/padding_row.h>
 #include <braid/ops/dispatch.h>
 #include <braid/tensor_parallel/site.h>
 
@@ -82,13 +83,16 @@ void apply_to(const VocabularyParallel& style, const Site& site) {
                      site.group.size());
   }
   const Range own = site.shard(weight, 0, even_part);
+  const auto own_row = [own](std::optional<int64_t> row) {
+    return row >= own.start && row < own.start + own.length ? std::optional(*row - own.start) : std::nullopt;
+  };
+  if (auto* padded = dynamic_cast<PaddingRow*>(&site.module)) padded->padding_row = own_row(padded->padding_row);
   if (auto* stock = dynamic_cast<torch::nn::EmbeddingImpl*>(&site.module)) {
     if (stock->options.max_norm() || stock->options.scale_grad_by_freq()) {
       throw UsageError(
           "'{}' cannot be VocabularyParallel with max_norm or scale_grad_by_freq; leave it out of the plan", site.name);
     }
-    const int64_t padding = stock->options.padding_idx().value_or(-1) - own.start;
-    stock->options.padding_idx(padding >= 0 && padding < own.length ? std::optional(padding) : std::nullopt);
+    stock->options.padding_idx(own_row(stock->options.padding_idx()));
   }
   site.wrap([=, group = site.group](const Inner& inner, const at::Tensor& tokens) {
     const at::Tensor rows = ops::detail::checked_indices("token", tokens, vocabulary) - own.start;

@@ -110,6 +110,7 @@ TEST_P(Kernels, Linear) {
 TEST_P(Kernels, Embedding) {
   const at::Tensor tokens = indices_below(11, {3, 200}).to(at::kInt).t();
   expect_plain([&](const Tensors& x) { return ops::embedding(tokens, x[0]); }, {random({13, 9}, 1)});
+  expect_plain([&](const Tensors& x) { return ops::embedding(tokens, x[0], /*padding_row=*/4); }, {random({13, 9}, 1)});
 }
 
 TEST_P(Kernels, RmsNorm) {
