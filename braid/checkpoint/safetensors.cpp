@@ -60,6 +60,24 @@ at::Tensor view_entry(const nlohmann::json& entry, std::string_view data, const 
   return at::from_blob(const_cast<char*>(bytes.data()), shape, [mapping](void*) {}, at::TensorOptions(dtype));
 }
 
+/// As in the reference implementation, each byte of the data must belong to exactly one tensor.
+void check_tensors_fill_data(const nlohmann::json& header, int64_t data_bytes, const std::filesystem::path& file) {
+  std::vector<std::pair<std::vector<int64_t>, std::string>> spans;
+  for (const auto& item : header.items()) spans.emplace_back(natural_numbers(item.value()["data_offsets"]), item.key());
+  std::ranges::sort(spans);
+  int64_t end = 0;
+  std::string_view last;
+  for (const auto& [offsets, name] : spans) {
+    if (offsets[0] < end)
+      throw UsageError("tensors '{}' and '{}' overlap in '{}', which is damaged", last, name, file.string());
+    if (offsets[0] > end) break;
+    end = offsets[1];
+    last = name;
+  }
+  if (end != data_bytes)
+    throw UsageError("byte {} of the data in '{}' belongs to no tensor, so the file is damaged", end, file.string());
+}
+
 }  // namespace
 
 at::ScalarType safetensors_dtype(const std::string& name) {
@@ -101,6 +119,7 @@ Safetensors read_safetensors(const std::filesystem::path& file) {
       throw UsageError("cannot read tensor '{}' in '{}': {}", item.key(), file.string(), error.what());
     }
   }
+  check_tensors_fill_data(header, contents.size - std::ssize(contents.header), file);
   return contents;
 }
 

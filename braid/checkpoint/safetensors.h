@@ -23,7 +23,8 @@ struct Safetensors {
   int64_t size = 0;
 };
 
-/// Throws a UsageError that names the file if it is missing, damaged or cut short.
+/// Throws a UsageError that names the file if it is missing, damaged or cut short, or if its tensors overlap or leave
+/// a gap.
 Safetensors read_safetensors(const std::filesystem::path& file);
 
 /// The files beside an index, such as model.safetensors.index.json, that its `weight_map` names.

@@ -67,6 +67,19 @@ TEST_F(Safetensors, RefusesAHeaderThatDoesNotFitTheData) {
   EXPECT_THAT([&] { read("version 1\noid sha256:0\n"); }, throws("git lfs pull"));
 }
 
+TEST_F(Safetensors, RefusesTensorsThatOverlapOrLeaveBytesOver) {
+  const auto reading = [&](const char* name, const char* size, const char* offsets) {
+    return [=, this] {
+      read(contents(entry("a", "U8", "4", "0,4") + "," + entry(name, "U8", size, offsets), "12345678"));
+    };
+  };
+  EXPECT_THAT(reading("b", "5", "3,8"), throws("'a' and 'b' overlap", "w.safetensors"));
+  EXPECT_THAT(reading("b", "4", "0,4"), throws("overlap"));
+  EXPECT_THAT(reading("b", "3", "5,8"), throws("byte 4", "no tensor"));
+  EXPECT_THAT(reading("b", "3", "4,7"), throws("byte 7", "no tensor"));
+  EXPECT_THAT(reading("a", "4", "4,8"), throws("byte 0", "no tensor"));
+}
+
 TEST_F(Safetensors, ADamagedFileIsRefusedOrGivesOnlyItsOwnBytes) {
   std::mt19937 random(3);
   int refused = 0;
@@ -87,7 +100,11 @@ TEST_F(Safetensors, AnIndexJoinsTheFilesInItsOwnFolder) {
   detail::write_file(folder / "two", contents(entry("b", "U8", "1", "0,1"), "B"));
   detail::TensorStore store = read_index(R"("a": "one", "b": "two")");
   EXPECT_EQ(bytes_of(store.whole("a")) + bytes_of(store.whole("b")), "AB");
+  EXPECT_THAT(store.files(),
+              ::testing::ElementsAre(folder / "model.safetensors.index.json", folder / "one", folder / "two"));
 
+  detail::write_file(folder / "again", contents(entry("a", "U8", "1", "0,1"), "Z"));
+  EXPECT_THAT([&] { read_index(R"("a": "one", "b": "again")"); }, throws("'a'", "twice", "again", "one"));
   EXPECT_THAT([&] { read_index(R"("a": "three")"); }, throws("three", "No such file"));
   EXPECT_THAT([&] { read_index(R"("a": "../one")"); }, throws("not a file in its folder"));
 }
