@@ -1,3 +1,4 @@
+#include <braid/base/console.h>
 #include <braid/base/error.h>
 #include <braid/train/commands.h>
 
@@ -18,14 +19,18 @@ void add_generate(CLI::App& app) {
   command->add_option("--temperature", options->temperature, "0 always takes the likeliest token (0.8)");
   command->add_option("--top-k", options->top_k, "Draw from so many of the likeliest; 0 for all (0)");
   command->add_option("--top-p", options->top_p, "Draw from the likeliest that together have this chance (0.95)");
-  command->add_option("--seed", options->seed, "(0)");
-  command->add_option("--tokenizer", options->tokenizer, "A tokenizer.json, in place of the model's");
-  command->callback([source, options] {
+  command->add_option("--seed", options->seed, "The seed of the sampling (0)");
+  command->add_option("--tokenizer", options->tokenizer, "A tokenizer.json or its folder, in place of the model's");
+  command->callback([source, options, command] {
     if (options->tokens < 0 || options->top_k < 0 || !(options->temperature >= 0)) {
       throw UsageError("--tokens, --top-k and --temperature must be 0 or more");
     }
     if (!(options->top_p > 0 && options->top_p <= 1))
       throw UsageError("--top-p must be above 0 and at most 1, not {}", options->top_p);
+    for (const char* name : {"--top-k", "--top-p", "--seed"}) {
+      if (options->temperature == 0 && command->count(name) > 0)
+        detail::notice("{} has no effect, because --temperature 0 always takes the likeliest token", name);
+    }
     train::generate(*source, *options);
   });
 }

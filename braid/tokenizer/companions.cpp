@@ -163,9 +163,13 @@ void detail::merge_companions(TokenizerFiles& files, const std::filesystem::path
 
   // A folder without a tokenizer_config.json has been given one that names the plain class.
   std::error_code absent;
-  const bool is_gpt2 = is_gpt2_class(settings) || !exists(folder / kTokenizerSettingsFile, absent);
+  const bool has_settings = exists(folder / kTokenizerSettingsFile, absent);
+  const bool is_gpt2 = is_gpt2_class(settings) || !has_settings;
   const bool is_new = !files.contains(kTokenizerFile);
-  if (is_new && !(is_gpt2 && files.contains("vocab.json") && files.contains("merges.txt"))) return;
+  if (is_new && !(is_gpt2 && files.contains("vocab.json") && files.contains("merges.txt"))) {
+    if (!has_settings) files.erase(kTokenizerSettingsFile);
+    return;
+  }
 
   naming_file(folder / (is_new ? "vocab.json" : kTokenizerFile), [&] {
     json definition = is_new ? gpt2_definition(files, folder) : parse_file(files, kTokenizerFile, folder);

@@ -19,17 +19,23 @@ namespace fs = std::filesystem;
 constexpr const char* kPlainSettings = R"({"tokenizer_class": "PreTrainedTokenizerFast"})";
 constexpr const char* kTemplatesFolder = "additional_chat_templates";
 
-bool is_vocabulary_file(const std::string& name) {
-  constexpr std::array kNames = {"tokenizer.json",          "vocab.json",    "vocab.txt", "tekken.json", "spiece.model",
-                                 "sentencepiece.bpe.model", "tiktoken.model"};
+bool is_tokenizer_file(const fs::path& path) {
+  constexpr std::array kNames = {"tokenizer.json",
+                                 "tokenizer_config.json",
+                                 "special_tokens_map.json",
+                                 "added_tokens.json",
+                                 "chat_template.jinja",
+                                 "chat_template.json",
+                                 "vocab.json",
+                                 "merges.txt",
+                                 "vocab.txt",
+                                 "tekken.json",
+                                 "spiece.model",
+                                 "sentencepiece.bpe.model",
+                                 "tiktoken.model"};
+  if (path.has_parent_path()) return path.parent_path() == kTemplatesFolder && path.extension() == ".jinja";
+  const std::string name = path;
   return std::ranges::count(kNames, name) > 0 || name.starts_with("tokenizer.model") || name.ends_with(".tiktoken");
-}
-
-bool is_tokenizer_file(const fs::path& name) {
-  constexpr std::array kNames = {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-                                 "chat_template.jinja",   "chat_template.json",      "merges.txt"};
-  if (name.has_parent_path()) return name.parent_path() == kTemplatesFolder && name.extension() == ".jinja";
-  return std::ranges::count(kNames, name.string()) > 0 || is_vocabulary_file(name);
 }
 
 /// The paths, relative to `folder`, of the tokenizer's files in it.
@@ -60,9 +66,7 @@ std::string from_hexadecimal(const nlohmann::json& digits, const fs::path& origi
 
 }  // namespace
 
-bool has_tokenizer(const fs::path& folder) {
-  return std::ranges::any_of(tokenizer_files_in(folder), is_vocabulary_file);
-}
+bool has_tokenizer(const fs::path& folder) { return !tokenizer_files_in(folder).empty(); }
 
 TokenizerFiles read_tokenizer_files(const fs::path& path) {
   std::error_code reported_by_reading;

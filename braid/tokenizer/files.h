@@ -21,7 +21,7 @@ inline constexpr const char* kTokenizerFile = "tokenizer.json";
 /// result's tokenizer.json. Throws a UsageError if there is no tokenizer, or if a file cannot be read.
 TokenizerFiles read_tokenizer_files(const std::filesystem::path& path);
 
-/// Whether `folder` has a vocabulary in any format that transformers reads.
+/// Whether `folder` has any of the files that transformers reads a tokenizer from.
 bool has_tokenizer(const std::filesystem::path& folder);
 
 /// The files of a tokenizer whose 256 tokens are the bytes.

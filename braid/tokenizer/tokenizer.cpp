@@ -90,8 +90,8 @@ struct Tokenizer::Parts {
 Tokenizer::Tokenizer(const TokenizerFiles& files, const std::filesystem::path& origin) {
   if (!files.contains(kTokenizerFile)) {
     throw UsageError(
-        "the tokenizer of '{}' is in {}, but braid reads only a tokenizer.json; set data.tokenizer to one. "
-        "transformers writes it: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)",
+        "the tokenizer of '{}' consists of {}, but braid reads only a tokenizer.json; set data.tokenizer to one. "
+        "transformers writes it: AutoTokenizer.from_pretrained(FOLDER).save_pretrained(NEW_FOLDER)",
         (origin.filename() == kTokenizerFile ? origin.parent_path() : origin).string(),
         fmt::join(std::views::keys(files), ", "));
   }

@@ -1,7 +1,7 @@
 find_package(tomlplusplus REQUIRED)
 
 braid_library(train
-              SOURCES architecture.cpp batches.cpp config.cpp config_text.cpp corpus.cpp export.cpp fields.cpp
+              SOURCES architecture.cpp batches.cpp config.cpp config_text.cpp corpus.cpp export.cpp export_folder.cpp fields.cpp
                       generate.cpp hub_cache.cpp job.cpp join.cpp layout.cpp model.cpp model_gpt2.cpp model_llama.cpp
                       progress.cpp reporter.cpp run_folder.cpp settings.cpp stop_signal.cpp stragglers.cpp
                       torchtitan.cpp torchtitan_keys.cpp torchtitan_settings.cpp tracing.cpp train.cpp trainer.cpp verify.cpp version.cpp

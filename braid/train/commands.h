@@ -28,8 +28,8 @@ void plan(const Config& config, bool as_json);
 /// The version of braid, and what it was built with.
 std::string describe_build();
 
-/// Writes the model of a run, a checkpoint or a Hugging Face folder to a new such folder. `dtype` is float32, bfloat16
-/// or float16.
+/// Writes the model of a run, a checkpoint or a Hugging Face folder into a new or empty folder, as transformers
+/// loads it. `dtype` is float32, bfloat16 or float16.
 void export_model(const std::filesystem::path& source, const std::filesystem::path& destination,
                   const std::string& dtype);
 

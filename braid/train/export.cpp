@@ -1,10 +1,10 @@
-#include <braid/base/durable.h>
+#include <braid/base/console.h>
 #include <braid/checkpoint/safetensors.h>
 #include <braid/train/commands.h>
+#include <braid/train/export_folder.h>
 #include <braid/train/weights.h>
 
 #include <ATen/ATen.h>
-#include <c10/util/ScopeExit.h>
 
 namespace braid::train {
 namespace {
@@ -12,7 +12,7 @@ namespace {
 /// Writes tensors to numbered files as they come, so that no more than one file's are in memory.
 class ShardedFiles {
  public:
-  explicit ShardedFiles(std::filesystem::path folder) : folder_(std::move(folder)) {}
+  explicit ShardedFiles(ExportFolder& folder) : folder_(folder) {}
 
   void add(const std::string& name, const at::Tensor& tensor) {
     constexpr size_t kFileBytes = size_t{2} << 30;
@@ -25,34 +25,38 @@ class ShardedFiles {
   /// Gives the files the names that transformers looks for.
   void finish() {
     flush();
-    if (files_.size() == 1) return rename(folder_ / "0", folder_ / "model.safetensors");
+    if (files_.size() == 1) return folder_.publish(files_[0].path, "model.safetensors");
     nlohmann::json index = {{"metadata", {{"total_size", total_bytes_}}}};
     for (size_t i = 0; i < files_.size(); ++i) {
       const std::string file = fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, files_.size());
-      rename(folder_ / std::to_string(i), folder_ / file);
-      for (const std::string& name : files_[i]) index["weight_map"][name] = file;
+      folder_.publish(files_[i].path, file);
+      for (const std::string& name : files_[i].tensors) index["weight_map"][name] = file;
     }
-    detail::replace_file(folder_ / "model.safetensors.index.json", index.dump(2));
+    folder_.write("model.safetensors.index.json", index.dump(2));
   }
 
  private:
+  struct File {
+    std::filesystem::path path;
+    std::vector<std::string> tensors;
+  };
+
   void flush() {
     if (waiting_.empty()) return;
-    detail::write_safetensors(folder_ / std::to_string(files_.size()), waiting_, {{"format", "pt"}});
-    files_.emplace_back();
-    for (const auto& [name, tensor] : std::exchange(waiting_, {})) files_.back().push_back(name);
+    files_.push_back({folder_.create(fmt::format(".model-{}.partial", files_.size() + 1)), {}});
+    detail::write_safetensors(files_.back().path, waiting_, {{"format", "pt"}});
+    for (const auto& [name, tensor] : std::exchange(waiting_, {})) files_.back().tensors.push_back(name);
     waiting_bytes_ = 0;
   }
 
-  std::filesystem::path folder_;
+  ExportFolder& folder_;
   NamedTensors waiting_;
   size_t waiting_bytes_ = 0;
   size_t total_bytes_ = 0;
-  std::vector<std::vector<std::string>> files_;
+  std::vector<File> files_;
 };
 
-void write_weights(const Model& model, at::ScalarType dtype, const std::filesystem::path& folder) {
-  StoredWeights weights(model);
+void write_weights(const Model& model, StoredWeights& weights, at::ScalarType dtype, ExportFolder& folder) {
   ShardedFiles files(folder);
   std::map<std::string, Tensors> gathering;
   for (const std::string& name : weights.names()) {
@@ -60,8 +64,8 @@ void write_weights(const Model& model, at::ScalarType dtype, const std::filesyst
     Tensors& parts = gathering.try_emplace(place.name, place.parts).first->second;
     parts[place.part] = weights.read(name).to(dtype);
     if (!parts[place.part].isfinite().all().item<bool>()) {
-      throw UsageError("'{}' has values that are not finite in {}; export in float32 or bfloat16", name,
-                       c10::toString(dtype));
+      throw UsageError("'{}' has values that are not finite in {}; {}", name, c10::toString(dtype),
+                       dtype == at::kHalf ? "export in float32 or bfloat16" : "check the source's weights");
     }
     if (!std::ranges::all_of(parts, &at::Tensor::defined)) continue;
     const at::Tensor whole = at::cat(gathering.extract(place.name).mapped());
@@ -70,32 +74,53 @@ void write_weights(const Model& model, at::ScalarType dtype, const std::filesyst
   files.finish();
 }
 
+/// The permissions that every file of the model has, less those of the users whom its folder or `source` shuts out.
+std::filesystem::perms narrowest_mode(const Model& model, const StoredWeights& weights,
+                                      const std::filesystem::path& source) {
+  using std::filesystem::perms;
+  std::vector<std::filesystem::path> files = weights.files();
+  for (const char* name : {"config.json", kGenerationFile}) files.push_back(model.folder / name);
+  for (const auto& [name, bytes] : model.tokenizer) files.push_back(model.folder / name);
+  perms mode = ~(perms::owner_exec | perms::group_exec | perms::others_exec) & perms::all;
+  for (const std::filesystem::path& file : files) {
+    if (const auto found = status(file); exists(found)) mode &= found.permissions();
+  }
+  for (const std::filesystem::path& folder : {source, model.folder}) {
+    const perms allowed = status(folder).permissions();  // All of them for a model's name on the hub.
+    if ((allowed & perms::group_exec) == perms::none) mode &= ~perms::group_all;
+    if ((allowed & perms::others_exec) == perms::none) mode &= ~perms::others_all;
+  }
+  return mode;
+}
+
 }  // namespace
 
 void export_model(const std::filesystem::path& source, const std::filesystem::path& destination,
                   const std::string& dtype) {
-  const std::filesystem::path folder = (weakly_canonical(absolute(destination)) / "").parent_path();
-  if (exists(folder) && !(is_directory(folder) && is_empty(folder))) {
-    throw UsageError("'{}' exists already; export to a new or empty folder", destination.string());
-  }
+  ExportFolder::check_is_free(destination);
   const Model model = open_model(source);
-  const std::filesystem::path partial = detail::partial_name(folder);
-  std::error_code error;
-  remove_all(partial, error);
-  if (create_directories(partial, error); error)
-    throw UsageError("cannot create '{}': {}", destination.string(), error.message());
-  const auto clean_up = c10::make_scope_exit([&] { remove_all(partial, error); });
+  StoredWeights weights(model);
+  for (const std::string& line : model.notices) detail::write_notice(line);
+  for (const std::string& line : tokenizer_notices(model.tokenizer)) detail::write_notice(line);
 
-  write_weights(model, dtype == "float32" ? at::kFloat : dtype == "float16" ? at::kHalf : at::kBFloat16, partial);
+  ExportFolder folder(destination, narrowest_mode(model, weights, source));
+  write_weights(model, weights,
+                dtype == "float32"   ? at::kFloat
+                : dtype == "float16" ? at::kHalf
+                                     : at::kBFloat16,
+                folder);
+  for (const auto& [name, bytes] : for_transformers(model.tokenizer)) folder.write(name, bytes);
   nlohmann::json settings = model.settings;
+  if (settings[kGenerationSettings].is_object())
+    folder.write(kGenerationFile, settings[kGenerationSettings].dump(2) + "\n");
+  settings.erase(kGenerationSettings);
+  settings.erase("auto_map");  // It names Python files that braid has not run, and does not export.
   settings["dtype"] = settings["torch_dtype"] = dtype;
-  detail::replace_file(partial / "config.json", settings.dump(2) + "\n");
-  for (const auto& [name, text] : model.tokenizer)
-    detail::replace_file(partial / std::filesystem::path(name).filename(), text);
-  detail::rename_durably(partial, folder);
-  fmt::print(
-      "Exported {} to {}, in {}{}.\n", model.folder.string(), destination.string(), dtype,
-      model.tokenizer.empty() ? ", without a tokenizer: it was trained on tokens, and data.tokenizer was not set" : "");
+  // Last, because nothing loads a folder without it.
+  folder.write("config.json", settings.dump(2) + "\n");
+  folder.keep();
+  detail::say("Exported {} to {}, in {}{}.\n", model.folder.string(), destination.string(), dtype,
+              model.tokenizer.empty() ? ", without a tokenizer, because the source has none" : "");
 }
 
 }  // namespace braid::train

@@ -112,9 +112,23 @@ void refuse_adapter(const std::filesystem::path& folder) {
 Model open_hub_folder(const std::filesystem::path& folder, const Config& config) {
   Model model = model_from_settings(read_json(folder / "config.json"), folder / "config.json", config);
   model.folder = folder;
+  std::ranges::move(weights_notices(folder), std::back_inserter(model.notices));
   if (has_tokenizer(folder)) model.tokenizer = read_tokenizer_files(folder);
   if (exists(folder / kGenerationFile)) model.settings[kGenerationSettings] = read_json(folder / kGenerationFile);
   return model;
+}
+
+/// The first checkpoints hold their model's config.json as it came, with settings that had no effect on their run.
+/// Their weights are those of the model without these settings. Later checkpoints have none of them.
+nlohmann::json without_ignored_settings(nlohmann::json saved) {
+  for (const auto& [key, only] : kFixedSettings) saved.erase(key);
+  for (const Architecture& architecture : architectures()) {
+    if (JsonSettings{saved}.get("model_type", "llama") != architecture.name) continue;
+    for (const std::string& alias : architecture.aliases) {
+      if (alias != "rope_parameters" || JsonSettings{saved}.has("rope_scaling")) saved.erase(alias);
+    }
+  }
+  return saved;
 }
 
 Model open_checkpoint(const std::filesystem::path& folder, const Config& config) {
@@ -122,11 +136,9 @@ Model open_checkpoint(const std::filesystem::path& folder, const Config& config)
   std::string tokenizer;
   load_checkpoint(State().add(kSavedSettings, settings).add(kSavedTokenizer, tokenizer), folder, Group(),
                   {.allow_unread = true});
-  // The first checkpoints may hold settings that had no effect on their run, and they keep generation_config.json among
-  // the tokenizer's files.
-  nlohmann::json saved = detail::parse_json_object(settings, folder);
-  for (const auto& [key, only] : kFixedSettings) saved.erase(key);
+  nlohmann::json saved = without_ignored_settings(detail::parse_json_object(settings, folder));
   TokenizerFiles files = tokenizer_files_from_json(tokenizer, folder);
+  // The first checkpoints keep generation_config.json among the tokenizer's files.
   if (const auto file = files.extract(kGenerationFile))
     saved.emplace(kGenerationSettings, detail::parse_json_object(file.mapped(), folder / kGenerationFile));
 
@@ -190,6 +202,10 @@ Model open_model(const std::filesystem::path& path, const Config& config) {
     const std::vector<int64_t> steps = Checkpoints::steps(root);
     if (steps.empty()) continue;
     if (!is_hub_folder) return open_newest_valid_checkpoint(root, config);
+    const auto is_braids = [&](int64_t step) {
+      return exists(Checkpoints::folder(root, step) / detail::kManifestFile, absent);
+    };
+    if (std::ranges::none_of(steps, is_braids)) continue;
     throw UsageError(
         "'{}' holds two models: that of its config.json, and a run's checkpoints. Give '{}' for the run's, or move the "
         "checkpoints out of the folder",

@@ -3,6 +3,9 @@
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
 
+#include <algorithm>
+#include <set>
+
 namespace braid::train {
 namespace {
 
@@ -20,11 +23,38 @@ std::vector<int64_t> stored_shape(std::vector<int64_t> shape, const HubTensor& p
   return shape;
 }
 
+/// Building even one layer of a model that is far too large may fail, so this looks only at the number of parameters. A
+/// smaller difference is left to the comparison of each tensor, which can name one.
+void refuse_far_larger_model(const Model& model, const detail::TensorStore& store) {
+  constexpr double kHarmlessExcess = 1 << 26;
+  double stored = 0;
+  for (const auto& [name, tensor] : store.tensors())
+    stored += static_cast<double>(c10::multiply_integers(tensor.shape));
+  if (model.parameter_count <= (2 * stored) + kHarmlessExcess) return;
+  throw UsageError(
+      "the config.json of '{}' describes {:.0f} parameters (a {}), but its weights have only {:.0f}; use the "
+      "config.json "
+      "that was saved with them",
+      model.folder.string(), model.parameter_count, model.description, stored);
+}
+
+/// The stored tensors' names, by their names without a prefix.
+std::map<std::string, std::string> names_in(const detail::TensorStore& store) {
+  std::map<std::string, std::string> names;
+  for (const auto& [name, tensor] : store.tensors()) {
+    const auto [other, is_new] = names.emplace(without_prefix(name), name);
+    if (is_new) continue;
+    throw UsageError("'{}' has the same tensor twice, as '{}' and as '{}'; remove one of them", store.folder().string(),
+                     other->second, name);
+  }
+  return names;
+}
+
 }  // namespace
 
 StoredWeights::StoredWeights(const Model& model) : store_(model.folder) {
-  std::map<std::string, std::string> stored_names;
-  for (const auto& [name, tensor] : store_.tensors()) stored_names[without_prefix(name)] = name;
+  refuse_far_larger_model(model, store_);
+  std::map<std::string, std::string> stored_names = names_in(store_);
   auto unclaimed = stored_names;
 
   // One layer at a time, since the whole model may not even fit in the address space that a process is granted.
@@ -80,6 +110,30 @@ void StoredWeights::verify() {
     const std::vector<int64_t>& shape = store_.tensors().at(place.name).shape;
     store_.verify(place.name, std::vector<int64_t>(shape.size()), shape);
   }
+}
+
+std::vector<std::string> weights_notices(const std::filesystem::path& folder) {
+  std::optional<detail::TensorStore> store;
+  try {
+    store.emplace(folder);
+  } catch (const UsageError&) {
+    return {};
+  }
+  const std::vector<std::filesystem::path> read = store->files();
+  std::set<std::string> unread;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    const bool has_weights = name.find(".safetensors") != std::string::npos || name.starts_with("pytorch_model");
+    if (has_weights && std::ranges::count(read, entry.path()) == 0) unread.insert(name);
+  }
+  std::vector<std::string> notices;
+  if (!unread.empty())
+    notices.push_back(fmt::format("'{}' has other files of weights, which are not read: {}", folder.string(),
+                                  fmt::join(unread, ", ")));
+  const auto is_double = [](const auto& item) { return item.second.dtype == at::kDouble; };
+  if (std::ranges::any_of(store->tensors(), is_double))
+    notices.push_back(fmt::format("'{}' has weights in float64, which braid rounds to float32", folder.string()));
+  return notices;
 }
 
 void give_first_weights(const Model& model, uint64_t seed, const Parameters& parameters) {

@@ -19,8 +19,6 @@ class StoredWeights {
   const std::vector<std::string>& names() const { return names_; }
   /// Every file that the weights come from, with the index or the manifest that lists them.
   std::vector<std::filesystem::path> files() const { return store_.files(); }
-  /// What the user should be told of the folder: the files of weights in it that are not read, and narrowed values.
-  std::vector<std::string> notices() const;
   /// Read-only, and in the folder's dtype. Where it can be, it is a view of the file.
   at::Tensor read(const std::string& name);
   /// Throws a DamagedCheckpoint if any has changed since it was saved.
@@ -33,6 +31,10 @@ class StoredWeights {
   std::vector<std::string> names_;
   std::map<std::string, HubTensor> places_;
 };
+
+/// What the user should be told of the weights in a Hugging Face folder: files that are not read, and values that are
+/// narrowed. Nothing for weights that cannot be read, of which StoredWeights tells.
+std::vector<std::string> weights_notices(const std::filesystem::path& folder);
 
 /// Fills the parameters from the model's folder, or from the seed.
 void give_first_weights(const Model& model, uint64_t seed, const Parameters& parameters);

@@ -30,8 +30,12 @@ def name(request):
     return request.param
 
 
+def tokenizer_file(name):
+    return f"{snapshot_download(name, allow_patterns='tokenizer.json', local_files_only=True)}/tokenizer.json"
+
+
 def test_tokens_equal_the_tokenizers_packages(braid, name, tmp_path):
-    file = f"{snapshot_download(name, allow_patterns='tokenizer.json', local_files_only=True)}/tokenizer.json"
+    file = tokenizer_file(name)
     text = prose_and_code() + awkward_text(0, 300_000)
     (tmp_path / "text").write_bytes(text.encode())
     braid("prepare", "text", "--tokenizer", file, "--output", "tokens.npy", status=0, cwd=tmp_path)
@@ -43,16 +47,20 @@ def test_the_loss_and_the_likeliest_text_equal_transformers(braid, name, tmp_pat
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, local_files_only=True),
         AutoTokenizer.from_pretrained(name, local_files_only=True),
     )
-    rows = torch.tensor(tokenizer((ROOT / "README.md").read_text()).input_ids).unfold(0, 129, 128)[:2]
+    # Not `tokenizer`, which in transformers 5.9 drops the Digits step of SmolLM2's.
+    trained = Tokenizer.from_file(tokenizer_file(name))
+    rows = torch.tensor(trained.encode((ROOT / "README.md").read_text()).ids).unfold(0, 129, 128)[:2]
     expected = torch.nn.functional.cross_entropy(model(rows[:, :-1]).logits.flatten(0, 1), rows[:, 1:].flatten()).item()
     (tmp_path / "job.toml").write_text(
-        f"job.output = 'run'\nmodel.path = '{name}'\ndata = {{path = '{ROOT / 'README.md'}', shuffle = false}}\n"
+        f"model.path = '{name}'\ndata = {{path = '{ROOT / 'README.md'}', shuffle = false}}\n"
         "training = {steps = 1, seq_len = 128, global_batch = 2}\ncheckpoint.interval = 0"
     )
     no_dropout = ["--model.dropout=0"] if "gpt2" in name else []
     for layout in ([], ["--parallel.pp=2", "--parallel.tp=2"]):
-        braid("train", tmp_path / "job.toml", *layout, *no_dropout, status=0)
-        loss = read_metrics(tmp_path / "run")[0]["loss"]
+        run = tmp_path / f"run-{len(layout)}"
+        options = [f"--job.output={run}", *layout, *no_dropout]
+        assert "config.json" not in braid("train", tmp_path / "job.toml", *options, status=0).stderr
+        loss = read_metrics(run)[0]["loss"]
         print(f"{name} {layout}: {loss:.6f}, and {expected:.6f} in transformers")
         assert loss == pytest.approx(expected, abs=1e-4)
 
@@ -60,3 +68,13 @@ def test_the_loss_and_the_likeliest_text_equal_transformers(braid, name, tmp_pat
     greedy = model.generate(**tokenizer(prompt, return_tensors="pt"), do_sample=False, max_new_tokens=12)[0]
     text = braid("generate", name, "--prompt", prompt, "--temperature=0", "-n", 12, status=0).stdout
     assert text == tokenizer.decode(greedy, skip_special_tokens=True) + "\n"
+
+
+def test_an_export_has_the_trained_tokens_and_the_same_special_tokens_and_templates(braid, name, tmp_path):
+    assert braid("export", name, tmp_path / "out", "--dtype=bf16", status=0).stderr == ""
+    source, exported = (
+        AutoTokenizer.from_pretrained(place, local_files_only=True) for place in (name, tmp_path / "out")
+    )
+    text = awkward_text(1, 10_000)
+    assert exported(text).input_ids == Tokenizer.from_file(tokenizer_file(name)).encode(text).ids
+    assert (exported.special_tokens_map, exported.chat_template) == (source.special_tokens_map, source.chat_template)
