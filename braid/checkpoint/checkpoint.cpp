@@ -81,6 +81,10 @@ void save_checkpoint(const State& state, const std::filesystem::path& folder, co
   detail::Share(state, world, /*copy=*/false).write(folder.has_filename() ? folder : folder.parent_path(), world);
 }
 
+std::map<std::string, std::string> read_annotations(const std::filesystem::path& folder) {
+  return detail::Manifest::read(folder).annotations;
+}
+
 void load_checkpoint(const State& state, const std::filesystem::path& folder, const Group& world,
                      const LoadOptions& options) {
   std::optional<TensorStore> store;

@@ -10,6 +10,7 @@
 #include <filesystem>
 #include <functional>
 #include <future>
+#include <map>
 #include <optional>
 #include <set>
 
@@ -34,6 +35,10 @@ struct LoadOptions {
 void load_checkpoint(const State& state, const std::filesystem::path& folder, const Group& world = {},
                      const LoadOptions& options = {});
 
+/// The texts that `State::annotate` stored in a checkpoint. Not collective. Throws a DamagedCheckpoint if the manifest
+/// is missing or damaged.
+std::map<std::string, std::string> read_annotations(const std::filesystem::path& folder);
+
 struct CheckpointOptions {
   int64_t keep = 2;    ///< The newest so many are kept; 0 for all.
   bool async = false;  ///< Whether `save` returns as soon as it has a copy of the state in memory.
@@ -54,8 +59,9 @@ class Checkpoints {
   /// left alone, and reported on rank 0: to `on_damage`, or else to stderr. Throws a DamagedCheckpoint if all are.
   std::optional<int64_t> resume(const State& state, const DamageHandler& on_damage = nullptr);
 
-  /// Waits for the save before, saves, and only then removes the checkpoints that are too old. If `resume` passed over
-  /// a damaged one of the same step, that is renamed to `damaged-step-N`.
+  /// Waits for the previous save, saves, and only then removes the checkpoints that are too old. A folder that holds
+  /// anything but a checkpoint's own files is never removed. If `resume` passed over a damaged checkpoint of the same
+  /// step, that one is renamed to `damaged-step-N`.
   void save(const State& state, int64_t step);
 
   /// Returns when the last save is on the disk, or throws its error. The destructor waits too, but cannot tell.

@@ -1,3 +1,4 @@
+#include <braid/base/console.h>
 #include <braid/base/durable.h>
 #include <braid/checkpoint/checkpoint.h>
 #include <braid/checkpoint/save.h>
@@ -24,6 +25,19 @@ std::vector<std::filesystem::path> entries_of(const std::filesystem::path& root)
 /// An empty file that keeps a damaged checkpoint from being counted or removed, by later runs too.
 std::filesystem::path damage_note(const std::filesystem::path& root, int64_t step) {
   return root / fmt::format(".step-{}.damaged", step);
+}
+
+/// Whether `folder` is a checkpoint with nothing else in it, and not a link to one. Only such a folder is ours to
+/// remove.
+bool is_only_a_checkpoint(const std::filesystem::path& folder) {
+  try {
+    const detail::Manifest manifest = detail::Manifest::read(folder);
+    return !is_symlink(folder) && std::ranges::all_of(entries_of(folder), [&](const std::filesystem::path& entry) {
+      return entry.filename() == detail::kManifestFile || manifest.files.contains(entry.filename());
+    });
+  } catch (const UsageError&) {
+    return false;
+  }
 }
 
 }  // namespace
@@ -72,14 +86,14 @@ std::optional<int64_t> Checkpoints::resume(const State& state, const DamageHandl
       continue;
     }
     for (const DamagedCheckpoint& passed_over : world_.rank() == 0 ? damage : decltype(damage)()) {
-      on_damage ? on_damage(passed_over) : fmt::print(stderr, "braid: {}; passing over it\n", passed_over.what());
+      on_damage ? on_damage(passed_over) : detail::notice("{}; passing over it", passed_over.what());
     }
     return step;
   }
   if (damage.empty()) return std::nullopt;
   std::string all;
   for (const DamagedCheckpoint& one : damage) all += fmt::format("\n  {}", one.what());
-  throw DamagedCheckpoint("no checkpoint in '{}' is sound; restore one, or move the folder away to start over:{}",
+  throw DamagedCheckpoint("no checkpoint in '{}' is valid; restore one, or move the folder away to start over:{}",
                           root_.string(), all);
 }
 
@@ -120,6 +134,7 @@ void Checkpoints::remove_old(int64_t step) const {
   int64_t newer = 0;
   for (const int64_t old : steps(root_)) {
     if (options_.keep == 0 || old > step || exists(damage_note(root_, old)) || ++newer <= options_.keep) continue;
+    if (!is_only_a_checkpoint(folder(root_, old))) continue;
     // Under another name first, so that a crash leaves no half of a checkpoint.
     const std::filesystem::path leaving = detail::partial_name(folder(root_, old));
     detail::rename_durably(folder(root_, old), leaving);

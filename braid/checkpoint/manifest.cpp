@@ -1,3 +1,4 @@
+#include <braid/base/files.h>
 #include <braid/base/json.h>
 #include <braid/checkpoint/checkpoint.h>
 #include <braid/checkpoint/manifest.h>
@@ -35,8 +36,15 @@ std::string Manifest::to_json() const {
     if (tensor.defined())
       entry = {{"dtype", safetensors_dtype_name(tensor.dtype)}, {"shape", tensor.shape}, {"boxes", tensor.boxes}};
   }
+  if (!annotations.empty()) json["annotations"] = annotations;
   json["checksum"] = checksum(json.dump());
   return json.dump();
+}
+
+Manifest Manifest::read(const std::filesystem::path& folder) {
+  const std::filesystem::path file = folder / kManifestFile;
+  if (std::error_code absent; !exists(file, absent)) throw DamagedCheckpoint("'{}' is missing", file.string());
+  return from_json(read_file(file), file);
 }
 
 Manifest Manifest::from_json(std::string_view text, const std::filesystem::path& file) {
@@ -55,7 +63,7 @@ Manifest Manifest::from_json(std::string_view text, const std::filesystem::path&
   }
   try {
     if (has_float(json)) throw Error("it has a number that is not a whole one of 64 bits");
-    Manifest manifest{json.at("files")};
+    Manifest manifest{.files = json.at("files"), .annotations = json.value("annotations", nlohmann::json::object())};
     for (const auto& item : json.at("tensors").items()) manifest.tensors[item.key()] = tensor_from_json(item.value());
     return manifest;
   } catch (const std::exception& error) {

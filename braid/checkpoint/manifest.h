@@ -41,11 +41,14 @@ struct Manifest {
 
   std::map<std::string, File> files;
   std::map<std::string, Tensor> tensors;
+  std::map<std::string, std::string> annotations;
 
   /// With the format's version, and a checksum of its own.
   std::string to_json() const;
   /// Throws a DamagedCheckpoint that names `file`, or a UsageError if it is of a later version.
   static Manifest from_json(std::string_view text, const std::filesystem::path& file);
+  /// The manifest of the checkpoint `folder`. A missing one counts as damage too.
+  static Manifest read(const std::filesystem::path& folder);
 };
 
 }  // namespace braid::detail

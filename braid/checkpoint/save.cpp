@@ -95,6 +95,7 @@ void commit(const std::vector<std::string>& shares, const fs::path& partial, con
   for (const std::string& text : shares) {
     Manifest share = Manifest::from_json(text, "a share");
     whole.files.merge(share.files);
+    whole.annotations.merge(share.annotations);
     for (auto& [name, tensor] : share.tensors) {
       auto& boxes = whole.tensors.try_emplace(name, Manifest::Tensor{tensor.dtype, tensor.shape}).first->second.boxes;
       boxes.insert(boxes.end(), tensor.boxes.begin(), tensor.boxes.end());
@@ -151,6 +152,7 @@ Share::Share(const State& state, const Group& world, bool copy) {
     return offer.to_json();
   });
   manifest_ = Writers(offers).share_of(world.rank());
+  if (world.rank() == 0) manifest_.annotations = state.annotations();
   for (const auto& [name, tensor] : manifest_.tensors) {
     if (tensor.boxes.empty()) continue;
     const at::Tensor box = own[name].detach();

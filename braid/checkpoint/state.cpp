@@ -107,6 +107,11 @@ State& State::add(const std::string& name, Entry entry) {
   return *this;
 }
 
+State& State::annotate(const std::string& name, std::string text) {
+  annotations_[name] = std::move(text);
+  return *this;
+}
+
 State& State::add(const Parameters& parameters) {
   for (const Parameter& parameter : parameters) {
     add(parameter.name(), {.get = [parameter] { return parameter.local(); }, .like = parameter});

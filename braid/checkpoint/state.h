@@ -49,10 +49,16 @@ class State {
   };
   State& add(const std::string& name, Entry entry);
 
+  /// Stores a UTF-8 text about the checkpoint in its manifest, such as the settings that it was trained with. Rank 0's
+  /// text is saved. Loading a state leaves annotations alone: `read_annotations` returns them.
+  State& annotate(const std::string& name, std::string text);
+
   const std::map<std::string, Entry>& entries() const { return entries_; }
+  const std::map<std::string, std::string>& annotations() const { return annotations_; }
 
  private:
   std::map<std::string, Entry> entries_;
+  std::map<std::string, std::string> annotations_;
 };
 
 }  // namespace braid
