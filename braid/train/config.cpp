@@ -12,17 +12,40 @@ namespace {
 
 /// Whether `option` on the command line is another way to say what `key` says in the job file.
 bool displaces(std::string_view option, std::string_view key) {
-  if (option == "model.path" || option == "model.flavour") return key.starts_with("model.");
+  using Keys = std::set<std::string_view>;
+  static const Keys sizes = {"model.architecture", "model.dim",      "model.layers", "model.heads",
+                             "model.kv_heads",     "model.head_dim", "model.ffn"};
+  static const Keys rest_of_shape = {"model.flavour", "model.vocabulary", "model.positions", "model.norm_eps",
+                                     "model.tie_embeddings"};
+  if (option == "model.path") return sizes.contains(key) || rest_of_shape.contains(key);
+  if (option == "model.flavour") return sizes.contains(key) || key == "model.path";
   if (option == "validation.path") return key == "validation.fraction";
   if (option == "validation.fraction") return key == "validation.path";
   if (option == "parallel.schedule_file") return key == "parallel.schedule";
   return option == "parallel.schedule" && key == "parallel.schedule_file";
 }
 
+void apply_job_setting(const Setting& setting, const std::vector<Field>& table) {
+  apply_setting(setting, table, "`braid train --help`");
+}
+
+/// Gives each key of `config` its default, and then the last of its `settings`.
+void apply_with_defaults(const std::vector<Setting>& settings, Config& config) {
+  const std::vector<Field> table = fields(config);
+  for (const Field& field : table) {
+    if (field.fallback.empty()) continue;
+    apply_job_setting({field.key, field.fallback, std::nullopt, "", std::filesystem::current_path()}, table);
+  }
+  for (const Setting& setting : settings) {
+    apply_job_setting(setting, table);
+    config.given.insert(setting.key);
+  }
+}
+
 }  // namespace
 
 Config load_config(std::vector<std::string> arguments) {
-  const std::vector<std::string> all_arguments = arguments;
+  Config config{.arguments = arguments};
   std::vector<Setting> overrides = take_overrides(arguments);
   for (const Setting& option : overrides) {
     if (option.key == "job.config_file") arguments.push_back(option.text);
@@ -34,28 +57,33 @@ Config load_config(std::vector<std::string> arguments) {
   }
   std::vector<Setting> settings = read_settings(arguments.front(), "job file");
   Translation translation = translate_torchtitan(settings, overrides);
+  config.notices = std::move(translation.notices);
+  config.from_torchtitan = translation.is_torchtitans;
 
-  Config config;
-  const std::vector<Field> table = fields(config);
-  const auto apply = [&table](const Setting& setting) { apply_setting(setting, table, "`braid train --help`"); };
   // The file must be valid even where the command line replaces it.
-  std::ranges::for_each(settings, apply);
-  config = {.arguments = all_arguments,
-            .notices = std::move(translation.notices),
-            .from_torchtitan = translation.is_torchtitans};
+  Config file_alone;
+  apply_with_defaults(settings, file_alone);
 
   for (const Setting& option : overrides) {
-    std::erase_if(settings, [&](const Setting& setting) { return displaces(option.key, setting.key); });
+    std::erase_if(settings, [&](const Setting& setting) {
+      const bool is_displaced = displaces(option.key, setting.key);
+      if (is_displaced) config.displaced[option.key].insert(setting.key);
+      return is_displaced;
+    });
     config.overridden.insert(option.key);
   }
   settings.insert(settings.end(), overrides.begin(), overrides.end());
-  for (const Field& field : table) {
-    if (!field.fallback.empty()) apply({field.key, field.fallback, std::nullopt, "", std::filesystem::current_path()});
+  apply_with_defaults(settings, config);
+  return config;
+}
+
+Config from_toml(std::string_view text, const Config::Path& origin) {
+  Config config;
+  std::vector<Setting> settings = parse_settings(text, origin);
+  for (const Field& field : fields(config)) {
+    if (field.holds_paths()) std::erase_if(settings, [&](const Setting& setting) { return setting.key == field.key; });
   }
-  for (const Setting& setting : settings) {
-    apply(setting);
-    config.given.insert(setting.key);
-  }
+  apply_with_defaults(settings, config);
   return config;
 }
 

@@ -22,6 +22,7 @@ struct Config {
     int64_t seed;
     std::string device;
     int64_t max_restarts;
+    bool allow_changes;
   } job{};
 
   struct {
@@ -74,6 +75,7 @@ struct Config {
 
   struct {
     int64_t interval, keep;
+    double minutes;
     bool async;
   } checkpoint{};
 
@@ -97,6 +99,8 @@ struct Config {
   /// The keys that the user set, and those of them that are on the command line.
   std::set<std::string> given;
   std::set<std::string> overridden;
+  /// For an option on the command line, the job file's other keys that it replaced.
+  std::map<std::string, std::set<std::string>> displaced;
   /// What `load_config` was given, and what the user should be told of it.
   std::vector<std::string> arguments;
   std::vector<std::string> notices;
@@ -115,8 +119,13 @@ Config load_config(std::vector<std::string> arguments);
 /// A job file that gives the same settings, with every default written out.
 std::string to_toml(Config config);
 
-/// The settings on which all ranks must agree, by key. Paths and what is a matter of each host are left out.
+/// The settings in a text that `to_toml` wrote, less their paths, which may no longer exist. Errors name `origin`.
+Config from_toml(std::string_view text, const Config::Path& origin);
+
+/// The settings on which all ranks must agree, as text by key. Paths and what is a matter of each host are left out.
 std::map<std::string, std::string> shared_settings(Config config);
+/// The settings that a resumed run must keep, as text by key: those that are `OnResume::Compared`.
+std::map<std::string, std::string> compared_settings(Config config);
 
 /// Every key with its default and meaning: for `--help`, and as the page docs/keys.md.
 std::string describe_keys();

@@ -1,5 +1,6 @@
 #include <braid/train/config.h>
 #include <braid/train/fields.h>
+#include <braid/train/settings.h>
 #include <braid/train/toml.h>
 
 #include <fmt/format.h>
@@ -21,7 +22,7 @@ std::string toml_text(const std::string& text) {
   return quoted.str();
 }
 
-std::string toml_text(const Config::Path& path) { return toml_text(path.string()); }
+std::string toml_text(const Config::Path& path) { return toml_text(escape_path(path)); }
 
 template <typename Item>
 std::string toml_text(const std::vector<Item>& items) {
@@ -31,20 +32,28 @@ std::string toml_text(const std::vector<Item>& items) {
   return fmt::format("[{}]", fmt::join(texts, ", "));
 }
 
+bool is_unset(const Field& field, const Config& config) {
+  return field.fallback.empty() && !config.given.contains(field.key);
+}
+
+std::string value_text(const Field& field, const Config& config) {
+  return is_unset(field, config) ? "unset"
+                                 : std::visit([](const auto* target) { return toml_text(*target); }, field.target);
+}
+
 }  // namespace
 
 std::string to_toml(Config config) {
   std::string text;
   std::string section;
   for (const Field& field : fields(config)) {
-    if (field.fallback.empty() && !config.given.contains(field.key)) continue;
+    if (is_unset(field, config)) continue;
     const size_t dot = field.key.find('.');
     if (section != field.key.substr(0, dot)) {
       section = field.key.substr(0, dot);
       text += fmt::format("{}[{}]\n", text.empty() ? "" : "\n", section);
     }
-    const std::string value = std::visit([](const auto* target) { return toml_text(*target); }, field.target);
-    text += fmt::format("{} = {}\n", field.key.substr(dot + 1), value);
+    text += fmt::format("{} = {}\n", field.key.substr(dot + 1), value_text(field, config));
   }
   return text;
 }
@@ -52,10 +61,16 @@ std::string to_toml(Config config) {
 std::map<std::string, std::string> shared_settings(Config config) {
   std::map<std::string, std::string> settings;
   for (const Field& field : fields(config)) {
-    const bool is_path = std::holds_alternative<Config::Path*>(field.target) ||
-                         std::holds_alternative<std::vector<Config::Path>*>(field.target);
-    if (is_path || field.key == "parallel.interface" || field.key == "parallel.threads") continue;
-    settings[field.key] = std::visit([](const auto* target) { return toml_text(*target); }, field.target);
+    if (field.holds_paths() || field.key == "parallel.interface" || field.key == "parallel.threads") continue;
+    settings[field.key] = value_text(field, config);
+  }
+  return settings;
+}
+
+std::map<std::string, std::string> compared_settings(Config config) {
+  std::map<std::string, std::string> settings;
+  for (const Field& field : fields(config)) {
+    if (field.on_resume == OnResume::Compared) settings[field.key] = value_text(field, config);
   }
   return settings;
 }
@@ -74,14 +89,16 @@ std::string describe_keys() {
 
 std::string keys_as_markdown() {
   std::string text =
-      "# Keys\n\n`braid keys` prints this page, and `braid train --help` lists the same. A blank default is explained "
-      "in "
-      "the meaning.\n\n| Key | Default | Meaning |\n|---|---|---|\n";
+      "# Keys\n\n`braid keys` prints this page, and `braid train --help` lists the same keys. Where the default is "
+      "blank, "
+      "the meaning gives it.\nA [resumed run](checkpoints.md#resuming) may change the keys that are marked free.\n\n"
+      "| Key | Default | Meaning | On resume |\n|---|---|---|---|\n";
   Config config;
   for (const Field& field : fields(config)) {
-    text += fmt::format("| `{}` | {} | {}{} |\n", field.key, field.fallback.empty() ? "" : "`" + field.fallback + "`",
-                        field.help,
-                        field.choices.empty() ? "" : fmt::format(". One of `{}`", fmt::join(field.choices, "`, `")));
+    text += fmt::format("| `{}` | {} | {}{} | {} |\n", field.key,
+                        field.fallback.empty() ? "" : "`" + field.fallback + "`", field.help,
+                        field.choices.empty() ? "" : fmt::format(". One of `{}`", fmt::join(field.choices, "`, `")),
+                        field.on_resume == OnResume::Free ? "free" : "");
   }
   return text;
 }

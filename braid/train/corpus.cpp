@@ -1,109 +1,143 @@
-#include <braid/base/descriptor.h>
-#include <braid/checkpoint/manifest.h>
-#include <braid/data/prepare.h>
 #include <braid/train/corpus.h>
+#include <braid/train/data_files.h>
 
-#include <sys/file.h>
+#include <algorithm>
 
 namespace braid::train {
 namespace {
 
-namespace fs = std::filesystem;
+bool holds_text(const std::vector<data::Input>& inputs) {
+  return !inputs.empty() && inputs.front().kind != data::Input::Kind::Tokens;
+}
 
-TokenizerFiles choose_tokenizer(const Config& config, const Model& model, bool has_text) {
-  if (!config.data.tokenizer.empty()) return read_tokenizer_files(config.data.tokenizer);
-  if (!model.tokenizer.empty() || !has_text) return model.tokenizer;
+data::JsonFields json_fields(const Config& config) {
+  return {config.data.text_field, config.data.prompt_field, config.data.completion_field};
+}
+
+/// Throws unless a model that comes with no tokenizer.json may have been made for bytes.
+void check_takes_bytes(const Model& model) {
+  if (model.folder.empty()) return;
   for (const char* other : {"tokenizer.model", "vocab.json"}) {
-    if (model.folder.empty() || !exists(model.folder / other)) continue;
-    throw UsageError(
-        "the model expects the tokens of '{}', but braid reads only a tokenizer.json; set data.tokenizer to one",
+    if (!exists(model.folder / other)) continue;
+    throw KeyedError(
+        "data.tokenizer: the model expects the tokens of '{}', but braid reads only a tokenizer.json; set this key to "
+        "one",
         (model.folder / other).string());
   }
   constexpr int64_t kNoVocabularyOfBytes = 10'000;
-  if (!model.folder.empty() && model.vocabulary > kNoVocabularyOfBytes) {
-    throw UsageError(
-        "'{}' has no tokenizer.json, and with {} tokens its model was not made for bytes; set this to its tokenizer",
-        model.folder.string(), model.vocabulary);
-  }
-  return byte_tokenizer_files();
+  if (model.vocabulary <= kNoVocabularyOfBytes) return;
+  throw KeyedError(
+      "data.tokenizer: '{}' has no tokenizer.json, and with {} tokens its model was not made for bytes; set this key "
+      "to its tokenizer",
+      model.folder.string(), model.vocabulary);
 }
 
-struct KeyedError : UsageError {
-  using UsageError::UsageError;
+/// Turns the files of a job into tokens, all of which are those of one tokenizer.
+class TokenSource {
+ public:
+  TokenSource(const Config& config, const Model& model, TokenizerFiles tokenizer, data::Rules rules, RunCache& cache)
+      : config_(config), model_(model), tokenizer_(std::move(tokenizer)), rules_(rules), cache_(cache) {}
+
+  TokenSet open(const std::string& role, const std::vector<data::Input>& inputs, bool require_fields) {
+    return holds_text(inputs) ? open_text(role, inputs, require_fields) : open_tokens(inputs);
+  }
+
+  const TokenizerFiles& tokenizer() const { return tokenizer_; }
+
+ private:
+  TokenSet open_text(const std::string& role, const std::vector<data::Input>& inputs, bool require_fields) {
+    if (tokenizer_.empty() && largest_unlabelled_ > UINT8_MAX) {
+      throw KeyedError(
+          "data.tokenizer: data.path has the token {}, which is no byte; set this key to the tokenizer that made "
+          "those tokens, so that the text of validation.path gets the same",
+          largest_unlabelled_);
+    }
+    if (tokenizer_.empty()) adopt(byte_tokenizer_files());
+    const data::PrepareOptions options{json_fields(config_), require_fields, config_.data.add_bos, rules_, tokenizer_};
+    return tokenise_text(role, inputs, options, [this] { return make_tokenizer(); }, model_.vocabulary, cache_);
+  }
+
+  TokenSet open_tokens(const std::vector<data::Input>& inputs) {
+    std::vector<Config::Path> files;
+    for (const data::Input& input : inputs) files.push_back(input.path);
+    TokenSet set = open_token_files(files, model_.vocabulary, rules_, cache_);
+    TokenizerFiles recorded = set.tokens.tokenizer();
+    if (recorded.empty()) {
+      largest_unlabelled_ = set.digest.largest;
+    } else if (tokenizer_.empty()) {
+      adopt(std::move(recorded));
+    } else if (!same_vocabulary(recorded, tokenizer_)) {
+      throw UsageError(
+          "'{}' was prepared with {} than the job's; prepare it again with --tokenizer '{}'", files.front().string(),
+          recorded == byte_tokenizer_files() ? "bytes as its tokens, which is another tokenizer" : "another tokenizer",
+          tokenizer_origin().string());
+    }
+    return set;
+  }
+
+  void adopt(TokenizerFiles tokenizer) {
+    if (tokenizer == byte_tokenizer_files()) check_takes_bytes(model_);
+    tokenizer_ = std::move(tokenizer);
+  }
+
+  Config::Path tokenizer_origin() const {
+    return config_.data.tokenizer.empty() ? model_.folder / kTokenizerFile : config_.data.tokenizer;
+  }
+
+  Tokenizer make_tokenizer() const {
+    Tokenizer tokenizer = naming_key("data.tokenizer", [&] { return Tokenizer(tokenizer_, tokenizer_origin()); });
+    if (tokenizer.size() <= model_.vocabulary || tokenizer_ == byte_tokenizer_files()) return tokenizer;
+    throw UsageError("the tokenizer has {} tokens, but the model only {}; set model.vocabulary to {}", tokenizer.size(),
+                     model_.vocabulary, tokenizer.size());
+  }
+
+  const Config& config_;
+  const Model& model_;
+  TokenizerFiles tokenizer_;
+  data::Rules rules_;
+  RunCache& cache_;
+  int64_t largest_unlabelled_ = 0;  // In token files that do not say which tokenizer made them.
 };
 
-/// Puts `key` before the message of any error that does not begin with a key of its own.
-template <typename Open>
-auto naming_key(std::string_view key, const Open& open) {
-  try {
-    return open();
-  } catch (const KeyedError&) {
-    throw;
-  } catch (const UsageError& error) {
-    throw KeyedError("{}: {}", key, error.what());
-  }
-}
+/// The training tokens that one way of choosing and tokenising the files gives.
+struct TrainingData {
+  TrainingData(const Config& config, const Model& model, const TokenizerFiles& tokenizer,
+               const DataFiles::Options& options, RunCache& cache)
+      : files(DataFiles::find(config, options, cache)),
+        source(config, model, tokenizer, options.rules, cache),
+        set(naming_key("data.path", [&] { return source.open("training", files.training, /*require_fields=*/true); })),
+        record{options.rules, set.tokens.size(), set.digest.checksum, files.left_out} {}
 
-// It changes with whatever the tokens depend on.
-std::string cache_name(const std::string& role, const std::vector<data::Input>& inputs, const TokenizerFiles& tokenizer,
-                       const data::JsonFields& fields) {
-  std::string facts = fmt::format("{:?}{:?}{:?}", fields.text, fields.prompt, fields.completion);
-  for (const auto& [name, text] : tokenizer) facts += text;
-  for (const data::Input& input : inputs) {
-    facts += fmt::format("{:?}{} {}", input.path.string(), file_size(input.path),
-                         last_write_time(input.path).time_since_epoch().count());
-  }
-  return fmt::format("{}-{}.npy", role, detail::checksum(facts));
-}
-
-fs::path tokenise_once(const std::string& role, const std::vector<data::Input>& inputs, const TokenizerFiles& files,
-                       const Config& config, const Model& model) {
-  const data::JsonFields fields{config.data.text_field, config.data.prompt_field, config.data.completion_field};
-  const fs::path folder = config.job.output / "tokens";
-  fs::path file = folder / cache_name(role, inputs, files, fields);
-  if (exists(file)) return file;
-  const auto origin = config.data.tokenizer.empty() ? model.folder / kTokenizerFile : config.data.tokenizer;
-  const Tokenizer tokenizer = naming_key("data.tokenizer", [&] { return Tokenizer(files, origin); });
-  if (tokenizer.size() > model.vocabulary && files != byte_tokenizer_files()) {
-    throw UsageError("the tokenizer has {} tokens, but the model only {}; set model.vocabulary to {}", tokenizer.size(),
-                     model.vocabulary, tokenizer.size());
+  void hold_out(const Config& config) {
+    record.fraction = config.validation.fraction;
+    record.held_out = last_share_of_each(files.training, set.ends, record.fraction, config.training.seq_len + 1);
   }
 
-  std::error_code error;
-  if (create_directories(folder, error); error)
-    throw KeyedError("job.output: cannot keep the tokens in '{}': {}; set another", folder.string(), error.message());
-  // Under a cluster's launcher every rank comes here. Without locks they all do the work, which is only slower.
-  const detail::Descriptor lock(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  const bool alone = flock(lock.get(), LOCK_EX) == 0;
-  if (exists(file)) return file;
-  for (const auto& entry : fs::directory_iterator(folder)) {
-    if (alone && entry.path().filename().string().find(role + "-") <= 1) remove(entry.path());
-  }
-  data::prepare(inputs, tokenizer, {.fields = fields, .add_bos = config.data.add_bos, .tokenizer_files = files}, file);
-  return file;
-}
+  DataFiles files;
+  TokenSource source;
+  TokenSet set;
+  DataRecord record;
+};
 
-data::Tokens open_tokens(const std::string& role, const std::vector<data::Input>& inputs,
-                         const TokenizerFiles& tokenizer, const Config& config, const Model& model) {
-  if (inputs.front().kind != data::Input::Kind::Tokens)
-    return {{tokenise_once(role, inputs, tokenizer, config, model)}, model.vocabulary};
-  std::vector<fs::path> files;
-  for (const data::Input& input : inputs) files.push_back(input.path);
-  return {files, model.vocabulary};
-}
-
-/// How many of the samples a validation takes.
-int64_t count_for_validation(const data::Samples& samples, const Config& config) {
-  constexpr int64_t kUsualSamples = 256;
-  const int64_t count =
-      std::min(samples.per_epoch(), config.validation.samples > 0 ? config.validation.samples : kUsualSamples);
-  std::vector<int64_t> row(config.training.seq_len + 1);
-  std::vector<int64_t> mask(row.size());
-  for (int64_t sample = 0; sample < count; ++sample) {
-    samples.read(sample, row, mask);
-    if (std::count(mask.begin() + 1, mask.end(), 0) < config.training.seq_len) return count;
+/// The job's data as the saved run had it, if it is that run's data.
+std::optional<TrainingData> find_saved_data(const Config& config, const Model& model, const TokenizerFiles& tokenizer,
+                                            const SavedRun& saved, RunCache& cache) {
+  // The second try is for a validation file that has been edited or added inside data.path.
+  for (const bool leave_out_validation : {false, true}) {
+    try {
+      TrainingData found(config, model, tokenizer, {saved.data.rules, saved.data.left_out, leave_out_validation},
+                         cache);
+      std::optional<DataRecord> record = saved.recognise(found.set);
+      if (!record) continue;
+      record->left_out.merge(found.record.left_out);
+      found.record = std::move(*record);
+      return found;
+    } catch (const UsageError&) {
+      // What the rules of an earlier release cannot read is not its data, and today's rules may read it.
+      if (saved.data.rules == data::Rules::Current) throw;
+    }
   }
-  throw UsageError("the {} validation samples hold only prompts; raise validation.samples, or give more data", count);
+  return std::nullopt;
 }
 
 void check_validation_keys(const Config& config) {
@@ -118,43 +152,101 @@ void check_validation_keys(const Config& config) {
   }
 }
 
-}  // namespace
+void check_text_keys_are_used(const Config& config, const DataFiles& files) {
+  if (holds_text(files.training) || holds_text(files.validation)) return;
+  const data::JsonFields usual;
+  for (const auto& [key, is_set] : {std::pair("data.text_field", config.data.text_field != usual.text),
+                                    {"data.prompt_field", config.data.prompt_field != usual.prompt},
+                                    {"data.completion_field", config.data.completion_field != usual.completion},
+                                    {"data.add_bos", config.data.add_bos}}) {
+    if (is_set)
+      throw UsageError("{} is for text, but data.path holds tokens; remove it, or give it to `braid prepare`", key);
+  }
+}
 
-Corpus Corpus::open(const Config& config, const Model& model) {
-  if (config.data.path.empty()) throw UsageError("the job needs data: set data.path to text, JSON Lines or tokens");
-  check_validation_keys(config);
-  const auto& held_out_paths = config.validation.path;
-  const auto inputs =
-      naming_key("data.path", [&] { return data::find_inputs(config.data.path, {config.job.output}).inputs; });
-  const auto held_out = naming_key("validation.path", [&] {
-    return held_out_paths.empty()
-               ? inputs
-               : data::find_inputs(held_out_paths, {config.job.output, data::Rules::Current, data::Split::Validation})
-                     .inputs;
-  });
-  const bool has_text =
-      inputs.front().kind != data::Input::Kind::Tokens || held_out.front().kind != data::Input::Kind::Tokens;
-  const TokenizerFiles tokenizer =
-      naming_key("data.tokenizer", [&] { return choose_tokenizer(config, model, has_text); });
+int64_t most_validation_samples(const Config& config) {
+  constexpr int64_t kUsualSamples = 256;
+  return config.validation.samples > 0 ? config.validation.samples : kUsualSamples;
+}
 
+/// How many of the samples a validation takes.
+int64_t count_for_validation(const data::Samples& samples, const Config& config) {
+  const int64_t count = std::min(samples.per_epoch(), most_validation_samples(config));
+  std::vector<int64_t> row(config.training.seq_len + 1);
+  std::vector<int64_t> mask(row.size());
+  for (int64_t sample = 0; sample < count; ++sample) {
+    samples.read(sample, row, mask);
+    if (std::count(mask.begin() + 1, mask.end(), 0) < config.training.seq_len) return count;
+  }
+  throw UsageError("the {} validation samples hold only prompts; raise validation.samples, or give more data", count);
+}
+
+void open_validation(const Config& config, TrainingData& data, Corpus& corpus) {
   const int64_t length = config.training.seq_len;
-  const data::Tokens tokens =
-      naming_key("data.path", [&] { return open_tokens("training", inputs, tokenizer, config, model); });
-  const auto kept =
-      tokens.size() - static_cast<int64_t>(config.validation.fraction * static_cast<double>(tokens.size()));
-  const auto seed = config.data.shuffle ? std::optional<uint64_t>(config.job.seed) : std::nullopt;
-  Corpus corpus{naming_key("data.path", [&] { return data::Samples(tokens, length, seed, 0, kept); }), std::nullopt,
-                tokenizer, inputs.size()};
-  if (config.validation.fraction > 0) {
-    corpus.validation =
-        naming_key("validation.fraction", [&] { return data::Samples(tokens, length, std::nullopt, kept); });
-  } else if (!held_out_paths.empty()) {
-    corpus.validation = naming_key("validation.path", [&] {
-      return data::Samples(open_tokens("validation", held_out, tokenizer, config, model), length, std::nullopt);
+  const DataRecord& record = corpus.record;
+  if (!data.files.validation.empty()) {
+    naming_key("validation.path", [&] {
+      const TokenSet set = data.source.open("validation", data.files.validation, !holds_text(data.files.training));
+      corpus.validation.emplace(set.tokens, length, data::Samples::Options());
+      corpus.validation_checksum = set.digest.checksum;
+      for (const std::string& notice : set.notices) corpus.notices.push_back("validation.path: " + notice);
+    });
+  } else if (config.validation.fraction > 0 && record.fraction > 0) {
+    // Samples from all over the held-out tokens, so that each file has its part in the loss.
+    const int64_t spread = record.held_out.size() > 1 ? most_validation_samples(config) : 0;
+    naming_key("validation.fraction", [&] {
+      corpus.validation.emplace(data.set.tokens, length,
+                                data::Samples::Options{.spans = record.held_out, .spread = spread});
     });
   }
   if (corpus.validation) corpus.validation_samples = count_for_validation(*corpus.validation, config);
+}
+
+}  // namespace
+
+Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFiles& tokenizer,
+                    const std::optional<SavedRun>& saved, RunCache& cache) {
+  if (config.data.path.empty()) throw UsageError("the job needs data: set data.path to text, JSON Lines or tokens");
+  check_validation_keys(config);
+
+  std::optional<TrainingData> data = saved ? find_saved_data(config, model, tokenizer, *saved, cache) : std::nullopt;
+  // Another split is other training data, so a run takes it only on request.
+  const bool splits_anew = data && data->record.fraction != config.validation.fraction && config.job.allow_changes;
+  const bool continues = data && !splits_anew;
+  if (!continues) data.emplace(config, model, tokenizer, DataFiles::Options(), cache).hold_out(config);
+  const DataRecord& record = data->record;
+  if (record.rules == data::Rules::Current) check_text_keys_are_used(config, data->files);
+
+  const data::Samples::Options options{
+      .spans = data::complement(record.held_out, record.tokens),
+      .shuffle_seed = config.data.shuffle ? std::optional<uint64_t>(config.job.seed) : std::nullopt,
+      .shift = record.shift};
+  Corpus corpus{.training = naming_key(
+                    "data.path", [&] { return data::Samples(data->set.tokens, config.training.seq_len, options); }),
+                .record = record,
+                .continues_saved_run = continues,
+                .files = data->files.training.size(),
+                .notices = data->files.notices};
+  for (const std::string& notice : data->set.notices) corpus.notices.push_back("data.path: " + notice);
+  if (record.fraction != config.validation.fraction) {
+    corpus.notices.push_back(fmt::format(
+        "the run keeps the split that it began with, of validation.fraction = {}{}. With job.allow_changes it takes "
+        "{}, "
+        "and starts again at the beginning of the data",
+        record.fraction, record.fraction == 0 ? ", so it has nothing to validate on" : "", config.validation.fraction));
+  }
+  open_validation(config, *data, corpus);
+  corpus.tokenizer = data->source.tokenizer();
+  // So that `generate` and an export begin a prompt as the documents began.
+  if (config.data.add_bos && record.rules == data::Rules::Current)
+    corpus.tokenizer = with_begin_of_text(corpus.tokenizer);
   return corpus;
+}
+
+std::vector<std::filesystem::path> Corpus::token_files() const {
+  std::vector<std::filesystem::path> all = training.tokens().files();
+  if (validation) std::ranges::copy(validation->tokens().files(), std::back_inserter(all));
+  return all;
 }
 
 }  // namespace braid::train

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <braid/data/samples.h>
-#include <braid/train/model.h>
+#include <braid/train/saved_run.h>
 
 #include <optional>
 
@@ -9,14 +9,26 @@ namespace braid::train {
 
 /// A job's data, as the `data` and `validation` keys describe it.
 struct Corpus {
-  /// Tokenises text into the run's folder, unless that has been done. Throws a UsageError for unfit data.
-  static Corpus open(const Config& config, const Model& model);
+  /// Tokenises text into the cache, unless that has been done. `tokenizer` is the one that the job or its model names,
+  /// if any. If the data is that of the `saved` run, it is divided as that run divided it. Throws a UsageError for
+  /// unfit data.
+  static Corpus open(const Config& config, const Model& model, const TokenizerFiles& tokenizer,
+                     const std::optional<SavedRun>& saved, RunCache& cache);
+
+  /// Every token file and mask that the samples are read from.
+  std::vector<std::filesystem::path> token_files() const;
 
   data::Samples training;
-  std::optional<data::Samples> validation;
-  TokenizerFiles tokenizer;  ///< Empty if the data is tokens, and nothing says whose.
+  DataRecord record;
+  bool continues_saved_run = false;  ///< Whether the training samples are cut from the tokens of the saved run's.
   size_t files = 0;
-  int64_t validation_samples = 0;  ///< The first so many are taken.
+  TokenizerFiles tokenizer;  ///< Empty if the data is tokens, and nothing says whose.
+
+  std::optional<data::Samples> validation;
+  int64_t validation_samples = 0;   ///< How many of them a validation takes.
+  std::string validation_checksum;  ///< The digest of validation.path's tokens.
+
+  std::vector<std::string> notices;
 };
 
 }  // namespace braid::train

@@ -9,7 +9,14 @@
 
 namespace braid::train {
 
-/// One key of a job: all that parsing, printing and `--help` know about it.
+/// What a resumed run does about a key whose value differs from the checkpoint's.
+enum class OnResume : uint8_t {
+  Compared,   ///< It is refused without job.allow_changes. A key is this unless its row says otherwise.
+  ByContent,  ///< What the key leads to is compared in its place: the model, or the tokens.
+  Free,       ///< The key changes no number of the training.
+};
+
+/// One key of a job: all that parsing, printing, `--help` and resuming know about it.
 struct Field {
   using Target = std::variant<bool*, int64_t*, double*, std::string*, Config::Path*, std::vector<std::string>*,
                               std::vector<Config::Path>*, std::vector<int64_t>*>;
@@ -26,6 +33,11 @@ struct Field {
   std::string help;
   Range range;
   std::vector<std::string> choices;  ///< For a string.
+  OnResume on_resume = OnResume::Compared;
+
+  bool holds_paths() const {
+    return std::holds_alternative<Config::Path*>(target) || std::holds_alternative<std::vector<Config::Path>*>(target);
+  }
 };
 
 /// The table of keys, bound to the members of `config`.

@@ -1,16 +1,15 @@
-#include <braid/checkpoint/checkpoint.h>
-#include <braid/checkpoint/manifest.h>
+#include <braid/train/data_files.h>
 #include <braid/train/job.h>
 #include <braid/train/join.h>
-#include <braid/train/run_folder.h>
-#include <braid/train/weights.h>
+#include <braid/train/lr_schedule.h>
+#include <braid/train/resume.h>
 
-#include <fmt/ranges.h>
+#include <algorithm>
 
 namespace braid::train {
 namespace {
 
-Config supported(Config config) {
+void check_supported(const Config& config) {
   uses_gpus(config);
   for (const char* key : {"plan.memory", "plan.hardware"}) {
     if (config.overridden.contains(key) && !config.given.contains("parallel.auto")) {
@@ -26,60 +25,6 @@ Config supported(Config config) {
   if (!config.parallel.schedule_file.empty() && config.parallel.schedule != "1F1B") {
     throw UsageError("parallel.schedule and parallel.schedule_file are both set; remove one of them");
   }
-  return config;
-}
-
-/// A checksum of the start of the last weight.
-std::string origin_of(const Model& model) {
-  constexpr int64_t kLookedAt = 4096;
-  if (model.folder.empty()) return "";
-  StoredWeights weights(model);
-  const at::Tensor start =
-      weights.read(weights.names().back()).flatten().slice(0, 0, kLookedAt).to(at::kFloat).contiguous();
-  return detail::checksum({static_cast<const char*>(start.const_data_ptr()), start.nbytes()});
-}
-
-/// Refuses a job that is not the run that `folder` is a checkpoint of. Gives it that run's tokenizer and origin.
-void take_up(const Config::Path& folder, const Config& config, Model& model, std::string& origin) {
-  const Model saved = open_model(folder);
-  std::string saved_origin;
-  load_checkpoint(State().add(kSavedOrigin, saved_origin), folder, Group(), {.allow_unread = true});
-
-  std::vector<std::string> differences;
-  for (const auto& item : model.shape.items()) {
-    if (!saved.shape.contains(item.key()) || saved.shape[item.key()] == item.value()) continue;
-    differences.push_back(
-        fmt::format("{} {}, not {}", item.key(), saved.shape[item.key()].dump(), item.value().dump()));
-  }
-  if (!origin.empty() && origin != saved_origin)
-    differences.emplace_back("other first weights than those of model.path");
-  if (!config.data.tokenizer.empty() && !saved.tokenizer.empty() &&
-      read_tokenizer_files(config.data.tokenizer)[kTokenizerFile] != saved.tokenizer.at(kTokenizerFile)) {
-    differences.emplace_back("another tokenizer than data.tokenizer");
-  }
-  if (!differences.empty()) {
-    throw UsageError("'{}' holds checkpoints of another model, with {}; set another job.output",
-                     config.job.output.string(), fmt::join(differences, "; "));
-  }
-  if (!saved.tokenizer.empty()) model.tokenizer = saved.tokenizer;
-  origin = saved_origin;
-}
-
-/// Returns the job's origin.
-std::string fit_to_checkpoints(const Config& config, Model& model) {
-  std::string origin = origin_of(model);
-  const Config::Path root = config.job.output / kCheckpointsFolder;
-  for (const int64_t step : Checkpoints::steps(root)) {
-    const Config::Path folder = Checkpoints::folder(root, step);
-    try {
-      if (!exists(folder / detail::kManifestFile)) continue;
-      take_up(folder, config, model, origin);
-      break;
-    } catch (const DamagedCheckpoint&) {
-      continue;  // Resuming names it.
-    }
-  }
-  return origin;
 }
 
 Model fitting_model(const Config& config) {
@@ -91,22 +36,38 @@ Model fitting_model(const Config& config) {
   return model;
 }
 
+/// The tokenizer of data.tokenizer, or else the model's own. Empty if there is neither.
+TokenizerFiles named_tokenizer(Config& config, const Model& model) {
+  if (config.data.tokenizer.empty()) return model.tokenizer;
+  TokenizerFiles files = naming_key("data.tokenizer", [&] { return read_tokenizer_files(config.data.tokenizer); });
+  if (!model.tokenizer.empty() && !same_vocabulary(files, model.tokenizer))
+    config.notices.emplace_back("data.tokenizer gives other tokens than the tokenizer of model.path, and replaces it");
+  for (const std::string& notice : tokenizer_notices(files)) config.notices.push_back("data.tokenizer: " + notice);
+  return files;
+}
+
 }  // namespace
 
-Job::Job(Config settings)
-    : config(supported(std::move(settings))),
-      model(fitting_model(config)),
-      origin(fit_to_checkpoints(config, model)),
-      layout(plan_layout(config, model)),
-      corpus(Corpus::open(config, model)) {}
+Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& saved) {
+  check_supported(config);
+  if (!saved || !keeps_lr_schedule(config, *saved))
+    std::ranges::move(check_lr_schedule(config), std::back_inserter(config.notices));
+  Model model = fitting_model(config);
+  std::string origin = naming_key("model.path", [&] { return origin_of(model, cache); });
+  TokenizerFiles tokenizer = named_tokenizer(config, model);
+  if (saved) adopt_saved_model(*saved, config, model, origin, tokenizer);
+  Layout layout = plan_layout(config, model);
+  Corpus corpus = Corpus::open(config, model, tokenizer, saved, cache);
 
-std::string Job::describe_data() const {
-  constexpr int64_t kLookedAt = 4096;
-  std::vector<int64_t> start(std::min(kLookedAt, corpus.training.token_count()));
-  corpus.training.tokens().read(0, start);
-  return fmt::format("{} tokens (their start hashes to {:.8}) in samples of {}, {}", corpus.training.token_count(),
-                     detail::checksum(fmt::to_string(fmt::join(start, " "))), config.training.seq_len,
-                     config.data.shuffle ? fmt::format("shuffled by seed {}", config.job.seed) : "in order");
+  Job job{std::move(config), std::move(model), std::move(origin), std::move(layout), std::move(corpus)};
+  if (saved) resume_saved_run(*saved, job);
+  return job;
+}
+
+std::vector<std::string> Job::notices() const {
+  std::vector<std::string> all = config.notices;
+  for (const auto* more : {&model.notices, &corpus.notices}) all.insert(all.end(), more->begin(), more->end());
+  return all;
 }
 
 }  // namespace braid::train

@@ -5,23 +5,31 @@
 #include <braid/train/layout.h>
 #include <braid/train/model.h>
 
+#include <optional>
+
 namespace braid::train {
 
-inline constexpr const char* kSavedOrigin = "trainer.origin";
+/// Where a job takes up a saved run.
+struct Resumption {
+  int64_t step = 0;
+  int64_t cursor = 0;               ///< The next sample, in the job's own data and sample length.
+  std::vector<std::string> report;  ///< Sentences for the user on what has changed.
+};
 
-/// A configuration with all that follows from it. Making one checks it, and takes no rank and no weights.
+/// A configuration with all that follows from it.
 struct Job {
-  /// Throws a UsageError for a job that cannot run.
-  explicit Job(Config settings);
+  /// Takes no rank and loads no model. Throws a UsageError for a job that cannot run, or that may not resume `saved`.
+  static Job open(Config config, RunCache& cache, const std::optional<SavedRun>& saved = {});
 
-  /// What decides which samples a step takes.
-  std::string describe_data() const;
+  /// All that the user should be told before the first step.
+  std::vector<std::string> notices() const;
 
   Config config;
   Model model;
-  std::string origin;  ///< Tells apart the folders that runs have started from. Empty for a run from the seed.
+  std::string origin;  ///< The checksum of the weights that the run started from. Empty for a run from the seed.
   Layout layout;
   Corpus corpus;
+  std::optional<Resumption> resumption;
 };
 
 }  // namespace braid::train

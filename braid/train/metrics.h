@@ -11,21 +11,19 @@ struct RankLoad {
   double peak_bytes = 0;
   double busy_seconds = 0;  ///< All but the time that it waited for others.
   double work = 0;          ///< The cost of its layers, times its samples.
-  double asked_to_stop = 0;
 };
 
 /// One step of the whole job: a line of metrics.jsonl.
 struct Metrics {
   int64_t step = 0;
   double loss = 0;
-  bool has_targets = true;  ///< Without any, the loss is 0.
+  bool has_targets = true;  ///< A step without any has no loss, and makes no update.
   double grad_norm = 0;     ///< Before clipping.
   double lr = 0;
   double tokens_per_second = 0;
   double peak_memory_mb = 0;              ///< Of the largest rank.
   std::optional<double> validation_loss;  ///< After the step, if it is one that has a validation.
   std::vector<RankLoad> ranks;
-  bool stopping = false;  ///< Whether a signal has made this step the last.
 };
 
 }  // namespace braid::train

@@ -1,3 +1,4 @@
+#include <braid/base/console.h>
 #include <braid/base/progress_bar.h>
 #include <braid/train/progress.h>
 
@@ -8,7 +9,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
 #include <utility>
 
 namespace braid::train {
@@ -38,16 +38,25 @@ std::string describe_layout(const Job& job) {
   return text;
 }
 
+std::string describe_validation(const Corpus& corpus) {
+  if (!corpus.validation) return "";
+  return fmt::format("; validates on {} of {}", corpus.validation_samples,
+                     counted(corpus.validation->per_epoch(), "sample"));
+}
+
 }  // namespace
 
 void print_summary(const Job& job, std::string_view lines) {
-  for (const std::string& notice : job.config.notices) fmt::print(stderr, "braid: {}\n", notice);
+  for (const std::string& notice : job.notices()) detail::write_notice(notice);
   for (size_t end = lines.find('\n'); end != std::string_view::npos;
        lines.remove_prefix(end + 1), end = lines.find('\n')) {
-    const size_t label = std::min(lines.find(' '), end);
-    fmt::print("{}{}\n", detail::styled(STDOUT_FILENO, detail::Style::Bold, lines.substr(0, label)),
-               lines.substr(label, end - label));
+    const std::string line = detail::printable(lines.substr(0, end + 1));
+    const size_t label = line.find_first_of(" \n");
+    detail::write_output(detail::styled(STDOUT_FILENO, detail::Style::Bold, line.substr(0, label)) +
+                         line.substr(label));
   }
+  for (const auto& [option, keys] : job.config.displaced)
+    detail::say("--{} replaces the job file's {}.\n", option, fmt::join(keys, ", "));
 }
 
 std::string summary(const Job& job, const Group& world) {
@@ -57,14 +66,15 @@ std::string summary(const Job& job, const Group& world) {
       static_cast<double>(training.steps * training.global_batch) / static_cast<double>(samples.per_epoch());
   return fmt::format(
       "model   {}; {} parameters\n"
-      "data    {} {} in {}; {:.2f} epochs\n"
+      "data    {} {} in {}; {:.2f} epochs{}\n"
       "layout  {}\n"
       "device  {}{}\n"
       "batch   {} x {} tokens, in {} of up to {} on each rank; {}{}\n",
       job.model.description, short_count(job.model.parameter_count),
       short_count(static_cast<double>(samples.token_count())),
       job.corpus.tokenizer == byte_tokenizer_files() ? "bytes" : "tokens",
-      counted(static_cast<int64_t>(job.corpus.files), "file"), epochs, describe_layout(job),
+      counted(static_cast<int64_t>(job.corpus.files), "file"), epochs, describe_validation(job.corpus),
+      describe_layout(job),
       world.device().is_cpu() ? fmt::format("cpu, {} a rank", counted(at::get_num_threads(), "thread")) : "cuda",
       world.size() > 1 ? fmt::format("; {}", to_string(world.backend())) : "", training.global_batch, training.seq_len,
       counted(job.layout.microbatches, "microbatch", "es"), job.layout.microbatch, training.dtype,
@@ -75,12 +85,12 @@ Progress::Progress(int64_t done, int64_t steps)
     : first_(done + 1), steps_(steps), terminal_(detail::can_rewrite_lines(STDOUT_FILENO)) {}
 
 Progress::~Progress() {
-  if (line_open_) std::puts("");
+  if (line_open_) detail::write_output("\n");
 }
 
 void Progress::note(const std::string& line) {
-  fmt::print("{}{}\n", std::exchange(line_open_, false) ? "\r\x1b[K" : "", line);
-  std::fflush(stdout);
+  detail::write_output(
+      fmt::format("{}{}\n", std::exchange(line_open_, false) ? "\r\x1b[K" : "", detail::printable(line)));
 }
 
 void Progress::show(const Metrics& metrics) {
@@ -94,12 +104,6 @@ void Progress::show(const Metrics& metrics) {
   const double weight = 1 / static_cast<double>(std::clamp<int64_t>(metrics.step - first_, 1, 50));
   step_seconds_ += weight * (seconds_since(std::exchange(last_step_, now)) - step_seconds_);
 
-  if (!metrics.has_targets && !std::exchange(warned_, true)) {
-    fmt::print(stderr,
-               "braid: step {} has only prompts, so its loss is 0; raise training.seq_len or training.global_batch\n",
-               metrics.step);
-  }
-
   const bool last = metrics.step == steps_;
   const bool keep = last || metrics.step == first_ || metrics.validation_loss ||
                     metrics.step % std::max<int64_t>(steps_ / kLines, 1) == 0 || now - last_kept_ >= kLongestSilence;
@@ -108,15 +112,15 @@ void Progress::show(const Metrics& metrics) {
   const std::string time =
       last ? "done in " + detail::clock_time(seconds_since(start_))
            : detail::clock_time(step_seconds_ * static_cast<double>(steps_ - metrics.step)) + " left";
-  std::string line = fmt::format("step {:>{}}/{}  loss {:7.4f}  norm {:6.3f}  {:6.0f} tokens/s  {}", metrics.step,
-                                 fmt::formatted_size("{}", steps_), steps_, metrics.loss, metrics.grad_norm,
+  std::string line = fmt::format("step {:>{}}/{}  loss {:>7}  norm {:6.3f}  {:6.0f} tokens/s  {}", metrics.step,
+                                 fmt::formatted_size("{}", steps_), steps_,
+                                 metrics.has_targets ? fmt::format("{:.4f}", metrics.loss) : "none", metrics.grad_norm,
                                  metrics.tokens_per_second, time);
   if (!keep)
     line = detail::with_bar(STDOUT_FILENO, line, static_cast<double>(metrics.step) / static_cast<double>(steps_));
-  fmt::print("{}{}{}", line_open_ ? "\r\x1b[K" : "", line, keep ? "\n" : "");
+  detail::write_output(fmt::format("{}{}{}", line_open_ ? "\r\x1b[K" : "", line, keep ? "\n" : ""));
   if (const auto loss = metrics.validation_loss)
-    fmt::print("validation  loss {:7.4f}  perplexity {:.2f}\n", *loss, std::exp(*loss));
-  std::fflush(stdout);
+    detail::say("validation  loss {:7.4f}  perplexity {:.2f}\n", *loss, std::exp(*loss));
   line_open_ = !keep;
 }
 

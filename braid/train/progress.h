@@ -34,7 +34,6 @@ class Progress {
   int64_t first_;
   int64_t steps_;
   bool terminal_;
-  bool warned_ = false;
   bool line_open_ = false;
   Clock::time_point start_ = Clock::now();
   Clock::time_point last_step_ = start_;

@@ -1,44 +1,47 @@
+#include <braid/base/console.h>
+#include <braid/checkpoint/checkpoint.h>
 #include <braid/train/reporter.h>
-
-#include <fmt/ranges.h>
-
-#include <cstdio>
 
 namespace braid::train {
 
-Reporter::Reporter(RunFolder folder, const Job& job, const Trainer& trainer, bool resumed, const Group& world,
-                   std::vector<std::string> hosts)
-    : folder_(std::move(folder)), progress_(trainer.steps(), job.config.training.steps), hosts_(std::move(hosts)) {
+Reporter::Reporter(const RunFolder& folder, const Job& job, const Group& world, std::vector<std::string> hosts,
+                   bool will_save)
+    : job_(job),
+      log_(folder),
+      progress_(job.resumption ? job.resumption->step : 0, job.config.training.steps),
+      hosts_(std::move(hosts)) {
   const Config& config = job.config;
   const std::string about = summary(job, world);
   print_summary(job, fmt::format("{}output  {}\n", about, config.job.output.string()));
-  if (!resumed) {
-    if (config.checkpoint.interval == 0) fmt::print("The weights will not be saved: checkpoint.interval is 0.\n");
-    if (const auto earlier = folder_.begin(config, about)) {
-      fmt::print("Starting from step 1. The run that was there had no checkpoint, and is now in {}/\n",
-                 earlier->filename().string());
+  if (!job.resumption) {
+    if (!will_save) detail::say("The weights will not be saved: checkpoint.interval is 0.\n");
+    if (const auto earlier = log_.begin(config, about)) {
+      detail::say("Starting from step 1. The run that was there had no checkpoint, and is now in {}/\n",
+                  earlier->filename().string());
     }
-  } else if (trainer.steps() >= config.training.steps) {
-    fmt::print(
-        "This run has reached step {} already. Raise training.steps to go on, or set another job.output to start "
-        "anew.\n",
-        trainer.steps());
+  } else if (job.resumption->step >= config.training.steps) {
+    detail::say(
+        "This run has reached step {} already. Raise training.steps to continue it, or set another job.output to start "
+        "a new run.\n",
+        job.resumption->step);
   } else {
-    const std::vector<std::string> changes = folder_.changes(config);
-    folder_.resume(config, about, trainer.steps());
-    fmt::print("Resuming from the checkpoint of step {}.\n", trainer.steps());
-    if (!changes.empty()) fmt::print("Changed: {}.\n", fmt::join(changes, ", "));
-    if (const std::string earlier = trainer.earlier_data(); !earlier.empty()) {
-      fmt::print("The data was {}. The run goes on at sample {} of the present data.\n", earlier, trainer.cursor());
-    }
+    log_.resume(config, about, job.resumption->step);
+    detail::say("Resuming from the checkpoint of step {}.\n", job.resumption->step);
+    for (const std::string& sentence : job.resumption->report) detail::say("{}\n", sentence);
   }
-  std::fflush(stdout);
 }
 
-void Reporter::report(const Metrics& metrics, bool durably) {
-  folder_.record(metrics);
-  if (durably) folder_.flush();
+void Reporter::report(const Metrics& metrics, const std::optional<report::Trace>& trace) {
+  ++steps_;
+  if (!metrics.has_targets && steps_without_targets_++ == 0) {
+    detail::notice(
+        "step {} has only prompts, so it has no loss and makes no update; raise training.seq_len or "
+        "training.global_batch",
+        metrics.step);
+  }
   progress_.show(metrics);
+  log_.record(metrics);
+  if (trace) log_.record(*trace);
   if (const auto slow = stragglers_.observe(metrics.ranks)) {
     progress_.note(
         fmt::format("rank {} on host '{}' is slow: for {} steps it has taken {:.1f} times as long as the others "
@@ -47,9 +50,18 @@ void Reporter::report(const Metrics& metrics, bool durably) {
   }
 }
 
-void Reporter::report_stop(int64_t step) {
-  progress_.note(
-      fmt::format("Stopped by a signal, with a checkpoint of step {}. The same command goes on from there.", step));
+void Reporter::report_end(int64_t saved_step, bool stopped) {
+  if (steps_without_targets_ > 0)
+    progress_.note(fmt::format("{} of {} steps had no target, and made no update.", steps_without_targets_, steps_));
+  if (stopped && saved_step == 0) {
+    progress_.note("Stopped by a signal, before the first step.");
+  } else if (stopped) {
+    progress_.note(fmt::format(
+        "Stopped by a signal, with a checkpoint of step {}. The same command resumes from there.", saved_step));
+  } else if (steps_ > 0 && saved_step > 0) {
+    progress_.note(
+        fmt::format("Saved {}", Checkpoints::folder(job_.config.job.output / kCheckpointsFolder, saved_step).string()));
+  }
 }
 
 }  // namespace braid::train

@@ -1,29 +1,31 @@
 #pragma once
 
 #include <braid/train/progress.h>
-#include <braid/train/run_folder.h>
+#include <braid/train/run_log.h>
 #include <braid/train/stragglers.h>
-#include <braid/train/trainer.h>
 
 namespace braid::train {
 
-/// What rank 0 alone does: it keeps the run's folder, and tells the user.
+/// What rank 0 alone does: it keeps the run's log, and tells the user.
 class Reporter {
  public:
-  /// `hosts` has the name of each rank's.
-  Reporter(RunFolder folder, const Job& job, const Trainer& trainer, bool resumed, const Group& world,
-           std::vector<std::string> hosts);
+  /// `hosts` has the name of each rank's host. `will_save` is whether the job saves after its last step.
+  Reporter(const RunFolder& folder, const Job& job, const Group& world, std::vector<std::string> hosts, bool will_save);
 
-  void report(const Metrics& metrics, bool durably);
-  void report(const report::Trace& trace) const { folder_.record(trace); }
-  /// After the checkpoint of a job that a signal has stopped.
-  void report_stop(int64_t step);
+  void report(const Metrics& metrics, const std::optional<report::Trace>& trace);
+  /// Waits until the metrics so far are on the disk.
+  void flush() const { log_.flush(); }
+  /// `saved_step` is that of the run's newest checkpoint, or 0. `stopped` is whether a signal has ended the job.
+  void report_end(int64_t saved_step, bool stopped);
 
  private:
-  RunFolder folder_;
+  const Job& job_;
+  RunLog log_;
   Progress progress_;
   std::vector<std::string> hosts_;
   Stragglers stragglers_;
+  int64_t steps_ = 0;  // Those of this start.
+  int64_t steps_without_targets_ = 0;
 };
 
 }  // namespace braid::train

@@ -1,42 +1,40 @@
 #pragma once
 
 #include <braid/base/descriptor.h>
-#include <braid/report/events.h>
-#include <braid/report/trace.h>
-#include <braid/train/config.h>
-#include <braid/train/metrics.h>
 
-#include <fstream>
-#include <optional>
+#include <filesystem>
+#include <vector>
 
 namespace braid::train {
 
 inline constexpr const char* kCheckpointsFolder = "checkpoints";
+inline constexpr const char* kTokensFolder = "tokens";
+inline constexpr const char* kCacheFile = ".braid-cache.json";
 
-/// The folder `job.output`, which one job holds at a time.
+/// The folder `job.output`, which one job holds at a time. Only its holder writes there.
 class RunFolder {
  public:
   /// Creates the folder if need be, and changes nothing in it. Throws a UsageError if it cannot be written, or if a
   /// live job holds it.
-  explicit RunFolder(Config::Path path);
+  explicit RunFolder(std::filesystem::path path);
+  RunFolder(const RunFolder&) = delete;
+  RunFolder& operator=(const RunFolder&) = delete;
+  /// Removes the folders that the constructor created, if nothing has been put in them.
+  ~RunFolder();
 
-  /// Starts the run's files. Those of an earlier run move to a new subfolder, which is returned.
-  std::optional<Config::Path> begin(const Config& config, const std::string& summary);
-  /// The keys of training and of the optimiser that `config` changes from the run's last start, each in words.
-  std::vector<std::string> changes(const Config& config) const;
-  /// Goes on with the files after step `steps`, and drops the metrics of later ones.
-  void resume(const Config& config, const std::string& summary, int64_t steps);
-
-  void record(const Metrics& metrics);
-  void record(const report::Trace& trace) const;
-  /// Waits until what is recorded is on the disk.
-  void flush() const;
+  const std::filesystem::path& path() const { return path_; }
+  /// Throws an Error if `path` no longer leads to the held folder, which has been moved or removed.
+  void check_in_place() const;
+  /// Where the held folder is now. Throws an Error if it has been removed.
+  std::filesystem::path location() const;
 
  private:
-  Config::Path path_;
+  void open_and_lock();
+  bool is_at(const std::filesystem::path& path) const;
+
+  std::filesystem::path path_;
+  std::vector<std::filesystem::path> created_;  // Innermost first.
   detail::Descriptor lock_;
-  std::ofstream metrics_;
-  std::optional<report::EventFile> events_;
 };
 
 }  // namespace braid::train

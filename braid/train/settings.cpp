@@ -1,6 +1,9 @@
 #include <braid/base/choices.h>
 #include <braid/base/error.h>
 #include <braid/base/files.h>
+#include <braid/base/paths.h>
+#include <braid/base/place.h>
+#include <braid/tokenizer/unicode.h>
 #include <braid/train/hub_cache.h>
 #include <braid/train/settings.h>
 #include <braid/train/toml.h>
@@ -32,6 +35,27 @@ std::optional<Number> whole_text_as(std::string_view text) {
   return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
 }
 
+/// The inverse of `escape_path`.
+std::string unescape_path(std::string_view text) {
+  std::string path;
+  while (!text.empty()) {
+    uint8_t byte = 0;
+    const bool is_escape = text.size() >= 4 && text.starts_with("\\x") &&
+                           std::from_chars(text.data() + 2, text.data() + 4, byte, 16).ptr == text.data() + 4 &&
+                           (byte >= 0x80 || byte == '\\');
+    path += is_escape ? static_cast<char>(byte) : text.front();
+    text.remove_prefix(is_escape ? 4 : 1);
+  }
+  return path;
+}
+
+/// Whether a path begins with an environment variable, as in `$HOME/runs` or `${SCRATCH}/runs`.
+bool starts_with_variable(const std::string& path) {
+  std::string name = path.substr(0, path.find('/'));
+  std::erase_if(name, [](char letter) { return letter == '{' || letter == '}'; });
+  return name.starts_with('$') && !detail::variable(name.c_str() + 1).empty();
+}
+
 /// Stores a setting in a field's target.
 struct ValueReader {
   const Field& field;
@@ -49,11 +73,16 @@ struct ValueReader {
     throw UsageError("{} must be {}, not '{}'", field.key, expected, setting.text);
   }
 
-  Config::Path resolve(const std::string& path) const {
-    const Config::Path whole = setting.folder / path;
+  Config::Path resolve(const std::string& text) const {
+    const std::string path = setting.list ? unescape_path(text) : text;
+    const Config::Path whole = setting.folder / detail::expand_home(path);
     if (path.empty() || (field.key == "model.path" && is_hub_name(path) && !exists(whole))) return path;
+    if (starts_with_variable(path) && !exists(whole))
+      refuse("a path without environment variables, which braid does not expand");
     // A link to a file keeps its own name and neighbours, as those in the Hugging Face cache must.
-    return is_regular_file(whole) ? canonical(whole.parent_path()) / whole.filename() : weakly_canonical(whole);
+    if (is_regular_file(whole)) return canonical(whole.parent_path()) / whole.filename();
+    const Config::Path resolved = weakly_canonical(whole);
+    return resolved.has_filename() ? resolved : resolved.parent_path();
   }
 
   void operator()(double* target) const { *target = number("a finite number"); }
@@ -155,6 +184,16 @@ std::string_view trimmed(std::string_view text) {
   return text.substr(0, text.find_last_not_of(" \t") + 1);
 }
 
+std::string escape_path(const Config::Path& path) {
+  std::string escaped;
+  for (std::string_view rest = path.native(); !rest.empty();) {
+    const size_t bytes = rest.starts_with("\\x") ? 0 : detail::first_character(rest).bytes;
+    escaped += bytes > 0 ? std::string(rest.substr(0, bytes)) : fmt::format("\\x{:02x}", static_cast<uint8_t>(rest[0]));
+    rest.remove_prefix(std::max<size_t>(bytes, 1));
+  }
+  return escaped;
+}
+
 std::string describe_unknown_key(const std::string& key, const std::vector<std::string>& keys) {
   // A right name in the wrong section is nearer than any misspelling.
   const std::string name = "." + key.substr(key.rfind('.') + 1);
@@ -189,7 +228,10 @@ std::vector<Setting> read_settings(const Config::Path& file, std::string_view ki
   const size_t size = std::filesystem::file_size(file, error);
   if (error) throw UsageError("cannot read the {} '{}': {}", kind, file.string(), error.message());
   if (size > kLargest) throw UsageError("'{}' is larger than 1 MB, which no {} is", file.string(), kind);
-  const std::string text = detail::read_text(file);
+  return parse_settings(detail::read_text(file), file);
+}
+
+std::vector<Setting> parse_settings(std::string_view text, const Config::Path& file) {
   check_dots(text, file);
   std::vector<Setting> settings;
   try {

@@ -23,6 +23,12 @@ struct Setting {
 /// The keys of a TOML file, which messages call a `kind`. Throws a UsageError that names the file and the line.
 std::vector<Setting> read_settings(const Config::Path& file, std::string_view kind);
 
+/// The same for a `text` that is in memory. Its paths are relative to the folder of `file`.
+std::vector<Setting> parse_settings(std::string_view text, const Config::Path& file);
+
+/// A path as it is written in a job file. TOML holds only UTF-8, so any other byte is spelt `\xff`.
+std::string escape_path(const Config::Path& path);
+
 /// Moves the options in `arguments` to the result, and leaves the rest.
 std::vector<Setting> take_overrides(std::vector<std::string>& arguments);
 

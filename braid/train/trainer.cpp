@@ -3,7 +3,7 @@
 #include <braid/data_parallel/exact_sums.h>
 #include <braid/optim/clip.h>
 #include <braid/train/batches.h>
-#include <braid/train/stop_signal.h>
+#include <braid/train/lr_schedule.h>
 #include <braid/train/trainer.h>
 #include <braid/train/weights.h>
 #include <braid/watch/timeline.h>
@@ -15,7 +15,6 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <numbers>
 
 namespace braid::train {
 namespace {
@@ -49,32 +48,13 @@ double tokens_per_step(const Config& config) {
   return static_cast<double>(config.training.global_batch * config.training.seq_len);
 }
 
-/// Saves `text`, and loads into `loaded` if there is one.
-State::Entry text_entry(const std::string& text, std::string* loaded = nullptr) {
+/// Saves `text`, and loads nothing.
+State::Entry text_entry(const std::string& text) {
   at::Tensor bytes = at::from_blob(const_cast<char*>(text.data()), {std::ssize(text)}, at::kByte).clone();
-  return {[bytes] { return bytes; },
-          [loaded](const at::Tensor& saved) {
-            if (loaded != nullptr) loaded->assign(static_cast<const char*>(saved.const_data_ptr()), saved.nbytes());
-          }};
+  return {[bytes] { return bytes; }, [](const at::Tensor& /*saved*/) {}};
 }
 
 }  // namespace
-
-double learning_rate(const Config& config, int64_t step) {
-  const auto& optimizer = config.optimizer;
-  const int64_t warmup = optimizer.warmup_steps;
-  if (step <= warmup) return optimizer.lr * (static_cast<double>(step) / static_cast<double>(warmup));
-
-  const int64_t end = optimizer.decay_end > 0 ? optimizer.decay_end : config.training.steps;
-  const int64_t length = std::max<int64_t>(optimizer.decay_steps > 0 ? optimizer.decay_steps : end - warmup, 1);
-  const double progress =
-      std::clamp(static_cast<double>(step - 1 - end + length) / static_cast<double>(length), 0.0, 1.0);
-  double fallen = 0;
-  if (optimizer.decay == "linear") fallen = progress;
-  if (optimizer.decay == "sqrt") fallen = std::sqrt(progress);
-  if (optimizer.decay == "cosine") fallen = (1 - std::cos(std::numbers::pi * progress)) / 2;
-  return optimizer.lr * (1 - (fallen * (1 - optimizer.min_lr_factor)));
-}
 
 Trainer::Trainer(const Job& job, const Group& world)
     : job_(job),
@@ -92,17 +72,14 @@ void Trainer::start() { give_first_weights(job_.model, job_.config.job.seed, par
 
 State Trainer::state() {
   State state;
-  state.add(parameters_).add(optimizer_).add("trainer.step", steps_).add("trainer.cursor", cursor_);
-  state.add("trainer.data", text_entry(job_.describe_data(), &loaded_data_));
+  state.add(parameters_).add(optimizer_).add(kSavedStep, steps_).add(kSavedCursor, cursor_);
+  state.add(kSavedData, text_entry(job_.corpus.record.to_json()));
   state.add(kSavedOrigin, text_entry(job_.origin));
   state.add(kSavedSettings, text_entry(job_.model.settings.dump()));
-  state.add(
-      kSavedTokenizer,
-      text_entry(nlohmann::json(job_.corpus.tokenizer).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace)));
+  state.add(kSavedTokenizer, text_entry(to_json(job_.corpus.tokenizer)));
+  annotate_with_settings(state, job_.config);
   return state;
 }
-
-std::string Trainer::earlier_data() const { return loaded_data_ == job_.describe_data() ? "" : loaded_data_; }
 
 double Trainer::count_targets(const std::vector<Batch>& microbatches) const {
   int64_t count = 0;
@@ -162,7 +139,7 @@ void Trainer::check_state_is_finite() {
               name);
 }
 
-double Trainer::validate() {
+std::optional<double> Trainer::validate(Interruptions& interruptions) {
   const Config& config = job_.config;
   const data::Samples& samples = job_.corpus.validation.value();
   const int64_t count = job_.corpus.validation_samples;
@@ -170,13 +147,21 @@ double Trainer::validate() {
   double targets = 0;
   for (const Layer& layer : pipeline_.layers()) layer.module().eval();
   for (int64_t done = 0; done < count; done += config.training.global_batch) {
-    const auto microbatches =
-        read_microbatches(job_, samples, {done, std::min(config.training.global_batch, count - done)}, data_ranks_);
+    const Range batch{done, std::min(config.training.global_batch, count - done)};
+    std::vector<Batch> microbatches;
+    interruptions.guard([&] { microbatches = read_microbatches(job_, samples, batch, data_ranks_); });
+    interruptions.agree();
+    if (interruptions.stopping()) break;
     targets += count_targets(microbatches);
     loss += sum_losses(pipeline_.evaluate_microbatches(on_device(microbatches), {.loss = StepOptions::Loss::Sum}));
   }
   for (const Layer& layer : pipeline_.layers()) layer.module().train();
-  return loss / targets;
+  return interruptions.stopping() ? std::nullopt : std::optional(loss / targets);
+}
+
+void Trainer::read_next_batch() {
+  next_batch_ =
+      read_microbatches(job_, job_.corpus.training, {cursor_, job_.config.training.global_batch}, data_ranks_);
 }
 
 Metrics Trainer::step(const std::function<void()>& inspect) {
@@ -187,8 +172,8 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
   const Config& config = job_.config;
   note_step(++steps_);
 
-  const auto microbatches =
-      read_microbatches(job_, job_.corpus.training, {cursor_, config.training.global_batch}, data_ranks_);
+  if (next_batch_.empty()) read_next_batch();
+  const std::vector<Batch> microbatches = std::exchange(next_batch_, {});
   cursor_ += config.training.global_batch;
   const double counted = count_targets(microbatches);
   const double targets = std::max(counted, 1.0);
@@ -204,20 +189,20 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
     if (inspect) inspect();
     if (!std::isfinite(metrics.loss) || !std::isfinite(metrics.grad_norm)) refuse_step(metrics);
     optimizer_.options().lr = metrics.lr = learning_rate(config, steps_);
-    optimizer_.step(config.training.max_norm > 0 ? clip_factor(metrics.grad_norm, config.training.max_norm) : 1);
+    // Without a gradient, momentum and weight decay would still move the weights.
+    if (metrics.has_targets)
+      optimizer_.step(config.training.max_norm > 0 ? clip_factor(metrics.grad_norm, config.training.max_norm) : 1);
     optimizer_.zero_grad();
   }
 
   RankLoad load{.peak_bytes = peak_bytes(mesh_.world().device()),
-                .busy_seconds = Seconds(detail::Clock::now() - start - (timeline.waited() - waited_before)).count(),
-                .asked_to_stop = asked_to_stop() ? 1.0 : 0.0};
+                .busy_seconds = Seconds(detail::Clock::now() - start - (timeline.waited() - waited_before)).count()};
   for (const Layer& layer : pipeline_.layers()) {
     for (const Batch& microbatch : microbatches)
       load.work += layer.cost() * static_cast<double>(microbatch.inputs[0].size(0));
   }
   // This also waits for the slowest rank, so the time is the whole job's.
   metrics.ranks = gather_loads(load, mesh_.world());
-  metrics.stopping = std::ranges::any_of(metrics.ranks, [](const RankLoad& rank) { return rank.asked_to_stop != 0; });
   metrics.peak_memory_mb = std::ranges::max(metrics.ranks, {}, &RankLoad::peak_bytes).peak_bytes / (1 << 20);
   metrics.tokens_per_second = tokens_per_step(config) / Seconds(detail::Clock::now() - start).count();
   return metrics;

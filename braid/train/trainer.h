@@ -1,15 +1,13 @@
 #pragma once
 
 #include <braid/checkpoint/state.h>
+#include <braid/train/interruptions.h>
 #include <braid/train/job.h>
 #include <braid/train/metrics.h>
 
 #include <functional>
 
 namespace braid::train {
-
-/// The learning rate of a step, counted from 1. Decay would reach its floor one step after the last.
-double learning_rate(const Config& config, int64_t step);
 
 /// One rank of a job. Every rank makes the same calls.
 class Trainer {
@@ -18,25 +16,30 @@ class Trainer {
   Trainer(const Job& job, const Group& world);
 
   void start();
-  /// All that a checkpoint needs to go on from here. It refers to the trainer.
+  /// All that a checkpoint needs to resume from here. It refers to the trainer.
   State state();
 
   const Parameters& parameters() const { return parameters_; }
   int64_t steps() const { return steps_; }
   /// The samples that all ranks together have taken.
   int64_t cursor() const { return cursor_; }
-  /// What decided which samples those were, before `state` was loaded into; empty if that is the same now.
-  std::string earlier_data() const;
+  /// Makes the next step begin at that sample.
+  void seek(int64_t cursor) { cursor_ = cursor; }
 
-  /// Takes one step of training. `inspect` is called while the parameters have their gradients, before clipping. Throws
-  /// an Error, and leaves the weights alone, if the loss or the norm is not finite.
+  /// Reads this rank's samples of the next step, which otherwise reads them itself. It calls no collective, and changes
+  /// nothing if it throws.
+  void read_next_batch();
+
+  /// Takes one step of training. `inspect` is called while the parameters have their gradients, before clipping. A step
+  /// without any target makes no update. Throws an Error, and leaves the weights alone, if the loss or the norm is not
+  /// finite.
   Metrics step(const std::function<void()>& inspect = nullptr);
 
   /// Throws an Error on all ranks if a weight or a moment of the optimiser is not finite.
   void check_state_is_finite();
 
-  /// The mean loss of the job's validation samples, without dropout.
-  double validate();
+  /// The mean loss of the job's validation samples, without dropout. Nothing if the job is interrupted meanwhile.
+  std::optional<double> validate(Interruptions& interruptions);
 
  private:
   /// Over the global batch of which these are this rank's microbatches.
@@ -55,7 +58,7 @@ class Trainer {
   AdamW optimizer_;
   int64_t steps_ = 0;
   int64_t cursor_ = 0;
-  std::string loaded_data_;
+  std::vector<Batch> next_batch_;
 };
 
 }  // namespace braid::train

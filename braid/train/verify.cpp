@@ -1,9 +1,11 @@
+#include <braid/base/console.h>
 #include <braid/ops/ops.h>
 #include <braid/train/batches.h>
 #include <braid/train/commands.h>
 #include <braid/train/join.h>
 #include <braid/train/plan/plan.h>
 #include <braid/train/progress.h>
+#include <braid/train/run_folder.h>
 #include <braid/train/verify.h>
 #include <braid/train/weights.h>
 
@@ -11,7 +13,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
 #include <map>
 
 namespace braid::train {
@@ -22,10 +23,31 @@ void print_worst(const std::map<std::string, double>& worst, double tolerance) {
   constexpr size_t kMostShown = 20;
   std::vector<std::pair<std::string, double>> rows(worst.begin(), worst.end());
   std::ranges::stable_sort(rows, std::greater(), [](const auto& row) { return row.second; });
-  fmt::print("\nrelative error  parameter\n");
+  detail::say("\nrelative error  parameter\n");
   for (size_t i = 0; i < std::min(rows.size(), kMostShown) && (i < kLeastShown || rows[i].second > tolerance); ++i) {
-    fmt::print("{:14.1e}  {}{}\n", rows[i].second, rows[i].first, rows[i].second > tolerance ? "  MISMATCH" : "");
+    detail::say("{:14.1e}  {}{}\n", rows[i].second, rows[i].first, rows[i].second > tolerance ? "  MISMATCH" : "");
   }
+}
+
+/// The run's cache, for as long as `verify` opens its job. A folder that it cannot hold is only read.
+struct BorrowedCache {
+  void borrow(const Config::Path& output) {
+    try {
+      folder.emplace(output);
+      cache.emplace(output);
+    } catch (const UsageError& error) {
+      cache.emplace(output, fmt::format("the text must be tokenised into job.output, but {}", error.what()));
+    }
+  }
+
+  std::optional<RunFolder> folder;
+  std::optional<RunCache> cache;
+};
+
+Job open_for_verifying(const Config& config, const Group& world) {
+  BorrowedCache borrowed;
+  if (world.rank() == 0) borrowed.borrow(config.job.output);
+  return open_on_all_ranks(config, world, borrowed.cache, [&](RunCache& cache) { return Job::open(config, cache); });
 }
 
 }  // namespace
@@ -83,10 +105,13 @@ StepComparison Verifier::step() {
   return comparison;
 }
 
+void check_local_job(const Config& config) {
+  check_memory(open_for_verifying(without_planned_layout(config), Group()));
+}
+
 void verify(const Config& config) {
   const Group world = join_job(config);
-  const Job job(with_planned_layout(config, world));
-  check_same_inputs(job, world);
+  const Job job = open_for_verifying(with_planned_layout(config, world), world);
   const bool speaks = world.rank() == 0;
   const double tolerance = config.verify.tolerance > 0          ? config.verify.tolerance
                            : config.training.dtype == "float32" ? 1e-4
@@ -94,7 +119,7 @@ void verify(const Config& config) {
   Verifier verifier(job, world);
   if (speaks) {
     print_summary(job, summary(job, world));
-    fmt::print("\nstep       loss  one process       norm  one process  worst gradient\n");
+    detail::say("\nstep       loss  one process       norm  one process  worst gradient\n");
   }
 
   std::map<std::string, double> worst;
@@ -104,15 +129,14 @@ void verify(const Config& config) {
     agrees &= found.agrees(tolerance);
     for (const auto& [name, relative] : found.errors) worst[name] = std::max(worst[name], relative);
     if (!speaks) continue;
-    fmt::print("{:4}  {:9.6f}  {:11.6f}  {:9.6f}  {:11.6f}  {:14.1e}\n", step, found.loss, found.plain_loss, found.norm,
-               found.plain_norm, found.errors.front().relative);
-    std::fflush(stdout);
+    detail::say("{:4}  {:9.6f}  {:11.6f}  {:9.6f}  {:11.6f}  {:14.1e}\n", step, found.loss, found.plain_loss,
+                found.norm, found.plain_norm, found.errors.front().relative);
   }
   if (!speaks) return;
   print_worst(worst, tolerance);
   if (!agrees) throw Error("this layout differs from one process by more than verify.tolerance = {:g}", tolerance);
-  fmt::print("\nThe loss, the norm and all {} gradients agree with one process within {:g}.\n", worst.size(),
-             tolerance);
+  detail::say("\nThe loss, the norm and all {} gradients agree with one process within {:g}.\n", worst.size(),
+              tolerance);
 }
 
 }  // namespace braid::train

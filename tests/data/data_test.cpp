@@ -105,11 +105,11 @@ TEST_F(Data, ATokenOutsideTheVocabularyIsReportedWithItsFileAndPosition) {
 }
 
 TEST_F(Data, SamplesInOrderShareOneTokenAndStartAgainAtTheEnd) {
-  const Samples samples(text("abcdefghijkl"), 3, std::nullopt);
+  const Samples samples(text("abcdefghijkl"), 3, {});
   std::vector<int64_t> rows(12);
   samples.read(1, rows);
   EXPECT_EQ(std::string(rows.begin(), rows.end()), "defgghijabcd");
-  EXPECT_THAT([&] { Samples(text("abc"), 3, std::nullopt); }, throws("3 tokens", "4"));
+  EXPECT_THAT([&] { Samples(text("abc"), 3, {}); }, throws("3 tokens", "4"));
 }
 
 TEST_F(Data, EachShuffledEpochHasEverySampleOnceInAnOrderOfItsOwn) {
@@ -117,7 +117,7 @@ TEST_F(Data, EachShuffledEpochHasEverySampleOnceInAnOrderOfItsOwn) {
   for (const int64_t count : {1, 2, 3, 16, 17, 63, 64, 255, 1000}) {
     const Tokens tokens = text(std::string(count + 1, 'x'));
     const auto epoch = [&](uint64_t seed, int64_t number) {
-      const Samples samples(tokens, 1, seed);
+      const Samples samples(tokens, 1, {.shuffle_seed = seed});
       std::vector<int64_t> order;
       for (int64_t i = 0; i < count; ++i) order.push_back(samples.index((number * count) + i));
       return order;

@@ -4,10 +4,12 @@ import json
 import os
 import random
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
+from chaos.jobs import Job
 from chaos.jobs import wait_until as wait_until
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -20,6 +22,14 @@ def read_metrics(run):
 
 def losses(metrics):
     return [step["loss"] for step in metrics]
+
+
+def saved_steps(run):
+    return sorted(int(path.name.removeprefix("step-")) for path in run.glob("checkpoints/step-*"))
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def lines_in(file):
@@ -70,3 +80,28 @@ def small_job(bin_dir, tmp_path):
         """
     )
     return [bin_dir / "braid", "train", tmp_path / "job.toml"]
+
+
+@pytest.fixture
+def run_job(braid, small_job, tmp_path):
+    """run_job(options) runs the small job, for 4 steps unless told otherwise, and returns the completed process."""
+
+    def run(options="", status=0, command="train", **settings):
+        arguments = [command, "job.toml", "--training.steps=4", *options.split()]
+        return braid(*arguments, status=status, cwd=tmp_path, **settings)
+
+    return run
+
+
+@pytest.fixture
+def start_job(small_job, tmp_path):
+    """start_job(*options) starts the small job without an end, and returns it after a few steps."""
+    with ExitStack() as stack:
+
+        def start(*options):
+            job = stack.enter_context(Job([*small_job, "--training.steps=1000000", *options]))
+            wait_until(lambda: lines_in(tmp_path / "run" / "metrics.jsonl") > 2 or not job.running())
+            assert job.running(), job.stderr
+            return job
+
+        yield start

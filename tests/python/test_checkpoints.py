@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from conftest import ROOT, lines_in, read_metrics, wait_until
+from conftest import ROOT, lines_in, read_metrics, snapshot, wait_until
 from safetensors.torch import load_file
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -63,10 +63,6 @@ def forget_after(run, step):
     for checkpoint in (run / "checkpoints").iterdir():
         if int(checkpoint.name.removeprefix("step-")) > step:
             shutil.rmtree(checkpoint)
-
-
-def snapshot(run):
-    return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
 
 
 def test_resuming_in_warm_up_and_in_decay_gives_the_unbroken_run_bit_for_bit(train, folder):
@@ -132,7 +128,7 @@ def test_a_finished_run_and_another_models_are_left_untouched(train, folder):
     assert "num_attention_heads 3, not 2" in train("--model.heads 2", status=2).stderr
     assert "model_type" in train("--model.architecture gpt2", status=2).stderr
     assert snapshot(folder / "run") == before
-    assert "The data was" in train("--training.steps 13 --training.seq_len 8").stdout
+    assert "same token" in train("--training.steps 13 --training.seq_len 8 --job.allow_changes true").stdout
     assert len(curve(folder / "run")) == 13
 
 
@@ -215,5 +211,7 @@ def write_shards(rank, weights, folder):
 
 def test_a_resumed_run_says_which_keys_have_changed(braid, small_job):
     braid(*small_job[1:], "--training.steps=1", "--checkpoint.interval=1", status=0)
-    output = braid(*small_job[1:], "--training.steps=2", "--optimizer.lr=0.5", status=0).stdout
+    output = braid(
+        *small_job[1:], "--training.steps=2", "--optimizer.lr=0.5", "--job.allow_changes=true", status=0
+    ).stdout
     assert "Changed: optimizer.lr from 0.0008 to 0.5, training.steps from 1 to 2." in output

@@ -25,6 +25,7 @@ data = {{path = "tokens.npy", shuffle = false}}
 training = {{steps = {STEPS}, seq_len = {SEQ_LEN}, global_batch = {BATCH}, microbatch = 2}}
 optimizer = {{lr = {LR}, warmup_steps = {WARMUP}}}
 parallel.timeout = 60
+checkpoint.interval = 0
 """
 LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 

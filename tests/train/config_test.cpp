@@ -16,7 +16,7 @@ using ::testing::ElementsAre;
 class Settings : public ::testing::Test {
  protected:
   auto loading(const std::string& options) const {
-    return [this, options] { Job{folder.load(options)}; };
+    return [this, options] { folder.open(options); };
   }
 
   test::JobFolder folder;
@@ -92,7 +92,7 @@ TEST_F(Settings, ImpossibleLayoutsAreRefused) {
 TEST_F(Settings, AScheduleFileMustFitTheJob) {
   detail::write_file(folder / "s.csv", "0F0,0F1,0B0,0B1\n1F0,1B0,1F1,1B1\n");
   const std::string file = "--parallel.schedule_file " + (folder / "s.csv").string();
-  EXPECT_EQ(Job(folder.load(file + " --parallel.pp 2")).layout.microbatch, 6);
+  EXPECT_EQ(folder.open(file + " --parallel.pp 2").layout.microbatch, 6);
   EXPECT_THAT(loading(file), throws("s.csv", "2 ranks", "set it to 2"));
   EXPECT_THAT(loading(file + " --parallel.pp 2 --training.microbatch 2"), throws("2 microbatches", "set it to 6"));
   EXPECT_THAT(loading(file + " --parallel.pp 2 --training.global_batch 1"), throws("global_batch to 2"));

@@ -2,7 +2,7 @@
 
 #include <braid/base/files.h>
 #include <braid/nn/random.h>
-#include <braid/train/config.h>
+#include <braid/train/job.h>
 
 #include "tests/support/temp_folder.h"
 
@@ -37,6 +37,21 @@ class JobFolder : public TempFolder {
     for (std::string word; words >> word;) arguments.push_back(word);
     return train::load_config(arguments);
   }
+
+  train::Job open(const std::string& options = "") const {
+    const train::Config config = load(options);
+    create_directories(config.job.output);
+    train::RunCache cache(config.job.output);
+    train::Job job = train::Job::open(config, cache);
+    cache.commit();
+    return job;
+  }
+};
+
+/// A job that owns its folder, in which its tokens are.
+struct TestJob : private JobFolder, train::Job {
+  explicit TestJob(const std::string& options, const char* model_keys = kLlama)
+      : JobFolder(model_keys), Job(JobFolder::open(options)) {}
 };
 
 }  // namespace braid::test

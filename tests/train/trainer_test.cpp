@@ -4,6 +4,7 @@
 #include <braid/optim/clip.h>
 #include <braid/schedule/generators.h>
 #include <braid/train/batches.h>
+#include <braid/train/lr_schedule.h>
 #include <braid/train/verify.h>
 
 #include "tests/support/parity.h"
@@ -38,7 +39,7 @@ using Texts = std::vector<std::string>;
 void expect_plain_gradients(const std::string& options, const char* model = JobFolder::kLlama,
                             Backend backend = Backend::Shm, double tolerance = 1e-5) {
   SCOPED_TRACE(model + options);
-  const Job job(JobFolder(model).load(options));
+  const test::TestJob job(options, model);
   const PlainRun plain(job);
   const Parameters expected = parameters(plain.layers);
   test::on_ranks(
@@ -109,7 +110,7 @@ TEST(Trainer, ABlockHasTwoSumsInForwardAndTwoInBackward) {
   const auto of_one_block = [](const std::string& options) {
     Counts counts{};
     for (const int layers : {1, 2}) {
-      const Job job(JobFolder().load(fmt::format("--parallel.tp 2 --model.layers {} {}", layers, options)));
+      const test::TestJob job(fmt::format("--parallel.tp 2 --model.layers {} {}", layers, options));
       test::on_ranks(2, [&](const Group& world) {
         Trainer trainer(job, world);
         trainer.start();
@@ -129,7 +130,7 @@ TEST(Trainer, ABlockHasTwoSumsInForwardAndTwoInBackward) {
 
 /// The losses and norms of 20 steps, and then a hash of each parameter.
 std::map<std::string, std::string> bits_of_run(const std::string& options, const char* model, Backend backend) {
-  const Job job(JobFolder(model).load("--training.microbatch 2 --optimizer.lr 0.01 " + options));
+  const test::TestJob job("--training.microbatch 2 --optimizer.lr 0.01 " + options, model);
   std::map<std::string, std::string> bits;
   std::mutex mutex;
   const auto run = [&](const Group& world) {
@@ -176,7 +177,7 @@ TEST(Trainer, ReproducibleModeGivesTheSameBitsInEveryLayout) {
 }
 
 TEST(Verifier, AgreesWithARightLayoutAndNamesAPlantedGradient) {
-  const Job job(JobFolder(JobFolder::kGpt2).load("--parallel.pp 2 --parallel.tp 2"));
+  const test::TestJob job("--parallel.pp 2 --parallel.tp 2", JobFolder::kGpt2);
   test::on_ranks(4, [&](const Group& world) {
     Verifier verifier(job, world);
     for (int step = 0; step < 2; ++step) EXPECT_TRUE(verifier.step().agrees(1e-5));
@@ -239,8 +240,7 @@ TEST(Trainer, AccumulationAndReshardingDecideTheCollectivesOfAStep) {
   constexpr int kUnits = 9;
   constexpr int kMicrobatches = 3;
   const auto expect_counts = [](const std::string& options, int gathers, int scatters, int all_reduces) {
-    const Job job(
-        test::JobFolder().load("--parallel.dp_replicate 2 --parallel.dp_shard 2 --training.microbatch 1 " + options));
+    const test::TestJob job("--parallel.dp_replicate 2 --parallel.dp_shard 2 --training.microbatch 1 " + options);
     test::on_ranks(4, [&](const Group& world) {
       Trainer trainer(job, world);
       trainer.start();

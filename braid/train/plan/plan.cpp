@@ -1,3 +1,4 @@
+#include <braid/base/console.h>
 #include <braid/base/cores.h>
 #include <braid/base/memory.h>
 #include <braid/base/network.h>
@@ -35,20 +36,20 @@ void print_as_json(const Config& config, const std::vector<Proposal>& proposals)
                    {"peak_memory_mb", estimate.memory / (1 << 20)},
                    {"flags", flags}});
   }
-  fmt::print("{}\n", all.dump(2));
+  detail::say("{}\n", all.dump(2));
 }
 
 void print_as_table(const Model& model, const Config& config, const Machine& machine,
                     const std::vector<Proposal>& proposals) {
   const int64_t ranks = config.parallel.auto_ranks;
-  fmt::print("model   {}\nbatch   {} x {} tokens; {}\nranks   {} on {}, each with at most {}\n\nPredictions:\n",
-             model.description, config.training.global_batch, config.training.seq_len, config.training.dtype, ranks,
-             machine.name, describe_bytes(machine.memory));
-  fmt::print("    tokens/s    a rank  step, s  bubble  memory, a rank  flags\n");
+  detail::say("model   {}\nbatch   {} x {} tokens; {}\nranks   {} on {}, each with at most {}\n\nPredictions:\n",
+              model.description, config.training.global_batch, config.training.seq_len, config.training.dtype, ranks,
+              machine.name, describe_bytes(machine.memory));
+  detail::say("    tokens/s    a rank  step, s  bubble  memory, a rank  flags\n");
   for (const auto& [estimate, flags] : proposals) {
     const double speed = tokens_per_second(config, estimate);
-    fmt::print("{:12.0f}  {:8.1f}  {:7.3f}  {:5.1f}%  {:>14}  {}\n", speed, speed / static_cast<double>(ranks),
-               estimate.seconds, 100 * estimate.bubble, describe_bytes(estimate.memory), fmt::join(flags, " "));
+    detail::say("{:12.0f}  {:8.1f}  {:7.3f}  {:5.1f}%  {:>14}  {}\n", speed, speed / static_cast<double>(ranks),
+                estimate.seconds, 100 * estimate.bubble, describe_bytes(estimate.memory), fmt::join(flags, " "));
   }
 }
 
@@ -77,7 +78,7 @@ void plan(const Config& config, bool as_json) {
   const Model model = make_model(config);
   const Machine machine = machine_for(model, config, world);
   if (world.rank() != 0) return;
-  for (const std::string& notice : config.notices) fmt::print(stderr, "braid: {}\n", notice);
+  for (const std::string& notice : config.notices) detail::write_notice(notice);
   const std::vector<Proposal> proposals = search_layouts(model, config, machine, config.plan.count);
   as_json ? print_as_json(config, proposals) : print_as_table(model, config, machine, proposals);
 }
@@ -93,8 +94,8 @@ Config with_planned_layout(const Config& config, const Group& world) {
   const auto flags = detail::together(world, [&] {
     if (world.rank() != 0) return std::string();
     const Proposal best = search_layouts(model, config, machine, 1).front();
-    fmt::print("plan    {}; predicted {:.0f} tokens/s, and {} a rank\n", fmt::join(best.flags, " "),
-               tokens_per_second(config, best.estimate), describe_bytes(best.estimate.memory));
+    detail::say("plan    {}; predicted {:.0f} tokens/s, and {} a rank\n", fmt::join(best.flags, " "),
+                tokens_per_second(config, best.estimate), describe_bytes(best.estimate.memory));
     return nlohmann::json(best.flags).dump();
   });
   std::vector<std::string> arguments = config.arguments;
@@ -103,8 +104,20 @@ Config with_planned_layout(const Config& config, const Group& world) {
   return load_config(arguments);
 }
 
+Config without_planned_layout(Config config) {
+  auto& parallel = config.parallel;
+  if (parallel.auto_ranks == 0) return config;
+  parallel.pp = parallel.dp_replicate = parallel.dp_shard = parallel.tp = 1;
+  parallel.schedule = "1F1B";
+  parallel.schedule_file.clear();
+  parallel.split_points.clear();
+  parallel.stages_per_rank = 0;
+  return config;
+}
+
 void check_memory(const Job& job) {
   const Config& config = job.config;
+  if (uses_gpus(config)) return;
   // A float32 weight, its gradient and two moments are the least that a parameter takes.
   const double least = 16 * job.model.parameter_count * static_cast<double>(config.parallel.dp_replicate);
   struct sysinfo host{};
@@ -146,7 +159,7 @@ void warn_if_short_of_memory(const Job& job, const Group& world) {
   const auto shortages = world.all_gather_text(needed > available ? own : "");
   const auto first = std::ranges::find_if_not(shortages, [](const std::string& text) { return text.empty(); });
   if (world.rank() == 0 && first != shortages.end()) {
-    fmt::print(stderr, "braid: warning: the job will need {}; `braid plan` finds a layout that fits\n", *first);
+    detail::notice("warning: the job will need {}; `braid plan` finds a layout that fits", *first);
   }
 }
 

@@ -1,0 +1,18 @@
+#include <braid/base/paths.h>
+#include <braid/base/place.h>
+
+#include <pwd.h>
+#include <unistd.h>
+
+namespace braid::detail {
+
+std::filesystem::path expand_home(const std::string& path) {
+  if (!path.starts_with('~')) return path;
+  const size_t end = std::min(path.find('/'), path.size());
+  const std::string user = path.substr(1, end - 1);
+  if (const std::string home = variable("HOME"); user.empty() && !home.empty()) return home + path.substr(end);
+  const passwd* account = user.empty() ? getpwuid(getuid()) : getpwnam(user.c_str());
+  return account == nullptr ? path : account->pw_dir + path.substr(end);
+}
+
+}  // namespace braid::detail

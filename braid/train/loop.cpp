@@ -1,0 +1,163 @@
+#include <braid/base/network.h>
+#include <braid/checkpoint/save.h>
+#include <braid/train/loop.h>
+#include <braid/train/reporter.h>
+#include <braid/train/stop_signal.h>
+#include <braid/train/tracing.h>
+#include <braid/watch/timeline.h>
+
+#include <chrono>
+
+namespace braid::train {
+namespace {
+
+/// When the `checkpoint` keys ask for a save.
+class SaveTimes {
+ public:
+  SaveTimes(const Config& config, bool resumed)
+      : steps_(config.checkpoint.interval),
+        minutes_(config.checkpoint.minutes > 0                  ? config.checkpoint.minutes
+                 : config.given.contains("checkpoint.interval") ? 0
+                                                                : kUsualMinutes),
+        // A run that has checkpoints never ends beyond them.
+        at_end_(steps_ > 0 || minutes_.count() > 0 || resumed) {}
+
+  bool at_end() const { return at_end_; }
+  bool is_due_after(int64_t step) const { return steps_ > 0 && step % steps_ == 0; }
+  /// By this rank's own clock.
+  bool is_overdue() const { return minutes_.count() > 0 && std::chrono::steady_clock::now() - last_ >= minutes_; }
+  void note_save() { last_ = std::chrono::steady_clock::now(); }
+
+ private:
+  static constexpr double kUsualMinutes = 30;
+
+  int64_t steps_;
+  std::chrono::duration<double, std::ratio<60>> minutes_;
+  bool at_end_;
+  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
+};
+
+class Loop {
+ public:
+  Loop(const Job& job, Trainer& trainer, Checkpoints checkpoints, const std::optional<RunFolder>& folder,
+       const Group& world)
+      : job_(job),
+        trainer_(trainer),
+        world_(world),
+        folder_(folder),
+        state_(trainer.state()),
+        checkpoints_(std::move(checkpoints)),
+        save_times_(job.config, job.resumption.has_value()),
+        interruptions_(world),
+        first_step_(trainer.steps() + 1),
+        saved_step_(trainer.steps()) {
+    std::vector<std::string> hosts = world.all_gather_text(detail::host_name());
+    catch_stop_signals();
+    if (folder) reporter_.emplace(*folder, job, world, std::move(hosts), save_times_.at_end());
+  }
+
+  void run() {
+    prepare_next_step();
+    while (!interruptions_.stopping() && !is_finished()) {
+      step();
+      const bool overdue = prepare_next_step();
+      if (interruptions_.stopping()) break;
+      if (overdue || save_times_.is_due_after(trainer_.steps())) save();
+      // So that a save that has failed ends the job now, and not at the next.
+      if (!checkpoints_->busy()) checkpoints_->wait();
+    }
+    try {
+      interruptions_.rethrow();
+    } catch (const UsageError& error) {
+      throw UsageError("{}. {}", error.what(), save_after_failure());
+    } catch (const Error& error) {
+      throw Error("{}. {}", error.what(), save_after_failure());
+    }
+    if (interruptions_.stopping() || save_times_.at_end()) save_and_wait();
+    if (reporter_) reporter_->report_end(saved_step_, /*stopped=*/interruptions_.stopping());
+  }
+
+ private:
+  bool is_finished() const { return trainer_.steps() >= job_.config.training.steps; }
+
+  bool validation_is_due() const {
+    constexpr int64_t kUsualInterval = 100;
+    const int64_t interval = job_.config.validation.interval;
+    return job_.corpus.validation &&
+           (is_finished() || trainer_.steps() % (interval > 0 ? interval : kUsualInterval) == 0);
+  }
+
+  void step() {
+    const bool traces = is_traced(job_.config, trainer_.steps() + 1, first_step_);
+    if (traces) detail::Timeline::of_this_thread().start_tracing();
+    Metrics metrics = trainer_.step();
+    const auto trace = traces ? std::optional(collect_trace(job_, metrics.step, world_)) : std::nullopt;
+    if (validation_is_due()) metrics.validation_loss = trainer_.validate(interruptions_);
+    if (reporter_) interruptions_.guard([&] { reporter_->report(metrics, trace); });
+  }
+
+  /// Reads the next batch, and lets the ranks agree on whether to stop. Returns whether a save is overdue.
+  bool prepare_next_step() {
+    if (!is_finished()) interruptions_.guard([&] { trainer_.read_next_batch(); });
+    return interruptions_.agree(/*votes=*/reporter_ && save_times_.is_overdue());
+  }
+
+  void save() {
+    if (saved_step_ == trainer_.steps()) return;
+    trainer_.check_state_is_finite();
+    follow_folder();
+    if (reporter_) interruptions_.guard([&] { reporter_->flush(); });
+    checkpoints_->save(state_, trainer_.steps());
+    saved_step_ = trainer_.steps();
+    save_times_.note_save();
+  }
+
+  void save_and_wait() {
+    save();
+    checkpoints_->wait();
+    interruptions_.rethrow();
+  }
+
+  /// Returns a sentence on how that went.
+  std::string save_after_failure() {
+    try {
+      save();
+      checkpoints_->wait();
+      return saved_step_ == 0 ? "No step was taken" : fmt::format("The run is saved at step {}", saved_step_);
+    } catch (const Error& error) {
+      return fmt::format("Step {} could not be saved: {}", trainer_.steps(), error.what());
+    }
+  }
+
+  /// A job saves only into the folder that it holds, wherever the user has moved that to.
+  void follow_folder() {
+    const std::string moved_to =
+        detail::together(world_, [&] {
+          return folder_ && folder_->location() != folder_->path() ? folder_->location().string() : "";
+        }).front();
+    if (moved_to.empty()) return;
+    checkpoints_.emplace(Config::Path(moved_to) / kCheckpointsFolder, world_,
+                         CheckpointOptions{job_.config.checkpoint.keep});
+  }
+
+  const Job& job_;
+  Trainer& trainer_;
+  Group world_;
+  const std::optional<RunFolder>& folder_;
+  State state_;
+  std::optional<Checkpoints> checkpoints_;
+  SaveTimes save_times_;
+  Interruptions interruptions_;
+  std::optional<Reporter> reporter_;
+  int64_t first_step_;
+  int64_t saved_step_;
+};
+
+}  // namespace
+
+void run_steps(const Job& job, Trainer& trainer, Checkpoints checkpoints, const std::optional<RunFolder>& folder,
+               const Group& world) {
+  Loop(job, trainer, std::move(checkpoints), folder, world).run();
+}
+
+}  // namespace braid::train

@@ -1,0 +1,113 @@
+#include <braid/base/checksum.h>
+#include <braid/base/files.h>
+#include <braid/report/run.h>
+#include <braid/train/migration.h>
+#include <braid/train/run_folder.h>
+#include <braid/train/weights.h>
+
+#include <ATen/ATen.h>
+#include <fmt/ranges.h>
+
+#include <fnmatch.h>
+
+#include <cinttypes>
+#include <cstdio>
+
+namespace braid::train {
+namespace {
+
+constexpr int64_t kElementsHashed = 4096;
+
+/// The facts in "250 tokens (their start hashes to 0123abcd) in samples of 8, shuffled by seed 0".
+struct DataSentence {
+  explicit DataSentence(const std::string& text) {
+    // NOLINTNEXTLINE(bugprone-unchecked-string-to-number-conversion): braid wrote the text, and its checksum holds
+    const int fields = std::sscanf(text.c_str(),
+                                   "%" SCNd64 " tokens (their start hashes to %8c) in samples of %" SCNd64
+                                   ", shuffled by seed %" SCNd64,
+                                   &training_tokens, start.data(), &seq_len, &seed);
+    if (fields < 3) throw UsageError("a checkpoint describes its data as {:?}, which no braid writes", text);
+    shuffle = fields == 4;
+  }
+
+  /// braid 0.1 held out the last `fraction` of all the tokens.
+  bool describes(const data::Tokens& tokens, double fraction) const {
+    const auto held_out = static_cast<int64_t>(fraction * static_cast<double>(tokens.size()));
+    if (tokens.size() - held_out != training_tokens) return false;
+    std::vector<int64_t> first(std::min(kElementsHashed, training_tokens));
+    tokens.read(0, first);
+    return detail::checksum(fmt::to_string(fmt::join(first, " "))).starts_with(start);
+  }
+
+  int64_t training_tokens = 0;
+  std::string start = std::string(8, ' ');
+  int64_t seq_len = 0;
+  int64_t seed = 0;
+  bool shuffle = false;
+};
+
+std::string checksum_of_last_weights_start(const Model& model) {
+  if (model.folder.empty()) return "";
+  StoredWeights weights(model);
+  const at::Tensor start =
+      weights.read(weights.names().back()).flatten().slice(0, 0, kElementsHashed).to(at::kFloat).contiguous();
+  return detail::checksum({static_cast<const char*>(start.const_data_ptr()), start.nbytes()});
+}
+
+/// The checksum of all of the run's tokens, if the file into which it tokenised its text is still there.
+std::string checksum_of_old_token_file(const SavedRun& run, const DataSentence& sentence, const Config::Path& output,
+                                       RunCache& cache) {
+  std::error_code absent;
+  for (const auto& entry : std::filesystem::directory_iterator(output / kTokensFolder, absent)) {
+    const std::string name = entry.path().filename();
+    if (fnmatch("training-????????????????.npy", name.c_str(), 0) != 0) continue;
+    try {
+      const TokenSet set = open_token_files({entry.path()}, run.model.vocabulary, data::Rules::Format1, cache);
+      // Later releases record the tokenizer in each file that they make.
+      if (set.tokens.tokenizer().empty() && sentence.describes(set.tokens, run.data.fraction))
+        return set.digest.checksum;
+    } catch (const UsageError&) {
+      continue;  // The file is not this run's, or is damaged.
+    }
+  }
+  return "";
+}
+
+}  // namespace
+
+SavedRun migrate_from_0_1(SavedRun run, const std::string& data, const Config& config, RunCache& cache) {
+  const Config::Path settings = config.job.output / report::kSettingsFile;
+  if (exists(settings)) {
+    run.config = from_toml(detail::read_text(settings), settings);
+  } else {
+    run.config = config;
+    run.notices.push_back(
+        fmt::format("'{}' is missing, so the job's settings cannot be compared with those that the "
+                    "checkpoint of braid 0.1 was trained with",
+                    settings.string()));
+  }
+  // resolved.toml does not say where a setting came from. This choice keeps the most checkpoints.
+  run.config.overridden.insert("checkpoint.keep");
+  const DataSentence sentence(data);
+  run.config.training.seq_len = sentence.seq_len;
+  run.config.data.shuffle = sentence.shuffle;
+  if (sentence.shuffle) run.config.job.seed = sentence.seed;
+
+  run.data = {.rules = data::Rules::Format1, .fraction = run.config.validation.fraction};
+  run.data.checksum = checksum_of_old_token_file(run, sentence, config.job.output, cache);
+  run.started_from = [saved = run.origin](const Model& model, const std::string& /*origin*/) {
+    return checksum_of_last_weights_start(model) == saved;
+  };
+  run.recognise = [sentence, saved = run.data](const TokenSet& set) -> std::optional<DataRecord> {
+    if (!sentence.describes(set.tokens, saved.fraction)) return std::nullopt;
+    if (!saved.checksum.empty() && saved.checksum != set.digest.checksum) return std::nullopt;
+    DataRecord record = saved;
+    record.tokens = set.tokens.size();
+    record.checksum = set.digest.checksum;
+    if (record.tokens > sentence.training_tokens) record.held_out = {{sentence.training_tokens, record.tokens}};
+    return record;
+  };
+  return run;
+}
+
+}  // namespace braid::train

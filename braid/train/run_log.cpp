@@ -1,0 +1,155 @@
+#include <braid/base/durable.h>
+#include <braid/base/error.h>
+#include <braid/report/run.h>
+#include <braid/train/run_log.h>
+
+#include <nlohmann/json.hpp>
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <cmath>
+#include <fstream>
+
+namespace braid::train {
+namespace {
+
+namespace fs = std::filesystem;
+using report::kMetricsFile;
+
+/// A file that each start of a run replaces, and a pattern for the first kilobytes of what braid writes there.
+struct LogFile {
+  const char* name;
+  const char* contents;
+};
+
+constexpr LogFile kLogFiles[] = {{kMetricsFile, R"({"step":*,"loss":*,"grad_norm":*)"},
+                                 {report::kSummaryFile, "model   *\ndata    *"},
+                                 {report::kSettingsFile, "*\\[job\\]*\nmax_restarts = *"}};
+
+bool fits(const char* pattern, const std::string& text) { return fnmatch(pattern, text.c_str(), 0) == 0; }
+
+bool has_our_contents(const fs::path& folder, const LogFile& file) {
+  std::string start(size_t{1} << 14, '\0');
+  std::ifstream stream(folder / file.name);
+  start.resize(stream.read(start.data(), std::ssize(start)).gcount());
+  return fits(file.contents, start);
+}
+
+/// The log's files that are in `output`, as relative paths. Its subfolders may hold the user's files too.
+std::vector<fs::path> log_files_in(const fs::path& output) {
+  std::vector<fs::path> files;
+  for (const auto& [folder, pattern] :
+       {std::pair(report::kEventsFolder, "events.out.tfevents.*.braid"), {report::kTracesFolder, "step-[0-9]*.json"}}) {
+    std::error_code absent;
+    for (const auto& entry : fs::directory_iterator(output / folder, absent)) {
+      if (fits(pattern, entry.path().filename())) files.push_back(folder / entry.path().filename());
+    }
+  }
+  for (const LogFile& file : kLogFiles) {
+    if (exists(output / file.name)) files.emplace_back(file.name);
+  }
+  return files;
+}
+
+fs::path new_earlier_folder(const fs::path& output) {
+  for (int number = 1;; ++number) {
+    fs::path folder = output / fmt::format("earlier-{}", number);
+    if (!exists(folder) && create_directory(folder)) return folder;
+  }
+}
+
+void append_to_file(const fs::path& path, const std::string& text) {
+  std::ofstream file(path, std::ios::app);
+  file << text;
+  file.close();
+  if (!file) throw Error("cannot write '{}': {}", path.string(), detail::system_reason());
+}
+
+}  // namespace
+
+void check_no_foreign_files(const fs::path& output) {
+  for (const LogFile& file : kLogFiles) {
+    const fs::path path = output / file.name;
+    std::error_code absent;
+    if (!exists(path, absent) || file_size(path, absent) == 0 || has_our_contents(output, file)) continue;
+    throw UsageError("'{}' was not written by braid, and the job would replace it; move it, or set another job.output",
+                     path.string());
+  }
+}
+
+bool is_output_of_a_run(const fs::path& entry, const fs::path& output) {
+  const std::string name = entry.filename();
+  const bool has_our_name = fits("earlier-[0-9]*", name) ||
+                            std::ranges::count(
+                                std::initializer_list<std::string_view>{
+                                    kMetricsFile, report::kSummaryFile, report::kSettingsFile, report::kEventsFolder,
+                                    report::kTracesFolder, kCheckpointsFolder, kTokensFolder, "report.html"},
+                                name) > 0;
+  std::error_code absent;
+  return has_our_name && (equivalent(entry.parent_path(), output, absent) ||
+                          has_our_contents(entry.parent_path(), std::end(kLogFiles)[-1]));
+}
+
+fs::path RunLog::path_of(std::string_view name) const {
+  folder_.check_in_place();
+  return folder_.path() / name;
+}
+
+std::optional<fs::path> RunLog::begin(const Config& config, const std::string& summary) {
+  std::optional<fs::path> earlier;
+  for (const fs::path& file : log_files_in(folder_.path())) {
+    if (!earlier) earlier = new_earlier_folder(folder_.path());
+    create_directories((*earlier / file).parent_path());
+    detail::rename_durably(path_of(file.native()), *earlier / file);
+  }
+  resume(config, summary, 0);
+  return earlier;
+}
+
+void RunLog::resume(const Config& config, const std::string& summary, int64_t steps) {
+  std::ifstream earlier(path_of(kMetricsFile));
+  std::string kept;
+  for (std::string line; std::getline(earlier, line);) {
+    // The last line of a job that was killed may be cut short.
+    const nlohmann::json metrics = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (metrics.contains("step") && metrics["step"] <= steps) kept += line + '\n';
+  }
+  detail::replace_file(path_of(kMetricsFile), kept);
+  detail::replace_file(path_of(report::kSettingsFile), to_toml(config));
+  detail::replace_file(path_of(report::kSummaryFile), summary);
+  if (config.metrics.tensorboard) events_.emplace(path_of(report::kEventsFolder), steps + 1);
+}
+
+void RunLog::record(const report::Trace& trace) const {
+  const fs::path traces = path_of(report::kTracesFolder);
+  create_directory(traces);
+  detail::replace_file(traces / fmt::format("step-{}.json", trace.step), trace.to_json());
+}
+
+void RunLog::flush() const { detail::flush_to_disk(folder_.location() / kMetricsFile); }
+
+void RunLog::record(const Metrics& metrics) {
+  nlohmann::ordered_json line = {{"step", metrics.step},
+                                 {"loss", metrics.loss},
+                                 {"grad_norm", metrics.grad_norm},
+                                 {"lr", metrics.lr},
+                                 {"tokens_per_second", metrics.tokens_per_second},
+                                 {"peak_memory_mb", metrics.peak_memory_mb}};
+  if (!metrics.has_targets) line["loss"] = nullptr;
+  if (metrics.validation_loss) {
+    line["validation_loss"] = *metrics.validation_loss;
+    line["validation_perplexity"] = std::exp(*metrics.validation_loss);
+  }
+  // A folder that has moved still gets this line, since the job will save this step there.
+  append_to_file(folder_.location() / kMetricsFile, line.dump() + '\n');
+  folder_.check_in_place();
+  if (!events_) return;
+  std::vector<std::pair<std::string, double>> scalars;
+  for (const auto& item : line.items()) {
+    if (item.key() != "step" && item.value().is_number()) scalars.emplace_back(item.key(), item.value());
+  }
+  events_->add(metrics.step, scalars);
+}
+
+}  // namespace braid::train

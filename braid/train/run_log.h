@@ -1,0 +1,44 @@
+#pragma once
+
+#include <braid/report/events.h>
+#include <braid/report/trace.h>
+#include <braid/train/config.h>
+#include <braid/train/metrics.h>
+#include <braid/train/run_folder.h>
+
+#include <optional>
+
+namespace braid::train {
+
+/// Throws a UsageError if `output` has a file that braid did not write under a name that a run would replace.
+void check_no_foreign_files(const Config::Path& output);
+
+/// Whether `entry`, a file or a folder, is something that a run writes into its folder, in `output` or in the folder of
+/// another run. Such an entry is never taken as data.
+bool is_output_of_a_run(const Config::Path& entry, const Config::Path& output);
+
+/// The files in a run's folder that describe the run: its settings, its summary, its metrics and its traces. Each call
+/// throws an Error if a write fails, or if the folder is no longer in its place.
+class RunLog {
+ public:
+  /// `folder` must outlive the log.
+  explicit RunLog(const RunFolder& folder) : folder_(folder) {}
+
+  /// Starts the run's files. Those of an earlier run move to a new subfolder, which is returned.
+  std::optional<Config::Path> begin(const Config& config, const std::string& summary);
+  /// Continues the files after step `steps`, and drops the metrics of later steps.
+  void resume(const Config& config, const std::string& summary, int64_t steps);
+
+  void record(const Metrics& metrics);
+  void record(const report::Trace& trace) const;
+  /// Waits until the recorded metrics are on the disk.
+  void flush() const;
+
+ private:
+  Config::Path path_of(std::string_view name) const;
+
+  const RunFolder& folder_;
+  std::optional<report::EventFile> events_;
+};
+
+}  // namespace braid::train
