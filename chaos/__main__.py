@@ -11,11 +11,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from chaos.hosts import Hosts, obstacle
 from chaos.jobs import Job, wait_until
@@ -32,6 +32,8 @@ parallel = {{tp = 2, threads = 1, timeout = {TIMEOUT}}}
 # The seconds within which a job must have ended after each.
 FAULTS = {"kill a rank": 5, "stop a rank": TIMEOUT + 5, "kill the launcher": 5}
 PRIVILEGED_FAULTS = {"fill the disk": 20, "cut a link": TIMEOUT + 5}
+# A job must get over these: it goes on, or saves its last step, and exits with 0.
+INTERRUPTIONS = {"hang up the terminal": 20, "close the output": 20, "suspend the job": 20}
 DEGREES = [{"pp": 2, "dp_shard": 2}, {"pp": 2, "dp_replicate": 2}, {"pp": 2, "dp_shard": 3}, {"pp": 3, "dp_shard": 2}]
 SCHEDULES = ["1F1B", "GPipe", "Interleaved1F1B", "ZBVZeroBubble", "ZB-H1"]
 
@@ -107,6 +109,47 @@ def inject(fault: str, job: Job, run: Run, hosts: Hosts | None, draw: random.Ran
     return f"rank {victim} "
 
 
+def interrupt(fault: str, job: Job, run: Run, reader: BinaryIO, draw: random.Random) -> float:
+    """Ends the job in a way that must lose nothing. Returns the seconds from the signal to the end."""
+    launcher = job.starters[0]
+    if fault == "close the output":
+        reader.close()
+    if fault == "suspend the job":
+        if draw.choice(["Ctrl-Z", "a scheduler"]) == "Ctrl-Z":
+            launcher.send_signal(signal.SIGTSTP)
+        else:
+            job.send_to_all(signal.SIGSTOP)
+        time.sleep(TIMEOUT + 2)
+        job.send_to_all(signal.SIGCONT)
+    wanted = len(run.losses()) + 2
+    wait_until(lambda: len(run.losses()) >= wanted or not job.running(), 120)
+    if not job.running():
+        raise AssertionError(f"the job has not gone on\n{job.stderr}")
+    start = time.monotonic()
+    # A terminal that closes sends one SIGHUP, and its shell another.
+    for number in [signal.SIGHUP] * 2 if fault == "hang up the terminal" else [signal.SIGINT]:
+        launcher.send_signal(number)
+        time.sleep(0.01)
+    statuses = job.wait(INTERRUPTIONS[fault])
+    if statuses != [0] or not (run.output / "checkpoints" / f"step-{len(run.losses())}").exists():
+        raise AssertionError(f"expected a checkpoint of the last step, but got statuses {statuses} and\n{job.stderr}")
+    return time.monotonic() - start
+
+
+def break_job(fault: str, job: Job, run: Run, hosts: Hosts | None, draw: random.Random) -> float:
+    """Ends the job by a failure that it must name. Returns the seconds that it took to end."""
+    with ExitStack() as undo:
+        start = time.monotonic()
+        words = inject(fault, job, run, hosts, draw, undo)
+        statuses = job.wait((FAULTS | PRIVILEGED_FAULTS)[fault])
+        seconds = time.monotonic() - start
+    lines = job.stderr.splitlines()
+    one_each = len(lines) <= (hosts.count if hosts else 1) and all(words in line for line in lines)
+    if 0 in statuses or not one_each or bool(lines) != bool(words):
+        raise AssertionError(f"expected one message with '{words}', but got statuses {statuses} and\n{job.stderr}")
+    return seconds
+
+
 def disturb(fault: str, run: Run, hosts: Hosts | None, draw: random.Random) -> float:
     """Starts a job, and ends it by the fault. Returns the seconds that it took to end."""
     degrees = draw.choice(DEGREES)
@@ -121,19 +164,21 @@ def disturb(fault: str, run: Run, hosts: Hosts | None, draw: random.Random) -> f
     pause = draw.uniform(0, 0.1)
     print(f"{fault}, with {keys}", end=": ", flush=True)
 
-    with Job(run.command(10**6, keys), spread, places) as job, ExitStack() as undo:
+    ends = os.pipe()
+    output = ends[1] if fault == "close the output" else None
+    with (
+        open(ends[0], "rb") as reader,
+        open(ends[1], "wb"),
+        Job(run.command(10**6, keys), spread, places, output) as job,
+    ):
         wait_until(lambda: len(run.losses()) >= wanted or not job.running(), 120)
         time.sleep(pause)
         if not job.running():
             raise AssertionError(f"the job has ended by itself\n{job.stderr}")
-        start = time.monotonic()
-        words = inject(fault, job, run, spread, draw, undo)
-        statuses = job.wait((FAULTS | PRIVILEGED_FAULTS)[fault])
-        seconds = time.monotonic() - start
-        lines = job.stderr.splitlines()
-        one_each = len(lines) <= (spread.count if spread else 1) and all(words in line for line in lines)
-        if 0 in statuses or not one_each or bool(lines) != bool(words):
-            raise AssertionError(f"expected one message with '{words}', but got statuses {statuses} and\n{job.stderr}")
+        if fault in INTERRUPTIONS:
+            seconds = interrupt(fault, job, run, reader, draw)
+        else:
+            seconds = break_job(fault, job, run, spread, draw)
     print(f"ended in {seconds:.1f} s, at step {len(run.losses())}")
     return seconds
 
@@ -144,7 +189,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="decides the faults, their victims and the layouts (0)")
     options = parser.parse_args()
     draw = random.Random(options.seed)
-    kinds = list(FAULTS if obstacle() else FAULTS | PRIVILEGED_FAULTS)
+    kinds = [*FAULTS, *INTERRUPTIONS, *([] if obstacle() else PRIVILEGED_FAULTS)]
     if obstacle():
         print(f"leaving out {' and '.join(PRIVILEGED_FAULTS)}: {obstacle()}")
     faults = [kinds[i % len(kinds)] for i in range(options.faults)]
@@ -166,8 +211,12 @@ def main() -> None:
         steps = len(disturbed.losses()) + 3
         if disturbed.finish(steps) != calm.finish(steps) or disturbed.losses() != calm.losses():
             sys.exit("the disturbed run has other weights or losses than the calm one")
-    for fault, count in sorted(Counter(faults).items()):
-        print(f"{fault}: {count} times, ended within {slowest[fault]:.1f} s")
+    print("\n| Fault | Times | The job had ended within |\n|---|---|---|")
+    for fault in kinds:
+        if fault in slowest:
+            timeout = f", with a timeout of {TIMEOUT}" * (fault in ("stop a rank", "cut a link"))
+            print(f"| {fault} | {faults.count(fault)} | {slowest[fault]:.1f} s{timeout} |")
+    print()
     print(f"After {len(faults)} faults, the weights and all {steps} losses equal the calm run's, bit for bit.")
 
 

@@ -30,9 +30,19 @@ def wait_until(condition: Callable[[], object], seconds: float = 60) -> None:
 
 
 class Job:
-    """`places` has the host of each rank. Without `hosts`, `command` starts its own ranks."""
+    """`places` has the host of each rank. Without `hosts`, `command` starts its own ranks.
 
-    def __init__(self, command: Sequence[object], hosts: Hosts | None = None, places: Sequence[int] = ()) -> None:
+    `output` is a descriptor that takes both standard output and standard error, which otherwise go to files.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[object],
+        hosts: Hosts | None = None,
+        places: Sequence[int] = (),
+        output: int | None = None,
+    ) -> None:
+        self._output = output
         self._shm_before = set(Path("/dev/shm").iterdir())
         self._family: set[psutil.Process] = set()
         self._folder = tempfile.TemporaryDirectory()
@@ -47,9 +57,8 @@ class Job:
 
     def _start(self, command: list[str], variables: dict[str, str]) -> None:
         with Path(self._folder.name, "out").open("a") as out, Path(self._folder.name, "err").open("a") as err:
-            self.starters.append(
-                psutil.Popen(command, env=os.environ | variables, stdin=subprocess.DEVNULL, stdout=out, stderr=err)
-            )
+            streams = {"stdout": self._output or out, "stderr": self._output or err}
+            self.starters.append(psutil.Popen(command, env=os.environ | variables, stdin=subprocess.DEVNULL, **streams))
 
     def __enter__(self) -> Self:
         return self
@@ -85,6 +94,12 @@ class Job:
                 if not has_ended(process) and not process.children():
                     found[int(process.environ().get("RANK", 0)), process.create_time(), process.pid] = process
         return [found[key] for key in sorted(found)]
+
+    def send_to_all(self, number: int) -> None:
+        """Signals every process of the job, as a cluster's scheduler does."""
+        for process in self.family():
+            with suppress(psutil.Error):
+                process.send_signal(number)
 
     def running(self) -> bool:
         return any(starter.poll() is None for starter in self.starters)

@@ -1,9 +1,14 @@
 #include <braid/base/choices.h>
+#include <braid/base/console.h>
 #include <braid/base/error.h>
-#include <braid/launch/launch.h>
+#include <braid/launch/program.h>
 #include <braid/train/commands.h>
 
 #include "cli/commands.h"
+
+#include <csignal>
+#include <cstdio>
+#include <sstream>
 
 namespace {
 
@@ -21,6 +26,8 @@ int run(int argc, char** argv) {
   braid::cli::add_schedule(app);
   braid::cli::add_keys(app);
   app.set_version_flag("--version", braid::train::describe_build);
+  // Its output is all that it makes, so it ends with its reader.
+  app.get_subcommand("generate")->preparse_callback([](size_t /*arguments*/) { std::signal(SIGPIPE, SIG_DFL); });
 
   if (argc > 1 && argv[1][0] != '-') {
     if (std::string_view(argv[1]).ends_with(".toml")) {
@@ -35,7 +42,12 @@ int run(int argc, char** argv) {
   } catch (const CLI::RuntimeError& error) {
     return error.get_exit_code();
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : 2;
+    std::ostringstream help;
+    std::ostringstream complaint;
+    const int status = app.exit(error, help, complaint);
+    braid::detail::say("{}", help.str());
+    std::fputs(braid::detail::printable(complaint.str()).c_str(), stderr);
+    return status == 0 ? 0 : 2;
   }
   return 0;
 }
@@ -43,9 +55,5 @@ int run(int argc, char** argv) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  try {
-    return run(argc, argv);
-  } catch (const std::exception& error) {
-    return braid::report_failure(error);
-  }
+  return braid::detail::run_program([=] { return run(argc, argv); });
 }

@@ -1,10 +1,7 @@
-#include <braid/base/error.h>
-#include <braid/base/files.h>
+#include <braid/base/console.h>
 #include <braid/report/page.h>
 
 #include "cli/commands.h"
-
-#include <fmt/format.h>
 
 #include <memory>
 
@@ -20,11 +17,8 @@ void add_report(CLI::App& app) {
     const std::vector<report::Run> runs(folders->begin(), folders->end());
     const auto file =
         output->empty() ? std::filesystem::path(folders->front()) / "report.html" : std::filesystem::path(*output);
-    if (is_regular_file(file) && !file.extension().string().starts_with(".htm")) {
-      throw UsageError("--output '{}' is there already, and is no page; give a name that ends in .html", file.string());
-    }
-    detail::write_file(file, report::page(runs));
-    fmt::print("Wrote {}\n", file.string());
+    report::write_page(file, report::page(runs));
+    detail::say("Wrote {}\n", file.string());
   });
 }
 

@@ -1,5 +1,8 @@
+#include <braid/base/console.h>
 #include <braid/base/cores.h>
 #include <braid/base/place.h>
+#include <braid/base/unfinished.h>
+#include <braid/launch/failure.h>
 #include <braid/launch/launch.h>
 #include <braid/train/commands.h>
 #include <braid/train/config.h>
@@ -8,7 +11,6 @@
 
 #include "cli/commands.h"
 
-#include <cstdio>
 #include <cstdlib>
 #include <mutex>
 #include <string>
@@ -28,7 +30,7 @@ namespace {
 }
 
 /// Runs this process's rank. If the job fails while it is busy or stuck, it is ended from outside.
-int run_rank(const std::function<void()>& run) {
+void run_rank(const std::function<void()>& run) {
   detail::Monitor::on_verdict([](const detail::Verdict& verdict) {
     std::thread([message = verdict.message()] {
       // A cluster's launcher kills all ranks when the first has ended, and so the one with the message must be that.
@@ -42,26 +44,46 @@ int run_rank(const std::function<void()>& run) {
   } catch (const std::exception& error) {
     end_rank(error);
   }
-  std::fflush(nullptr);
+  detail::write_output("");  // A copy of the launcher ends without flushing stdio.
   detail::remove_openmp_note();
-  return 0;
+}
+
+/// Ranks print for themselves, so each checks its own output, once nothing can be lost by failing.
+int check_output_of_rank() {
+  try {
+    detail::check_output();
+    return 0;
+  } catch (const Error& error) {
+    return detail::report_late_failure(error);
+  }
 }
 
 int run_job(const JobCommand& job, const std::vector<std::string>& arguments) {
+  if (job.saves) {
+    detail::accept_ctrl_c();
+    detail::Unfinished::remove_on_stop_signals();
+  }
   const train::Config config = train::load_config(arguments);
   const LaunchOptions options{.max_restarts = job.saves ? static_cast<int>(config.job.max_restarts) : 0,
                               .orderly_stop = job.saves};
-  const auto rank = [&] { return run_rank([&] { job.run(config); }); };
+  const auto rank = [&] {
+    if (job.saves) detail::treat_output_as_log();
+    run_rank([&] { job.run(config); });
+    return check_output_of_rank();
+  };
   if (!launched()) {
     // In a copy too, since the ranks must be copies of a process that has not yet started threads or CUDA.
-    const auto check = [&] { return run_rank([&] { job.check(config); }); };
+    const auto check = [&] {
+      run_rank([&] { job.check(config); });
+      return job.saves ? 0 : check_output_of_rank();
+    };
     const int refusal = detail::launch_copies(1, check, {});
     return refusal != 0 ? refusal : detail::launch_copies(static_cast<int>(job.ranks(config)), rank, options);
   }
   if (options.max_restarts == 0) return rank();
   if (detail::starter() != detail::Starter::Torchrun) return detail::supervise_self(rank, options);
   if (detail::variable("RANK") == "0") {
-    fmt::print(stderr, "braid: job.max_restarts has no effect under torchrun, which has its own --max-restarts\n");
+    detail::notice("job.max_restarts has no effect under torchrun, which has its own --max-restarts");
   }
   return rank();
 }
@@ -89,7 +111,7 @@ CLI::App* add_job_command(CLI::App& app, const JobCommand& job) {
 
 void add_keys(CLI::App& app) {
   app.add_subcommand("keys", "Print the reference of a job's keys, as Markdown")->callback([] {
-    fmt::print("{}", train::keys_as_markdown());
+    detail::say("{}", train::keys_as_markdown());
   });
 }
 

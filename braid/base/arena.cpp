@@ -1,5 +1,6 @@
 #include <braid/base/arena.h>
-#include <braid/base/descriptor.h>
+#include <braid/base/error.h>
+#include <braid/base/resource_limits.h>
 
 #include <sys/mman.h>
 
@@ -15,6 +16,10 @@ constexpr size_t kArenaLine = 64;
 constexpr size_t kHugePage = size_t{2} << 20;
 
 constexpr size_t in_whole(size_t unit, size_t bytes) { return (bytes + unit - 1) / unit * unit; }
+
+void* reserve_memory(size_t bytes) {
+  return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+}
 
 void give_back(char* start, size_t bytes) {
   const size_t skipped = -std::bit_cast<uintptr_t>(start) % kHugePage;
@@ -46,11 +51,17 @@ void* Arena::allocate(size_t bytes) {
 
 char* Arena::take_from_top(size_t bytes) {
   if (bytes > room_) {
-    const size_t size = in_whole(kHugePage, std::max({bytes, extent_, size_t{1} << 30}));
-    void* const mapping =
-        mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    // Gaps join only within a mapping, so mappings are large, unless untouched memory counts against a limit.
+    const size_t ample = memory_is_limited() ? size_t{32} << 20 : std::max(extent_, size_t{1} << 30);
+    size_t size = in_whole(kHugePage, std::max(bytes, ample));
+    void* mapping = reserve_memory(size);
     if (mapping == MAP_FAILED) {
-      throw Error("out of memory: cannot allocate {} MB more: {}", bytes >> 20, system_reason());
+      size = in_whole(kHugePage, bytes);
+      mapping = reserve_memory(size);
+    }
+    if (mapping == MAP_FAILED) {
+      throw Error("out of memory: tensors have taken {} MB, and the system refuses {} MB more", mapped_ >> 20,
+                  size >> 20);
     }
     madvise(mapping, size, MADV_HUGEPAGE);
     mappings_.emplace_back(mapping, size);

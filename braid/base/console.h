@@ -33,7 +33,12 @@ void notice(fmt::format_string<Args...> message, Args&&... args) {
   write_notice(fmt::format(message, std::forward<Args>(args)...));
 }
 
-/// Throws an Error if a write to standard output has failed, other than because its reader has gone.
+/// Says that standard output is only a log of the work, and not its result. A reader that stops reading, as after
+/// Ctrl-S or in a pager, then does not hold the work up, and it is no failure if the output was closed from the start.
+void treat_output_as_log();
+
+/// Waits until all output is written. Throws an Error if a write has failed since the last check, also one by stdio or
+/// iostream. It is no failure that the reader has gone, or that the terminal has hung up.
 void check_output();
 
 }  // namespace braid::detail

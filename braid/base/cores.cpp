@@ -35,6 +35,8 @@ int usable_cores() {
   return std::clamp(cores, 1, core_quota(own_cgroups("cpu")));
 }
 
-void remove_openmp_note() { unlink(fmt::format("/dev/shm/__KMP_REGISTERED_LIB_{}_{}", getpid(), getuid()).c_str()); }
+void remove_openmp_note(pid_t process) {
+  unlink(fmt::format("/dev/shm/__KMP_REGISTERED_LIB_{}_{}", process, getuid()).c_str());
+}
 
 }  // namespace braid::detail

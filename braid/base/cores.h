@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <filesystem>
 #include <vector>
 
@@ -13,6 +15,6 @@ int core_quota(const std::vector<std::filesystem::path>& cgroups);
 
 /// LLVM's and Intel's OpenMP note in /dev/shm that a process has used them, and one that is killed would leave the note
 /// behind.
-void remove_openmp_note();
+void remove_openmp_note(pid_t process = getpid());
 
 }  // namespace braid::detail

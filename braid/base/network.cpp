@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <climits>
 #include <map>
+#include <tuple>
 
 namespace braid::detail {
 namespace {
@@ -27,9 +28,20 @@ Addresses resolve(const std::string& host, int port) {
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
   if (const int code = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found); code != 0) {
+    if (code == EAI_SYSTEM) throw Error("cannot look up the host '{}': {}", host, system_reason());
     throw UsageError("the host '{}' has no address: {}. Check MASTER_ADDR", host, gai_strerror(code));
   }
   return {found, freeaddrinfo};
+}
+
+std::string numeric_address(const std::string& host) {
+  const Addresses addresses = resolve(host, 0);
+  std::vector<std::tuple<bool, bool, size_t, std::string>> ranked;
+  for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
+    const std::string text = numeric(address->ai_addr).first;
+    ranked.emplace_back(address->ai_family != AF_INET, is_loopback(text), ranked.size(), text);
+  }
+  return std::get<std::string>(std::ranges::min(ranked));
 }
 
 bool is_loopback(const std::string& host) {
@@ -44,6 +56,8 @@ Descriptor connect_to(const addrinfo& addresses, std::chrono::seconds patience) 
     const timeval limit{.tv_sec = patience.count(), .tv_usec = 0};
     setsockopt(connection.get(), SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
     if (connect(connection.get(), address->ai_addr, address->ai_addrlen) == 0) return connection;
+    // A call with a time limit is never restarted, not even after the process was suspended.
+    if (errno == EINTR) return connect_to(*address, patience);
   }
   return Descriptor();
 }
@@ -63,6 +77,15 @@ std::pair<std::string, int> bound_to(const Descriptor& socket) {
   socklen_t length = sizeof address;
   getsockname(socket.get(), reinterpret_cast<sockaddr*>(&address), &length);
   return numeric(reinterpret_cast<sockaddr*>(&address));
+}
+
+std::string connected_to(const Descriptor& socket) {
+  sockaddr_storage address{};
+  socklen_t length = sizeof address;
+  if (getpeername(socket.get(), reinterpret_cast<sockaddr*>(&address), &length) != 0) {
+    throw Error("lost a connection that had just been made: {}", system_reason());
+  }
+  return numeric(reinterpret_cast<sockaddr*>(&address)).first;
 }
 
 // Connecting a datagram socket only chooses a route. Version 4 goes first, since all ranks must use the same.

@@ -16,6 +16,9 @@ using Addresses = std::unique_ptr<addrinfo, void (*)(addrinfo*)>;
 /// Throws a UsageError if `host` has no address.
 Addresses resolve(const std::string& host, int port);
 
+/// The address of `host` by which other hosts most likely know it: version 4 goes first, and loopback last.
+std::string numeric_address(const std::string& host);
+
 /// Whether `host` is "localhost" or a loopback address.
 bool is_loopback(const std::string& host);
 
@@ -25,6 +28,9 @@ Descriptor listen_on(const addrinfo& address);
 
 /// The numeric address and the port at this end of a socket.
 std::pair<std::string, int> bound_to(const Descriptor& socket);
+
+/// The numeric address at the other end of a socket.
+std::string connected_to(const Descriptor& socket);
 
 /// The numeric address from which this host would reach `host`. It sends nothing.
 std::string address_towards(const std::string& host);

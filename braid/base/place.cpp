@@ -39,9 +39,22 @@ int port_of_job(std::string_view job) {
   return 20'000 + static_cast<int>(hash % 9'973);
 }
 
+Place::Spread spread_if(bool one_host) { return one_host ? Place::Spread::OneHost : Place::Spread::SeveralHosts; }
+
+Place place_by_variables() {
+  Place place = read_place("RANK", "WORLD_SIZE");
+  if (const std::string here = variable("LOCAL_WORLD_SIZE"); !here.empty()) {
+    place.spread = spread_if(here == std::to_string(place.size));
+  } else if (const std::string nodes = variable("SLURM_JOB_NUM_NODES"); !nodes.empty() && nodes != "1") {
+    place.spread = Place::Spread::SeveralHosts;
+  }
+  return place;
+}
+
 Place place_under_mpirun() {
   Place place = read_place("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
-  if (variable("OMPI_COMM_WORLD_LOCAL_SIZE") == std::to_string(place.size)) place.address = "127.0.0.1";
+  place.spread = spread_if(variable("OMPI_COMM_WORLD_LOCAL_SIZE") == std::to_string(place.size));
+  if (place.spread == Place::Spread::OneHost) place.address = "127.0.0.1";
   place.port = port_of_job(variable("PMIX_NAMESPACE") + variable("OMPI_MCA_ess_base_jobid"));
   return place;
 }
@@ -49,6 +62,7 @@ Place place_under_mpirun() {
 Place place_under_slurm() {
   Place place = read_place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
   const bool one_host = variable("SLURM_STEP_NUM_NODES") == "1";
+  place.spread = spread_if(one_host);
   place.address = one_host ? "127.0.0.1" : first_slurm_host(variable("SLURM_STEP_NODELIST"));
   place.port = port_of_job(variable("SLURM_JOB_ID") + "." + variable("SLURM_STEP_ID"));
   return place;
@@ -76,7 +90,7 @@ Place Place::from_environment() {
   if (by == Starter::Nobody) return {};
   Place place = by == Starter::Mpirun  ? place_under_mpirun()
                 : by == Starter::Slurm ? place_under_slurm()
-                                       : read_place("RANK", "WORLD_SIZE");
+                                       : place_by_variables();
   if (place.size == 1) return place;
   if (place.address.empty() || !variable("MASTER_ADDR").empty()) place.address = required_variable("MASTER_ADDR");
   if (place.port == 0 || !variable("MASTER_PORT").empty()) place.port = integer_variable("MASTER_PORT", 1, USHRT_MAX);

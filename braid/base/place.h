@@ -15,10 +15,14 @@ Starter starter();
 
 /// A process's place in its job, and where the job's ranks meet.
 struct Place {
+  /// What the launcher says of the hosts that the ranks are on.
+  enum class Spread : uint8_t { Unknown, OneHost, SeveralHosts };
+
   int rank = 0;
   int size = 1;
   std::string address;
   int port = 0;
+  Spread spread = Spread::Unknown;
 
   /// Throws a UsageError that names a variable that is missing or unfit.
   static Place from_environment();

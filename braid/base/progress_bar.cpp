@@ -1,3 +1,4 @@
+#include <braid/base/console.h>
 #include <braid/base/place.h>
 #include <braid/base/progress_bar.h>
 
@@ -10,15 +11,14 @@
 #include <cmath>
 #include <cstdio>
 #include <string_view>
-#include <utility>
 
 namespace braid::detail {
 
 bool can_rewrite_lines(int descriptor) { return isatty(descriptor) != 0 && variable("TERM") != "dumb"; }
 
 std::string styled(int descriptor, Style style, std::string_view text) {
-  if (!can_rewrite_lines(descriptor) || !variable("NO_COLOR").empty()) return std::string(text);
-  return fmt::format("\x1b[{}m{}\x1b[0m", static_cast<int>(style), text);
+  if (!can_rewrite_lines(descriptor) || !variable("NO_COLOR").empty()) return printable(text);
+  return fmt::format("\x1b[{}m{}\x1b[0m", static_cast<int>(style), printable(text));
 }
 
 std::string with_bar(int descriptor, std::string_view line, double share) {
@@ -28,7 +28,11 @@ std::string with_bar(int descriptor, std::string_view line, double share) {
   ioctl(descriptor, TIOCGWINSZ, &window);
   const int64_t columns = (window.ws_col > 0 ? window.ws_col : 80) - 1;
   const int64_t width = std::min(kWidest, columns - std::ssize(line) - 3);
-  if (width < kNarrowest) return std::string(line.substr(0, columns));
+  if (width < kNarrowest) {
+    auto end = static_cast<size_t>(columns);
+    while (end > 0 && end < line.size() && (line[end] & 0xC0) == 0x80) --end;  // Never within a UTF-8 character.
+    return std::string(line.substr(0, end));
+  }
   const auto filled = static_cast<int64_t>(share * static_cast<double>(width));
   return fmt::format("{} [{}{}]", line, styled(descriptor, Style::Green, std::string(filled, '=')),
                      std::string(width - filled, ' '));
@@ -40,8 +44,8 @@ std::string clock_time(double seconds) {
   return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
 }
 
-ProgressBar::ProgressBar(std::string task, int64_t total)
-    : task_(std::move(task)), total_(total), terminal_(can_rewrite_lines(STDERR_FILENO)) {}
+ProgressBar::ProgressBar(std::string_view task, int64_t total)
+    : task_(printable(task)), total_(total), terminal_(can_rewrite_lines(STDERR_FILENO)) {}
 
 ProgressBar::~ProgressBar() {
   if (terminal_ && shown_ != start_) std::fputs("\r\x1b[K", stderr);
@@ -55,7 +59,7 @@ void ProgressBar::show(int64_t done) {
   const double left = std::chrono::duration<double>(now - start_).count() * (1 - share) / share;
   const std::string line =
       with_bar(STDERR_FILENO, fmt::format("{} {:3.0f}%  {} left", task_, 100 * share, clock_time(left)), share);
-  fmt::print(stderr, "{}{}{}", terminal_ ? "\r\x1b[K" : "", line, terminal_ ? "" : "\n");
+  std::fputs((terminal_ ? "\r\x1b[K" + line : line + "\n").c_str(), stderr);
 }
 
 }  // namespace braid::detail

@@ -24,7 +24,7 @@ std::string clock_time(double seconds);
 /// Shows on stderr how far a long task has come: as a bar on a terminal, and otherwise as a line every ten seconds.
 class ProgressBar {
  public:
-  ProgressBar(std::string task, int64_t total);
+  ProgressBar(std::string_view task, int64_t total);
   ProgressBar(const ProgressBar&) = delete;
   ProgressBar& operator=(const ProgressBar&) = delete;
   /// Clears the bar.

@@ -1,8 +1,10 @@
+#include <braid/base/signals.h>
 #include <braid/base/unfinished.h>
 
 #include <atomic>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <mutex>
 
 namespace braid::detail {
@@ -17,11 +19,7 @@ Unfinished::Unfinished(std::filesystem::path path) : path_(std::move(path)) {
   const std::scoped_lock lock(unfinished_mutex);
   older_ = newest_unfinished;
   newest_unfinished = this;
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGQUIT}) {
-    struct sigaction action{};
-    if (sigaction(signal, nullptr, &action) == 0 && action.sa_handler == SIG_DFL)
-      std::signal(signal, remove_all_and_end);
-  }
+  remove_on_stop_signals();
 }
 
 Unfinished::~Unfinished() {
@@ -33,12 +31,28 @@ Unfinished::~Unfinished() {
   }
 }
 
+void Unfinished::remove_on_stop_signals() {
+  for (const int signal : stop_signals()) {
+    struct sigaction action{};
+    if (sigaction(signal, nullptr, &action) != 0 || action.sa_handler != SIG_DFL) continue;
+    action.sa_handler = remove_all_and_end;
+    // A second signal must not cut the removal short.
+    sigfillset(&action.sa_mask);
+    sigaction(signal, &action, nullptr);
+  }
+}
+
 void Unfinished::remove_all_and_end(int signal) {
   for (const Unfinished* entry = newest_unfinished; entry != nullptr; entry = entry->older_) {
     if (!entry->kept_) std::remove(entry->path_.c_str());
   }
   std::signal(signal, SIG_DFL);
+  sigset_t only{};
+  sigaddset(&only, signal);
+  pthread_sigmask(SIG_UNBLOCK, &only, nullptr);
   std::raise(signal);
+  // The first process of a container survives every signal that it does not handle.
+  std::_Exit(128 + signal);
 }
 
 }  // namespace braid::detail

@@ -2,27 +2,24 @@
 #include <braid/base/error.h>
 #include <braid/base/network.h>
 #include <braid/base/place.h>
+#include <braid/base/resource_limits.h>
 #include <braid/comm/connection.h>
 #include <braid/comm/init.h>
+#include <braid/comm/meeting.h>
 #include <braid/comm/nccl/backend.h>
-#include <braid/comm/rendezvous.h>
 #include <braid/watch/monitor.h>
 
 #include <ATen/Parallel.h>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
 #include <sched.h>
 
 #include <algorithm>
-#include <atomic>
 #include <string>
 
 namespace braid {
 namespace {
 
 using detail::variable;
-
-constexpr std::chrono::hours kLongestTimeout{24 * 365};
 
 void check_options(const InitOptions& options) {
   if (!(options.timeout.count() > 0)) {
@@ -42,27 +39,6 @@ void check_options(const InitOptions& options) {
   }
 }
 
-c10::intrusive_ptr<c10d::Store> store_at(const detail::Place& place, detail::Session& session) {
-  // torchrun's agent hosts the store itself, and keeps it across restarts. A process may also join more than once.
-  const bool serve = session.rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE") != "True";
-  static std::atomic<int> joins = 0;
-  const std::string prefix = fmt::format("braid/{}/{}", variable("TORCHELASTIC_RESTART_COUNT"), joins++);
-  return c10::make_intrusive<c10d::PrefixStore>(prefix, detail::open_store(session, place.address, place.port, serve));
-}
-
-/// The address at which the other ranks can reach this one.
-std::string own_address(const detail::Place& place, const std::shared_ptr<detail::Session>& session) {
-  std::string interface = session->options.interface;
-  if (interface.empty()) interface = variable("GLOO_SOCKET_IFNAME");
-  const std::string own =
-      interface.empty() ? detail::address_towards(place.address) : detail::address_of_interface(interface);
-  // On rank 0's own host, its name often stands for a loopback address.
-  const auto all = detail::exchange_in_store(detail::whole_job(session), "addresses", own);
-  const auto elsewhere = std::ranges::find_if_not(all, detail::is_loopback);
-  return interface.empty() && detail::is_loopback(own) && elsewhere != all.end() ? detail::address_towards(*elsewhere)
-                                                                                 : own;
-}
-
 /// How many ranks run on the same cores of the same host as this one. A cluster's launcher may have pinned them apart.
 int ranks_sharing_cores(const Group& world) {
   cpu_set_t mask{};
@@ -80,15 +56,13 @@ Group init(const InitOptions& options) {
   const detail::Place place = detail::Place::from_environment();
   const auto session = std::make_shared<detail::Session>();
   session->options = options;
-  session->options.timeout = std::min<std::chrono::duration<double>>(options.timeout, kLongestTimeout);
+  session->options.timeout = std::min<std::chrono::duration<double>>(options.timeout, detail::kNeverTimeOut);
   session->rank = place.rank;
   session->size = place.size;
   if (!variable("BRAID_LAUNCHER").empty()) session->grace = std::chrono::seconds(2);
 
   if (place.size > 1) {
-    session->store = store_at(place, *session);
-    detail::claim_rank(*session);
-    session->address = own_address(place, session);
+    detail::meet(place, session);
   } else {
     session->take_device(0);
   }
@@ -105,11 +79,13 @@ Group init(const InitOptions& options) {
 
   const int cores = detail::usable_cores();
   session->may_spin = neighbours <= cores;
-  if (options.threads > 0) {
-    at::set_num_threads(options.threads);
-  } else if (variable("OMP_NUM_THREADS").empty()) {
-    at::set_num_threads(std::max(1, cores / neighbours));
-  }
+  const bool chosen_by_openmp = options.threads == 0 && !variable("OMP_NUM_THREADS").empty();
+  const int threads = chosen_by_openmp      ? at::get_num_threads()
+                      : options.threads > 0 ? options.threads
+                                            : std::max(1, cores / neighbours);
+  // OpenMP aborts if it cannot start its threads, and LibTorch starts as many again for a pool of its own.
+  detail::require_threads(2 * (threads - 1));
+  if (!chosen_by_openmp) at::set_num_threads(threads);
   return world;
 }
 

@@ -1,35 +1,15 @@
 #include <braid/base/error.h>
-#include <braid/base/network.h>
 #include <braid/comm/rendezvous.h>
-
-#include <c10/util/Logging.h>
-#include <c10/util/ScopeExit.h>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
-
-#include <algorithm>
-#include <map>
-#include <thread>
 
 namespace braid::detail {
 namespace {
 
-/// Tries `ready` at growing intervals, and returns false if the session's timeout passes first. LibTorch's own waits
-/// retry only after half a second, and fill stderr when they time out.
-template <typename Ready>
-bool poll_until(const Session& session, const Ready& ready) {
-  const auto deadline = session.deadline();
-  for (std::chrono::microseconds pause(50); !ready(); pause = std::min(pause * 3 / 2, decltype(pause)(20'000))) {
-    session.throw_if_aborted();
-    if (Clock::now() > deadline) return false;
-    std::this_thread::sleep_for(pause);
-  }
-  return true;
-}
-
+/// Returns what `use` makes of the session's store. Like a call with a timeout, `use` owns all else that it uses.
 template <typename Use>
-auto using_store(Session& session, const Use& use) {
+auto ask_store(Session& session, Use use) {
   try {
-    return use();
+    return call_with_timeout(session, "rank 0, whose host has the store",
+                             [store = session.store, use = std::move(use)] { return use(*store); });
   } catch (const c10::Error& error) {
     session.fail(Alarm::Kind::Loss, fmt::format("rank {} lost the store, which rank 0 hosts, while joining the job: {}",
                                                 session.rank, plain_message(error)));
@@ -38,51 +18,23 @@ auto using_store(Session& session, const Use& use) {
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Store> open_store(Session& session, const std::string& host, int port, bool serve) {
-  const std::string name = host == "localhost" ? "127.0.0.1" : host;
-  const Addresses addresses = resolve(name, port);
-  // A process that joins again finds its own server still there.
-  static std::map<int, c10::intrusive_ptr<c10d::Store>> servers;
-  if (serve && servers.contains(port)) return servers[port];
-  c10d::TCPStoreOptions options;
-  options.port = static_cast<uint16_t>(port);
-  options.isServer = serve;
-  options.waitWorkers = false;
-  // Our own waits keep the timeout. Too short a one would make the store fail to reach itself, with a stack dump.
-  options.timeout = std::max<std::chrono::milliseconds>(
-      std::chrono::ceil<std::chrono::milliseconds>(session.options.timeout), std::chrono::seconds(5));
-  if (serve && is_loopback(name)) {
-    options.masterListenFd = listen_on(*addresses).release();
-    if (options.masterListenFd < 0) {
-      throw UsageError("cannot listen on {}:{}: {}. Choose another MASTER_PORT", host, port, system_reason());
-    }
+bool poll_until(const Session& session, const std::function<bool()>& ready) {
+  const auto deadline = session.deadline();
+  for (std::chrono::microseconds pause(50); !ready(); pause = std::min(pause * 3 / 2, decltype(pause)(20'000))) {
+    session.throw_if_aborted();
+    if (RunningClock::now() > deadline) return false;
+    std::this_thread::sleep_for(pause);
   }
-  if (!serve &&
-      !poll_until(session, [&] { return static_cast<bool>(connect_to(*addresses, std::chrono::seconds(2))); })) {
-    throw Error("rank {} timed out after {:g} s waiting for rank 0 to listen on {}:{}", session.rank,
-                session.options.timeout.count(), host, port);
-  }
-  // It would warn on every rank of an address that has no name.
-  const auto restore = c10::make_scope_exit([level = FLAGS_caffe2_log_level] { FLAGS_caffe2_log_level = level; });
-  FLAGS_caffe2_log_level = std::max(FLAGS_caffe2_log_level, c10::GLOG_ERROR);
-  try {
-    const auto store = c10::make_intrusive<c10d::TCPStore>(name, options);
-    if (serve) servers[port] = store;
-    return store;
-  } catch (const std::exception& error) {
-    session.fail(
-        serve ? Alarm::Kind::Failure : Alarm::Kind::Loss,
-        fmt::format("rank {} cannot open the store at {}:{}: {}", session.rank, host, port, plain_message(error)));
-  }
+  return true;
 }
 
 void claim_rank(Session& session) {
   const std::string size = std::to_string(session.size);
-  const std::vector<uint8_t> agreed = using_store(session, [&] {
-    if (session.store->add(fmt::format("claims/{}", session.rank), 1) > 1) {
-      throw UsageError("two processes have joined the job as rank {}; give each its own RANK", session.rank);
+  const std::vector<uint8_t> agreed = ask_store(session, [rank = session.rank, size](c10d::Store& store) {
+    if (store.add(fmt::format("claims/{}", rank), 1) > 1) {
+      throw UsageError("two processes have joined the job as rank {}; give each its own RANK", rank);
     }
-    return session.store->compareSet("size", std::vector<uint8_t>(), std::vector<uint8_t>(size.begin(), size.end()));
+    return store.compareSet("size", std::vector<uint8_t>(), std::vector<uint8_t>(size.begin(), size.end()));
   });
   if (!std::ranges::equal(agreed, size)) {
     throw UsageError("rank {} is in a job of {} ranks, but another in one of {}; give all the same WORLD_SIZE",
@@ -90,26 +42,28 @@ void claim_rank(Session& session) {
   }
 }
 
-std::vector<std::string> exchange_in_store(const Roster& roster, const std::string& key, const std::string& text) {
+std::vector<std::string> exchange_in_store(const Roster& roster, const std::string& key, const std::string& text,
+                                           const std::string& purpose) {
   Session& session = *roster.session;
-  c10d::Store& store = *session.store;
-  const auto key_of = [&](int rank) { return fmt::format("{}/{}", key, rank); };
   std::vector<std::string> keys(roster.size());
-  for (int rank = 0; rank < roster.size(); ++rank) keys[rank] = key_of(rank);
+  for (int rank = 0; rank < roster.size(); ++rank) keys[rank] = fmt::format("{}/{}", key, rank);
+  const auto are_set = [&](const std::vector<std::string>& wanted) {
+    return ask_store(session, [wanted](c10d::Store& store) { return store.check(wanted); });
+  };
 
-  return using_store(session, [&] {
-    store.set(keys[roster.rank], text);
-    if (!poll_until(session, [&] { return store.check(keys); })) {
-      std::vector<int> missing;
-      for (int rank = 0; rank < roster.size(); ++rank) {
-        if (!store.check({keys[rank]})) missing.push_back(rank);
-      }
-      if (!missing.empty()) session.time_out(roster.describe(missing) + " to join the job");
+  ask_store(session, [own = keys[roster.rank], text](c10d::Store& store) { store.set(own, text); });
+  if (!poll_until(session, [&] { return are_set(keys); })) {
+    std::vector<int> missing;
+    for (int rank = 0; rank < roster.size(); ++rank) {
+      if (!are_set({keys[rank]})) missing.push_back(rank);
     }
-    std::vector<std::string> texts;
-    for (const auto& bytes : store.multiGet(keys)) texts.emplace_back(bytes.begin(), bytes.end());
-    return texts;
-  });
+    if (!missing.empty()) session.time_out(fmt::format("{} {}", roster.describe(missing), purpose));
+  }
+  std::vector<std::string> texts;
+  for (const auto& bytes : ask_store(session, [keys](c10d::Store& store) { return store.multiGet(keys); })) {
+    texts.emplace_back(bytes.begin(), bytes.end());
+  }
+  return texts;
 }
 
 std::string plain_message(const std::exception& error) {

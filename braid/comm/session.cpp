@@ -1,4 +1,5 @@
 #include <braid/base/error.h>
+#include <braid/base/resource_limits.h>
 #include <braid/comm/session.h>
 #include <braid/watch/monitor.h>
 
@@ -24,12 +25,8 @@ void Session::take_device(int64_t place) {
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 }
 
-Clock::time_point Session::deadline() const {
-  return Clock::now() + std::chrono::duration_cast<Clock::duration>(options.timeout);
-}
-
-std::chrono::milliseconds Session::backend_timeout() const {
-  return std::chrono::ceil<std::chrono::milliseconds>(options.timeout + std::chrono::seconds(5));
+RunningClock::time_point Session::deadline() const {
+  return RunningClock::now() + std::chrono::duration_cast<RunningClock::duration>(options.timeout);
 }
 
 void Session::throw_if_aborted() const {
@@ -42,9 +39,9 @@ bool Session::abandoning() const {
 }
 
 void Session::fail(Alarm::Kind kind, const std::string& message) {
-  if (monitor) throw Error("{}", monitor->raise(kind, message).message());
+  if (monitor) throw Error("{}", monitor->raise(kind, with_limit_named(message)).message());
   const bool holds_back = kind == Alarm::Kind::Loss && !held_back_.exchange(true);
-  for (const auto end = Clock::now() + grace; holds_back && !aborted && Clock::now() < end;) {
+  for (const auto end = RunningClock::now() + grace; holds_back && !aborted && RunningClock::now() < end;) {
     std::this_thread::sleep_for(kWatchInterval);
   }
   const std::string position = record->status().position;

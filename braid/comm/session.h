@@ -1,5 +1,6 @@
 #pragma once
 
+#include <braid/base/running_clock.h>
 #include <braid/comm/init.h>
 #include <braid/watch/inquiry.h>
 
@@ -23,6 +24,11 @@ struct Roster;
 
 /// How often a sleeping rank looks for a dead peer, an abort or the end of its timeout.
 constexpr std::chrono::milliseconds kWatchInterval{50};
+static_assert(kWatchInterval <= RunningClock::kReadEvery);
+
+/// The timeout for c10d, which would count time spent suspended, and name neither the group nor the operation. braid
+/// keeps the session's timeout itself.
+constexpr std::chrono::hours kNeverTimeOut{24 * 365};
 
 /// One rank's part in a job: what all of its groups share.
 struct Session {
@@ -61,9 +67,7 @@ struct Session {
   void take_device(int64_t place);
 
   /// When a wait that starts now times out.
-  Clock::time_point deadline() const;
-  /// For c10d, whose own timeout must come after ours, since its message names neither the group nor the operation.
-  std::chrono::milliseconds backend_timeout() const;
+  RunningClock::time_point deadline() const;
 
   void throw_if_aborted() const;
   /// Whether pending operations are to be left unfinished, because this rank is failing.

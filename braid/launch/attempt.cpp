@@ -1,11 +1,14 @@
+#include <braid/base/console.h>
+#include <braid/base/resource_limits.h>
+#include <braid/base/signals.h>
 #include <braid/launch/attempt.h>
 
 #include <poll.h>
 
 #include <algorithm>
 #include <array>
-#include <cstdio>
 #include <cstring>
+#include <thread>
 
 namespace braid::detail {
 namespace {
@@ -19,10 +22,8 @@ constexpr std::chrono::seconds kPatienceAfterSignal{10};
 
 }  // namespace
 
-void print_failure(const std::string& message) { std::fprintf(stderr, "braid: %s\n", message.c_str()); }
-
 Attempt::Attempt(std::vector<Process::Spec> ranks, int first_rank, const SignalInbox& signals, bool orderly)
-    : signals_(signals), first_rank_(first_rank), orderly_(orderly) {
+    : signals_(signals), first_rank_(first_rank), orderly_(orderly), copies_(ranks.front().body) {
   for (Process::Spec& spec : ranks) {
     spec.variables[kLauncherVariable] = reports_.address();
     ranks_.emplace_back(spec, signals_);
@@ -31,20 +32,30 @@ Attempt::Attempt(std::vector<Process::Spec> ranks, int first_rank, const SignalI
 
 int Attempt::supervise() {
   while (true) {
-    while (const auto signal = signals_.take()) on_signal(*signal);
+    take_signals();
     const bool running = look_at_ranks();
-    const auto now = Clock::now();
+    // One that has come meanwhile must still keep the next attempt from starting.
+    if (!running) take_signals();
+    const auto now = RunningClock::now();
     if (failure_ && !announced_ && (verdict_ || !running || now >= announce_by_)) announce_failure();
-    if (running && now < kill_at_) {
-      constexpr int kMilliseconds = 100;
-      std::array<pollfd, 2> inboxes{{{signals_.descriptor(), POLLIN, 0}, {reports_.descriptor(), POLLIN, 0}}};
-      poll(inboxes.data(), inboxes.size(), failure_ || signalled() ? kMilliseconds : 10 * kMilliseconds);
-    } else if (failure_) {
-      return failure_->status;
-    } else {
-      return signalled() && (running || !orderly_) ? kSignalStatus + signal_ : 0;
-    }
+    if (!running || now >= kill_at_) return exit_status(running);
+    const std::chrono::milliseconds pause =
+        failure_ || signalled() ? RunningClock::kReadEvery : std::chrono::seconds(1);
+    std::array<pollfd, 2> inboxes{{{signals_.descriptor(), POLLIN, 0}, {reports_.descriptor(), POLLIN, 0}}};
+    poll(inboxes.data(), inboxes.size(), static_cast<int>(pause.count()));
   }
+}
+
+void Attempt::take_signals() {
+  while (const auto signal = signals_.take()) on_signal(*signal);
+}
+
+int Attempt::exit_status(bool running) const {
+  if (failure_) return failure_->status;
+  if (signalled() && (running || !orderly_)) return kSignalStatus + signal_;
+  if (!late_failure_) return 0;
+  write_notice(late_failure_->message());
+  return late_failure_->status;
 }
 
 /// Acts on failures, and says whether any rank still runs.
@@ -57,6 +68,7 @@ bool Attempt::look_at_ranks() {
     const bool has_reason = !report->verdict.headline.empty();
     if (report->kind == Report::Kind::Failure) on_failure(report->verdict, has_reason);
     if (report->kind == Report::Kind::Verdict && !verdict_) verdict_ = report->verdict;
+    if (report->kind == Report::Kind::LateFailure && !late_failure_) late_failure_ = report->verdict;
   }
   for (int rank = first_rank_; const auto& ending : endings) {
     if (ending && (ending->signal != 0 || ending->status != 0)) on_failure(explain(rank, *ending), /*reported=*/false);
@@ -66,22 +78,24 @@ bool Attempt::look_at_ranks() {
 }
 
 Verdict Attempt::explain(int rank, Process::Ending ending) {
-  if (signalled() && (ending.signal == signal_ || !orderly_)) return {rank, kSignalStatus + signal_};
-  if (ending.signal == 0) {
-    return {rank, ending.status == 2 ? 2 : 1, fmt::format("rank {} exited with status {}", rank, ending.status)};
-  }
+  const bool stopped = std::ranges::count(stop_signals(), ending.signal) > 0;
+  if (signalled() && (stopped || !orderly_)) return {rank, kSignalStatus + signal_};
   if (ending.signal == SIGKILL && oom_.look()) return {rank, 1, describe_oom_kill(rank)};
-  return {rank, 1, fmt::format("rank {} was ended by signal {} ({})", rank, ending.signal, strsignal(ending.signal))};
+  const std::string how = ending.signal == 0 ? fmt::format("rank {} exited with status {}", rank, ending.status)
+                                             : fmt::format("rank {} was ended by signal {} ({})", rank, ending.signal,
+                                                           strsignal(ending.signal));
+  // OpenMP and MKL end the process themselves when they are refused memory.
+  return {rank, ending.status == 2 ? 2 : 1, stopped || ending.signal == SIGKILL ? how : with_memory_limits(how)};
 }
 
 void Attempt::on_failure(Verdict failure, bool reported) {
   if (failure_) return;
   if (signalled() && !orderly_) failure.status = kSignalStatus + signal_;
   failure_ = std::move(failure);
-  announce_by_ = Clock::now() + kPatienceForVerdict;
+  announce_by_ = RunningClock::now() + kPatienceForVerdict;
   if (failure_->status > kSignalStatus) {
     announced_ = true;
-    if (orderly_) kill_at_ = Clock::now();
+    if (orderly_) stop(SIGTERM, kPatienceAfterFailure);
   } else if (reported) {
     verdict_ = failure_;
   }
@@ -95,32 +109,35 @@ void Attempt::announce_failure() {
   } else if (verdict_) {
     failure_ = verdict_;
   }
-  if (!failure_->headline.empty()) print_failure(failure_->message());
+  if (!failure_->headline.empty()) write_notice(failure_->message());
   stop(SIGTERM, kPatienceAfterFailure);
 }
 
 void Attempt::on_signal(int signal) {
   if (signal == SIGCHLD) return;
-  const bool asks_to_save = signal == SIGTERM || signal == SIGUSR1;
-  if (signal == SIGUSR2 || (signal == SIGUSR1 && !orderly_)) {
+  if (!copies_ && (signal == SIGUSR2 || (signal == SIGUSR1 && !orderly_))) {
     send_to_all(signal);
   } else if (signal == SIGTSTP) {
     send_to_all(SIGSTOP);
     raise(SIGSTOP);
     send_to_all(SIGCONT);
+  } else if (signal == SIGINT && ++interrupts_ > 1) {
+    signal_ = signal;
+    kill_at_ = RunningClock::now();
   } else if (!signalled()) {
     signal_ = signal;
-    const bool saves = orderly_ && (asks_to_save || signal == SIGINT);
-    if (saves && signal == SIGINT) print_failure("stopping after this step; Ctrl-C again stops at once");
-    stop(signal, saves ? std::chrono::hours(24) : kPatienceAfterSignal);
-  } else if (!orderly_ || !asks_to_save) {
-    signal_ = signal;
-    kill_at_ = Clock::now();
+    // Never SIGINT for ranks that save: a cluster's launcher may have sent them one too, and two would end them.
+    orderly_ ? stop(SIGTERM, std::chrono::hours(24)) : stop(signal, kPatienceAfterSignal);
+    if (orderly_ && signal == SIGINT) {
+      // So that a Ctrl-C that answers the notice is never taken for an echo.
+      std::this_thread::sleep_for(kInterruptEchoTime);
+      notice("stopping after this step; Ctrl-C again stops at once");
+    }
   }
 }
 
-void Attempt::stop(int signal, Clock::duration patience) {
-  kill_at_ = std::min(kill_at_, Clock::now() + patience);
+void Attempt::stop(int signal, RunningClock::duration patience) {
+  kill_at_ = std::min(kill_at_, RunningClock::now() + patience);
   send_to_all(signal);
   send_to_all(SIGCONT);
 }

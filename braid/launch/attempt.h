@@ -1,6 +1,7 @@
 #pragma once
 
 #include <braid/base/memory.h>
+#include <braid/base/running_clock.h>
 #include <braid/launch/process.h>
 #include <braid/watch/reports.h>
 
@@ -19,34 +20,37 @@ class Attempt {
   /// Returns the job's exit status, when the ranks have ended or it is time to kill them.
   int supervise();
 
-  /// Whether a signal to the launcher has asked for the end.
-  bool signalled() const { return signal_ != 0; }
+  /// Whether a restart would be wrong, because a signal has asked for the end, or the ranks have done their work.
+  bool is_last() const { return signalled() || (late_failure_ && !failure_); }
 
  private:
+  bool signalled() const { return signal_ != 0; }
+  void take_signals();
+  int exit_status(bool running) const;
   bool look_at_ranks();
   Verdict explain(int rank, Process::Ending ending);
   void on_failure(Verdict failure, bool reported);
   void announce_failure();
   void on_signal(int signal);
-  void stop(int signal, Clock::duration patience);
+  void stop(int signal, RunningClock::duration patience);
   void send_to_all(int signal) const;
 
   const SignalInbox& signals_;
   int first_rank_;
   bool orderly_;
+  bool copies_;  // Whether the ranks are copies of this program, and not a user's, which may have uses for signals.
   ReportInbox reports_;
   OomWatch oom_;
   std::list<Process> ranks_;
 
   int signal_ = 0;
+  int interrupts_ = 0;
   std::optional<Verdict> failure_;  // The first that the launcher heard of.
   std::optional<Verdict> verdict_;  // The ranks' own.
+  std::optional<Verdict> late_failure_;
   bool announced_ = false;
-  Clock::time_point announce_by_ = Clock::time_point::max();
-  Clock::time_point kill_at_ = Clock::time_point::max();
+  RunningClock::time_point announce_by_ = RunningClock::time_point::max();
+  RunningClock::time_point kill_at_ = RunningClock::time_point::max();
 };
-
-/// Shows the user why the program fails.
-void print_failure(const std::string& message);
 
 }  // namespace braid::detail

@@ -1,15 +1,16 @@
+#include <braid/base/console.h>
 #include <braid/base/cores.h>
 #include <braid/base/network.h>
 #include <braid/base/place.h>
 #include <braid/launch/attempt.h>
 #include <braid/launch/launch.h>
-#include <braid/watch/monitor.h>
 
 #include <netinet/in.h>
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <cstdio>
+#include <thread>
 
 namespace braid {
 namespace {
@@ -52,17 +53,16 @@ std::vector<Process::Spec> local_ranks(int ranks, Process::Spec spec, const deta
 int run_attempts(const std::vector<Process::Spec>& ranks, int first_rank, const LaunchOptions& options,
                  std::chrono::seconds pause) {
   detail::remove_openmp_note();
-  // A script that starts a job in the background makes it ignore this one, which is its way to be stopped.
-  if (options.orderly_stop) std::signal(SIGINT, SIG_DFL);
-  const detail::SignalInbox signals{SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGTSTP, SIGUSR1, SIGUSR2};
+  if (options.orderly_stop) detail::accept_ctrl_c();
+  const detail::SignalInbox signals;
   for (int restart = 1;; ++restart) {
     std::fflush(nullptr);
     {
       detail::Attempt attempt(ranks, first_rank, signals, options.orderly_stop);
       const int status = attempt.supervise();
-      if (status != 1 || attempt.signalled() || restart > options.max_restarts) return status;
+      if (status != 1 || attempt.is_last() || restart > options.max_restarts) return status;
     }
-    if (first_rank == 0) detail::print_failure(fmt::format("restart {} of {}", restart, options.max_restarts));
+    if (first_rank == 0) detail::notice("restart {} of {}", restart, options.max_restarts);
     std::this_thread::sleep_for(pause);
   }
 }
@@ -93,27 +93,11 @@ int detail::supervise_self(const std::function<int()>& body, const LaunchOptions
                       kPauseAmongOthers);
 }
 
-bool launched() { return detail::starter() != detail::Starter::Nobody; }
-
-int report_failure(const std::exception& error) {
-  // LibTorch's errors end in a stack dump.
-  const std::string_view text = error.what();
-  detail::Verdict verdict{.status = dynamic_cast<const UsageError*>(&error) != nullptr ? 2 : 1,
-                          .headline = std::string(text.substr(0, text.find("\nException raised from")))};
-  // The launcher answers a report by stopping every rank, this one included.
-  std::fflush(nullptr);
-  if (const auto monitor = detail::Monitor::current()) {
-    verdict = monitor->raise(detail::Alarm::Kind::Failure, verdict.headline, verdict.status);
-    if (!monitor->speaks()) verdict.headline = verdict.context = "";
-  } else if (const std::string rank = "rank " + detail::variable("RANK"); verdict.status == 1 && rank != "rank " &&
-                                                                          detail::variable("WORLD_SIZE") != "1" &&
-                                                                          !verdict.headline.starts_with(rank + " ")) {
-    verdict.headline = rank + ": " + verdict.headline;
-  }
-  if (!detail::send_report({detail::Report::Kind::Failure, verdict}) && !verdict.headline.empty()) {
-    detail::print_failure(verdict.message());
-  }
-  return verdict.status;
+void detail::accept_ctrl_c() {
+  struct sigaction action{};
+  if (sigaction(SIGINT, nullptr, &action) == 0 && action.sa_handler == SIG_IGN) std::signal(SIGINT, SIG_DFL);
 }
+
+bool launched() { return detail::starter() != detail::Starter::Nobody; }
 
 }  // namespace braid

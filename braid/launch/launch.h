@@ -10,8 +10,9 @@ namespace braid {
 struct LaunchOptions {
   /// How often all ranks are started again after a failure other than bad usage.
   int max_restarts = 0;
-  /// Whether the ranks answer SIGINT, SIGTERM and SIGUSR1 by saving their work. They then have all the time that they
-  /// need, until a second SIGINT, and the job succeeds if they do.
+  /// Whether the ranks answer SIGTERM by saving their work. They are then sent SIGTERM when the launcher gets a signal
+  /// such as SIGINT or SIGHUP, and have all the time that they need, until a second Ctrl-C. The job succeeds if they
+  /// do.
   bool orderly_stop = false;
 };
 
@@ -39,6 +40,9 @@ int launch_copies(int ranks, const std::function<int()>& body, const LaunchOptio
 
 /// The same for the one rank that this process is, in a job that another launcher has started.
 int supervise_self(const std::function<int()>& body, const LaunchOptions& options);
+
+/// Stops ignoring SIGINT, which a job inherits from a script that starts it in the background. For jobs that save.
+void accept_ctrl_c();
 
 }  // namespace detail
 }  // namespace braid

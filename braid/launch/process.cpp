@@ -1,3 +1,4 @@
+#include <braid/base/cores.h>
 #include <braid/base/error.h>
 #include <braid/launch/process.h>
 
@@ -56,7 +57,12 @@ Process::Process(const Spec& spec, const SignalInbox& inbox) {
   if (id_ == 0) {
     // Other threads may have held locks at the fork, so the child makes nothing but system calls until it execs.
     inbox.restore();
-    if (!spec.reads_input) dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
+    // It leaves the terminal's foreground group, where `stty tostop` would stop it at its first line of output.
+    std::signal(SIGTTOU, SIG_IGN);
+    if (!spec.reads_input) {
+      close(STDIN_FILENO);
+      open("/dev/null", O_RDONLY);
+    }
     if (setpgid(0, 0) == 0 && die_with(parent, lifeline.reader.get())) {
       if (spec.body) {
         close(lifeline.writer.release());
@@ -85,6 +91,7 @@ Process::Process(const Spec& spec, const SignalInbox& inbox) {
 Process::~Process() {
   send(SIGKILL);
   waitpid(id_, nullptr, 0);
+  remove_openmp_note(id_);
 }
 
 void Process::send(int signal) const {

@@ -1,3 +1,4 @@
+#include <braid/base/signals.h>
 #include <braid/launch/signals.h>
 
 #include <atomic>
@@ -7,7 +8,8 @@ namespace {
 
 std::atomic<int> inbox_writer = -1;
 
-void post_signal(int signal) {
+void post_signal(int signal, siginfo_t* info, void* /*context*/) {
+  if (signal == SIGINT && is_interrupt_echo(*info)) return;
   const int saved = errno;
   [[maybe_unused]] const auto written = write(inbox_writer, &signal, sizeof signal);
   errno = saved;
@@ -15,15 +17,13 @@ void post_signal(int signal) {
 
 }  // namespace
 
-SignalInbox::SignalInbox(std::initializer_list<int> signals) : pipe_(O_NONBLOCK) {
+SignalInbox::SignalInbox() : pipe_(O_NONBLOCK) {
   inbox_writer = pipe_.writer.get();
-  struct sigaction action{};
-  action.sa_handler = post_signal;
-  action.sa_flags = SA_RESTART;
-  sigaction(SIGCHLD, &action, &earlier_[SIGCHLD]);
+  std::vector<int> signals = stop_signals();
+  signals.insert(signals.end(), {SIGTSTP, SIGCHLD});
   for (const int signal : signals) {
     sigaction(signal, nullptr, &earlier_[signal]);
-    if (earlier_[signal].sa_handler != SIG_IGN) sigaction(signal, &action, nullptr);
+    if (earlier_[signal].sa_handler != SIG_IGN || signal == SIGCHLD) handle_signal(signal, post_signal);
   }
 }
 

@@ -3,7 +3,6 @@
 #include <braid/base/descriptor.h>
 
 #include <csignal>
-#include <initializer_list>
 #include <map>
 #include <optional>
 
@@ -12,8 +11,8 @@ namespace braid::detail {
 /// While it lives, signals arrive as input on a descriptor, whichever thread they hit. One may exist at a time.
 class SignalInbox {
  public:
-  /// Catches SIGCHLD, and those of `signals` that the process does not ignore (as under nohup).
-  SignalInbox(std::initializer_list<int> signals);
+  /// Catches SIGCHLD, SIGTSTP and the `stop_signals`, unless the process ignores them. Each Ctrl-C arrives once.
+  SignalInbox();
   SignalInbox(const SignalInbox&) = delete;
   SignalInbox& operator=(const SignalInbox&) = delete;
   ~SignalInbox() { restore(); }

@@ -1,4 +1,7 @@
+#include <braid/base/durable.h>
+#include <braid/base/files.h>
 #include <braid/base/markup.h>
+#include <braid/base/unfinished.h>
 #include <braid/report/chart.h>
 #include <braid/report/page.h>
 #include <braid/report/timeline.h>
@@ -6,6 +9,7 @@
 #include <fmt/format.h>
 
 #include <array>
+#include <fstream>
 
 namespace braid::report {
 namespace {
@@ -74,6 +78,14 @@ std::string latest_figures(const std::vector<Run>& runs) {
   return html + "</table>";
 }
 
+/// Whether the file begins as the pages of every version of braid do.
+bool is_own_page(const std::filesystem::path& file) {
+  std::string start(size_t{16} << 10, '\0');
+  std::ifstream(file, std::ios::binary).read(start.data(), std::ssize(start));
+  return start.starts_with("<!doctype html>\n<html lang=en>\n") &&
+         start.find("</style>\n<title>braid: ") != std::string::npos;
+}
+
 }  // namespace
 
 std::string page(const std::vector<Run>& runs) {
@@ -94,6 +106,27 @@ std::string page(const std::vector<Run>& runs) {
         markup_text(run.settings));
   }
   return html;
+}
+
+void write_page(const std::filesystem::path& file, const std::string& html) {
+  std::error_code absent;
+  const std::filesystem::file_status old = status(file, absent);
+  // A pipe or a device holds nothing to keep, and a folder or a path that leads nowhere is refused here.
+  if (exists(old) ? !is_regular_file(old) : !is_directory(absolute(file).parent_path(), absent)) {
+    return detail::write_file(file, html);
+  }
+  if (exists(old) && file_size(file) > 0 && !is_own_page(file)) {
+    throw UsageError("'{}' is there already, and is no report of braid's; move it, or give another --output",
+                     file.string());
+  }
+  const std::filesystem::path target = exists(old) ? canonical(file) : file;
+  detail::Unfinished partial(detail::partial_name(target));
+  detail::DurableFile page(partial.path());
+  if (exists(old)) permissions(partial.path(), old.permissions());
+  page.append(html);
+  page.finish();
+  detail::rename_durably(partial.path(), target);
+  partial.keep();
 }
 
 }  // namespace braid::report

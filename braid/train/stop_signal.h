@@ -2,7 +2,8 @@
 
 namespace braid::train {
 
-/// From now on SIGTERM, SIGUSR1 and the first SIGINT only ask this process to stop.
+/// From now on, the signals that would end this process only ask it to stop (see `detail::stop_signals`). Only a second
+/// Ctrl-C ends it at once.
 void catch_stop_signals();
 
 bool asked_to_stop();

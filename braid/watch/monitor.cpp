@@ -31,7 +31,7 @@ Registry& registry() {
   return one;
 }
 
-void wait_for_input(const std::vector<int>& descriptors, Clock::duration patience) {
+void wait_for_input(const std::vector<int>& descriptors, RunningClock::duration patience) {
   std::vector<pollfd> polled;
   for (const int descriptor : descriptors) polled.push_back({descriptor, POLLIN, 0});
   const auto milliseconds = std::chrono::ceil<std::chrono::milliseconds>(patience).count();
@@ -40,14 +40,15 @@ void wait_for_input(const std::vector<int>& descriptors, Clock::duration patienc
 
 /// Takes a connection from each other rank. They are known by the `password`, which only the job has.
 std::map<int, Wire> admit_ranks(const Listener& listener, const std::string& password, const Monitor::Setup& setup) {
-  const auto deadline = Clock::now() + std::max<std::chrono::duration<double>>(setup.timeout, 5s);
+  const auto deadline = RunningClock::now() + std::max<std::chrono::duration<double>>(setup.timeout, 5s);
   std::map<int, Wire> wires;
   std::list<Wire> strangers;
   while (wires.size() + 1 < setup.hosts.size()) {
-    if (Clock::now() > deadline) throw Error("rank 0 timed out waiting for the others on port {}", listener.port());
+    if (RunningClock::now() > deadline)
+      throw Error("rank 0 timed out waiting for the others on port {}", listener.port());
     std::vector<int> descriptors = {listener.descriptor()};
     for (const Wire& wire : strangers) descriptors.push_back(wire.descriptor());
-    wait_for_input(descriptors, 100ms);
+    wait_for_input(descriptors, RunningClock::kReadEvery);
     while (auto wire = listener.accept()) strangers.push_back(std::move(*wire));
     std::erase_if(strangers, [&](Wire& wire) {
       auto hello = wire.receive();
@@ -95,7 +96,7 @@ void Monitor::on_verdict(std::function<void(const Verdict&)> handler) {
 }
 
 Monitor::Monitor(Setup setup, std::map<int, Wire> wires)
-    : setup_(std::move(setup)), beat_(std::clamp<Clock::duration>(setup_.hosts.size() * 500us, 100ms, 1s)) {
+    : setup_(std::move(setup)), beat_(std::clamp<RunningClock::duration>(setup_.hosts.size() * 500us, 100ms, 1s)) {
   for (auto& [rank, wire] : wires) peers_[rank].wire = std::move(wire);
   thread_ = std::thread([this] { run(); });
 }
@@ -135,12 +136,8 @@ void Monitor::wake() const { [[maybe_unused]] const auto written = write(waker_.
 
 void Monitor::run() {
   std::unique_lock lock(mutex_);
-  for (auto next_beat = Clock::now(); !closing_ && !decided_;) {
-    const auto now = Clock::now();
-    // If this process was suspended, as a whole job is by Ctrl-Z, it has missed what the others said.
-    if (now - next_beat > 1s) {
-      for (auto& [rank, peer] : peers_) peer.heard = now;
-    }
+  for (auto next_beat = RunningClock::now(); !closing_ && !decided_;) {
+    const auto now = RunningClock::now();
     for (auto& [rank, peer] : peers_) listen(rank, peer);
     if (now >= next_beat) {
       send_status();
@@ -155,7 +152,8 @@ void Monitor::run() {
       if (peer.wire) descriptors.push_back(peer.wire->descriptor());
     }
     lock.unlock();
-    wait_for_input(descriptors, next_beat - Clock::now());
+    wait_for_input(descriptors,
+                   std::min<RunningClock::duration>(next_beat - RunningClock::now(), RunningClock::kReadEvery));
     for (char byte = 0; read(waker_.reader.get(), &byte, 1) > 0;) continue;
     // So that thousands of ranks are heard in batches.
     std::this_thread::sleep_for(beat_ / 20);
@@ -169,7 +167,7 @@ void Monitor::run() {
 void Monitor::listen(int rank, Peer& peer) {
   if (!peer.wire) return;
   while (const auto message = peer.wire->receive()) {
-    peer.heard = Clock::now();
+    peer.heard = RunningClock::now();
     if (message->contains("status")) peer.status = message->at("status").get<Status>();
     if (message->contains("alarm")) take(message->at("alarm").get<Alarm>());
     if (message->contains("verdict")) return decide(message->at("verdict").get<Verdict>(), /*by_first_rank=*/true);
@@ -194,7 +192,7 @@ void Monitor::send_status() {
   }
 }
 
-void Monitor::notice_silence(Clock::time_point now) {
+void Monitor::notice_silence(RunningClock::time_point now) {
   const auto limit = std::max<std::chrono::duration<double>>(setup_.timeout, 2s + beat_);
   for (const auto& [rank, peer] : peers_) {
     if (!done_ && !peer.status.done && now - peer.heard > limit)
@@ -205,12 +203,12 @@ void Monitor::notice_silence(Clock::time_point now) {
 void Monitor::take(const Alarm& alarm) {
   if (alarm_ && (alarm_->is_cause() || !alarm.is_cause())) return;
   alarm_ = alarm;
-  alarm_time_ = Clock::now();
+  alarm_time_ = RunningClock::now();
 }
 
-void Monitor::deliberate(Clock::time_point now) {
+void Monitor::deliberate(RunningClock::time_point now) {
   // Long enough for every rank that can to be heard again, and for one that is failing to say why.
-  Clock::duration patience = (2 * beat_) + 500ms;
+  RunningClock::duration patience = (2 * beat_) + 500ms;
   if (alarm_->kind == Alarm::Kind::Loss) patience += 1s;
   if (alarm_->kind == Alarm::Kind::Death) patience = 2 * beat_;
   if (alarm_->kind == Alarm::Kind::Failure) patience = 0s;

@@ -5,6 +5,7 @@
 // The monitors have connections of their own, since the job's are stuck when they are needed.
 
 #include <braid/base/memory.h>
+#include <braid/base/running_clock.h>
 #include <braid/watch/inquiry.h>
 #include <braid/watch/wire.h>
 
@@ -55,21 +56,21 @@ class Monitor {
   struct Peer {
     std::optional<Wire> wire;
     Status status;
-    Clock::time_point heard = Clock::now();
+    RunningClock::time_point heard = RunningClock::now();
   };
 
   void run();
   void listen(int rank, Peer& peer);
   void send_status();
-  void notice_silence(Clock::time_point now);
+  void notice_silence(RunningClock::time_point now);
   void take(const Alarm& alarm);
-  void deliberate(Clock::time_point now);
+  void deliberate(RunningClock::time_point now);
   void decide(Verdict verdict, bool by_first_rank);
   Status own_status();
   void wake() const;
 
   const Setup setup_;
-  const Clock::duration beat_;
+  const RunningClock::duration beat_;
   const Pipe waker_{O_NONBLOCK};
 
   std::mutex mutex_;
@@ -77,7 +78,7 @@ class Monitor {
   std::map<int, Peer> peers_;  // All others on rank 0, and elsewhere only that.
   OomWatch oom_;
   std::optional<Alarm> alarm_;
-  Clock::time_point alarm_time_;
+  RunningClock::time_point alarm_time_;
   bool done_ = false;
   bool closing_ = false;
 

@@ -14,8 +14,9 @@ constexpr const char* kLauncherVariable = "BRAID_LAUNCHER";
 /// What a rank tells its launcher.
 struct Report {
   enum class Kind : uint8_t {
-    Verdict,  ///< What the ranks have found. They may yet end in good order.
-    Failure,  ///< The rank is ending. Without a headline, it leaves the reason to another.
+    Verdict,      ///< What the ranks have found. They may yet end in good order.
+    Failure,      ///< The rank is ending. Without a headline, it leaves the reason to another.
+    LateFailure,  ///< The rank has done its work and ends in good order, but the job is to fail.
   };
 
   Kind kind = Kind::Failure;

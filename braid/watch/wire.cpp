@@ -58,8 +58,7 @@ int Listener::port() const { return bound_to(socket_).second; }
 
 std::optional<Wire> Listener::accept() const {
   Descriptor socket(accept4(descriptor(), nullptr, nullptr, SOCK_CLOEXEC));
-  if (!socket && errno == EMFILE)
-    throw Error("rank 0 needs an open file for each rank; raise the limit with ulimit -n");
+  if (!socket && errno == EMFILE) throw Error("rank 0 needs an open file for each rank: {}", system_reason());
   if (!socket) return std::nullopt;
   return Wire(std::move(socket));
 }

@@ -89,7 +89,7 @@ class MockNccl : public c10d::Backend {
     const std::string key = fmt::format("{}/{}>{}#{}", key_, peer, rank_, taken_[peer]++);
     for (const auto deadline = session_->deadline(); !session_->store->check({key});) {
       session_->throw_if_aborted();
-      if (detail::Clock::now() > deadline) session_->time_out(key);
+      if (detail::RunningClock::now() > deadline) session_->time_out(key);
       std::this_thread::sleep_for(std::chrono::microseconds(200));
     }
     std::vector<uint8_t> bytes = session_->store->get(key);

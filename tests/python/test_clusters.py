@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 from conftest import lines_in, losses, read_metrics, wait_until
@@ -70,6 +70,58 @@ def messages(job):
 def test_ranks_started_by_hand_on_three_hosts(hosts, small_job, assert_trains_alike, layout, places):
     finish(Job([*small_job, *STEPS, *layout.split()], hosts, places))
     assert_trains_alike()
+
+
+def listeners(processes):
+    """The addresses that they listen on, each read in its own network namespace."""
+    found = set()
+    for process in processes:
+        table = subprocess.check_output(["nsenter", f"--target={process.pid}", "--net", "ss", "-Hltnp"], text=True)
+        found |= {line.split()[3].rpartition(":")[0] for line in table.splitlines() if f"pid={process.pid}," in line}
+    return found
+
+
+@pytest.fixture
+def start_by_name(hosts, small_job, tmp_path):
+    """start_by_name(address, places) starts ranks that look for rank 0 at 'host0', which it resolves to `address`."""
+    with ExitStack() as stack:
+
+        def start(address, places, *options, variables=""):
+            (tmp_path / "host0").write_text(f"127.0.0.1 localhost\n{address} host0\n")
+            (tmp_path / "host1").write_text(f"127.0.0.1 localhost\n{hosts.address(0)} host0\n")
+            script = f'mount --bind "$0/$(hostname)" /etc/hosts && exec env MASTER_ADDR=host0 {variables} "$@"'
+            command = ["unshare", "--mount", "sh", "-c", script, tmp_path, *small_job, "--training.steps=1000000"]
+            return stack.enter_context(Job([*command, *options], hosts, places))
+
+        yield start
+
+
+@pytest.mark.parametrize(
+    ("address", "places", "variables", "wanted"),
+    [
+        ("127.0.0.1", [0, 0], "", {"127.0.0.1"}),
+        ("127.0.1.1", [0, 0], "", {"127.0.0.1"}),
+        ("10.77.0.1", [0, 0], "GLOO_SOCKET_IFNAME=eth0", {"127.0.0.1"}),
+        ("10.77.0.1", [0, 1], "", {"10.77.0.1", "10.77.0.2"}),
+        ("127.0.1.1", [0, 1], "", {"10.77.0.1", "10.77.0.2"}),
+        ("127.0.0.1", [0, 1], "LOCAL_WORLD_SIZE=1", {"10.77.0.1", "10.77.0.2"}),
+        ("127.0.0.1", [0, 1], "GLOO_SOCKET_IFNAME=eth0", {"10.77.0.1", "10.77.0.2"}),
+    ],
+)
+def test_ranks_listen_only_where_the_others_reach_them(start_by_name, tmp_path, address, places, variables, wanted):
+    job = start_by_name(address, places, "--parallel.pp=2", "--parallel.backend=gloo", variables=variables)
+    assert listeners(after_some_steps(job, tmp_path)) == wanted
+
+
+def test_a_name_for_loopback_keeps_rank_0_there_while_it_waits_and_says_so(start_by_name):
+    job = start_by_name("127.0.0.1", [0, 1], "--parallel.pp=2", "--parallel.timeout=3")
+    seen = set()
+    while job.running():
+        with suppress(subprocess.CalledProcessError):  # A rank has just ended.
+            seen |= listeners(job.ranks())
+    assert seen == {"127.0.0.1"}
+    assert job.wait() == [1, 1]
+    assert "Rank 0 listens only on 127.0.0.1, which MASTER_ADDR 'host0' stands for" in job.stderr
 
 
 def test_a_group_reduces_within_each_host_before_it_uses_the_network(hosts, small_job, tmp_path):

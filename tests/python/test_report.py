@@ -105,3 +105,34 @@ def test_what_is_no_run_is_refused(braid, tmp_path):
     braid("report", tmp_path, status=0)
     (tmp_path / "metrics.jsonl").write_text('oops\n{"step": 2}\n')
     assert "metrics.jsonl:1" in braid("report", tmp_path, status=2).stderr
+
+
+@pytest.fixture
+def tiny_run(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": 2}\n')
+    return tmp_path
+
+
+def test_only_a_page_of_braids_own_is_replaced(braid, tiny_run):
+    page = tiny_run / "report.html"
+    page.write_text("<!doctype html>\n<title>My notes on braid: a report</title>")
+    for options in ([], ["-o", page]):
+        assert "report.html' is there already" in braid("report", tiny_run, *options, status=2).stderr
+        assert "My notes" in page.read_text()
+    page.unlink()
+    braid("report", tiny_run, status=0)
+    page.chmod(0o600)
+    (tiny_run / "metrics.jsonl").write_text('{"step": 4321, "loss": 2}\n')
+    braid("report", tiny_run, status=0)
+    assert "<td>4321" in page.read_text()
+    assert page.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_failed_write_leaves_the_old_page(braid, bin_dir, tiny_run):
+    braid("report", tiny_run, status=0)
+    before = {file: file.read_bytes() for file in tiny_run.iterdir()}
+    command = ["prlimit", "--fsize=1024", bin_dir / "braid", "report", tiny_run]
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert process.returncode == 1
+    assert "report.html" in process.stderr
+    assert {file: file.read_bytes() for file in tiny_run.iterdir()} == before

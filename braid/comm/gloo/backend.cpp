@@ -1,4 +1,5 @@
 #include <braid/base/error.h>
+#include <braid/base/resource_limits.h>
 #include <braid/comm/gloo/backend.h>
 #include <braid/comm/rendezvous.h>
 
@@ -9,11 +10,21 @@ namespace braid::detail {
 
 c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const Roster& roster, const std::string& key) {
   Session& session = *roster.session;
-  const auto options = c10d::ProcessGroupGloo::Options::create(session.backend_timeout());
+  // A connection to each member, and a few files for the thread that serves them.
+  require_open_files(roster.size() + 6);
+  const auto connect = [store = session.store, address = session.address, key, rank = roster.rank,
+                        size = roster.size()] {
+    const auto options = c10d::ProcessGroupGloo::Options::create(kNeverTimeOut);
+    options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(address));
+    return c10::make_intrusive<c10d::ProcessGroupGloo>(c10::make_intrusive<c10d::PrefixStore>(key, store), rank, size,
+                                                       options);
+  };
   try {
-    options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(session.address));
-    return c10::make_intrusive<c10d::ProcessGroupGloo>(c10::make_intrusive<c10d::PrefixStore>(key, session.store),
-                                                       roster.rank, roster.size(), options);
+    return call_with_timeout(
+        session, fmt::format("{} to connect group '{}' with Gloo", describe_ranks(roster.world_ranks), roster.name),
+        connect);
+  } catch (const Error&) {
+    throw;
   } catch (const std::exception& error) {
     session.fail(Alarm::Kind::Loss,
                  fmt::format("rank {} cannot connect group '{}' with Gloo from {}, which needs its members and rank 0 "

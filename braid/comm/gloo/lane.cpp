@@ -35,10 +35,9 @@ void Lane::complete(const std::vector<Call>& calls) {
     if (closing_ && of_transfers_) throw Error("it was given up");
     calls_ = calls;
   }
-  // A receive may be posted long before its send. Its timeout starts when the user waits, and is kept by the future.
-  const auto timeout = of_transfers_ ? std::chrono::hours(24 * 365) : kNoTimeout;
+  // The timeout starts when the user waits, and is kept by the future.
   for (const Call& call : calls) {
-    if (!call.work->wait(timeout)) throw Error("it was given up");
+    if (!call.work->wait(kNoTimeout)) throw Error("it was given up");
     call.unpack();
   }
   const std::scoped_lock lock(mutex_);

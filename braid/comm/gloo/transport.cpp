@@ -83,7 +83,9 @@ class GlooTransport final : public Transport, public std::enable_shared_from_thi
 
   ~GlooTransport() override {
     const auto deadline = roster_.session->deadline();
-    const auto patient = [&] { return !timed_out_ && !roster_.session->abandoning() && Clock::now() < deadline; };
+    const auto patient = [&] {
+      return !timed_out_ && !roster_.session->abandoning() && RunningClock::now() < deadline;
+    };
     for (auto& [key, lane] : lanes_) {
       while (key.first != Operation::Recv && patient() && !lane.drain(kWatchInterval)) continue;
     }
@@ -119,7 +121,7 @@ class GlooTransport final : public Transport, public std::enable_shared_from_thi
     const auto await = [&, deadline = session.deadline()](const std::shared_future<void>& event) {
       while (event.wait_for(kWatchInterval) != std::future_status::ready) {
         session.throw_if_aborted();
-        if (!timed_out_ && Clock::now() < deadline) continue;
+        if (!timed_out_ && RunningClock::now() < deadline) continue;
         timed_out_ = true;
         session.time_out(where());
       }

@@ -1,3 +1,4 @@
+#include <braid/base/network.h>
 #include <braid/comm/nccl/backend.h>
 
 #include <ATen/cuda/CUDAContextLight.h>
@@ -31,11 +32,12 @@ std::string gpu_identity(at::Device device) {
 
 c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const Roster& roster, const std::string& key) {
   const Session& session = *roster.session;
-  if (!session.options.interface.empty()) {
-    setenv("NCCL_SOCKET_IFNAME", ("=" + session.options.interface).c_str(), /*replace=*/0);
-  }
+  const std::string interface = is_loopback(session.address) ? "lo" : session.options.interface;
+  if (!interface.empty()) setenv("NCCL_SOCKET_IFNAME", ("=" + interface).c_str(), /*replace=*/0);
+  // c10d would abort a process whose watchdog has been silent for eight minutes, as a suspended one's is.
+  setenv("TORCH_NCCL_ENABLE_MONITORING", "0", /*replace=*/0);
   const auto options = c10d::ProcessGroupNCCL::Options::create();
-  options->timeout = session.backend_timeout();
+  options->timeout = kNeverTimeOut;
   options->group_name = key;
   options->global_ranks_in_group.assign(roster.world_ranks.begin(), roster.world_ranks.end());
   auto backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(c10::make_intrusive<c10d::PrefixStore>(key, session.store),

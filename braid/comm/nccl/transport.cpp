@@ -9,6 +9,7 @@
 #include <braid/comm/nccl/backend.h>
 #include <braid/comm/nccl/transport.h>
 #include <braid/comm/nccl/watchdog.h>
+#include <braid/comm/rendezvous.h>
 
 #include <ATen/ATen.h>
 #include <ATen/core/LegacyTypeDispatch.h>
@@ -107,6 +108,14 @@ class NcclTransport final : public Transport, public std::enable_shared_from_thi
 
   /// Both directions, and in one order on both ranks, whichever they go on to use.
   void connect(int peer) {
+    // NCCL would wait for the peer without a timeout.
+    const auto [low, high] = std::minmax(roster_.rank, peer);
+    const Roster pair{roster_.session,
+                      roster_.name,
+                      roster_.rank == low ? 0 : 1,
+                      {roster_.world_ranks[low], roster_.world_ranks[high]}};
+    exchange_in_store(pair, fmt::format("{}/nccl/{}-{}", key_, low, high), "",
+                      fmt::format("to begin its first transfer in group '{}'", roster_.name));
     const at::Tensor token = at::zeros({1}, device_);
     const Request send{.operation = Operation::Send, .inputs = {token}, .peer = peer};
     const Request receive{.operation = Operation::Recv, .outputs = {at::empty_like(token)}, .peer = peer};

@@ -26,7 +26,7 @@ void Watchdog::run() {
     c10::impl::VirtualGuardImpl(session_->device.type()).setDevice(session_->device);
     while (!closing_.wait_for(lock, kWatchInterval, [this] { return closed_; })) {
       pending_.remove_if([](const Entry& entry) { return entry.done->query(); });
-      if (!pending_.empty() && Clock::now() > pending_.front().deadline) {
+      if (!pending_.empty() && RunningClock::now() > pending_.front().deadline) {
         session_->time_out("its GPU to finish " + pending_.front().operation);
       }
     }

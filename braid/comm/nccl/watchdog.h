@@ -28,7 +28,7 @@ class Watchdog {
   struct Entry {
     std::shared_ptr<const c10::Event> done;
     std::string operation;
-    Clock::time_point deadline;
+    RunningClock::time_point deadline;
   };
 
   void run();

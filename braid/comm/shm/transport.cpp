@@ -89,7 +89,7 @@ class ShmTransport final : public Transport, public std::enable_shared_from_this
   }
 
   /// Throws if the oldest operation of `queue` will never end.
-  void check_peers(const Queue& queue, Clock::time_point deadline) const {
+  void check_peers(const Queue& queue, RunningClock::time_point deadline) const {
     Session& session = *roster_.session;
     session.throw_if_aborted();
     std::vector<int> gone = queue.awaited();
@@ -101,7 +101,7 @@ class ShmTransport final : public Transport, public std::enable_shared_from_this
       session.fail(Alarm::Kind::Loss, fmt::format("rank {} lost {} in {}: it has ended or failed", session.rank,
                                                   roster_.describe({gone.front()}), queue.describe()));
     }
-    if (!awaited.empty() && Clock::now() > deadline) {
+    if (RunningClock::now() > deadline && !awaited.empty()) {
       session.time_out(fmt::format("{} in {}", roster_.describe(awaited), queue.describe()));
     }
   }
