@@ -74,23 +74,13 @@ void write_weights(const Model& model, StoredWeights& weights, at::ScalarType dt
   files.finish();
 }
 
-/// The permissions that every file of the model has, less those of the users whom its folder or `source` shuts out.
-std::filesystem::perms narrowest_mode(const Model& model, const StoredWeights& weights,
-                                      const std::filesystem::path& source) {
-  using std::filesystem::perms;
+/// The files that the model was read from.
+std::vector<std::filesystem::path> source_files(const Model& model, const StoredWeights& weights) {
   std::vector<std::filesystem::path> files = weights.files();
   for (const char* name : {"config.json", kGenerationFile}) files.push_back(model.folder / name);
   for (const auto& [name, bytes] : model.tokenizer) files.push_back(model.folder / name);
-  perms mode = ~(perms::owner_exec | perms::group_exec | perms::others_exec) & perms::all;
-  for (const std::filesystem::path& file : files) {
-    if (const auto found = status(file); exists(found)) mode &= found.permissions();
-  }
-  for (const std::filesystem::path& folder : {source, model.folder}) {
-    const perms allowed = status(folder).permissions();  // All of them for a model's name on the hub.
-    if ((allowed & perms::group_exec) == perms::none) mode &= ~perms::group_all;
-    if ((allowed & perms::others_exec) == perms::none) mode &= ~perms::others_all;
-  }
-  return mode;
+  std::erase_if(files, [](const std::filesystem::path& file) { return !exists(file); });
+  return files;
 }
 
 }  // namespace
@@ -103,7 +93,7 @@ void export_model(const std::filesystem::path& source, const std::filesystem::pa
   for (const std::string& line : model.notices) detail::write_notice(line);
   for (const std::string& line : tokenizer_notices(model.tokenizer)) detail::write_notice(line);
 
-  ExportFolder folder(destination, narrowest_mode(model, weights, source));
+  ExportFolder folder(destination, source_files(model, weights));
   write_weights(model, weights,
                 dtype == "float32"   ? at::kFloat
                 : dtype == "float16" ? at::kHalf

@@ -1,5 +1,6 @@
 #include <braid/base/durable.h>
 #include <braid/base/error.h>
+#include <braid/data/permissions.h>
 #include <braid/train/export_folder.h>
 
 #include <sys/stat.h>
@@ -14,9 +15,12 @@ void ExportFolder::check_is_free(const std::filesystem::path& path) {
   throw UsageError("'{}' exists already; export to a new or empty folder", path.string());
 }
 
-ExportFolder::ExportFolder(std::filesystem::path path, std::filesystem::perms file_mode)
-    : path_(std::move(path)), file_mode_(file_mode) {
+ExportFolder::ExportFolder(std::filesystem::path path, const std::vector<std::filesystem::path>& sources)
+    : path_(std::move(path)) {
   check_is_free(path_);
+  std::filesystem::path first_new = absolute(path_) / "config.json";
+  for (std::error_code absent; !is_directory(first_new.parent_path(), absent);) first_new = first_new.parent_path();
+  file_mode_ = data::narrowest_mode(sources, first_new);
   make_folder(path_);
 }
 
@@ -24,8 +28,8 @@ void ExportFolder::make_folder(const std::filesystem::path& folder) {
   if (std::error_code absent; folder.empty() || is_directory(folder, absent)) return;
   make_folder(folder.parent_path());
   if (std::error_code absent; is_directory(folder, absent)) return;  // As "made/" and "made/.." are by now.
-  const auto mode = static_cast<mode_t>(file_mode_);
-  if (mkdir(folder.c_str(), S_IRWXU | mode | ((mode & 0444) >> 2)) != 0)
+  const mode_t enter_where_readable = (file_mode_ & (S_IRGRP | S_IROTH)) >> 2;
+  if (mkdir(folder.c_str(), S_IRWXU | file_mode_ | enter_where_readable) != 0)
     throw UsageError("cannot create the folder '{}': {}", folder.string(), detail::system_reason());
   made_.emplace_front(folder);
 }
@@ -33,8 +37,7 @@ void ExportFolder::make_folder(const std::filesystem::path& folder) {
 std::filesystem::path ExportFolder::create(const std::filesystem::path& name) {
   std::filesystem::path file = path_ / name;
   make_folder(file.parent_path());
-  const detail::Descriptor made(
-      open(file.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, static_cast<mode_t>(file_mode_) | S_IWUSR));
+  const detail::Descriptor made(open(file.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, file_mode_ | S_IWUSR));
   if (!made) throw Error("cannot create '{}': {}", file.string(), detail::system_reason());
   made_.emplace_front(file);
   return file;
@@ -49,9 +52,8 @@ void ExportFolder::write(const std::filesystem::path& name, std::string_view byt
 }
 
 void ExportFolder::publish(const std::filesystem::path& written, const std::filesystem::path& name) {
-  using std::filesystem::perms;
-  if ((file_mode_ & perms::owner_write) == perms::none)
-    permissions(written, perms::owner_write, std::filesystem::perm_options::remove);
+  if ((file_mode_ & S_IWUSR) == 0)
+    permissions(written, std::filesystem::perms::owner_write, std::filesystem::perm_options::remove);
   detail::rename_durably(written, create(name));
 }
 

@@ -2,9 +2,12 @@
 
 #include <braid/base/unfinished.h>
 
+#include <sys/types.h>
+
 #include <filesystem>
 #include <forward_list>
 #include <string_view>
+#include <vector>
 
 namespace braid::train {
 
@@ -15,9 +18,9 @@ class ExportFolder {
   /// Throws a UsageError unless `path` is an empty folder or does not exist.
   static void check_is_free(const std::filesystem::path& path);
 
-  /// Makes `path` and its parents if they are missing. What it makes has no permissions beyond `file_mode`, and for a
-  /// folder the right to enter it where that has the right to read.
-  ExportFolder(std::filesystem::path path, std::filesystem::perms file_mode);
+  /// Makes `path` and its parents if they are missing. What it makes gives nobody access that one of the files in
+  /// `sources` denies them.
+  ExportFolder(std::filesystem::path path, const std::vector<std::filesystem::path>& sources);
 
   /// Makes an empty file for the caller to write, and returns its path. `name` may lie in a folder.
   std::filesystem::path create(const std::filesystem::path& name);
@@ -32,7 +35,7 @@ class ExportFolder {
   void make_folder(const std::filesystem::path& folder);
 
   std::filesystem::path path_;
-  std::filesystem::perms file_mode_;
+  mode_t file_mode_ = 0;
   std::forward_list<detail::Unfinished> made_;  // Newest first, so a folder is removed after its files.
 };
 
