@@ -57,9 +57,14 @@ int64_t IntegerType::first(std::string_view bytes) const {
 uint64_t IntegerType::largest(std::string_view bytes) const {
   uint64_t result = 0;
   with_loader(*this, bytes.data(), [&result, count = bytes.size() / width](auto load) {
-    decltype(load(0)) bits = 0;
-    for (size_t i = 0; i < count; ++i) bits = std::max(bits, load(i));
-    result = bits;
+    // With one running maximum, compilers widen it to 64 bits and take only a few integers at a time.
+    std::array<decltype(load(0)), 32> lanes{};
+    size_t i = 0;
+    for (; i + lanes.size() <= count; i += lanes.size()) {
+      for (size_t lane = 0; lane < lanes.size(); ++lane) lanes[lane] = std::max(lanes[lane], load(i + lane));
+    }
+    for (; i < count; ++i) lanes[0] = std::max(lanes[0], load(i));
+    result = std::ranges::max(lanes);
   });
   return is_signed && (result >> ((8 * width) - 1)) != 0 ? UINT64_MAX : result;
 }

@@ -24,27 +24,29 @@ class BlockChecksum {
       IntegerType{width_}.append_as(width_of(largest), narrow, tokens_);
       width_ = width_of(largest);
     }
-    type.append_as(width_, tokens, tokens_);
     if (mask.find('\0') != std::string_view::npos) {
       mask_.resize(count_, 1);
       mask_ += mask;
     }
     count_ += static_cast<int64_t>(tokens.size() / type.width);
-    if (room() == 0) end_block();
+    // A whole block that is stored as it is hashed needs no copy, which would take as long as all the rest.
+    if (room() == 0 && tokens_.empty() && type.width == width_ && !type.big_endian) return end_block(tokens);
+    type.append_as(width_, tokens, tokens_);
+    if (room() == 0) end_block(tokens_);
   }
 
   std::string finish() {
-    if (count_ > 0) end_block();
+    if (count_ > 0) end_block(tokens_);
     return checksum_.text();
   }
 
  private:
   static constexpr int64_t kBlock = 1 << 16;
 
-  void end_block() {
+  void end_block(std::string_view tokens) {
     if (!mask_.empty()) mask_.resize(count_, 1);
     checksum_.add(std::string(1, static_cast<char>(width_)));
-    checksum_.add(tokens_);
+    checksum_.add(tokens);
     checksum_.add(std::string(1, mask_.empty() ? 0 : 1));
     checksum_.add(mask_);
     tokens_.clear();
