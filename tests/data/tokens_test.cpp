@@ -144,7 +144,8 @@ TEST_F(TokenFiles, TheDigestIsAsDefinedHoweverTheTokensAreStored) {
   EXPECT_EQ(parts.digest().checksum, expected);
   EXPECT_THAT(parts.ends(), ElementsAre(kBlock + 3, kBlock + 3, kBlock + 20, tokens.size()));
   EXPECT_EQ(values_of(parts), tokens);
-  EXPECT_EQ(open(folder / "a.npy").digest().checksum, open(array("wide.npy", "<i4", part(tokens, 0, kBlock + 3))).digest().checksum);
+  EXPECT_EQ(open(folder / "a.npy").digest().checksum,
+            open(array("wide.npy", "<i4", part(tokens, 0, kBlock + 3))).digest().checksum);
   EXPECT_EQ(open(file("big.npy", npy(">u2", "1,", "\1\2"))).digest().checksum, detail::checksum("\2\2\1\0"s));
 }
 
