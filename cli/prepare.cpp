@@ -1,5 +1,6 @@
 #include <braid/base/console.h>
 #include <braid/base/error.h>
+#include <braid/base/paths.h>
 #include <braid/data/prepare.h>
 
 #include "cli/commands.h"
@@ -17,12 +18,16 @@ struct PrepareArguments {
 };
 
 void run_prepare(PrepareArguments arguments) {
-  const std::filesystem::path output = std::filesystem::absolute(arguments.output);
+  const std::filesystem::path output = std::filesystem::absolute(detail::expand_home(arguments.output));
   if (output.extension() != ".npy" || output.string().ends_with(".mask.npy"))
     throw UsageError("--output must end in .npy, and not in .mask.npy, but is '{}'", arguments.output);
-  const data::Listing listing = data::find_inputs({arguments.inputs.begin(), arguments.inputs.end()}, {output});
+  // A shell leaves the `~` in a quoted pattern, and in `--output=~/x.npy`.
+  std::vector<std::filesystem::path> paths;
+  for (const std::string& input : arguments.inputs) paths.push_back(detail::expand_home(input));
+  const data::Listing listing = data::find_inputs(paths, {output});
   TokenizerFiles& files = arguments.options.tokenizer_files;
-  files = arguments.tokenizer.empty() ? byte_tokenizer_files() : read_tokenizer_files(arguments.tokenizer);
+  files = arguments.tokenizer.empty() ? byte_tokenizer_files()
+                                      : read_tokenizer_files(detail::expand_home(arguments.tokenizer));
   const Tokenizer tokenizer(files, arguments.tokenizer);
   std::error_code error;
   if (create_directories(output.parent_path(), error); error) {

@@ -150,8 +150,8 @@ def test_bad_data_is_named_and_the_old_output_stays(prepare, tmp_path, name, con
         ("normalizer", {"type": "Lowercase"}, "Lowercase"),
         ("pre_tokenizer", {"type": "Metaspace"}, "Metaspace"),
         ("post_processor", {"type": "BertProcessing"}, "BertProcessing"),
-        ("model", {"type": "Unigram"}, "Unigram"),
-        ("model", {"type": "BPE", "byte_fallback": True}, "byte_fallback"),
+        ("model", {"type": "Unigram", "vocab": [["a", -1.0]]}, "Unigram"),
+        ("model", {"type": "BPE", "vocab": {"a": 0}, "merges": [], "byte_fallback": True}, "byte_fallback"),
         ("model", [], "not a tokenizer.json"),
     ],
 )

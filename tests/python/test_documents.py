@@ -128,3 +128,9 @@ def test_a_signal_leaves_no_partial_file(bin_dir, tmp_path, stop):
         finally:
             process.kill()
     assert set(tmp_path.iterdir()) == before
+
+
+def test_a_tilde_is_the_home_folder(braid, tmp_path):
+    (tmp_path / "a.txt").write_text("ab")
+    braid("prepare", "~/*.txt", "--output=~/out.npy", cwd=tmp_path, env={"HOME": str(tmp_path)}, status=0)
+    assert np.load(tmp_path / "out.npy").tolist() == list(b"ab")
