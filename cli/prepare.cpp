@@ -24,11 +24,15 @@ void run_prepare(PrepareArguments arguments) {
   // A shell leaves the `~` in a quoted pattern, and in `--output=~/x.npy`.
   std::vector<std::filesystem::path> paths;
   for (const std::string& input : arguments.inputs) paths.push_back(detail::expand_home(input));
-  const data::Listing listing = data::find_inputs(paths, {output});
+  const data::Listing listing = data::find_inputs(paths, {[&](const std::filesystem::path& file) {
+                                                    std::error_code absent;
+                                                    return equivalent(file, output, absent);
+                                                  }});
   TokenizerFiles& files = arguments.options.tokenizer_files;
   files = arguments.tokenizer.empty() ? byte_tokenizer_files()
                                       : read_tokenizer_files(detail::expand_home(arguments.tokenizer));
   const Tokenizer tokenizer(files, arguments.tokenizer);
+  if (arguments.options.add_bos) files = with_begin_of_text(files);
   std::error_code error;
   if (create_directories(output.parent_path(), error); error) {
     throw UsageError("cannot create the folder of '{}': {}", arguments.output, error.message());

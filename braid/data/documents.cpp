@@ -6,7 +6,7 @@ namespace braid::data {
 
 DocumentEncoder::DocumentEncoder(const Tokenizer& tokenizer, const PrepareOptions& options, TokenWriter& writer)
     : tokenizer_(tokenizer), writer_(writer), rules_(options.rules), opening_(tokenizer.prefix()) {
-  if (!options.add_bos || rules_ == Rules::Format1) return;
+  if (!options.add_bos || rules_ == Rules::Original) return;
   const std::optional<int32_t> bos = tokenizer.begin_of_text();
   if (!bos) {
     throw UsageError(
@@ -30,7 +30,7 @@ void DocumentEncoder::append(std::string_view text) {
 void DocumentEncoder::append_pair(std::string_view prompt, std::string_view completion) {
   tokens_.clear();
   size_t masked = 0;
-  if (rules_ == Rules::Format1) {
+  if (rules_ == Rules::Original) {
     encode(prompt);
     masked = tokens_.size();
     encode(completion);

@@ -104,14 +104,14 @@ Format format_of(const std::filesystem::path& file, Rules rules) {
 
   const Format binary{std::nullopt, Role::Other, "a binary file, with a zero byte near its start", kGiveData};
   const std::string bytes = first_bytes(file);
-  if (rules == Rules::Format1 && is_skippable_zstd(bytes)) return binary;
+  if (rules == Rules::Original && is_skippable_zstd(bytes)) return binary;
   const std::string start = first_text(file, bytes);
   if (start.starts_with(kNpyMagic)) return {Input::Kind::Tokens};
   const std::string extension = content_extension(file);
   const bool lines = extension == ".jsonl" || extension == ".ndjson" || extension == ".json";
   const bool has_zero = start.find('\0') != std::string::npos;
   const Format text{lines ? Input::Kind::JsonLines : Input::Kind::Text};
-  if (rules == Rules::Format1) return has_zero ? binary : text;
+  if (rules == Rules::Original) return has_zero ? binary : text;
 
   const Signature* signature = find_signature(bytes);
   if (signature == nullptr) signature = find_signature(start, extension);

@@ -34,7 +34,7 @@ class Finder {
     if (is_folder) {
       add_folder(path, source);
     } else if (!exists(path, reported_by_reading) && path.string().find_first_of("*?[") != std::string::npos) {
-      for (const fs::path& file : files_matching(path, options_.left_out, skipped_)) add_file(file, source, false);
+      for (const fs::path& file : files_matching(path, options_.is_output, skipped_)) add_file(file, source, false);
     } else {
       return add_file(path, source, true);
     }
@@ -67,7 +67,7 @@ class Finder {
 
   void add_file(const fs::path& file, size_t source, bool named) {
     const Format format = format_of(file, options_.rules);
-    if (format.kind) return listing_.inputs.push_back({file, *format.kind, source, named});
+    if (format.kind) return listing_.inputs.push_back({file, *format.kind, source});
     if (format.role != Format::Role::Companion) refuse_format(file, format);
     companions_.push_back({file, format, named});
   }
@@ -80,7 +80,7 @@ class Finder {
     for (const fs::path& file : wanted_files(folder)) {
       const Format format = format_of(file, options_.rules);
       if (format.kind) {
-        listing_.inputs.push_back({file, *format.kind, source, false});
+        listing_.inputs.push_back({file, *format.kind, source});
         if (detail::lowercase(file.stem().string()) != "readme") readable_bytes += file_size(file);
       } else if (format.role == Format::Role::Companion) {
         companions_.push_back({file, format, false});
@@ -98,12 +98,8 @@ class Finder {
   }
 
   std::vector<fs::path> wanted_files(const fs::path& folder) {
-    std::vector<fs::path> files = files_below(folder, options_.left_out, skipped_);
-    if (options_.rules == Rules::Format1) return files;
-    if (std::error_code absent; equivalent(folder, options_.left_out, absent)) {
-      throw UsageError("'{}' is also the run's folder, whose files would become data; give the run a folder of its own",
-                       folder.string());
-    }
+    std::vector<fs::path> files = files_below(folder, options_.is_output, skipped_);
+    if (options_.rules == Rules::Original) return files;
     const std::optional<DataSetSplit> split = find_split(folder, files, options_.split);
     if (!split) return files;
     const std::string reason = fmt::format("not in the {} split of the data set '{}'", split->name, folder.string());

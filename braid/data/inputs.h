@@ -2,14 +2,15 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <vector>
 
 namespace braid::data {
 
 /// The rules by which files become tokens. A run keeps the rules that it began with, so that it resumes with the tokens
-/// that it had. `Format1` is for the runs whose checkpoints have format 1.
-enum class Rules : uint8_t { Format1, Current };
+/// that it had. `Original` are the rules of braid 0.1.
+enum class Rules : uint8_t { Original, Current };
 
 /// The part of a data set from the Hugging Face hub that is wanted.
 enum class Split : uint8_t { Train, Validation };
@@ -21,12 +22,11 @@ struct Input {
   std::filesystem::path path;
   Kind kind;
   size_t source = 0;  ///< The index, among the paths given to `find_inputs`, of the one that led to this file.
-  bool named = true;  ///< Whether that path is the file's own, and not a folder or a pattern.
 };
 
 struct FindOptions {
-  /// Folders and patterns do not reach into this folder (or take this file), however its path is spelt.
-  std::filesystem::path left_out;
+  /// Whether a file or a folder is braid's own output, which folders and patterns leave out.
+  std::function<bool(const std::filesystem::path&)> is_output;
   Rules rules = Rules::Current;
   Split split = Split::Train;
 };

@@ -91,7 +91,7 @@ class Preparation {
   // Hands `take` the text up to wherever `find_cut` allows, and at last the rest.
   template <typename FindCut, typename Take>
   void in_pieces(TextStream& stream, std::string_view piece_name, const FindCut& find_cut, const Take& take) {
-    const size_t longest = options_.rules == Rules::Format1 ? SIZE_MAX : kLongestPiece;
+    const size_t longest = options_.rules == Rules::Original ? SIZE_MAX : kLongestPiece;
     std::string text;
     // Text without a cut is searched again only when it has doubled.
     for (size_t searched = 0; stream.read(text);) {
@@ -165,7 +165,7 @@ class Preparation {
   // A tokenizer that can cut a word anywhere, as that of the bytes can, needs no limit.
   std::optional<size_t> find_word_past_limit(std::string_view text) const {
     constexpr size_t kProbe = 1024;
-    const std::optional<size_t> start = options_.rules == Rules::Format1 ? std::nullopt : find_long_word(text);
+    const std::optional<size_t> start = options_.rules == Rules::Original ? std::nullopt : find_long_word(text);
     return start && tokenizer_.last_safe_cut(text.substr(*start, kProbe)) == 0 ? start : std::nullopt;
   }
 
@@ -200,7 +200,7 @@ void check_inputs(const std::vector<Input>& inputs, const PrepareOptions& option
     if (equivalent(input.path, output, absent) || equivalent(input.path, mask_path(output), absent))
       throw UsageError("writing '{}' would overwrite the input '{}'", output.string(), input.path.string());
   }
-  if (options.fields == JsonFields() || options.rules == Rules::Format1) return;
+  if (options.fields == JsonFields() || options.rules == Rules::Original) return;
   const JsonFields& fields = options.fields;
   const std::string& set = fields.text != JsonFields().text               ? fields.text
                            : fields.completion != JsonFields().completion ? fields.completion

@@ -11,6 +11,11 @@ detail::Descriptor open_to_read(const std::filesystem::path& path) {
   return detail::Descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
 }
 
+/// A number that changes with a chmod, a chown, or a link that is made or removed.
+uint64_t status_of(const struct stat& file) {
+  return (((uint64_t{file.st_uid} << 32) | file.st_gid) * 0x9E3779B97F4A7C15) ^ (file.st_nlink << 16) ^ file.st_mode;
+}
+
 }  // namespace
 
 StampedFile::StampedFile(std::filesystem::path path, int64_t sampled_bytes)
@@ -22,6 +27,7 @@ StampedFile::StampedFile(std::filesystem::path path, int64_t sampled_bytes)
   const detail::Descriptor descriptor = open_to_read(path_);
   if (!descriptor) throw UsageError("cannot read '{}': {}", path_.string(), detail::system_reason());
   samples_ = checksum_of_samples(descriptor.get());
+  if (struct stat status{}; fstat(descriptor.get(), &status) == 0) accepted_status_ = status_of(status);
 }
 
 // Returns false if the file ends before `buffer` has `count` bytes.
@@ -56,7 +62,9 @@ void StampedFile::check_unchanged(int descriptor) const {
   if (now.size != stamp_.size || now.modified_ns != stamp_.modified_ns) report_change("overwritten");
   if (now.changed_ns == accepted_change_ns_) return;
   if (checksum_of_samples(descriptor) != samples_) report_change("overwritten");
+  if (sampled_bytes_ < size() && status_of(status) == accepted_status_) report_change("overwritten or touched");
   accepted_change_ns_ = now.changed_ns;
+  accepted_status_ = status_of(status);
 }
 
 void StampedFile::report_change(std::string_view change) const {

@@ -15,8 +15,9 @@ namespace braid::data {
 /// The file is open only while it is being read. Any thread may read.
 ///
 /// A file has changed if its inode, size or time of modification has. If only its time of status change has moved, the
-/// cause is a chmod, a chown or a link, or else a write whose time was then set back. A checksum of `sampled_bytes`
-/// from the file's start, middle and end tells these apart.
+/// cause is a chmod, a chown or a link, or else a write whose time was then set back. The file then counts as unchanged
+/// only if a checksum of `sampled_bytes` from its start, middle and end still holds, and if either that checksum covers
+/// all of it or its mode, owner or number of links has changed too.
 class StampedFile {
  public:
   /// Throws a UsageError that names the file if it is not a regular file that can be read.
@@ -53,6 +54,7 @@ class StampedFile {
   int64_t sampled_bytes_;
   std::string samples_;
   mutable std::atomic<int64_t> accepted_change_ns_;
+  mutable std::atomic<uint64_t> accepted_status_ = 0;
 };
 
 }  // namespace braid::data

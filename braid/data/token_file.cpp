@@ -11,7 +11,7 @@ namespace fs = std::filesystem;
 /// The first `name_of(x)` that exists, where x is `tokens` and then each target in its chain of symbolic links.
 std::optional<fs::path> find_companion(fs::path tokens, fs::path (*name_of)(const fs::path&), Rules rules) {
   while (!exists(symlink_status(name_of(tokens)))) {
-    if (rules == Rules::Format1 || !is_symlink(tokens)) return std::nullopt;
+    if (rules == Rules::Original || !is_symlink(tokens)) return std::nullopt;
     tokens = tokens.parent_path() / read_symlink(tokens);
   }
   return name_of(tokens);
@@ -21,7 +21,7 @@ void read_npy(StoredArray& array, std::string_view start, ArrayRole role, Rules 
   const StampedFile& file = *array.file;
   array.layout = parse_npy(start, file.size(), file.path().string(), role);
   array.trailer = Trailer::read(file, array.layout.end());
-  if (array.trailer || array.layout.end() == file.size() || rules == Rules::Format1) return;
+  if (array.trailer || array.layout.end() == file.size() || rules == Rules::Original) return;
   throw UsageError(
       "'{}' has {} bytes after its array of {} values, as when numpy.save writes to one file twice; save one array in "
       "each file",

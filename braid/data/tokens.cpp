@@ -95,7 +95,7 @@ struct Tokens::Parts {
     std::string mask;
     if (type.largest(bytes) <= 1) {
       type.append_as(1, bytes, mask);
-    } else if (rules == Rules::Format1) {
+    } else if (rules == Rules::Original) {
       for (size_t at = 0; at < bytes.size(); at += type.width) mask += type.first(bytes.substr(at)) != 0 ? '\1' : '\0';
     } else {
       const auto [value, at] = first_outside(array, bytes, 2);

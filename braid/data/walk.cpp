@@ -43,8 +43,8 @@ std::vector<std::string> sorted_names(const fs::path& folder) {
 
 class Walk {
  public:
-  Walk(std::vector<std::string> pattern, const fs::path& left_out, Skipped& skipped)
-      : pattern_(std::move(pattern)), left_out_(identity_of(left_out)), skipped_(skipped) {}
+  Walk(std::vector<std::string> pattern, const PathTest& is_output, Skipped& skipped)
+      : pattern_(std::move(pattern)), is_output_(is_output), skipped_(skipped) {}
 
   std::vector<fs::path> from(const fs::path& folder) && {
     enter(folder);
@@ -81,7 +81,7 @@ class Walk {
     if (names_.back().starts_with('.')) return skipped_.add("hidden", path);
     if (error == ENOENT || error == ELOOP || error == ENOTDIR) return skipped_.add("a broken symbolic link", path);
     if (error != 0) throw UsageError("cannot read '{}': {}", path.string(), detail::system_reason(error));
-    if (identity == left_out_) return skipped_.add("braid's own output", path);
+    if (is_output_ && is_output_(path)) return skipped_.add("braid's own output", path);
     if (S_ISREG(status.st_mode)) return files_.push_back(path);
     if (!is_folder) return skipped_.add("a pipe, a socket or a device", path);
     if (!may_hold_match) return skipped_.add("a folder, and the pattern stands for files", path);
@@ -91,7 +91,7 @@ class Walk {
   }
 
   std::vector<std::string> pattern_;
-  std::optional<Identity> left_out_;
+  const PathTest& is_output_;
   Skipped& skipped_;
   std::vector<std::string> names_;  // The path from the first folder to the present entry.
   std::vector<std::optional<Identity>> open_folders_;
@@ -117,16 +117,16 @@ std::vector<std::string> Skipped::notices() const {
   return notices;
 }
 
-std::vector<fs::path> files_below(const fs::path& folder, const fs::path& left_out, Skipped& skipped) {
-  return Walk({"**"}, left_out, skipped).from(folder);
+std::vector<fs::path> files_below(const fs::path& folder, const PathTest& is_output, Skipped& skipped) {
+  return Walk({"**"}, is_output, skipped).from(folder);
 }
 
-std::vector<fs::path> files_matching(const fs::path& pattern, const fs::path& left_out, Skipped& skipped) {
+std::vector<fs::path> files_matching(const fs::path& pattern, const PathTest& is_output, Skipped& skipped) {
   fs::path folder = fs::absolute(pattern);
   std::error_code absent;
   while (!fs::is_directory(folder, absent)) folder = folder.parent_path();
   const fs::path rest = fs::absolute(pattern).lexically_relative(folder);
-  return Walk({rest.begin(), rest.end()}, left_out, skipped).from(folder);
+  return Walk({rest.begin(), rest.end()}, is_output, skipped).from(folder);
 }
 
 }  // namespace braid::data

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <string>
 #include <string_view>
@@ -20,13 +21,15 @@ class Skipped {
   std::map<std::string, std::vector<std::string>> names_;
 };
 
+using PathTest = std::function<bool(const std::filesystem::path&)>;
+
 /// The regular files below `folder`, in order of name. Symbolic links are followed. Hidden files and folders, and
-/// whatever is the same file as `left_out`, go to `skipped`. Throws a UsageError that names a folder it cannot list.
-std::vector<std::filesystem::path> files_below(const std::filesystem::path& folder,
-                                               const std::filesystem::path& left_out, Skipped& skipped);
+/// whatever `is_output`, if that is set, go to `skipped`. Throws a UsageError that names a folder it cannot list.
+std::vector<std::filesystem::path> files_below(const std::filesystem::path& folder, const PathTest& is_output,
+                                               Skipped& skipped);
 
 /// As `files_below`, for the files that match `pattern`.
-std::vector<std::filesystem::path> files_matching(const std::filesystem::path& pattern,
-                                                  const std::filesystem::path& left_out, Skipped& skipped);
+std::vector<std::filesystem::path> files_matching(const std::filesystem::path& pattern, const PathTest& is_output,
+                                                  Skipped& skipped);
 
 }  // namespace braid::data

@@ -28,6 +28,7 @@ class CsvReader {
 
   Schedule read() && {
     if (text_.starts_with("\xEF\xBB\xBF")) text_.remove_prefix(3);
+    read_declared_separator();
     while (at_ < text_.size()) read_line();
     try {
       detail::drop_blocking_transfers(schedule_);
@@ -43,8 +44,16 @@ class CsvReader {
  private:
   /// The length in bytes of the separator at the cursor, or 0.
   size_t separator() const {
-    if (std::string_view(",;\"' \t\r").find(text_[at_]) != std::string_view::npos) return 1;
+    if (separators_.find(text_[at_]) != std::string::npos) return 1;
     return text_.substr(at_).starts_with("\xC2\xA0") ? 2 : 0;  // a no-break space
+  }
+
+  /// Excel takes a first line of `sep=;` to name the separator.
+  void read_declared_separator() {
+    const size_t start = text_.starts_with('"') ? 1 : 0;
+    if (braid::detail::lowercase(text_.substr(start, 4)) != "sep=") return;
+    at_ = start + 4;
+    if (!at_line_end()) separators_ += text_[at_++];
   }
 
   bool at_line_end() const { return at_ == text_.size() || text_[at_] == '\n'; }
@@ -119,6 +128,7 @@ class CsvReader {
 
   std::string_view text_;
   std::string_view source_;
+  std::string separators_ = ",;\"' \t\r";
   std::vector<std::string> kinds_;
   size_t at_ = 0;
   Schedule schedule_;

@@ -70,7 +70,11 @@ Config load_config(std::vector<std::string> arguments) {
       if (is_displaced) config.displaced[option.key].insert(setting.key);
       return is_displaced;
     });
-    config.overridden.insert(option.key);
+    if (!config.overridden.insert(option.key).second &&
+        (option.key == "data.path" || option.key == "validation.path")) {
+      config.notices.push_back(fmt::format("--{} {} replaces the one before it; to join paths, put commas between them",
+                                           option.key, option.text));
+    }
   }
   settings.insert(settings.end(), overrides.begin(), overrides.end());
   apply_with_defaults(settings, config);

@@ -71,6 +71,8 @@ class TokenSource {
           "'{}' was prepared with {} than the job's; prepare it again with --tokenizer '{}'", files.front().string(),
           recorded == byte_tokenizer_files() ? "bytes as its tokens, which is another tokenizer" : "another tokenizer",
           tokenizer_origin().string());
+    } else if (recorded != tokenizer_ && !Tokenizer(recorded).prefix().empty()) {
+      tokenizer_ = with_begin_of_text(tokenizer_);  // The documents were prepared with --add-bos.
     }
     return set;
   }

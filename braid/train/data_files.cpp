@@ -30,9 +30,10 @@ Inputs extract_unless_all(Inputs& inputs, const Fingerprints& fingerprints, RunC
 
 DataFiles DataFiles::find(const Config& config, const Options& options, RunCache& cache) {
   DataFiles files;
+  const auto is_output = [&](const Config::Path& entry) { return is_output_of_a_run(entry, config.job.output); };
   const auto list = [&](const char* key, const std::vector<Config::Path>& paths, data::Split split) {
     data::Listing listing =
-        naming_key(key, [&] { return data::find_inputs(paths, {config.job.output, options.rules, split}); });
+        naming_key(key, [&] { return data::find_inputs(paths, {is_output, options.rules, split}); });
     for (const std::string& notice : listing.notices) files.notices.push_back(fmt::format("{}: {}", key, notice));
     return std::move(listing.inputs);
   };

@@ -62,7 +62,7 @@ std::string checksum_of_old_token_file(const SavedRun& run, const DataSentence& 
     const std::string name = entry.path().filename();
     if (fnmatch("training-????????????????.npy", name.c_str(), 0) != 0) continue;
     try {
-      const TokenSet set = open_token_files({entry.path()}, run.model.vocabulary, data::Rules::Format1, cache);
+      const TokenSet set = open_token_files({entry.path()}, run.model.vocabulary, data::Rules::Original, cache);
       // Later releases record the tokenizer in each file that they make.
       if (set.tokens.tokenizer().empty() && sentence.describes(set.tokens, run.data.fraction))
         return set.digest.checksum;
@@ -93,7 +93,7 @@ SavedRun migrate_from_0_1(SavedRun run, const std::string& data, const Config& c
   run.config.data.shuffle = sentence.shuffle;
   if (sentence.shuffle) run.config.job.seed = sentence.seed;
 
-  run.data = {.rules = data::Rules::Format1, .fraction = run.config.validation.fraction};
+  run.data = {.rules = data::Rules::Original, .fraction = run.config.validation.fraction};
   run.data.checksum = checksum_of_old_token_file(run, sentence, config.job.output, cache);
   run.started_from = [saved = run.origin](const Model& model, const std::string& /*origin*/) {
     return checksum_of_last_weights_start(model) == saved;

@@ -8,6 +8,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <fstream>
 
@@ -23,9 +24,9 @@ struct LogFile {
   const char* contents;
 };
 
-constexpr LogFile kLogFiles[] = {{kMetricsFile, R"({"step":*,"loss":*,"grad_norm":*)"},
-                                 {report::kSummaryFile, "model   *\ndata    *"},
-                                 {report::kSettingsFile, "*\\[job\\]*\nmax_restarts = *"}};
+constexpr LogFile kSettings = {report::kSettingsFile, "*\\[job\\]*\nmax_restarts = *"};
+constexpr LogFile kLogFiles[] = {
+    {kMetricsFile, R"({"step":*,"loss":*,"grad_norm":*)"}, {report::kSummaryFile, "model   *\ndata    *"}, kSettings};
 
 bool fits(const char* pattern, const std::string& text) { return fnmatch(pattern, text.c_str(), 0) == 0; }
 
@@ -79,16 +80,14 @@ void check_no_foreign_files(const fs::path& output) {
 }
 
 bool is_output_of_a_run(const fs::path& entry, const fs::path& output) {
-  const std::string name = entry.filename();
-  const bool has_our_name = fits("earlier-[0-9]*", name) ||
-                            std::ranges::count(
-                                std::initializer_list<std::string_view>{
-                                    kMetricsFile, report::kSummaryFile, report::kSettingsFile, report::kEventsFolder,
-                                    report::kTracesFolder, kCheckpointsFolder, kTokensFolder, "report.html"},
-                                name) > 0;
+  constexpr std::array kPatterns = {kMetricsFile,          report::kSummaryFile,  report::kSettingsFile,
+                                    report::kEventsFolder, report::kTracesFolder, kCheckpointsFolder,
+                                    kTokensFolder,         "report.html",         "earlier-[0-9]*"};
   std::error_code absent;
-  return has_our_name && (equivalent(entry.parent_path(), output, absent) ||
-                          has_our_contents(entry.parent_path(), std::end(kLogFiles)[-1]));
+  if (equivalent(entry, output, absent)) return true;
+  const fs::path folder = entry.parent_path();
+  return std::ranges::any_of(kPatterns, [&](const char* pattern) { return fits(pattern, entry.filename()); }) &&
+         (equivalent(folder, output, absent) || has_our_contents(folder, kSettings));
 }
 
 fs::path RunLog::path_of(std::string_view name) const {

@@ -13,8 +13,8 @@ namespace braid::train {
 /// Throws a UsageError if `output` has a file that braid did not write under a name that a run would replace.
 void check_no_foreign_files(const Config::Path& output);
 
-/// Whether `entry`, a file or a folder, is something that a run writes into its folder, in `output` or in the folder of
-/// another run. Such an entry is never taken as data.
+/// Whether `entry` is the folder `output`, or is a file or a folder that a run writes there or has written into another
+/// run's folder. Such an entry is never taken as data.
 bool is_output_of_a_run(const Config::Path& entry, const Config::Path& output);
 
 /// The files in a run's folder that describe the run: its settings, its summary, its metrics and its traces. Each call

@@ -30,9 +30,9 @@ TEST_F(Inputs, EachKnowsThePathThatLedToIt) {
   file("b/1", "x");
   file("b/2", "x");
   const auto inputs = find_inputs({file("a", "x"), folder / "b", folder / "b/[2]"}).inputs;
-  std::vector<std::pair<int, bool>> origins;
-  for (const Input& input : inputs) origins.emplace_back(input.source, input.named);
-  EXPECT_THAT(origins, ElementsAre(std::pair(0, true), std::pair(1, false), std::pair(1, false), std::pair(2, false)));
+  std::vector<size_t> sources;
+  for (const Input& input : inputs) sources.push_back(input.source);
+  EXPECT_THAT(sources, ElementsAre(0, 1, 1, 2));
 }
 
 TEST_F(Inputs, EverySkippedFileIsNamedWithItsReason) {
@@ -60,15 +60,12 @@ TEST_F(Inputs, NoticesOfAHugeFolderAreBounded) {
   EXPECT_THAT(notices("c"), AllOf(HasSubstr(".039' and 60 more"), Not(HasSubstr(".040"))));
 }
 
-TEST_F(Inputs, TheLeftOutFolderIsKnownHoweverItIsSpelt) {
+TEST_F(Inputs, FoldersAndPatternsLeaveOutBraidsOwnOutput) {
   file("c/a.txt", "a");
   file("c/run/tokens/t.npy", "x");
-  create_directory_symlink(folder / "c/run", folder / "link");
-  for (const char* spelling : {"c/run/", "c/./run", "c/run/tokens/..", "link"}) {
-    EXPECT_THAT(names("c", {folder / spelling}), ElementsAre("c/a.txt")) << spelling;
-    EXPECT_THAT(names("c/**", {folder / spelling}), ElementsAre("c/a.txt")) << spelling;
-  }
-  EXPECT_THAT([&] { names("c", {folder / "c/"}); }, throws("also the run's folder"));
+  const FindOptions options{[](const std::filesystem::path& path) { return path.filename() == "run"; }};
+  EXPECT_THAT(names("c", options), ElementsAre("c/a.txt"));
+  EXPECT_THAT(names("c/**", options), ElementsAre("c/a.txt"));
 }
 
 TEST_F(Inputs, DataInAFormatThatBraidLacksIsRefusedByName) {
@@ -99,7 +96,7 @@ TEST_F(Inputs, ADataSetsFolderStandsForOneSplit) {
   EXPECT_THAT(names("hub"), ElementsAre("hub/data/train-00000.jsonl"));
   EXPECT_THAT(names("hub/", {.split = Split::Validation}), ElementsAre("hub/data/validation-00000.jsonl"));
   EXPECT_THAT(notices("hub"), AllOf(HasSubstr("README.md"), HasSubstr("test-00000"), HasSubstr("validation-00000")));
-  EXPECT_EQ(names("hub", {.rules = Rules::Format1}).size(), 5);
+  EXPECT_EQ(names("hub", {.rules = Rules::Original}).size(), 5);
 
   file("card/README.md", "---\npretty_name: Verse\n---\n");
   file("card/notes.md", "n");
@@ -112,7 +109,7 @@ TEST_F(Inputs, ADataSetsFolderStandsForOneSplit) {
   file("parquet/data/train-00000-of-00001.parquet", "PAR1\0"s);
   EXPECT_THAT([&] { names("parquet"); }, throws("train-00000-of-00001.parquet", "Parquet"));
   EXPECT_THAT([&] { names("parquet", {.split = Split::Validation}); }, throws("no validation split"));
-  EXPECT_THAT(names("parquet", {.rules = Rules::Format1}), ElementsAre("parquet/README.md"));
+  EXPECT_THAT(names("parquet", {.rules = Rules::Original}), ElementsAre("parquet/README.md"));
 }
 
 TEST_F(Inputs, AFolderOfDocumentsWithAReadmeIsReadWhole) {

@@ -32,7 +32,7 @@ TEST_F(Preparing, AFieldThatIsSetIsUsedOrRefused) {
   EXPECT_THAT([&] { bytes_of({lines, file("a.csv", "body\nb")}, body); }, throws("'body'", "a.csv", "CSV"));
   EXPECT_EQ(text_of(bytes_of({lines}, {{.prompt = "text", .completion = "answer"}})), "ta\n");
   EXPECT_EQ(text_of(bytes_of({folder / "a.txt"}, {.fields = body.fields, .require_fields = false})), "t");
-  EXPECT_EQ(text_of(bytes_of({lines}, {.fields = {.completion = "answer"}, .rules = Rules::Format1})), "t\n");
+  EXPECT_EQ(text_of(bytes_of({lines}, {.fields = {.completion = "answer"}, .rules = Rules::Original})), "t\n");
 }
 
 TEST_F(Preparing, AnOldRunKeepsTheTokensThatItHad) {
@@ -49,7 +49,7 @@ TEST_F(Preparing, AnOldRunKeepsTheTokensThatItHad) {
     return std::vector{values_of(tokens), mask_of(tokens)};
   };
   EXPECT_THAT(tokens_under(Rules::Current), ElementsAre(ElementsAre(257, 256, 258), ElementsAre(0, 1, 1)));
-  EXPECT_THAT(tokens_under(Rules::Format1),
+  EXPECT_THAT(tokens_under(Rules::Original),
               ElementsAre(ElementsAre(257, 257, 'a', 'b', 258, 258), ElementsAre(0, 0, 0, 1, 1, 1)));
 }
 

@@ -49,7 +49,7 @@ TEST_F(TokenFiles, AMaskHoldsOnlyZerosAndOnes) {
   array("t.mask.npy", "<i8", {1, -100, 0});
   EXPECT_THAT([&] { open(tokens).digest(); }, throws("t.mask.npy", "-100 at position 1"));
   EXPECT_THAT([&] { mask_of(open(tokens)); }, throws("t.mask.npy", "-100 at position 1"));
-  EXPECT_THAT(mask_of(open(tokens, Rules::Format1)), ElementsAre(1, 1, 0));
+  EXPECT_THAT(mask_of(open(tokens, Rules::Original)), ElementsAre(1, 1, 0));
   EXPECT_THAT([&] { open(array("b.npy", "|b1", {1})); }, throws("b.npy", "tokens are integers"));
 }
 
@@ -77,7 +77,7 @@ TEST_F(TokenFiles, TheTokenizerIsRecorded) {
 TEST_F(TokenFiles, BytesAfterAForeignArrayAreRefused) {
   const fs::path twice = file("t.npy", npy("|u1", "1,", "a") + npy("|u1", "1,", "b"));
   EXPECT_THAT([&] { open(twice); }, throws("t.npy", "after its array"));
-  EXPECT_EQ(text_of(open(twice, Rules::Format1)), "a");
+  EXPECT_EQ(text_of(open(twice, Rules::Original)), "a");
 }
 
 TEST_F(TokenFiles, AChangeDuringARunIsAnErrorThatNamesTheFile) {
@@ -104,6 +104,18 @@ TEST_F(TokenFiles, AChangeDuringARunIsAnErrorThatNamesTheFile) {
     create_hard_link(path, folder / "link");
   };
   EXPECT_THAT(after(touch_metadata)(), ElementsAre(1, 2, 3));
+}
+
+TEST_F(TokenFiles, AWriteBetweenTheSampledPartsIsNoticedToo) {
+  const fs::path path = file("large", std::string(1000, 'a'));
+  const StampedFile stamped(path, /*sampled_bytes=*/30);
+  permissions(path, fs::perms::owner_all);
+  EXPECT_EQ(stamped.read(0, 1), "a");
+  detail::FileStamp::of(path);  // It waits for the file system's clock to tick.
+  const auto time = last_write_time(path);
+  file("large", std::string(100, 'a') + 'b' + std::string(899, 'a'));
+  last_write_time(path, time);
+  EXPECT_THAT([&] { stamped.read(0, 1); }, throws<Error>("large", "overwritten"));
 }
 
 TEST_F(TokenFiles, ShardsMayOutnumberTheOpenFilesAllowed) {
@@ -164,7 +176,7 @@ TEST_F(TokenFiles, WideTokensInABinFileAreReadFromTheIndexOrRefused) {
   file("t.idx", index(4));
   EXPECT_EQ(values_of(open(wide)), tokens);
   EXPECT_THAT(open(wide).files(), ElementsAre(wide, folder / "t.idx"));
-  EXPECT_EQ(open(wide, Rules::Format1).size(), 80);
+  EXPECT_EQ(open(wide, Rules::Original).size(), 80);
   file("t.idx", index(8));
   EXPECT_THAT([&] { open(wide); }, throws("t.bin", "t.idx", "160 bytes"));
   file("t.idx", index(7));

@@ -36,6 +36,7 @@ TEST(Csv, ReadsTextAsPeopleSaveIt) {
            "\uFEFF0F0,0F1,0B0,0B1\r\n1F0,1B0,1F1,1B1\r\n",
            "\n0f0; 0f1 ;0b0;0b1  \n;;;\n\n1F0\t1B0\t1F1\t1B1\xC2\xA0\n\n",
            "\"0F0\",\"0F1\",\"\",\"0B0\",\"0B1\"\n1F0,1B0,1F1,1B1",
+           "sep=|\r\n0F0|0F1|0B0|0B1\r\n1F0|1B0|1F1|1B1\r\n",
            "0F0,(0F1;0B0)OVERLAP_F_B,0B1\n1F0;1B0;\"( 1F1; 1B1 )overlap_f_b\"",
        }) {
     EXPECT_EQ(to_csv(parse_csv(text, "test")), kCleanCsv) << text;
