@@ -88,9 +88,14 @@ class TokenSource {
 
   Tokenizer make_tokenizer() const {
     Tokenizer tokenizer = naming_key("data.tokenizer", [&] { return Tokenizer(tokenizer_, tokenizer_origin()); });
-    if (tokenizer.size() <= model_.vocabulary || tokenizer_ == byte_tokenizer_files()) return tokenizer;
-    throw UsageError("the tokenizer has {} tokens, but the model only {}; set model.vocabulary to {}", tokenizer.size(),
-                     model_.vocabulary, tokenizer.size());
+    // A folder's files may add tokens, such as one for padding, for which its model has no row. They do no harm unless
+    // the text has them, and then the tokens' own check refuses it.
+    int64_t needed = tokenizer.size();
+    while (!model_.folder.empty() && tokenizer.is_added(needed - 1)) --needed;
+    if (needed <= model_.vocabulary || tokenizer_ == byte_tokenizer_files()) return tokenizer;
+    throw UsageError("the tokenizer has {} tokens, but the model only {}; {}", tokenizer.size(), model_.vocabulary,
+                     model_.folder.empty() ? fmt::format("set model.vocabulary to {}", tokenizer.size())
+                                           : "use the tokenizer that the model was trained with");
   }
 
   const Config& config_;

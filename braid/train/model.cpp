@@ -232,6 +232,8 @@ Model make_model(const Config& config) {
   } catch (const UsageError& error) {
     throw UsageError("model.path: {}", error.what());
   }
+  if (config.data.tokenizer.empty())
+    std::ranges::move(tokenizer_notices(model.tokenizer), std::back_inserter(model.notices));
   if (const int64_t length = config.training.seq_len; length > model.context && !model.context_is_limit) {
     model.notices.push_back(fmt::format(
         "training.seq_len is {0}, beyond the model's context of {1}, so its max_position_embeddings becomes {0}. "

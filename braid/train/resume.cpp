@@ -1,3 +1,4 @@
+#include <braid/base/files.h>
 #include <braid/train/lr_schedule.h>
 #include <braid/train/resume.h>
 #include <braid/train/run_folder.h>
@@ -8,6 +9,17 @@ namespace braid::train {
 namespace {
 
 using Texts = std::vector<std::string>;
+
+/// Whether the job's `tokenizer` is the saved run's. A run of the first format read tokenizer.json alone, without the
+/// tokens that the files beside it add.
+bool has_saved_tokenizer(const SavedRun& saved, const Config& config, const Model& model, TokenizerFiles tokenizer) {
+  if (same_vocabulary(tokenizer, saved.model.tokenizer)) return true;
+  Config::Path file = config.data.tokenizer.empty() ? model.folder : config.data.tokenizer;
+  if (is_directory(file)) file /= kTokenizerFile;
+  if (saved.data.rules == data::Rules::Current || !is_regular_file(file)) return false;
+  tokenizer[kTokenizerFile] = detail::read_text(file);
+  return same_vocabulary(tokenizer, saved.model.tokenizer);
+}
 
 bool is_same_folder(const Config::Path& one, const Config::Path& other) {
   std::error_code absent;
@@ -117,7 +129,7 @@ void adopt_saved_model(const SavedRun& saved, const Config& config, Model& model
     differences.emplace_back(model.folder.empty() ? "first weights from a model.path, which this job lacks"
                                                   : "other first weights than those of model.path");
   }
-  if (!tokenizer.empty() && !saved.model.tokenizer.empty() && !same_vocabulary(tokenizer, saved.model.tokenizer)) {
+  if (!tokenizer.empty() && !saved.model.tokenizer.empty() && !has_saved_tokenizer(saved, config, model, tokenizer)) {
     differences.push_back(
         fmt::format("another tokenizer than {}", config.data.tokenizer.empty() ? "model.path's" : "data.tokenizer"));
   }

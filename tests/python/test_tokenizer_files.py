@@ -179,3 +179,14 @@ def test_a_tokenizer_that_braid_cannot_run_is_exported_as_it_is(braid, model, tm
     braid("train", "job.toml", "--data.path=tokens.npy", status=0, cwd=tmp_path)
     braid("export", "run", "out", status=0, cwd=tmp_path)
     assert {name: (tmp_path / "out" / name).read_bytes() for name in files} == files
+
+
+def test_an_added_token_that_the_model_lacks_is_refused_only_if_the_text_has_it(braid, model, tmp_path):
+    tokenizer = trained()
+    tokenizer.save(str(model / "tokenizer.json"))
+    more = [f"<{index}>" for index in range(420 - tokenizer.get_vocab_size())]
+    settings = {"additional_special_tokens": [*more, "<late>"], "bos_token": "<|endoftext|>", "add_bos_token": True}
+    write(model, {"tokenizer_config.json": PLAIN | settings})
+    assert "add_bos_token" in braid("train", "job.toml", status=0, cwd=tmp_path).stderr
+    (tmp_path / "text").write_text(SAMPLE + "<late>")
+    assert "420" in braid("train", "job.toml", "--job.output=other", status=2, cwd=tmp_path).stderr
