@@ -48,7 +48,9 @@ std::vector<nlohmann::json> steps_of(const nlohmann::json& definition, const cha
 }
 
 nlohmann::json added_tokens_of(const nlohmann::json& definition) {
-  const nlohmann::json& vocabulary = definition.at("model").at("vocab");
+  const nlohmann::json& model = definition.at("model");
+  const nlohmann::json none = nlohmann::json::object();
+  const nlohmann::json& vocabulary = model.contains("vocab") ? model["vocab"] : none;
   auto next = static_cast<int32_t>(vocabulary.size());
   std::map<std::string, int32_t> ids;
   std::map<int32_t, nlohmann::json> tokens;

@@ -14,7 +14,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdio>
 #include <set>
 
 namespace braid::train {
@@ -75,6 +74,7 @@ class GeneratedText {
     const std::string text = waiting_.substr(0, ready);
     waiting_.erase(0, ready);
     detail::write_output(on_terminal_ ? detail::printable(text) : text);
+    detail::check_output();
   }
 
  private:
@@ -155,8 +155,7 @@ void generate(const std::filesystem::path& source, const GenerateOptions& option
   const at::Generator generator = at::make_generator<at::CPUGeneratorImpl>(options.seed);
   GeneratedText text;
   text.add(options.prompt);
-  // The error flag of stdout is set once a write has failed, or the reader has gone.
-  for (int64_t i = 0; i < options.tokens && std::ferror(stdout) == 0; ++i) {
+  for (int64_t i = 0; i < options.tokens; ++i) {
     const at::Tensor logits = continuation.next_logits(tokens).slice(0, 0, tokenizer.size());
     if (!logits.isfinite().all().item<bool>())
       throw UsageError("the model of '{}' gives logits that are not finite; check its weights", model.folder.string());
