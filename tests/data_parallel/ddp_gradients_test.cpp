@@ -440,7 +440,7 @@ TEST(DataParallel, ReducesTheLayersOfAPipelineOnceAStep) {
         pipeline.evaluate({.inputs = {rows(replica, step, 8)}});
         EXPECT_EQ(counter.count("dp", Operation::AllReduce), 3);
         loss_of(reference(torch::cat({rows(0, step, 8), rows(1, step, 8)}))).backward();
-        expect_gradients(ddp.parameters(), parameters(*reference));
+        expect_gradients(ddp.parameters(), parameters(*reference), mesh["pp"]);
       }
       EXPECT_EQ(hook_calls, 4);
       EXPECT_THAT([&] { ddp.join([&] { pipeline.step({.inputs = {rows(0, 0)}}); }); }, throws("join cannot run"));

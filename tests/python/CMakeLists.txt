@@ -7,7 +7,7 @@ endif()
 option(BRAID_TEST_MODELS "Also run the tests that download pretrained models" OFF)
 
 # CTest starts the costliest tests first, so that no long one is left to run alone at the end.
-set(longest bench checkpoints clusters failures real_models train)
+set(longest bench checkpoints clusters failures real_models stopping train)
 
 file(GLOB files CONFIGURE_DEPENDS test_*.py)
 if(NOT BRAID_TEST_MODELS)

@@ -24,7 +24,7 @@ def name(request):
     try:
         subprocess.run([sys.executable, "-c", DOWNLOAD, request.param], check=True, capture_output=True, timeout=200)
     except subprocess.CalledProcessError as error:
-        pytest.skip(f"the download failed: {' '.join(error.stderr.decode().split())[-200:]}")
+        pytest.skip(f"the download failed: {error.stderr.decode().strip().splitlines()[-1]}")
     except subprocess.TimeoutExpired:
         pytest.skip("the download failed: it took more than 200 s")
     return request.param
