@@ -122,7 +122,7 @@ struct Tokens::Parts {
 Tokens::Tokens(const std::vector<std::filesystem::path>& files, int64_t vocabulary, Rules rules) {
   if (files.empty()) throw UsageError("a corpus needs at least one file");
   // Every rank reads these samples at its start, so their sum is bounded.
-  const int64_t sampled_bytes = std::max<int64_t>((16 << 20) / std::ssize(files), 4 << 10);
+  const int64_t sampled_bytes = std::max<int64_t>((256 << 10) / std::ssize(files), 1 << 10);
   Parts parts{vocabulary, rules};
   int64_t end = 0;
   for (const std::filesystem::path& path : files) {
