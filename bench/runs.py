@@ -85,6 +85,12 @@ def peer(job: Job, folder: Path) -> list[list[str]]:
     return [[sys.executable, "-m", "bench.peer", str(folder), str(rank)] for rank in range(job.layout.ranks)]
 
 
+def own_text() -> str:
+    """braid's code and docs, as a corpus."""
+    sources = sorted(path for name in ("braid", "docs", "tests") for path in (ROOT / name).rglob("*"))
+    return "".join(path.read_text() for path in sources if path.suffix in (".h", ".cpp", ".md", ".py"))
+
+
 def memory_mb(processes: list[psutil.Process]) -> float:
     """The sum of the proportional set sizes, in which a page that several processes share counts once."""
     total = 0

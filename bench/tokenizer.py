@@ -14,8 +14,7 @@ from bench import runs
 
 def main() -> None:
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    sources = sorted(path for name in ("braid", "docs", "tests") for path in (runs.ROOT / name).rglob("*"))
-    corpus = "".join(path.read_text() for path in sources if path.suffix in (".h", ".cpp", ".md", ".py"))
+    corpus = runs.own_text()
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator([corpus], vocab_size=8192, show_progress=False)
     letters = "".join(filter(str.isalpha, corpus))
