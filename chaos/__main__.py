@@ -33,7 +33,7 @@ parallel = {{tp = 2, threads = 1, timeout = {TIMEOUT}}}
 FAULTS = {"kill a rank": 5, "stop a rank": TIMEOUT + 5, "kill the launcher": 5}
 PRIVILEGED_FAULTS = {"fill the disk": 20, "cut a link": TIMEOUT + 5}
 # A job must get over these: it goes on, or saves its last step, and exits with 0.
-INTERRUPTIONS = {"hang up the terminal": 20, "close the output": 20, "suspend the job": 20}
+INTERRUPTIONS = ["hang up the terminal", "close the output", "suspend the job"]
 DEGREES = [{"pp": 2, "dp_shard": 2}, {"pp": 2, "dp_replicate": 2}, {"pp": 2, "dp_shard": 3}, {"pp": 3, "dp_shard": 2}]
 SCHEDULES = ["1F1B", "GPipe", "Interleaved1F1B", "ZBVZeroBubble", "ZB-H1"]
 
@@ -130,7 +130,7 @@ def interrupt(fault: str, job: Job, run: Run, reader: BinaryIO, draw: random.Ran
     for number in [signal.SIGHUP] * 2 if fault == "hang up the terminal" else [signal.SIGINT]:
         launcher.send_signal(number)
         time.sleep(0.01)
-    statuses = job.wait(INTERRUPTIONS[fault])
+    statuses = job.wait()
     if statuses != [0] or not (run.output / "checkpoints" / f"step-{len(run.losses())}").exists():
         raise AssertionError(f"expected a checkpoint of the last step, but got statuses {statuses} and\n{job.stderr}")
     return time.monotonic() - start

@@ -9,7 +9,9 @@
 #include <braid/comm/nccl/backend.h>
 #include <braid/watch/monitor.h>
 
+#include <ATen/ATen.h>
 #include <ATen/Parallel.h>
+#include <ATen/TensorIterator.h>
 
 #include <sched.h>
 
@@ -47,6 +49,17 @@ int ranks_sharing_cores(const Group& world) {
   return static_cast<int>(std::ranges::count(world.all_gather_text(place), place));
 }
 
+/// Starts the calling thread's intra-op threads: as many as are `wanted`, or OMP_NUM_THREADS says, or else `share`.
+void start_threads(int wanted, int share) {
+  const bool chosen_by_openmp = wanted == 0 && !variable("OMP_NUM_THREADS").empty();
+  const int threads = chosen_by_openmp ? at::get_num_threads() : wanted > 0 ? wanted : share;
+  // OpenMP aborts if it cannot start its threads, and LibTorch starts as many again for a pool of its own.
+  detail::require_threads(2 * (threads - 1));
+  if (!chosen_by_openmp) at::set_num_threads(threads);
+  // OpenMP starts them at its first parallel loop, which must come while there still is room.
+  if (threads > 1) at::ones({2 * at::internal::GRAIN_SIZE}, at::kByte);
+}
+
 }  // namespace
 
 Group init(const InitOptions& options) {
@@ -79,13 +92,7 @@ Group init(const InitOptions& options) {
 
   const int cores = detail::usable_cores();
   session->may_spin = neighbours <= cores;
-  const bool chosen_by_openmp = options.threads == 0 && !variable("OMP_NUM_THREADS").empty();
-  const int threads = chosen_by_openmp      ? at::get_num_threads()
-                      : options.threads > 0 ? options.threads
-                                            : std::max(1, cores / neighbours);
-  // OpenMP aborts if it cannot start its threads, and LibTorch starts as many again for a pool of its own.
-  detail::require_threads(2 * (threads - 1));
-  if (!chosen_by_openmp) at::set_num_threads(threads);
+  start_threads(options.threads, std::max(1, cores / neighbours));
   return world;
 }
 

@@ -136,6 +136,7 @@ void meet(const Place& place, const std::shared_ptr<Session>& session) {
 
   // Rank 0 has two connections to each rank, and a store's server needs a dozen files for itself.
   require_open_files(place.rank == 0 ? (2 * place.size) + 14 : 8);
+  require_threads(2);
   std::optional<StoreServer> server;
   if (place.rank == 0 && !agent_serves) {
     server = serve_store(*session, meeting_address(host, place, interface), place.port);

@@ -79,6 +79,8 @@ void detail::report_uncaught_error() {
   }
   try {
     if (const std::exception_ptr error = std::current_exception()) std::rethrow_exception(error);
+    // There is none when a constructor in LibTorch has started some of its threads, and was refused the next.
+    require_threads(1);
   } catch (const std::exception& error) {
     std::_Exit(tell_of_failure(naming_this_rank(verdict_on(error))));
   } catch (...) {

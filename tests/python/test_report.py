@@ -36,7 +36,7 @@ def test_tensorboard_reads_each_step_once_after_a_resume(braid, small_job, tmp_p
     options = ["--checkpoint.interval=3", "--validation.fraction=0.1"]
     braid(*small_job[1:], *options, "--training.steps=5", status=0)
     shutil.rmtree(tmp_path / "run" / "checkpoints" / "step-5")
-    braid(*small_job[1:], *options, "--training.steps=7", "--optimizer.lr=0.1", status=0)
+    braid(*small_job[1:], *options, "--training.steps=7", "--optimizer.lr=0.1", "--job.allow_changes=true", status=0)
     events = EventAccumulator(str(tmp_path / "run" / "tensorboard")).Reload()
     assert [event.step for event in events.Scalars("loss")] == list(range(1, 8))
     assert [event.value for event in events.Scalars("loss")] == pytest.approx(losses(read_metrics(tmp_path / "run")))

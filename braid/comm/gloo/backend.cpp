@@ -10,8 +10,9 @@ namespace braid::detail {
 
 c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const Roster& roster, const std::string& key) {
   Session& session = *roster.session;
-  // A connection to each member, and a few files for the thread that serves them.
+  // A connection to each member, and the threads that serve them, with a few files of their own.
   require_open_files(roster.size() + 6);
+  require_threads(4);
   const auto connect = [store = session.store, address = session.address, key, rank = roster.rank,
                         size = roster.size()] {
     const auto options = c10d::ProcessGroupGloo::Options::create(kNeverTimeOut);
