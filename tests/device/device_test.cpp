@@ -43,7 +43,8 @@ class Device : public ::testing::Test {
   static void expect_plain_steps(const std::string& options, const char* model = JobFolder::kLlama,
                                  double tolerance = 1e-4) {
     SCOPED_TRACE(options);
-    const train::Job job(JobFolder(model).load("--training.global_batch 5 " + options));
+    const JobFolder folder(model);
+    const train::Job job = folder.open("--training.global_batch 5 " + options);
     const auto body = [&](const Group& world) {
       train::Verifier verifier(job, world);
       for (const Parameter& parameter : verifier.parameters()) EXPECT_EQ(parameter.local().device(), world.device());
@@ -163,7 +164,7 @@ TEST_F(Device, DdpGivesTheMeanGradient) {
 
 TEST_F(Device, ItsCheckpointGoesOnOnTheCpuAndBack) {
   const JobFolder folder;
-  const train::Job job(folder.load("--parallel.dp_shard 2"));
+  const train::Job job = folder.open("--parallel.dp_shard 2");
   std::array<std::vector<double>, 2> losses;
   const auto take_step = [&](int step, std::vector<double>& curve) {
     return [&, step](const Group& world) {
@@ -187,8 +188,8 @@ TEST_F(Device, ItsCheckpointGoesOnOnTheCpuAndBack) {
 TEST_F(Device, TheHostReadsNothingBeforeTheGradientsAreComplete) {
   if (on_gpus()) GTEST_SKIP() << "only the mock counts reads";
   for (const char* model : {JobFolder::kLlama, JobFolder::kGpt2}) {
-    const train::Job job(
-        JobFolder(model).load("--training.microbatch 2 --training.dtype bfloat16 --training.recompute full"));
+    const JobFolder folder(model);
+    const train::Job job = folder.open("--training.microbatch 2 --training.dtype bfloat16 --training.recompute full");
     on_devices(1, [&](const Group& world) {
       train::Trainer trainer(job, world);
       trainer.start();
