@@ -53,8 +53,11 @@ void raise_open_file_limit() {
 
 bool memory_is_limited() { return kAddressSpaceLimit.value() != RLIM_INFINITY || kDataLimit.value() != RLIM_INFINITY; }
 
-std::string with_memory_limits(const std::string& message) {
-  return with_limits(message, {kAddressSpaceLimit, kDataLimit});
+std::string with_tight_limits(const std::string& message) {
+  // There is always a limit on threads, and no distribution sets it lower.
+  constexpr rlim_t kUsualThreadLimit = 4096;
+  return kThreadLimit.value() < kUsualThreadLimit ? with_limits(message, {kAddressSpaceLimit, kDataLimit, kThreadLimit})
+                                                  : with_limits(message, {kAddressSpaceLimit, kDataLimit});
 }
 
 std::string with_limit_named(std::string message) {
@@ -67,7 +70,9 @@ std::string with_limit_named(std::string message) {
   if (mentions("(ulimit -")) return message;
   if (mentions(system_reason(EMFILE))) return with_limits(message, {kOpenFileLimit});
   if (mentions(system_reason(EFBIG))) return with_limits(message, {kFileSizeLimit});
-  if (mentions(system_reason(ENOMEM)) || mentions("out of memory")) return with_memory_limits(message);
+  if (mentions(system_reason(ENOMEM)) || mentions("out of memory")) {
+    return with_limits(message, {kAddressSpaceLimit, kDataLimit});
+  }
   // A thread also fails to start if its stack does not fit.
   if (mentions(system_reason(EAGAIN))) return with_limits(message, {kAddressSpaceLimit, kDataLimit, kThreadLimit});
   return message;

@@ -12,8 +12,8 @@ void raise_open_file_limit();
 /// Whether address space (`ulimit -v`) or data (`ulimit -d`) is limited, so that memory counts even if it is untouched.
 bool memory_is_limited();
 
-/// `message`, followed by the limits on memory if there are any.
-std::string with_memory_limits(const std::string& message);
+/// `message`, followed by those limits on memory and threads that someone has lowered. For a failure without a cause.
+std::string with_tight_limits(const std::string& message);
 
 /// `message`, followed by the limit that is behind the system error in it, if any. It goes by the system's words, since
 /// those are all that LibTorch, Gloo and the standard library pass on.

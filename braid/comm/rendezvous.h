@@ -1,5 +1,6 @@
 #pragma once
 
+#include <braid/base/resource_limits.h>
 #include <braid/comm/session.h>
 
 #include <c10/util/ScopeExit.h>
@@ -31,7 +32,10 @@ auto call_with_timeout(Session& session, const std::string& awaited, Call call) 
   const auto deadline = std::max(session.deadline(), RunningClock::now() + std::chrono::seconds(5));
   while (result.wait_for(kWatchInterval) != std::future_status::ready) {
     session.throw_if_aborted();
-    if (RunningClock::now() > deadline) session.time_out(awaited);
+    if (RunningClock::now() <= deadline) continue;
+    // LibTorch also hangs, with no rank to blame, if it could start only some of its threads.
+    require_threads(1);
+    session.time_out(awaited);
   }
   thread.join();
   return result.get();

@@ -84,8 +84,8 @@ Verdict Attempt::explain(int rank, Process::Ending ending) {
   const std::string how = ending.signal == 0 ? fmt::format("rank {} exited with status {}", rank, ending.status)
                                              : fmt::format("rank {} was ended by signal {} ({})", rank, ending.signal,
                                                            strsignal(ending.signal));
-  // OpenMP and MKL end the process themselves when they are refused memory.
-  return {rank, ending.status == 2 ? 2 : 1, stopped || ending.signal == SIGKILL ? how : with_memory_limits(how)};
+  // OpenMP and MKL end the process themselves when they are refused memory or a thread.
+  return {rank, ending.status == 2 ? 2 : 1, stopped || ending.signal == SIGKILL ? how : with_tight_limits(how)};
 }
 
 void Attempt::on_failure(Verdict failure, bool reported) {

@@ -220,11 +220,13 @@ def test_a_rank_that_is_always_slow_is_named(running):
     assert f"rank 1 on host '{socket.gethostname()}' is slow" in job.stdout
 
 
-def test_a_job_that_will_not_fit_is_warned_of_before_it_starts(small_job, pretend):
+def test_a_job_that_will_not_fit_is_warned_of_before_it_starts(small_job, pretend, tmp_path):
     files = ("cgroup/memory.max", "cgroup/memory/memory.limit_in_bytes")
     limited = pretend("/sys/fs/cgroup", dict.fromkeys(files, str(600 << 20)))
     for batch, warned in ((4, False), (256, True)):
         options = ["--model.vocabulary=100000", f"--training.global_batch={batch}", "--training.steps=1"]
-        with Job([*limited, *small_job, *options, "--training.microbatch=256"]) as job:
+        with Job(
+            [*limited, *small_job, *options, "--training.microbatch=256", "--job.output", tmp_path / str(batch)]
+        ) as job:
             assert job.wait(120) == [0]
             assert job.stderr.startswith("braid: warning: the job will need about") == warned

@@ -20,10 +20,11 @@ c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const Roster& roster, const 
     return c10::make_intrusive<c10d::ProcessGroupGloo>(c10::make_intrusive<c10d::PrefixStore>(key, store), rank, size,
                                                        options);
   };
+  std::vector<int> others = roster.world_ranks;
+  std::erase(others, session.rank);
   try {
     return call_with_timeout(
-        session, fmt::format("{} to connect group '{}' with Gloo", describe_ranks(roster.world_ranks), roster.name),
-        connect);
+        session, fmt::format("{} to connect group '{}' with Gloo", describe_ranks(others), roster.name), connect);
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {
