@@ -210,6 +210,7 @@ def test_a_rank_that_is_always_slow_is_named(running):
     slow = job.ranks()[1]
     core = slow.cpu_affinity()[:1]
     slow.cpu_affinity(core)
+    slow.nice(slow.nice() + 6)  # So that it is the slower one even if other programs crowd the first rank's core.
     job.ranks()[0].cpu_affinity(job.ranks()[0].cpu_affinity()[-1:])
     with ExitStack() as stack:
         for _ in range(3):
