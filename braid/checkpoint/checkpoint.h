@@ -51,11 +51,11 @@ class Checkpoints {
 
   Checkpoints(std::filesystem::path root, const Group& world, const CheckpointOptions& options = {});
 
-  /// The steps that have a checkpoint under `root`, sound or not, newest first. Not collective.
+  /// The steps that have a checkpoint under `root`, valid or not, newest first. Not collective.
   static std::vector<int64_t> steps(const std::filesystem::path& root);
   static std::filesystem::path folder(const std::filesystem::path& root, int64_t step);
 
-  /// Loads the newest sound checkpoint and returns its step, or nothing if there is no checkpoint. A damaged one is
+  /// Loads the newest valid checkpoint and returns its step, or nothing if there is no checkpoint. A damaged one is
   /// left alone, and reported on rank 0: to `on_damage`, or else to stderr. Throws a DamagedCheckpoint if all are.
   std::optional<int64_t> resume(const State& state, const DamageHandler& on_damage = nullptr);
 

@@ -133,7 +133,8 @@ void Checkpoints::clear_the_way(int64_t step) {
 void Checkpoints::remove_old(int64_t step) const {
   int64_t newer = 0;
   for (const int64_t old : steps(root_)) {
-    if (options_.keep == 0 || old > step || exists(damage_note(root_, old)) || ++newer <= options_.keep) continue;
+    if (options_.keep == 0 || old > step || exists(damage_note(root_, old))) continue;
+    if (!exists(folder(root_, old) / detail::kManifestFile) || ++newer <= options_.keep) continue;
     if (!is_only_a_checkpoint(folder(root_, old))) continue;
     // Under another name first, so that a crash leaves no half of a checkpoint.
     const std::filesystem::path leaving = detail::partial_name(folder(root_, old));

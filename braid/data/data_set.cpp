@@ -82,6 +82,12 @@ std::optional<DataSetSplit> find_split(const fs::path& folder, const std::vector
                                            "\npretty_name:", "\nannotations_creators:"});
   if (splits.empty() || !(is_card || holds_only_data(folder, files, has_train))) return std::nullopt;
 
+  // Without a card, a word such as "dev" in a few of the names need not mean a split.
+  if (!is_card && splits.contains("")) {
+    DataSetSplit all{"only"};
+    std::ranges::copy_if(files, std::back_inserter(all.files), is_data);
+    return all;
+  }
   if (splits.size() == 1 && splits.contains("")) {
     if (!contains_any(card, {"split: val", "split: dev", "split: test", "split: eval"}))
       return DataSetSplit{"only", splits.at("")};

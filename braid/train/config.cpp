@@ -42,9 +42,8 @@ void apply_with_defaults(const std::vector<Setting>& settings, Config& config) {
   }
 }
 
-}  // namespace
-
-Config load_config(std::vector<std::string> arguments) {
+/// Reads the job file only if `job_file_text` is not given.
+Config load(std::vector<std::string> arguments, const std::optional<std::string>& job_file_text) {
   Config config{.arguments = arguments};
   std::vector<Setting> overrides = take_overrides(arguments);
   for (const Setting& option : overrides) {
@@ -55,7 +54,8 @@ Config load_config(std::vector<std::string> arguments) {
     throw UsageError("expected one job file and then options, as in `JOB.toml [--section.key VALUE]...`, but got {}",
                      arguments.empty() ? "none" : fmt::format("{}", arguments));
   }
-  std::vector<Setting> settings = read_settings(arguments.front(), "job file");
+  config.job_file_text = job_file_text ? *job_file_text : read_settings_text(arguments.front(), "job file");
+  std::vector<Setting> settings = parse_settings(config.job_file_text, arguments.front());
   Translation translation = translate_torchtitan(settings, overrides);
   config.notices = std::move(translation.notices);
   config.from_torchtitan = translation.is_torchtitans;
@@ -79,6 +79,16 @@ Config load_config(std::vector<std::string> arguments) {
   settings.insert(settings.end(), overrides.begin(), overrides.end());
   apply_with_defaults(settings, config);
   return config;
+}
+
+}  // namespace
+
+Config load_config(std::vector<std::string> arguments) { return load(std::move(arguments), std::nullopt); }
+
+Config with_options(const Config& config, const std::vector<std::string>& options) {
+  std::vector<std::string> arguments = config.arguments;
+  arguments.insert(arguments.end(), options.begin(), options.end());
+  return load(std::move(arguments), config.job_file_text);
 }
 
 Config from_toml(std::string_view text, const Config::Path& origin) {

@@ -101,8 +101,9 @@ struct Config {
   std::set<std::string> overridden;
   /// For an option on the command line, the job file's other keys that it replaced.
   std::map<std::string, std::set<std::string>> displaced;
-  /// What `load_config` was given, and what the user should be told of it.
+  /// What `load_config` was given and has read, and what the user should be told of it.
   std::vector<std::string> arguments;
+  std::string job_file_text;
   std::vector<std::string> notices;
   bool from_torchtitan = false;
 
@@ -115,6 +116,9 @@ struct Config {
 /// Reads the arguments of `braid train`: a TOML job file, and `--section.key VALUE` or `--section.key=VALUE`, which
 /// beat it. Both may be torchtitan's. Paths come out absolute. Throws a UsageError for an unknown key or a bad value.
 Config load_config(std::vector<std::string> arguments);
+
+/// The job with more options on its command line. The job file is not read again, since it may have changed.
+Config with_options(const Config& config, const std::vector<std::string>& options);
 
 /// A job file that gives the same settings, with every default written out.
 std::string to_toml(Config config);

@@ -29,7 +29,8 @@ std::string toml_text(const std::vector<Item>& items) {
   std::vector<std::string> texts;
   texts.reserve(items.size());
   for (const Item& item : items) texts.push_back(toml_text(item));
-  return fmt::format("[{}]", fmt::join(texts, ", "));
+  constexpr size_t kMostOnOneLine = 8;
+  return fmt::format("[{}]", fmt::join(texts, texts.size() > kMostOnOneLine ? ",\n  " : ", "));
 }
 
 bool is_unset(const Field& field, const Config& config) {

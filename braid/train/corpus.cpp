@@ -218,7 +218,8 @@ Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFil
 
   std::optional<TrainingData> data = saved ? find_saved_data(config, model, tokenizer, *saved, cache) : std::nullopt;
   // Another split is other training data, so a run takes it only on request.
-  const bool splits_anew = data && data->record.fraction != config.validation.fraction && config.job.allow_changes;
+  const bool splits_anew = config.job.allow_changes && config.validation.fraction > 0 && data &&
+                           data->record.fraction != config.validation.fraction;
   const bool continues = data && !splits_anew;
   if (!continues) data.emplace(config, model, tokenizer, DataFiles::Options(), cache).hold_out(config);
   const DataRecord& record = data->record;
@@ -235,7 +236,10 @@ Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFil
                 .files = data->files.training.size(),
                 .notices = data->files.notices};
   for (const std::string& notice : data->set.notices) corpus.notices.push_back("data.path: " + notice);
-  if (record.fraction != config.validation.fraction) {
+  if (config.validation.fraction == 0 && record.fraction > 0) {
+    corpus.notices.push_back(
+        fmt::format("the run still holds out its validation.fraction = {} of the data", record.fraction));
+  } else if (record.fraction != config.validation.fraction) {
     corpus.notices.push_back(fmt::format(
         "the run keeps the split that it began with, of validation.fraction = {}{}. With job.allow_changes it takes "
         "{}, "

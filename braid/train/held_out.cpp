@@ -1,16 +1,15 @@
 #include <braid/base/checksum.h>
+#include <braid/data/formats.h>
 #include <braid/train/held_out.h>
 
 #include <algorithm>
-#include <fstream>
 
 namespace braid::train {
 namespace {
 
 std::string checksum_of_start(const std::filesystem::path& file) {
-  std::string start(size_t{1} << 16, '\0');
-  start.resize(std::ifstream(file, std::ios::binary).read(start.data(), std::ssize(start)).gcount());
-  return detail::checksum(start);
+  constexpr size_t kStart = 4096;  // Checkpoints hold this checksum, so the number never changes.
+  return detail::checksum(data::first_bytes(file).substr(0, kStart));
 }
 
 bool matches(const std::filesystem::path& file, const Fingerprints& fingerprints, RunCache& cache) {

@@ -61,6 +61,7 @@ Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& sav
 
   Job job{std::move(config), std::move(model), std::move(origin), std::move(layout), std::move(corpus)};
   if (saved) resume_saved_run(*saved, job);
+  job.config.job.allow_changes = false;  // The permission is for this start, and is not passed on in resolved.toml.
   return job;
 }
 

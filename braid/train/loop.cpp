@@ -57,6 +57,7 @@ class Loop {
   }
 
   void run() {
+    if (is_finished()) catch_up_on_validation();
     prepare_next_step();
     while (!interruptions_.stopping() && !is_finished()) {
       step();
@@ -67,6 +68,8 @@ class Loop {
       if (!checkpoints_->busy()) checkpoints_->wait();
     }
     try {
+      // First, since a folder that has gone has taken the tokens along, and is then the cause of any other error.
+      detail::on_first_rank(world_, [&] { folder_->check_in_place(); });
       interruptions_.rethrow();
     } catch (const UsageError& error) {
       throw UsageError("{}. {}", error.what(), save_after_failure());
@@ -87,10 +90,22 @@ class Loop {
            (is_finished() || trainer_.steps() % (interval > 0 ? interval : kUsualInterval) == 0);
   }
 
+  /// The last step's validation may have been cut short by a signal, or have been asked for only now.
+  void catch_up_on_validation() {
+    if (!job_.corpus.validation || !interruptions_.agree(reporter_ && reporter_->lacks_last_validation())) return;
+    const std::optional<double> loss = trainer_.validate(interruptions_);
+    if (reporter_ && loss) reporter_->report_last_validation(*loss);
+  }
+
   void step() {
     const bool traces = is_traced(job_.config, trainer_.steps() + 1, first_step_);
     if (traces) detail::Timeline::of_this_thread().start_tracing();
-    Metrics metrics = trainer_.step();
+    Metrics metrics;
+    try {
+      metrics = trainer_.step();
+    } catch (const StepNotFinite& error) {
+      throw Error("{}{}", error.what(), save_before_divergence());
+    }
     const auto trace = traces ? std::optional(collect_trace(job_, metrics.step, world_)) : std::nullopt;
     if (validation_is_due()) metrics.validation_loss = trainer_.validate(interruptions_);
     if (reporter_) interruptions_.guard([&] { reporter_->report(metrics, trace); });
@@ -127,6 +142,31 @@ class Loop {
     } catch (const Error& error) {
       return fmt::format("Step {} could not be saved: {}", trainer_.steps(), error.what());
     }
+  }
+
+  /// The steps just before a divergence may have spoilt the weights, so these get a name that no job resumes from by
+  /// itself. Returns a sentence on where they are, if they are worth saving.
+  std::string save_before_divergence() {
+    if (!save_times_.at_end() || saved_step_ == trainer_.steps()) return "";
+    const Config::Path root = job_.config.job.output / kCheckpointsFolder;
+    const auto unused_name = [&] {
+      if (folder_) folder_->check_in_place();
+      const std::string usual = fmt::format("before-divergence-{}", trainer_.steps());
+      std::string name = usual;
+      for (int copy = 2; exists(root / name); ++copy) name = fmt::format("{}.{}", usual, copy);
+      return name;
+    };
+    Config::Path folder;
+    try {
+      checkpoints_->wait();
+      trainer_.check_state_is_finite();
+      folder = root / detail::together(world_, unused_name).front();
+      save_checkpoint(state_, folder, world_);
+    } catch (const Error&) {
+      return "";  // The divergence is the error to report.
+    }
+    return fmt::format(". The state before it is in '{}'; to resume from there, rename that to step-{}",
+                       folder.string(), trainer_.steps());
   }
 
   /// A job saves only into the folder that it holds, wherever the user has moved that to.

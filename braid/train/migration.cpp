@@ -10,6 +10,7 @@
 
 #include <fnmatch.h>
 
+#include <algorithm>
 #include <cinttypes>
 #include <cstdio>
 
@@ -30,13 +31,16 @@ struct DataSentence {
     shuffle = fields == 4;
   }
 
-  /// braid 0.1 held out the last `fraction` of all the tokens.
-  bool describes(const data::Tokens& tokens, double fraction) const {
-    const auto held_out = static_cast<int64_t>(fraction * static_cast<double>(tokens.size()));
-    if (tokens.size() - held_out != training_tokens) return false;
+  /// If these are the tokens, which of the `fractions` the run held out. braid 0.1 took it from the end of all of them.
+  std::optional<double> match(const data::Tokens& tokens, const std::vector<double>& fractions) const {
+    const auto fraction = std::ranges::find_if(fractions, [&](double share) {
+      return tokens.size() - static_cast<int64_t>(share * static_cast<double>(tokens.size())) == training_tokens;
+    });
+    if (fraction == fractions.end()) return std::nullopt;
     std::vector<int64_t> first(std::min(kElementsHashed, training_tokens));
     tokens.read(0, first);
-    return detail::checksum(fmt::to_string(fmt::join(first, " "))).starts_with(start);
+    const bool same = detail::checksum(fmt::to_string(fmt::join(first, " "))).starts_with(start);
+    return same ? std::optional(*fraction) : std::nullopt;
   }
 
   int64_t training_tokens = 0;
@@ -46,16 +50,9 @@ struct DataSentence {
   bool shuffle = false;
 };
 
-std::string checksum_of_last_weights_start(const Model& model) {
-  if (model.folder.empty()) return "";
-  StoredWeights weights(model);
-  const at::Tensor start =
-      weights.read(weights.names().back()).flatten().slice(0, 0, kElementsHashed).to(at::kFloat).contiguous();
-  return detail::checksum({static_cast<const char*>(start.const_data_ptr()), start.nbytes()});
-}
-
 /// The checksum of all of the run's tokens, if the file into which it tokenised its text is still there.
-std::string checksum_of_old_token_file(const SavedRun& run, const DataSentence& sentence, const Config::Path& output,
+std::string checksum_of_old_token_file(const SavedRun& run, const DataSentence& sentence,
+                                       const std::vector<double>& fractions, const Config::Path& output,
                                        RunCache& cache) {
   std::error_code absent;
   for (const auto& entry : std::filesystem::directory_iterator(output / kTokensFolder, absent)) {
@@ -64,8 +61,7 @@ std::string checksum_of_old_token_file(const SavedRun& run, const DataSentence& 
     try {
       const TokenSet set = open_token_files({entry.path()}, run.model.vocabulary, data::Rules::Original, cache);
       // Later releases record the tokenizer in each file that they make.
-      if (set.tokens.tokenizer().empty() && sentence.describes(set.tokens, run.data.fraction))
-        return set.digest.checksum;
+      if (set.tokens.tokenizer().empty() && sentence.match(set.tokens, fractions)) return set.digest.checksum;
     } catch (const UsageError&) {
       continue;  // The file is not this run's, or is damaged.
     }
@@ -74,6 +70,14 @@ std::string checksum_of_old_token_file(const SavedRun& run, const DataSentence& 
 }
 
 }  // namespace
+
+std::string origin_as_in_0_1(const Model& model) {
+  if (model.folder.empty()) return "";
+  StoredWeights weights(model);
+  const at::Tensor start =
+      weights.read(weights.names().back()).flatten().slice(0, 0, kElementsHashed).to(at::kFloat).contiguous();
+  return detail::checksum({static_cast<const char*>(start.const_data_ptr()), start.nbytes()});
+}
 
 SavedRun migrate_from_0_1(SavedRun run, const std::string& data, const Config& config, RunCache& cache) {
   const Config::Path settings = config.job.output / report::kSettingsFile;
@@ -93,15 +97,16 @@ SavedRun migrate_from_0_1(SavedRun run, const std::string& data, const Config& c
   run.config.data.shuffle = sentence.shuffle;
   if (sentence.shuffle) run.config.job.seed = sentence.seed;
 
-  run.data = {.rules = data::Rules::Original, .fraction = run.config.validation.fraction};
-  run.data.checksum = checksum_of_old_token_file(run, sentence, config.job.output, cache);
-  run.started_from = [saved = run.origin](const Model& model, const std::string& /*origin*/) {
-    return checksum_of_last_weights_start(model) == saved;
-  };
-  run.recognise = [sentence, saved = run.data](const TokenSet& set) -> std::optional<DataRecord> {
-    if (!sentence.describes(set.tokens, saved.fraction)) return std::nullopt;
+  // A start that ended before its first save may have written another fraction into resolved.toml.
+  const std::vector<double> fractions = {run.config.validation.fraction, config.validation.fraction, 0};
+  run.data = {.rules = data::Rules::Original,
+              .checksum = checksum_of_old_token_file(run, sentence, fractions, config.job.output, cache)};
+  run.recognise = [sentence, fractions, saved = run.data](const TokenSet& set) -> std::optional<DataRecord> {
+    const std::optional<double> fraction = sentence.match(set.tokens, fractions);
+    if (!fraction) return std::nullopt;
     if (!saved.checksum.empty() && saved.checksum != set.digest.checksum) return std::nullopt;
     DataRecord record = saved;
+    record.fraction = *fraction;
     record.tokens = set.tokens.size();
     record.checksum = set.digest.checksum;
     if (record.tokens > sentence.training_tokens) record.held_out = {{sentence.training_tokens, record.tokens}};

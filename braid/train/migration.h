@@ -10,4 +10,7 @@ namespace braid::train {
 /// `run` has what the checkpoint's entries hold, and `data` is its sentence about the data.
 SavedRun migrate_from_0_1(SavedRun run, const std::string& data, const Config& config, RunCache& cache);
 
+/// What braid 0.1 stored in place of `origin_of`.
+std::string origin_as_in_0_1(const Model& model);
+
 }  // namespace braid::train

@@ -159,7 +159,7 @@ Model open_newest_valid_checkpoint(const std::filesystem::path& root, const Conf
     }
     return open_checkpoint(Checkpoints::folder(root, step), config);
   }
-  throw UsageError("no checkpoint in '{}' is sound", root.string());
+  throw UsageError("no checkpoint in '{}' is valid", root.string());
 }
 
 /// Refuses the keys that a config.json settles.

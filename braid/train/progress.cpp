@@ -81,6 +81,10 @@ std::string summary(const Job& job, const Group& world) {
       training.reproducible ? ", reproducible" : "");
 }
 
+void print_validation(double loss) {
+  detail::say("validation  loss {:7.4f}  perplexity {:.2f}\n", loss, std::exp(loss));
+}
+
 Progress::Progress(int64_t done, int64_t steps)
     : first_(done + 1), steps_(steps), terminal_(detail::can_rewrite_lines(STDOUT_FILENO)) {}
 
@@ -119,8 +123,7 @@ void Progress::show(const Metrics& metrics) {
   if (!keep)
     line = detail::with_bar(STDOUT_FILENO, line, static_cast<double>(metrics.step) / static_cast<double>(steps_));
   detail::write_output(fmt::format("{}{}{}", line_open_ ? "\r\x1b[K" : "", line, keep ? "\n" : ""));
-  if (const auto loss = metrics.validation_loss)
-    detail::say("validation  loss {:7.4f}  perplexity {:.2f}\n", *loss, std::exp(*loss));
+  if (metrics.validation_loss) print_validation(*metrics.validation_loss);
   line_open_ = !keep;
 }
 

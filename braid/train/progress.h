@@ -14,6 +14,9 @@ std::string summary(const Job& job, const Group& world);
 /// Prints the job's notices, and then such `lines`.
 void print_summary(const Job& job, std::string_view lines);
 
+/// Prints the line of a validation.
+void print_validation(double loss);
+
 /// Prints a run's progress to standard output: about 20 lines, and one at least every 30 seconds. On a terminal, a
 /// last line that is rewritten shows the steps between them, and a bar.
 class Progress {

@@ -50,6 +50,11 @@ void Reporter::report(const Metrics& metrics, const std::optional<report::Trace>
   }
 }
 
+void Reporter::report_last_validation(double loss) {
+  print_validation(loss);
+  log_.add_validation_to_last_step(loss);
+}
+
 void Reporter::report_end(int64_t saved_step, bool stopped) {
   if (steps_without_targets_ > 0)
     progress_.note(fmt::format("{} of {} steps had no target, and made no update.", steps_without_targets_, steps_));

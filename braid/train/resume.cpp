@@ -10,13 +10,13 @@ namespace {
 
 using Texts = std::vector<std::string>;
 
-/// Whether the job's `tokenizer` is the saved run's. A run of the first format read tokenizer.json alone, without the
+/// Whether the job's `tokenizer` is the saved run's. A run of braid 0.1 read tokenizer.json alone, without the
 /// tokens that the files beside it add.
 bool has_saved_tokenizer(const SavedRun& saved, const Config& config, const Model& model, TokenizerFiles tokenizer) {
   if (same_vocabulary(tokenizer, saved.model.tokenizer)) return true;
   Config::Path file = config.data.tokenizer.empty() ? model.folder : config.data.tokenizer;
   if (is_directory(file)) file /= kTokenizerFile;
-  if (saved.data.rules == data::Rules::Current || !is_regular_file(file)) return false;
+  if (!is_regular_file(file)) return false;
   tokenizer[kTokenizerFile] = detail::read_text(file);
   return same_vocabulary(tokenizer, saved.model.tokenizer);
 }
@@ -33,9 +33,8 @@ std::map<std::string, std::string> deciding_settings(const Config& config) {
 /// "optimizer.lr from 0.1 to 0.2", for each key that changes the numbers.
 Texts changed_settings(const SavedRun& saved, const Job& job) {
   // training.steps may always change, and so may what follows from it, such as the end of the decay.
-  Texts arguments = job.config.arguments;
-  arguments.push_back(fmt::format("--training.steps={}", saved.config.training.steps));
-  const auto at_saved_steps = deciding_settings(load_config(arguments));
+  const auto at_saved_steps =
+      deciding_settings(with_options(job.config, {fmt::format("--training.steps={}", saved.config.training.steps)}));
   const auto before = deciding_settings(saved.config);
 
   Texts changes;
@@ -137,7 +136,7 @@ void adopt_saved_model(const SavedRun& saved, const Config& config, Model& model
     throw UsageError(
         "'{0}' holds checkpoints of another model, with {1}. To start a new run, set another job.output; to resume "
         "that "
-        "one, use its settings, which are in '{0}/resolved.toml'",
+        "one with its own model, pass --model.path '{0}'",
         config.job.output.string(), fmt::join(differences, "; "));
   }
   if (is_the_run_itself) origin = saved.origin;

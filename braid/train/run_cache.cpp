@@ -4,7 +4,6 @@
 #include <braid/base/stamp.h>
 #include <braid/data/inputs.h>
 #include <braid/train/run_cache.h>
-#include <braid/train/run_folder.h>
 
 #include <fnmatch.h>
 
@@ -15,6 +14,9 @@ namespace braid::train {
 namespace {
 
 namespace fs = std::filesystem;
+
+/// Reading or making so many bytes is work that the next start should be spared.
+constexpr int64_t kCostlyBytes = int64_t{64} << 20;
 
 nlohmann::json empty_index() { return {{"facts", nlohmann::json::object()}, {"tokens", nlohmann::json::object()}}; }
 
@@ -46,6 +48,8 @@ RunCache::RunCache(Path output, std::string obstacle)
       on_disk_(committed_),
       index_(committed_.is_null() ? empty_index() : committed_),
       used_(empty_index()) {}
+
+RunCache::RunCache(const RunFolder& folder) : RunCache(folder.path(), "") { held_ = &folder; }
 
 RunCache::~RunCache() {
   if (made_.empty()) return;
@@ -87,17 +91,17 @@ RunCache::Json RunCache::find_tokens(const std::string& name) {
   return used_["tokens"][name] = index_["tokens"][name];
 }
 
-RunCache::Json RunCache::make_tokens(const std::string& name, const std::function<Json()>& make) {
-  if (!obstacle_.empty()) throw UsageError("{}", obstacle_);
+void RunCache::make_tokens(const std::string& name, const std::function<Json()>& make) {
+  if (held_ == nullptr) throw UsageError("{}", obstacle_);
+  held_->check_in_place();
   const Path folder = output_ / kTokensFolder;
   std::error_code error;
   if (create_directory(folder, error); error) throw Error("cannot create '{}': {}", folder.string(), error.message());
   made_.push_back(name);
   Json description = make();
   index_["tokens"][name] = std::move(description);
-  // At once, so that a job that is killed before its first step keeps hours of tokenising.
-  write_index(index_);
-  return find_tokens(name);
+  // At once, so that a job that is killed or refused before its first step keeps hours of tokenising.
+  std::cmp_greater(file_size(token_file(name)), kCostlyBytes) ? commit() : write_index(index_);
 }
 
 void RunCache::add_facts(const Json& facts) {
@@ -105,16 +109,17 @@ void RunCache::add_facts(const Json& facts) {
   used_["facts"].update(facts);
 }
 
-bool RunCache::was_costly() const { return !made_.empty() || bytes_read_ > (int64_t{64} << 20); }
+bool RunCache::was_costly() const { return !made_.empty() || bytes_read_ > kCostlyBytes; }
 
 void RunCache::commit() {
-  if (!obstacle_.empty()) return;
+  if (held_ == nullptr) return;
   write_index(index_);
   committed_ = index_;
   made_.clear();
 }
 
 void RunCache::prune(const std::vector<Path>& in_use) {
+  held_->check_in_place();
   std::error_code absent;
   for (const auto& item : index_["tokens"].items()) {
     const auto is_this = [&](const Path& file) { return equivalent(file, token_file(item.key()), absent); };
@@ -131,11 +136,13 @@ void RunCache::prune(const std::vector<Path>& in_use) {
 
 void RunCache::write_index(const Json& index) {
   if (index == on_disk_) return;
+  held_->check_in_place();
   detail::replace_file(output_ / kCacheFile, index.dump(-1, ' ', false, Json::error_handler_t::replace));
   on_disk_ = index;
 }
 
 void RunCache::remove_tokens(const std::string& name) const {
+  held_->check_in_place();
   const Path file = token_file(Path(name).filename());
   remove(file);
   remove(data::mask_path(file));

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <braid/train/run_folder.h>
+
 #include <nlohmann/json.hpp>
 
 #include <filesystem>
@@ -12,15 +14,16 @@ namespace braid::train {
 /// What a run keeps in its folder to avoid reading its inputs again: facts about files, such as their checksums, and
 /// the token files that it made from text. An index lists both. Only a file in that index is ever deleted.
 ///
-/// A cache that is destroyed without a `commit` leaves the folder as it found it.
+/// A cache that is destroyed without a `commit` leaves the folder as it found it, except for large token files.
 class RunCache {
  public:
   using Json = nlohmann::json;
   using Path = std::filesystem::path;
 
-  /// The cache in the folder `output`. The folder's holder passes no `obstacle`. Any other process only reads, and
-  /// `obstacle` is the message for a token file that it would have had to make.
-  explicit RunCache(Path output, std::string obstacle = "");
+  /// The cache of the process that holds `folder`, which must outlive it.
+  explicit RunCache(const RunFolder& folder);
+  /// The cache in `output`, for a process that only reads it. `obstacle` is the message for a missing token file.
+  RunCache(Path output, std::string obstacle);
   RunCache(const RunCache&) = delete;
   RunCache& operator=(const RunCache&) = delete;
   ~RunCache();
@@ -36,7 +39,7 @@ class RunCache {
   /// What `make` returned for that token file. Null if it has not been made.
   Json find_tokens(const std::string& name);
   /// Calls `make`, which writes that token file and describes it. Throws a UsageError if this process only reads.
-  Json make_tokens(const std::string& name, const std::function<Json()>& make);
+  void make_tokens(const std::string& name, const std::function<Json()>& make);
 
   /// The facts that this process had to compute, and the call that gives them to the holder's cache.
   const Json& new_facts() const { return new_facts_; }
@@ -53,6 +56,7 @@ class RunCache {
   void write_index(const Json& index);
   void remove_tokens(const std::string& name) const;
 
+  const RunFolder* held_ = nullptr;
   Path output_;
   std::string obstacle_;
   Json committed_;  // Null if there is no index.

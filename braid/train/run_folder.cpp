@@ -50,7 +50,7 @@ bool RunFolder::is_at(const fs::path& path) const {
 
 void RunFolder::check_in_place() const {
   if (is_at(path_)) return;
-  throw Error("job.output '{}' was moved to '{}' while the job ran", path_.string(), location().string());
+  throw UsageError("job.output '{}' was moved to '{}' while the job ran", path_.string(), location().string());
 }
 
 fs::path RunFolder::location() const {
@@ -58,7 +58,8 @@ fs::path RunFolder::location() const {
   std::error_code unknown;
   fs::path moved = fs::read_symlink(fmt::format("/proc/self/fd/{}", lock_.get()), unknown);
   if (is_at(moved)) return moved;
-  throw Error("job.output '{}' was removed while the job ran, and the job writes into no other folder", path_.string());
+  throw UsageError("job.output '{}' was removed while the job ran, and the job writes into no other folder",
+                   path_.string());
 }
 
 }  // namespace braid::train

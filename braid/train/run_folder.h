@@ -23,9 +23,9 @@ class RunFolder {
   ~RunFolder();
 
   const std::filesystem::path& path() const { return path_; }
-  /// Throws an Error if `path` no longer leads to the held folder, which has been moved or removed.
+  /// Throws a UsageError, which no restart follows, if the held folder has been moved away from `path` or removed.
   void check_in_place() const;
-  /// Where the held folder is now. Throws an Error if it has been removed.
+  /// Where the held folder is now. Throws a UsageError if it has been removed.
   std::filesystem::path location() const;
 
  private:

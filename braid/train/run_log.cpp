@@ -1,8 +1,10 @@
 #include <braid/base/durable.h>
 #include <braid/base/error.h>
+#include <braid/data/formats.h>
 #include <braid/report/run.h>
 #include <braid/train/run_log.h>
 
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include <fnmatch.h>
@@ -31,10 +33,8 @@ constexpr LogFile kLogFiles[] = {
 bool fits(const char* pattern, const std::string& text) { return fnmatch(pattern, text.c_str(), 0) == 0; }
 
 bool has_our_contents(const fs::path& folder, const LogFile& file) {
-  std::string start(size_t{1} << 14, '\0');
-  std::ifstream stream(folder / file.name);
-  start.resize(stream.read(start.data(), std::ssize(start)).gcount());
-  return fits(file.contents, start);
+  std::error_code absent;
+  return is_regular_file(folder / file.name, absent) && fits(file.contents, data::first_bytes(folder / file.name));
 }
 
 /// The log's files that are in `output`, as relative paths. Its subfolders may hold the user's files too.
@@ -65,6 +65,22 @@ void append_to_file(const fs::path& path, const std::string& text) {
   file << text;
   file.close();
   if (!file) throw Error("cannot write '{}': {}", path.string(), detail::system_reason());
+}
+
+/// The lines of the metrics up to step `last`. The last line of a job that was killed may be cut short, and is dropped.
+std::vector<std::string> metrics_up_to(const fs::path& file, int64_t last) {
+  std::ifstream stream(file);
+  std::vector<std::string> lines;
+  for (std::string line; std::getline(stream, line);) {
+    const nlohmann::json metrics = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (metrics.contains("step") && metrics["step"] <= last) lines.push_back(line + '\n');
+  }
+  return lines;
+}
+
+void add_validation(nlohmann::ordered_json& line, double loss) {
+  line["validation_loss"] = loss;
+  line["validation_perplexity"] = std::exp(loss);
 }
 
 }  // namespace
@@ -107,14 +123,8 @@ std::optional<fs::path> RunLog::begin(const Config& config, const std::string& s
 }
 
 void RunLog::resume(const Config& config, const std::string& summary, int64_t steps) {
-  std::ifstream earlier(path_of(kMetricsFile));
-  std::string kept;
-  for (std::string line; std::getline(earlier, line);) {
-    // The last line of a job that was killed may be cut short.
-    const nlohmann::json metrics = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
-    if (metrics.contains("step") && metrics["step"] <= steps) kept += line + '\n';
-  }
-  detail::replace_file(path_of(kMetricsFile), kept);
+  const fs::path metrics = path_of(kMetricsFile);
+  detail::replace_file(metrics, fmt::to_string(fmt::join(metrics_up_to(metrics, steps), "")));
   detail::replace_file(path_of(report::kSettingsFile), to_toml(config));
   detail::replace_file(path_of(report::kSummaryFile), summary);
   if (config.metrics.tensorboard) events_.emplace(path_of(report::kEventsFolder), steps + 1);
@@ -124,6 +134,21 @@ void RunLog::record(const report::Trace& trace) const {
   const fs::path traces = path_of(report::kTracesFolder);
   create_directory(traces);
   detail::replace_file(traces / fmt::format("step-{}.json", trace.step), trace.to_json());
+}
+
+bool RunLog::ends_without_validation(int64_t step) const {
+  const std::vector<std::string> lines = metrics_up_to(path_of(kMetricsFile), INT64_MAX);
+  if (lines.empty()) return false;
+  const nlohmann::json last = nlohmann::json::parse(lines.back());
+  return last["step"] == step && !last.contains("validation_loss");
+}
+
+void RunLog::add_validation_to_last_step(double loss) const {
+  std::vector<std::string> lines = metrics_up_to(path_of(kMetricsFile), INT64_MAX);
+  auto last = nlohmann::ordered_json::parse(lines.back());
+  add_validation(last, loss);
+  lines.back() = last.dump() + '\n';
+  detail::replace_file(path_of(kMetricsFile), fmt::to_string(fmt::join(lines, "")));
 }
 
 void RunLog::flush() const { detail::flush_to_disk(folder_.location() / kMetricsFile); }
@@ -136,10 +161,7 @@ void RunLog::record(const Metrics& metrics) {
                                  {"tokens_per_second", metrics.tokens_per_second},
                                  {"peak_memory_mb", metrics.peak_memory_mb}};
   if (!metrics.has_targets) line["loss"] = nullptr;
-  if (metrics.validation_loss) {
-    line["validation_loss"] = *metrics.validation_loss;
-    line["validation_perplexity"] = std::exp(*metrics.validation_loss);
-  }
+  if (metrics.validation_loss) add_validation(line, *metrics.validation_loss);
   // A folder that has moved still gets this line, since the job will save this step there.
   append_to_file(folder_.location() / kMetricsFile, line.dump() + '\n');
   folder_.check_in_place();

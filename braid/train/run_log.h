@@ -18,7 +18,7 @@ void check_no_foreign_files(const Config::Path& output);
 bool is_output_of_a_run(const Config::Path& entry, const Config::Path& output);
 
 /// The files in a run's folder that describe the run: its settings, its summary, its metrics and its traces. Each call
-/// throws an Error if a write fails, or if the folder is no longer in its place.
+/// throws if a write fails, or if the folder is no longer in its place.
 class RunLog {
  public:
   /// `folder` must outlive the log.
@@ -31,6 +31,9 @@ class RunLog {
 
   void record(const Metrics& metrics);
   void record(const report::Trace& trace) const;
+  /// Whether the last line of the metrics is that of `step`, and has no validation.
+  bool ends_without_validation(int64_t step) const;
+  void add_validation_to_last_step(double loss) const;
   /// Waits until the recorded metrics are on the disk.
   void flush() const;
 

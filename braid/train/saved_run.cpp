@@ -28,7 +28,6 @@ SavedRun read_saved_run(const Config::Path& folder, const Config& config, RunCac
   run.config = from_toml(annotations.at(kSettingsAnnotation), folder);
   nlohmann::json::parse(annotations.at(kOptionsAnnotation)).get_to(run.config.overridden);
   run.data = DataRecord::from_json(data);
-  run.started_from = [saved = run.origin](const Model&, const std::string& origin) { return origin == saved; };
   run.recognise = [record = run.data](const TokenSet& set) {
     return set.digest.checksum == record.checksum ? std::optional(record) : std::nullopt;
   };
@@ -47,6 +46,10 @@ std::optional<SavedRun> SavedRun::find(const Config& config, RunCache& cache, st
     }
   }
   return std::nullopt;
+}
+
+bool SavedRun::started_from(const Model& first, const std::string& its_origin) const {
+  return its_origin == origin || origin_as_in_0_1(first) == origin;
 }
 
 std::string origin_of(const Model& model, RunCache& cache) {

@@ -28,8 +28,8 @@ struct SavedRun {
   DataRecord data;
   std::vector<std::string> notices;
 
-  /// Whether a model's weights, which have that origin, are the ones that the run started from.
-  std::function<bool(const Model& model, const std::string& origin)> started_from;
+  /// Whether the weights of `first`, which have `its_origin`, are the ones that the run started from.
+  bool started_from(const Model& first, const std::string& its_origin) const;
   /// If the tokens are the run's data, the complete record of that.
   std::function<std::optional<DataRecord>(const TokenSet& set)> recognise;
 };

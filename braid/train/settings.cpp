@@ -222,17 +222,18 @@ void apply_setting(const Setting& setting, const std::vector<Field>& table, std:
   }
 }
 
-std::vector<Setting> read_settings(const Config::Path& file, std::string_view kind) {
+std::string read_settings_text(const Config::Path& file, std::string_view kind) {
   constexpr size_t kLargest = 1 << 20;
   std::error_code error;
   const size_t size = std::filesystem::file_size(file, error);
   if (error) throw UsageError("cannot read the {} '{}': {}", kind, file.string(), error.message());
   if (size > kLargest) throw UsageError("'{}' is larger than 1 MB, which no {} is", file.string(), kind);
-  return parse_settings(detail::read_text(file), file);
+  std::string text = detail::read_text(file);
+  check_dots(text, file);
+  return text;
 }
 
 std::vector<Setting> parse_settings(std::string_view text, const Config::Path& file) {
-  check_dots(text, file);
   std::vector<Setting> settings;
   try {
     add_settings(toml::parse(text), "", file, settings);

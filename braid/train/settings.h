@@ -20,10 +20,11 @@ struct Setting {
   bool is_flat = true;  ///< False for a date, or for a list of lists or tables.
 };
 
-/// The keys of a TOML file, which messages call a `kind`. Throws a UsageError that names the file and the line.
-std::vector<Setting> read_settings(const Config::Path& file, std::string_view kind);
+/// The text of a TOML file, which messages call a `kind`. Throws a UsageError if it cannot be read, or is beyond the
+/// limits.
+std::string read_settings_text(const Config::Path& file, std::string_view kind);
 
-/// The same for a `text` that is in memory. Its paths are relative to the folder of `file`.
+/// The keys in the `text` of a TOML `file`. Throws a UsageError that names the file and the line.
 std::vector<Setting> parse_settings(std::string_view text, const Config::Path& file);
 
 /// A path as it is written in a job file. TOML holds only UTF-8, so any other byte is spelt `\xff`.

@@ -73,8 +73,9 @@ TokenSet tokenise_text(const std::string& role, const std::vector<data::Input>& 
 
   cache.make_tokens(name, [&] {
     const data::Prepared prepared = data::prepare(inputs, make_tokenizer(), options, cache.token_file(name));
+    // `prepare` watches each file only while it reads that one.
     if (token_file_name(role, inputs, options, cache) != name)
-      throw UsageError("a file changed while it was being tokenised; run the job again once the data is complete");
+      throw Error("a file changed between its hashing and its tokenising; run the job again once the data is complete");
     const TokenSet set = open_token_files({cache.token_file(name)}, vocabulary, data::Rules::Current, cache);
     return nlohmann::json{{"checksum", set.digest.checksum}, {"ends", prepared.ends}, {"notices", prepared.notices}};
   });

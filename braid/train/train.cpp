@@ -20,7 +20,7 @@ Job open_run(const Config& config, RunCache& cache, std::optional<int64_t> step 
 
 void check_local_run(const Config& config) {
   const RunFolder folder(config.job.output);
-  RunCache cache(config.job.output);
+  RunCache cache(folder);
   check_memory(open_run(without_planned_layout(config), cache));
   cache.commit();
 }
@@ -33,7 +33,7 @@ void train(const Config& settings) {
   std::optional<RunCache> cache;
   if (world.rank() == 0) {
     folder.emplace(config.job.output);
-    cache.emplace(config.job.output);
+    cache.emplace(*folder);
   }
   check_shared_output(config, world);
   const auto open = [&](std::optional<int64_t> step) {

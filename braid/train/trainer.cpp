@@ -123,10 +123,12 @@ std::string Trainer::first_parameter(const std::function<bool(const AdamW::Slot&
 
 void Trainer::refuse_step(const Metrics& metrics) {
   const std::string name = first_parameter([](const auto& slot) { return !is_finite(slot.parameter.local().grad()); });
-  throw Error(
+  --steps_;
+  cursor_ -= job_.config.training.global_batch;
+  throw StepNotFinite(
       "step {} has a loss of {} and a gradient norm of {}{}. It was not applied; lower optimizer.lr, or check "
       "the first weights",
-      steps_, metrics.loss, metrics.grad_norm,
+      metrics.step, metrics.loss, metrics.grad_norm,
       name.empty() ? "" : fmt::format(", and the first gradient that is not finite is that of '{}'", name));
 }
 

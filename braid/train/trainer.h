@@ -9,6 +9,12 @@
 
 namespace braid::train {
 
+/// A step's loss or gradient is not finite. All ranks throw this error together.
+class StepNotFinite : public Error {
+ public:
+  using Error::Error;
+};
+
 /// One rank of a job. Every rank makes the same calls.
 class Trainer {
  public:
@@ -31,8 +37,8 @@ class Trainer {
   void read_next_batch();
 
   /// Takes one step of training. `inspect` is called while the parameters have their gradients, before clipping. A step
-  /// without any target makes no update. Throws an Error, and leaves the weights alone, if the loss or the norm is not
-  /// finite.
+  /// without any target makes no update. Throws a StepNotFinite if the loss or the norm is not finite, and then `state`
+  /// is as it was before the step.
   Metrics step(const std::function<void()>& inspect = nullptr);
 
   /// Throws an Error on all ranks if a weight or a moment of the optimiser is not finite.

@@ -33,8 +33,7 @@ void print_worst(const std::map<std::string, double>& worst, double tolerance) {
 struct BorrowedCache {
   void borrow(const Config::Path& output) {
     try {
-      folder.emplace(output);
-      cache.emplace(output);
+      cache.emplace(folder.emplace(output));
     } catch (const UsageError& error) {
       cache.emplace(output, fmt::format("the text must be tokenised into job.output, but {}", error.what()));
     }

@@ -112,6 +112,12 @@ TEST_F(Inputs, ADataSetsFolderStandsForOneSplit) {
   EXPECT_THAT(names("parquet", {.rules = Rules::Original}), ElementsAre("parquet/README.md"));
 }
 
+TEST_F(Inputs, WithoutACardAWordInSomeNamesIsNoSplit) {
+  for (const char* name : {"c/README.md", "c/python-dev.jsonl", "c/training-manuals.jsonl", "c/web.jsonl"})
+    file(name, "{}");
+  EXPECT_THAT(names("c"), ElementsAre("c/python-dev.jsonl", "c/training-manuals.jsonl", "c/web.jsonl"));
+}
+
 TEST_F(Inputs, AFolderOfDocumentsWithAReadmeIsReadWhole) {
   for (const char* name : {"README.md", "training.md", "train.txt", "test/index.md"}) file("docs/"s + name, "d");
   EXPECT_EQ(names("docs").size(), 4);

@@ -86,7 +86,7 @@ def test_a_few_validation_samples_come_from_every_file(metrics_of, tmp_path):
 def test_a_resumed_run_keeps_its_split_until_it_is_allowed_another(run_job, metrics_of):
     expected = metrics_of("unbroken", "--validation.fraction 0.1 --training.steps 6")
     run_job("--validation.fraction 0.1")
-    run_job("--training.steps 5")
+    assert "still holds out" in run_job("--training.steps 5 --job.allow_changes true").stderr
     assert "keeps the split" in run_job("--validation.fraction 0.5 --training.steps 6").stderr
     assert metrics_of("run", "--validation.fraction 0.1 --training.steps 6") == expected
     assert "beginning" in run_job("--validation.fraction 0.5 --training.steps 7 --job.allow_changes true").stdout

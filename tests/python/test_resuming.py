@@ -185,3 +185,17 @@ def test_the_job_files_dropout_holds_beside_a_model_on_the_command_line(braid, r
 def test_a_decay_that_cannot_be_followed_is_refused_with_the_arithmetic(run_job, tmp_path, options, words):
     assert words in run_job(options, status=2).stderr
     assert not (tmp_path / "run").exists()
+
+
+def test_the_permission_to_change_is_not_passed_on_in_resolved_toml(braid, run_job, tmp_path):
+    run_job()
+    run_job(f"--optimizer.lr 0.1 --training.steps 5 {ALLOW}")
+    assert "optimizer.lr" in braid("train", tmp_path / "run" / "resolved.toml", "--optimizer.lr=1", status=2).stderr
+
+
+def test_a_job_of_thousands_of_listed_files_resumes(braid, run_job, tmp_path):
+    names = [f"shard.{number}.a.b.c.txt" for number in range(1000)]
+    for name in names:
+        (tmp_path / name).write_text(name)
+    run_job("--data.path " + ",".join(names))
+    assert "step 4 already" in braid("train", tmp_path / "run" / "resolved.toml", status=0).stdout

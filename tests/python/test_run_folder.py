@@ -59,15 +59,15 @@ def test_a_job_whose_folder_is_deleted_writes_nothing_into_the_next_jobs(run_job
     before = snapshot(tmp_path / "run")
     for rank in old.ranks():
         rank.resume()
-    assert old.wait() == [1]
+    assert old.wait() == [2]
     assert "was removed while the job ran" in old.stderr
     assert snapshot(tmp_path / "run") == before
 
 
 def test_a_job_whose_folder_is_moved_saves_there_and_stops(run_job, start_job, tmp_path):
-    job = start_job("--parallel.dp_shard=2")
+    job = start_job("--parallel.dp_shard=2", "--job.max_restarts=1")
     (tmp_path / "run").rename(tmp_path / "moved")
-    assert job.wait() == [1]
+    assert job.wait() == [2]
     (step,) = saved_steps(tmp_path / "moved")
     assert f"saved at step {step}" in job.stderr
     assert not (tmp_path / "run").exists()

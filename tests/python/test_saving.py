@@ -100,3 +100,24 @@ def test_a_step_without_targets_has_no_loss_and_moves_nothing(braid, run_job, tm
         weights.append((tmp_path / f"at-{step}" / "model.safetensors").read_bytes())
     assert weights[0] == weights[1] != weights[2]
     braid("report", tmp_path / "run", status=0)
+
+
+def test_the_state_before_a_divergence_is_saved_where_no_job_resumes_from_by_itself(run_job, tmp_path):
+    (line,) = run_job("--optimizer.lr 1e30 --parallel.dp_shard 2", status=1).stderr.splitlines()
+    steps = len(read_metrics(tmp_path / "run"))
+    (saved,) = (tmp_path / "run" / "checkpoints").iterdir()
+    assert saved.name == f"before-divergence-{steps}"
+    assert str(saved) in line
+    saved.rename(saved.with_name(f"step-{steps}"))
+    process = run_job("--optimizer.lr 1e30", status=1)
+    assert f"checkpoint of step {steps}" in process.stdout
+    assert f"step {steps + 1} has a loss" in process.stderr
+
+
+def test_a_finished_run_catches_up_on_its_last_validation(run_job, tmp_path):
+    run_job("--validation.path job.toml --job.output unbroken")
+    run_job()
+    assert "validation  loss" in run_job("--validation.path job.toml").stdout
+    assert "validation  loss" not in run_job("--validation.path job.toml").stdout
+    ours, expected = (read_metrics(tmp_path / run)[-1]["validation_loss"] for run in ("run", "unbroken"))
+    assert ours == expected

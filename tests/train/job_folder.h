@@ -40,8 +40,8 @@ class JobFolder : public TempFolder {
 
   train::Job open(const std::string& options = "") const {
     const train::Config config = load(options);
-    create_directories(config.job.output);
-    train::RunCache cache(config.job.output);
+    const train::RunFolder held(config.job.output);
+    train::RunCache cache(held);
     train::Job job = train::Job::open(config, cache);
     cache.commit();
     return job;

@@ -34,7 +34,7 @@ Machine read_hardware(const std::filesystem::path& file, const Config& config) {
                           "inside.gb_per_second", "between.latency_us", "between.gb_per_second"}) {
     table.push_back({.key = key, .target = &numbers[key], .range = {1e-6, 1e9}});
   }
-  const std::vector<Setting> settings = read_settings(file, "hardware file");
+  const std::vector<Setting> settings = parse_settings(read_settings_text(file, "hardware file"), file);
   for (const Setting& setting : settings) apply_setting(setting, table, "docs/planning.md");
   for (const Field& field : table) {
     if (std::ranges::find(settings, field.key, &Setting::key) != settings.end()) continue;

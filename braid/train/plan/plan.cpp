@@ -98,10 +98,9 @@ Config with_planned_layout(const Config& config, const Group& world) {
                 tokens_per_second(config, best.estimate), describe_bytes(best.estimate.memory));
     return nlohmann::json(best.flags).dump();
   });
-  std::vector<std::string> arguments = config.arguments;
-  for (const auto& flag : nlohmann::json::parse(flags.front())) arguments.push_back(flag);
-  arguments.emplace_back("--parallel.auto=0");
-  return load_config(arguments);
+  auto options = nlohmann::json::parse(flags.front()).get<std::vector<std::string>>();
+  options.emplace_back("--parallel.auto=0");
+  return with_options(config, options);
 }
 
 Config without_planned_layout(Config config) {
