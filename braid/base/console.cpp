@@ -103,11 +103,6 @@ class Backlog {
 };
 
 /// Whether standard output is a pipe or a socket whose reader has left, or a terminal that has hung up.
-bool reader_has_gone() {
-  pollfd output{STDOUT_FILENO, 0, 0};
-  return poll(&output, 1, 0) > 0 && (output.revents & (POLLERR | POLLHUP)) != 0;
-}
-
 bool output_is_closed() {
   const int flags = fcntl(STDOUT_FILENO, F_GETFL);
   return flags < 0 || (flags & O_ACCMODE) == O_RDONLY;
@@ -136,6 +131,11 @@ void write_notice(std::string_view message) {
 
 void treat_output_as_log() { output_is_log = true; }
 
+bool output_reader_has_gone() {
+  pollfd output{STDOUT_FILENO, 0, 0};
+  return poll(&output, 1, 0) > 0 && (output.revents & (POLLERR | POLLHUP)) != 0;
+}
+
 void check_output() {
   write_output("");
   Backlog::of_process().wait();
@@ -144,7 +144,7 @@ void check_output() {
   const int code = output_errno.exchange(0);
   const bool failed = code != 0 || std::ferror(stdout) != 0;
   std::clearerr(stdout);
-  if (!failed || code == EPIPE || reader_has_gone() || (output_is_log && output_is_closed())) return;
+  if (!failed || code == EPIPE || output_reader_has_gone() || (output_is_log && output_is_closed())) return;
   throw Error("cannot write to standard output{}", code == 0 ? "" : ": " + system_reason(code));
 }
 

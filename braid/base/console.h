@@ -37,6 +37,9 @@ void notice(fmt::format_string<Args...> message, Args&&... args) {
 /// Ctrl-S or in a pager, then does not hold the work up, and it is no failure if the output was closed from the start.
 void treat_output_as_log();
 
+/// Whether the pipe or the terminal of standard output has closed.
+bool output_reader_has_gone();
+
 /// Waits until all output is written. Throws an Error if a write has failed since the last check, also one by stdio or
 /// iostream. It is no failure that the reader has gone, or that the terminal has hung up.
 void check_output();

@@ -26,13 +26,13 @@ bool is_metadata(const fs::path& file) {
   return is_one_of(fs::path(name).stem().string(), {"readme", "license", "licence", "citation"}) ||
          is_one_of(name, {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}) ||
          is_one_of(content_extension(file), {".png", ".jpg", ".jpeg", ".gif", ".svg", ".pdf", ".idx"}) ||
-         name.ends_with(kMaskEnding);
+         name == "meta.pkl" || name.ends_with(kMaskEnding);
 }
 
 bool is_data(const fs::path& file) {
   return !is_metadata(file) &&
          is_one_of(content_extension(file), {".jsonl", ".ndjson", ".json", ".txt", ".csv", ".tsv", ".parquet", ".arrow",
-                                             ".npy", ".bin", ".zip", ".tar"});
+                                             ".npy", ".bin", ".raw", ".tokens", ".zip", ".tar"});
 }
 
 /// "train", "validation" or "test", if a word in `name` says so. Otherwise empty.
@@ -70,13 +70,15 @@ bool holds_only_data(const fs::path& folder, const std::vector<fs::path>& files,
 
 std::optional<DataSetSplit> find_split(const fs::path& folder, const std::vector<fs::path>& files, Split split) {
   const fs::path readme = folder / "README.md";
-  if (std::ranges::find(files, readme) == files.end()) return std::nullopt;
+  const bool has_readme = std::ranges::find(files, readme) != files.end();
   std::map<std::string_view, std::vector<fs::path>> splits;
   for (const fs::path& file : files) {
     if (is_data(file)) splits[split_in_name(file.lexically_relative(folder))].push_back(file);
   }
-  const std::string card = front_matter(readme);
   const bool has_train = splits.contains("train");
+  // The folders of nanoGPT and llm.c have no README, and each of their files names its split.
+  if (!has_readme && (!has_train || splits.size() == 1 || splits.contains(""))) return std::nullopt;
+  const std::string card = has_readme ? front_matter(readme) : "";
   const bool is_card = (has_train && contains_any(card, {"\nlicense:", "\nlanguage:", "\ntags:"})) ||
                        contains_any(card, {"\nconfigs:", "\ndataset_info:", "\ntask_categories:", "\nsize_categories:",
                                            "\npretty_name:", "\nannotations_creators:"});

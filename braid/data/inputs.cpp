@@ -54,6 +54,7 @@ class Finder {
                        input.path.string());
     }
     mention_repeats();
+    mention_json_read_as_text();
     for (std::string& notice : skipped_.notices()) listing_.notices.push_back(std::move(notice));
     return std::move(listing_);
   }
@@ -124,6 +125,19 @@ class Finder {
       if (named) refuse_format(path, format);
       skipped_.add(fmt::format("{} whose tokens are not among the inputs", format.name), path);
     }
+  }
+
+  void mention_json_read_as_text() {
+    const auto is_json = [](const Input& input) {
+      return input.kind == Input::Kind::Text && first_bytes(input.path).starts_with("{\"");
+    };
+    const auto found = std::ranges::find_if(listing_.inputs, is_json);
+    if (found == listing_.inputs.end()) return;
+    listing_.notices.push_back(
+        fmt::format("'{}' begins like JSON, but is read as plain text, with its keys and quotes; to read it as JSON "
+                    "Lines, give it a "
+                    "name that ends in .jsonl",
+                    found->path.string()));
   }
 
   void mention_repeats() {

@@ -59,7 +59,7 @@ void StampedFile::check_unchanged(int descriptor) const {
   const detail::FileStamp now(status);
   if (now.inode != stamp_.inode) report_change("replaced");
   if (now.size < stamp_.size) report_change("truncated");
-  if (now.size != stamp_.size || now.modified_ns != stamp_.modified_ns) report_change("overwritten");
+  if (now.size != stamp_.size || now.modified_ns != stamp_.modified_ns) report_change("overwritten or touched");
   if (now.changed_ns == accepted_change_ns_) return;
   if (checksum_of_samples(descriptor) != samples_) report_change("overwritten");
   if (sampled_bytes_ < size() && status_of(status) == accepted_status_) report_change("overwritten or touched");
@@ -68,7 +68,7 @@ void StampedFile::check_unchanged(int descriptor) const {
 }
 
 void StampedFile::report_change(std::string_view change) const {
-  throw Error("'{}' was {} while the job was reading it; put the file back as it was, and start the job again",
+  throw Error("'{}' was {} while the job was reading it; start the job again once the data is as it was",
               path_.string(), change);
 }
 

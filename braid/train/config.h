@@ -103,6 +103,7 @@ struct Config {
   std::map<std::string, std::set<std::string>> displaced;
   /// What `load_config` was given and has read, and what the user should be told of it.
   std::vector<std::string> arguments;
+  Path job_file;
   std::string job_file_text;
   std::vector<std::string> notices;
   bool from_torchtitan = false;

@@ -248,6 +248,11 @@ Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFil
   }
   open_validation(config, *data, corpus);
   corpus.tokenizer = data->source.tokenizer();
+  if (tokenizer.empty() && !model.folder.empty() && corpus.tokenizer == byte_tokenizer_files()) {
+    corpus.notices.emplace_back(
+        "model.path has no tokenizer, so the tokens are the text's bytes; if the model was made for other tokens, set "
+        "data.tokenizer");
+  }
   // So that `generate` and an export begin a prompt as the documents began.
   if (config.data.add_bos && record.rules == data::Rules::Current)
     corpus.tokenizer = with_begin_of_text(corpus.tokenizer);

@@ -15,11 +15,12 @@ void Interruptions::guard(c10::function_ref<void()> work) {
 }
 
 bool Interruptions::agree(bool votes) {
-  const at::Tensor counts = at::tensor({int32_t{error_ || asked_to_stop()}, int32_t{votes}});
+  const at::Tensor counts = at::tensor({int32_t{error_ != nullptr}, int32_t{asked_to_stop()}, int32_t{votes}});
   world_.all_reduce(counts).wait();
   const auto* const count = counts.const_data_ptr<int32_t>();
-  stopping_ |= count[0] > 0;
-  return count[1] > 0;
+  failed_ |= count[0] > 0;
+  stopping_ |= failed_ || count[1] > 0;
+  return count[2] > 0;
 }
 
 void Interruptions::rethrow() const {

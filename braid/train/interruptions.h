@@ -22,6 +22,8 @@ class Interruptions {
 
   /// Whether the ranks have agreed to stop.
   bool stopping() const { return stopping_; }
+  /// Whether an error is among their reasons.
+  bool failed() const { return failed_; }
   /// Collective. Throws, on every rank, the first error that `guard` caught on the lowest rank that has one.
   void rethrow() const;
 
@@ -29,6 +31,7 @@ class Interruptions {
   Group world_;
   std::exception_ptr error_;
   bool stopping_ = false;
+  bool failed_ = false;
 };
 
 }  // namespace braid::train

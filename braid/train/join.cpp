@@ -97,8 +97,10 @@ bool uses_gpus(const Config& config) {
 }
 
 Group join_job(const Config& config) {
+  // The order of a sum may depend on the number of threads, so in reproducible mode that must not follow the layout.
+  const int64_t threads = config.parallel.threads == 0 && config.training.reproducible ? 1 : config.parallel.threads;
   InitOptions options{.timeout = std::chrono::duration<double>(config.parallel.timeout),
-                      .threads = static_cast<int>(config.parallel.threads),
+                      .threads = static_cast<int>(threads),
                       .device = uses_gpus(config) ? at::kCUDA : at::kCPU,
                       .interface = config.parallel.interface};
   for (const Backend backend : {Backend::Shm, Backend::Gloo, Backend::Nccl}) {

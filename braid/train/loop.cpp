@@ -7,6 +7,7 @@
 #include <braid/watch/timeline.h>
 
 #include <chrono>
+#include <thread>
 
 namespace braid::train {
 namespace {
@@ -67,15 +68,7 @@ class Loop {
       // So that a save that has failed ends the job now, and not at the next.
       if (!checkpoints_->busy()) checkpoints_->wait();
     }
-    try {
-      // First, since a folder that has gone has taken the tokens along, and is then the cause of any other error.
-      detail::on_first_rank(world_, [&] { folder_->check_in_place(); });
-      interruptions_.rethrow();
-    } catch (const UsageError& error) {
-      throw UsageError("{}. {}", error.what(), save_after_failure());
-    } catch (const Error& error) {
-      throw Error("{}. {}", error.what(), save_after_failure());
-    }
+    if (interruptions_.failed()) end_after_failure();
     if (interruptions_.stopping() || save_times_.at_end()) save_and_wait();
     if (reporter_) reporter_->report_end(saved_step_, /*stopped=*/interruptions_.stopping());
   }
@@ -133,14 +126,27 @@ class Loop {
     interruptions_.rethrow();
   }
 
-  /// Returns a sentence on how that went.
-  std::string save_after_failure() {
+  /// Saves, and throws the error that has interrupted the job with a sentence on how that went.
+  void end_after_failure() {
+    // The cause may be a user who is deleting the folder, into which a checkpoint must then not be put.
+    std::this_thread::sleep_for(std::chrono::seconds(1));
+    detail::on_first_rank(world_, [&] { folder_->location(); });
+    std::string outcome;
     try {
       save();
       checkpoints_->wait();
-      return saved_step_ == 0 ? "No step was taken" : fmt::format("The run is saved at step {}", saved_step_);
+      outcome = saved_step_ == 0 ? "No step was taken" : fmt::format("The run is saved at step {}", saved_step_);
     } catch (const Error& error) {
-      return fmt::format("Step {} could not be saved: {}", trainer_.steps(), error.what());
+      outcome = fmt::format("Step {} could not be saved: {}", trainer_.steps(), error.what());
+    }
+    try {
+      // A folder that has moved has taken the tokens along, and is then the cause of any other error.
+      detail::on_first_rank(world_, [&] { folder_->check_in_place(); });
+      interruptions_.rethrow();
+    } catch (const UsageError& error) {
+      throw UsageError("{}. {}", error.what(), outcome);
+    } catch (const Error& error) {
+      throw Error("{}. {}", error.what(), outcome);
     }
   }
 

@@ -101,6 +101,9 @@ SavedRun migrate_from_0_1(SavedRun run, const std::string& data, const Config& c
   const std::vector<double> fractions = {run.config.validation.fraction, config.validation.fraction, 0};
   run.data = {.rules = data::Rules::Original,
               .checksum = checksum_of_old_token_file(run, sentence, fractions, config.job.output, cache)};
+  if (run.data.checksum.empty())
+    run.notices.emplace_back(
+        "braid 0.1 recorded only the length and the start of the data, so the rest cannot be compared");
   run.recognise = [sentence, fractions, saved = run.data](const TokenSet& set) -> std::optional<DataRecord> {
     const std::optional<double> fraction = sentence.match(set.tokens, fractions);
     if (!fraction) return std::nullopt;

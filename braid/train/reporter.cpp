@@ -21,7 +21,8 @@ Reporter::Reporter(const RunFolder& folder, const Job& job, const Group& world, 
     }
   } else if (job.resumption->step >= config.training.steps) {
     detail::say(
-        "This run has reached step {} already. Raise training.steps to continue it, or set another job.output to start "
+        "This run has reached step {} already, and is left as it is. Raise training.steps to continue it, or set "
+        "another job.output to start "
         "a new run.\n",
         job.resumption->step);
   } else {
@@ -58,11 +59,14 @@ void Reporter::report_last_validation(double loss) {
 void Reporter::report_end(int64_t saved_step, bool stopped) {
   if (steps_without_targets_ > 0)
     progress_.note(fmt::format("{} of {} steps had no target, and made no update.", steps_without_targets_, steps_));
-  if (stopped && saved_step == 0) {
-    progress_.note("Stopped by a signal, before the first step.");
-  } else if (stopped) {
-    progress_.note(fmt::format(
-        "Stopped by a signal, with a checkpoint of step {}. The same command resumes from there.", saved_step));
+  if (stopped) {
+    const std::string line =
+        saved_step == 0
+            ? "Stopped by a signal, before the first step."
+            : fmt::format("Stopped by a signal, with a checkpoint of step {}. The same command resumes from there.",
+                          saved_step);
+    // Ctrl-C ends a `tee` too.
+    detail::output_reader_has_gone() ? detail::write_notice(line) : progress_.note(line);
   } else if (steps_ > 0 && saved_step > 0) {
     progress_.note(
         fmt::format("Saved {}", Checkpoints::folder(job_.config.job.output / kCheckpointsFolder, saved_step).string()));

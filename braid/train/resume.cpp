@@ -1,4 +1,6 @@
 #include <braid/base/files.h>
+#include <braid/checkpoint/checkpoint.h>
+#include <braid/report/run.h>
 #include <braid/train/lr_schedule.h>
 #include <braid/train/resume.h>
 #include <braid/train/run_folder.h>
@@ -105,6 +107,17 @@ void check_output_is_no_input(const Config& config) {
       "model.path '{}' is a checkpoint in job.output, where the job would resume the newest checkpoint and delete old "
       "ones; to start a new run from it, set another job.output",
       model.string());
+}
+
+void check_output_is_meant(const Config& config) {
+  const Config::Path folder = config.job_file.parent_path();
+  if (config.job_file.filename() != report::kSettingsFile || config.overridden.contains("job.output")) return;
+  if (is_same_folder(folder, config.job.output) || Checkpoints::steps(folder / kCheckpointsFolder).empty()) return;
+  throw UsageError(
+      "'{}' belongs to the run in its own folder, but its job.output is '{}'. Say which folder you mean; to resume "
+      "that "
+      "run, pass --job.output '{}'",
+      config.job_file.string(), config.job.output.string(), folder.string());
 }
 
 bool keeps_lr_schedule(const Config& config, const SavedRun& saved) {

@@ -11,6 +11,10 @@ namespace braid::train {
 /// would hide the one and delete the other.
 void check_output_is_no_input(const Config& config);
 
+/// Throws a UsageError if the job file is the resolved.toml of a run that has been moved or copied, and so names
+/// another folder than its own.
+void check_output_is_meant(const Config& config);
+
 /// Whether every step of the job has the learning rate that it had in the saved run.
 bool keeps_lr_schedule(const Config& config, const SavedRun& saved);
 

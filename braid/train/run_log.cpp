@@ -60,8 +60,9 @@ fs::path new_earlier_folder(const fs::path& output) {
   }
 }
 
+/// It never creates the file, which would get in the way of a user who is deleting the run's folder.
 void append_to_file(const fs::path& path, const std::string& text) {
-  std::ofstream file(path, std::ios::app);
+  std::ofstream file(path, std::ios::in | std::ios::ate);
   file << text;
   file.close();
   if (!file) throw Error("cannot write '{}': {}", path.string(), detail::system_reason());

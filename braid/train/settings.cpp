@@ -123,7 +123,9 @@ struct ValueReader {
   }
   void operator()(std::vector<Config::Path>* target) const {
     target->clear();
-    const bool one_file = !setting.list && !setting.text.empty() && std::filesystem::exists(resolve(setting.text));
+    std::error_code absent;
+    const bool one_file =
+        !setting.list && !setting.text.empty() && exists(setting.folder / detail::expand_home(setting.text), absent);
     const auto paths = one_file ? std::vector{setting.text} : setting.list.value_or(comma_separated(setting.text));
     for (const std::string& path : paths) target->push_back(resolve(path));
   }

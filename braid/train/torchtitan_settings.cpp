@@ -26,6 +26,13 @@ std::vector<TorchtitanVersion> best_fitting_versions(const std::vector<Setting>&
   std::vector versions = {TorchtitanVersion::V02, TorchtitanVersion::May2024, TorchtitanVersion::V01};
   const auto best = fit(std::ranges::max(versions, {}, fit));
   std::erase_if(versions, [&](TorchtitanVersion version) { return fit(version) < best; });
+  // In a tie, a key that came after May 2024, such as those of [lr_scheduler], says more than one that was dropped
+  // later.
+  const bool has_later_key = std::ranges::any_of(file, [](const Setting& setting) {
+    const TorchtitanKey* row = torchtitan_key(setting.key);
+    return row != nullptr && !row->versions.contains(TorchtitanVersion::May2024);
+  });
+  if (versions.size() > 1 && has_later_key) std::erase(versions, TorchtitanVersion::May2024);
   return versions;
 }
 

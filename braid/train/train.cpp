@@ -11,6 +11,7 @@ namespace {
 
 /// Opens the job that resumes the folder's checkpoint of `step`, or else its newest, if there is one.
 Job open_run(const Config& config, RunCache& cache, std::optional<int64_t> step = {}) {
+  check_output_is_meant(config);
   check_output_is_no_input(config);
   check_no_foreign_files(config.job.output);
   return Job::open(config, cache, SavedRun::find(config, cache, step));

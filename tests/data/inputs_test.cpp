@@ -112,6 +112,19 @@ TEST_F(Inputs, ADataSetsFolderStandsForOneSplit) {
   EXPECT_THAT(names("parquet", {.rules = Rules::Original}), ElementsAre("parquet/README.md"));
 }
 
+TEST_F(Inputs, FilesThatAllNameTheirSplitNeedNoReadme) {
+  for (const char* name : {"c/train.bin", "c/val.bin"}) file(name, "ab");
+  EXPECT_THAT(names("c"), ElementsAre("c/train.bin"));
+  EXPECT_THAT(names("c", {.split = Split::Validation}), ElementsAre("c/val.bin"));
+  file("c/more.bin", "ab");
+  EXPECT_EQ(names("c").size(), 3);
+}
+
+TEST_F(Inputs, JsonUnderAnotherNameIsMentioned) {
+  file("a.jsonl.1", R"({"text": "a"})");
+  EXPECT_THAT(notices("a.jsonl.1"), HasSubstr("read as plain text"));
+}
+
 TEST_F(Inputs, WithoutACardAWordInSomeNamesIsNoSplit) {
   for (const char* name : {"c/README.md", "c/python-dev.jsonl", "c/training-manuals.jsonl", "c/web.jsonl"})
     file(name, "{}");

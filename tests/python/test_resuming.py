@@ -199,3 +199,11 @@ def test_a_job_of_thousands_of_listed_files_resumes(braid, run_job, tmp_path):
         (tmp_path / name).write_text(name)
     run_job("--data.path " + ",".join(names))
     assert "step 4 already" in braid("train", tmp_path / "run" / "resolved.toml", status=0).stdout
+
+
+def test_reproducible_mode_gives_the_same_bits_with_default_threads(run_job, tmp_path):
+    job = "--training.reproducible true --model.dim 64 --model.kv_heads 1 --training.microbatch 1 --training.seq_len 64"
+    run_job(f"{job} --training.steps 8")
+    run_job(f"{job} --training.steps 8 --parallel.dp_shard 2 --job.output sharded")
+    ours, sharded = ([step["grad_norm"] for step in read_metrics(tmp_path / run)] for run in ("run", "sharded"))
+    assert ours == sharded

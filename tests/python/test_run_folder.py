@@ -131,3 +131,20 @@ def test_any_bytes_in_a_path_are_escaped_on_screen_and_read_back_from_resolved_t
     assert not {"\x1b", "\ufffd"} & set(process.stdout + process.stderr)
     tomllib.loads((tmp_path / name / "resolved.toml").read_text())
     assert "step 4 already" in braid("train", tmp_path / name / "resolved.toml", status=0).stdout
+
+
+def test_deleting_a_live_jobs_folder_succeeds_and_ends_the_job(start_job, tmp_path):
+    job = start_job("--parallel.dp_shard=2", "--trace.steps=1")
+    shutil.rmtree(tmp_path / "run")
+    assert job.wait() == [2]
+    assert job.stderr.count("was removed while the job ran") == 1
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_resolved_toml_of_a_copied_run_does_not_act_on_the_original(braid, run_job, tmp_path):
+    run_job()
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    command = ["train", tmp_path / "copy" / "resolved.toml", "--training.steps=5"]
+    assert "--job.output" in braid(*command, status=2).stderr
+    braid(*command, "--job.output", tmp_path / "copy", status=0)
+    assert (saved_steps(tmp_path / "run"), saved_steps(tmp_path / "copy")) == ([4], [4, 5])

@@ -195,3 +195,10 @@ def test_options_that_need_checkpoints_say_so_without_them(train, tmp_path):
 def test_what_would_change_the_result_is_refused(train, text, options, words):
     (line,) = train(text, options, status=2).stderr.splitlines()
     assert all(word in line for word in words), line
+
+
+def test_a_file_with_an_lr_scheduler_is_not_of_2024_whatever_else_it_has(train, tmp_path):
+    text = "job.dump_folder = 'run'\nlr_scheduler.warmup_steps = 2\ncheckpoint.enable_checkpoint = true\n"
+    process = train(text + "training = {batch_size = 1, steps = 1, seq_len = 4}")
+    assert notice(process, "is read as").endswith("torchtitan 0.1")
+    assert (resolved(tmp_path)["model"]["layers"], resolved(tmp_path)["optimizer"]["warmup_steps"]) == (6, 1)
