@@ -21,7 +21,7 @@ constexpr const char* kIndexFile = "model.safetensors.index.json";
 /// The index of `folder`, if its weights are those of an index. save_pretrained removes the files of an earlier save
 /// but not its index, so an index without its files is not a second set of weights.
 fs::path index_in(const fs::path& folder) {
-  const fs::path index = folder / kIndexFile;
+  fs::path index = folder / kIndexFile;
   if (!fs::exists(index)) return {};
   if (!fs::exists(folder / kSingleFile)) return index;
   const std::vector<fs::path> files = indexed_safetensors(index);

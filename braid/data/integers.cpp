@@ -22,11 +22,11 @@ void with_unsigned_type(size_t width, const Visit& visit) {
 // Calls `visit(load)`, where `load(i)` gives the bits of integer i as an unsigned number of the type's width. The loop
 // in `visit` is thus compiled once for each type, which lets the compiler vectorise it.
 template <typename Visit>
-void with_loader(const IntegerType& type, const char* bytes, const Visit& visit) {
+void with_loader(const IntegerType& type, std::string_view bytes, const Visit& visit) {
   with_unsigned_type(type.width, [&]<typename Bits>(Bits) {
-    const auto load = [bytes](size_t i) {
+    const auto load = [start = bytes.begin()](size_t i) {
       Bits bits = 0;
-      std::memcpy(&bits, bytes + (i * sizeof(Bits)), sizeof(Bits));
+      std::memcpy(&bits, &start[i * sizeof(Bits)], sizeof(Bits));
       return bits;
     };
     const auto load_reversed = [load](size_t i) {
@@ -42,7 +42,7 @@ void with_loader(const IntegerType& type, const char* bytes, const Visit& visit)
 
 void IntegerType::decode(std::string_view bytes, std::span<int64_t> values) const {
   const size_t spare_bits = is_signed ? 64 - (8 * width) : 0;
-  with_loader(*this, bytes.data(), [&](auto load) {
+  with_loader(*this, bytes, [&](auto load) {
     for (size_t i = 0; i < values.size(); ++i)
       values[i] = static_cast<int64_t>(uint64_t{load(i)} << spare_bits) >> spare_bits;
   });
@@ -56,7 +56,7 @@ int64_t IntegerType::first(std::string_view bytes) const {
 
 uint64_t IntegerType::largest(std::string_view bytes) const {
   uint64_t result = 0;
-  with_loader(*this, bytes.data(), [&result, count = bytes.size() / width](auto load) {
+  with_loader(*this, bytes, [&result, count = bytes.size() / width](auto load) {
     // With one running maximum, compilers widen it to 64 bits and take only a few integers at a time.
     std::array<decltype(load(0)), 32> lanes{};
     size_t i = 0;
@@ -78,7 +78,7 @@ void IntegerType::append_as(size_t new_width, std::string_view bytes, std::strin
   output.resize(output.size() + (count * new_width));
   char* const first = output.data() + output.size() - (count * new_width);
   with_unsigned_type(new_width, [&]<typename Bits>(Bits) {
-    with_loader(*this, bytes.data(), [first, count](auto load) {
+    with_loader(*this, bytes, [first, count](auto load) {
       char* const target = first;  // The stores could alias a capture, but not a local.
       for (size_t i = 0, end = count; i < end; ++i) {
         const auto bits = static_cast<Bits>(load(i));

@@ -1,6 +1,8 @@
 #include <braid/base/arena.h>
+#include <braid/base/resource_limits.h>
 #include <braid/ops/allocator.h>
 
+#include <ATen/ATen.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 
@@ -33,6 +35,8 @@ struct CachingAllocator final : c10::Allocator {
 }  // namespace
 
 void use_caching_allocator() {
+  // MKL loads its kernels at their first use, and ends the process if tensors have left no room for them by then.
+  if (braid::detail::memory_is_limited()) at::mm(at::ones({8, 8}), at::ones({8, 8})).sqrt();
 #ifndef BRAID_SANITIZED  // A sanitizer must see each tensor come and go.
   static CachingAllocator allocator;
   c10::SetCPUAllocator(&allocator, /*priority=*/1);

@@ -98,8 +98,7 @@ void add_gpt2_roles(json& settings) {
 }
 
 json find_added(const json& added_tokens, const json& content) {
-  const auto found = std::find_if(added_tokens.begin(), added_tokens.end(),
-                                  [&](const json& token) { return token["content"] == content; });
+  const auto found = std::ranges::find_if(added_tokens, [&](const json& token) { return token["content"] == content; });
   return found == added_tokens.end() ? json() : *found;
 }
 

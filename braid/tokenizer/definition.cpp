@@ -18,9 +18,8 @@ void append_steps(const nlohmann::json& step, std::vector<nlohmann::json>& steps
 /// Where a vocabulary has `content`. A Unigram model's is a list of pieces with their scores.
 nlohmann::json id_in(const nlohmann::json& vocabulary, const std::string& content) {
   if (vocabulary.is_object()) return vocabulary.value(content, nlohmann::json());
-  const auto piece = std::find_if(vocabulary.begin(), vocabulary.end(), [&](const nlohmann::json& entry) {
-    return entry.at(0).get_ref<const std::string&>() == content;
-  });
+  const auto piece = std::ranges::find_if(
+      vocabulary, [&](const nlohmann::json& entry) { return entry.at(0).get_ref<const std::string&>() == content; });
   return piece == vocabulary.end() ? nlohmann::json() : nlohmann::json(piece - vocabulary.begin());
 }
 
@@ -29,7 +28,7 @@ std::string content_of(const nlohmann::json& definition, int32_t id) {
     if (token["id"] == id) return token["content"];
   }
   const nlohmann::json& vocabulary = definition.at("model").at("vocab");
-  const auto entry = std::find(vocabulary.begin(), vocabulary.end(), id);
+  const auto entry = std::ranges::find(vocabulary, nlohmann::json(id));
   if (entry == vocabulary.end()) throw UsageError("the tokenizer has no token {}", id);
   return entry.key();
 }

@@ -9,7 +9,7 @@ namespace {
 nlohmann::json essentials(nlohmann::json component) {
   component.erase("trim_offsets");
   std::erase_if(component.get_ref<nlohmann::json::object_t&>(), [](const auto& item) {
-    return item.second.is_null() || item.second == false || item.second == "" ||
+    return item.second.is_null() || item.second == nlohmann::json(false) || item.second == "" ||
            (item.first == "dropout" && item.second == 0);
   });
   return component;

@@ -74,7 +74,7 @@ struct ValueReader {
   }
 
   Config::Path resolve(const std::string& text) const {
-    const std::string path = setting.list ? unescape_path(text) : text;
+    std::string path = setting.list ? unescape_path(text) : text;
     const Config::Path whole = setting.folder / detail::expand_home(path);
     if (path.empty() || (field.key == "model.path" && is_hub_name(path) && !exists(whole))) return path;
     if (starts_with_variable(path) && !exists(whole))
