@@ -17,7 +17,7 @@ model = {dim = 8, layers = 1, heads = 1, vocabulary = 8192}
 data.path = "text"
 training = {seq_len = 8, global_batch = 1}
 """
-ROUNDS = 3
+ROUNDS = 7
 
 
 def bytes_read() -> int:
