@@ -102,7 +102,7 @@ class Backlog {
   bool writing_ = false;
 };
 
-/// Whether standard output is a pipe or a socket whose reader has left, or a terminal that has hung up.
+/// Whether standard output is not open for writing, as after `>&-`.
 bool output_is_closed() {
   const int flags = fcntl(STDOUT_FILENO, F_GETFL);
   return flags < 0 || (flags & O_ACCMODE) == O_RDONLY;

@@ -68,8 +68,8 @@ std::vector<int64_t> Checkpoints::steps(const std::filesystem::path& root) {
 
 std::optional<int64_t> Checkpoints::resume(const State& state, const DamageHandler& on_damage) {
   wait();
-  const auto list = [this] { return world_.rank() == 0 ? fmt::to_string(fmt::join(steps(root_), " ")) : ""; };
-  std::istringstream listing(detail::together(world_, list).front());
+  std::istringstream listing(
+      detail::from_first_rank(world_, [this] { return fmt::to_string(fmt::join(steps(root_), " ")); }));
   std::vector<DamagedCheckpoint> damage;
   for (int64_t step = 0; listing >> step;) {
     const std::filesystem::path path = folder(root_, step);

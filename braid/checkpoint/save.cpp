@@ -136,6 +136,10 @@ std::vector<std::string> together(const Group& world, c10::function_ref<std::str
   return results;
 }
 
+std::string from_first_rank(const Group& world, c10::function_ref<std::string()> work) {
+  return together(world, [&] { return world.rank() == 0 ? work() : ""; }).front();
+}
+
 void on_first_rank(const Group& world, c10::function_ref<void()> work) {
   together(world, [&] {
     if (world.rank() == 0) work();

@@ -11,6 +11,8 @@ namespace braid::detail {
 std::vector<std::string> together(const Group& world, c10::function_ref<std::string()> work);
 /// The same for work that only rank 0 does.
 void on_first_rank(const Group& world, c10::function_ref<void()> work);
+/// The same, and every rank gets the result.
+std::string from_first_rank(const Group& world, c10::function_ref<std::string()> work);
 
 /// One rank's share of a checkpoint. Each box that several ranks have is in the share of only one.
 class Share {

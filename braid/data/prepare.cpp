@@ -214,8 +214,7 @@ void check_inputs(const std::vector<Input>& inputs, const PrepareOptions& option
   if (options.require_fields && std::ranges::count(inputs, Input::Kind::JsonLines, &Input::kind) == 0) {
     throw UsageError(
         "the field '{}' is asked for, but '{}' is read as plain text, and so is every input; the name of a file of "
-        "JSON "
-        "Lines ends in .jsonl, .ndjson or .json",
+        "JSON Lines ends in .jsonl, .ndjson or .json",
         set, inputs.front().path.string());
   }
 }

@@ -116,19 +116,17 @@ Group join_job(const Config& config) {
 void check_shared_output(const Config& config, const Group& world) {
   if (world.size() == 1) return;
   std::optional<detail::Unfinished> probe;
-  const std::string name = detail::together(world, [&] {
-                             if (world.rank() != 0) return std::string();
-                             probe.emplace(config.job.output / fmt::format(".probe-{:08x}", std::random_device()()));
-                             detail::DurableFile(probe->path()).finish();
-                             return probe->path().filename().string();
-                           }).front();
+  const std::string name = detail::from_first_rank(world, [&] {
+    probe.emplace(config.job.output / fmt::format(".probe-{:08x}", std::random_device()()));
+    detail::DurableFile(probe->path()).finish();
+    return probe->path().filename().string();
+  });
   const std::string first_host = world.all_gather_text(detail::host_name()).front();
   without_timeout(world, [&] {
     if (appears(config.job.output / name)) return;
     throw UsageError(
         "job.output '{}' of rank {}, on host '{}', is not the folder that rank 0 has on host '{}', so the job could "
-        "not "
-        "save; set it to one folder on a file system that all hosts share",
+        "not save; set it to one folder on a file system that all hosts share",
         config.job.output.string(), world.rank(), detail::host_name(), first_host);
   });
 }

@@ -156,7 +156,7 @@ class Loop {
     if (!save_times_.at_end() || saved_step_ == trainer_.steps()) return "";
     const Config::Path root = job_.config.job.output / kCheckpointsFolder;
     const auto unused_name = [&] {
-      if (folder_) folder_->check_in_place();
+      folder_->check_in_place();
       const std::string usual = fmt::format("before-divergence-{}", trainer_.steps());
       std::string name = usual;
       for (int copy = 2; exists(root / name); ++copy) name = fmt::format("{}.{}", usual, copy);
@@ -166,7 +166,7 @@ class Loop {
     try {
       checkpoints_->wait();
       trainer_.check_state_is_finite();
-      folder = root / detail::together(world_, unused_name).front();
+      folder = root / detail::from_first_rank(world_, unused_name);
       save_checkpoint(state_, folder, world_);
     } catch (const Error&) {
       return "";  // The divergence is the error to report.
@@ -177,10 +177,10 @@ class Loop {
 
   /// A job saves only into the folder that it holds, wherever the user has moved that to.
   void follow_folder() {
-    const std::string moved_to =
-        detail::together(world_, [&] {
-          return folder_ && folder_->location() != folder_->path() ? folder_->location().string() : "";
-        }).front();
+    const std::string moved_to = detail::from_first_rank(world_, [&] {
+      const Config::Path location = folder_->location();
+      return location == folder_->path() ? "" : location.string();
+    });
     if (moved_to.empty()) return;
     checkpoints_.emplace(Config::Path(moved_to) / kCheckpointsFolder, world_,
                          CheckpointOptions{job_.config.checkpoint.keep});

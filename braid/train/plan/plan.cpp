@@ -91,14 +91,13 @@ Config with_planned_layout(const Config& config, const Group& world) {
   const Model model = make_model(config);
   const Machine machine = machine_for(model, config, world);
   ops::release_cached_memory();
-  const auto flags = detail::together(world, [&] {
-    if (world.rank() != 0) return std::string();
+  const std::string flags = detail::from_first_rank(world, [&] {
     const Proposal best = search_layouts(model, config, machine, 1).front();
     detail::say("plan    {}; predicted {:.0f} tokens/s, and {} a rank\n", fmt::join(best.flags, " "),
                 tokens_per_second(config, best.estimate), describe_bytes(best.estimate.memory));
     return nlohmann::json(best.flags).dump();
   });
-  auto options = nlohmann::json::parse(flags.front()).get<std::vector<std::string>>();
+  auto options = nlohmann::json::parse(flags).get<std::vector<std::string>>();
   options.emplace_back("--parallel.auto=0");
   return with_options(config, options);
 }
