@@ -6,13 +6,26 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
+#include <csignal>
+
 namespace braid::detail {
+namespace {
+
+/// Gloo writes to its sockets without MSG_NOSIGNAL, so the loss of a peer would kill this rank instead of throwing.
+/// Unlike SIG_IGN, a handler is not passed on to the programs that this process starts.
+void survive_broken_pipes() {
+  struct sigaction action{};
+  if (sigaction(SIGPIPE, nullptr, &action) == 0 && action.sa_handler == SIG_DFL) std::signal(SIGPIPE, [](int) {});
+}
+
+}  // namespace
 
 c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const Roster& roster, const std::string& key) {
   Session& session = *roster.session;
   // A connection to each member, and the threads that serve them, with a few files of their own.
   require_open_files(roster.size() + 6);
   require_threads(4);
+  survive_broken_pipes();
   const auto connect = [store = session.store, address = session.address, key, rank = roster.rank,
                         size = roster.size()] {
     const auto options = c10d::ProcessGroupGloo::Options::create(kNeverTimeOut);
