@@ -1,5 +1,6 @@
 """A short form of ./run chaos, and a long run that must not grow."""
 
+import signal
 import subprocess
 import sys
 
@@ -22,7 +23,8 @@ def megabytes(rank):
 
 def test_memory_and_open_files_stay_flat_over_2000_steps(small_job, tmp_path):
     options = "--parallel.pp=2 --parallel.dp_shard=2 --checkpoint.interval=100 --checkpoint.async=true"
-    with Job([*small_job, *options.split(), "--validation.fraction=0.1", "--training.steps=2100"]) as job:
+    # The job runs until it is stopped, so that no look can fall into its end, when it closes its files.
+    with Job([*small_job, *options.split(), "--validation.fraction=0.1", "--training.steps=1000000"]) as job:
 
         def least_after(step):
             """The least of a few looks, since a save in the background holds some of both."""
@@ -37,4 +39,5 @@ def test_memory_and_open_files_stay_flat_over_2000_steps(small_job, tmp_path):
         print(f"{early_mb:.1f} MB and {early_files} files, then {late_mb:.1f} MB and {late_files}")
         assert late_files == early_files
         assert late_mb < early_mb + 8
+        job.send_to_all(signal.SIGTERM)
         assert job.wait() == [0]
