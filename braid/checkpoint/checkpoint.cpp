@@ -88,10 +88,13 @@ std::map<std::string, std::string> read_annotations(const std::filesystem::path&
 void load_checkpoint(const State& state, const std::filesystem::path& folder, const Group& world,
                      const LoadOptions& options) {
   std::optional<TensorStore> store;
+  std::map<std::string, State::Entry> entries = state.entries();
   const std::vector<std::string> listings = detail::together(world, [&] {
     store.emplace(folder);
+    std::erase_if(entries,
+                  [&](const auto& one) { return one.second.optional && !store->tensors().contains(one.first); });
     std::string names;
-    for (const auto& [name, entry] : state.entries()) {
+    for (const auto& [name, entry] : entries) {
       check_entry(name, entry, *store);
       names += name + '\0';
     }
@@ -100,14 +103,14 @@ void load_checkpoint(const State& state, const std::filesystem::path& folder, co
   if (!options.allow_unread) check_all_read(*store, listings);
 
   detail::together(world, [&] {
-    for (const auto& [name, entry] : state.entries()) {
+    for (const auto& [name, entry] : entries) {
       const WantedBox box = wanted_box(entry, store->tensors().at(name));
       if (c10::multiply_integers(box.sizes) > 0) store->verify(name, box.offsets, box.sizes);
     }
     return std::string();
   });
   detail::together(world, [&] {
-    for (const auto& [name, entry] : state.entries()) read_entry(name, entry, *store);
+    for (const auto& [name, entry] : entries) read_entry(name, entry, *store);
     return std::string();
   });
 }

@@ -9,10 +9,9 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
-#include <future>
 #include <map>
+#include <memory>
 #include <optional>
-#include <set>
 
 namespace braid {
 
@@ -50,6 +49,10 @@ class Checkpoints {
   using DamageHandler = std::function<void(const DamagedCheckpoint& damage)>;
 
   Checkpoints(std::filesystem::path root, const Group& world, const CheckpointOptions& options = {});
+  Checkpoints(Checkpoints&& other) noexcept;
+  Checkpoints& operator=(Checkpoints&& other) noexcept;
+  /// Waits for the last save. If that save has failed and no call has thrown its error, rank 0 prints it to stderr.
+  ~Checkpoints();
 
   /// The steps that have a checkpoint under `root`, valid or not, newest first. Not collective.
   static std::vector<int64_t> steps(const std::filesystem::path& root);
@@ -61,24 +64,21 @@ class Checkpoints {
 
   /// Waits for the previous save, saves, and only then removes the checkpoints that are too old. A folder that holds
   /// anything but a checkpoint's own files is never removed. If `resume` passed over a damaged checkpoint of the same
-  /// step, that one is renamed to `damaged-step-N`.
+  /// step, that one is renamed to `damaged-step-N`. Throws a UsageError if the folder holds a later step, which
+  /// `resume` would load in place of this one.
   void save(const State& state, int64_t step);
 
-  /// Returns when the last save is on the disk, or throws its error. The destructor waits too, but cannot tell.
+  /// Returns when the last save is on the disk, or throws its error.
   void wait();
   /// Whether `wait` would block.
   bool busy() const;
 
- private:
-  void clear_the_way(int64_t step);
-  void remove_old(int64_t step) const;
+  /// Calls `wait`, and then uses `root`, to which the folder has been moved.
+  void set_root(std::filesystem::path root);
 
-  std::filesystem::path root_;
-  Group world_;
-  Group background_;
-  CheckpointOptions options_;
-  std::set<int64_t> damaged_;
-  std::future<void> saving_;  // Last, so that it ends before what it uses.
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;  // A save in the background refers to this, and so outlasts a move.
 };
 
 }  // namespace braid

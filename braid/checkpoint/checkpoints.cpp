@@ -7,6 +7,8 @@
 
 #include <algorithm>
 #include <charconv>
+#include <future>
+#include <set>
 #include <sstream>
 
 namespace braid {
@@ -42,11 +44,36 @@ bool is_only_a_checkpoint(const std::filesystem::path& folder) {
 
 }  // namespace
 
+struct Checkpoints::Impl {
+  ~Impl();
+
+  void refuse_later_steps(int64_t step) const;
+  void clear_the_way(int64_t step);
+  void remove_old(int64_t step) const;
+
+  std::filesystem::path root;
+  Group world;
+  Group background;
+  CheckpointOptions options;
+  std::set<int64_t> damaged;
+  std::future<void> saving;  // Last, so that it ends before what it uses.
+};
+
+Checkpoints::Impl::~Impl() {
+  if (std::uncaught_exceptions() > 0 || !saving.valid()) return;
+  try {
+    saving.get();
+  } catch (const std::exception& error) {
+    if (world.rank() == 0) detail::notice("the last checkpoint was not saved: {}", error.what());
+  }
+}
+
+Checkpoints::Checkpoints(Checkpoints&& other) noexcept = default;
+Checkpoints& Checkpoints::operator=(Checkpoints&& other) noexcept = default;
+Checkpoints::~Checkpoints() = default;
+
 Checkpoints::Checkpoints(std::filesystem::path root, const Group& world, const CheckpointOptions& options)
-    : root_(std::move(root)),
-      world_(world),
-      background_(options.async ? world.split(0, "checkpoint") : world),
-      options_(options) {
+    : impl_(new Impl{std::move(root), world, options.async ? world.split(0, "checkpoint") : world, options}) {
   if (options.keep < 0) throw UsageError("cannot keep {} checkpoints; give 1 or more, or 0 for all", options.keep);
 }
 
@@ -68,24 +95,26 @@ std::vector<int64_t> Checkpoints::steps(const std::filesystem::path& root) {
 
 std::optional<int64_t> Checkpoints::resume(const State& state, const DamageHandler& on_damage) {
   wait();
+  const std::filesystem::path& root = impl_->root;
+  const Group& world = impl_->world;
   std::istringstream listing(
-      detail::from_first_rank(world_, [this] { return fmt::to_string(fmt::join(steps(root_), " ")); }));
+      detail::from_first_rank(world, [&] { return fmt::to_string(fmt::join(steps(root), " ")); }));
   std::vector<DamagedCheckpoint> damage;
   for (int64_t step = 0; listing >> step;) {
-    const std::filesystem::path path = folder(root_, step);
+    const std::filesystem::path path = folder(root, step);
     try {
-      detail::on_first_rank(world_, [&] {
+      detail::on_first_rank(world, [&] {
         if (!exists(path / detail::kManifestFile))
           throw DamagedCheckpoint("'{}' is missing", (path / detail::kManifestFile).string());
       });
-      load_checkpoint(state, path, world_);
+      load_checkpoint(state, path, world);
     } catch (const DamagedCheckpoint& error) {
-      damaged_.insert(step);
+      impl_->damaged.insert(step);
       const DamagedCheckpoint named("checkpoint {} is damaged: {}", path.filename().string(), error.what());
       damage.push_back(named);
       continue;
     }
-    for (const DamagedCheckpoint& passed_over : world_.rank() == 0 ? damage : decltype(damage)()) {
+    for (const DamagedCheckpoint& passed_over : world.rank() == 0 ? damage : decltype(damage)()) {
       on_damage ? on_damage(passed_over) : detail::notice("{}; passing over it", passed_over.what());
     }
     return step;
@@ -94,51 +123,69 @@ std::optional<int64_t> Checkpoints::resume(const State& state, const DamageHandl
   std::string all;
   for (const DamagedCheckpoint& one : damage) all += fmt::format("\n  {}", one.what());
   throw DamagedCheckpoint("no checkpoint in '{}' is valid; restore one, or move the folder away to start over:{}",
-                          root_.string(), all);
+                          root.string(), all);
 }
 
 void Checkpoints::save(const State& state, int64_t step) {
   if (step < 0) throw UsageError("the step of a checkpoint must be 0 or more, but is {}", step);
   wait();
-  const auto write = [this, step](detail::Share share) {
-    detail::on_first_rank(background_, [&] { clear_the_way(step); });
-    share.write(folder(root_, step), background_);
-    detail::on_first_rank(background_, [&] { remove_old(step); });
+  Impl& impl = *impl_;
+  detail::on_first_rank(impl.world, [&] { impl.refuse_later_steps(step); });
+  const auto write = [&impl, step](detail::Share share) {
+    detail::on_first_rank(impl.background, [&] { impl.clear_the_way(step); });
+    share.write(folder(impl.root, step), impl.background);
+    detail::on_first_rank(impl.background, [&] { impl.remove_old(step); });
   };
-  saving_ = std::async(options_.async ? std::launch::async : std::launch::deferred, write,
-                       detail::Share(state, world_, options_.async));
-  if (!options_.async) wait();
+  impl.saving = std::async(impl.options.async ? std::launch::async : std::launch::deferred, write,
+                           detail::Share(state, impl.world, impl.options.async));
+  if (!impl.options.async) wait();
 }
 
 void Checkpoints::wait() {
-  if (saving_.valid()) saving_.get();
+  if (impl_->saving.valid()) impl_->saving.get();
 }
 
 bool Checkpoints::busy() const {
-  return saving_.valid() && saving_.wait_for(std::chrono::seconds(0)) == std::future_status::timeout;
+  return impl_->saving.valid() && impl_->saving.wait_for(std::chrono::seconds(0)) == std::future_status::timeout;
 }
 
-void Checkpoints::clear_the_way(int64_t step) {
-  for (const std::filesystem::path& entry : entries_of(root_)) {
+void Checkpoints::set_root(std::filesystem::path root) {
+  wait();
+  impl_->root = std::move(root);
+}
+
+void Checkpoints::Impl::refuse_later_steps(int64_t step) const {
+  for (const int64_t later : steps(root)) {
+    if (later <= step || damaged.contains(later) || exists(damage_note(root, later))) continue;
+    if (!exists(folder(root, later) / detail::kManifestFile)) continue;
+    throw UsageError(
+        "cannot save step {} beside '{}', which a resumed run would load in its place; call Checkpoints::resume "
+        "first, move the later checkpoints away, or save this run to another folder",
+        step, folder(root, later).string());
+  }
+}
+
+void Checkpoints::Impl::clear_the_way(int64_t step) {
+  for (const std::filesystem::path& entry : entries_of(root)) {
     if (entry.filename().string().starts_with(".step-") && entry.extension() == ".partial") remove_all(entry);
   }
-  for (const int64_t damaged : std::exchange(damaged_, {})) detail::replace_file(damage_note(root_, damaged), "");
-  if (!exists(damage_note(root_, step))) return;
-  std::filesystem::path aside = root_ / fmt::format("damaged-step-{}", step);
-  for (int copy = 2; exists(aside); ++copy) aside = root_ / fmt::format("damaged-step-{}.{}", step, copy);
-  if (exists(folder(root_, step))) detail::rename_durably(folder(root_, step), aside);
-  remove(damage_note(root_, step));
+  for (const int64_t passed_over : std::exchange(damaged, {})) detail::replace_file(damage_note(root, passed_over), "");
+  if (!exists(damage_note(root, step))) return;
+  std::filesystem::path aside = root / fmt::format("damaged-step-{}", step);
+  for (int copy = 2; exists(aside); ++copy) aside = root / fmt::format("damaged-step-{}.{}", step, copy);
+  if (exists(folder(root, step))) detail::rename_durably(folder(root, step), aside);
+  remove(damage_note(root, step));
 }
 
-void Checkpoints::remove_old(int64_t step) const {
+void Checkpoints::Impl::remove_old(int64_t step) const {
   int64_t newer = 0;
-  for (const int64_t old : steps(root_)) {
-    if (options_.keep == 0 || old > step || exists(damage_note(root_, old))) continue;
-    if (!exists(folder(root_, old) / detail::kManifestFile) || ++newer <= options_.keep) continue;
-    if (!is_only_a_checkpoint(folder(root_, old))) continue;
+  for (const int64_t old : steps(root)) {
+    if (options.keep == 0 || old > step || exists(damage_note(root, old))) continue;
+    if (!exists(folder(root, old) / detail::kManifestFile) || ++newer <= options.keep) continue;
+    if (!is_only_a_checkpoint(folder(root, old))) continue;
     // Under another name first, so that a crash leaves no half of a checkpoint.
-    const std::filesystem::path leaving = detail::partial_name(folder(root_, old));
-    detail::rename_durably(folder(root_, old), leaving);
+    const std::filesystem::path leaving = detail::partial_name(folder(root, old));
+    detail::rename_durably(folder(root, old), leaving);
     remove_all(leaving);
   }
 }

@@ -32,13 +32,21 @@ Manifest::Tensor describe(const std::string& name, const State::Entry& entry, co
   return tensor;
 }
 
+std::string checksum_of_value(const at::Tensor& tensor) {
+  if (!tensor.defined()) return "";
+  const at::Tensor dense = tensor.detach().cpu().contiguous();
+  return fmt::format("{} {} {}", c10::toString(dense.scalar_type()), dense.sizes().vec(),
+                     checksum({static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()}));
+}
+
 /// Of the ranks that have a box, the first writes it, or, if any may, the one that has the least to write so far.
 class Writers {
  public:
   explicit Writers(const std::vector<std::string>& offers) : loads_(offers.size()) {
     for (int rank = 0; rank < std::ssize(offers); ++rank) {
-      for (const auto& [name, tensor] : Manifest::from_json(offers[rank], "an offer").tensors)
-        offer(name, tensor, rank);
+      const Manifest offered = Manifest::from_json(offers[rank], "an offer");
+      for (const auto& [name, value] : offered.annotations) compare(name, value, rank);
+      for (const auto& [name, tensor] : offered.tensors) offer(name, tensor, rank);
     }
   }
 
@@ -73,6 +81,15 @@ class Writers {
     std::map<std::vector<int64_t>, Holders> boxes;
   };
 
+  void compare(const std::string& name, const std::string& value, int rank) {
+    const auto& [first_value, first_rank] = values_.try_emplace(name, value, rank).first->second;
+    if (value == first_value) return;
+    throw UsageError(
+        "'{}' differs between ranks {} and {}, but a checkpoint holds one value for each name; give all ranks the "
+        "same value, or put the rank in the name",
+        name, first_rank, rank);
+  }
+
   void offer(const std::string& name, const Manifest::Tensor& tensor, int rank) {
     Offered& offered = tensors_[name];
     if (!offered.first.defined()) offered.first = tensor;
@@ -87,6 +104,7 @@ class Writers {
   }
 
   std::map<std::string, Offered> tensors_;
+  std::map<std::string, std::pair<std::string, int>> values_;  // Of compared entries, with the first rank to have each.
   std::vector<int64_t> loads_;
 };
 
@@ -150,9 +168,11 @@ void on_first_rank(const Group& world, c10::function_ref<void()> work) {
 Share::Share(const State& state, const Group& world, bool copy) {
   NamedTensors own;
   const auto offers = together(world, [&] {
-    Manifest offer;
-    for (const auto& [name, entry] : state.entries())
+    Manifest offer;  // Its annotations are the checksums of the compared entries.
+    for (const auto& [name, entry] : state.entries()) {
       offer.tensors[name] = describe(name, entry, own[name] = entry.get());
+      if (entry.compared && world.size() > 1) offer.annotations[name] = checksum_of_value(own[name]);
+    }
     return offer.to_json();
   });
   manifest_ = Writers(offers).share_of(world.rank());

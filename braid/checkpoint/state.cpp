@@ -4,7 +4,7 @@
 #include <ATen/ATen.h>
 #include <torch/optim.h>
 
-#include <algorithm>
+#include <unordered_map>
 
 namespace braid {
 namespace {
@@ -22,9 +22,59 @@ Number number_in(const at::Tensor& saved, const std::string& name) {
 
 template <typename Number>
 State::Entry number_entry(const std::string& name, Number& value) {
-  return {[&value] { return at::scalar_tensor(value, c10::CppTypeToScalarType<Number>::value); },
-          [&value, name](const at::Tensor& saved) { value = number_in<Number>(saved, name); }};
+  return {.get = [&value] { return at::scalar_tensor(value, c10::CppTypeToScalarType<Number>::value); },
+          .set = [&value, name](const at::Tensor& saved) { value = number_in<Number>(saved, name); },
+          .compared = true};
 }
+
+/// The addresses of an optimiser's numeric options. Checkpoints hold them in this order, so it never changes.
+using OptionFields = std::vector<double*>;
+
+OptionFields fields_of(AdamWOptions& options) {
+  return {&options.lr, &options.weight_decay, &options.eps, &options.beta1, &options.beta2};
+}
+
+template <typename Options>
+OptionFields adam_fields(Options& options) {
+  auto& [beta1, beta2] = options.betas();
+  return {&options.lr(), &options.weight_decay(), &options.eps(), &beta1, &beta2};
+}
+
+OptionFields fields_of(optim::OptimizerOptions& options) {
+  if (auto* adamw = dynamic_cast<optim::AdamWOptions*>(&options)) return adam_fields(*adamw);
+  if (auto* adam = dynamic_cast<optim::AdamOptions*>(&options)) return adam_fields(*adam);
+  if (auto* sgd = dynamic_cast<optim::SGDOptions*>(&options)) {
+    return {&sgd->lr(), &sgd->weight_decay(), &sgd->momentum(), &sgd->dampening()};
+  }
+  if (auto* adagrad = dynamic_cast<optim::AdagradOptions*>(&options)) {
+    return {&adagrad->lr(), &adagrad->weight_decay(), &adagrad->eps(), &adagrad->lr_decay()};
+  }
+  auto& rmsprop = dynamic_cast<optim::RMSpropOptions&>(options);
+  return {&rmsprop.lr(), &rmsprop.weight_decay(), &rmsprop.eps(), &rmsprop.momentum(), &rmsprop.alpha()};
+}
+
+/// An optimiser's options as a vector of doubles. Each parameter has its own entry, since another layout divides the
+/// parameters among the ranks' optimisers in another way. The checkpoints of braid 0.1 lack these entries.
+State::Entry options_entry(const std::string& name, const std::function<OptionFields()>& find_fields) {
+  const auto get = [find_fields] {
+    std::vector<double> values;
+    for (const double* field : find_fields()) values.push_back(*field);
+    return at::tensor(values);
+  };
+  const auto set = [find_fields, name](const at::Tensor& saved) {
+    const OptionFields fields = find_fields();
+    if (!saved.defined() || saved.sizes() != at::IntArrayRef{std::ssize(fields)}) {
+      throw UsageError("'{}' holds the options of another kind of optimiser; load into the kind that was saved", name);
+    }
+    for (int64_t i = 0; i < std::ssize(fields); ++i) *fields[i] = saved[i].item<double>();
+  };
+  return {.get = get, .set = set, .optional = true};
+}
+
+/// LibTorch shows a scheduler's step count only to its subclasses.
+struct SchedulerAccess : optim::LRScheduler {
+  static constexpr auto kStepCount = &SchedulerAccess::step_count_;
+};
 
 /// A stock optimiser's state of one parameter, which does not exist before the first step.
 template <typename ParamState>
@@ -120,12 +170,12 @@ State& State::add(const Parameters& parameters) {
 }
 
 State& State::add(const Layers& layers) {
-  for (const auto& [name, buffer] : detail::named_buffers(layers)) add(name, buffer);
+  for (const auto& [name, buffer] : detail::named_buffers(layers)) add(name, Entry{[own = buffer] { return own; }});
   return add(parameters(layers));
 }
 
 State& State::add(const torch::nn::Module& module) {
-  for (const auto& [name, buffer] : detail::named_buffers(module)) add(name, buffer);
+  for (const auto& [name, buffer] : detail::named_buffers(module)) add(name, Entry{[own = buffer] { return own; }});
   return add(parameters(module));
 }
 
@@ -137,27 +187,40 @@ State& State::add(AdamW& optimizer, const std::string& prefix) {
                          slot.parameter});
     }
     add(name + "step", slot.steps);
+    add(name + "options", options_entry(name + "options", [&optimizer] { return fields_of(optimizer.options()); }));
   }
   return *this;
 }
 
 State& State::add(optim::Optimizer& optimizer, const Parameters& parameters, const std::string& prefix) {
-  for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
-    for (const at::Tensor& tensor : group.params()) {
-      const auto parameter =
-          std::ranges::find_if(parameters, [&](const Parameter& one) { return one.local().is_same(tensor); });
-      if (parameter == parameters.end()) {
+  std::unordered_map<const at::TensorImpl*, Parameter> by_box;
+  for (const Parameter& parameter : parameters) by_box.emplace(parameter.local().unsafeGetTensorImpl(), parameter);
+  auto& groups = optimizer.param_groups();
+  for (size_t group = 0; group < groups.size(); ++group) {
+    for (const at::Tensor& tensor : groups[group].params()) {
+      const auto found = by_box.find(tensor.unsafeGetTensorImpl());
+      if (found == by_box.end()) {
         throw UsageError(
             "the optimiser has a tensor that is none of the parameters'; make it from their local_tensors");
       }
-      add_stock_state(*this, optimizer, group.options(), *parameter, fmt::format("{}.{}.", prefix, parameter->name()));
+      const std::string own = fmt::format("{}.{}.", prefix, found->second.name());
+      add_stock_state(*this, optimizer, groups[group].options(), found->second, own);
+      const auto find_fields = [&groups, group] { return fields_of(groups[group].options()); };
+      add(own + "options", options_entry(own + "options", find_fields));
     }
   }
   return *this;
 }
 
+State& State::add(optim::LRScheduler& scheduler, const std::string& name) {
+  unsigned& steps = scheduler.*SchedulerAccess::kStepCount;
+  return add(name, {.get = [&steps] { return at::scalar_tensor(static_cast<int64_t>(steps), at::kLong); },
+                    .set = [&steps, name](const at::Tensor& saved) { steps = number_in<int64_t>(saved, name); },
+                    .compared = true});
+}
+
 State& State::add(const std::string& name, const at::Tensor& tensor) {
-  return add(name, Entry{[tensor] { return tensor; }});
+  return add(name, {.get = [tensor] { return tensor; }, .compared = true});
 }
 
 State& State::add(const std::string& name, const at::Tensor& box, const Parameter& like) {
@@ -175,7 +238,8 @@ State& State::add(const std::string& name, std::string& value) {
     }
     value.assign(static_cast<const char*>(saved.const_data_ptr()), saved.numel());
   };
-  return add(name, {[&value] { return at::from_blob(value.data(), {std::ssize(value)}, at::kByte); }, set});
+  const auto get = [&value] { return at::from_blob(value.data(), {std::ssize(value)}, at::kByte); };
+  return add(name, {.get = get, .set = set, .compared = true});
 }
 
 }  // namespace braid

@@ -66,7 +66,7 @@ class Loop {
       if (interruptions_.stopping()) break;
       if (overdue || save_times_.is_due_after(trainer_.steps())) save();
       // So that a save that has failed ends the job now, and not at the next.
-      if (!checkpoints_->busy()) checkpoints_->wait();
+      if (!checkpoints_.busy()) checkpoints_.wait();
     }
     if (interruptions_.failed()) end_after_failure();
     if (interruptions_.stopping() || save_times_.at_end()) save_and_wait();
@@ -115,14 +115,14 @@ class Loop {
     trainer_.check_state_is_finite();
     follow_folder();
     if (reporter_) interruptions_.guard([&] { reporter_->flush(); });
-    checkpoints_->save(state_, trainer_.steps());
+    checkpoints_.save(state_, trainer_.steps());
     saved_step_ = trainer_.steps();
     save_times_.note_save();
   }
 
   void save_and_wait() {
     save();
-    checkpoints_->wait();
+    checkpoints_.wait();
     interruptions_.rethrow();
   }
 
@@ -134,7 +134,7 @@ class Loop {
     std::string outcome;
     try {
       save();
-      checkpoints_->wait();
+      checkpoints_.wait();
       outcome = saved_step_ == 0 ? "No step was taken" : fmt::format("The run is saved at step {}", saved_step_);
     } catch (const Error& error) {
       outcome = fmt::format("Step {} could not be saved: {}", trainer_.steps(), error.what());
@@ -164,7 +164,7 @@ class Loop {
     };
     Config::Path folder;
     try {
-      checkpoints_->wait();
+      checkpoints_.wait();
       trainer_.check_state_is_finite();
       folder = root / detail::from_first_rank(world_, unused_name);
       save_checkpoint(state_, folder, world_);
@@ -182,8 +182,12 @@ class Loop {
       return location == folder_->path() ? "" : location.string();
     });
     if (moved_to.empty()) return;
-    checkpoints_.emplace(Config::Path(moved_to) / kCheckpointsFolder, world_,
-                         CheckpointOptions{job_.config.checkpoint.keep});
+    const Config::Path root = Config::Path(moved_to) / kCheckpointsFolder;
+    try {
+      checkpoints_.set_root(root);
+    } catch (const Error&) {
+      checkpoints_.set_root(root);  // The move has broken a save in the background, which the next save replaces.
+    }
   }
 
   const Job& job_;
@@ -191,7 +195,7 @@ class Loop {
   Group world_;
   const std::optional<RunFolder>& folder_;
   State state_;
-  std::optional<Checkpoints> checkpoints_;
+  Checkpoints checkpoints_;
   SaveTimes save_times_;
   Interruptions interruptions_;
   std::optional<Reporter> reporter_;

@@ -48,6 +48,16 @@ double tokens_per_step(const Config& config) {
   return static_cast<double>(config.training.global_batch * config.training.seq_len);
 }
 
+/// The job's own options hold in every step, whichever ones a checkpoint has loaded.
+AdamWOptions adamw_options(const Config& config, int64_t step) {
+  return {.lr = learning_rate(config, step),
+          .beta1 = config.optimizer.beta1,
+          .beta2 = config.optimizer.beta2,
+          .eps = config.optimizer.eps,
+          .weight_decay = config.optimizer.weight_decay,
+          .decay_vectors = config.optimizer.decay_vectors};
+}
+
 /// Saves `text`, and loads nothing.
 State::Entry text_entry(const std::string& text) {
   at::Tensor bytes = at::from_blob(const_cast<char*>(text.data()), {std::ssize(text)}, at::kByte).clone();
@@ -62,11 +72,7 @@ Trainer::Trainer(const Job& job, const Group& world)
       data_ranks_(mesh_[{"dp_replicate", "dp_shard"}]),
       pipeline_(apply_layout(job.config, job.model, job.layout, mesh_)),
       parameters_(pipeline_.parameters()),
-      optimizer_(parameters_, {.beta1 = job.config.optimizer.beta1,
-                               .beta2 = job.config.optimizer.beta2,
-                               .eps = job.config.optimizer.eps,
-                               .weight_decay = job.config.optimizer.weight_decay,
-                               .decay_vectors = job.config.optimizer.decay_vectors}) {}
+      optimizer_(parameters_, adamw_options(job.config, 1)) {}
 
 void Trainer::start() { give_first_weights(job_.model, job_.config.job.seed, parameters_); }
 
@@ -190,7 +196,8 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
     metrics.loss = sum_losses(result) / targets;
     if (inspect) inspect();
     if (!std::isfinite(metrics.loss) || !std::isfinite(metrics.grad_norm)) refuse_step(metrics);
-    optimizer_.options().lr = metrics.lr = learning_rate(config, steps_);
+    optimizer_.options() = adamw_options(config, steps_);
+    metrics.lr = optimizer_.options().lr;
     // Without a gradient, momentum and weight decay would still move the weights.
     if (metrics.has_targets)
       optimizer_.step(config.training.max_norm > 0 ? clip_factor(metrics.grad_norm, config.training.max_norm) : 1);

@@ -136,7 +136,11 @@ TEST(Checkpoint, StockOptimisersThatHaveNeverSteppedGoOnBitForBit) {
         const Parameters own = training.pipeline.parameters();
         const auto optimizer = make(local_tensors(own));
         const State state = State().add(training.pipeline.layers()).add(*optimizer, own).add("step", training.step);
-        if (seed == 0) training.train(*optimizer, 2);
+        if (seed == 0) {
+          training.train(*optimizer, 2);
+          optim::OptimizerOptions& options = optimizer->param_groups()[0].options();
+          options.set_lr(options.get_lr() / 3);
+        }
         seed == 0 ? save_checkpoint(state, folder / "saved", world) : load_checkpoint(state, folder / "saved", world);
         training.train(*optimizer, 2);
         ends.push_back(own);
@@ -145,6 +149,101 @@ TEST(Checkpoint, StockOptimisersThatHaveNeverSteppedGoOnBitForBit) {
         EXPECT_TRUE(ends[0][i].local().equal(ends[1][i].local())) << ends[0][i].name();
     });
   }
+}
+
+TEST(Checkpoint, ASchedulerResumesAtItsRateAndInItsPeriod) {
+  // The rates of two parameter groups in each of 9 steps, with a restart before step `restart`.
+  const auto rates = [](int64_t restart) {
+    const TempFolder folder;
+    std::vector<double> seen;
+    for (const int64_t end : {restart, int64_t{9}}) {
+      const torch::nn::Linear model(2, 2);
+      optim::SGD optimizer(Tensors{model->weight}, 1);
+      optimizer.add_param_group({{model->bias}, std::make_unique<optim::SGDOptions>(5)});
+      optim::StepLR scheduler(optimizer, 3, 0.1);
+      const State state = State().add(optimizer, parameters(*model)).add(scheduler);
+      Checkpoints checkpoints(folder.path(), Group());
+      for (int64_t step = checkpoints.resume(state).value_or(0); step < end; ++step) {
+        scheduler.step();
+        for (const auto& group : optimizer.param_groups()) seen.push_back(group.options().get_lr());
+      }
+      checkpoints.save(state, end);
+    }
+    return seen;
+  };
+  const std::vector<double> unbroken = rates(0);
+  EXPECT_DOUBLE_EQ(unbroken.back(), 0.05);
+  for (int64_t restart = 1; restart < 9; ++restart) EXPECT_EQ(rates(restart), unbroken) << restart;
+}
+
+TEST(Checkpoint, AnOptimisersOptionsAreLoadedIfTheyWereSaved) {
+  const TempFolder folder;
+  const torch::nn::Linear model(2, 2);
+  AdamW saved(parameters(*model), {.lr = 0.25, .beta2 = 0.5, .weight_decay = 0});
+  const State state = State().add(saved);
+  save_checkpoint(state, folder / "with");
+  State as_in_0_1;
+  for (const auto& [name, entry] : state.entries()) {
+    if (!name.ends_with(".options")) as_in_0_1.add(name, entry);
+  }
+  save_checkpoint(as_in_0_1, folder / "without");
+
+  AdamW loaded(parameters(*model), {.lr = 2});
+  load_checkpoint(State().add(loaded), folder / "without");
+  EXPECT_EQ(loaded.options().lr, 2);
+  load_checkpoint(State().add(loaded), folder / "with");
+  const AdamWOptions& options = loaded.options();
+  EXPECT_EQ(std::tuple(options.lr, options.beta2, options.weight_decay), std::tuple(0.25, 0.5, 0.0));
+}
+
+TEST(Checkpoint, AValueThatDiffersBetweenRanksNeedsANameForEach) {
+  const TempFolder folder;
+  on_ranks(3, [&](const Group& world) {
+    int64_t count = world.rank() / 2;
+    std::string text(count, 'a');
+    const at::Tensor tensor = at::full({3}, count);
+    for (const State& state : {State().add("own", count), State().add("own", text), State().add("own", tensor)}) {
+      EXPECT_THAT([&] { save_checkpoint(state, folder / "saved", world); },
+                  throws("'own' differs between ranks 0 and 2", "rank in the name"));
+    }
+    const State state = State().add(fmt::format("own.{}", world.rank()), count);
+    save_checkpoint(state, folder / "saved", world);
+    count = -1;
+    load_checkpoint(state, folder / "saved", world);
+    EXPECT_EQ(count, world.rank() / 2);
+  });
+}
+
+TEST(Checkpoint, IsNotSavedBehindAnotherRunsLaterStep) {
+  const TempFolder folder;
+  on_ranks(2, [&](const Group& world) {
+    const State state = State().add("a", at::ones({2}));
+    Checkpoints(folder.path(), world).save(state, 100);
+    Checkpoints second(folder.path(), world, {.async = true});
+    EXPECT_THAT([&] { second.save(state, 10); }, throws("step 10", "step-100", "resume"));
+  });
+  EXPECT_THAT(names_in(folder.path()), ElementsAre("step-100"));
+}
+
+TEST(Checkpoint, ASaveInTheBackgroundOutlastsAMove) {
+  const TempFolder folder;
+  auto first = std::make_unique<Checkpoints>(folder.path(), Group(), CheckpointOptions{.async = true});
+  first->save(State().add("a", at::ones({1 << 20})), 1);
+  Checkpoints second = std::move(*first);
+  first.reset();
+  second.wait();
+  EXPECT_THAT(names_in(folder.path()), ElementsAre("step-1"));
+}
+
+TEST(Checkpoint, AFailedSaveThatNobodyWaitsForIsPrintedOnce) {
+  const TempFolder folder;
+  detail::write_file(folder / "file", "");
+  ::testing::internal::CaptureStderr();
+  on_ranks(2, [&](const Group& world) {
+    Checkpoints(folder / "file", world, {.async = true}).save(State().add("a", at::ones({2})), 1);
+  });
+  EXPECT_THAT(::testing::internal::GetCapturedStderr(),
+              ::testing::MatchesRegex("braid: the last checkpoint was not saved: [^\n]*file/[^\n]*\n"));
 }
 
 TEST(Checkpoint, HoldsTheUsersOwnValues) {
