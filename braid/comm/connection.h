@@ -20,9 +20,10 @@ struct Connection {
   std::shared_ptr<Transport> device_transport;
   std::shared_ptr<Record::Ledger> ledger;
 
-  /// The group's own prefix in the session's store, and how many groups have been split from it.
+  /// The group's own prefix in the session's store, and how many groups and tags have been made from it.
   std::string key;
   mutable int splits = 0;
+  mutable int tags = 0;
 };
 
 /// Trades one text among a new group's members, and returns them all in rank order.

@@ -203,6 +203,12 @@ Group Group::split(int color, std::string name) const {
   return group;
 }
 
+Group Group::tagged(std::string name) const {
+  Group handle = *this;
+  if (connection_) handle.tag_ = std::make_shared<detail::Tag>(detail::Tag{std::move(name), connection_->tags++});
+  return handle;
+}
+
 Future Group::issue(detail::Request request) const {
   if (!connection_) {
     detail::copy_each(request.outputs, request.inputs);
@@ -216,6 +222,7 @@ Future Group::issue(detail::Request request) const {
                        device_.is_cpu() ? ", unless init is given a device" : " or on " + device_.str());
     }
   }
+  request.tag = tag_;
   CommCounter::record(name_, request.operation, std::max(total_bytes(request.outputs), total_bytes(request.inputs)));
   return detail::dispatch(*connection_, std::move(request));
 }

@@ -12,6 +12,7 @@ namespace braid {
 namespace detail {
 struct Connection;
 struct Request;
+struct Tag;
 }  // namespace detail
 
 /// Ranks that communicate. A small handle: copies refer to the same group.
@@ -76,6 +77,10 @@ class Group {
   /// The group of the ranks that pass the same `color`, in their present order. A blocking collective.
   Group split(int color, std::string name) const;
 
+  /// Internal. A handle to this group whose operations carry `name`, so that ranks fail with both names if one calls
+  /// through it and another does not. Every rank makes the group's tagged handles in the same order.
+  Group tagged(std::string name) const;
+
   /// Internal, for `init` and `split`. A null connection makes a group of one.
   Group(std::shared_ptr<const detail::Connection> connection, std::string name, at::Device device = at::kCPU);
 
@@ -84,6 +89,7 @@ class Group {
   void check_peer(Operation operation, int peer) const;
 
   std::shared_ptr<const detail::Connection> connection_;
+  std::shared_ptr<const detail::Tag> tag_;
   std::string name_ = "world";
   at::Device device_ = at::kCPU;
 };

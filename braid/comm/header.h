@@ -3,6 +3,7 @@
 #include <braid/comm/session.h>
 #include <braid/comm/types.h>
 
+#include <array>
 #include <cstdint>
 #include <string>
 
@@ -17,8 +18,10 @@ struct Header {
   int32_t root = 0;
   uint64_t tensors = 0;
   uint64_t bytes = 0;
-  /// A hash of each tensor's length, and in a collective of its dtype.
+  /// A hash of the request's tag, of each tensor's length, and in a collective of its dtype.
   uint64_t layout = 0;
+  /// The end of the tag's name, and a zero byte.
+  std::array<char, 32> subject{};
 
   /// The same on all ranks that agree. That of a receive is that of its send.
   static Header of(const Request& request);

@@ -6,11 +6,19 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
 namespace braid::detail {
+
+/// What an operation is for. Ranks whose tags differ disagree, even if their tensors are alike.
+struct Tag {
+  std::string name;
+  int number = 0;  ///< Among the tags of its group.
+};
 
 /// One operation, as `Group` has checked it. A transport gets contiguous tensors.
 struct Request {
@@ -36,6 +44,7 @@ struct Request {
   /// For a barrier or a transfer of nothing: the operation, carried by another transport, on which the ranks must
   /// agree.
   std::optional<Header> stands_for;
+  std::shared_ptr<const Tag> tag;
 };
 
 constexpr bool is_transfer(Operation operation) { return operation == Operation::Send || operation == Operation::Recv; }

@@ -87,7 +87,7 @@ ShardedLayer::Ptr shard_layer(const Layer& layer, const DataAxes& axes, const Sh
   const NamedTensors buffers = detail::named_buffers(layer.module(), layer.prefix());
   detail::replicate(own, buffers, axes.shard);
   detail::replicate(own, buffers, axes.replicate);
-  if (!own.empty()) units.push_back(std::make_shared<detail::Unit>(own, axes, options));
+  if (!own.empty()) units.push_back(std::make_shared<detail::Unit>(layer.name(), own, axes, options));
 
   auto result = std::make_shared<ShardedLayer>(layer, std::move(units), std::move(holdings.nested), axes, options);
   layer.listen(result);

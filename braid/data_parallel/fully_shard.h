@@ -95,7 +95,8 @@ class FullyShardedLayers {
 ///
 /// Deferred layers are built one at a time. Parameters that have values, and buffers, take those of the first rank.
 /// To nest units, shard the inner layers first: the outer takes the parameters that are left, and its module must call
-/// them through their `Layer`s. All ranks must call the same units in the same order; inside one they may differ.
+/// them through their `Layer`s. Inside a unit, ranks may take different branches. Ranks that call different units, or
+/// call them in another order, throw an error that names both.
 FullyShardedLayers fully_shard(const Layers& layers, const DataAxes& axes, const ShardOptions& options = {});
 FullyShardedLayers fully_shard(const Layer& layer, const DataAxes& axes, const ShardOptions& options = {});
 

@@ -6,8 +6,8 @@
 
 namespace braid::detail {
 
-Unit::Unit(const Parameters& parameters, const DataAxes& axes, const ShardOptions& options)
-    : axes_(axes), reduce_(options.reduce) {
+Unit::Unit(const std::string& name, const Parameters& parameters, const DataAxes& axes, const ShardOptions& options)
+    : axes_(axes.replicate.tagged(name), axes.shard.tagged(name)), reduce_(options.reduce) {
   parameters_.reserve(parameters.size());
   for (const Parameter& parameter : parameters) parameters_.emplace_back(parameter, axes, options);
   if (options.accumulation) set_accumulation(*options.accumulation);

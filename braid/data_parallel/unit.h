@@ -19,7 +19,8 @@ namespace braid::detail {
 /// A unit has several users when layers share a parameter.
 class Unit {
  public:
-  Unit(const Parameters& parameters, const DataAxes& axes, const ShardOptions& options);
+  /// `name` tags the unit's collectives.
+  Unit(const std::string& name, const Parameters& parameters, const DataAxes& axes, const ShardOptions& options);
 
   /// The parameter that a module's `tensor` is; null if it is not one of this unit's.
   ShardedParameter* find(const at::Tensor& tensor);

@@ -281,6 +281,26 @@ TEST(FullyShard, TrainingGoesOnAfterABackwardThatThrew) {
   });
 }
 
+TEST(FullyShard, RanksThatCallDifferentUnitsOfOneSizeFailWithBothNames) {
+  for (const Backend backend : {Backend::Shm, Backend::Gloo}) {
+    for (const int shards : {2, 1}) {
+      const auto call_one_each = [](const Group& world, const DataAxes& axes) {
+        const Layers layers = mlp_layers();
+        fully_shard(layers, axes);
+        loss_of({layers[world.rank()]}, batch_of(world)).backward();
+      };
+      EXPECT_THAT([&] { on_mesh(2 / shards, shards, call_one_each, backend); },
+                  throws<Error>("for 'layers.0'", "for 'layers.1'"));
+    }
+  }
+  const auto call_namesakes = [](const Group& world, const DataAxes& axes) {
+    const std::array models = {mlp_layers(), mlp_layers()};
+    for (const Layers& layers : models) fully_shard(layers, axes);
+    loss_of(models.at(world.rank()), batch_of(world));
+  };
+  EXPECT_THAT([&] { on_mesh(1, 2, call_namesakes); }, throws<Error>("for 'layers.0'", "another layer of that name"));
+}
+
 TEST(FullyShard, MistakesAreExplained) {
   on_mesh(1, 2, [](const Group& world, const DataAxes& axes) {
     const auto shard = [&](const ShardOptions& options) { return [=] { fully_shard(mlp_layers(), axes, options); }; };
