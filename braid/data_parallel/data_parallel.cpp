@@ -331,11 +331,7 @@ class ReplicaListener : public StepHooks {
   explicit ReplicaListener(std::weak_ptr<Replica> replica) : replica_(std::move(replica)) {}
 
   void begin_step() override { tell(&Replica::begin_step); }
-  void unshard() override {}
-  void reshard() override {}
   void begin_backward(Pass /*pass*/, bool last) override { tell(&Replica::begin_pass, last); }
-  void end_backward(Pass /*pass*/, bool /*last*/) override {}
-  void reduce_gradients() override {}
   void end_step() override { tell(&Replica::end_step); }
 
  private:

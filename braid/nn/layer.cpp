@@ -75,6 +75,7 @@ void Layer::when_built(std::function<void(const Layer&)> transform) const {
 }
 
 const std::string& Layer::name() const { return state_->name; }
+bool Layer::is_built() const { return !state_->build; }
 double Layer::cost() const { return state_->cost; }
 const std::vector<std::string>& Layer::reads() const { return state_->reads; }
 const std::vector<std::string>& Layer::writes() const { return state_->writes; }
@@ -121,7 +122,9 @@ Tensors Layer::operator()(Tensors inputs) const {
                        parameter.name());
     }
   }
-  return state.forward(std::move(inputs));
+  Tensors outputs = state.forward(std::move(inputs));
+  for (const auto& listener : state.listeners) listener->end_forward(outputs);
+  return outputs;
 }
 
 void Layer::wrap(const std::function<Forward(Forward)>& transform) const {

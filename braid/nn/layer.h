@@ -49,6 +49,8 @@ class Layer {
   static Layer deferred(std::string name, std::function<Body()> build);
 
   const std::string& name() const;
+  /// False for a deferred layer until it is first used.
+  bool is_built() const;
 
   /// The time that the layer takes, in any unit that the model's layers share. For balancing stages; 1 unless set.
   double cost() const;

@@ -1,6 +1,7 @@
 #include <braid/comm/mesh.h>
 #include <braid/data_parallel/data_parallel.h>
 #include <braid/data_parallel/fully_shard.h>
+#include <braid/nn/recompute.h>
 #include <braid/nn/verify.h>
 #include <braid/pipeline/pipeline.h>
 #include <braid/tensor_parallel/parallelize.h>
@@ -88,6 +89,69 @@ TEST(Parallelize, ComposesWithAPipelineWhoseStepsAccumulate) {
       expect_gradients(pipeline.parameters(), parameters(*reference), mesh["pp"]);
     }
   });
+}
+
+at::Tensor penalty(const Tensors& weights) {
+  at::Tensor sum = at::zeros({});
+  for (const at::Tensor& weight : weights) sum = sum + weight.square().sum();
+  return sum;
+}
+
+TEST(Parallelize, APenaltyInTheLossIsRefusedAndIsRightInABackwardOfItsOwn) {
+  for (const Recompute mode : {Recompute::None, Recompute::Full}) {
+    on_ranks(2, [&](const Group& world) {
+      const MlpStack model(3);
+      const Layers layers = model->as_layers();
+      parallelize(layers, world, mlp_plan(std::nullopt));
+      recompute(layers, mode);
+      const auto loss = [&] { return forward(layers, {mlp_input(0, 0)})[0].square().mean(); };
+      const at::Tensor early = penalty(model->parameters());
+      EXPECT_THAT([&] { (loss() + early).backward(); }, throws("uses 'layers.", "weight decay"));
+      EXPECT_THAT([&] { (loss() + penalty(model->parameters())).backward(); }, throws("uses 'layers."));
+
+      descend(parameters(layers), /*lr=*/0);
+      MlpStack reference(3);
+      for (int step = 0; step < 2; ++step) {
+        loss().backward();
+        penalty(model->parameters()).backward();
+        (reference(mlp_input(0, 0)).square().mean() + penalty(reference->parameters())).backward();
+        expect_gradients(parameters(layers), parameters(*reference));
+      }
+    });
+  }
+}
+
+TEST(Parallelize, ALossMayUseAllButWhatIsInsideTheModel) {
+  on_ranks(2, [](const Group& world) {
+    const Layers layers = MlpStack(3)->as_layers();
+    parallelize(layers, world, mlp_plan(std::nullopt));
+    const at::Tensor hidden = layers[0]({mlp_input(0, 0)})[0];
+    EXPECT_THAT([&] { (forward({layers[1], layers[2]}, {hidden})[0] + hidden).sum().backward(); },
+                throws("from inside a tensor-parallel model", "one more output"));
+
+    descend(parameters(layers), /*lr=*/0);
+    const Layers reference = MlpStack(3)->as_layers();
+    for (const Layers& model : {layers, reference}) {
+      const at::Tensor encoded = mlp_input(0, 0).requires_grad_().tanh();
+      const at::Tensor first = forward(model, {encoded})[0].tanh();
+      (forward(model, {first})[0] + first + encoded).square().mean().backward();
+      forward(model, {mlp_input(1, 0)})[0].backward(mlp_input(2, 0));
+    }
+    expect_gradients(parameters(layers), parameters(reference));
+  });
+}
+
+TEST(Parallelize, APenaltyInAPipelinesLossIsRefused) {
+  for (const char* schedule : {"1F1B", "ZB-H1"}) {
+    on_ranks(2, [&](const Group& world) {
+      const MlpStack model(3);
+      const Layers layers = model->as_layers();
+      parallelize(layers, world, mlp_plan(std::nullopt));
+      Pipeline pipeline({layers}, schedule, 2, Group(),
+                        [&](const Tensors& y, const Tensors&) { return y[0].mean() + penalty(model->parameters()); });
+      EXPECT_THAT([&] { pipeline.step({{mlp_input(0, 0)}}); }, throws("uses 'layers.", "weight decay"));
+    });
+  }
 }
 
 // It has parameters that the plan leaves out in each kind of place: among replicated, sharded and partial values.
