@@ -15,6 +15,7 @@ namespace braid {
 struct StepOptions {
   /// What the loss function returns, which decides how microbatches add up to the loss of the batch. A `Mean` over
   /// samples is weighted by the microbatch's share of them, so uneven microbatches give the whole batch's gradient.
+  /// A mean cross-entropy with ignored targets or class weights is that of the whole batch too.
   enum class Loss { Mean, Sum };
 
   Loss loss = Loss::Mean;

@@ -1,11 +1,13 @@
 #include <braid/nn/backward.h>
 #include <braid/nn/graph.h>
+#include <braid/pipeline/batch_means.h>
 #include <braid/pipeline/channel.h>
 #include <braid/pipeline/runtime.h>
 #include <braid/watch/timeline.h>
 
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/basic_ops.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
@@ -42,7 +44,7 @@ at::Tensor without_elements(const at::Tensor& output) {
 class Runtime {
  public:
   Runtime(const Program& program, const std::vector<Batch>& microbatches, const StepOptions& options)
-      : program_(program), microbatches_(microbatches), options_(options) {
+      : program_(program), microbatches_(microbatches), options_(options), means_(microbatches) {
     for (const Batch& microbatch : microbatches) samples_.push_back(samples(microbatch, options.split));
     all_samples_ = std::reduce(samples_.begin(), samples_.end());
     for (int stage = 0; stage <= last_stage(); ++stage) {
@@ -173,15 +175,34 @@ class Runtime {
     if (options_.keep_outputs) finished.outputs = each_defined(outputs, std::mem_fn(&at::Tensor::detach));
     if (!program_.loss) return {};
 
-    const at::Tensor loss = program_.loss(outputs, microbatches_[microbatch].targets);
+    if (share == 0) share = 1.0 / static_cast<double>(microbatches_.size());
+    const bool is_mean = options_.loss == StepOptions::Loss::Mean;
+    const auto compute = [&] { return program_.loss(outputs, microbatches_[microbatch].targets); };
+    const at::Tensor loss = is_mean ? means_.run(microbatch, share, compute) : compute();
     if (!loss.defined() || loss.numel() != 1) {
       throw UsageError("the loss function must return one number, but returned {}; take its mean or its sum",
                        loss.defined() ? fmt::format("a tensor of shape {}", loss.sizes().vec()) : "nothing");
     }
-    if (share == 0) share = 1.0 / static_cast<double>(microbatches_.size());
-    finished.weight = options_.loss_scale * (options_.loss == StepOptions::Loss::Mean ? share : 1.0);
+    refuse_parameters_of_other_ranks(loss);
+    finished.weight = options_.loss_scale * (is_mean ? share : 1.0);
     finished.loss = loss.detach().reshape({});
     return loss.reshape({});
+  }
+
+  // This rank's copy of such a parameter is never trained, and its gradient would reach no optimiser.
+  void refuse_parameters_of_other_ranks(const at::Tensor& loss) const {
+    if (program_.elsewhere.empty()) return;
+    for (const NodePtr& node : graph_nodes(torch::autograd::collect_next_edges(loss))) {
+      const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(node.get());
+      if (leaf == nullptr) continue;
+      const auto found = program_.elsewhere.find(leaf->variable.unsafeGetTensorImpl());
+      if (found == program_.elsewhere.end()) continue;
+      throw UsageError(
+          "the last stage or the loss function uses '{}', which another rank of the pipeline trains; for an L1 or L2 "
+          "penalty, use the optimiser's weight decay, or call backward on a penalty over Pipeline::parameters() after "
+          "the step. To tie a weight, register it in the modules of both stages",
+          found->second.name());
+    }
   }
 
   Tensors output_gradients(int stage, int microbatch) {
@@ -227,6 +248,7 @@ class Runtime {
   const Program& program_;
   const std::vector<Batch>& microbatches_;
   const StepOptions& options_;
+  BatchMeans means_;
   std::vector<int64_t> samples_;
   int64_t all_samples_ = 0;
 

@@ -9,8 +9,10 @@
 
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
+#include <atomic>
 #include <list>
 #include <mutex>
 
@@ -31,9 +33,11 @@ struct CutTrace {
 };
 
 /// A model, and its traces at the shapes and in the modes that it has run in lately.
-class TracedModel {
+/// The first layer numbers the generations of those traces: one for each step, or outside a schedule for each call.
+class TracedModel : public StepHooks {
  public:
-  TracedModel(Layer::Body model, CutPoints points) : model_(std::move(model)), points_(std::move(points)) {
+  TracedModel(Layer::Body model, CutPoints points, const TraceOptions& options)
+      : model_(std::move(model)), points_(std::move(points)), options_(options) {
     if (!model_.module) throw UsageError("the tracer needs a module, and was given only a function");
     modules_ = model_.module->modules();
     for (const Parameter& parameter : parameters(*model_.module)) {
@@ -54,15 +58,28 @@ class TracedModel {
       layers.emplace_back(self->layer_name(i), std::move(body))
           .set_cost(estimate_cost(first->trace, first->segments[i]));
     }
+    layers.front().listen(self);
     return layers;
   }
+
+  void begin_step() override {
+    scheduled_ = true;
+    begin_generation();
+  }
+  void end_step() override { scheduled_ = false; }
 
  private:
   struct Cached {
     std::vector<int64_t> key;
     std::vector<bool> training;  ///< Whether each of `modules_` was.
+    int64_t generation = 0;
     std::shared_ptr<const CutTrace> traced;
+    Probe probe;  ///< Spares the next generation's trace from running the operators again.
   };
+
+  void begin_generation() {
+    if (options_.retrace) ++generation_;
+  }
 
   std::string layer_name(size_t index) const {
     if (points_.first_has_the_start) return points_.names[index];
@@ -72,7 +89,10 @@ class TracedModel {
   Tensors run(size_t index, Tensors inputs) {
     Signature signature;
     if (index == 0) {
+      const bool recomputing = torch::autograd::get_current_graph_task_id() != -1;
+      if (!scheduled_ && !recomputing) begin_generation();
       signature = Signature::of(inputs, compute_dtype());
+      signature.generation = generation_;
     } else {
       signature = Signature::decode(inputs.empty() ? at::Tensor() : inputs.back());
       inputs.pop_back();
@@ -98,8 +118,9 @@ class TracedModel {
     return std::nullopt;
   }
 
-  // All that `forward` can be seen to depend on, but for its constants and the modes of its submodules.
-  std::vector<int64_t> cache_key(const Signature& signature) const {
+  // All that `forward` can be seen to depend on, but for its C++ values, its constants and the modes of its submodules.
+  std::vector<int64_t> cache_key(Signature signature) const {
+    signature.generation = 0;
     const auto modes = c10::impl::tls_local_dispatch_key_set();
     std::vector<int64_t> key = signature.encode();
     key.insert(key.end(), {static_cast<int64_t>(modes.included_.raw_repr()),
@@ -115,27 +136,37 @@ class TracedModel {
     // A layer goes on with the trace of the one that has just run before it. To look over the whole model for each
     // layer would take quadratic time.
     const bool follows = std::exchange(last_layer_, layer) + 1 == layer;
-    if (follows && !recent_.empty() && recent_.front().key == key) return recent_.front().traced;
+    const auto is_current = [&](const Cached& entry) {
+      return entry.traced && entry.generation == signature.generation;
+    };
+    if (follows && !recent_.empty() && recent_.front().key == key && is_current(recent_.front())) {
+      return recent_.front().traced;
+    }
 
     std::vector<bool> training;
     for (const auto& module : modules_) training.push_back(module->is_training());
-    const auto unchanged = [](const auto& constant) { return version_of(constant.first) == constant.second; };
-    const auto found = std::ranges::find_if(recent_, [&](const Cached& entry) {
-      return entry.key == key && entry.training == training &&
-             std::ranges::all_of(entry.traced->trace.constants, unchanged);
-    });
+    const auto found = std::ranges::find_if(
+        recent_, [&](const Cached& entry) { return entry.key == key && entry.training == training; });
     if (found != recent_.end()) {
       recent_.splice(recent_.begin(), recent_, found);
     } else {
-      recent_.push_front({std::move(key), std::move(training), std::make_shared<CutTrace>(make_trace(signature))});
+      recent_.push_front({std::move(key), std::move(training)});
       if (recent_.size() > kTracesKept) recent_.pop_back();
     }
-    return recent_.front().traced;
+
+    Cached& entry = recent_.front();
+    const auto unchanged = [](const auto& constant) { return version_of(constant.first) == constant.second; };
+    if (!is_current(entry) || !std::ranges::all_of(entry.traced->trace.constants, unchanged)) {
+      entry.traced = std::make_shared<CutTrace>(make_trace(signature, entry.probe));
+      entry.generation = signature.generation;
+      entry.probe.forget_unused();
+    }
+    return entry.traced;
   }
 
   // Parameters and buffers are stand-ins meanwhile, so that nothing can read them unnoticed. Only the parameters of
   // this rank's layers have been cast, or moved to a GPU, so the others pose as such too.
-  Trace record_with_stand_ins(const Signature& signature) const {
+  Trace record_with_stand_ins(const Signature& signature, Probe& probe) const {
     std::vector<std::pair<at::Tensor, at::Tensor>> originals;
     const auto put_back = c10::make_scope_exit([&originals] {
       for (auto it = originals.rbegin(); it != originals.rend(); ++it) it->first.set_data(it->second);
@@ -150,11 +181,11 @@ class TracedModel {
     };
     for (const at::Tensor& parameter : model_.module->parameters()) hide(parameter, signature.compute_dtype);
     for (const at::Tensor& buffer : model_.module->buffers()) hide(buffer, std::nullopt);
-    return record(model_, signature.inputs);
+    return record(model_, signature.inputs, probe);
   }
 
-  CutTrace make_trace(const Signature& signature) const {
-    CutTrace made{record_with_stand_ins(signature)};
+  CutTrace make_trace(const Signature& signature, Probe& probe) const {
+    CutTrace made{record_with_stand_ins(signature, probe)};
     std::vector<size_t> cuts = made.trace.markers;
     if (!points_.names.empty()) cuts = find_submodules(made.trace, *model_.module, points_.names);
     if (points_.first_has_the_start) cuts.erase(cuts.begin());
@@ -191,30 +222,38 @@ class TracedModel {
 
   Layer::Body model_;
   CutPoints points_;
+  TraceOptions options_;
   std::vector<std::shared_ptr<torch::nn::Module>> modules_;
   std::vector<std::pair<at::Tensor, at::ScalarType>> dtypes_;  // Of the floating parameters, at first.
   std::vector<StateNames> shares_;                             // What each layer holds.
   std::mutex mutex_;
   std::list<Cached> recent_;
   size_t last_layer_ = 0;
+  bool scheduled_ = false;
+  std::atomic<int64_t> generation_ = 0;
 };
 
-Layers traced_layers(const Layer::Body& model, const Tensors& example_inputs, CutPoints points) {
-  return TracedModel::make_layers(std::make_shared<TracedModel>(model, std::move(points)), example_inputs);
+Layers traced_layers(const Layer::Body& model, const Tensors& example_inputs, CutPoints points,
+                     const TraceOptions& options) {
+  return TracedModel::make_layers(std::make_shared<TracedModel>(model, std::move(points), options), example_inputs);
 }
 
 }  // namespace
 }  // namespace detail::tracer
 
-Stages trace(const Layer::Body& model, const Tensors& example_inputs, const std::vector<std::string>& points) {
+Stages trace(const Layer::Body& model, const Tensors& example_inputs, const std::vector<std::string>& points,
+             const TraceOptions& options) {
   Stages stages;
-  for (const Layer& layer : detail::tracer::traced_layers(model, example_inputs, {points})) stages.push_back({layer});
+  for (const Layer& layer : detail::tracer::traced_layers(model, example_inputs, {points}, options)) {
+    stages.push_back({layer});
+  }
   return stages;
 }
 
-Layers trace_layers(const Layer::Body& model, const Tensors& example_inputs, const std::vector<std::string>& names) {
+Layers trace_layers(const Layer::Body& model, const Tensors& example_inputs, const std::vector<std::string>& names,
+                    const TraceOptions& options) {
   if (names.empty()) throw UsageError("trace_layers needs the name of at least one submodule");
-  return detail::tracer::traced_layers(model, example_inputs, {names, /*first_has_the_start=*/true});
+  return detail::tracer::traced_layers(model, example_inputs, {names, /*first_has_the_start=*/true}, options);
 }
 
 void pipe_split() { detail::tracer::mark_split(); }

@@ -2,8 +2,8 @@
 
 // The tracer front end: stages from a module with an ordinary `forward`. It records the operators that `forward` calls
 // on stand-ins for the inputs and parameters, so it reads no parameter's value and changes nothing. The layers replay
-// their share of the record on the module's own parameters and buffers, and trace again at each new input shape or
-// training mode. docs/pipeline.md says what it refuses, and what memory it needs.
+// their share of the record on the module's own parameters and buffers, and trace again in each step and at each new
+// input shape or training mode. docs/pipeline.md says what the tracer refuses, and what memory it needs.
 
 #include <braid/nn/layer.h>
 #include <braid/pipeline/split.h>
@@ -13,14 +13,22 @@
 
 namespace braid {
 
+struct TraceOptions {
+  /// Whether `forward` is traced again in each step of a pipeline, or outside one in each call, so that a change to the
+  /// C++ values that it reads takes effect. False saves that time, for a `forward` whose C++ values never change.
+  bool retrace = true;
+};
+
 /// Cuts `model` into stages of one layer each. A stage begins where each submodule that `points` names begins or,
 /// without `points`, at each call of `pipe_split`. Of `example_inputs`, only shapes and dtypes count.
-Stages trace(const Layer::Body& model, const Tensors& example_inputs, const std::vector<std::string>& points = {});
+Stages trace(const Layer::Body& model, const Tensors& example_inputs, const std::vector<std::string>& points = {},
+             const TraceOptions& options = {});
 
 /// Cuts `model` into one layer for each of the submodules `names`, for `split` or `balance`. A layer has that name, an
 /// estimated cost, and all that runs until the next begins; the first also has what runs before it. Calling `train` on
 /// a layer's module calls it on `model`.
-Layers trace_layers(const Layer::Body& model, const Tensors& example_inputs, const std::vector<std::string>& names);
+Layers trace_layers(const Layer::Body& model, const Tensors& example_inputs, const std::vector<std::string>& names,
+                    const TraceOptions& options = {});
 
 /// In a `forward`, marks where `trace` begins a stage. Does nothing outside a trace.
 void pipe_split();

@@ -107,7 +107,7 @@ Layers traced_layers(const Config& config, const Model& model, const Layout& lay
   const auto module = std::make_shared<Sequence>(model.layers());
   Tensors example = {at::zeros({layout.microbatch, config.training.seq_len}, at::kLong)};
   example.resize(1 + module->named_inputs().size(), at::zeros({layout.microbatch}, at::kLong));
-  Layers traced = trace_layers(module, example, names);
+  Layers traced = trace_layers(module, example, names, {.retrace = false});
   for (const std::string& name : module->named_inputs()) traced.front().read(name);
   return traced;
 }

@@ -136,10 +136,49 @@ TEST(Tracer, ConstantsAndCachesThatForwardBuildsHaveElements) {
   });
 }
 
+TEST(Tracer, FollowsAValueThatChangesBetweenSteps) {
+  on_ranks(2, [](const Group& world) {
+    double scale = 1;
+    int runs = 0;
+    const Pair::Forward body = [&](Pair& self, const at::Tensor& x) {
+      ++runs;
+      const at::Tensor y = self.b(self.a(x) * scale);
+      return scale > 2 ? y.tanh() : y / scale;
+    };
+    Pair reference(body);
+    Pipeline pipeline(trace(std::make_shared<Pair>(body), {random({2, 6}, 0)}, {"b"}), "ZB-H1", 2, world,
+                      [](const Tensors& outputs, const Tensors& /*targets*/) { return outputs[0].square().mean(); });
+    recompute(pipeline.layers(), Recompute::Full);
+    const Layers unscheduled = traced(std::make_shared<Pair>(body), {"b"});
+    recompute(unscheduled, Recompute::Full);
+    for (int step = 0; step < 3; ++step, ++scale) {
+      const at::Tensor x = random({4, 6}, step);
+      runs = 0;
+      pipeline.step({{x}});
+      forward(unscheduled, {x})[0].square().mean().backward();
+      EXPECT_EQ(runs, 2);
+      reference.forward(x).square().mean().backward();
+      expect_gradients(pipeline.parameters(), parameters(reference), world);
+      expect_gradients(parameters(unscheduled), parameters(reference));
+    }
+  });
+}
+
+TEST(Tracer, WithoutRetracingRunsForwardOnlyForNewShapes) {
+  int runs = 0;
+  const auto model = std::make_shared<Pair>([&](Pair& self, const at::Tensor& x) {
+    ++runs;
+    return self.a(x);
+  });
+  const Layers layers = joined(trace(model, {random({4, 6}, 0)}, {}, {.retrace = false}));
+  for (const int64_t rows : {4, 4, 5, 4}) forward(layers, {random({rows, 6}, 0)});
+  EXPECT_EQ(runs, 2);
+}
+
 TEST(Tracer, TracesAgainWhenAnUnregisteredTensorChanges) {
   const auto model = std::make_shared<Pair>([](Pair& self, auto x) { return self.a(x) * self.unregistered.exp(); });
   model->unregistered = at::zeros({});
-  const Layers layers = traced(model);
+  const Layers layers = joined(trace(model, {random({4, 6}, 0)}, {}, {.retrace = false}));
   model->unregistered.fill_(1);
   EXPECT_TRUE(close(forward(layers, {random({4, 6}, 1)})[0], model->forward(random({4, 6}, 1))));
 }

@@ -159,6 +159,7 @@ void make_stand_in(const at::Tensor& tensor) {
 
 Outcome Probe::run(const c10::OperatorHandle& op, const c10::Stack& arguments, const std::vector<bool>& known) {
   const std::string call = describe_call(op, arguments, known);
+  seen_.insert(unused_.extract(call));
   if (const auto found = seen_.find(call); found != seen_.end()) return found->second;
   refuse_data_dependence(op, arguments, known);
   std::string failure;

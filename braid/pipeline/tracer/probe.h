@@ -34,8 +34,12 @@ class Probe {
   /// generator. Throws a UsageError for an operator that turns elements into a shape or a C++ value.
   Outcome run(const c10::OperatorHandle& op, const c10::Stack& arguments, const std::vector<bool>& known);
 
+  /// Forgets the outcomes that no `run` has asked for since the last call of this.
+  void forget_unused() { unused_ = std::exchange(seen_, {}); }
+
  private:
   std::map<std::string, Outcome> seen_;
+  std::map<std::string, Outcome> unused_;
 };
 
 }  // namespace braid::detail::tracer

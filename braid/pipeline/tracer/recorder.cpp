@@ -41,7 +41,7 @@ std::vector<bool> written_tensors(const c10::OperatorHandle& op, const c10::Stac
 
 class Recorder {
  public:
-  explicit Recorder(const torch::nn::Module& module) {
+  Recorder(const torch::nn::Module& module, Probe& probe) : probe_(probe) {
     for (const auto& items : {module.named_parameters(), module.named_buffers()}) {
       for (const auto& item : items) {
         if (!item.value().defined() || bound_.contains(item.value().unsafeGetTensorImpl())) continue;
@@ -248,7 +248,7 @@ class Recorder {
   }
 
   Trace trace_;
-  Probe probe_;
+  Probe& probe_;
   at::Tensor mark_ = at::empty({0});
   // Each of these keeps alive what its keys point to.
   std::unordered_map<const at::TensorImpl*, std::pair<at::Tensor, int>> bound_;
@@ -277,10 +277,10 @@ torch::Library intercept_all_operators() {
 
 }  // namespace
 
-Trace record(const Layer::Body& model, const std::vector<Form>& inputs) {
+Trace record(const Layer::Body& model, const std::vector<Form>& inputs, Probe& probe) {
   static const torch::Library at_first_use = intercept_all_operators();
   if (running_recorder != nullptr) throw UsageError("cannot trace a forward that calls traced layers");
-  Recorder recorder(*model.module);
+  Recorder recorder(*model.module, probe);
   Tensors tensors;
   for (const Form& input : inputs) tensors.push_back(recorder.add_input(input));
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <braid/nn/layer.h>
+#include <braid/pipeline/tracer/probe.h>
 #include <braid/pipeline/tracer/trace.h>
 
 #include <vector>
@@ -9,7 +10,7 @@ namespace braid::detail::tracer {
 
 /// Runs the model's `forward` on stand-ins for `inputs`, in this thread's modes. Reads no parameter and no buffer.
 /// Throws a UsageError for what a replay would get wrong.
-Trace record(const Layer::Body& model, const std::vector<Form>& inputs);
+Trace record(const Layer::Body& model, const std::vector<Form>& inputs, Probe& probe);
 
 /// Adds a marker to the trace that this thread is recording, if there is one.
 void mark_split();

@@ -27,7 +27,7 @@ Signature Signature::of(const Tensors& inputs, std::optional<at::ScalarType> com
 }
 
 std::vector<int64_t> Signature::encode() const {
-  std::vector<int64_t> words = {kSignatureMark, fingerprint,
+  std::vector<int64_t> words = {kSignatureMark, fingerprint, generation,
                                 static_cast<int64_t>(compute_dtype.value_or(at::ScalarType::Undefined))};
   for (const Form& input : inputs) {
     words.insert(words.end(), {static_cast<int64_t>(input.dtype), static_cast<int64_t>(input.device.type()),
@@ -39,13 +39,13 @@ std::vector<int64_t> Signature::encode() const {
 
 Signature Signature::decode(const at::Tensor& tensor) {
   const bool plausible = tensor.defined() && tensor.scalar_type() == at::kLong && tensor.dim() == 1 &&
-                         tensor.is_cpu() && tensor.is_contiguous() && tensor.numel() >= 3;
+                         tensor.is_cpu() && tensor.is_contiguous() && tensor.numel() >= 4;
   const int64_t* word = plausible ? tensor.const_data_ptr<int64_t>() : nullptr;
   if (word == nullptr || *word != kSignatureMark) {
     throw UsageError("a traced layer takes all that the traced layer before it returned; run them in their order");
   }
   const int64_t* const end = word++ + tensor.numel();
-  Signature signature{.fingerprint = *word++};
+  Signature signature{.fingerprint = *word++, .generation = *word++};
   if (const auto dtype = static_cast<at::ScalarType>(*word++); dtype != at::ScalarType::Undefined) {
     signature.compute_dtype = dtype;
   }

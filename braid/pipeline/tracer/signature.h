@@ -12,6 +12,7 @@ struct Signature {
   std::vector<Form> inputs;                     ///< Of the model, taken as contiguous.
   std::optional<at::ScalarType> compute_dtype;  ///< What the floating parameters have been cast to, if anything.
   int64_t fingerprint = 0;                      ///< Of the trace, so that ranks notice if theirs differ.
+  int64_t generation = 0;                       ///< A trace of another generation is out of date.
 
   static Signature of(const Tensors& inputs, std::optional<at::ScalarType> compute_dtype);
 

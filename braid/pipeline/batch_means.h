@@ -1,0 +1,50 @@
+#pragma once
+
+// A mean cross-entropy divides by the number of targets that it does not ignore, or by the sum of their class weights.
+// Microbatches differ in that divisor, so their means do not add up to the batch's by their shares of the samples.
+// While a loss function runs, this intercepts LibTorch's cross-entropy and NLL operators, and has each divide by the
+// microbatch's share of the whole batch's divisor. Any sum of such terms and of plain means then adds up exactly.
+
+#include <braid/pipeline/batch.h>
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/FunctionRef.h>
+
+#include <map>
+#include <optional>
+
+namespace braid::detail {
+
+/// The means of one step's microbatches.
+class BatchMeans {
+ public:
+  /// `microbatches` must outlive this.
+  explicit BatchMeans(const std::vector<Batch>& microbatches) : microbatches_(microbatches) {}
+
+  /// Calls the `loss` function of a microbatch that has that `share` of the samples. Throws a UsageError if it ignores
+  /// or weighs targets that are not the batch's, since the other microbatches' are then unknown.
+  at::Tensor run(int microbatch, double share, c10::function_ref<at::Tensor()> loss);
+
+ private:
+  /// Which of a microbatch's targets an operator was given.
+  struct Source {
+    size_t index = 0;
+    bool shifted = false;  ///< Without the first position, as the labels of a language model are used.
+
+    at::Tensor in(const Batch& microbatch) const;
+    auto operator<=>(const Source&) const = default;
+  };
+
+  static void intercept(const c10::OperatorHandle& op, c10::Stack* stack);
+  /// Undefined for a plain mean over targets that the loss function has made.
+  at::Tensor divisor(const at::Tensor& targets, const at::Tensor& class_weights, int64_t ignored);
+  std::optional<Source> source_of(const at::Tensor& targets) const;
+
+  const std::vector<Batch>& microbatches_;
+  int microbatch_ = 0;
+  double share_ = 1;
+  int calls_ = 0;                                        // Of the operators, by the present microbatch.
+  std::map<std::pair<int, Source>, at::Tensor> totals_;  // The batch's divisor, for each call.
+};
+
+}  // namespace braid::detail
