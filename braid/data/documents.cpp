@@ -84,7 +84,13 @@ void DocumentEncoder::write(std::span<const int32_t> tokens, bool trained_on) {
     if (rules_ == Rules::Current && !tokens.empty() && tokens.front() == opening_.front()) tokens = tokens.subspan(1);
   }
   writer_.append(tokens, trained_on);
-  if (trained_on && !tokens.empty()) last_ = tokens.back();
+  if (!trained_on) return;
+  const auto is_white_space = [this](int32_t token) {
+    return tokenizer_.decode(token).find_first_not_of(" \t\r\n") == std::string_view::npos &&
+           token != tokenizer_.end_of_text();
+  };
+  const auto last = std::find_if_not(tokens.rbegin(), tokens.rend(), is_white_space);
+  if (last != tokens.rend()) last_ = *last;
 }
 
 }  // namespace braid::data

@@ -46,7 +46,7 @@ class DocumentEncoder {
   std::vector<int32_t> opening_;
   std::vector<int32_t> tokens_;
   bool opened_ = false;          // Whether the present document's opening has been written.
-  std::optional<int32_t> last_;  // The last token of the present document, if that is trained on.
+  std::optional<int32_t> last_;  // The present document's last trained token, white space aside.
   int64_t prompt_tokens_ = 0;
   int64_t dropped_bytes_ = 0;
 };

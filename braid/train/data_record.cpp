@@ -8,7 +8,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Span, begin, end)
 
 namespace braid::train {
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fingerprint, size, start, whole)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fingerprint, start, whole)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataRecord, rules, tokens, checksum, left_out, fraction, held_out, shift)
 
 std::string DataRecord::to_json() const { return nlohmann::json(*this).dump(); }

@@ -1,5 +1,6 @@
 #include <braid/base/checksum.h>
 #include <braid/data/formats.h>
+#include <braid/data/stream.h>
 #include <braid/train/held_out.h>
 
 #include <algorithm>
@@ -7,19 +8,32 @@
 namespace braid::train {
 namespace {
 
-std::string checksum_of_start(const std::filesystem::path& file) {
+std::string checksum_of_start(const data::Input& input) {
   constexpr size_t kStart = 4096;  // Checkpoints hold this checksum, so the number never changes.
-  return detail::checksum(data::first_bytes(file).substr(0, kStart));
+  std::string start;
+  if (input.kind == data::Input::Kind::Tokens) {
+    start = data::first_bytes(input.path);
+  } else {
+    for (data::TextStream stream(input.path, kStart); start.size() < kStart && stream.read(start);) continue;
+  }
+  return detail::checksum(start.substr(0, kStart));
 }
 
-bool matches(const std::filesystem::path& file, const Fingerprints& fingerprints, RunCache& cache) {
-  Fingerprint own{.size = static_cast<int64_t>(file_size(file))};
-  auto nearest = fingerprints.lower_bound(own);
-  if (nearest == fingerprints.end() || nearest->size != own.size) return false;
-  own.start = checksum_of_start(file);
-  nearest = fingerprints.lower_bound(own);
+std::string checksum_of_whole(const data::Input& input, RunCache& cache) {
+  if (input.kind == data::Input::Kind::Tokens) return cache.checksum_of(input.path);
+  return cache.remember("text", {input.path}, [&] {
+    detail::Checksum checksum;
+    data::TextStream stream(input.path);
+    for (std::string text; stream.read(text); text.clear()) checksum.add(text);
+    return checksum.text();
+  });
+}
+
+bool matches(const data::Input& input, const Fingerprints& fingerprints, RunCache& cache) {
+  Fingerprint own{.start = checksum_of_start(input)};
+  const auto nearest = fingerprints.lower_bound(own);
   if (nearest == fingerprints.end() || nearest->start != own.start) return false;
-  own.whole = cache.checksum_of(file);
+  own.whole = checksum_of_whole(input, cache);
   return fingerprints.contains(own);
 }
 
@@ -28,8 +42,7 @@ bool matches(const std::filesystem::path& file, const Fingerprints& fingerprints
 Fingerprints fingerprints_of(const std::vector<data::Input>& inputs, RunCache& cache) {
   Fingerprints fingerprints;
   for (const data::Input& input : inputs) {
-    const auto size = static_cast<int64_t>(file_size(input.path));
-    if (size > 0) fingerprints.insert({size, checksum_of_start(input.path), cache.checksum_of(input.path)});
+    if (file_size(input.path) > 0) fingerprints.insert({checksum_of_start(input), checksum_of_whole(input, cache)});
   }
   return fingerprints;
 }
@@ -38,7 +51,7 @@ std::vector<data::Input> extract_matching(std::vector<data::Input>& inputs, cons
                                           RunCache& cache) {
   if (fingerprints.empty()) return {};
   const auto tail = std::ranges::stable_partition(
-      inputs, [&](const data::Input& input) { return !matches(input.path, fingerprints, cache); });
+      inputs, [&](const data::Input& input) { return !matches(input, fingerprints, cache); });
   std::vector<data::Input> matching(tail.begin(), tail.end());
   inputs.erase(tail.begin(), tail.end());
   return matching;

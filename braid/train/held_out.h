@@ -11,10 +11,10 @@
 
 namespace braid::train {
 
-/// Identifies a file by its contents, so that a link to it or a copy of it is recognised.
+/// Identifies a file by its contents, so that a link to it or a copy of it is recognised. The contents of a text are
+/// those of `TextStream`, whatever its compression and encoding.
 struct Fingerprint {
-  int64_t size = 0;
-  std::string start;  ///< The checksum of the first bytes, which tells most files of one size apart.
+  std::string start;  ///< The checksum of the first bytes, which tells most files apart.
   std::string whole;
 
   auto operator<=>(const Fingerprint&) const = default;
@@ -24,7 +24,8 @@ using Fingerprints = std::set<Fingerprint>;
 /// The fingerprints of the inputs that are not empty.
 Fingerprints fingerprints_of(const std::vector<data::Input>& inputs, RunCache& cache);
 
-/// Removes the inputs that have one of those fingerprints, and returns them. It reads no other input whole.
+/// Removes the inputs that have one of those fingerprints, and returns them. Only an input that begins as one
+/// of them does is read whole.
 std::vector<data::Input> extract_matching(std::vector<data::Input>& inputs, const Fingerprints& fingerprints,
                                           RunCache& cache);
 

@@ -61,6 +61,14 @@ def test_each_document_has_one_bos_and_one_end_token(prepare, tmp_path, adds, op
     assert np.load(tmp_path / "out.mask.npy").tolist() == [1] * 4 * 8 + [0, 0, 1, 1] * 4
 
 
+@pytest.mark.parametrize("space", ["\n", " \r\n\n"])
+def test_an_end_token_before_a_last_line_end_is_not_repeated(prepare, tmp_path, space):
+    text = f"a green</s>{space}"
+    expected = make_tokenizer(tmp_path).encode(text).ids
+    records = [{"text": text}, {"prompt": "a", "completion": text[1:]}]
+    assert prepare({"0.txt": text, "a.jsonl": records})[0] == expected * 3
+
+
 def test_a_bos_token_that_the_tokenizer_does_not_name_is_refused(prepare, tmp_path):
     make_tokenizer(tmp_path)
     (tmp_path / "tokenizer_config.json").write_text("{}")

@@ -1,10 +1,12 @@
 """Validation data is never trained on, and all of a job's tokens are those of one tokenizer."""
 
+import gzip
 import json
 import shutil
 
 import numpy as np
 import pytest
+import zstandard
 from conftest import ROOT, losses, read_metrics
 
 BPE = ROOT / "tests" / "stored" / "format-1" / "bpe.json"
@@ -44,6 +46,19 @@ def test_the_validation_file_is_left_out_of_the_training_data(run_job, metrics_o
     assert "left out, as validation data" in run_job(f"--data.path {data} --validation.path {held}").stderr
     expected = metrics_of("apart", f"--data.path shards/a.npy,shards/b.npy --validation.path {held}")
     assert losses(read_metrics(tmp_path / "run")) == expected[0]
+
+
+def test_a_copy_of_the_validation_text_is_left_out_however_it_is_stored(metrics_of, tmp_path):
+    (tmp_path / "texts").mkdir()
+    held = random_tokens(0, 3000).tobytes().hex()
+    (tmp_path / "held.txt").write_text(held)
+    (tmp_path / "texts" / "a.txt.gz").write_bytes(gzip.compress(held.encode()))
+    (tmp_path / "texts" / "b.txt.zst").write_bytes(zstandard.compress(held.encode()))
+    (tmp_path / "texts" / "c.txt").write_text(held, encoding="utf-16")
+    (tmp_path / "texts" / "d.txt").write_text(held[:-1] + "x")
+    (tmp_path / "texts" / "e.txt").write_text("other text " * 9)
+    expected = metrics_of("apart", "--data.path texts/d.txt,texts/e.txt --validation.path held.txt")
+    assert metrics_of("run", "--data.path texts --validation.path held.txt") == expected
 
 
 def test_the_training_file_is_left_out_of_a_validation_folder(metrics_of, shards):
