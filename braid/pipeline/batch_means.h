@@ -4,6 +4,9 @@
 // Microbatches differ in that divisor, so their means do not add up to the batch's by their shares of the samples.
 // While a loss function runs, this intercepts LibTorch's cross-entropy and NLL operators, and has each divide by the
 // microbatch's share of the whole batch's divisor. Any sum of such terms and of plain means then adds up exactly.
+//
+// Where the operator's targets are not found in the batch, each microbatch takes its own divisor for such a share. That
+// is right if they all arrive at the same total, which is checked for every call.
 
 #include <braid/pipeline/batch.h>
 
@@ -21,9 +24,11 @@ class BatchMeans {
   /// `microbatches` must outlive this.
   explicit BatchMeans(const std::vector<Batch>& microbatches) : microbatches_(microbatches) {}
 
-  /// Calls the `loss` function of a microbatch that has that `share` of the samples. Throws a UsageError if it ignores
-  /// or weighs targets that are not the batch's, since the other microbatches' are then unknown.
+  /// Calls the `loss` function of a microbatch that has that `share` of the samples.
   at::Tensor run(int microbatch, double share, c10::function_ref<at::Tensor()> loss);
+
+  /// Ends the step. Throws a UsageError if its microbatches' losses may not add up to the whole batch's.
+  void check() const;
 
  private:
   /// Which of a microbatch's targets an operator was given.
@@ -36,15 +41,16 @@ class BatchMeans {
   };
 
   static void intercept(const c10::OperatorHandle& op, c10::Stack* stack);
-  /// Undefined for a plain mean over targets that the loss function has made.
   at::Tensor divisor(const at::Tensor& targets, const at::Tensor& class_weights, int64_t ignored);
-  std::optional<Source> source_of(const at::Tensor& targets) const;
+  std::optional<Source> source_of(const at::Tensor& targets, int64_t ignored) const;
+  void check_loss_without_a_mean() const;
 
   const std::vector<Batch>& microbatches_;
+  std::map<int, double> shares_;  // Of the microbatches that have run.
   int microbatch_ = 0;
-  double share_ = 1;
-  int calls_ = 0;                                        // Of the operators, by the present microbatch.
-  std::map<std::pair<int, Source>, at::Tensor> totals_;  // The batch's divisor, for each call.
+  int calls_ = 0;                       // Of the operators, by the present microbatch.
+  std::map<Source, at::Tensor> whole_;  // The targets of all microbatches, joined.
+  std::map<int, Tensors> totals_;       // For each call, what each microbatch has taken for the batch's divisor.
 };
 
 }  // namespace braid::detail

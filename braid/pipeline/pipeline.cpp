@@ -53,7 +53,6 @@ struct Pipeline::State {
     if (!std::exchange(tied, true)) {
       detail::tie_across_ranks(own, program.group);
       greet_neighbours(program.group, program.placement);
-      find_parameters_elsewhere(own);
     }
 
     if (program.trains) detail::begin_partial_sums(own);
@@ -67,16 +66,6 @@ struct Pipeline::State {
     program.group.broadcast({loss, has_loss}, program.placement.back()).wait();
     if (has_loss.is_nonzero()) result.loss = loss;
     return result;
-  }
-
-  void find_parameters_elsewhere(const Parameters& own) {
-    Layers built;
-    for (const detail::Stage& stage : training.stages) {
-      std::ranges::copy_if(stage.layers, std::back_inserter(built), &Layer::is_built);
-    }
-    for (const Parameter& one : braid::parameters(built))
-      training.elsewhere.emplace(one.tensor().unsafeGetTensorImpl(), one);
-    for (const Parameter& one : own) training.elsewhere.erase(one.tensor().unsafeGetTensorImpl());
   }
 
   void check(const std::vector<Batch>& data, const StepOptions& options) const {

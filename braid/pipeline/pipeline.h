@@ -13,10 +13,14 @@
 namespace braid {
 
 struct StepOptions {
-  /// What the loss function returns, which decides how microbatches add up to the loss of the batch. A `Mean` over
-  /// samples is weighted by the microbatch's share of them, so uneven microbatches give the whole batch's gradient.
-  /// A mean cross-entropy with ignored targets or class weights is that of the whole batch too.
-  enum class Loss { Mean, Sum };
+  /// What the loss function returns, which decides how microbatches add up to the loss of the batch.
+  enum class Loss {
+    /// A mean over the samples, or LibTorch's mean cross-entropy over the valid targets, or a sum of such terms. Each
+    /// becomes the whole batch's mean. A step throws if it cannot tell what the function divides by.
+    Mean,
+    Sum,         ///< The microbatches' losses are added.
+    SampleMean,  ///< Whatever the function computes is weighted by the microbatch's share of the samples.
+  };
 
   Loss loss = Loss::Mean;
   double loss_scale = 1;      ///< Multiplies the loss, and so this step's gradients but not those already there.

@@ -11,9 +11,11 @@
 #include <torch/csrc/autograd/functions/basic_ops.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
+#include <algorithm>
 #include <map>
 #include <numeric>
 #include <optional>
+#include <unordered_set>
 
 namespace braid::detail {
 namespace {
@@ -38,6 +40,29 @@ at::Tensor without_elements(const at::Tensor& output) {
     torch::autograd::impl::set_gradient_edge(hollow, torch::autograd::impl::gradient_edge(output));
   }
   return hollow;
+}
+
+// This rank's copy of such a parameter is never trained, and its gradient would reach no optimiser.
+void refuse_parameters_of_other_ranks(const at::Tensor& loss, const Program& program) {
+  Layers own;
+  Layers others;
+  for (size_t stage = 0; stage < program.stages.size(); ++stage) {
+    Layers& built = program.placement[stage] == program.group.rank() ? own : others;
+    std::ranges::copy_if(program.stages[stage].layers, std::back_inserter(built), &Layer::is_built);
+  }
+  if (others.empty()) return;
+  std::unordered_set<const at::TensorImpl*> elsewhere;
+  for (const Parameter& parameter : parameters(others)) elsewhere.insert(parameter.tensor().unsafeGetTensorImpl());
+  for (const Parameter& parameter : parameters(own)) elsewhere.erase(parameter.tensor().unsafeGetTensorImpl());
+  for (const NodePtr& node : graph_nodes(torch::autograd::collect_next_edges(loss))) {
+    const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(node.get());
+    if (leaf == nullptr || !elsewhere.contains(leaf->variable.unsafeGetTensorImpl())) continue;
+    throw UsageError(
+        "the last stage or the loss function uses '{}', which another rank of the pipeline trains; for an L1 or L2 "
+        "penalty, use the optimiser's weight decay, or call backward on a penalty over Pipeline::parameters() after "
+        "the step. To tie a weight, register it in the modules of both stages",
+        Parameter(leaf->variable).name());
+  }
 }
 
 // One step on one rank.
@@ -66,6 +91,7 @@ class Runtime {
     record.set_action("");
     for (auto& [rank, peer] : peers_) peer.channel.flush();
     for (const auto& [stage, progress] : progress_) notify(stage, &StepHooks::end_step);
+    means_.check();
     return result();
   }
 
@@ -176,33 +202,17 @@ class Runtime {
     if (!program_.loss) return {};
 
     if (share == 0) share = 1.0 / static_cast<double>(microbatches_.size());
-    const bool is_mean = options_.loss == StepOptions::Loss::Mean;
     const auto compute = [&] { return program_.loss(outputs, microbatches_[microbatch].targets); };
-    const at::Tensor loss = is_mean ? means_.run(microbatch, share, compute) : compute();
+    const at::Tensor loss =
+        options_.loss == StepOptions::Loss::Mean ? means_.run(microbatch, share, compute) : compute();
     if (!loss.defined() || loss.numel() != 1) {
       throw UsageError("the loss function must return one number, but returned {}; take its mean or its sum",
                        loss.defined() ? fmt::format("a tensor of shape {}", loss.sizes().vec()) : "nothing");
     }
-    refuse_parameters_of_other_ranks(loss);
-    finished.weight = options_.loss_scale * (is_mean ? share : 1.0);
+    refuse_parameters_of_other_ranks(loss, program_);
+    finished.weight = options_.loss_scale * (options_.loss == StepOptions::Loss::Sum ? 1.0 : share);
     finished.loss = loss.detach().reshape({});
     return loss.reshape({});
-  }
-
-  // This rank's copy of such a parameter is never trained, and its gradient would reach no optimiser.
-  void refuse_parameters_of_other_ranks(const at::Tensor& loss) const {
-    if (program_.elsewhere.empty()) return;
-    for (const NodePtr& node : graph_nodes(torch::autograd::collect_next_edges(loss))) {
-      const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(node.get());
-      if (leaf == nullptr) continue;
-      const auto found = program_.elsewhere.find(leaf->variable.unsafeGetTensorImpl());
-      if (found == program_.elsewhere.end()) continue;
-      throw UsageError(
-          "the last stage or the loss function uses '{}', which another rank of the pipeline trains; for an L1 or L2 "
-          "penalty, use the optimiser's weight decay, or call backward on a penalty over Pipeline::parameters() after "
-          "the step. To tie a weight, register it in the modules of both stages",
-          found->second.name());
-    }
   }
 
   Tensors output_gradients(int stage, int microbatch) {

@@ -3,8 +3,6 @@
 #include <braid/pipeline/pipeline.h>
 #include <braid/pipeline/stage.h>
 
-#include <unordered_map>
-
 namespace braid::detail {
 
 /// What a rank needs to run its part of a schedule.
@@ -15,8 +13,6 @@ struct Program {
   std::vector<schedule::Action> actions;
   bool trains = true;
   Pipeline::Loss loss;
-  /// The parameters that exist in this process, and that only other ranks' stages train, by their tensors.
-  std::unordered_map<const at::TensorImpl*, Parameter> elsewhere;
 };
 
 /// Runs the actions in order. The result is complete only on the rank of the last stage.

@@ -1,10 +1,8 @@
 #include <braid/nn/partial_sums.h>
-#include <braid/tensor_parallel/outside_uses.h>
 #include <braid/tensor_parallel/redistribute.h>
 #include <braid/tensor_parallel/region.h>
 
 #include <ATen/ATen.h>
-#include <ATen/SequenceNumber.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/engine.h>
 
@@ -26,7 +24,6 @@ void Region::enclose(const Layer& layer, bool first, bool last, bool sharded_out
   if (last) layer.listen(shared_from_this());
   layer.wrap([&](Layer::Forward inner) {
     return [self = shared_from_this(), inner = std::move(inner), first, last, sharded_output](Tensors tensors) {
-      if (first) self->first_node_ = at::sequence_number::peek();
       for (at::Tensor& input : tensors) {
         if (first) input = redistribute_gradient(input, kPartial, kReplicated, self->group_);
       }
@@ -37,10 +34,6 @@ void Region::enclose(const Layer& layer, bool first, bool last, bool sharded_out
       return tensors;
     };
   });
-}
-
-void Region::end_forward(const Tensors& outputs) {
-  if (group_.size() > 1) refuse_outside_uses(outputs, first_node_, {shared_from_this(), &parameters_});
 }
 
 void Region::leave(Tensors& outputs, bool sharded_output) {

@@ -28,7 +28,11 @@ class Region : public StepHooks, public std::enable_shared_from_this<Region> {
   // A schedule sums the partial gradients itself, once a step.
   void begin_step() override { scheduled_ = true; }
   void end_step() override { scheduled_ = false; }
-  void end_forward(const Tensors& outputs) override;
+  void unshard() override {}
+  void reshard() override {}
+  void begin_backward(Pass /*pass*/, bool /*last*/) override {}
+  void end_backward(Pass /*pass*/, bool /*last*/) override {}
+  void reduce_gradients() override {}
 
  private:
   void leave(Tensors& outputs, bool sharded_output);
@@ -38,7 +42,6 @@ class Region : public StepHooks, public std::enable_shared_from_this<Region> {
 
   Group group_;
   Parameters parameters_;
-  uint64_t first_node_ = 0;  // The sequence number at which the latest forward began.
   bool scheduled_ = false;
   bool outputs_checked_ = false;
   bool summing_ = false;

@@ -28,7 +28,11 @@ at::Tensor token_loss(const at::Tensor& logits, const at::Tensor& labels,
   return F::cross_entropy(logits.reshape({-1, kClasses}), labels.reshape(-1), options);
 }
 
-void expect_one_process(const Pipeline::Loss& loss_of, int64_t ignored = -100) {
+at::Tensor summed_loss(const at::Tensor& logits, const at::Tensor& labels) {
+  return token_loss(logits, labels, F::CrossEntropyFuncOptions().reduction(torch::kSum));
+}
+
+void expect_one_process(const Pipeline::Loss& loss_of, int64_t ignored = -100, const StepOptions& options = {}) {
   on_ranks(2, [&](const Group& world) {
     MlpStack reference(2);
     Pipeline pipeline(balance(MlpStack(2)->as_layers(), 2), "ZB-H1", 3, world, loss_of);
@@ -36,8 +40,8 @@ void expect_one_process(const Pipeline::Loss& loss_of, int64_t ignored = -100) {
       const Batch batch = labelled_batch(ignored, seed);
       const at::Tensor loss = loss_of({reference(batch.inputs[0])}, batch.targets);
       loss.backward();
-      EXPECT_TRUE(close(pipeline.evaluate(batch).loss, loss));
-      EXPECT_TRUE(close(pipeline.step(batch).loss, loss));
+      EXPECT_TRUE(close(pipeline.evaluate(batch, options).loss, loss));
+      EXPECT_TRUE(close(pipeline.step(batch, options).loss, loss));
       expect_gradients(pipeline.parameters(), parameters(*reference), world);
     }
   });
@@ -57,10 +61,14 @@ TEST(PipelineLoss, TakesClassWeightsSmoothingAndAnyIgnoredClass) {
   expect_one_process([&](const Tensors& y, const Tensors& t) { return token_loss(y[0], t[0], options); }, 3);
 }
 
-TEST(PipelineLoss, FindsLabelsThatAreShiftedOrReordered) {
+TEST(PipelineLoss, FindsLabelsThatAreShiftedReorderedOrFiltered) {
   expect_one_process(
       [](const Tensors& y, const Tensors& t) { return token_loss(y[0].slice(1, 0, -1), t[0].slice(1, 1)); });
   expect_one_process([](const Tensors& y, const Tensors& t) { return token_loss(y[0].transpose(0, 1), t[0].t()); });
+  expect_one_process([](const Tensors& y, const Tensors& t) {
+    const at::Tensor valid = t[0] != -100;
+    return token_loss(y[0].index({valid}), t[0].index({valid}));
+  });
 }
 
 TEST(PipelineLoss, EachTermOfASumKeepsItsOwnDivisor) {
@@ -70,22 +78,36 @@ TEST(PipelineLoss, EachTermOfASumKeepsItsOwnDivisor) {
   });
 }
 
-TEST(PipelineLoss, TargetsThatTheLossFunctionMasksItselfAreRefused) {
-  Pipeline pipeline({MlpStack(1)->as_layers()}, "1F1B", 3, Group(), [](const Tensors& y, const Tensors& t) {
-    return token_loss(y[0], t[1].masked_fill(t[1] > 4, -100));
-  });
-  EXPECT_THAT([&] { pipeline.step(labelled_batch(-100, 0)); }, throws("Batch::targets", "StepOptions::loss"));
+TEST(PipelineLoss, AMeanWhoseDivisorIsUnknownIsRefused) {
+  const auto stepping = [](const Pipeline::Loss& loss) {
+    return [loss] { Pipeline({MlpStack(1)->as_layers()}, "1F1B", 3, Group(), loss).step(labelled_batch(-100, 0)); };
+  };
+  const std::vector<Pipeline::Loss> losses = {
+      [](const Tensors& y, const Tensors& t) { return token_loss(y[0], t[1].masked_fill(t[1] > 4, -100)); },
+      [](const Tensors& y, const Tensors& t) { return token_loss(y[0].index({t[1] > 4}), t[1].index({t[1] > 4})); },
+      [](const Tensors& y, const Tensors& t) {
+        const at::Tensor balancing = 1 / (t[1].flatten().bincount({}, kClasses) + 0.01);
+        return token_loss(y[0], t[1], F::CrossEntropyFuncOptions().weight(balancing));
+      },
+      [](const Tensors& y, const Tensors& t) { return summed_loss(y[0], t[0]) / t[0].ne(-100).sum(); }};
+  for (const Pipeline::Loss& loss : losses) EXPECT_THAT(stepping(loss), throws("Batch::targets", "SampleMean"));
+}
+
+TEST(PipelineLoss, ASampleMeanIsWeightedBySamplesWhateverItsTargets) {
+  expect_one_process([](const Tensors& y, const Tensors& t) { return summed_loss(y[0], t[0]) / t[0].size(0); }, -100,
+                     {.loss = StepOptions::Loss::SampleMean});
 }
 
 TEST(PipelineLoss, APenaltyOnAnotherRanksParameterIsRefused) {
   const auto train = [](const Group& world) {
-    const MlpStack model(2);
-    Pipeline pipeline(balance(model->as_layers(), 2), "1F1B", 2, world, [&](const Tensors& y, const Tensors&) {
-      return y[0].mean() + model->named_parameters()["layers.0.up.weight"].square().sum();
+    const Layers layers = {Layer::deferred("first", [] { return torch::nn::Linear(kClasses, kClasses); }),
+                           Layer("last", torch::nn::Linear(kClasses, kClasses))};
+    Pipeline pipeline(balance(layers, 2), "1F1B", 2, world, [&](const Tensors& y, const Tensors&) {
+      return y[0].mean() + parameters(layers)[0].tensor().square().sum();
     });
-    pipeline.step(labelled_batch(-100, 0));
+    pipeline.step({labelled_batch(-100, 0).inputs});
   };
-  EXPECT_THAT([&] { on_ranks(2, train); }, throws("'layers.0.up.weight'", "another rank", "Pipeline::parameters()"));
+  EXPECT_THAT([&] { on_ranks(2, train); }, throws("'first.weight'", "another rank", "Pipeline::parameters()"));
 }
 
 }  // namespace
