@@ -122,10 +122,14 @@ class TracedModel : public StepHooks {
   std::vector<int64_t> cache_key(Signature signature) const {
     signature.generation = 0;
     const auto modes = c10::impl::tls_local_dispatch_key_set();
+    // LibTorch 2.11 excludes a further key during backward, which makes no other trace.
+    const c10::DispatchKeySet telling =
+        c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView;
     std::vector<int64_t> key = signature.encode();
-    key.insert(key.end(), {static_cast<int64_t>(modes.included_.raw_repr()),
-                           static_cast<int64_t>(modes.excluded_.raw_repr()), at::GradMode::is_enabled() ? 1 : 0,
-                           ops::PlainScope::active() ? 1 : 0, model_.module->is_training() ? 1 : 0});
+    key.insert(
+        key.end(),
+        {static_cast<int64_t>(modes.included_.raw_repr()), static_cast<int64_t>((modes.excluded_ & telling).raw_repr()),
+         at::GradMode::is_enabled() ? 1 : 0, ops::PlainScope::active() ? 1 : 0, model_.module->is_training() ? 1 : 0});
     return key;
   }
 
