@@ -42,7 +42,8 @@ void Header::expect(const Header& theirs, int peer, const Roster& roster, Operat
   if (theirs == *this) return;
   std::string_view hint;
   if (theirs.describe() == describe()) {
-    hint = subject[0] == '\0' ? ", with other dtypes or lengths" : ", which is another layer of that name";
+    hint =
+        subject[0] == '\0' ? ", with other dtypes or lengths" : ", with other dtypes or for another layer of that name";
   }
   roster.session->fail(Alarm::Kind::Failure, fmt::format("ranks disagree in {}: {} expects {}, but {} called {}{}",
                                                          roster.describe(kind, number), roster.describe({roster.rank}),

@@ -122,6 +122,7 @@ Tensors Layer::operator()(Tensors inputs) const {
                        parameter.name());
     }
   }
+  for (const auto& listener : state.listeners) listener->begin_forward(inputs);
   Tensors outputs = state.forward(std::move(inputs));
   for (const auto& listener : state.listeners) listener->end_forward(outputs);
   return outputs;

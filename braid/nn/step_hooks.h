@@ -32,7 +32,8 @@ class StepHooks {
   /// Waits for all that is pending. After it, each `Parameter::local().grad()` is reduced over the data axes.
   virtual void end_step() {}
 
-  /// The layer's function, with all of its transformations, has returned `outputs`. Also called outside a schedule.
+  /// Around the layer's function with all of its transformations. These two are also called outside a schedule.
+  virtual void begin_forward(const Tensors& /*inputs*/) {}
   virtual void end_forward(const Tensors& /*outputs*/) {}
 };
 

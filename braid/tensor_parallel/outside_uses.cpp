@@ -1,100 +1,140 @@
-#include <braid/base/error.h>
-#include <braid/nn/graph.h>
 #include <braid/tensor_parallel/outside_uses.h>
 
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
+#include <unordered_map>
 #include <unordered_set>
 
 namespace braid::detail {
+
+struct OutsideUses::Model {
+  std::unordered_map<const at::TensorImpl*, Parameter> parameters;
+  torch::autograd::edge_list inputs;  ///< Of the forward that is running.
+  bool in_weight_pass = false;
+  int checked_backward = -1;
+};
+
 namespace {
 
+using Model = OutsideUses::Model;
+using torch::autograd::Edge;
+using torch::autograd::edge_list;
 using torch::autograd::Node;
+using Nodes = std::unordered_set<Node*>;
 
-/// Marks the node of one of a model's outputs, and checks each backward that reaches it.
-class OutputHook : public torch::autograd::FunctionPreHook {
- public:
-  OutputHook(uint64_t first_node, std::shared_ptr<const Parameters> parameters)
-      : first_node_(first_node), parameters_(std::move(parameters)) {}
+void refuse_outside_uses(const Model& model);
+
+/// Marks the node of an output of one call of the model, and has each backward that reaches it checked.
+struct OutputHook : torch::autograd::FunctionPreHook {
+  OutputHook(std::shared_ptr<Model> model, edge_list inputs) : model(std::move(model)), inputs(std::move(inputs)) {}
 
   Tensors operator()(const Tensors& gradients) override {
-    // The nodes that `create_graph` makes lead into the model too, and cannot be told from a loss's.
-    differentiated_ |= at::GradMode::is_enabled();
-    // With several calls of the model in one graph, the first hook to run checks for all.
+    // After an input pass, the weight pass starts at nodes inside the model, which would look like a loss's.
+    if (checked && model->in_weight_pass) return gradients;
     const int backward = torch::autograd::get_current_graph_task_id();
-    if (checked_backward_ != backward) check(backward);
+    if (std::exchange(model->checked_backward, backward) != backward) refuse_outside_uses(*model);
     return gradients;
   }
 
- private:
-  OutputHook* sibling_on(const Node& node) const {
-    for (const auto& hook : node.pre_hooks()) {
-      auto* const sibling = dynamic_cast<OutputHook*>(hook.get());
-      if (sibling != nullptr && sibling->parameters_ == parameters_) return sibling;
-    }
-    return nullptr;
+  std::shared_ptr<Model> model;
+  edge_list inputs;
+  bool checked = false;
+};
+
+OutputHook* output_hook(const Node& node, const Model& model) {
+  for (const auto& any : node.pre_hooks()) {
+    auto* const hook = dynamic_cast<OutputHook*>(any.get());
+    if (hook != nullptr && hook->model.get() == &model) return hook;
   }
+  return nullptr;
+}
 
-  void check(int backward) {
-    std::unordered_set<Node*> outside = *torch::autograd::get_current_graph_task_nodes_in_graph();
-    outside.insert(torch::autograd::get_current_node().get());  // A lone root is not in that set.
-
-    torch::autograd::edge_list into_model;
-    bool differentiated = false;
-    std::erase_if(outside, [&](const Node* node) {
-      OutputHook* const hook = sibling_on(*node);
-      if (hook == nullptr) return false;
-      hook->checked_backward_ = backward;
-      differentiated |= hook->differentiated_;
-      std::ranges::copy(node->next_edges(), std::back_inserter(into_model));
-      return true;
-    });
-    if (differentiated) return;
-
-    std::unordered_set<const Node*> inside;
-    for (const NodePtr& node : graph_nodes(into_model)) {
-      outside.erase(node.get());
-      if (node->sequence_nr() >= first_node_ && sibling_on(*node) == nullptr) inside.insert(node.get());
-    }
-    for (const Node* node : outside) {
-      for (const torch::autograd::Edge& edge : node->next_edges()) {
-        if (const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(edge.function.get())) {
-          refuse_if_parameter(leaf->variable);
-        } else if (inside.contains(edge.function.get())) {
-          throw UsageError(
-              "the loss uses a result of {} from inside a tensor-parallel model, whose gradient would count once for "
-              "each rank; return that tensor as one more output of the model's last layer",
-              edge.function->name());
-        }
-      }
+/// Adds the nodes that lie between a call's `output` and its `inputs`.
+void collect_inside(const Node& output, const edge_list& inputs, Nodes& inside) {
+  for (std::vector<const Node*> pending = {&output}; !pending.empty();) {
+    const Node* const node = pending.back();
+    pending.pop_back();
+    for (const Edge& edge : node->next_edges()) {
+      const bool is_input = std::ranges::find(inputs, edge) != inputs.end();
+      if (edge.is_valid() && !is_input && inside.insert(edge.function.get()).second)
+        pending.push_back(edge.function.get());
     }
   }
+}
 
-  void refuse_if_parameter(const at::Tensor& leaf) const {
-    const auto found = std::ranges::find_if(*parameters_, [&](const auto& one) { return one.tensor().is_same(leaf); });
-    if (found == parameters_->end()) return;
+void refuse_edge_into(const Model& model, const Nodes& inside, const Edge& edge) {
+  if (const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(edge.function.get())) {
+    const auto found = model.parameters.find(leaf->variable.unsafeGetTensorImpl());
+    if (found == model.parameters.end()) return;
     throw UsageError(
-        "the loss uses '{}' outside its tensor-parallel model, which would give a wrong gradient; for an L1 or L2 "
-        "penalty, use the optimiser's weight decay, or call backward on the penalty apart from the loss",
-        found->name());
+        "the loss uses '{}' outside its tensor-parallel model, which would give a wrong gradient; move that use into "
+        "a layer. For an L1 or L2 penalty, use the optimiser's weight decay, or call backward on the penalty by itself",
+        found->second.name());
   }
+  if (!inside.contains(edge.function.get()) || output_hook(*edge.function, model) != nullptr) return;
+  throw UsageError(
+      "the loss uses a result of {} from inside a tensor-parallel model, whose gradient would count once for each "
+      "rank; return that tensor as one more output of the model's last layer",
+      edge.function->name());
+}
 
-  uint64_t first_node_;
-  std::shared_ptr<const Parameters> parameters_;
-  int checked_backward_ = -1;
-  bool differentiated_ = false;
+void refuse_outside_uses(const Model& model) {
+  Nodes graph = *torch::autograd::get_current_graph_task_nodes_in_graph();
+  graph.insert(torch::autograd::get_current_node().get());  // A lone root is not in that set.
+  Nodes inside;
+  edge_list from_outside;
+  for (Node* const node : graph) {
+    OutputHook* const hook = output_hook(*node, model);
+    if (hook == nullptr) continue;
+    hook->checked = true;
+    inside.insert(node);
+    collect_inside(*node, hook->inputs, inside);
+    std::ranges::copy(hook->inputs, std::back_inserter(from_outside));
+  }
+  for (Node* const node : graph) {
+    if (!inside.contains(node)) std::ranges::copy(node->next_edges(), std::back_inserter(from_outside));
+  }
+  for (const Edge& edge : from_outside) refuse_edge_into(model, inside, edge);
+}
+
+class FirstLayerListener : public StepHooks {
+ public:
+  explicit FirstLayerListener(std::shared_ptr<Model> model) : model_(std::move(model)) {}
+
+  void begin_forward(const Tensors& inputs) override { model_->inputs = torch::autograd::collect_next_edges(inputs); }
+
+ private:
+  std::shared_ptr<Model> model_;
+};
+
+class LastLayerListener : public StepHooks {
+ public:
+  explicit LastLayerListener(std::shared_ptr<Model> model) : model_(std::move(model)) {}
+
+  void end_forward(const Tensors& outputs) override {
+    const edge_list inputs = std::exchange(model_->inputs, {});
+    for (const at::Tensor& output : outputs) {
+      if (output.defined() && output.grad_fn())
+        output.grad_fn()->add_pre_hook(std::make_unique<OutputHook>(model_, inputs));
+    }
+  }
+  void begin_backward(Pass pass, bool /*last*/) override { model_->in_weight_pass = pass == Pass::Weights; }
+  void end_backward(Pass /*pass*/, bool /*last*/) override { model_->in_weight_pass = false; }
+
+ private:
+  std::shared_ptr<Model> model_;
 };
 
 }  // namespace
 
-void refuse_outside_uses(const Tensors& outputs, uint64_t first_node,
-                         const std::shared_ptr<const Parameters>& parameters) {
-  for (const at::Tensor& output : outputs) {
-    if (!output.defined() || !output.grad_fn()) continue;
-    output.grad_fn()->add_pre_hook(std::make_unique<OutputHook>(first_node, parameters));
-  }
+OutsideUses::OutsideUses() : model_(std::make_shared<Model>()) {}
+
+void OutsideUses::watch(const Layer& layer, bool first, bool last) {
+  for (const Parameter& one : layer.parameters()) model_->parameters.emplace(one.tensor().unsafeGetTensorImpl(), one);
+  if (first) layer.listen(std::make_shared<FirstLayerListener>(model_));
+  if (last) layer.listen(std::make_shared<LastLayerListener>(model_));
 }
 
 }  // namespace braid::detail

@@ -1,5 +1,6 @@
 #include <braid/base/choices.h>
 #include <braid/nn/replicas.h>
+#include <braid/tensor_parallel/outside_uses.h>
 #include <braid/tensor_parallel/parallelize.h>
 #include <braid/tensor_parallel/region.h>
 #include <braid/tensor_parallel/site.h>
@@ -86,6 +87,7 @@ class Planner {
     }
     const auto is_loss_parallel = [](const auto& entry) { return std::holds_alternative<LossParallel>(entry.second); };
     region_->enclose(layer, first, last, std::ranges::any_of(plan_, is_loss_parallel));
+    if (group_.size() > 1) outside_uses_.watch(layer, first, last);
   }
 
  private:
@@ -173,6 +175,7 @@ class Planner {
   Group group_;
   Plan plan_;
   std::shared_ptr<detail::Region> region_;
+  detail::OutsideUses outside_uses_;
   std::map<std::string, Cut> cuts_;
   std::map<std::vector<int>, Group> twins_;
   Parameters planned_;  // Of the present layer.

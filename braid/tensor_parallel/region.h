@@ -28,11 +28,6 @@ class Region : public StepHooks, public std::enable_shared_from_this<Region> {
   // A schedule sums the partial gradients itself, once a step.
   void begin_step() override { scheduled_ = true; }
   void end_step() override { scheduled_ = false; }
-  void unshard() override {}
-  void reshard() override {}
-  void begin_backward(Pass /*pass*/, bool /*last*/) override {}
-  void end_backward(Pass /*pass*/, bool /*last*/) override {}
-  void reduce_gradients() override {}
 
  private:
   void leave(Tensors& outputs, bool sharded_output);

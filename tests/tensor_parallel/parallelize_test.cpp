@@ -126,8 +126,13 @@ TEST(Parallelize, ALossMayUseAllButWhatIsInsideTheModel) {
     const Layers layers = MlpStack(3)->as_layers();
     parallelize(layers, world, mlp_plan(std::nullopt));
     const at::Tensor hidden = layers[0]({mlp_input(0, 0)})[0];
-    EXPECT_THAT([&] { (forward({layers[1], layers[2]}, {hidden})[0] + hidden).sum().backward(); },
+    const at::Tensor output = forward({layers[1], layers[2]}, {hidden})[0];
+    EXPECT_THAT([&] { (output + hidden + forward(layers, {mlp_input(1, 0)})[0]).sum().backward(); },
                 throws("from inside a tensor-parallel model", "one more output"));
+    const at::Tensor gain = layers[1].module().named_parameters()["norm.weight"];
+    for (const at::Tensor& input : {gain, gain * mlp_input(0, 0)}) {
+      EXPECT_THAT([&] { forward(layers, {input})[0].sum().backward(); }, throws("uses 'layers.1.norm.weight'"));
+    }
 
     descend(parameters(layers), /*lr=*/0);
     const Layers reference = MlpStack(3)->as_layers();
@@ -137,6 +142,25 @@ TEST(Parallelize, ALossMayUseAllButWhatIsInsideTheModel) {
       (forward(model, {first})[0] + first + encoded).square().mean().backward();
       forward(model, {mlp_input(1, 0)})[0].backward(mlp_input(2, 0));
     }
+    expect_gradients(parameters(layers), parameters(reference));
+  });
+}
+
+TEST(Parallelize, AnOutputMayDependOnAParameterAlone) {
+  const auto make = [] {
+    const auto head = std::make_shared<nn::Module>();
+    const at::Tensor scale = head->register_parameter("scale", at::full({}, 0.5));
+    Layers layers = MlpStack(3)->as_layers();
+    layers.emplace_back("head", Layer::Body(head, [scale](Tensors x) { return Tensors{x[0], scale.exp()}; }));
+    return layers;
+  };
+  const auto loss = [](const Tensors& y, const Tensors& /*targets*/) { return (y[0] * y[1]).square().mean(); };
+  on_ranks(2, [&](const Group& world) {
+    const Layers layers = make();
+    parallelize(layers, world, mlp_plan(std::nullopt));
+    Pipeline(balance(layers, 2), "ZBVZeroBubble", 2, Group(), loss).step({{mlp_input(0, 0)}});
+    const Layers reference = make();
+    loss(forward(reference, {mlp_input(0, 0)}), {}).backward();
     expect_gradients(parameters(layers), parameters(reference));
   });
 }
