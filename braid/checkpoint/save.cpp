@@ -108,7 +108,7 @@ class Writers {
   std::vector<int64_t> loads_;
 };
 
-void commit(const std::vector<std::string>& shares, const fs::path& partial, const fs::path& folder) {
+void commit(const std::vector<std::string>& shares, const fs::path& partial, const fs::path& folder, mode_t mode) {
   Manifest whole;
   for (const std::string& text : shares) {
     Manifest share = Manifest::from_json(text, "a share");
@@ -123,7 +123,10 @@ void commit(const std::vector<std::string>& shares, const fs::path& partial, con
     if (!fs::exists(partial / name))
       throw UsageError("rank 0 cannot see '{}'; all ranks must share a file system", (partial / name).string());
   }
-  replace_file(partial / kManifestFile, whole.to_json());
+  DurableFile manifest(partial / kManifestFile, mode);
+  manifest.append(whole.to_json());
+  manifest.finish();
+  flush_to_disk(partial);
   rename_durably(partial, folder);
 }
 
@@ -165,7 +168,7 @@ void on_first_rank(const Group& world, c10::function_ref<void()> work) {
   });
 }
 
-Share::Share(const State& state, const Group& world, bool copy) {
+Share::Share(const State& state, const Group& world, bool copy) : mode_(static_cast<mode_t>(state.permissions())) {
   NamedTensors own;
   const auto offers = together(world, [&] {
     Manifest offer;  // Its annotations are the checksums of the compared entries.
@@ -192,7 +195,7 @@ void Share::write_file(const fs::path& path) {
       boxes_,
       {{"format", "pt"}, {"DCP_VERSION", "1.0"}, {"DCP_SHARDING_INFO", places.dump()}, {"braid", kManifestFile}});
 
-  DurableFile file(path);
+  DurableFile file(path, mode_);
   file.append(header);
   for (const auto& [name, bytes] : in_file_order(boxes_)) {
     Manifest::Box& box = manifest_.tensors[name].boxes[0];
@@ -221,7 +224,7 @@ void Share::write(const fs::path& folder, const Group& world) {
         write_file(partial / fmt::format("shard-{:05}-model-00001-of-00001.safetensors", world.rank() + 1));
       return manifest_.to_json();
     });
-    on_first_rank(world, [&] { commit(shares, partial, folder); });
+    on_first_rank(world, [&] { commit(shares, partial, folder, mode_); });
   } catch (const Error&) {
     std::error_code ignored;
     if (world.rank() == 0) fs::remove_all(partial, ignored);

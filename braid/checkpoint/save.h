@@ -28,6 +28,7 @@ class Share {
 
   Manifest manifest_;  // Has this rank's boxes.
   NamedTensors boxes_;
+  mode_t mode_;
 };
 
 }  // namespace braid::detail

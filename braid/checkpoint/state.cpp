@@ -27,11 +27,14 @@ State::Entry number_entry(const std::string& name, Number& value) {
           .compared = true};
 }
 
-/// The addresses of an optimiser's numeric options. Checkpoints hold them in this order, so it never changes.
+/// The addresses of the numeric options that apply to a parameter, and null for one that is always 0. Checkpoints hold
+/// them in this order, so it never changes.
 using OptionFields = std::vector<double*>;
 
-OptionFields fields_of(AdamWOptions& options) {
-  return {&options.lr, &options.weight_decay, &options.eps, &options.beta1, &options.beta2};
+OptionFields fields_of(AdamW& optimizer, const Parameter& parameter) {
+  AdamWOptions& options = optimizer.options();
+  return {&options.lr, optimizer.decays(parameter) ? &options.weight_decay : nullptr, &options.eps, &options.beta1,
+          &options.beta2};
 }
 
 template <typename Options>
@@ -53,20 +56,35 @@ OptionFields fields_of(optim::OptimizerOptions& options) {
   return {&rmsprop.lr(), &rmsprop.weight_decay(), &rmsprop.eps(), &rmsprop.momentum(), &rmsprop.alpha()};
 }
 
+/// For each option of an optimiser, the entry that loads it. Entries load in the order of their names, so that is the
+/// least name among the parameters that share the option.
+using OptionLoaders = std::map<const double*, std::string>;
+
+void load_option(double* field, double saved, const std::string& name, OptionLoaders& loaders) {
+  const std::string& loader = loaders.try_emplace(field, name).first->second;
+  if (loader == name) *field = saved;
+  if (*field == saved) return;
+  throw UsageError("'{}' and '{}' differ, but belong to one parameter group here; make the groups that were saved",
+                   loader, name);
+}
+
 /// An optimiser's options as a vector of doubles. Each parameter has its own entry, since another layout divides the
 /// parameters among the ranks' optimisers in another way. The checkpoints of braid 0.1 lack these entries.
-State::Entry options_entry(const std::string& name, const std::function<OptionFields()>& find_fields) {
+State::Entry options_entry(const std::string& name, const std::function<OptionFields()>& find_fields,
+                           const std::shared_ptr<OptionLoaders>& loaders) {
   const auto get = [find_fields] {
     std::vector<double> values;
-    for (const double* field : find_fields()) values.push_back(*field);
+    for (const double* field : find_fields()) values.push_back(field == nullptr ? 0 : *field);
     return at::tensor(values);
   };
-  const auto set = [find_fields, name](const at::Tensor& saved) {
+  const auto set = [find_fields, name, loaders](const at::Tensor& saved) {
     const OptionFields fields = find_fields();
     if (!saved.defined() || saved.sizes() != at::IntArrayRef{std::ssize(fields)}) {
       throw UsageError("'{}' holds the options of another kind of optimiser; load into the kind that was saved", name);
     }
-    for (int64_t i = 0; i < std::ssize(fields); ++i) *fields[i] = saved[i].item<double>();
+    for (int64_t i = 0; i < std::ssize(fields); ++i) {
+      if (fields[i] != nullptr) load_option(fields[i], saved[i].item<double>(), name, *loaders);
+    }
   };
   return {.get = get, .set = set, .optional = true};
 }
@@ -162,6 +180,11 @@ State& State::annotate(const std::string& name, std::string text) {
   return *this;
 }
 
+State& State::set_permissions(std::filesystem::perms permissions) {
+  permissions_ = permissions;
+  return *this;
+}
+
 State& State::add(const Parameters& parameters) {
   for (const Parameter& parameter : parameters) {
     add(parameter.name(), {.get = [parameter] { return parameter.local(); }, .like = parameter});
@@ -180,6 +203,7 @@ State& State::add(const torch::nn::Module& module) {
 }
 
 State& State::add(AdamW& optimizer, const std::string& prefix) {
+  const auto loaders = std::make_shared<OptionLoaders>();
   for (AdamW::Slot& slot : optimizer.slots()) {
     const std::string name = fmt::format("{}.{}.", prefix, slot.parameter.name());
     for (const auto& [field, moment] : {std::pair("exp_avg", &slot.exp_avg), {"exp_avg_sq", &slot.exp_avg_sq}}) {
@@ -187,7 +211,8 @@ State& State::add(AdamW& optimizer, const std::string& prefix) {
                          slot.parameter});
     }
     add(name + "step", slot.steps);
-    add(name + "options", options_entry(name + "options", [&optimizer] { return fields_of(optimizer.options()); }));
+    const auto find_fields = [&optimizer, &slot] { return fields_of(optimizer, slot.parameter); };
+    add(name + "options", options_entry(name + "options", find_fields, loaders));
   }
   return *this;
 }
@@ -195,6 +220,7 @@ State& State::add(AdamW& optimizer, const std::string& prefix) {
 State& State::add(optim::Optimizer& optimizer, const Parameters& parameters, const std::string& prefix) {
   std::unordered_map<const at::TensorImpl*, Parameter> by_box;
   for (const Parameter& parameter : parameters) by_box.emplace(parameter.local().unsafeGetTensorImpl(), parameter);
+  const auto loaders = std::make_shared<OptionLoaders>();
   auto& groups = optimizer.param_groups();
   for (size_t group = 0; group < groups.size(); ++group) {
     for (const at::Tensor& tensor : groups[group].params()) {
@@ -206,7 +232,7 @@ State& State::add(optim::Optimizer& optimizer, const Parameters& parameters, con
       const std::string own = fmt::format("{}.{}.", prefix, found->second.name());
       add_stock_state(*this, optimizer, groups[group].options(), found->second, own);
       const auto find_fields = [&groups, group] { return fields_of(groups[group].options()); };
-      add(own + "options", options_entry(own + "options", find_fields));
+      add(own + "options", options_entry(own + "options", find_fields, loaders));
     }
   }
   return *this;

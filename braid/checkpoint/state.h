@@ -4,6 +4,7 @@
 #include <braid/optim/adamw.h>
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <map>
 #include <optional>
@@ -62,12 +63,17 @@ class State {
   /// text is saved. Loading a state leaves annotations alone: `read_annotations` returns them.
   State& annotate(const std::string& name, std::string text);
 
+  /// Gives the files of a checkpoint these permissions, less the umask. By default they are readable and writable.
+  State& set_permissions(std::filesystem::perms permissions);
+
+  std::filesystem::perms permissions() const { return permissions_; }
   const std::map<std::string, Entry>& entries() const { return entries_; }
   const std::map<std::string, std::string>& annotations() const { return annotations_; }
 
  private:
   std::map<std::string, Entry> entries_;
   std::map<std::string, std::string> annotations_;
+  std::filesystem::perms permissions_{0666};
 };
 
 }  // namespace braid

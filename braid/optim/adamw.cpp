@@ -27,15 +27,14 @@ void AdamW::step(double gradient_scale) {
       slot.exp_avg = at::zeros_like(box);
       slot.exp_avg_sq = at::zeros_like(box);
     }
-    ops::adamw(
-        box, box.grad(), slot.exp_avg, slot.exp_avg_sq,
-        {.lr = options_.lr,
-         .beta1 = options_.beta1,
-         .beta2 = options_.beta2,
-         .eps = options_.eps,
-         .weight_decay = options_.decay_vectors || slot.parameter.shape().size() >= 2 ? options_.weight_decay : 0,
-         .step = slot.steps,
-         .grad_scale = gradient_scale});
+    ops::adamw(box, box.grad(), slot.exp_avg, slot.exp_avg_sq,
+               {.lr = options_.lr,
+                .beta1 = options_.beta1,
+                .beta2 = options_.beta2,
+                .eps = options_.eps,
+                .weight_decay = decays(slot.parameter) ? options_.weight_decay : 0,
+                .step = slot.steps,
+                .grad_scale = gradient_scale});
   }
 }
 

@@ -25,6 +25,9 @@ class AdamW {
   /// May be changed between steps.
   AdamWOptions& options() { return options_; }
 
+  /// Whether the weight decay applies to `parameter`.
+  bool decays(const Parameter& parameter) const { return options_.decay_vectors || parameter.shape().size() >= 2; }
+
   /// Updates each parameter that has a gradient, as if that had been multiplied by `gradient_scale`.
   void step(double gradient_scale = 1);
   /// Frees the gradients.

@@ -1,5 +1,6 @@
 #include <braid/base/network.h>
 #include <braid/checkpoint/save.h>
+#include <braid/data/permissions.h>
 #include <braid/train/loop.h>
 #include <braid/train/reporter.h>
 #include <braid/train/stop_signal.h>
@@ -38,6 +39,29 @@ class SaveTimes {
   std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
 };
 
+/// Nobody can read a checkpoint who cannot read the data, the first weights, and the checkpoint that the run resumed.
+std::filesystem::perms checkpoint_permissions(const Job& job, const Group& world) {
+  const std::string mode = detail::from_first_rank(world, [&] {
+    const Config::Path root = job.config.job.output / kCheckpointsFolder;
+    std::vector<Config::Path> sources = job.corpus.token_files();
+    for (const Config::Path& folder :
+         {job.model.folder, job.resumption ? Checkpoints::folder(root, job.resumption->step) : ""}) {
+      std::error_code absent;
+      for (const auto& entry : std::filesystem::directory_iterator(folder, absent)) {
+        if (entry.path().extension() == ".safetensors" && entry.exists(absent)) sources.push_back(entry.path());
+      }
+    }
+    return std::to_string(data::narrowest_mode(sources, root));
+  });
+  // Only reading is narrowed, so that a team's umask still lets its members write.
+  using std::filesystem::perms;
+  const auto narrowest = static_cast<perms>(std::stoi(mode));
+  perms permissions{0666};
+  if ((narrowest & perms::group_read) == perms::none) permissions &= ~perms::group_all;
+  if ((narrowest & perms::others_read) == perms::none) permissions &= ~perms::others_all;
+  return permissions;
+}
+
 class Loop {
  public:
   Loop(const Job& job, Trainer& trainer, Checkpoints checkpoints, const std::optional<RunFolder>& folder,
@@ -46,7 +70,7 @@ class Loop {
         trainer_(trainer),
         world_(world),
         folder_(folder),
-        state_(trainer.state()),
+        state_(trainer.state().set_permissions(checkpoint_permissions(job, world))),
         checkpoints_(std::move(checkpoints)),
         save_times_(job.config, job.resumption.has_value()),
         interruptions_(world),

@@ -196,6 +196,26 @@ TEST(Checkpoint, AnOptimisersOptionsAreLoadedIfTheyWereSaved) {
   EXPECT_EQ(std::tuple(options.lr, options.beta2, options.weight_decay), std::tuple(0.25, 0.5, 0.0));
 }
 
+TEST(Checkpoint, OptionsLoadIntoOtherGroupsOnlyIfEachParameterKeepsItsOwn) {
+  const TempFolder folder;
+  const torch::nn::Linear model(2, 2);
+  const Parameters own = parameters(*model);
+  AdamW saved(own, {.weight_decay = 0.5});
+  save_checkpoint(State().add(saved), folder / "saved");
+
+  optim::AdamW two_groups(Tensors{model->weight});
+  two_groups.add_param_group({{model->bias}, std::make_unique<optim::AdamWOptions>()});
+  load_checkpoint(State().add(two_groups, own), folder / "saved");
+  std::vector<double> decays;
+  for (auto& group : two_groups.param_groups()) {
+    decays.push_back(dynamic_cast<optim::AdamWOptions&>(group.options()).weight_decay());
+  }
+  EXPECT_THAT(decays, ElementsAre(0.5, 0));
+  optim::AdamW one_group(local_tensors(own));
+  EXPECT_THAT([&] { load_checkpoint(State().add(one_group, own), folder / "saved"); },
+              throws("'optimizer.bias.options' and 'optimizer.weight.options' differ"));
+}
+
 TEST(Checkpoint, AValueThatDiffersBetweenRanksNeedsANameForEach) {
   const TempFolder folder;
   on_ranks(3, [&](const Group& world) {
