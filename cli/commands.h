@@ -1,5 +1,6 @@
 #pragma once
 
+#include <braid/base/paths.h>
 #include <braid/train/config.h>
 
 #include <CLI/CLI.hpp>
@@ -23,6 +24,14 @@ struct JobCommand {
   std::function<int64_t(const train::Config&)> ranks = &train::Config::ranks;
   std::vector<std::array<std::string, 3>> aliases;  ///< An option, the key that it sets, and its help.
 };
+
+/// Adds an option whose values are paths. A shell leaves their `~` in quotes and after `=`, so this expands it.
+template <typename Target>
+CLI::Option* add_path(CLI::App& command, const std::string& name, Target& target, const std::string& help) {
+  return command.add_option(name, target, help)->transform([](const std::string& path) {
+    return detail::expand_home(path).string();
+  });
+}
 
 CLI::App* add_job_command(CLI::App& app, const JobCommand& job);
 

@@ -12,7 +12,7 @@ void add_generate(CLI::App& app) {
   const auto source = std::make_shared<std::string>();
   const auto options = std::make_shared<train::GenerateOptions>();
   CLI::App* command = app.add_subcommand("generate", "Sample text from a model");
-  command->add_option("source", *source, "A run's folder, a checkpoint, a Hugging Face folder, or a name in its cache")
+  add_path(*command, "source", *source, "A run's folder, a checkpoint, a Hugging Face folder, or a name in its cache")
       ->required();
   command->add_option("-p,--prompt", options->prompt, "The text to continue");
   command->add_option("-n,--tokens,--max-new-tokens", options->tokens, "The most tokens to add (200)");
@@ -20,7 +20,7 @@ void add_generate(CLI::App& app) {
   command->add_option("--top-k", options->top_k, "Draw from so many of the likeliest; 0 for all (0)");
   command->add_option("--top-p", options->top_p, "Draw from the likeliest that together have this chance (0.95)");
   command->add_option("--seed", options->seed, "The seed of the sampling (0)");
-  command->add_option("--tokenizer", options->tokenizer, "A tokenizer.json or its folder, in place of the model's");
+  add_path(*command, "--tokenizer", options->tokenizer, "A tokenizer.json or its folder, in place of the model's");
   command->callback([source, options, command] {
     if (options->tokens < 0 || options->top_k < 0 || !(options->temperature >= 0)) {
       throw UsageError("--tokens, --top-k and --temperature must be 0 or more");

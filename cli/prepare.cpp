@@ -1,7 +1,7 @@
 #include <braid/base/console.h>
 #include <braid/base/error.h>
-#include <braid/base/paths.h>
 #include <braid/data/prepare.h>
+#include <braid/train/run_log.h>
 
 #include "cli/commands.h"
 
@@ -18,19 +18,15 @@ struct PrepareArguments {
 };
 
 void run_prepare(PrepareArguments arguments) {
-  const std::filesystem::path output = std::filesystem::absolute(detail::expand_home(arguments.output));
+  const std::filesystem::path output = std::filesystem::absolute(arguments.output);
   if (output.extension() != ".npy" || output.string().ends_with(".mask.npy"))
     throw UsageError("--output must end in .npy, and not in .mask.npy, but is '{}'", arguments.output);
-  // A shell leaves the `~` in a quoted pattern, and in `--output=~/x.npy`.
-  std::vector<std::filesystem::path> paths;
-  for (const std::string& input : arguments.inputs) paths.push_back(detail::expand_home(input));
-  const data::Listing listing = data::find_inputs(paths, {[&](const std::filesystem::path& file) {
-                                                    std::error_code absent;
-                                                    return equivalent(file, output, absent);
-                                                  }});
+  const auto is_output = [&](const std::filesystem::path& entry) {
+    return train::is_output_of_a_run(entry, output) || train::is_log_or_model(entry);
+  };
+  const data::Listing listing = data::find_inputs({arguments.inputs.begin(), arguments.inputs.end()}, {is_output});
   TokenizerFiles& files = arguments.options.tokenizer_files;
-  files = arguments.tokenizer.empty() ? byte_tokenizer_files()
-                                      : read_tokenizer_files(detail::expand_home(arguments.tokenizer));
+  files = arguments.tokenizer.empty() ? byte_tokenizer_files() : read_tokenizer_files(arguments.tokenizer);
   const Tokenizer tokenizer(files, arguments.tokenizer);
   if (arguments.options.add_bos) files = with_begin_of_text(files);
   std::error_code error;
@@ -56,12 +52,11 @@ void add_prepare(CLI::App& app) {
   const auto arguments = std::make_shared<PrepareArguments>();
   data::JsonFields& fields = arguments->options.fields;
   CLI::App* command = app.add_subcommand("prepare", "Turn text into a file of tokens");
-  command
-      ->add_option("input", arguments->inputs, "Text or JSON Lines, also in gzip or zstd: files, folders or patterns")
+  add_path(*command, "input", arguments->inputs, "Text or JSON Lines, also in gzip or zstd: files, folders or patterns")
       ->required();
-  command->add_option("-t,--tokenizer", arguments->tokenizer,
-                      "A tokenizer.json, or its folder. Default: the bytes are the tokens");
-  command->add_option("-o,--output", arguments->output, "The .npy file to write")->required();
+  add_path(*command, "-t,--tokenizer", arguments->tokenizer,
+           "A tokenizer.json, or its folder. Default: the bytes are the tokens");
+  add_path(*command, "-o,--output", arguments->output, "The .npy file to write")->required();
   command->add_option("--text-field", fields.text, "The field that holds a document. Default: text");
   command->add_option("--prompt-field", fields.prompt,
                       "The field that holds a prompt, which is not trained on. Default: prompt");
@@ -69,7 +64,11 @@ void add_prepare(CLI::App& app) {
                       "The field that holds the completion, which is trained on. Default: completion");
   command->add_flag("--add-bos", arguments->options.add_bos,
                     "Begin each document with the tokenizer's BOS token, even if the tokenizer does not add it");
-  command->callback([arguments] { run_prepare(*arguments); });
+  command->callback([arguments, command] {
+    arguments->options.names_text = command->count("--text-field") > 0;
+    arguments->options.names_pair = command->count("--prompt-field") + command->count("--completion-field") > 0;
+    run_prepare(*arguments);
+  });
 }
 
 }  // namespace braid::cli

@@ -11,8 +11,8 @@ void add_report(CLI::App& app) {
   const auto folders = std::make_shared<std::vector<std::string>>();
   const auto output = std::make_shared<std::string>();
   CLI::App* command = app.add_subcommand("report", "Write a page with the curves and the timeline of a run");
-  command->add_option("run", *folders, "A run's folder. The curves of several are laid over each other")->required();
-  command->add_option("-o,--output", *output, "The HTML file to write (report.html in the first run's folder)");
+  add_path(*command, "run", *folders, "A run's folder. The curves of several are laid over each other")->required();
+  add_path(*command, "-o,--output", *output, "The HTML file to write (report.html in the first run's folder)");
   command->callback([folders, output] {
     const std::vector<report::Run> runs(folders->begin(), folders->end());
     const auto file =

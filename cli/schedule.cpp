@@ -179,8 +179,8 @@ void add_schedule(CLI::App& app) {
   const auto options = std::make_shared<ScheduleOptions>();
   CLI::App* command =
       app.add_subcommand("schedule", "Check, simulate and draw a pipeline schedule, or compare several");
-  command->add_option("schedule", options->sources,
-                      fmt::format("CSV files, or any of {} (all of them)", fmt::join(schedule::names(), ", ")));
+  add_path(*command, "schedule", options->sources,
+           fmt::format("CSV files, or any of {} (all of them)", fmt::join(schedule::names(), ", ")));
 
   const auto add_list = [&](const char* flags, auto& values, const char* help) {
     return command->add_option(flags, values, help)->delimiter(',')->allow_extra_args(false);
@@ -195,9 +195,9 @@ void add_schedule(CLI::App& app) {
   command->add_flag("--per-rank", options->per_rank, "Divide the costs, but for --transfer, by the rank's stages")
       ->group(costs);
 
-  CLI::Option* csv = command->add_option("--csv", options->csv, "Write the schedule to this file; - prints it alone");
+  CLI::Option* csv = add_path(*command, "--csv", options->csv, "Write the schedule to this file; - prints it alone");
   command->add_flag("--communication", options->communication, "Add transfers and sharding to the CSV")->needs(csv);
-  command->add_option("--svg", options->svg, "Draw the timeline in this file");
+  add_path(*command, "--svg", options->svg, "Draw the timeline in this file");
   command->add_flag("--json", options->json, "Print the figures as JSON, a line for each schedule");
 
   command->callback([options, shape] {

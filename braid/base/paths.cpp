@@ -1,3 +1,4 @@
+#include <braid/base/error.h>
 #include <braid/base/paths.h>
 #include <braid/base/place.h>
 
@@ -12,7 +13,10 @@ std::filesystem::path expand_home(const std::string& path) {
   const std::string user = path.substr(1, end - 1);
   if (const std::string home = variable("HOME"); user.empty() && !home.empty()) return home + path.substr(end);
   const passwd* account = user.empty() ? getpwuid(getuid()) : getpwnam(user.c_str());
-  return account == nullptr ? path : account->pw_dir + path.substr(end);
+  if (account != nullptr) return account->pw_dir + path.substr(end);
+  if (std::error_code absent; end == path.size() || std::filesystem::exists(path.substr(0, end), absent)) return path;
+  throw UsageError(
+      "'{0}' begins with the home folder of a user who does not exist; for a folder of that name, write './{0}'", path);
 }
 
 }  // namespace braid::detail

@@ -10,6 +10,8 @@ namespace {
 
 // The files of llm.c begin with 256 words: a date as the magic number, a version, a count, and mostly zeros.
 constexpr int64_t kLlmcHeader = 1024;
+constexpr int64_t kMagicOf16Bits = 20240520;
+constexpr int64_t kMagicOf32Bits = 20240801;
 
 void refuse_other_llmc_file(const StampedFile& file, std::string_view header, int64_t magic) {
   constexpr int64_t kMagicOfEvaluation = 20240522;
@@ -52,14 +54,17 @@ void refuse_wider_tokens(const StampedFile& file) {
 
 }  // namespace
 
+bool has_llmc_header(std::string_view start) {
+  const int64_t magic = start.size() >= 12 ? IntegerType{4}.first(start) : 0;
+  return magic == kMagicOf16Bits || magic == kMagicOf32Bits;
+}
+
 ArrayLayout parse_bin(const StampedFile& file, Rules rules) {
-  constexpr int64_t kMagicOf16Bits = 20240520;
-  constexpr int64_t kMagicOf32Bits = 20240801;
   const std::string header = file.read(0, kLlmcHeader);
   std::array<int64_t, 3> words{};
   if (header.size() >= 4 * words.size()) IntegerType{4}.decode(header, words);
   const auto [magic, version, count] = words;
-  if (magic == kMagicOf16Bits || magic == kMagicOf32Bits) {
+  if (has_llmc_header(header)) {
     const ArrayLayout layout{{magic == kMagicOf16Bits ? 2U : 4U}, kLlmcHeader, count};
     if (layout.end() == file.size()) return layout;
     throw UsageError("'{}' has {} bytes, but its header says {} tokens, which take {}; is it cut short?",

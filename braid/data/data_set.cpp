@@ -1,5 +1,6 @@
 #include <braid/base/choices.h>
 #include <braid/base/error.h>
+#include <braid/data/card.h>
 #include <braid/data/data_set.h>
 #include <braid/data/formats.h>
 
@@ -15,11 +16,6 @@ bool is_one_of(std::string_view text, std::initializer_list<std::string_view> ch
   return std::ranges::find(choices, text) != choices.end();
 }
 
-bool contains_any(std::string_view text, std::initializer_list<std::string_view> parts) {
-  return std::ranges::any_of(parts,
-                             [text](std::string_view part) { return text.find(part) != std::string_view::npos; });
-}
-
 /// Whether the file describes or illustrates a data set, and is no part of it.
 bool is_metadata(const fs::path& file) {
   const std::string name = detail::lowercase(file.filename().string());
@@ -31,28 +27,65 @@ bool is_metadata(const fs::path& file) {
 
 bool is_data(const fs::path& file) {
   return !is_metadata(file) &&
-         is_one_of(content_extension(file), {".jsonl", ".ndjson", ".json", ".txt", ".csv", ".tsv", ".parquet", ".arrow",
-                                             ".npy", ".bin", ".raw", ".tokens", ".zip", ".tar"});
+         is_one_of(content_extension(file), {".jsonl", ".jsonlines", ".ndjson", ".json", ".txt", ".csv", ".tsv",
+                                             ".parquet", ".arrow", ".npy", ".bin", ".raw", ".tokens", ".zip", ".tar"});
 }
 
-/// "train", "validation" or "test", if a word in `name` says so. Otherwise empty.
-std::string_view split_in_name(const fs::path& name) {
-  const std::string text = detail::lowercase(name.string());
-  for (size_t start = 0, end = 0; start < text.size(); start = end + 1) {
-    end = std::min(text.find_first_of("/-._ 0123456789", start), text.size());
-    const std::string_view word = std::string_view(text).substr(start, end - start);
-    if (is_one_of(word, {"train", "training"})) return "train";
-    if (is_one_of(word, {"validation", "valid", "val", "dev"})) return "validation";
-    if (is_one_of(word, {"test", "testing", "eval", "evaluation"})) return "test";
+/// "train", "validation" or "test", if `word` means that. Otherwise empty.
+std::string_view split_of_word(std::string_view word) {
+  if (is_one_of(word, {"train", "training"})) return "train";
+  if (is_one_of(word, {"validation", "valid", "val", "dev"})) return "validation";
+  return is_one_of(word, {"test", "testing", "eval", "evaluation"}) ? "test" : "";
+}
+
+/// The split of a folder in `path` whose whole name is a split's word, or else that of the first such word in the
+/// file's name, or else in the name of its nearest folder.
+std::string_view split_in_name(const fs::path& path) {
+  const fs::path lower = detail::lowercase(path.string());
+  for (const fs::path& folder : lower.parent_path()) {
+    if (const std::string_view split = split_of_word(folder.native()); !split.empty()) return split;
+  }
+  for (fs::path rest = lower; rest.has_filename(); rest = rest.parent_path()) {
+    const std::string name = rest.filename();
+    for (size_t start = 0, end = 0; start < name.size(); start = end + 1) {
+      end = std::min(name.find_first_of("-._ 0123456789", start), name.size());
+      if (const std::string_view split = split_of_word(name.substr(start, end - start)); !split.empty()) return split;
+    }
   }
   return "";
 }
 
-/// The YAML at the top of a README, or as much of it as the file's first bytes hold.
-std::string front_matter(const fs::path& readme) {
-  std::string text = first_bytes(readme);
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  return text.starts_with("---") ? text.substr(0, text.find("\n---")) : "";
+/// Files by their split, which is empty if nothing tells it.
+using Splits = std::map<std::string, std::vector<fs::path>, std::less<>>;
+
+template <typename Wanted>
+Splits splits_by_name(const fs::path& folder, const std::vector<fs::path>& files, const Wanted& is_wanted) {
+  Splits splits;
+  for (const fs::path& file : files) {
+    if (is_wanted(file)) splits[std::string(split_in_name(file.lexically_relative(folder)))].push_back(file);
+  }
+  return splits;
+}
+
+/// The card's own patterns come first. Without them, a file of any extension is data if its name has a split's word,
+/// or if the folder has no file with the extension of data.
+Splits splits_under_card(const fs::path& folder, const std::vector<fs::path>& files, const Card& card) {
+  Splits splits;
+  for (const fs::path& file : files) {
+    const std::optional<std::string> name = card.split_of(file.lexically_relative(folder));
+    if (!name || is_metadata(file)) continue;
+    splits[split_in_name(*name).empty() ? *name : std::string(split_in_name(*name))].push_back(file);
+  }
+  if (card.splits().size() == 1 && splits.size() == 1 && split_in_name(splits.begin()->first).empty()) {
+    return {{"", splits.begin()->second}};
+  }
+  if (!splits.empty()) return splits;
+
+  const bool has_data = std::ranges::any_of(files, is_data);
+  return splits_by_name(folder, files, [has_data](const fs::path& file) {
+    if (is_metadata(file) || content_extension(file) == ".py") return false;
+    return is_data(file) || !has_data || !split_in_name(file.filename()).empty();
+  });
 }
 
 // Without a card, the folder may be a manual or a source tree. Text files that name no split are then its prose.
@@ -71,17 +104,19 @@ bool holds_only_data(const fs::path& folder, const std::vector<fs::path>& files,
 std::optional<DataSetSplit> find_split(const fs::path& folder, const std::vector<fs::path>& files, Split split) {
   const fs::path readme = folder / "README.md";
   const bool has_readme = std::ranges::find(files, readme) != files.end();
-  std::map<std::string_view, std::vector<fs::path>> splits;
-  for (const fs::path& file : files) {
-    if (is_data(file)) splits[split_in_name(file.lexically_relative(folder))].push_back(file);
-  }
+  Splits splits = splits_by_name(folder, files, is_data);
   const bool has_train = splits.contains("train");
   // The folders of nanoGPT and llm.c have no README, and each of their files names its split.
   if (!has_readme && (!has_train || splits.size() == 1 || splits.contains(""))) return std::nullopt;
-  const std::string card = has_readme ? front_matter(readme) : "";
-  const bool is_card = (has_train && contains_any(card, {"\nlicense:", "\nlanguage:", "\ntags:"})) ||
-                       contains_any(card, {"\nconfigs:", "\ndataset_info:", "\ntask_categories:", "\nsize_categories:",
-                                           "\npretty_name:", "\nannotations_creators:"});
+  const Card card = has_readme ? Card(readme) : Card();
+  const bool is_card = (has_train && card.has_any({"license", "language", "tags"})) ||
+                       card.has_any({"configs", "dataset_info", "task_categories", "size_categories", "pretty_name",
+                                     "annotations_creators"});
+  if (is_card) splits = splits_under_card(folder, files, card);
+  if (is_card && splits.empty()) {
+    throw UsageError("'{}' has a data set's card, but none of its data files; download them, or mend the links to them",
+                     folder.string());
+  }
   if (splits.empty() || !(is_card || holds_only_data(folder, files, has_train))) return std::nullopt;
 
   // Without a card, a word such as "dev" in a few of the names need not mean a split.
@@ -91,14 +126,17 @@ std::optional<DataSetSplit> find_split(const fs::path& folder, const std::vector
     return all;
   }
   if (splits.size() == 1 && splits.contains("")) {
-    if (!contains_any(card, {"split: val", "split: dev", "split: test", "split: eval"}))
-      return DataSetSplit{"only", splits.at("")};
+    const auto is_held_out = [](const std::string& name) {
+      return is_one_of(split_in_name(name), {"validation", "test"});
+    };
+    if (std::ranges::none_of(card.splits(), is_held_out)) return DataSetSplit{"only", splits.at("")};
     throw UsageError("the data set in '{}' has several splits, but its files' names do not tell which; name the files",
                      folder.string());
   }
   const auto wanted = split == Split::Train ? std::vector{"train", ""} : std::vector{"validation", "test"};
   for (const std::string_view name : wanted) {
-    if (splits.contains(name)) return DataSetSplit{std::string(name.empty() ? "train" : name), splits.at(name)};
+    if (splits.contains(name))
+      return DataSetSplit{std::string(name.empty() ? "train" : name), splits.find(name)->second};
   }
   throw UsageError("the data set in '{}' has no {} split; name the files to use, such as '{}'", folder.string(),
                    wanted.front(), splits.begin()->second.front().string());

@@ -17,9 +17,11 @@ struct DataSetSplit {
 
 /// The wanted split of the data set in `folder`, whose visible files are `files`. Nothing if the folder is not a data
 /// set's. A data set's folder has a README.md and data files, and either that README is a data set's card, or no other
-/// file could be meant as text to train on. The words in a file's path give its split, as in "data/train-00000.jsonl".
+/// file could be meant as text to train on. The card's `data_files`, or else the words in a file's path, give its
+/// split, as in "data/train-00000.jsonl".
 ///
-/// Throws a UsageError if the data set lacks that split, or if the files' names do not tell its splits apart.
+/// Throws a UsageError if the data set lacks that split or all data, or if the files' names do not tell its splits
+/// apart.
 std::optional<DataSetSplit> find_split(const std::filesystem::path& folder,
                                        const std::vector<std::filesystem::path>& files, Split split);
 

@@ -40,8 +40,7 @@ void DocumentEncoder::append_pair(std::string_view prompt, std::string_view comp
   }
   const int64_t start = writer_.size();
   // With an empty prompt, the completion may bring the BOS token itself.
-  if (masked == 0 && rules_ == Rules::Current && !tokens_.empty() && !opening_.empty() && tokens_[0] == opening_[0])
-    masked = 1;
+  if (masked == 0 && rules_ == Rules::Current && !tokens_.empty() && is_in_opening(tokens_[0])) masked = 1;
   write(std::span(tokens_).first(masked), /*trained_on=*/false);
   prompt_tokens_ += writer_.size() - start;
   write(std::span(tokens_).subspan(masked), /*trained_on=*/true);
@@ -52,10 +51,12 @@ void DocumentEncoder::end(Ending ending) {
   const std::optional<int32_t> end_of_text = tokenizer_.end_of_text();
   tokens_ = tokenizer_.suffix();
   if (ending != Ending::None && end_of_text && tokens_ != std::vector{*end_of_text}) tokens_.push_back(*end_of_text);
-  if (rules_ == Rules::Current && !tokens_.empty() && tokens_.front() == last_) tokens_.erase(tokens_.begin());
+  if (rules_ == Rules::Current && last_) std::erase(tokens_, *last_);
   if (ending == Ending::EndOfTextOrLine && !end_of_text) tokenizer_.encode("\n", tokens_);
   writer_.append(tokens_);
 }
+
+bool DocumentEncoder::is_in_opening(int32_t token) const { return std::ranges::count(opening_, token) > 0; }
 
 void DocumentEncoder::encode(std::string_view text) {
   const int64_t before = tokenizer_.dropped_bytes();
@@ -81,7 +82,7 @@ size_t DocumentEncoder::tokens_within(std::string_view prompt) const {
 void DocumentEncoder::write(std::span<const int32_t> tokens, bool trained_on) {
   if (!std::exchange(opened_, true) && !opening_.empty()) {
     writer_.append(opening_, trained_on);
-    if (rules_ == Rules::Current && !tokens.empty() && tokens.front() == opening_.front()) tokens = tokens.subspan(1);
+    if (rules_ == Rules::Current && !tokens.empty() && is_in_opening(tokens.front())) tokens = tokens.subspan(1);
   }
   writer_.append(tokens, trained_on);
   if (!trained_on) return;

@@ -36,6 +36,7 @@ class DocumentEncoder {
   int64_t dropped_bytes() const { return dropped_bytes_; }
 
  private:
+  bool is_in_opening(int32_t token) const;
   void encode(std::string_view text);
   size_t tokens_within(std::string_view prompt) const;
   void write(std::span<const int32_t> tokens, bool trained_on);

@@ -82,16 +82,6 @@ bool is_unmarked_utf16(std::string_view start) {
   return true;
 }
 
-/// The first few kilobytes of what a TextStream gives.
-std::string first_text(const std::filesystem::path& file, const std::string& bytes) {
-  if (!is_gzip(bytes) && !is_zstd(bytes) && !bytes.starts_with("\xFF\xFE") && !bytes.starts_with("\xFE\xFF"))
-    return bytes;
-  TextStream stream(file, kSniffedBytes);
-  std::string text;
-  while (text.size() < kSniffedBytes && stream.read(text)) continue;
-  return text.substr(0, kSniffedBytes);
-}
-
 }  // namespace
 
 Format format_of(const std::filesystem::path& file, Rules rules) {
@@ -105,10 +95,13 @@ Format format_of(const std::filesystem::path& file, Rules rules) {
   const Format binary{std::nullopt, Role::Other, "a binary file, with a zero byte near its start", kGiveData};
   const std::string bytes = first_bytes(file);
   if (rules == Rules::Original && is_skippable_zstd(bytes)) return binary;
-  const std::string start = first_text(file, bytes);
+  const bool is_encoded =
+      is_gzip(bytes) || is_zstd(bytes) || bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF");
+  const std::string start = is_encoded ? first_text(file) : bytes;
   if (start.starts_with(kNpyMagic)) return {Input::Kind::Tokens};
   const std::string extension = content_extension(file);
-  const bool lines = extension == ".jsonl" || extension == ".ndjson" || extension == ".json";
+  const bool lines = extension == ".jsonl" || extension == ".ndjson" || extension == ".json" ||
+                     (extension == ".jsonlines" && rules == Rules::Current);
   const bool has_zero = start.find('\0') != std::string::npos;
   const Format text{lines ? Input::Kind::JsonLines : Input::Kind::Text};
   if (rules == Rules::Original) return has_zero ? binary : text;
@@ -126,6 +119,13 @@ Format format_of(const std::filesystem::path& file, Rules rules) {
   if (is_unmarked_utf16(start) && (lines || extension == ".txt"))
     return {std::nullopt, Role::Data, "UTF-16 text without a byte-order mark", kSaveAsUtf8};
   return {std::nullopt, lines ? Role::Data : Role::Other, binary.name, binary.advice};
+}
+
+std::string first_text(const std::filesystem::path& file) {
+  TextStream stream(file, kSniffedBytes);
+  std::string text;
+  while (text.size() < kSniffedBytes && stream.read(text)) continue;
+  return text.substr(0, kSniffedBytes);
 }
 
 std::string_view name_of_format(std::string_view start) {

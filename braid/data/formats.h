@@ -39,5 +39,7 @@ std::string content_extension(const std::filesystem::path& file);
 
 /// The first few kilobytes of a file, as they are.
 std::string first_bytes(const std::filesystem::path& file);
+/// The first few kilobytes of what a TextStream gives.
+std::string first_text(const std::filesystem::path& file);
 
 }  // namespace braid::data

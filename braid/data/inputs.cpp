@@ -1,5 +1,6 @@
 #include <braid/base/choices.h>
 #include <braid/base/error.h>
+#include <braid/data/bin.h>
 #include <braid/data/data_set.h>
 #include <braid/data/formats.h>
 #include <braid/data/inputs.h>
@@ -55,6 +56,7 @@ class Finder {
     }
     mention_repeats();
     mention_json_read_as_text();
+    mention_bare_tokens();
     for (std::string& notice : skipped_.notices()) listing_.notices.push_back(std::move(notice));
     return std::move(listing_);
   }
@@ -80,7 +82,9 @@ class Finder {
     fs::path container;
     for (const fs::path& file : wanted_files(folder)) {
       const Format format = format_of(file, options_.rules);
-      if (format.kind) {
+      if (options_.rules == Rules::Current && format.kind == Input::Kind::Text && is_empty(file)) {
+        skipped_.add("empty", file);  // As a log is that `tee` has just opened.
+      } else if (format.kind) {
         listing_.inputs.push_back({file, *format.kind, source});
         if (detail::lowercase(file.stem().string()) != "readme") readable_bytes += file_size(file);
       } else if (format.role == Format::Role::Companion) {
@@ -129,7 +133,7 @@ class Finder {
 
   void mention_json_read_as_text() {
     const auto is_json = [](const Input& input) {
-      return input.kind == Input::Kind::Text && first_bytes(input.path).starts_with("{\"");
+      return input.kind == Input::Kind::Text && first_text(input.path).starts_with("{\"");
     };
     const auto found = std::ranges::find_if(listing_.inputs, is_json);
     if (found == listing_.inputs.end()) return;
@@ -137,6 +141,18 @@ class Finder {
         fmt::format("'{}' begins like JSON, but is read as plain text, with its keys and quotes; to read it as JSON "
                     "Lines, give it a "
                     "name that ends in .jsonl",
+                    found->path.string()));
+  }
+
+  void mention_bare_tokens() {
+    const auto is_bare = [](const Input& input) {
+      return content_extension(input.path) == ".bin" && !exists(index_path(input.path)) &&
+             !has_llmc_header(first_bytes(input.path));
+    };
+    const auto found = std::ranges::find_if(listing_.inputs, is_bare);
+    if (found == listing_.inputs.end()) return;
+    listing_.notices.push_back(
+        fmt::format("'{}' has no header and no .idx file, so it is read as nanoGPT's little-endian 16-bit tokens",
                     found->path.string()));
   }
 

@@ -144,13 +144,13 @@ Record RecordParser::parse(std::string_view line) {
   return record;
 }
 
-void RecordParser::check_fields_were_used() const {
+void RecordParser::check_fields_were_used(bool names_pair) const {
   const State& state = *state_;
   if (state.sets_text && state.texts == 0) {
     throw UsageError("the text field is set to '{}', but no line has that field; they have '{}' and '{}'",
                      state.fields.text, state.fields.prompt, state.fields.completion);
   }
-  if ((state.sets_prompt || state.sets_completion) && state.pairs == 0) {
+  if ((state.sets_prompt || state.sets_completion || (names_pair && state.texts > 0)) && state.pairs == 0) {
     throw UsageError(
         "the prompt and completion fields are set to '{}' and '{}', but no line was read that way; every line has the "
         "text field '{}'{}",

@@ -73,7 +73,8 @@ class Preparation {
   Prepared finish() {
     if (!has_text_ || writer_.size() == 0)
       throw UsageError("there is no text in '{}'{}", file_, prepared_.ends.size() > 1 ? " or the files before it" : "");
-    if (options_.require_fields && options_.rules == Rules::Current) parser_.check_fields_were_used();
+    if (options_.require_fields && options_.rules == Rules::Current)
+      parser_.check_fields_were_used(options_.names_pair);
     writer_.finish(options_.tokenizer_files);
     prepared_.tokens = writer_.size();
     prepared_.prompt_tokens = encoder_.prompt_tokens();
@@ -200,18 +201,20 @@ void check_inputs(const std::vector<Input>& inputs, const PrepareOptions& option
     if (equivalent(input.path, output, absent) || equivalent(input.path, mask_path(output), absent))
       throw UsageError("writing '{}' would overwrite the input '{}'", output.string(), input.path.string());
   }
-  if (options.fields == JsonFields() || options.rules == Rules::Original) return;
   const JsonFields& fields = options.fields;
-  const std::string& set = fields.text != JsonFields().text               ? fields.text
-                           : fields.completion != JsonFields().completion ? fields.completion
-                                                                          : fields.prompt;
+  const bool renames = fields != JsonFields();
+  if (!(renames || options.names_text || options.names_pair) || options.rules == Rules::Original) return;
+  const bool of_text = renames ? fields.text != JsonFields().text : options.names_text;
+  const std::string& set = of_text                                ? fields.text
+                           : fields.prompt != JsonFields().prompt ? fields.prompt
+                                                                  : fields.completion;
   if (const auto table = std::ranges::find_if(inputs, is_table); table != inputs.end()) {
     throw UsageError(
         "the field '{}' is asked for, but '{}' is CSV or TSV, whose columns braid cannot read; convert it to JSON "
         "Lines",
         set, table->path.string());
   }
-  if (options.require_fields && std::ranges::count(inputs, Input::Kind::JsonLines, &Input::kind) == 0) {
+  if (renames && options.require_fields && std::ranges::count(inputs, Input::Kind::JsonLines, &Input::kind) == 0) {
     throw UsageError(
         "the field '{}' is asked for, but '{}' is read as plain text, and so is every input; the name of a file of "
         "JSON Lines ends in .jsonl, .ndjson or .json",

@@ -29,6 +29,9 @@ struct PrepareOptions {
   Rules rules = Rules::Current;
   /// The files that the tokenizer was made from. The output records them, for `Tokens::tokenizer`.
   TokenizerFiles tokenizer_files;
+  /// Whether the user has named the text field, or a field of the pair, if only by its default name.
+  bool names_text = false;
+  bool names_pair = false;
 };
 
 struct Prepared {

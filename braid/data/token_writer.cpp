@@ -3,6 +3,9 @@
 #include <braid/data/token_writer.h>
 #include <braid/data/trailer.h>
 
+#include <fnmatch.h>
+#include <sys/file.h>
+
 #include <algorithm>
 #include <random>
 
@@ -13,20 +16,49 @@ namespace fs = std::filesystem;
 
 constexpr int64_t kBufferedBytes = 1 << 20;
 
-// Earlier versions wrote no trailer. A mask of theirs is known by its header, and by tokens that have no trailer
-// either.
-bool braid_wrote_mask_of(const fs::path& tokens) {
-  const auto inspect = [](const fs::path& path) {
+/// Whether a file ends with a trailer, and whether it has the header that braid writes. Neither if it holds no tokens.
+struct Marks {
+  bool trailer = false;
+  bool header = false;
+};
+
+Marks marks_of(const fs::path& path) {
+  try {
     const StampedFile file(path);
     const std::string start = file.read(0, kLongestHeader);
     const ArrayLayout layout = parse_npy(start, file.size(), path.string());
-    return std::pair(Trailer::read(file, layout.end()).has_value(), start.starts_with(npy_header(1, layout.size)));
-  };
-  try {
-    const auto [has_trailer, has_our_header] = inspect(mask_path(tokens));
-    return has_trailer || (has_our_header && !inspect(tokens).first);
+    return {Trailer::read(file, layout.end()).has_value(),
+            start.starts_with(npy_header(layout.type.width, layout.size))};
   } catch (const UsageError&) {
-    return false;
+    return {};
+  }
+}
+
+// braid 0.1 wrote no trailer. Its files are known by their header, and its masks by tokens without a trailer too.
+bool braid_wrote_tokens(const fs::path& tokens) {
+  const Marks marks = marks_of(tokens);
+  return marks.trailer || marks.header;
+}
+
+bool braid_wrote_mask_of(const fs::path& tokens) {
+  const Marks of_mask = marks_of(mask_path(tokens));
+  const Marks of_tokens = marks_of(tokens);
+  return of_mask.trailer || (of_mask.header && of_tokens.header && !of_tokens.trailer);
+}
+
+/// A writer holds this lock on its partial file for as long as it lives. Empty if another process has the lock.
+detail::Descriptor lock_partial(const fs::path& partial) {
+  detail::Descriptor file(open(partial.c_str(), O_RDONLY | O_CLOEXEC));
+  return file && flock(file.get(), LOCK_EX | LOCK_NB) == 0 ? std::move(file) : detail::Descriptor();
+}
+
+void remove_partials_of_killed_writers(const fs::path& tokens) {
+  const std::string start = fmt::format(".{}.", tokens.filename().string());
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(absolute(tokens).parent_path(), ignored)) {
+    const std::string name = entry.path().filename();
+    if (!name.starts_with(start) || fnmatch("????????.partial", name.substr(start.size()).c_str(), 0) != 0) continue;
+    if (lock_partial(entry.path())) remove(entry.path(), ignored);
   }
 }
 
@@ -37,10 +69,13 @@ fs::path new_partial_name(const fs::path& tokens) {
 
 }  // namespace
 
+bool has_trailer(const fs::path& file) { return marks_of(file).trailer; }
+
 TokenWriter::Array::Array(fs::path path, const fs::path& partial, size_t width, mode_t mode)
     : path_(std::move(path)),
       partial_(partial),
       file_(partial_.path(), mode),
+      lock_(lock_partial(partial)),
       width_(width),
       buffer_(npy_header(width, 0)) {}
 
@@ -68,6 +103,11 @@ TokenWriter::TokenWriter(fs::path path, int64_t vocabulary, mode_t mode)
       width_(width_of(vocabulary - 1)),
       mode_(mode),
       tokens_(path_, new_partial_name(path_), width_, mode) {
+  if (std::error_code absent; exists(path_, absent) && file_size(path_, absent) > 0 && !braid_wrote_tokens(path_)) {
+    throw UsageError("'{}' is there already, and braid did not write it; move it, or choose another name",
+                     path_.string());
+  }
+  remove_partials_of_killed_writers(path_);
   if (!exists(symlink_status(mask_path(path_))) || braid_wrote_mask_of(path_)) return;
   throw UsageError(
       "'{}' would be taken as the mask of '{}', but braid did not write it; move it, or choose another name",

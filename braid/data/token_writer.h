@@ -13,12 +13,15 @@
 
 namespace braid::data {
 
+/// Whether `file` is one that a TokenWriter has finished.
+bool has_trailer(const std::filesystem::path& file);
+
 /// Writes a .npy file of tokens as they come, and a mask beside it if some are not to be trained on. Each ends with a
 /// Trailer. Until `finish`, both have hidden names, and an older file stays whole.
 class TokenWriter {
  public:
   /// The tokens get the narrowest type that holds `vocabulary` of them, and the files get `mode`, less the umask.
-  /// Throws a UsageError if the mask's place is taken by a file that braid did not write.
+  /// Throws a UsageError if the tokens' place or the mask's is taken by a file that braid did not write.
   TokenWriter(std::filesystem::path path, int64_t vocabulary, mode_t mode);
 
   void append(std::span<const int32_t> tokens, bool trained_on = true);
@@ -37,6 +40,7 @@ class TokenWriter {
     std::filesystem::path path_;
     detail::Unfinished partial_;
     detail::DurableFile file_;
+    detail::Descriptor lock_;
     size_t width_;
     std::string buffer_;
   };

@@ -81,7 +81,7 @@ class Walk {
     if (names_.back().starts_with('.')) return skipped_.add("hidden", path);
     if (error == ENOENT || error == ELOOP || error == ENOTDIR) return skipped_.add("a broken symbolic link", path);
     if (error != 0) throw UsageError("cannot read '{}': {}", path.string(), detail::system_reason(error));
-    if (is_output_ && is_output_(path)) return skipped_.add("braid's own output", path);
+    if (is_output_ && is_output_(path)) return skipped_.add("braid's own output, or a model", path);
     if (S_ISREG(status.st_mode)) return files_.push_back(path);
     if (!is_folder) return skipped_.add("a pipe, a socket or a device", path);
     if (!may_hold_match) return skipped_.add("a folder, and the pattern stands for files", path);

@@ -40,6 +40,7 @@ Run::Run(const fs::path& folder) : name(folder.string()) {
   for (std::string line; std::getline(lines, line);) {
     ++number;
     const auto parsed = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (parsed.is_object() && !parsed.contains("step")) continue;  // A note of the user's.
     if (!parsed.contains("step") || !parsed["step"].is_number()) {
       // A run in progress may be writing its last line.
       if (lines.eof() || line.find_first_not_of(" \t") == std::string::npos) continue;

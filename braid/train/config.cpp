@@ -1,4 +1,5 @@
 #include <braid/base/error.h>
+#include <braid/base/paths.h>
 #include <braid/train/config.h>
 #include <braid/train/settings.h>
 #include <braid/train/torchtitan.h>
@@ -54,6 +55,7 @@ Config load(std::vector<std::string> arguments, const std::optional<std::string>
     throw UsageError("expected one job file and then options, as in `JOB.toml [--section.key VALUE]...`, but got {}",
                      arguments.empty() ? "none" : fmt::format("{}", arguments));
   }
+  arguments.front() = detail::expand_home(arguments.front());
   config.job_file = std::filesystem::absolute(arguments.front());
   config.job_file_text = job_file_text ? *job_file_text : read_settings_text(arguments.front(), "job file");
   std::vector<Setting> settings = parse_settings(config.job_file_text, arguments.front());

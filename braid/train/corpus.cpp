@@ -53,7 +53,13 @@ class TokenSource {
           largest_unlabelled_);
     }
     if (tokenizer_.empty()) adopt(byte_tokenizer_files());
-    const data::PrepareOptions options{json_fields(config_), require_fields, config_.data.add_bos, rules_, tokenizer_};
+    data::PrepareOptions options{json_fields(config_), require_fields, config_.data.add_bos, rules_, tokenizer_};
+    const auto gives = [this](const char* key) { return config_.given.contains(key); };
+    // A resolved.toml lists all three keys, whatever the data.
+    if (!(gives("data.text_field") && gives("data.prompt_field") && gives("data.completion_field"))) {
+      options.names_text = gives("data.text_field");
+      options.names_pair = gives("data.prompt_field") || gives("data.completion_field");
+    }
     return tokenise_text(role, inputs, options, [this] { return make_tokenizer(); }, model_.vocabulary, cache_);
   }
 
@@ -66,6 +72,10 @@ class TokenSource {
       largest_unlabelled_ = set.digest.largest;
     } else if (tokenizer_.empty()) {
       adopt(std::move(recorded));
+      recorded_in_ = files.front();
+    } else if (!recorded_in_.empty() && !same_vocabulary(recorded, tokenizer_)) {
+      throw UsageError("'{}' was prepared with another tokenizer than '{}'; prepare both with the same --tokenizer",
+                       files.front().string(), recorded_in_.string());
     } else if (!same_vocabulary(recorded, tokenizer_)) {
       throw UsageError(
           "'{}' was prepared with {} than the job's; prepare it again with --tokenizer '{}'", files.front().string(),
@@ -103,6 +113,7 @@ class TokenSource {
   TokenizerFiles tokenizer_;
   data::Rules rules_;
   RunCache& cache_;
+  Config::Path recorded_in_;        // The token file that `tokenizer_` came from, if one did.
   int64_t largest_unlabelled_ = 0;  // In token files that do not say which tokenizer made them.
 };
 
@@ -155,7 +166,8 @@ void check_validation_keys(const Config& config) {
   for (const char* key : {"validation.interval", "validation.samples"}) {
     if (has_path || has_fraction || !config.given.contains(key) || config.given.contains("validation.fraction"))
       continue;
-    throw UsageError("{} needs data to validate on; set validation.path or validation.fraction", key);
+    throw UsageError("{} needs data to validate on; set validation.path or validation.fraction",
+                     config.from_torchtitan ? "validation.enable" : key);
   }
 }
 
@@ -188,16 +200,30 @@ int64_t count_for_validation(const data::Samples& samples, const Config& config)
   throw UsageError("the {} validation samples hold only prompts; raise validation.samples, or give more data", count);
 }
 
-void open_validation(const Config& config, TrainingData& data, Corpus& corpus) {
+/// Keeps the files of data.path out that have the tokens of a validation file, and so are that file in another format.
+void hold_out_same_tokens(TrainingData& data, const TokenSet& validation) {
+  const std::vector<data::Span> spans = inputs_with_same_tokens(data.set, validation);
+  int64_t tokens = 0;
+  for (const data::Span& span : spans) tokens += span.end - span.begin;
+  if (tokens == data.record.tokens) {
+    data.files.notices.emplace_back(
+        "validation.path: the validation loss is not a held-out loss, since data.path has the same tokens");
+  } else if (tokens > 0) {
+    data.record.held_out = spans;
+    data.files.notices.push_back(fmt::format(
+        "data.path: left out, as validation data: {} tokens, of files that validation.path has in another format",
+        tokens));
+  }
+}
+
+void open_validation(const Config& config, const TrainingData& data, const std::optional<TokenSet>& set,
+                     Corpus& corpus) {
   const int64_t length = config.training.seq_len;
   const DataRecord& record = corpus.record;
-  if (!data.files.validation.empty()) {
-    naming_key("validation.path", [&] {
-      const TokenSet set = data.source.open("validation", data.files.validation, !holds_text(data.files.training));
-      corpus.validation.emplace(set.tokens, length, data::Samples::Options());
-      corpus.validation_checksum = set.digest.checksum;
-      for (const std::string& notice : set.notices) corpus.notices.push_back("validation.path: " + notice);
-    });
+  if (set) {
+    naming_key("validation.path", [&] { corpus.validation.emplace(set->tokens, length, data::Samples::Options()); });
+    corpus.validation_checksum = set->digest.checksum;
+    for (const std::string& notice : set->notices) corpus.notices.push_back("validation.path: " + notice);
   } else if (config.validation.fraction > 0 && record.fraction > 0) {
     // Samples from all over the held-out tokens, so that each file has its part in the loss.
     const int64_t spread = record.held_out.size() > 1 ? most_validation_samples(config) : 0;
@@ -224,6 +250,13 @@ Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFil
   if (!continues) data.emplace(config, model, tokenizer, DataFiles::Options(), cache).hold_out(config);
   const DataRecord& record = data->record;
   if (record.rules == data::Rules::Current) check_text_keys_are_used(config, data->files);
+  std::optional<TokenSet> validation;
+  if (const DataFiles& files = data->files; !files.validation.empty()) {
+    validation = naming_key("validation.path", [&] {
+      return data->source.open("validation", files.validation, !holds_text(files.training));
+    });
+    if (!continues && !files.validates_on_training) hold_out_same_tokens(*data, *validation);
+  }
 
   const data::Samples::Options options{
       .spans = data::complement(record.held_out, record.tokens),
@@ -246,7 +279,7 @@ Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFil
         "and starts again at the beginning of the data",
         record.fraction, record.fraction == 0 ? ", so it has nothing to validate on" : "", config.validation.fraction));
   }
-  open_validation(config, *data, corpus);
+  open_validation(config, *data, validation, corpus);
   corpus.tokenizer = data->source.tokenizer();
   if (tokenizer.empty() && !model.folder.empty() && corpus.tokenizer == byte_tokenizer_files()) {
     corpus.notices.emplace_back(

@@ -30,7 +30,10 @@ Inputs extract_unless_all(Inputs& inputs, const Fingerprints& fingerprints, RunC
 
 DataFiles DataFiles::find(const Config& config, const Options& options, RunCache& cache) {
   DataFiles files;
-  const auto is_output = [&](const Config::Path& entry) { return is_output_of_a_run(entry, config.job.output); };
+  const auto is_output = [&](const Config::Path& entry) {
+    return is_output_of_a_run(entry, config.job.output) ||
+           (options.rules == data::Rules::Current && is_log_or_model(entry));
+  };
   const auto list = [&](const char* key, const std::vector<Config::Path>& paths, data::Split split) {
     data::Listing listing =
         naming_key(key, [&] { return data::find_inputs(paths, {is_output, options.rules, split}); });
@@ -53,6 +56,7 @@ DataFiles DataFiles::find(const Config& config, const Options& options, RunCache
   const Inputs in_both = extract_matching(training, validated_on, cache);
   if (in_both.empty()) return files;
   const bool removed = !extract_unless_all(files.validation, fingerprints_of(in_both, cache), cache).empty();
+  files.validates_on_training = !removed;
   files.notices.push_back(fmt::format(
       "validation.path: {}: {}",
       removed ? "left out, as training data" : "the validation loss is not a held-out loss, since the run trains on",

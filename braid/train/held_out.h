@@ -4,7 +4,7 @@
 
 #include <braid/data/inputs.h>
 #include <braid/data/samples.h>
-#include <braid/train/run_cache.h>
+#include <braid/train/token_set.h>
 
 #include <compare>
 #include <set>
@@ -28,6 +28,10 @@ Fingerprints fingerprints_of(const std::vector<data::Input>& inputs, RunCache& c
 /// of them does is read whole.
 std::vector<data::Input> extract_matching(std::vector<data::Input>& inputs, const Fingerprints& fingerprints,
                                           RunCache& cache);
+
+/// The inputs of `training` that have the tokens of an input of `validation`, apart from an end token that only one of
+/// the two has. Inputs of other lengths are not read, and others only as far as they agree.
+std::vector<data::Span> inputs_with_same_tokens(const TokenSet& training, const TokenSet& validation);
 
 /// The last `fraction` of each input, where `ends` is the number of tokens after each. Consecutive files of one source
 /// count as one until their share has `least` tokens, so that a folder of short documents gives whole samples.

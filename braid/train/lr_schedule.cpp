@@ -72,6 +72,12 @@ std::vector<std::string> check_lr_schedule(const Config& config) {
   std::vector<std::string> notices;
   if (optimizer.decay != "constant") {
     check_decay_follows_warmup(config);
+    // It is no error, since a short trial of a long job does that.
+    if (config.training.steps <= optimizer.warmup_steps) {
+      notices.push_back(
+          fmt::format("the learning rate never decays: training.steps = {} is within optimizer.warmup_steps = {}",
+                      config.training.steps, optimizer.warmup_steps));
+    }
     return notices;
   }
   for (const auto& [key, is_set] : {std::pair("optimizer.decay_steps", optimizer.decay_steps > 0),

@@ -35,8 +35,8 @@ std::map<std::string, std::string> deciding_settings(const Config& config) {
 /// "optimizer.lr from 0.1 to 0.2", for each key that changes the numbers.
 Texts changed_settings(const SavedRun& saved, const Job& job) {
   // training.steps may always change, and so may what follows from it, such as the end of the decay.
-  const auto at_saved_steps =
-      deciding_settings(with_options(job.config, {fmt::format("--training.steps={}", saved.config.training.steps)}));
+  const Config unextended = with_options(job.config, {fmt::format("--training.steps={}", saved.config.training.steps)});
+  const auto at_saved_steps = deciding_settings(unextended);
   const auto before = deciding_settings(saved.config);
 
   Texts changes;
@@ -46,7 +46,9 @@ Texts changed_settings(const SavedRun& saved, const Job& job) {
   for (const auto& item : job.model.adjustable.items())
     note(item.key(), saved.model.adjustable.value(item.key(), nlohmann::json()).dump(), item.value().dump());
   for (const auto& [key, value] : deciding_settings(job.config)) {
-    if (at_saved_steps.at(key) != before.at(key)) note(key, before.at(key), value);
+    // A value that the run had set does not follow from training.steps, even if the two were equal.
+    const bool left_out = saved.config.given.contains(key) && !unextended.given.contains(key);
+    if (left_out || at_saved_steps.at(key) != before.at(key)) note(key, before.at(key), value);
   }
   return changes;
 }

@@ -3,6 +3,7 @@
 #include <braid/base/progress_bar.h>
 #include <braid/base/stamp.h>
 #include <braid/data/inputs.h>
+#include <braid/data/token_writer.h>
 #include <braid/train/run_cache.h>
 
 #include <fnmatch.h>
@@ -97,6 +98,12 @@ void RunCache::make_tokens(const std::string& name, const std::function<Json()>&
   const Path folder = output_ / kTokensFolder;
   std::error_code error;
   if (create_directory(folder, error); error) throw Error("cannot create '{}': {}", folder.string(), error.message());
+  if (const Path file = token_file(name);
+      exists(file) && !index_["tokens"].contains(name) && !data::has_trailer(file)) {
+    throw UsageError("'{}' was not written by braid, and the job would replace it; move it, or set another job.output",
+                     file.string());
+  }
+  if (index_["tokens"].contains(name)) remove_tokens(name);  // It has been damaged.
   made_.push_back(name);
   Json description = make();
   index_["tokens"][name] = std::move(description);

@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include <fnmatch.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -35,6 +36,21 @@ bool fits(const char* pattern, const std::string& text) { return fnmatch(pattern
 bool has_our_contents(const fs::path& folder, const LogFile& file) {
   std::error_code absent;
   return is_regular_file(folder / file.name, absent) && fits(file.contents, data::first_bytes(folder / file.name));
+}
+
+/// Whether `file` takes this process's standard output or error, or has taken those of an earlier job.
+bool is_console_log(const fs::path& file) {
+  std::error_code absent;
+  if (!is_regular_file(file, absent) || access(file.c_str(), R_OK) != 0) return false;
+  if (equivalent(file, "/proc/self/fd/1", absent) || equivalent(file, "/proc/self/fd/2", absent)) return true;
+  const std::string start = data::first_bytes(file);
+  return start.starts_with("braid: ") || fits("model   *\ndata    *\noutput  *", start);
+}
+
+bool is_model_folder(const fs::path& folder) {
+  std::error_code absent;
+  return exists(folder / "config.json", absent) &&
+         (exists(folder / "model.safetensors", absent) || exists(folder / "model.safetensors.index.json", absent));
 }
 
 /// The log's files that are in `output`, as relative paths. Its subfolders may hold the user's files too.
@@ -68,13 +84,14 @@ void append_to_file(const fs::path& path, const std::string& text) {
   if (!file) throw Error("cannot write '{}': {}", path.string(), detail::system_reason());
 }
 
-/// The lines of the metrics up to step `last`. The last line of a job that was killed may be cut short, and is dropped.
+/// The lines of the metrics up to step `last`, and those without a step, which the user has added. The last line of a
+/// job that was killed may be cut short, and is dropped.
 std::vector<std::string> metrics_up_to(const fs::path& file, int64_t last) {
   std::ifstream stream(file);
   std::vector<std::string> lines;
   for (std::string line; std::getline(stream, line);) {
     const nlohmann::json metrics = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
-    if (metrics.contains("step") && metrics["step"] <= last) lines.push_back(line + '\n');
+    if (metrics.is_object() && (!metrics.contains("step") || metrics["step"] <= last)) lines.push_back(line + '\n');
   }
   return lines;
 }
@@ -106,6 +123,8 @@ bool is_output_of_a_run(const fs::path& entry, const fs::path& output) {
   return std::ranges::any_of(kPatterns, [&](const char* pattern) { return fits(pattern, entry.filename()); }) &&
          (equivalent(folder, output, absent) || has_our_contents(folder, kSettings));
 }
+
+bool is_log_or_model(const fs::path& entry) { return is_console_log(entry) || is_model_folder(entry); }
 
 fs::path RunLog::path_of(std::string_view name) const {
   folder_.check_in_place();
@@ -141,7 +160,7 @@ bool RunLog::ends_without_validation(int64_t step) const {
   const std::vector<std::string> lines = metrics_up_to(path_of(kMetricsFile), INT64_MAX);
   if (lines.empty()) return false;
   const nlohmann::json last = nlohmann::json::parse(lines.back());
-  return last["step"] == step && !last.contains("validation_loss");
+  return last.contains("step") && last["step"] == step && !last.contains("validation_loss");
 }
 
 void RunLog::add_validation_to_last_step(double loss) const {

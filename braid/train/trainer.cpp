@@ -143,8 +143,10 @@ void Trainer::check_state_is_finite() {
     return !is_finite(slot.parameter.local()) || !is_finite(slot.exp_avg) || !is_finite(slot.exp_avg_sq);
   });
   if (name.empty()) return;
-  throw Error("the update of step {} has overflowed, first in '{}'. It was not saved; lower optimizer.lr", steps_,
-              name);
+  throw Error(
+      "the update of step {} has overflowed, first in '{}'. It was not saved; lower optimizer.lr, or check that the "
+      "first weights are finite",
+      steps_, name);
 }
 
 std::optional<double> Trainer::validate(Interruptions& interruptions) {

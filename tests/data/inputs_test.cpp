@@ -112,6 +112,33 @@ TEST_F(Inputs, ADataSetsFolderStandsForOneSplit) {
   EXPECT_THAT(names("parquet", {.rules = Rules::Original}), ElementsAre("parquet/README.md"));
 }
 
+TEST_F(Inputs, ACardIsNeverData) {
+  file("c/README.md", "---\nconfigs:\n- config_name: default\n---\n");
+  EXPECT_THAT([&] { names("c"); }, throws("card", "none of its data"));
+  file("c/data/train.pkl", "\x80\0"s);
+  EXPECT_THAT([&] { names("c"); }, throws("no text", "train.pkl"));
+  for (const char* name : {"c/training-data/train.md", "c/training-data/test.md", "c/dev-docs/train.md"})
+    file(name, "d");
+  for (const char* name : {"c/test/training-tips.txt", "c/train/dev-guide.txt"}) file(name, "d");
+  EXPECT_THAT(names("c"), ElementsAre("c/dev-docs/train.md", "c/train/dev-guide.txt", "c/training-data/train.md"));
+}
+
+TEST_F(Inputs, ACardsDataFilesGiveTheSplits) {
+  for (const char* name : {"c/a.txt", "c/b/1.txt", "c/train-holdout.txt", "c/extra.txt"}) file(name, "d");
+  for (const char* train : {"  - split: train\n    path:\n    - a.txt\n    - \"b/**\"\n",
+                            "  - path: ['./a.*', b/*]\r\n    split: train_sft\r\n"}) {
+    file("c/README.md", "---\nconfigs:\n- config_name: default\n  data_files:\n"s + train +
+                            "  - split: test\n    path: '*holdout*'\ntags:\n- extra.txt\n---\n");
+    EXPECT_THAT(names("c"), ElementsAre("c/a.txt", "c/b/1.txt"));
+    EXPECT_THAT(names("c", {.split = Split::Validation}), ElementsAre("c/train-holdout.txt"));
+  }
+}
+
+TEST_F(Inputs, TheWidthOfBareTokensIsMentioned) {
+  file("a.bin", "abcd");
+  EXPECT_THAT(notices("a.bin"), HasSubstr("16-bit"));
+}
+
 TEST_F(Inputs, FilesThatAllNameTheirSplitNeedNoReadme) {
   for (const char* name : {"c/train.bin", "c/val.bin"}) file(name, "ab");
   EXPECT_THAT(names("c"), ElementsAre("c/train.bin"));
@@ -121,8 +148,10 @@ TEST_F(Inputs, FilesThatAllNameTheirSplitNeedNoReadme) {
 }
 
 TEST_F(Inputs, JsonUnderAnotherNameIsMentioned) {
-  file("a.jsonl.1", R"({"text": "a"})");
-  EXPECT_THAT(notices("a.jsonl.1"), HasSubstr("read as plain text"));
+  for (const std::string mark : {"", "\xEF\xBB\xBF"}) {
+    file("a.jsonl.1", mark + R"({"text": "a"})");
+    EXPECT_THAT(notices("a.jsonl.1"), HasSubstr("read as plain text"));
+  }
 }
 
 TEST_F(Inputs, WithoutACardAWordInSomeNamesIsNoSplit) {

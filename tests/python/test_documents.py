@@ -1,5 +1,6 @@
 """What braid prepare puts around and between documents, and what it does at its limits."""
 
+import fcntl
 import gzip
 import json
 import signal
@@ -67,6 +68,36 @@ def test_an_end_token_before_a_last_line_end_is_not_repeated(prepare, tmp_path, 
     expected = make_tokenizer(tmp_path).encode(text).ids
     records = [{"text": text}, {"prompt": "a", "completion": text[1:]}]
     assert prepare({"0.txt": text, "a.jsonl": records})[0] == expected * 3
+
+
+def test_special_tokens_anywhere_in_a_template_are_not_repeated(prepare, tmp_path):
+    words = make_tokenizer(tmp_path, adds="</s> <s> $A <s> </s>").encode("a", add_special_tokens=False).ids
+    assert prepare({"a.txt": "<s>a</s>"})[0] == [EOS, BOS, *words, EOS, BOS]
+
+
+def test_a_field_that_is_named_by_its_default_name_counts_as_set(prepare, run_job, tmp_path):
+    make_tokenizer(tmp_path)
+    assert "CSV" in prepare({"a.csv": "text\na\n"}, "--text-field=text", status=2)[1]
+    assert "no line" in prepare({"a.jsonlines": [{"text": "a"}]}, "--completion-field=completion", status=2)[1]
+    assert "CSV" in run_job("--data.path a.csv --data.text_field text", status=2).stderr
+    assert "no line" in run_job("--data.path a.jsonlines --data.prompt_field prompt", status=2).stderr
+
+
+def test_only_a_file_of_tokens_is_replaced(prepare, tmp_path):
+    make_tokenizer(tmp_path)
+    np.save(tmp_path / "out.npy", np.ones(3))
+    assert "braid did not write it" in prepare({"a.txt": "a"}, status=2)[1]
+    assert np.load(tmp_path / "out.npy").tolist() == [1, 1, 1]
+
+
+def test_the_partial_files_of_a_killed_writer_go_and_those_of_a_live_one_stay(prepare, tmp_path):
+    make_tokenizer(tmp_path)
+    killed, live = (tmp_path / f".out.npy.{digit * 8}.partial" for digit in "12")
+    killed.write_text("x")
+    with live.open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        prepare({"a.txt": "a"})
+    assert list(tmp_path.glob(".out.*")) == [live]
 
 
 def test_a_bos_token_that_the_tokenizer_does_not_name_is_refused(prepare, tmp_path):

@@ -61,6 +61,17 @@ def test_a_copy_of_the_validation_text_is_left_out_however_it_is_stored(metrics_
     assert metrics_of("run", "--data.path texts --validation.path held.txt") == expected
 
 
+def test_a_text_is_left_out_if_its_tokens_are_the_validation_file(braid, run_job, metrics_of, tmp_path):
+    (tmp_path / "texts").mkdir()
+    for seed, name in enumerate("abc"):
+        (tmp_path / "texts" / name).write_text(random_tokens(seed, 30).tobytes().hex())
+    braid("prepare", "texts/b", "-o", "b.npy", cwd=tmp_path, status=0)
+    expected = metrics_of("apart", "--data.path texts/a,texts/c --validation.path b.npy --training.steps 6")
+    assert "left out, as validation data" in run_job("--data.path texts --validation.path b.npy").stderr
+    assert metrics_of("run", "--data.path texts --validation.path b.npy --training.steps 6") == expected
+    assert "not a held-out" in run_job("--data.path texts/b --validation.path b.npy --job.output same").stderr
+
+
 def test_the_training_file_is_left_out_of_a_validation_folder(metrics_of, shards):
     expected = metrics_of("apart", "--data.path shards/a.npy --validation.path shards/b.npy,shards/held.npy")
     assert metrics_of("run", "--data.path shards/a.npy --validation.path shards") == expected

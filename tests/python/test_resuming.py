@@ -187,6 +187,15 @@ def test_a_decay_that_cannot_be_followed_is_refused_with_the_arithmetic(run_job,
     assert not (tmp_path / "run").exists()
 
 
+def test_a_decay_end_that_was_set_does_not_follow_a_longer_run_unasked(run_job):
+    run_job("--optimizer.decay cosine --optimizer.decay_end 4")
+    assert "decay_end from 4 to 8" in run_job("--optimizer.decay cosine --training.steps 8", status=2).stderr
+
+
+def test_a_run_that_ends_within_its_warm_up_says_so(run_job):
+    assert "never decays" in run_job("--optimizer.decay cosine --optimizer.warmup_steps 10").stderr
+
+
 def test_the_permission_to_change_is_not_passed_on_in_resolved_toml(braid, run_job, tmp_path):
     run_job()
     run_job(f"--optimizer.lr 0.1 --training.steps 5 {ALLOW}")

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 import tomllib
 
 import numpy as np
@@ -105,6 +106,52 @@ def test_a_run_inside_its_data_is_no_data_of_its_own_or_of_the_next(run_job, tmp
         assert losses(read_metrics(tmp_path / run)) == losses(read_metrics(tmp_path / "run"))
 
 
+def test_logs_and_exports_inside_the_data_are_no_data(braid, small_job, tmp_path):
+    (tmp_path / "data").mkdir()
+    shutil.copy(tmp_path / "text", tmp_path / "data")
+    job = '"$@" --data.path . --job.output run --training.steps'
+    script = f'{job} 1 > a.log 2>&1; {job} 2 2>&1 | tee b.log; "$1" export run out; {job} 3 >> a.log'
+    subprocess.run(["bash", "-eo", "pipefail", "-c", script, "-", *small_job], cwd=tmp_path / "data", check=True)
+    assert saved_steps(tmp_path / "data" / "run") == [2, 3]
+    braid("prepare", "data", "-o", "all.npy", cwd=tmp_path, status=0)
+    assert np.load(tmp_path / "all.npy").tobytes() == (tmp_path / "text").read_bytes()
+
+
+def test_a_file_of_the_users_under_the_name_of_the_runs_tokens_stays(run_job, tmp_path):
+    run_job("--job.output first")
+    (made,) = (tmp_path / "first" / "tokens").iterdir()
+    mine = tmp_path / "run" / "tokens" / made.name
+    mine.parent.mkdir(parents=True)
+    np.save(mine, np.arange(9, dtype=np.uint8))
+    assert "not written by braid" in run_job(status=2).stderr
+    assert np.load(mine).tolist() == list(range(9))
+
+
+def test_a_line_that_the_user_adds_to_the_metrics_stays(braid, run_job, tmp_path):
+    run_job()
+    with (tmp_path / "run" / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"eval": "mine"}\n')
+    run_job("--training.steps 5")
+    assert read_metrics(tmp_path / "run")[4] == {"eval": "mine"}
+    braid("report", tmp_path / "run", status=0)
+
+
+@pytest.mark.parametrize("private", ["text", "model/model.safetensors", "run/checkpoints/step-4/*.safetensors"])
+def test_a_checkpoint_is_no_more_readable_than_what_it_comes_from(braid, run_job, tmp_path, private):
+    def modes(folder):
+        return {path.stat().st_mode & 0o077 for path in (tmp_path / folder).iterdir()}
+
+    run_job("--job.output base")
+    braid("export", "base", "model", cwd=tmp_path, status=0)
+    run_job("--model.path model")
+    assert modes("run/checkpoints/step-4") == {(tmp_path / "text").stat().st_mode & 0o077}
+    for path in tmp_path.glob(private):
+        path.chmod(0o600)
+    run_job("--model.path model --training.steps 5 --parallel.dp_shard 2")
+    braid("export", "run", "out", cwd=tmp_path, status=0)
+    assert modes("run/checkpoints/step-5") == modes("out") == {0}
+
+
 def test_ranks_with_folders_of_their_own_are_refused_before_the_first_step(braid, small_job, tmp_path):
     script = f'exec "$@" --job.output={tmp_path}/of-$RANK'
     process = braid("launch", "-n", 2, "--", "sh", "-c", script, "sh", *small_job, "--parallel.pp=2", status=2)
@@ -122,6 +169,22 @@ def test_a_tilde_is_the_home_folder_and_a_variable_is_refused(run_job, tmp_path)
     (tmp_path / "job.toml").write_text(job.replace('"run"', '"$HOME/runs/b"'))
     assert "environment variables" in run_job(env=home, status=2).stderr
     assert {path.name for path in tmp_path.iterdir()} == {"home", "job.toml", "text"}
+
+
+def test_every_command_takes_a_tilde(braid, run_job, tmp_path):
+    (tmp_path / "work").mkdir()
+    at_home = {"cwd": tmp_path / "work", "env": {"HOME": str(tmp_path)}}
+    for command in (
+        "train ~/job.toml --training.steps=1",
+        "export ~/run ~/model",
+        "generate ~/model -n 1 --prompt a --tokenizer=~/model",
+        "report ~/run --output=~/page.html",
+        "schedule 1F1B --csv=~/s.csv --svg=~/s.svg",
+        "schedule ~/s.csv",
+    ):
+        braid(*command.split(), status=0, **at_home)
+    assert "user who does not exist" in braid("export", "~/run", "~no-such-user/x", status=2, **at_home).stderr
+    assert not list((tmp_path / "work").iterdir())
 
 
 def test_any_bytes_in_a_path_are_escaped_on_screen_and_read_back_from_resolved_toml(braid, run_job, tmp_path):
