@@ -222,6 +222,7 @@ State& State::add(optim::Optimizer& optimizer, const Parameters& parameters, con
   for (const Parameter& parameter : parameters) by_box.emplace(parameter.local().unsafeGetTensorImpl(), parameter);
   const auto loaders = std::make_shared<OptionLoaders>();
   auto& groups = optimizer.param_groups();
+  // NOLINTNEXTLINE(modernize-loop-convert): the entries keep the index, since adding a group moves the others.
   for (size_t group = 0; group < groups.size(); ++group) {
     for (const at::Tensor& tensor : groups[group].params()) {
       const auto found = by_box.find(tensor.unsafeGetTensorImpl());

@@ -90,8 +90,8 @@ void DocumentEncoder::write(std::span<const int32_t> tokens, bool trained_on) {
     return tokenizer_.decode(token).find_first_not_of(" \t\r\n") == std::string_view::npos &&
            token != tokenizer_.end_of_text();
   };
-  const auto last = std::find_if_not(tokens.rbegin(), tokens.rend(), is_white_space);
-  if (last != tokens.rend()) last_ = *last;
+  while (!tokens.empty() && is_white_space(tokens.back())) tokens = tokens.first(tokens.size() - 1);
+  if (!tokens.empty()) last_ = tokens.back();
 }
 
 }  // namespace braid::data

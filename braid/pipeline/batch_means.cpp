@@ -17,7 +17,10 @@ constexpr c10::DispatchKey kMeansKey = c10::DispatchKey::TESTING_ONLY_GenericMod
 
 /// These operators begin with the same arguments.
 constexpr std::array kLossOperators = {"cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d"};
-enum LossArgument : uint8_t { kScores, kTargets, kClassWeights, kReduction, kIgnored };
+constexpr size_t kTargets = 1;
+constexpr size_t kClassWeights = 2;
+constexpr size_t kReduction = 3;
+constexpr size_t kIgnored = 4;
 
 thread_local BatchMeans* running_means = nullptr;
 

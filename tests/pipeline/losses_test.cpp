@@ -10,7 +10,7 @@
 namespace braid::test {
 namespace {
 
-namespace F = torch::nn::functional;
+namespace functional = torch::nn::functional;
 
 constexpr int64_t kClasses = MlpStackImpl::kDim;
 
@@ -24,12 +24,12 @@ Batch labelled_batch(int64_t ignored, uint64_t seed) {
 }
 
 at::Tensor token_loss(const at::Tensor& logits, const at::Tensor& labels,
-                      const F::CrossEntropyFuncOptions& options = {}) {
-  return F::cross_entropy(logits.reshape({-1, kClasses}), labels.reshape(-1), options);
+                      const functional::CrossEntropyFuncOptions& options = {}) {
+  return functional::cross_entropy(logits.reshape({-1, kClasses}), labels.reshape(-1), options);
 }
 
 at::Tensor summed_loss(const at::Tensor& logits, const at::Tensor& labels) {
-  return token_loss(logits, labels, F::CrossEntropyFuncOptions().reduction(torch::kSum));
+  return token_loss(logits, labels, functional::CrossEntropyFuncOptions().reduction(torch::kSum));
 }
 
 void expect_one_process(const Pipeline::Loss& loss_of, int64_t ignored = -100, const StepOptions& options = {}) {
@@ -49,7 +49,8 @@ void expect_one_process(const Pipeline::Loss& loss_of, int64_t ignored = -100, c
 
 TEST(PipelineLoss, AMeanCrossEntropyIsOverTheValidTargetsOfTheWholeBatch) {
   expect_one_process([](const Tensors& y, const Tensors& t) { return token_loss(y[0], t[0]); });
-  expect_one_process([](const Tensors& y, const Tensors& t) { return F::cross_entropy(y[0].transpose(1, 2), t[0]); });
+  expect_one_process(
+      [](const Tensors& y, const Tensors& t) { return functional::cross_entropy(y[0].transpose(1, 2), t[0]); });
   expect_one_process([](const Tensors& y, const Tensors& t) {
     return at::nll_loss(y[0].log_softmax(-1).flatten(0, 1), t[0].flatten());
   });
@@ -57,7 +58,7 @@ TEST(PipelineLoss, AMeanCrossEntropyIsOverTheValidTargetsOfTheWholeBatch) {
 
 TEST(PipelineLoss, TakesClassWeightsSmoothingAndAnyIgnoredClass) {
   const auto options =
-      F::CrossEntropyFuncOptions().ignore_index(3).label_smoothing(0.1).weight(random({kClasses}, 9).exp());
+      functional::CrossEntropyFuncOptions().ignore_index(3).label_smoothing(0.1).weight(random({kClasses}, 9).exp());
   expect_one_process([&](const Tensors& y, const Tensors& t) { return token_loss(y[0], t[0], options); }, 3);
 }
 
@@ -74,7 +75,7 @@ TEST(PipelineLoss, FindsLabelsThatAreShiftedReorderedOrFiltered) {
 TEST(PipelineLoss, EachTermOfASumKeepsItsOwnDivisor) {
   expect_one_process([](const Tensors& y, const Tensors& t) {
     return token_loss(y[0], t[0]) + token_loss(-y[0], t[1]) + token_loss(y[0], (t[1] + 1) % kClasses) +
-           F::cross_entropy(y[0].select(1, 0), at::full_like(y[0].select(1, 0), 0.1)) + y[0].square().mean();
+           functional::cross_entropy(y[0].select(1, 0), at::full_like(y[0].select(1, 0), 0.1)) + y[0].square().mean();
   });
 }
 
@@ -87,7 +88,7 @@ TEST(PipelineLoss, AMeanWhoseDivisorIsUnknownIsRefused) {
       [](const Tensors& y, const Tensors& t) { return token_loss(y[0].index({t[1] > 4}), t[1].index({t[1] > 4})); },
       [](const Tensors& y, const Tensors& t) {
         const at::Tensor balancing = 1 / (t[1].flatten().bincount({}, kClasses) + 0.01);
-        return token_loss(y[0], t[1], F::CrossEntropyFuncOptions().weight(balancing));
+        return token_loss(y[0], t[1], functional::CrossEntropyFuncOptions().weight(balancing));
       },
       [](const Tensors& y, const Tensors& t) { return summed_loss(y[0], t[0]) / t[0].ne(-100).sum(); }};
   for (const Pipeline::Loss& loss : losses) EXPECT_THAT(stepping(loss), throws("Batch::targets", "SampleMean"));
