@@ -65,8 +65,8 @@ void add_prepare(CLI::App& app) {
   command->add_flag("--add-bos", arguments->options.add_bos,
                     "Begin each document with the tokenizer's BOS token, even if the tokenizer does not add it");
   command->callback([arguments, command] {
-    arguments->options.names_text = command->count("--text-field") > 0;
-    arguments->options.names_pair = command->count("--prompt-field") + command->count("--completion-field") > 0;
+    arguments->options.fields.names_text = command->count("--text-field") > 0;
+    arguments->options.fields.names_pair = command->count("--prompt-field") + command->count("--completion-field") > 0;
     run_prepare(*arguments);
   });
 }

@@ -14,9 +14,11 @@ std::filesystem::path expand_home(const std::string& path) {
   if (const std::string home = variable("HOME"); user.empty() && !home.empty()) return home + path.substr(end);
   const passwd* account = user.empty() ? getpwuid(getuid()) : getpwnam(user.c_str());
   if (account != nullptr) return account->pw_dir + path.substr(end);
-  if (std::error_code absent; end == path.size() || std::filesystem::exists(path.substr(0, end), absent)) return path;
+  if (std::error_code absent; std::filesystem::exists(path.substr(0, end), absent)) return path;
   throw UsageError(
-      "'{0}' begins with the home folder of a user who does not exist; for a folder of that name, write './{0}'", path);
+      "'{0}' begins with the home folder of a user who does not exist; for a file or a folder of that name, write "
+      "'./{0}'",
+      path);
 }
 
 }  // namespace braid::detail

@@ -1,73 +1,71 @@
+#include <braid/base/error.h>
 #include <braid/base/files.h>
 #include <braid/data/card.h>
+#include <braid/data/walk.h>
 
-#include <fmt/format.h>
-
-#include <fnmatch.h>
+#include <yaml-cpp/yaml.h>
 
 #include <algorithm>
-#include <sstream>
 
 namespace braid::data {
 namespace {
 
-/// The scalars of a YAML value that is one scalar, or a list of them in brackets.
-std::vector<std::string> scalars_in(const std::string& value) {
-  constexpr const char* kAround = " \t\"'";
-  const size_t first = value.find_first_not_of(kAround);
-  const bool is_list = first != std::string::npos && value[first] == '[';
-  std::istringstream items(is_list ? value.substr(first + 1, value.rfind(']') - first - 1) : value);
-  std::vector<std::string> scalars;
-  for (std::string item; std::getline(items, item, is_list ? ',' : '\n');) {
-    item.erase(item.find_last_not_of(kAround) + 1).erase(0, item.find_first_not_of(kAround));
-    if (!item.empty()) scalars.push_back(item.starts_with("./") ? item.substr(2) : item);
+std::vector<YAML::Node> one_or_many(const YAML::Node& node) {
+  return node.IsSequence() ? node.as<std::vector<YAML::Node>>() : std::vector{node};
+}
+
+// An entry of `data_files` is a pattern of the train split, or a `split` with one or several patterns as its `path`.
+void add_patterns(const YAML::Node& config, std::vector<Card::Pattern>& patterns) {
+  const std::filesystem::path folder = config["data_dir"].as<std::string>("");
+  for (const YAML::Node& entry : one_or_many(config["data_files"])) {
+    const std::string split = entry.IsMap() ? entry["split"].as<std::string>() : "train";
+    for (const YAML::Node& path : one_or_many(entry.IsMap() ? entry["path"] : entry)) {
+      patterns.push_back({split, (folder / path.as<std::string>()).lexically_normal()});
+    }
   }
-  return scalars;
 }
 
 }  // namespace
 
-// Each entry of `data_files` is a list item with the keys `split` and `path`, of which the second may be a list.
 Card::Card(const std::filesystem::path& readme) {
-  const std::string whole = detail::read_text(readme);
-  if (whole.starts_with("---")) text_ = whole.substr(0, whole.find("\n---"));
-  std::istringstream lines(text_);
-  bool in_paths = false;
-  for (std::string line; std::getline(lines, line);) {
-    line.erase(0, line.find_first_not_of(' '));
-    const bool is_item = line.starts_with("- ");
-    line.erase(0, is_item ? line.find_first_not_of("- ") : 0);
-    const bool is_split = line.starts_with("split:");
-    const bool is_path = line.starts_with("path:");
-    if ((is_split || is_path) && (is_item || data_files_.empty())) data_files_.emplace_back();
-    in_paths = is_path || (in_paths && is_item && line.find(':') == std::string::npos);
-    for (std::string& scalar : scalars_in(line.substr(line.find(':') + 1))) {
-      if (is_split) data_files_.back().split = scalar;
-      if (in_paths) data_files_.back().patterns.push_back(std::move(scalar));
+  const std::string text = detail::read_text(readme);
+  if (!text.starts_with("---")) return;
+  const std::string front_matter = text.substr(0, text.find("\n---"));
+  try {
+    const YAML::Node card = YAML::Load(front_matter);
+    if (!card.IsMap()) return;
+    for (const auto& item : card) keys_.insert(item.first.Scalar());
+    if (!card["configs"]) return;
+    lists_all_files_ = true;
+    for (const YAML::Node& config : one_or_many(card["configs"])) {
+      const bool lists_files = config.IsMap() && config["data_files"];
+      if (lists_files) add_patterns(config, patterns_);
+      lists_all_files_ &= lists_files;
     }
+  } catch (const YAML::Exception& error) {
+    // Any other text between two lines of dashes is the README's prose.
+    if (front_matter.find("data_files") == std::string::npos) return;
+    throw UsageError("cannot read the data_files in '{}': {}; correct them, or name the files in place of their folder",
+                     readme.string(), error.what());
   }
-  std::erase_if(data_files_, [](const DataFiles& entry) { return entry.split.empty(); });
 }
 
 bool Card::has_any(std::initializer_list<std::string_view> keys) const {
-  return std::ranges::any_of(
-      keys, [this](std::string_view key) { return text_.find(fmt::format("\n{}:", key)) != std::string::npos; });
+  return std::ranges::any_of(keys, [this](std::string_view key) { return keys_.contains(key); });
 }
 
-std::vector<std::string> Card::splits() const {
-  std::vector<std::string> names;
-  for (const DataFiles& entry : data_files_) names.push_back(entry.split);
+std::set<std::string> Card::splits() const {
+  std::set<std::string> names;
+  for (const Pattern& pattern : patterns_) names.insert(pattern.split);
   return names;
 }
 
-std::optional<std::string> Card::split_of(const std::filesystem::path& file) const {
-  for (const auto& [split, patterns] : data_files_) {
-    for (const std::string& pattern : patterns) {
-      if (fnmatch(pattern.c_str(), file.c_str(), pattern.find("**") == std::string::npos ? FNM_PATHNAME : 0) == 0)
-        return split;
-    }
+std::set<std::string> Card::splits_of(const std::filesystem::path& file) const {
+  std::set<std::string> names;
+  for (const Pattern& pattern : patterns_) {
+    if (matches_pattern(pattern.path, file)) names.insert(pattern.split);
   }
-  return std::nullopt;
+  return names;
 }
 
 }  // namespace braid::data

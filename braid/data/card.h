@@ -1,7 +1,7 @@
 #pragma once
 
 #include <filesystem>
-#include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,23 +12,27 @@ namespace braid::data {
 class Card {
  public:
   Card() = default;
+  /// Throws a UsageError if the card has `data_files` in a form that the hub does not define.
   explicit Card(const std::filesystem::path& readme);
 
   /// Whether the card has one of these keys at its top level.
   bool has_any(std::initializer_list<std::string_view> keys) const;
   /// The names of the splits that its `data_files` list.
-  std::vector<std::string> splits() const;
-  /// The split whose `path` matches `file`, which is relative to the README's folder.
-  std::optional<std::string> split_of(const std::filesystem::path& file) const;
+  std::set<std::string> splits() const;
+  /// The splits, of all configurations, whose `path` matches `file`, which is relative to the README's folder.
+  std::set<std::string> splits_of(const std::filesystem::path& file) const;
+  /// Whether every configuration has `data_files`, so that a file that matches none is no data.
+  bool lists_all_files() const { return lists_all_files_; }
 
- private:
-  struct DataFiles {
+  struct Pattern {
     std::string split;
-    std::vector<std::string> patterns;
+    std::filesystem::path path;
   };
 
-  std::string text_;
-  std::vector<DataFiles> data_files_;
+ private:
+  std::set<std::string, std::less<>> keys_;
+  std::vector<Pattern> patterns_;
+  bool lists_all_files_ = false;
 };
 
 }  // namespace braid::data

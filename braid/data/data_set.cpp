@@ -19,7 +19,8 @@ bool is_one_of(std::string_view text, std::initializer_list<std::string_view> ch
 /// Whether the file describes or illustrates a data set, and is no part of it.
 bool is_metadata(const fs::path& file) {
   const std::string name = detail::lowercase(file.filename().string());
-  return is_one_of(fs::path(name).stem().string(), {"readme", "license", "licence", "citation"}) ||
+  const bool has_records = content_extension(file) == ".jsonl" || content_extension(file) == ".parquet";
+  return (is_one_of(fs::path(name).stem().string(), {"readme", "license", "licence", "citation"}) && !has_records) ||
          is_one_of(name, {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}) ||
          is_one_of(content_extension(file), {".png", ".jpg", ".jpeg", ".gif", ".svg", ".pdf", ".idx"}) ||
          name == "meta.pkl" || name.ends_with(kMaskEnding);
@@ -67,25 +68,33 @@ Splits splits_by_name(const fs::path& folder, const std::vector<fs::path>& files
   return splits;
 }
 
-/// The card's own patterns come first. Without them, a file of any extension is data if its name has a split's word,
-/// or if the folder has no file with the extension of data.
-Splits splits_under_card(const fs::path& folder, const std::vector<fs::path>& files, const Card& card) {
-  Splits splits;
-  for (const fs::path& file : files) {
-    const std::optional<std::string> name = card.split_of(file.lexically_relative(folder));
-    if (!name || is_metadata(file)) continue;
-    splits[split_in_name(*name).empty() ? *name : std::string(split_in_name(*name))].push_back(file);
+/// Of the splits that a card's configurations give one file, one that is held out counts, or else the train split.
+std::string deciding_split(const std::set<std::string>& names) {
+  for (const std::string_view split : {"validation", "test", "train"}) {
+    const auto is_that = [split](const std::string& name) { return split_in_name(name) == split; };
+    if (std::ranges::any_of(names, is_that)) return std::string(split);
   }
-  if (card.splits().size() == 1 && splits.size() == 1 && split_in_name(splits.begin()->first).empty()) {
-    return {{"", splits.begin()->second}};
-  }
-  if (!splits.empty()) return splits;
+  return *names.begin();
+}
 
+/// The card's own patterns come first. Where they leave it open, a file is data by its extension; if none has such an
+/// extension, all are that are not metadata or a loading script.
+Splits splits_under_card(const fs::path& folder, const std::vector<fs::path>& files, const Card& card) {
+  const auto is_listed = [&](const fs::path& file) {
+    return !is_metadata(file) && !card.splits_of(file.lexically_relative(folder)).empty();
+  };
+  const bool only_listed = card.lists_all_files() && std::ranges::any_of(files, is_listed);
   const bool has_data = std::ranges::any_of(files, is_data);
-  return splits_by_name(folder, files, [has_data](const fs::path& file) {
-    if (is_metadata(file) || content_extension(file) == ".py") return false;
-    return is_data(file) || !has_data || !split_in_name(file.filename()).empty();
+  Splits splits = splits_by_name(folder, files, [&](const fs::path& file) {
+    if (only_listed || is_listed(file)) return false;
+    return has_data ? is_data(file) : !is_metadata(file) && content_extension(file) != ".py";
   });
+  for (const fs::path& file : files) {
+    if (!is_listed(file)) continue;
+    const std::string split = deciding_split(card.splits_of(file.lexically_relative(folder)));
+    splits[card.splits().size() == 1 && split_in_name(split).empty() ? "" : split].push_back(file);
+  }
+  return splits;
 }
 
 // Without a card, the folder may be a manual or a source tree. Text files that name no split are then its prose.
@@ -138,8 +147,9 @@ std::optional<DataSetSplit> find_split(const fs::path& folder, const std::vector
     if (splits.contains(name))
       return DataSetSplit{std::string(name.empty() ? "train" : name), splits.find(name)->second};
   }
-  throw UsageError("the data set in '{}' has no {} split; name the files to use, such as '{}'", folder.string(),
-                   wanted.front(), splits.begin()->second.front().string());
+  const auto& [name, others] = *splits.begin();
+  throw UsageError("the data set in '{}' has no {} split; name the files to use. Its split '{}' has '{}', for example",
+                   folder.string(), wanted.front(), name.empty() ? "train" : name, others.front().string());
 }
 
 }  // namespace braid::data

@@ -1,6 +1,7 @@
 #include <braid/base/choices.h>
 #include <braid/base/error.h>
 #include <braid/data/bin.h>
+#include <braid/data/card.h>
 #include <braid/data/data_set.h>
 #include <braid/data/formats.h>
 #include <braid/data/inputs.h>
@@ -68,8 +69,16 @@ class Finder {
     bool named;
   };
 
+  // A log is empty that `tee` has just opened, and must not count as a document.
+  bool skips_as_empty(const fs::path& file, const Format& format) {
+    const bool skips = options_.rules == Rules::Current && format.kind == Input::Kind::Text && is_empty(file);
+    if (skips) skipped_.add("empty", file);
+    return skips;
+  }
+
   void add_file(const fs::path& file, size_t source, bool named) {
     const Format format = format_of(file, options_.rules);
+    if (!named && skips_as_empty(file, format)) return;
     if (format.kind) return listing_.inputs.push_back({file, *format.kind, source});
     if (format.role != Format::Role::Companion) refuse_format(file, format);
     companions_.push_back({file, format, named});
@@ -80,11 +89,11 @@ class Finder {
     uintmax_t readable_bytes = 0;
     uintmax_t container_bytes = 0;
     fs::path container;
+    const size_t before = listing_.inputs.size();
     for (const fs::path& file : wanted_files(folder)) {
       const Format format = format_of(file, options_.rules);
-      if (options_.rules == Rules::Current && format.kind == Input::Kind::Text && is_empty(file)) {
-        skipped_.add("empty", file);  // As a log is that `tee` has just opened.
-      } else if (format.kind) {
+      if (skips_as_empty(file, format)) continue;
+      if (format.kind) {
         listing_.inputs.push_back({file, *format.kind, source});
         if (detail::lowercase(file.stem().string()) != "readme") readable_bytes += file_size(file);
       } else if (format.role == Format::Role::Companion) {
@@ -100,6 +109,13 @@ class Finder {
     }
     if (container_bytes > readable_bytes)
       refuse_format(container, format_of(container, options_.rules), /*in_folder=*/true);
+    // A card may have only keys that any README can have. Left alone, it is still not what the user meant.
+    const fs::path readme = folder / "README.md";
+    if (options_.rules == Rules::Current && listing_.inputs.size() == before + 1 &&
+        listing_.inputs.back().path == readme && Card(readme).has_any({"license", "language", "tags"})) {
+      listing_.inputs.pop_back();
+      skipped_.add("a data set's card", readme);
+    }
   }
 
   std::vector<fs::path> wanted_files(const fs::path& folder) {

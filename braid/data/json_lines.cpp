@@ -119,7 +119,7 @@ struct RecordParser::State {
 
   JsonFields fields;
   Rules rules;
-  bool sets_text = fields.text != JsonFields().text;
+  bool sets_text = rules == Rules::Current ? fields.sets_text() : fields.text != JsonFields().text;
   bool sets_prompt = fields.prompt != JsonFields().prompt;
   bool sets_completion = fields.completion != JsonFields().completion;
   simdjson::dom::parser parser{};
@@ -144,13 +144,13 @@ Record RecordParser::parse(std::string_view line) {
   return record;
 }
 
-void RecordParser::check_fields_were_used(bool names_pair) const {
+void RecordParser::check_fields_were_used() const {
   const State& state = *state_;
-  if (state.sets_text && state.texts == 0) {
+  if (state.sets_text && state.texts == 0 && state.pairs > 0) {
     throw UsageError("the text field is set to '{}', but no line has that field; they have '{}' and '{}'",
                      state.fields.text, state.fields.prompt, state.fields.completion);
   }
-  if ((state.sets_prompt || state.sets_completion || (names_pair && state.texts > 0)) && state.pairs == 0) {
+  if (state.fields.sets_pair() && state.pairs == 0) {
     throw UsageError(
         "the prompt and completion fields are set to '{}' and '{}', but no line was read that way; every line has the "
         "text field '{}'{}",

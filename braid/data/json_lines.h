@@ -27,9 +27,8 @@ class RecordParser {
   /// The result is valid until the next call. Throws a UsageError that gives the cause, but not the file or line.
   Record parse(std::string_view line);
 
-  /// Throws a UsageError if the user has set a field that no line so far has used. With `names_pair`, the prompt and
-  /// completion fields count as set under their default names too.
-  void check_fields_were_used(bool names_pair) const;
+  /// Throws a UsageError if the user has set a field that no line so far has used.
+  void check_fields_were_used() const;
   /// For the user: the fields that were not used, and how many lines were of each kind if there were both.
   std::vector<std::string> notices() const;
 

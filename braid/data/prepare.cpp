@@ -73,8 +73,7 @@ class Preparation {
   Prepared finish() {
     if (!has_text_ || writer_.size() == 0)
       throw UsageError("there is no text in '{}'{}", file_, prepared_.ends.size() > 1 ? " or the files before it" : "");
-    if (options_.require_fields && options_.rules == Rules::Current)
-      parser_.check_fields_were_used(options_.names_pair);
+    if (options_.require_fields && options_.rules == Rules::Current) parser_.check_fields_were_used();
     writer_.finish(options_.tokenizer_files);
     prepared_.tokens = writer_.size();
     prepared_.prompt_tokens = encoder_.prompt_tokens();
@@ -202,10 +201,8 @@ void check_inputs(const std::vector<Input>& inputs, const PrepareOptions& option
       throw UsageError("writing '{}' would overwrite the input '{}'", output.string(), input.path.string());
   }
   const JsonFields& fields = options.fields;
-  const bool renames = fields != JsonFields();
-  if (!(renames || options.names_text || options.names_pair) || options.rules == Rules::Original) return;
-  const bool of_text = renames ? fields.text != JsonFields().text : options.names_text;
-  const std::string& set = of_text                                ? fields.text
+  if (!(fields.sets_text() || fields.sets_pair()) || options.rules == Rules::Original) return;
+  const std::string& set = fields.sets_text()                     ? fields.text
                            : fields.prompt != JsonFields().prompt ? fields.prompt
                                                                   : fields.completion;
   if (const auto table = std::ranges::find_if(inputs, is_table); table != inputs.end()) {
@@ -214,7 +211,9 @@ void check_inputs(const std::vector<Input>& inputs, const PrepareOptions& option
         "Lines",
         set, table->path.string());
   }
-  if (renames && options.require_fields && std::ranges::count(inputs, Input::Kind::JsonLines, &Input::kind) == 0) {
+  // A plain text is what the field "text" stands for.
+  const bool needs_lines = fields.text != JsonFields().text || fields.sets_pair();
+  if (needs_lines && options.require_fields && std::ranges::count(inputs, Input::Kind::JsonLines, &Input::kind) == 0) {
     throw UsageError(
         "the field '{}' is asked for, but '{}' is read as plain text, and so is every input; the name of a file of "
         "JSON Lines ends in .jsonl, .ndjson or .json",

@@ -9,14 +9,18 @@
 
 namespace braid::data {
 
-/// The fields of a line of JSON Lines: a text, or a prompt and its completion. A field counts as set by the user when
-/// its name differs from the default.
+/// The fields of a line of JSON Lines: a text, or a prompt and its completion.
 struct JsonFields {
   std::string text = "text";
   std::string prompt = "prompt";
   std::string completion = "completion";
+  /// Whether the user has named the text field, or a field of the pair, if only by its default name.
+  bool names_text = false;
+  bool names_pair = false;
 
-  bool operator==(const JsonFields&) const = default;
+  bool sets_text() const { return names_text || text != JsonFields().text; }
+  bool sets_pair() const { return names_pair || renames_pair(); }
+  bool renames_pair() const { return prompt != JsonFields().prompt || completion != JsonFields().completion; }
 };
 
 struct PrepareOptions {
@@ -29,9 +33,6 @@ struct PrepareOptions {
   Rules rules = Rules::Current;
   /// The files that the tokenizer was made from. The output records them, for `Tokens::tokenizer`.
   TokenizerFiles tokenizer_files;
-  /// Whether the user has named the text field, or a field of the pair, if only by its default name.
-  bool names_text = false;
-  bool names_pair = false;
 };
 
 struct Prepared {

@@ -13,6 +13,8 @@ namespace braid::data {
 struct Span {
   int64_t begin = 0;
   int64_t end = 0;
+
+  bool operator==(const Span&) const = default;
 };
 
 /// The spans of `size` tokens that lie outside `spans`, which are in order.

@@ -121,6 +121,11 @@ std::vector<fs::path> files_below(const fs::path& folder, const PathTest& is_out
   return Walk({"**"}, is_output, skipped).from(folder);
 }
 
+bool matches_pattern(const fs::path& pattern, const fs::path& file) {
+  using List = std::vector<std::string>;
+  return matches(List(pattern.begin(), pattern.end()), List(file.begin(), file.end()), /*as_folder=*/false);
+}
+
 std::vector<fs::path> files_matching(const fs::path& pattern, const PathTest& is_output, Skipped& skipped) {
   fs::path folder = fs::absolute(pattern);
   std::error_code absent;

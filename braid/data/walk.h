@@ -28,6 +28,9 @@ using PathTest = std::function<bool(const std::filesystem::path&)>;
 std::vector<std::filesystem::path> files_below(const std::filesystem::path& folder, const PathTest& is_output,
                                                Skipped& skipped);
 
+/// Whether `pattern` stands for `file`. `*`, `?` and `[]` stay within a name, and `**` is any number of folders.
+bool matches_pattern(const std::filesystem::path& pattern, const std::filesystem::path& file);
+
 /// As `files_below`, for the files that match `pattern`.
 std::vector<std::filesystem::path> files_matching(const std::filesystem::path& pattern, const PathTest& is_output,
                                                   Skipped& skipped);

@@ -11,7 +11,16 @@ bool holds_text(const std::vector<data::Input>& inputs) {
 }
 
 data::JsonFields json_fields(const Config& config) {
-  return {config.data.text_field, config.data.prompt_field, config.data.completion_field};
+  const auto gives = [&](const char* key) { return config.given.contains(key); };
+  // The resolved.toml of braid 0.1 lists all three keys, whatever the data.
+  const bool lists_all = gives("data.text_field") && gives("data.prompt_field") && gives("data.completion_field");
+  const auto names = [&](const char* key) { return lists_all ? config.overridden.contains(key) : gives(key); };
+  data::JsonFields fields{.names_text = names("data.text_field"),
+                          .names_pair = names("data.prompt_field") || names("data.completion_field")};
+  if (gives("data.text_field")) fields.text = config.data.text_field;
+  if (gives("data.prompt_field")) fields.prompt = config.data.prompt_field;
+  if (gives("data.completion_field")) fields.completion = config.data.completion_field;
+  return fields;
 }
 
 /// Throws unless a model that comes with no tokenizer.json may have been made for bytes.
@@ -53,13 +62,7 @@ class TokenSource {
           largest_unlabelled_);
     }
     if (tokenizer_.empty()) adopt(byte_tokenizer_files());
-    data::PrepareOptions options{json_fields(config_), require_fields, config_.data.add_bos, rules_, tokenizer_};
-    const auto gives = [this](const char* key) { return config_.given.contains(key); };
-    // A resolved.toml lists all three keys, whatever the data.
-    if (!(gives("data.text_field") && gives("data.prompt_field") && gives("data.completion_field"))) {
-      options.names_text = gives("data.text_field");
-      options.names_pair = gives("data.prompt_field") || gives("data.completion_field");
-    }
+    const data::PrepareOptions options{json_fields(config_), require_fields, config_.data.add_bos, rules_, tokenizer_};
     return tokenise_text(role, inputs, options, [this] { return make_tokenizer(); }, model_.vocabulary, cache_);
   }
 
@@ -174,9 +177,10 @@ void check_validation_keys(const Config& config) {
 void check_text_keys_are_used(const Config& config, const DataFiles& files) {
   if (holds_text(files.training) || holds_text(files.validation)) return;
   const data::JsonFields usual;
-  for (const auto& [key, is_set] : {std::pair("data.text_field", config.data.text_field != usual.text),
-                                    {"data.prompt_field", config.data.prompt_field != usual.prompt},
-                                    {"data.completion_field", config.data.completion_field != usual.completion},
+  const data::JsonFields fields = json_fields(config);
+  for (const auto& [key, is_set] : {std::pair("data.text_field", fields.text != usual.text),
+                                    {"data.prompt_field", fields.prompt != usual.prompt},
+                                    {"data.completion_field", fields.completion != usual.completion},
                                     {"data.add_bos", config.data.add_bos}}) {
     if (is_set)
       throw UsageError("{} is for text, but data.path holds tokens; remove it, or give it to `braid prepare`", key);
@@ -201,19 +205,20 @@ int64_t count_for_validation(const data::Samples& samples, const Config& config)
 }
 
 /// Keeps the files of data.path out that have the tokens of a validation file, and so are that file in another format.
-void hold_out_same_tokens(TrainingData& data, const TokenSet& validation) {
+/// A run that `continues` keeps the training data that it had.
+void hold_out_same_tokens(TrainingData& data, const TokenSet& validation, bool continues) {
   const std::vector<data::Span> spans = inputs_with_same_tokens(data.set, validation);
   int64_t tokens = 0;
   for (const data::Span& span : spans) tokens += span.end - span.begin;
-  if (tokens == data.record.tokens) {
-    data.files.notices.emplace_back(
-        "validation.path: the validation loss is not a held-out loss, since data.path has the same tokens");
-  } else if (tokens > 0) {
-    data.record.held_out = spans;
-    data.files.notices.push_back(fmt::format(
-        "data.path: left out, as validation data: {} tokens, of files that validation.path has in another format",
-        tokens));
-  }
+  if (tokens == 0) return;
+  if (!continues && tokens < data.record.tokens) data.record.held_out = spans;
+  const auto is_held_out = [&](const data::Span& span) { return std::ranges::count(data.record.held_out, span) > 0; };
+  data.files.notices.push_back(
+      std::ranges::all_of(spans, is_held_out)
+          ? fmt::format("data.path: left out, as validation data: {} tokens, of files that validation.path has in "
+                        "another format",
+                        tokens)
+          : "validation.path: the validation loss is not a held-out loss, since the run trains on the same tokens");
 }
 
 void open_validation(const Config& config, const TrainingData& data, const std::optional<TokenSet>& set,
@@ -255,7 +260,7 @@ Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFil
     validation = naming_key("validation.path", [&] {
       return data->source.open("validation", files.validation, !holds_text(files.training));
     });
-    if (!continues && !files.validates_on_training) hold_out_same_tokens(*data, *validation);
+    if (!files.validates_on_training) hold_out_same_tokens(*data, *validation, continues);
   }
 
   const data::Samples::Options options{

@@ -67,9 +67,9 @@ std::vector<Field> data_fields(decltype(Config::data)& data) {
   return {
     by_content({"data.path", &data.path, "", "Text, JSON Lines or tokens: files, folders or patterns"}),
     by_content({"data.tokenizer", &data.tokenizer, "", "A tokenizer.json or its folder; the model's, the token files', or else the bytes, unless set"}),
-    by_content({"data.text_field", &data.text_field, "text", "The field of a JSON Lines record that holds a document"}),
-    by_content({"data.prompt_field", &data.prompt_field, "prompt", "The field that holds the prompt, which is not trained on"}),
-    by_content({"data.completion_field", &data.completion_field, "completion", "The field that holds the completion, which is trained on"}),
+    by_content({"data.text_field", &data.text_field, "", "The field of a JSON Lines record that holds a document; text unless set"}),
+    by_content({"data.prompt_field", &data.prompt_field, "", "The field that holds the prompt, which is not trained on; prompt unless set"}),
+    by_content({"data.completion_field", &data.completion_field, "", "The field that holds the completion, which is trained on; completion unless set"}),
     by_content({"data.add_bos", &data.add_bos, "false", "Whether the tokenizer's BOS token begins each document, even if the tokenizer does not add it"}),
     {"data.shuffle", &data.shuffle, "true", "Whether each epoch takes the samples in an order of its own"},
   };

@@ -43,13 +43,25 @@ bool is_console_log(const fs::path& file) {
   std::error_code absent;
   if (!is_regular_file(file, absent) || access(file.c_str(), R_OK) != 0) return false;
   if (equivalent(file, "/proc/self/fd/1", absent) || equivalent(file, "/proc/self/fd/2", absent)) return true;
-  const std::string start = data::first_bytes(file);
-  return start.starts_with("braid: ") || fits("model   *\ndata    *\noutput  *", start);
+  const std::string start = '\n' + data::first_bytes(file);
+  if (fits("\nmodel   *\ndata    *\noutput  *", start)) return true;
+  // Under the name of a log, one line of braid's or of `./run`'s is enough.
+  const auto any_fits = [](std::initializer_list<const char*> patterns, const std::string& text) {
+    return std::ranges::any_of(patterns, [&](const char* pattern) { return fits(pattern, text); });
+  };
+  return any_fits({"*.log", "*.out", "*.err", "log", "log.txt"}, file.filename()) &&
+         any_fits(
+             {"*\nmodel   *\ndata    *", "*\nbraid: *", "*\nplan    *", "*\nWrote *", "\nrun: *", "\n\\[*/*, * s\\] *"},
+             start);
 }
 
-bool is_model_folder(const fs::path& folder) {
+bool is_file_of_a_model(const fs::path& file) {
   std::error_code absent;
-  return exists(folder / "config.json", absent) &&
+  const fs::path folder = file.parent_path();
+  const std::string extension = file.extension();
+  const bool is_that_kind =
+      extension == ".json" || extension == ".safetensors" || extension == ".jinja" || file.filename() == "merges.txt";
+  return is_that_kind && exists(folder / "config.json", absent) &&
          (exists(folder / "model.safetensors", absent) || exists(folder / "model.safetensors.index.json", absent));
 }
 
@@ -91,7 +103,8 @@ std::vector<std::string> metrics_up_to(const fs::path& file, int64_t last) {
   std::vector<std::string> lines;
   for (std::string line; std::getline(stream, line);) {
     const nlohmann::json metrics = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
-    if (metrics.is_object() && (!metrics.contains("step") || metrics["step"] <= last)) lines.push_back(line + '\n');
+    const bool has_step = metrics.contains("step") && metrics["step"].is_number();
+    if (has_step ? metrics["step"] <= last : !stream.eof() || metrics.is_object()) lines.push_back(line + '\n');
   }
   return lines;
 }
@@ -124,7 +137,7 @@ bool is_output_of_a_run(const fs::path& entry, const fs::path& output) {
          (equivalent(folder, output, absent) || has_our_contents(folder, kSettings));
 }
 
-bool is_log_or_model(const fs::path& entry) { return is_console_log(entry) || is_model_folder(entry); }
+bool is_log_or_model(const fs::path& entry) { return is_console_log(entry) || is_file_of_a_model(entry); }
 
 fs::path RunLog::path_of(std::string_view name) const {
   folder_.check_in_place();
@@ -159,7 +172,7 @@ void RunLog::record(const report::Trace& trace) const {
 bool RunLog::ends_without_validation(int64_t step) const {
   const std::vector<std::string> lines = metrics_up_to(path_of(kMetricsFile), INT64_MAX);
   if (lines.empty()) return false;
-  const nlohmann::json last = nlohmann::json::parse(lines.back());
+  const nlohmann::json last = nlohmann::json::parse(lines.back(), nullptr, /*allow_exceptions=*/false);
   return last.contains("step") && last["step"] == step && !last.contains("validation_loss");
 }
 

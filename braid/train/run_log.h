@@ -17,7 +17,7 @@ void check_no_foreign_files(const Config::Path& output);
 /// run's folder. Such an entry is never taken as data.
 bool is_output_of_a_run(const Config::Path& entry, const Config::Path& output);
 
-/// Whether `entry` is a job's redirected output, or a model's folder such as an export. These are no data either,
+/// Whether `entry` is a job's redirected output, or a file of a model such as an export. These are no data either,
 /// except for a run that began under braid 0.1.
 bool is_log_or_model(const Config::Path& entry);
 

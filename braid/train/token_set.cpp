@@ -15,8 +15,8 @@ std::string token_file_name(const std::string& role, const std::vector<data::Inp
                             const data::PrepareOptions& options, RunCache& cache) {
   detail::Checksum facts;
   facts.add(fmt::format("{:?}{:?}{:?} {} {} {} {} {}", options.fields.text, options.fields.prompt,
-                        options.fields.completion, options.names_text, options.names_pair, options.require_fields,
-                        options.add_bos, static_cast<int>(options.rules)));
+                        options.fields.completion, options.fields.names_text, options.fields.names_pair,
+                        options.require_fields, options.add_bos, static_cast<int>(options.rules)));
   facts.add(to_json(options.tokenizer_files));
   fs::perms readers = fs::perms::group_read | fs::perms::others_read;
   for (const data::Input& input : inputs) {

@@ -102,7 +102,7 @@ TEST_F(Inputs, ADataSetsFolderStandsForOneSplit) {
   file("card/notes.md", "n");
   file("card/poems.txt", "p");
   EXPECT_THAT(names("card"), ElementsAre("card/poems.txt"));
-  file("card/README.md", "---\nconfigs:\n- data_files:\n  - split: test\n---\n");
+  file("card/README.md", "---\nconfigs:\n- data_files:\n  - split: test\n    path: gone/*\n---\n");
   EXPECT_THAT([&] { names("card"); }, throws("several splits"));
 
   file("parquet/README.md", std::string(1000, 'r'));
@@ -113,14 +113,17 @@ TEST_F(Inputs, ADataSetsFolderStandsForOneSplit) {
 }
 
 TEST_F(Inputs, ACardIsNeverData) {
+  file("c/README.md", "---\nlicense: mit\n---\n");
+  EXPECT_THAT([&] { names("c"); }, throws("no text", "card"));
   file("c/README.md", "---\nconfigs:\n- config_name: default\n---\n");
   EXPECT_THAT([&] { names("c"); }, throws("card", "none of its data"));
   file("c/data/train.pkl", "\x80\0"s);
   EXPECT_THAT([&] { names("c"); }, throws("no text", "train.pkl"));
   for (const char* name : {"c/training-data/train.md", "c/training-data/test.md", "c/dev-docs/train.md"})
     file(name, "d");
-  for (const char* name : {"c/test/training-tips.txt", "c/train/dev-guide.txt"}) file(name, "d");
-  EXPECT_THAT(names("c"), ElementsAre("c/dev-docs/train.md", "c/train/dev-guide.txt", "c/training-data/train.md"));
+  EXPECT_THAT(names("c"), ElementsAre("c/dev-docs/train.md", "c/training-data/train.md"));
+  for (const char* name : {"c/test/training-tips.txt", "c/train/dev-guide.txt", "c/train.sh"}) file(name, "d");
+  EXPECT_THAT(names("c"), ElementsAre("c/train/dev-guide.txt"));
 }
 
 TEST_F(Inputs, ACardsDataFilesGiveTheSplits) {
@@ -132,6 +135,20 @@ TEST_F(Inputs, ACardsDataFilesGiveTheSplits) {
     EXPECT_THAT(names("c"), ElementsAre("c/a.txt", "c/b/1.txt"));
     EXPECT_THAT(names("c", {.split = Split::Validation}), ElementsAre("c/train-holdout.txt"));
   }
+}
+
+TEST_F(Inputs, EveryFormOfDataFilesIsFollowedOrRefused) {
+  for (const char* name : {"c/d/a_dev.txt", "c/d/e/b.txt", "c/other.txt"}) file(name, "d");
+  const auto listing = [&](const std::string& configs) {
+    file("c/README.md", "---\nconfigs:\n" + configs + "\n---\n");
+    return names("c");
+  };
+  for (const char* configs : {"- data_files: d/**/*.txt  # all", "- {data_dir: d, data_files: ['*.txt', e/b.txt]}",
+                              "- data_files: [{split: corpus, path: d/**}]",
+                              "- data_files: '**'\n- data_files: [{split: test, path: other.txt}]"}) {
+    EXPECT_THAT(listing(configs), ElementsAre("c/d/a_dev.txt", "c/d/e/b.txt")) << configs;
+  }
+  EXPECT_THAT([&] { listing("- data_files: {train: other.txt}"); }, throws("README.md", "data_files"));
 }
 
 TEST_F(Inputs, TheWidthOfBareTokensIsMentioned) {

@@ -79,6 +79,8 @@ def test_a_field_that_is_named_by_its_default_name_counts_as_set(prepare, run_jo
     make_tokenizer(tmp_path)
     assert "CSV" in prepare({"a.csv": "text\na\n"}, "--text-field=text", status=2)[1]
     assert "no line" in prepare({"a.jsonlines": [{"text": "a"}]}, "--completion-field=completion", status=2)[1]
+    both = [{"text": "a", "prompt": "b", "completion": "c"}]
+    assert "not used: completion, prompt" in prepare({"b.jsonl": both}, "--text-field=text")[1]
     assert "CSV" in run_job("--data.path a.csv --data.text_field text", status=2).stderr
     assert "no line" in run_job("--data.path a.jsonlines --data.prompt_field prompt", status=2).stderr
 

@@ -70,6 +70,8 @@ def test_a_text_is_left_out_if_its_tokens_are_the_validation_file(braid, run_job
     assert "left out, as validation data" in run_job("--data.path texts --validation.path b.npy").stderr
     assert metrics_of("run", "--data.path texts --validation.path b.npy --training.steps 6") == expected
     assert "not a held-out" in run_job("--data.path texts/b --validation.path b.npy --job.output same").stderr
+    run_job("--data.path texts --job.output late")
+    assert "not a held-out" in run_job("--data.path texts --validation.path b.npy --job.output late").stderr
 
 
 def test_the_training_file_is_left_out_of_a_validation_folder(metrics_of, shards):

@@ -110,6 +110,8 @@ def test_logs_and_exports_inside_the_data_are_no_data(braid, small_job, tmp_path
     (tmp_path / "data").mkdir()
     shutil.copy(tmp_path / "text", tmp_path / "data")
     job = '"$@" --data.path . --job.output run --training.steps'
+    (tmp_path / "data" / "slurm-1.out").write_text("Job started\nbraid: a notice\n")
+    (tmp_path / "data" / "log").write_text("run: building\n")
     script = f'{job} 1 > a.log 2>&1; {job} 2 2>&1 | tee b.log; "$1" export run out; {job} 3 >> a.log'
     subprocess.run(["bash", "-eo", "pipefail", "-c", script, "-", *small_job], cwd=tmp_path / "data", check=True)
     assert saved_steps(tmp_path / "data" / "run") == [2, 3]
