@@ -7,6 +7,7 @@
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include <csignal>
+#include <mutex>
 
 namespace braid::detail {
 namespace {
@@ -46,6 +47,14 @@ c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const Roster& roster, const 
                              "to be running and in reach: {}",
                              session.rank, roster.name, session.address, plain_message(error)));
   }
+}
+
+// The lock spans all groups, because they share c10d's flight recorder, and LibTorch 2.11 adds a group to the recorder
+// without a lock. Gloo only queues a call here, so no thread holds the lock while it waits for a peer.
+std::vector<Call> start_gloo_calls(c10d::Backend& backend, const Request& request) {
+  static std::mutex starting;
+  const std::scoped_lock lock(starting);
+  return start_calls(backend, request);
 }
 
 }  // namespace braid::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <braid/comm/c10d/calls.h>
 #include <braid/comm/session.h>
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -10,5 +11,8 @@ namespace braid::detail {
 
 /// Connects the ranks of `roster` with Gloo, through the session's store under `key`.
 c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const Roster& roster, const std::string& key);
+
+/// `start_calls` for a Gloo backend, which any thread may call.
+std::vector<Call> start_gloo_calls(c10d::Backend& backend, const Request& request);
 
 }  // namespace braid::detail

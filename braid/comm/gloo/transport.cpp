@@ -2,6 +2,7 @@
 // with an exchange of headers.
 
 #include <braid/base/error.h>
+#include <braid/comm/gloo/backend.h>
 #include <braid/comm/gloo/transport.h>
 #include <braid/comm/rendezvous.h>
 #include <braid/watch/timeline.h>
@@ -25,9 +26,8 @@ struct GlooLinks {
   Roster roster;
   c10::intrusive_ptr<c10d::Backend> backend;
   std::optional<TwoLevels> two_levels;
-  std::mutex starting;
 
-  void carry_out(const Request& request, Lane& lane, uint64_t number) {
+  void carry_out(const Request& request, Lane& lane, uint64_t number) const {
     std::vector<Call> calls;
     if (request.operation == Operation::Send) {
       calls = start(
@@ -43,12 +43,9 @@ struct GlooLinks {
     if (request.finish) request.finish();
   }
 
-  std::vector<Call> start(const Request& request) {
-    const std::scoped_lock lock(starting);
-    return start_calls(*backend, request);
-  }
+  std::vector<Call> start(const Request& request) const { return start_gloo_calls(*backend, request); }
 
-  void compare_headers(const Request& request, Lane& lane, uint64_t number) {
+  void compare_headers(const Request& request, Lane& lane, uint64_t number) const {
     const auto trade = [&](Request trading, const std::vector<Header>& expected) {
       const at::Tensor found = trading.outputs.emplace_back(as_bytes(expected));
       lane.complete(start(trading));

@@ -1,4 +1,5 @@
 #include <braid/comm/c10d/packed.h>
+#include <braid/comm/gloo/backend.h>
 #include <braid/comm/gloo/two_levels.h>
 
 #include <ATen/ATen.h>
@@ -83,7 +84,7 @@ void TwoLevels::within_host(Request request) const {
 }
 
 void TwoLevels::across_hosts(const Request& request, Lane& lane) const {
-  if (leaders_) lane.complete(start_calls(*leaders_, request));
+  if (leaders_) lane.complete(start_gloo_calls(*leaders_, request));
   within_host({.operation = Operation::Broadcast, .outputs = request.outputs});
 }
 
