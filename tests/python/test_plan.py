@@ -27,9 +27,11 @@ def test_the_flags_of_each_layout_run_and_its_memory_is_near_the_prediction(brai
     speeds = [layout["tokens_per_second"] for layout in layouts]
     assert len(speeds) == 3
     assert speeds == sorted(speeds, reverse=True)
-    for layout in layouts:
-        assert "2 ranks" in braid("train", *job, *layout["flags"], "--training.steps=2", status=0).stdout
-        assert read_metrics(tmp_path / "run")[-1]["peak_memory_mb"] == pytest.approx(layout["peak_memory_mb"], rel=0.15)
+    for number, layout in enumerate(layouts):
+        output = tmp_path / f"run-{number}"  # In a shared folder, the later jobs would find the run finished.
+        process = braid("train", *job, *layout["flags"], "--training.steps=2", f"--job.output={output}", status=0)
+        assert "2 ranks" in process.stdout
+        assert read_metrics(output)[-1]["peak_memory_mb"] == pytest.approx(layout["peak_memory_mb"], rel=0.15)
 
 
 def test_auto_takes_a_layout_and_keeps_what_the_command_line_sets(braid, small_job, tmp_path):
