@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-file(STRINGS braid/base/version.h version REGEX kVersion)
+file(STRINGS include/braid/version.h version REGEX kVersion)
 string(REGEX MATCH "[0-9.]+" version "${version}")
 project(braid VERSION ${version} DESCRIPTION "Composable distributed training for C++" LANGUAGES CXX)
 
@@ -26,16 +26,14 @@ add_library(braid INTERFACE)
 add_library(braid::braid ALIAS braid)
 
 # A folder depends only on those before it.
-set(library_folders base watch schedule comm ops nn pipeline data_parallel tensor_parallel optim checkpoint launch models)
-set(folders ${library_folders})
-if(BRAID_CLI)
-  list(APPEND folders tokenizer data report train)
-endif()
-foreach(folder IN LISTS folders)
-  add_subdirectory(braid/${folder})
+set(library_folders support monitor schedule kernels torch_internals comm launch autograd ops nn pipeline data_parallel
+                    tensor_parallel optim checkpoint models)
+foreach(folder IN LISTS library_folders)
+  add_subdirectory(src/${folder})
 endforeach()
 
 if(BRAID_CLI)
+  add_subdirectory(trainer)
   add_subdirectory(cli)
 endif()
 if(BRAID_TESTS)

@@ -9,7 +9,7 @@
 #include <braid/launch/launch.h>
 #include <braid/models/llama.h>
 
-#include "bench/timing.h"
+#include "timing.h"
 
 #include <ATen/ATen.h>
 

@@ -3,7 +3,7 @@
 #include <braid/comm/init.h>
 #include <braid/launch/launch.h>
 
-#include "bench/timing.h"
+#include "timing.h"
 
 #include <ATen/ATen.h>
 #include <fmt/format.h>

@@ -8,7 +8,7 @@
 #include <braid/ops/ops.h>
 #include <braid/ops/rope_table.h>
 
-#include "bench/timing.h"
+#include "timing.h"
 
 #include <fmt/format.h>
 #include <torch/torch.h>

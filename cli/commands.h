@@ -1,7 +1,7 @@
 #pragma once
 
-#include <braid/base/paths.h>
-#include <braid/train/config.h>
+#include "config/config.h"
+#include "support/paths.h"
 
 #include <CLI/CLI.hpp>
 

@@ -1,7 +1,6 @@
-#include <braid/base/choices.h>
-#include <braid/train/commands.h>
-
-#include "cli/commands.h"
+#include "commands.h"
+#include "run/commands.h"
+#include "support/choices.h"
 
 #include <memory>
 

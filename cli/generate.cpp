@@ -1,8 +1,8 @@
-#include <braid/base/console.h>
-#include <braid/base/error.h>
-#include <braid/train/commands.h>
+#include <braid/error.h>
 
-#include "cli/commands.h"
+#include "commands.h"
+#include "run/commands.h"
+#include "support/console.h"
 
 #include <memory>
 

@@ -1,7 +1,7 @@
-#include <braid/base/error.h>
+#include <braid/error.h>
 #include <braid/launch/launch.h>
 
-#include "cli/commands.h"
+#include "commands.h"
 
 #include <algorithm>
 #include <memory>

@@ -1,10 +1,10 @@
-#include <braid/base/choices.h>
-#include <braid/base/console.h>
-#include <braid/base/error.h>
-#include <braid/launch/program.h>
-#include <braid/train/commands.h>
+#include <braid/error.h>
 
-#include "cli/commands.h"
+#include "commands.h"
+#include "launch/program.h"
+#include "run/commands.h"
+#include "support/choices.h"
+#include "support/console.h"
 
 #include <csignal>
 #include <cstdio>

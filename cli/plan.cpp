@@ -1,6 +1,5 @@
-#include <braid/train/commands.h>
-
-#include "cli/commands.h"
+#include "commands.h"
+#include "run/commands.h"
 
 #include <memory>
 

@@ -1,9 +1,10 @@
-#include <braid/base/console.h>
-#include <braid/base/error.h>
-#include <braid/data/prepare.h>
-#include <braid/train/run_log.h>
+#include "data/prepare.h"
 
-#include "cli/commands.h"
+#include <braid/error.h>
+
+#include "commands.h"
+#include "run/run_log.h"
+#include "support/console.h"
 
 #include <memory>
 

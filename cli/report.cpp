@@ -1,7 +1,6 @@
-#include <braid/base/console.h>
-#include <braid/report/page.h>
-
-#include "cli/commands.h"
+#include "commands.h"
+#include "report/page.h"
+#include "support/console.h"
 
 #include <memory>
 

@@ -1,14 +1,14 @@
-#include <braid/base/choices.h>
-#include <braid/base/console.h>
-#include <braid/base/error.h>
-#include <braid/base/files.h>
+#include <braid/error.h>
 #include <braid/schedule/csv.h>
 #include <braid/schedule/draw.h>
 #include <braid/schedule/generators.h>
 #include <braid/schedule/passes.h>
 #include <braid/schedule/simulator.h>
 
-#include "cli/commands.h"
+#include "commands.h"
+#include "support/choices.h"
+#include "support/console.h"
+#include "support/files.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

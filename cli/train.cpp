@@ -1,15 +1,15 @@
-#include <braid/base/console.h>
-#include <braid/base/cores.h>
-#include <braid/base/place.h>
-#include <braid/base/unfinished.h>
-#include <braid/launch/failure.h>
 #include <braid/launch/launch.h>
-#include <braid/train/commands.h>
-#include <braid/train/config.h>
-#include <braid/watch/monitor.h>
-#include <braid/watch/reports.h>
 
-#include "cli/commands.h"
+#include "commands.h"
+#include "config/config.h"
+#include "launch/failure.h"
+#include "monitor/monitor.h"
+#include "monitor/reports.h"
+#include "run/commands.h"
+#include "support/console.h"
+#include "support/cores.h"
+#include "support/place.h"
+#include "support/unfinished.h"
 
 #include <cstdlib>
 #include <mutex>

@@ -2,6 +2,7 @@ find_package(GTest REQUIRED)
 
 # Tests spend their time in the library, so they are compiled for speed of compilation.
 add_compile_options(-O0)
+include_directories(.. ../src ../trainer)
 braid_precompile(braid_test_pch HEADERS <gtest/gtest.h> <gmock/gmock.h> DEPENDS GTest::gmock)
 
 set(timeout 900)
@@ -24,11 +25,13 @@ function(braid_test folder)
   set_tests_properties(${folder} PROPERTIES TIMEOUT ${timeout})
 endfunction()
 
-foreach(folder support ${folders} composition device docs fuzz)
+foreach(folder helpers ${library_folders} composition device docs fuzz)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder})
     add_subdirectory(${folder})
   endif()
 endforeach()
 if(BRAID_CLI)
-  add_subdirectory(python)
+  foreach(folder tokenizer data train python)
+    add_subdirectory(${folder})
+  endforeach()
 endif()

@@ -1,1 +1,1 @@
-braid_test(checkpoint SOURCES checkpoint_test.cpp safetensors_test.cpp DEPENDS braid::braid braid_test_support)
+braid_test(checkpoint SOURCES checkpoint_test.cpp safetensors_test.cpp DEPENDS braid::braid braid_test_helpers)

@@ -1,15 +1,15 @@
-#include <braid/base/files.h>
 #include <braid/checkpoint/checkpoint.h>
 #include <braid/comm/mesh.h>
 #include <braid/data_parallel/fully_shard.h>
 #include <braid/pipeline/pipeline.h>
 #include <braid/tensor_parallel/parallelize.h>
 
-#include "tests/support/errors.h"
-#include "tests/support/mlp.h"
-#include "tests/support/parity.h"
-#include "tests/support/ranks.h"
-#include "tests/support/temp_folder.h"
+#include "support/files.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/mlp.h"
+#include "tests/helpers/parity.h"
+#include "tests/helpers/ranks.h"
+#include "tests/helpers/temp_folder.h"
 
 #include <sys/resource.h>
 

@@ -1,8 +1,7 @@
-#include <braid/base/files.h>
-#include <braid/checkpoint/store.h>
-
-#include "tests/support/errors.h"
-#include "tests/support/temp_folder.h"
+#include "checkpoint/store.h"
+#include "support/files.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/temp_folder.h"
 
 #include <random>
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tests/support/ranks.h"
+#include "tests/helpers/ranks.h"
 
 #include <gtest/gtest.h>
 

@@ -1,7 +1,7 @@
 #include <braid/comm/mesh.h>
 
 #include "tests/comm/backends.h"
-#include "tests/support/errors.h"
+#include "tests/helpers/errors.h"
 
 #include <ATen/ATen.h>
 

@@ -1,7 +1,7 @@
 // faulty_rank BACKEND FAULT, on three ranks. In step 7, rank 1 goes wrong in the way that FAULT says.
 
-#include <braid/base/error.h>
 #include <braid/comm/init.h>
+#include <braid/error.h>
 #include <braid/launch/launch.h>
 
 #include <ATen/ATen.h>

@@ -1,9 +1,9 @@
-#include <braid/base/cgroup.h>
-#include <braid/base/cores.h>
 #include <braid/comm/future.h>
 
-#include "tests/support/errors.h"
-#include "tests/support/temp_folder.h"
+#include "support/cgroup.h"
+#include "support/cores.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/temp_folder.h"
 
 #include <climits>
 #include <fstream>

@@ -1,1 +1,1 @@
-braid_test(composition SOURCES schedules_test.cpp DEPENDS braid::braid braid_test_support)
+braid_test(composition SOURCES schedules_test.cpp DEPENDS braid::braid braid_test_helpers)

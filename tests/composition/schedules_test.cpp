@@ -9,10 +9,10 @@
 #include <braid/pipeline/tracer.h>
 #include <braid/schedule/generators.h>
 
-#include "tests/support/mlp.h"
-#include "tests/support/parity.h"
-#include "tests/support/ranks.h"
-#include "tests/support/unet.h"
+#include "tests/helpers/mlp.h"
+#include "tests/helpers/parity.h"
+#include "tests/helpers/ranks.h"
+#include "tests/helpers/unet.h"
 
 namespace braid::test {
 namespace {

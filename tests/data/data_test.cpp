@@ -1,6 +1,5 @@
-#include <braid/data/npy.h>
-#include <braid/data/samples.h>
-
+#include "data/npy.h"
+#include "data/samples.h"
 #include "tests/data/fixture.h"
 
 #include <algorithm>

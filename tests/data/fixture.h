@@ -1,11 +1,10 @@
 #pragma once
 
-#include <braid/base/files.h>
-#include <braid/data/prepare.h>
-#include <braid/data/tokens.h>
-
-#include "tests/support/errors.h"
-#include "tests/support/temp_folder.h"
+#include "data/prepare.h"
+#include "data/tokens.h"
+#include "support/files.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/temp_folder.h"
 
 namespace braid::data {
 

@@ -1,6 +1,5 @@
-#include <braid/base/checksum.h>
-#include <braid/data/trailer.h>
-
+#include "data/trailer.h"
+#include "support/checksum.h"
 #include "tests/data/fixture.h"
 
 #include <sys/resource.h>

@@ -3,10 +3,10 @@
 #include <braid/comm/counter.h>
 #include <braid/data_parallel/data_parallel.h>
 
-#include "tests/support/errors.h"
-#include "tests/support/mlp.h"
-#include "tests/support/parity.h"
-#include "tests/support/ranks.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/mlp.h"
+#include "tests/helpers/parity.h"
+#include "tests/helpers/ranks.h"
 
 #include <torch/torch.h>
 

@@ -4,9 +4,9 @@
 #include <braid/comm/mesh.h>
 #include <braid/data_parallel/fully_shard.h>
 
-#include "tests/support/mlp.h"
-#include "tests/support/parity.h"
-#include "tests/support/ranks.h"
+#include "tests/helpers/mlp.h"
+#include "tests/helpers/parity.h"
+#include "tests/helpers/ranks.h"
 
 #include <torch/torch.h>
 

@@ -1,5 +1,5 @@
 #include "tests/data_parallel/fully_shard_fixture.h"
-#include "tests/support/errors.h"
+#include "tests/helpers/errors.h"
 
 #include <random>
 

@@ -1,17 +1,17 @@
 // All of this runs on the device that BRAID_TEST_DEVICE names: on GPUs if that is cuda, and otherwise on a mock.
 
-#include <braid/base/place.h>
 #include <braid/checkpoint/checkpoint.h>
 #include <braid/comm/init.h>
 #include <braid/data_parallel/data_parallel.h>
 #include <braid/nn/dropout.h>
-#include <braid/train/verify.h>
 
+#include "run/verify.h"
+#include "support/place.h"
 #include "tests/device/mock.h"
 #include "tests/device/mock_nccl.h"
-#include "tests/support/errors.h"
-#include "tests/support/parity.h"
-#include "tests/support/ranks.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/parity.h"
+#include "tests/helpers/ranks.h"
 #include "tests/train/job_folder.h"
 
 #include <torch/nn/modules/linear.h>

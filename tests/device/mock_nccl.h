@@ -1,6 +1,6 @@
 #pragma once
 
-#include <braid/comm/session.h>
+#include "comm/session.h"
 
 namespace braid::test {
 

@@ -1,7 +1,6 @@
 // fuzz_parsers [LIBFUZZER OPTIONS] FOLDER. It seeds the folder with sound inputs.
 
-#include <braid/base/files.h>
-
+#include "support/files.h"
 #include "tests/fuzz/parsers.h"
 
 #include <cstdint>

@@ -1,16 +1,16 @@
 #include "tests/fuzz/parsers.h"
 
-#include <braid/base/files.h>
-#include <braid/base/json.h>
 #include <braid/checkpoint/checkpoint.h>
-#include <braid/checkpoint/store.h>
-#include <braid/data/json_lines.h>
-#include <braid/data/npy.h>
 #include <braid/schedule/csv.h>
 #include <braid/schedule/simulator.h>
-#include <braid/tokenizer/tokenizer.h>
 
-#include "tests/support/temp_folder.h"
+#include "checkpoint/store.h"
+#include "data/json_lines.h"
+#include "data/npy.h"
+#include "support/files.h"
+#include "support/json.h"
+#include "tests/helpers/temp_folder.h"
+#include "tokenizer/tokenizer.h"
 
 #include <array>
 

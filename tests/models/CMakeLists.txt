@@ -1,1 +1,1 @@
-braid_test(models SOURCES llama_test.cpp DEPENDS braid_models braid_test_support)
+braid_test(models SOURCES llama_test.cpp DEPENDS braid_models braid_test_helpers)

@@ -3,8 +3,8 @@
 #include <braid/nn/sequence.h>
 #include <braid/ops/ops.h>
 
-#include "tests/support/errors.h"
-#include "tests/support/parity.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/parity.h"
 
 namespace braid::test {
 namespace {

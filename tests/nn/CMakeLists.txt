@@ -1,1 +1,1 @@
-braid_test(nn SOURCES backward_test.cpp layer_test.cpp DEPENDS braid_test_support)
+braid_test(nn SOURCES backward_test.cpp layer_test.cpp DEPENDS braid_test_helpers)

@@ -2,9 +2,9 @@
 #include <braid/nn/recompute.h>
 #include <braid/ops/ops.h>
 
-#include "tests/support/errors.h"
-#include "tests/support/mlp.h"
-#include "tests/support/parity.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/mlp.h"
+#include "tests/helpers/parity.h"
 
 #include <ATen/autocast_mode.h>
 #include <ATen/record_function.h>

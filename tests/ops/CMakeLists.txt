@@ -1,2 +1,2 @@
 braid_test(ops SOURCES accumulation_test.cpp kernels_test.cpp operators_test.cpp
-           DEPENDS braid_ops braid_test_support hwy::hwy)
+           DEPENDS braid_ops braid_test_helpers hwy::hwy)

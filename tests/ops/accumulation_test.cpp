@@ -2,7 +2,7 @@
 
 #include <braid/ops/ops.h>
 
-#include "tests/support/parity.h"
+#include "tests/helpers/parity.h"
 
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/utils/lambda_post_hook.h>

@@ -1,12 +1,12 @@
 // Each fused operator against its plain form in float64, on every SIMD target that this processor has.
 
 #include <braid/ops/adamw.h>
-#include <braid/ops/cpu/targets.h>
-#include <braid/ops/fused.h>
 #include <braid/ops/ops.h>
 #include <braid/ops/rope_table.h>
 
-#include "tests/support/parity.h"
+#include "kernels/cpu/targets.h"
+#include "ops/fused.h"
+#include "tests/helpers/parity.h"
 
 #include <hwy/targets.h>
 

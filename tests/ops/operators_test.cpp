@@ -4,8 +4,8 @@
 #include <braid/ops/ops.h>
 #include <braid/ops/rope_table.h>
 
-#include "tests/support/errors.h"
-#include "tests/support/parity.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/parity.h"
 
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/frontend/tracer.h>

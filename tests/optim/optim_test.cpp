@@ -2,10 +2,10 @@
 #include <braid/optim/adamw.h>
 #include <braid/optim/clip.h>
 
-#include "tests/support/errors.h"
-#include "tests/support/mlp.h"
-#include "tests/support/parity.h"
-#include "tests/support/ranks.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/mlp.h"
+#include "tests/helpers/parity.h"
+#include "tests/helpers/ranks.h"
 
 namespace braid::test {
 namespace {

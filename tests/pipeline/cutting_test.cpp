@@ -3,8 +3,8 @@
 #include <braid/pipeline/batch.h>
 #include <braid/pipeline/split.h>
 
-#include "tests/support/errors.h"
-#include "tests/support/parity.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/parity.h"
 
 #include <bit>
 #include <random>

@@ -4,10 +4,10 @@
 #include <braid/schedule/generators.h>
 #include <braid/schedule/simulator.h>
 
-#include "tests/support/errors.h"
-#include "tests/support/mlp.h"
-#include "tests/support/parity.h"
-#include "tests/support/ranks.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/mlp.h"
+#include "tests/helpers/parity.h"
+#include "tests/helpers/ranks.h"
 
 #include <gtest/gtest-spi.h>
 

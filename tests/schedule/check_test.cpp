@@ -3,7 +3,7 @@
 #include <braid/schedule/generators.h>
 #include <braid/schedule/passes.h>
 
-#include "tests/support/errors.h"
+#include "tests/helpers/errors.h"
 
 #include <gmock/gmock.h>
 

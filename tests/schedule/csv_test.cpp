@@ -1,10 +1,10 @@
-#include <braid/base/files.h>
 #include <braid/schedule/csv.h>
 #include <braid/schedule/generators.h>
 #include <braid/schedule/passes.h>
 
-#include "tests/support/errors.h"
-#include "tests/support/temp_folder.h"
+#include "support/files.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/temp_folder.h"
 
 #include <gmock/gmock.h>
 

@@ -2,7 +2,7 @@
 #include <braid/schedule/passes.h>
 #include <braid/schedule/simulator.h>
 
-#include "tests/support/errors.h"
+#include "tests/helpers/errors.h"
 
 #include <fmt/format.h>
 #include <gmock/gmock.h>

@@ -1,3 +1,1 @@
-add_library(braid_test_support STATIC mlp.cpp parity.cpp ranks.cpp unet.cpp)
-target_link_libraries(braid_test_support PUBLIC braid_nn GTest::gmock)
-braid_use_torch(braid_test_support braid_test_pch)
+braid_test(support NO_TORCH SOURCES support_test.cpp console_test.cpp json_test.cpp DEPENDS braid_support)

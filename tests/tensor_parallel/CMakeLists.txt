@@ -1,1 +1,1 @@
-braid_test(tensor_parallel SOURCES parallelize_test.cpp redistribute_test.cpp DEPENDS braid::braid braid_test_support)
+braid_test(tensor_parallel SOURCES parallelize_test.cpp redistribute_test.cpp DEPENDS braid::braid braid_test_helpers)

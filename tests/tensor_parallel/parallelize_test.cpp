@@ -6,10 +6,10 @@
 #include <braid/pipeline/pipeline.h>
 #include <braid/tensor_parallel/parallelize.h>
 
-#include "tests/support/errors.h"
-#include "tests/support/mlp.h"
-#include "tests/support/parity.h"
-#include "tests/support/ranks.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/mlp.h"
+#include "tests/helpers/parity.h"
+#include "tests/helpers/ranks.h"
 
 namespace braid::test {
 namespace {

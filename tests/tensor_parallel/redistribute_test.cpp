@@ -3,9 +3,9 @@
 #include <braid/ops/ops.h>
 #include <braid/tensor_parallel/parallelize.h>
 
-#include "tests/support/errors.h"
-#include "tests/support/parity.h"
-#include "tests/support/ranks.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/parity.h"
+#include "tests/helpers/ranks.h"
 
 #include <random>
 

@@ -1,8 +1,8 @@
-#include <braid/base/files.h>
-#include <braid/tokenizer/tokenizer.h>
+#include "support/files.h"
 
-#include "tests/support/errors.h"
-#include "tests/support/temp_folder.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/temp_folder.h"
+#include "tokenizer/tokenizer.h"
 
 #include <nlohmann/json.hpp>
 

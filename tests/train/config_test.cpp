@@ -1,8 +1,8 @@
 #include <braid/comm/init.h>
-#include <braid/train/fields.h>
-#include <braid/train/job.h>
 
-#include "tests/support/errors.h"
+#include "config/fields.h"
+#include "job/job.h"
+#include "tests/helpers/errors.h"
 #include "tests/train/job_folder.h"
 
 #include <random>

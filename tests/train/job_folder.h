@@ -1,10 +1,9 @@
 #pragma once
 
-#include <braid/base/files.h>
-#include <braid/nn/random.h>
-#include <braid/train/job.h>
-
-#include "tests/support/temp_folder.h"
+#include "job/job.h"
+#include "support/files.h"
+#include "support/random.h"
+#include "tests/helpers/temp_folder.h"
 
 #include <sstream>
 

@@ -1,14 +1,14 @@
-#include <braid/checkpoint/manifest.h>
 #include <braid/comm/counter.h>
 #include <braid/ops/ops.h>
 #include <braid/optim/clip.h>
 #include <braid/schedule/generators.h>
-#include <braid/train/batches.h>
-#include <braid/train/lr_schedule.h>
-#include <braid/train/verify.h>
 
-#include "tests/support/parity.h"
-#include "tests/support/ranks.h"
+#include "checkpoint/manifest.h"
+#include "config/lr_schedule.h"
+#include "job/batches.h"
+#include "run/verify.h"
+#include "tests/helpers/parity.h"
+#include "tests/helpers/ranks.h"
 #include "tests/train/job_folder.h"
 
 #include <gmock/gmock.h>

@@ -1,4 +1,0 @@
-braid_library(data_parallel
-              SOURCES buckets.cpp conductor.cpp data_parallel.cpp distributed_sampler.cpp exact_sums.cpp fully_shard.cpp
-                      gates.cpp gradient_hooks.cpp gradient_watch.cpp sharded_layer.cpp sharded_parameter.cpp unit.cpp
-              DEPENDS braid_nn)

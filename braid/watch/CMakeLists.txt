@@ -1,1 +1,0 @@
-braid_library(watch NO_TORCH SOURCES inquiry.cpp monitor.cpp record.cpp reports.cpp wire.cpp DEPENDS braid_base)

@@ -1,0 +1,75 @@
+#include "autograd/backward_end.h"
+
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <utility>
+
+namespace braid::detail {
+
+// The engine calls back at the end of a run, nested or not. A run is nested if a node is still executing at its end.
+// The request is then parked in a hook of that node, which renews it in the enclosing run. A run that throws destroys
+// its callbacks uncalled, so each place holds a ticket, and a request that has lost its tickets was abandoned.
+struct BackwardEnd::State : std::enable_shared_from_this<State> {
+  using Ticket = std::shared_ptr<int>;
+
+  struct Renewal : torch::autograd::FunctionPostHook {
+    torch::autograd::variable_list operator()(const torch::autograd::variable_list& outputs,
+                                              const torch::autograd::variable_list& /*inputs*/) override {
+      const auto owner = std::exchange(state, {}).lock();
+      if (owner && owner->parked.lock() == ticket) {
+        owner->parked.reset();
+        owner->request();
+      }
+      return outputs;
+    }
+
+    std::weak_ptr<State> state;
+    Ticket ticket = std::make_shared<int>();
+  };
+
+  void request() {
+    if (!queued.expired()) return;
+    const Ticket ticket = std::make_shared<int>();
+    torch::autograd::Engine::get_default_engine().queue_callback([state = weak_from_this(), ticket] {
+      if (const auto owner = state.lock()) owner->run_ended();
+    });
+    queued = ticket;
+    requested = true;
+  }
+
+  void run_ended() {
+    queued.reset();
+    const auto node = torch::autograd::get_current_node();
+    if (!node) {
+      requested = false;
+      callback(std::exchange(parked, {}).expired());
+    } else if (parked.expired()) {
+      auto renewal = std::make_unique<Renewal>();
+      renewal->state = weak_from_this();
+      parked = renewal->ticket;
+      node->add_post_hook(std::move(renewal));
+    }
+  }
+
+  std::function<void(bool)> callback;
+  bool requested = false;
+  std::weak_ptr<int> queued;
+  std::weak_ptr<int> parked;
+};
+
+BackwardEnd::BackwardEnd(std::function<void(bool)> callback) : state_(std::make_shared<State>()) {
+  state_->callback = std::move(callback);
+}
+
+void BackwardEnd::request() { state_->request(); }
+
+bool BackwardEnd::abandoned() {
+  const bool in_backward = torch::autograd::get_current_graph_task_id() != -1;
+  if (in_backward && !(state_->queued.expired() && state_->parked.expired())) return false;
+  state_->queued.reset();
+  state_->parked.reset();
+  return std::exchange(state_->requested, false);
+}
+
+}  // namespace braid::detail

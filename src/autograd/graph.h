@@ -1,0 +1,34 @@
+#pragma once
+
+#include <braid/nn/backward.h>
+
+#include "torch_internals/autograd.h"
+
+#include <vector>
+
+namespace braid::detail {
+
+inline bool needs_gradient(const at::Tensor& tensor) { return tensor.defined() && tensor.requires_grad(); }
+
+/// The tensor's elements, and its need of a gradient, without its history.
+inline at::Tensor new_leaf(const at::Tensor& tensor) { return tensor.detach().requires_grad_(tensor.requires_grad()); }
+
+/// `tensors`, with `function` applied to those that are defined.
+template <typename Function>
+Tensors each_defined(Tensors tensors, const Function& function) {
+  for (at::Tensor& tensor : tensors) {
+    if (tensor.defined()) tensor = function(tensor);
+  }
+  return tensors;
+}
+
+/// The edges at which backward from `outputs` starts, and their gradients. Those with nothing to do are left out.
+WeightPass backward_roots(const Tensors& outputs, const Tensors& output_gradients);
+
+/// The nodes that can be reached from `roots`, each after all that it leads to.
+std::vector<NodePtr> graph_nodes(const torch::autograd::edge_list& roots);
+
+/// The gradient that flows from `from` into each of `leaves`; undefined for none. Accumulates nothing.
+Tensors gradients_at(const WeightPass& from, const Tensors& leaves, bool keep_graph);
+
+}  // namespace braid::detail

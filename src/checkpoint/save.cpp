@@ -1,0 +1,236 @@
+#include "checkpoint/save.h"
+
+#include "checkpoint/safetensors.h"
+#include "support/json.h"
+
+#include <ATen/ATen.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+namespace braid::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The first character of what a rank tells the others.
+enum class Ending : char { Done = '0', Damaged, Misused, Failed };
+
+Manifest::Tensor describe(const std::string& name, const State::Entry& entry, const at::Tensor& own) {
+  if (!own.defined()) return {};
+  const auto& like = entry.like;
+  if (like && own.sizes() != like->local().sizes()) {
+    throw UsageError("'{}' has shape {}, but this rank's box of '{}' has {}", name, own.sizes().vec(), like->name(),
+                     like->local().sizes().vec());
+  }
+  if (like && !like->has_value()) throw UsageError("parameter '{}' has no value to save yet", like->name());
+  Manifest::Tensor tensor{own.scalar_type(), like ? like->shape().vec() : own.sizes().vec()};
+  // In an offer, a box has a file if any rank that holds it may write it.
+  if (own.numel() > 0) {
+    tensor.boxes.push_back(
+        {like ? "any" : "", like ? like->offsets().vec() : std::vector<int64_t>(own.dim()), own.sizes().vec()});
+  }
+  return tensor;
+}
+
+std::string checksum_of_value(const at::Tensor& tensor) {
+  if (!tensor.defined()) return "";
+  const at::Tensor dense = tensor.detach().cpu().contiguous();
+  return fmt::format("{} {} {}", c10::toString(dense.scalar_type()), dense.sizes().vec(),
+                     checksum({static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()}));
+}
+
+/// Of the ranks that have a box, the first writes it, or, if any may, the one that has the least to write so far.
+class Writers {
+ public:
+  explicit Writers(const std::vector<std::string>& offers) : loads_(offers.size()) {
+    for (int rank = 0; rank < std::ssize(offers); ++rank) {
+      const Manifest offered = Manifest::from_json(offers[rank], "an offer");
+      for (const auto& [name, value] : offered.annotations) compare(name, value, rank);
+      for (const auto& [name, tensor] : offered.tensors) offer(name, tensor, rank);
+    }
+  }
+
+  /// Every tensor, with the boxes that `rank` is to write.
+  Manifest share_of(int rank) {
+    Manifest share;
+    for (const auto& [name, offered] : tensors_) {
+      Manifest::Tensor& tensor = share.tensors[name] = {offered.first.dtype, offered.first.shape};
+      int64_t covered = 0;
+      for (const auto& [offsets, holders] : offered.boxes) {
+        const int64_t elements = c10::multiply_integers(holders.box.sizes);
+        const int writer = *std::ranges::min_element(holders.ranks, {}, [this](int holder) { return loads_[holder]; });
+        loads_[writer] += elements;
+        covered += elements;
+        if (writer == rank) tensor.boxes.push_back(holders.box);
+      }
+      if (tensor.defined() && covered != c10::multiply_integers(tensor.shape)) {
+        throw UsageError("the ranks hold {} elements of '{}', whose shape is {}; save over the group of all ranks",
+                         covered, name, tensor.shape);
+      }
+    }
+    return share;
+  }
+
+ private:
+  struct Holders {
+    Manifest::Box box;
+    std::vector<int> ranks;
+  };
+  struct Offered {
+    Manifest::Tensor first;
+    std::map<std::vector<int64_t>, Holders> boxes;
+  };
+
+  void compare(const std::string& name, const std::string& value, int rank) {
+    const auto& [first_value, first_rank] = values_.try_emplace(name, value, rank).first->second;
+    if (value == first_value) return;
+    throw UsageError(
+        "'{}' differs between ranks {} and {}, but a checkpoint holds one value for each name; give all ranks the "
+        "same value, or put the rank in the name",
+        name, first_rank, rank);
+  }
+
+  void offer(const std::string& name, const Manifest::Tensor& tensor, int rank) {
+    Offered& offered = tensors_[name];
+    if (!offered.first.defined()) offered.first = tensor;
+    for (const Manifest::Box& box : tensor.boxes) {
+      const bool any_may_write = !box.file.empty();
+      if (any_may_write && (tensor.shape != offered.first.shape || tensor.dtype != offered.first.dtype)) {
+        throw UsageError("'{}' has another shape or dtype on rank {} than on a lower one", name, rank);
+      }
+      Holders& holders = offered.boxes.try_emplace(box.offsets, Holders{box}).first->second;
+      if (any_may_write || holders.ranks.empty()) holders.ranks.push_back(rank);
+    }
+  }
+
+  std::map<std::string, Offered> tensors_;
+  std::map<std::string, std::pair<std::string, int>> values_;  // Of compared entries, with the first rank to have each.
+  std::vector<int64_t> loads_;
+};
+
+void commit(const std::vector<std::string>& shares, const fs::path& partial, const fs::path& folder, mode_t mode) {
+  Manifest whole;
+  for (const std::string& text : shares) {
+    Manifest share = Manifest::from_json(text, "a share");
+    whole.files.merge(share.files);
+    whole.annotations.merge(share.annotations);
+    for (auto& [name, tensor] : share.tensors) {
+      auto& boxes = whole.tensors.try_emplace(name, Manifest::Tensor{tensor.dtype, tensor.shape}).first->second.boxes;
+      boxes.insert(boxes.end(), tensor.boxes.begin(), tensor.boxes.end());
+    }
+  }
+  for (const auto& [name, file] : whole.files) {
+    if (!fs::exists(partial / name))
+      throw UsageError("rank 0 cannot see '{}'; all ranks must share a file system", (partial / name).string());
+  }
+  DurableFile manifest(partial / kManifestFile, mode);
+  manifest.append(whole.to_json());
+  manifest.finish();
+  flush_to_disk(partial);
+  rename_durably(partial, folder);
+}
+
+}  // namespace
+
+std::vector<std::string> together(const Group& world, c10::function_ref<std::string()> work) {
+  const auto tagged = [](Ending ending, std::string_view text) {
+    return static_cast<char>(ending) + std::string(text);
+  };
+  std::string own;
+  try {
+    own = tagged(Ending::Done, work());
+  } catch (const DamagedCheckpoint& error) {
+    own = tagged(Ending::Damaged, error.what());
+  } catch (const UsageError& error) {
+    own = tagged(Ending::Misused, error.what());
+  } catch (const std::exception& error) {
+    own = tagged(Ending::Failed, error.what());
+  }
+  std::vector<std::string> results = world.all_gather_text(own);
+  for (std::string& result : results) {
+    const auto ending = static_cast<Ending>(result[0]);
+    result.erase(0, 1);
+    if (ending == Ending::Damaged) throw DamagedCheckpoint("{}", result);
+    if (ending == Ending::Misused) throw UsageError("{}", result);
+    if (ending == Ending::Failed) throw Error("{}", result);
+  }
+  return results;
+}
+
+std::string from_first_rank(const Group& world, c10::function_ref<std::string()> work) {
+  return together(world, [&] { return world.rank() == 0 ? work() : ""; }).front();
+}
+
+void on_first_rank(const Group& world, c10::function_ref<void()> work) {
+  together(world, [&] {
+    if (world.rank() == 0) work();
+    return std::string();
+  });
+}
+
+Share::Share(const State& state, const Group& world, bool copy) : mode_(static_cast<mode_t>(state.permissions())) {
+  NamedTensors own;
+  const auto offers = together(world, [&] {
+    Manifest offer;  // Its annotations are the checksums of the compared entries.
+    for (const auto& [name, entry] : state.entries()) {
+      offer.tensors[name] = describe(name, entry, own[name] = entry.get());
+      if (entry.compared && world.size() > 1) offer.annotations[name] = checksum_of_value(own[name]);
+    }
+    return offer.to_json();
+  });
+  manifest_ = Writers(offers).share_of(world.rank());
+  if (world.rank() == 0) manifest_.annotations = state.annotations();
+  for (const auto& [name, tensor] : manifest_.tensors) {
+    if (tensor.boxes.empty()) continue;
+    const at::Tensor box = own[name].detach();
+    boxes_[name] =
+        box.to(box.options().device(at::kCPU), /*non_blocking=*/false, copy, at::MemoryFormat::Contiguous).contiguous();
+  }
+}
+
+void Share::write_file(const fs::path& path) {
+  nlohmann::json places = nlohmann::json::object();
+  for (const auto& [name, box] : boxes_) places[name]["saved_offsets"] = manifest_.tensors[name].boxes[0].offsets;
+  const std::string header = safetensors_header(
+      boxes_,
+      {{"format", "pt"}, {"DCP_VERSION", "1.0"}, {"DCP_SHARDING_INFO", places.dump()}, {"braid", kManifestFile}});
+
+  DurableFile file(path, mode_);
+  file.append(header);
+  for (const auto& [name, bytes] : in_file_order(boxes_)) {
+    Manifest::Box& box = manifest_.tensors[name].boxes[0];
+    box.file = path.filename();
+    for (size_t at = 0; at < bytes.size(); at += kChecksumBytes) {
+      box.checksums.push_back(checksum(bytes.substr(at, kChecksumBytes)));
+      file.append(bytes.substr(at, kChecksumBytes));
+    }
+  }
+  file.finish();
+  manifest_.files[path.filename()] = {file.size(), checksum(header)};
+}
+
+void Share::write(const fs::path& folder, const Group& world) {
+  const fs::path partial = partial_name(folder);
+  on_first_rank(world, [&] {
+    if (fs::exists(folder)) throw UsageError("'{}' exists already; save to a new folder", folder.string());
+    std::error_code error;
+    fs::remove_all(partial, error);
+    if (fs::create_directories(partial, error); error)
+      throw Error("cannot create '{}': {}", partial.string(), error.message());
+  });
+  try {
+    const auto shares = together(world, [&] {
+      if (!boxes_.empty())
+        write_file(partial / fmt::format("shard-{:05}-model-00001-of-00001.safetensors", world.rank() + 1));
+      return manifest_.to_json();
+    });
+    on_first_rank(world, [&] { commit(shares, partial, folder, mode_); });
+  } catch (const Error&) {
+    std::error_code ignored;
+    if (world.rank() == 0) fs::remove_all(partial, ignored);
+    throw;
+  }
+}
+
+}  // namespace braid::detail

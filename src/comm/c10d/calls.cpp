@@ -1,0 +1,90 @@
+#include "comm/c10d/calls.h"
+
+#include "comm/c10d/packed.h"
+
+#include <cmath>
+
+namespace braid::detail {
+namespace {
+
+/// Turns the bits of floats into integers that are in the same order, and back again.
+at::Tensor reorder_bits(const at::Tensor& bits) {
+  const int64_t magnitude = bits.scalar_type() == at::kInt ? INT32_MAX : INT64_MAX;
+  return bits.where(bits >= 0, bits.bitwise_xor(magnitude));
+}
+
+/// Floats as integers to take the maximum or minimum of. A NaN becomes the one that wins: Gloo's own would drop it.
+at::Tensor as_ordered_integers(const at::Tensor& floats, Reduce reduce) {
+  const auto nan = floats.new_full({}, reduce == Reduce::Max ? NAN : -NAN);
+  return reorder_bits(
+      nan.where(floats.isnan(), floats).view(floats.scalar_type() == at::kFloat ? at::kInt : at::kLong));
+}
+
+// Not every backend has an average, and one that accepts it may return the sum. So a mean is a sum, divided here.
+std::vector<Call> start_reductions(c10d::Backend& backend, const Request& request) {
+  const c10d::ReduceOp op = request.reduce == Reduce::Max   ? c10d::ReduceOp::MAX
+                            : request.reduce == Reduce::Min ? c10d::ReduceOp::MIN
+                                                            : c10d::ReduceOp::SUM;
+  const int divisor = request.reduce == Reduce::Mean ? backend.getSize() : 1;
+  const auto inputs = by_reduction_type(request.inputs);
+  std::vector<Call> calls;
+  for (const auto& [type, tensors] : by_reduction_type(request.outputs)) {
+    const Packed result(tensors, 1, type);
+    const bool scatter = request.operation == Operation::ReduceScatter;
+    const bool as_integers = at::isFloatingType(type) && op != c10d::ReduceOp::SUM;
+    at::Tensor input = scatter ? Packed(inputs.at(type), backend.getSize(), type).pack() : result.pack();
+    if (as_integers) input = as_ordered_integers(input, request.reduce);
+    at::Tensor output = scatter ? result.flat().view(input.scalar_type()) : input;
+
+    Call& call = calls.emplace_back();
+    if (scatter) {
+      c10d::ReduceScatterOptions options;
+      options.reduceOp = op;
+      call.work = backend._reduce_scatter_base(output, input, options);
+    } else {
+      Tensors list{output};
+      c10d::AllreduceOptions options;
+      options.reduceOp = op;
+      call.work = backend.allreduce(list, options);
+    }
+    call.unpack = [result, output, as_integers, divisor] {
+      if (as_integers) result.flat().view(output.scalar_type()).copy_(reorder_bits(output));
+      if (divisor != 1) output.div_(divisor);
+      result.unpack();
+    };
+  }
+  return calls;
+}
+
+/// Starts an operation that only moves bytes. Returns null if there are none.
+c10::intrusive_ptr<c10d::Work> start_movement(c10d::Backend& backend, const Request& request, const Packed& result) {
+  Tensors output{result.flat()};
+  Tensors input{Packed(request.inputs, 1, at::kByte).pack()};
+  if (request.operation == Operation::AllToAll) {
+    auto output_bytes = request.output_bytes;
+    auto input_bytes = request.input_bytes;
+    return backend.alltoall_base(output[0], input[0], output_bytes, input_bytes);
+  }
+  if (result.empty() && input[0].numel() == 0) return {};
+  if (request.operation == Operation::AllGather) return backend._allgather_base(output[0], input[0]);
+  if (request.operation == Operation::Send) return backend.send(input, request.peer, /*tag=*/0);
+  if (request.operation == Operation::Recv) return backend.recv(output, request.peer, /*tag=*/0);
+  if (backend.getRank() == request.peer) result.pack();
+  c10d::BroadcastOptions options;
+  options.rootRank = request.peer;
+  return backend.broadcast(output, options);
+}
+
+}  // namespace
+
+std::vector<Call> start_calls(c10d::Backend& backend, const Request& request) {
+  if (request.operation == Operation::AllReduce || request.operation == Operation::ReduceScatter) {
+    return start_reductions(backend, request);
+  }
+  const Packed result(request.outputs, request.operation == Operation::AllGather ? backend.getSize() : 1, at::kByte);
+  auto work = start_movement(backend, request, result);
+  if (!work) return {};
+  return {{std::move(work), [result] { result.unpack(); }}};
+}
+
+}  // namespace braid::detail

@@ -1,0 +1,42 @@
+#include "comm/c10d/packed.h"
+
+#include <ATen/ops/empty.h>
+
+namespace braid::detail {
+
+Packed::Packed(const Tensors& tensors, int64_t rows, at::ScalarType type) {
+  std::vector<int64_t> widths;
+  int64_t columns = 0;
+  for (const auto& tensor : tensors) {
+    if (tensor.numel() == 0) continue;
+    blocks_.push_back(tensor.as_strided({rows, tensor.numel() / rows}, {tensor.numel() / rows, 1}));
+    if (type == at::kByte) blocks_.back() = blocks_.back().view(at::kByte);
+    columns += widths.emplace_back(blocks_.back().size(1));
+  }
+  if (blocks_.size() == 1 && blocks_[0].scalar_type() == type) {
+    matrix_ = std::exchange(blocks_, {})[0];
+    return;
+  }
+  matrix_ = at::empty({rows, columns}, at::dtype(type).device(tensors.empty() ? at::kCPU : tensors[0].device()));
+  if (!blocks_.empty()) places_ = matrix_.split_with_sizes(widths, 1);
+}
+
+at::Tensor Packed::pack() const {
+  for (size_t i = 0; i < blocks_.size(); ++i) places_[i].copy_(blocks_[i]);
+  return flat();
+}
+
+void Packed::unpack() const {
+  for (size_t i = 0; i < blocks_.size(); ++i) blocks_[i].copy_(places_[i]);
+}
+
+std::map<at::ScalarType, Tensors> by_reduction_type(const Tensors& tensors) {
+  std::map<at::ScalarType, Tensors> lists;
+  for (const auto& tensor : tensors) {
+    const auto type = tensor.scalar_type();
+    if (tensor.numel() > 0) lists[c10::isReducedFloatingType(type) ? at::kFloat : type].push_back(tensor);
+  }
+  return lists;
+}
+
+}  // namespace braid::detail

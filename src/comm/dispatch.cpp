@@ -1,0 +1,70 @@
+#include "comm/dispatch.h"
+
+#include "monitor/timeline.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include <algorithm>
+
+namespace braid::detail {
+namespace {
+
+/// Stands contiguous copies on `device` in for the tensors that are not such.
+void use_stand_ins(Request& request, at::Device device) {
+  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
+  const auto fits = [device](const at::Tensor& tensor) { return tensor.is_contiguous() && tensor.device() == device; };
+  for (auto& input : request.inputs) {
+    if (!fits(input)) input = input.to(device).contiguous();
+  }
+  Tensors copies;
+  for (auto& output : request.outputs) {
+    if (fits(output)) continue;
+    request.finished.push_back(std::exchange(output, output.to(device).contiguous()));
+    copies.push_back(output);
+  }
+  if (!copies.empty()) request.finish = [originals = request.finished, copies] { copy_each(originals, copies); };
+}
+
+Future start_on(Transport& transport, at::Device device, const Connection& connection, Request request) {
+  const Roster& roster = connection.roster;
+  const std::shared_ptr<Record>& record = roster.session->record;
+  const int peer = is_transfer(request.operation) ? roster.world_ranks[request.peer] : -1;
+  const Record::Entry entry = record->begin(connection.ledger, to_string(request.operation), peer);
+  const Timeline::Scope starting(Timeline::Kind::Communication, [&] { return entry.describe(); });
+  use_stand_ins(request, device);
+  return Future([record, entry, done = transport.start(std::move(request))] {
+    const Timeline::Scope finishing(Timeline::Kind::Communication, [&] { return entry.describe(); });
+    const Record::Waiting waiting(*record, entry);
+    done.wait();
+  });
+}
+
+bool is_empty(const Request& request) { return request.outputs.empty() && request.inputs.empty(); }
+
+}  // namespace
+
+void copy_each(const Tensors& outputs, const Tensors& inputs) {
+  const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
+  for (size_t i = 0; i < inputs.size(); ++i) outputs[i].copy_(inputs[i].reshape(outputs[i].sizes()));
+}
+
+Future dispatch(const Connection& connection, Request request) {
+  if (!connection.device_transport) return start_on(*connection.transport, at::kCPU, connection, std::move(request));
+
+  Request on_device = request;
+  for (const auto list : {&Request::outputs, &Request::inputs}) {
+    std::erase_if(on_device.*list, [](const at::Tensor& tensor) { return tensor.is_cpu(); });
+    std::erase_if(request.*list, [](const at::Tensor& tensor) { return !tensor.is_cpu(); });
+  }
+  std::vector<Future> parts;
+  if (!is_empty(request) || is_empty(on_device)) {
+    parts.push_back(start_on(*connection.transport, at::kCPU, connection, std::move(request)));
+  }
+  if (!is_empty(on_device)) {
+    parts.push_back(
+        start_on(*connection.device_transport, connection.roster.session->device, connection, std::move(on_device)));
+  }
+  return Future::all(std::move(parts));
+}
+
+}  // namespace braid::detail

@@ -1,0 +1,50 @@
+#include "comm/nccl/backend.h"
+
+#include "support/network.h"
+
+#include <ATen/cuda/CUDAContextLight.h>
+#include <c10/cuda/CUDAFunctions.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+
+#include <cstdlib>
+
+namespace braid::detail {
+
+bool built_with_cuda() { return true; }
+
+int gpu_count() {
+  // Before CUDA starts. Streams that share one of its 8 queues could hold a receive back behind a send that waits for
+  // it.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/0);
+  return c10::cuda::device_count();
+}
+
+double gpu_memory(at::Device device) {
+  return static_cast<double>(at::cuda::getDeviceProperties(device.index())->totalGlobalMem);
+}
+
+std::string gpu_identity(at::Device device) {
+  const auto& bytes = at::cuda::getDeviceProperties(device.index())->uuid.bytes;
+  return fmt::format("{:02x}", fmt::join(std::vector<uint8_t>(std::begin(bytes), std::end(bytes)), ""));
+}
+
+c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const Roster& roster, const std::string& key) {
+  const Session& session = *roster.session;
+  const std::string interface = is_loopback(session.address) ? "lo" : session.options.interface;
+  if (!interface.empty()) setenv("NCCL_SOCKET_IFNAME", ("=" + interface).c_str(), /*replace=*/0);
+  // c10d would abort a process whose watchdog has been silent for eight minutes, as a suspended one's is.
+  setenv("TORCH_NCCL_ENABLE_MONITORING", "0", /*replace=*/0);
+  const auto options = c10d::ProcessGroupNCCL::Options::create();
+  options->timeout = kNeverTimeOut;
+  options->group_name = key;
+  options->global_ranks_in_group.assign(roster.world_ranks.begin(), roster.world_ranks.end());
+  auto backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(c10::make_intrusive<c10d::PrefixStore>(key, session.store),
+                                                             roster.rank, roster.size(), options);
+  backend->setBoundDeviceId(session.device);
+  return backend;
+}
+
+}  // namespace braid::detail

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <braid/comm/init.h>
+
+#include "monitor/inquiry.h"
+#include "support/running_clock.h"
+
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace c10d {
+class Backend;
+}
+
+namespace braid::detail {
+
+class Monitor;
+struct Roster;
+
+/// How often a sleeping rank looks for a dead peer, an abort or the end of its timeout.
+constexpr std::chrono::milliseconds kWatchInterval{50};
+static_assert(kWatchInterval <= RunningClock::kReadEvery);
+
+/// The timeout for c10d, which would count time spent suspended, and name neither the group nor the operation. braid
+/// keeps the session's timeout itself.
+constexpr std::chrono::hours kNeverTimeOut{24 * 365};
+
+/// One rank's part in a job: what all of its groups share.
+struct Session {
+  Session() = default;
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
+
+  int rank = 0;
+  int size = 1;
+  InitOptions options;
+  c10::intrusive_ptr<c10d::Store> store;
+  /// Where this rank listens for the others.
+  std::string address = "127.0.0.1";
+  /// For each rank, the first rank of its host, and on GPUs the identity of its own.
+  std::vector<int> hosts;
+  std::vector<std::string> gpus;
+  at::Device device = at::kCPU;
+  /// For a device that NCCL cannot use: makes a group's backend, which has a key of its own in the store.
+  std::function<c10::intrusive_ptr<c10d::Backend>(const Roster&, const std::string& key)> stand_in_for_nccl;
+
+  std::shared_ptr<Record> record = Record::of_this_thread();
+  /// Null while the ranks meet, and where they are threads.
+  std::shared_ptr<Monitor> monitor;
+
+  /// Whether a waiting rank has a core to itself, and so may spin.
+  std::atomic<bool> may_spin = false;
+  /// Set from any thread, it makes every wait of this rank throw.
+  std::atomic<bool> aborted = false;
+  /// Without a monitor, how long a rank that has lost another holds back, so that a supervisor hears of the cause
+  /// first.
+  std::chrono::milliseconds grace{0};
+
+  /// Chooses among the devices of the options' type by this rank's `place` among those that see them, and makes that
+  /// the thread's.
+  void take_device(int64_t place);
+
+  /// When a wait that starts now times out.
+  RunningClock::time_point deadline() const;
+
+  void throw_if_aborted() const;
+  /// Whether pending operations are to be left unfinished, because this rank is failing.
+  bool abandoning() const;
+
+  /// Tells the job that this rank cannot go on, and throws an Error with the first cause.
+  [[noreturn]] void fail(Alarm::Kind kind, const std::string& message);
+  [[noreturn]] void time_out(const std::string& awaited);
+
+ private:
+  std::atomic<bool> held_back_ = false;
+};
+
+/// Who is in a group.
+struct Roster {
+  std::shared_ptr<Session> session;
+  std::string name;
+  int rank = 0;
+  std::vector<int> world_ranks;
+
+  int size() const { return static_cast<int>(world_ranks.size()); }
+
+  /// An operation, and members by their ranks in the job, for messages.
+  std::string describe(Operation operation, uint64_t number) const;
+  std::string describe(const std::vector<int>& members) const;
+};
+
+Roster whole_job(const std::shared_ptr<Session>& session);
+
+}  // namespace braid::detail

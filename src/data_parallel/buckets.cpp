@@ -1,0 +1,190 @@
+#include "data_parallel/buckets.h"
+
+#include <braid/error.h>
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace braid::detail {
+namespace {
+
+at::Tensor real_form(const at::Tensor& tensor) { return tensor.is_complex() ? at::view_as_real(tensor) : tensor; }
+
+// A rank without weight may hold anything, such as the NaN of a mean over nothing.
+void scale_gradient(const at::Tensor& gradient, double scale) {
+  if (scale == 0) {
+    gradient.zero_();
+  } else if (scale != 1) {
+    gradient.mul_(scale);
+  }
+}
+
+// The alias is no view to autograd, which would refuse the `detach_` in `zero_grad`.
+void make_gradient(const Parameter& parameter, const at::Tensor& view) {
+  parameter.tensor().mutable_grad() = view.variable_data();
+}
+
+// Returns whether the parameter has a gradient.
+bool move_gradient(const Parameter& parameter, const at::Tensor& view) {
+  const at::Tensor& gradient = parameter.tensor().grad();
+  if (!gradient.defined()) return false;
+  if (gradient.requires_grad()) {
+    throw UsageError(
+        "the gradient of '{}' has a graph, which a reduction would cut; for second derivatives call "
+        "torch::autograd::grad instead of backward with create_graph",
+        parameter.name());
+  }
+  if (gradient.is_sparse()) {
+    view.zero_().add_(gradient);
+  } else if (gradient.is_alias_of(view)) {
+    return true;
+  } else {
+    view.copy_(gradient);
+  }
+  make_gradient(parameter, view);
+  return true;
+}
+
+}  // namespace
+
+Buckets::Buckets(const Parameters& parameters, Group group, int64_t bucket_bytes, GradientHook hook)
+    : group_(std::move(group)), bucket_bytes_(bucket_bytes), hook_(hook ? std::move(hook) : all_reduce_hook) {
+  for (const Parameter& parameter : parameters) slots_.push_back({.parameter = parameter});
+  lay_out();
+}
+
+void Buckets::lay_out() {
+  buckets_.clear();
+  guessing_ = true;
+  std::vector<int64_t> bytes;
+  for (size_t index = slots_.size(); index-- > 0;) {
+    Slot& slot = slots_[index] = {.parameter = slots_[index].parameter};
+    const at::Tensor& tensor = slot.parameter.tensor();
+    if (!tensor.requires_grad()) continue;
+
+    const auto latest = std::ranges::find_if(buckets_.rbegin(), buckets_.rend(), [&](const Bucket& bucket) {
+      const at::Tensor& member = bucket.contents.parameters.front().tensor();
+      return member.dtype() == tensor.dtype() && member.device() == tensor.device();
+    });
+    slot.bucket = buckets_.rend() - latest - 1;
+    const auto size = static_cast<int64_t>(tensor.nbytes());
+    if (latest == buckets_.rend() || bytes[slot.bucket] + size > bucket_bytes_) {
+      slot.bucket = buckets_.size();
+      buckets_.push_back({.contents = {.group = group_}});
+      bytes.push_back(0);
+    }
+    bytes[slot.bucket] += size;
+    buckets_[slot.bucket].slots.push_back(index);
+    buckets_[slot.bucket].contents.parameters.push_back(slot.parameter);
+  }
+  for (Bucket& bucket : buckets_) allocate(bucket);
+}
+
+void Buckets::allocate(Bucket& bucket) {
+  int64_t size = 0;
+  for (const Parameter& parameter : bucket.contents.parameters) size += parameter.tensor().numel();
+  const at::Tensor flat = at::empty({size}, bucket.contents.parameters.front().tensor().options());
+  bucket.contents.flat = real_form(flat).view(-1);
+
+  int64_t offset = 0;
+  for (const size_t index : bucket.slots) {
+    // Autograd and the optimisers are fastest on a gradient that has its parameter's strides.
+    const at::Tensor& tensor = slots_[index].parameter.tensor();
+    slots_[index].view = tensor.is_non_overlapping_and_dense()
+                             ? flat.as_strided(tensor.sizes(), tensor.strides(), offset)
+                             : flat.narrow(0, offset, tensor.numel()).view(tensor.sizes());
+    bucket.contents.gradients.push_back(real_form(slots_[index].view));
+    offset += tensor.numel();
+  }
+}
+
+void Buckets::start(double scale) {
+  const auto frozen_or_thawed = [](const Slot& slot) {
+    return slot.view.defined() != slot.parameter.tensor().requires_grad();
+  };
+  if (std::ranges::any_of(slots_, frozen_or_thawed)) lay_out();
+
+  for (Slot& slot : slots_) slot.arrivals = 0;
+  for (Bucket& bucket : buckets_) {
+    bucket.contents.step = step_;
+    bucket.incomplete = std::ranges::count_if(bucket.slots, [&](size_t index) { return slots_[index].expected > 0; });
+  }
+  started_ = true;
+  scale_ = scale;
+}
+
+void Buckets::arrive(size_t index, bool counts) {
+  const at::NoGradGuard no_grad;
+  Slot& slot = slots_[index];
+  if (!slot.view.defined()) return;
+  if (slot.bucket >= sent_.size()) move_gradient(slot.parameter, slot.view);
+  if (!started_ || !counts) return;
+
+  if (++slot.arrivals == slot.expected) --buckets_[slot.bucket].incomplete;
+  while (sent_.size() < buckets_.size() && buckets_[sent_.size()].incomplete == 0) send_next();
+}
+
+void Buckets::send_next() {
+  const Bucket& bucket = buckets_[sent_.size()];
+  for (const size_t index : bucket.slots) {
+    Slot& slot = slots_[index];
+    slot.sent = move_gradient(slot.parameter, slot.view);
+    if (!slot.sent) slot.view.zero_();
+    slot.parameter.tensor().mutable_grad().reset();
+  }
+  scale_gradient(bucket.contents.flat, scale_);
+  sent_.push_back(hook_(bucket.contents));
+}
+
+void Buckets::finish() {
+  const at::NoGradGuard no_grad;
+  while (sent_.size() < buckets_.size()) send_next();
+
+  // The greatest over the ranks says what became of a parameter's gradient.
+  enum Fate : uint8_t { None, Sent, Late };
+  const at::Tensor fates = at::zeros({std::ssize(slots_)}, at::kByte);
+  auto* const fate = fates.mutable_data_ptr<uint8_t>();
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    if (slots_[i].view.defined()) fate[i] = slots_[i].sent ? Sent : None;
+    if (slots_[i].view.defined() && slots_[i].parameter.tensor().grad().defined()) fate[i] = Late;
+  }
+  if (!buckets_.empty()) sent_.push_back(group_.all_reduce(fates, Reduce::Max));
+  started_ = false;
+  ++step_;
+  Future::all(std::exchange(sent_, {})).wait();
+
+  std::vector<size_t> late;
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    if (fate[i] == Late) late.push_back(i);
+  }
+  if (!late.empty()) add_late_gradients(late);
+
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    Slot& slot = slots_[i];
+    if (fate[i] != None) make_gradient(slot.parameter, slot.view);
+    slot.expected = std::max({guessing_ ? 0 : slot.expected, slot.arrivals, fate[i] == None ? 0 : 1});
+  }
+  guessing_ = false;
+}
+
+void Buckets::add_late_gradients(const std::vector<size_t>& slots) {
+  Tensors terms;
+  for (const size_t index : slots) {
+    const at::Tensor term = at::zeros_like(slots_[index].view);
+    move_gradient(slots_[index].parameter, term);
+    scale_gradient(term, scale_);
+    terms.push_back(real_form(term));
+  }
+  group_.all_reduce(terms, Reduce::Mean).wait();
+  for (size_t i = 0; i < slots.size(); ++i) real_form(slots_[slots[i]].view).add_(terms[i]);
+}
+
+void Buckets::abandon() {
+  const at::NoGradGuard no_grad;
+  started_ = false;
+  Future::all(std::exchange(sent_, {})).wait();
+}
+
+}  // namespace braid::detail

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "autograd/backward_end.h"
+#include "data_parallel/sharded_layer.h"
+
+#include <memory>
+#include <vector>
+
+namespace braid::detail {
+
+/// What the sharded layers of a rank have in common, however many calls of `fully_shard` made them: the reductions in
+/// flight, and the end of backward, which also concerns the layers that took no part in it.
+class Conductor {
+ public:
+  static std::shared_ptr<Conductor> of_this_thread();
+
+  void add(const ShardedLayer::Ptr& layer);
+  /// Those that are alive, oldest first.
+  std::vector<ShardedLayer::Ptr> layers() const;
+
+  /// Starts the unit's reduction, once each in flight has moved on by one collective. Without `overlap`, finishes it.
+  void reduce(const std::shared_ptr<Unit>& unit, Accumulation how, bool overlap);
+  /// Finishes the reductions in flight.
+  void settle();
+
+  void expect_end_of_backward();
+  /// Clears away what a backward that threw has left, if one did.
+  void recover();
+
+ private:
+  void advance();
+  void abandon();
+  void end_of_backward(bool intact);
+
+  std::vector<std::weak_ptr<ShardedLayer>> layers_;
+  ShardedLayer::Units in_flight_;
+  BackwardEnd end_{[this](bool intact) { end_of_backward(intact); }};
+};
+
+}  // namespace braid::detail

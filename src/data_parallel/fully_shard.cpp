@@ -1,0 +1,178 @@
+#include <braid/data_parallel/fully_shard.h>
+
+#include "data_parallel/fsdp_context.h"
+#include "nn/replicas.h"
+#include "support/choices.h"
+
+#include <algorithm>
+
+namespace braid {
+namespace {
+
+using detail::ShardedLayer;
+using ShardedLayers = std::vector<ShardedLayer::Ptr>;
+
+template <typename T>
+void append_once(std::vector<T>& items, const T& item) {
+  if (std::ranges::find(items, item) == items.end()) items.push_back(item);
+}
+
+void check_sharding(const DataAxes& axes, const ShardOptions& options) {
+  if (axes.shard.size() > 1 && axes.shard == axes.replicate) {
+    throw UsageError("group '{}' is both axes of fully_shard; pass two axes of a mesh, or one group to shard over",
+                     axes.shard.name());
+  }
+  if (options.reduce != Reduce::Mean && options.reduce != Reduce::Sum) {
+    throw UsageError("gradients are reduced by mean or sum, but ShardOptions::reduce is {}", to_string(options.reduce));
+  }
+  if (options.exact_terms > 0 && options.reduce != Reduce::Sum) {
+    throw UsageError(
+        "a mean is not exact; with ShardOptions::exact_terms, set reduce to Reduce::Sum and scale the loss");
+  }
+  if (options.compute_dtype && !at::isFloatingType(*options.compute_dtype)) {
+    throw UsageError("ShardOptions::compute_dtype must be a floating-point type such as at::kBFloat16, but is {}",
+                     c10::toString(*options.compute_dtype));
+  }
+}
+
+// What a module holds, down to the modules of layers that are sharded already.
+struct Holdings {
+  Parameters parameters;
+  ShardedLayers nested;
+
+  void collect(const torch::nn::Module& module, const ShardedLayers& sharded) {
+    for (const at::Tensor& tensor : module.parameters(/*recurse=*/false)) append_once(parameters, Parameter(tensor));
+    for (const auto& child : module.children()) {
+      bool is_nested = false;
+      for (const auto& layer : sharded) {
+        if (&layer->module() != child.get()) continue;
+        append_once(nested, layer);
+        is_nested = true;
+      }
+      if (!is_nested) collect(*child, sharded);
+    }
+  }
+};
+
+// The unit that has the parameter already, if there is one.
+std::shared_ptr<detail::Unit> unit_of(const Parameter& parameter, const Layer& layer, const ShardedLayers& sharded) {
+  if (parameter.local().is_same(parameter.tensor())) return nullptr;
+  for (const auto& owner : sharded) {
+    for (const auto& unit : owner->units()) {
+      if (unit->find(parameter.tensor()) != nullptr) return unit;
+    }
+  }
+  throw UsageError("parameter '{}' of layer '{}' was sharded by a layer that is gone; keep that layer, and call it",
+                   parameter.name(), layer.name());
+}
+
+ShardedLayer::Ptr shard_layer(const Layer& layer, const DataAxes& axes, const ShardOptions& options,
+                              const ShardedLayers& sharded) {
+  for (const auto& known : sharded) {
+    if (std::ranges::find(layer.listeners(), known) != layer.listeners().end()) {
+      throw UsageError("layer '{}' is sharded already; pass each layer to fully_shard once", layer.name());
+    }
+  }
+  Holdings holdings;
+  holdings.collect(layer.module(), sharded);
+
+  Parameters own;
+  ShardedLayer::Units units;
+  for (const Parameter& parameter : holdings.parameters) {
+    if (const auto unit = unit_of(parameter, layer, sharded)) {
+      append_once(units, unit);
+    } else {
+      own.push_back(parameter);
+    }
+  }
+  const NamedTensors buffers = detail::named_buffers(layer.module(), layer.prefix());
+  detail::replicate(own, buffers, axes.shard);
+  detail::replicate(own, buffers, axes.replicate);
+  if (!own.empty()) units.push_back(std::make_shared<detail::Unit>(layer.name(), own, axes, options));
+
+  auto result = std::make_shared<ShardedLayer>(layer, std::move(units), std::move(holdings.nested), axes, options);
+  layer.listen(result);
+  layer.wrap([&result](Layer::Forward inner) {
+    return [result, inner = std::move(inner)](Tensors inputs) { return result->forward(inner, std::move(inputs)); };
+  });
+  return result;
+}
+
+}  // namespace
+
+FullyShardedLayers fully_shard(const Layers& layers, const DataAxes& axes, const ShardOptions& options) {
+  check_sharding(axes, options);
+  const auto conductor = detail::Conductor::of_this_thread();
+  ShardedLayers sharded;
+  for (const Layer& layer : layers) {
+    const auto next = shard_layer(layer, axes, options, conductor->layers());
+    conductor->add(next);
+    if (!sharded.empty()) next->follow(sharded.back());
+    sharded.push_back(next);
+  }
+  return {layers, std::move(sharded)};
+}
+
+FullyShardedLayers fully_shard(const Layer& layer, const DataAxes& axes, const ShardOptions& options) {
+  return fully_shard(Layers{layer}, axes, options);
+}
+
+FullyShardedLayers::Sharded FullyShardedLayers::selected(bool recurse) const {
+  Sharded all = layers_;
+  for (size_t i = 0; recurse && i < all.size(); ++i) {
+    for (const auto& layer : all[i]->nested()) append_once(all, layer);
+  }
+  return all;
+}
+
+Parameters FullyShardedLayers::parameters() const {
+  Parameters all;
+  for (const auto& layer : layers_) {
+    for (const Parameter& parameter : layer->parameters()) append_once(all, parameter);
+  }
+  return all;
+}
+
+FullyShardedLayers FullyShardedLayers::operator[](std::string_view name) const {
+  std::vector<std::string> names;
+  for (const auto& layer : selected(/*recurse=*/true)) {
+    if (layer->name() == name) return {owners_, {layer}};
+    names.push_back(layer->name());
+  }
+  throw UsageError("no sharded layer is named '{}'; {}", name, detail::suggest(name, names));
+}
+
+void FullyShardedLayers::set_requires_gradient_sync(bool sync, bool recurse) const {
+  for (const auto& layer : selected(recurse)) {
+    for (const auto& unit : layer->units()) unit->requires_gradient_sync = sync;
+  }
+}
+
+void FullyShardedLayers::set_requires_all_reduce(bool all_reduce, bool recurse) const {
+  for (const auto& layer : selected(recurse)) {
+    for (const auto& unit : layer->units()) unit->requires_all_reduce = all_reduce;
+  }
+}
+
+void FullyShardedLayers::set_accumulation(Accumulation accumulation, bool recurse) const {
+  for (const auto& layer : selected(recurse)) {
+    for (const auto& unit : layer->units()) unit->set_accumulation(accumulation);
+  }
+}
+
+void FullyShardedLayers::set_reshard_after_forward(bool reshard, bool recurse) const {
+  for (const auto& layer : selected(recurse)) layer->set_reshard_after_forward(reshard);
+}
+
+NamedTensors FullyShardedLayers::full_state() const {
+  NamedTensors state;
+  for (const Parameter& parameter : parameters()) state[parameter.name()] = parameter.gather(parameter.local());
+  for (const auto& layer : layers_) {
+    for (const auto& [name, buffer] : detail::named_buffers(layer->module(), layer->prefix())) {
+      state[name] = buffer.clone();
+    }
+  }
+  return state;
+}
+
+}  // namespace braid

@@ -1,0 +1,237 @@
+#include "data_parallel/sharded_layer.h"
+
+#include "data_parallel/fsdp_context.h"
+#include "data_parallel/gates.h"
+
+#include <ATen/SequenceNumber.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+#include <algorithm>
+
+namespace braid::detail {
+namespace {
+
+// Over shared memory, the cores that would compute meanwhile are the ones that copy.
+bool leaves_cores_free(const Group& group) { return group.size() > 1 && group.backend() != Backend::Shm; }
+
+}  // namespace
+
+ShardedLayer::ShardedLayer(const Layer& layer, Units units, std::vector<Ptr> nested, const DataAxes& axes,
+                           const ShardOptions& options)
+    : name_(layer.name()),
+      prefix_(layer.prefix()),
+      module_(&layer.module()),
+      parameters_(layer.parameters()),
+      units_(std::move(units)),
+      nested_(std::move(nested)),
+      conductor_(Conductor::of_this_thread()),
+      reshard_after_forward_(options.reshard_after_forward),
+      compute_dtype_(options.compute_dtype),
+      exact_(options.exact_terms > 0),
+      overlap_(options.overlap.value_or(leaves_cores_free(axes.shard) || leaves_cores_free(axes.replicate))) {}
+
+void ShardedLayer::follow(const Ptr& previous) {
+  previous_ = previous;
+  previous->next_ = weak_from_this();
+}
+
+void ShardedLayer::hold() {
+  if (std::exchange(holding_, true)) return;
+  for (const auto& unit : units_) unit->acquire();
+}
+
+void ShardedLayer::gather(const std::weak_ptr<ShardedLayer>& upcoming) {
+  hold();
+  // A schedule that keeps its stages gathered does its own prefetching, with UNSHARD.
+  if (const Ptr layer = upcoming.lock(); layer && overlap_ && (!scheduled() || reshards())) layer->hold();
+  for (const auto& unit : units_) unit->wait();
+}
+
+void ShardedLayer::release() {
+  if (!std::exchange(holding_, false)) return;
+  for (const auto& unit : units_) unit->release();
+}
+
+Tensors ShardedLayer::forward(const Layer::Forward& inner, Tensors inputs) {
+  conductor_->recover();
+  bool trains = false;
+  for (const auto& unit : units_) trains |= unit->trains();
+
+  // Recomputed as part of a larger layer, whose node hands over the gradients: that layer's exit is this one's too.
+  if (torch::autograd::get_current_graph_task_id() != -1) {
+    begin_call_backward({});
+    return call(inner, std::move(inputs));
+  }
+
+  gather(next_);
+  bool recorded = false;
+  const auto reshard = c10::make_scope_exit([&] {
+    if (reshards() || !(recorded || scheduled())) release();
+  });
+  const Gates gates(shared_from_this(), inputs);
+  const uint64_t first_node = at::sequence_number::peek();
+  Tensors outputs = call(inner, std::move(inputs));
+  if (exact_) divert_gradients(outputs, first_node, std::bind_front(&ShardedLayer::sink_for, this));
+  if (at::GradMode::is_enabled()) has_backward_ = recorded = gates.attach(outputs, trains);
+  return outputs;
+}
+
+GradientSink ShardedLayer::sink_for(const at::Tensor& leaf) const {
+  for (const auto& unit : units_) {
+    if (ShardedParameter* parameter = unit->find(leaf)) {
+      return [unit, parameter](const at::Tensor& gradient) { parameter->add_unsharded(gradient); };
+    }
+  }
+  return nullptr;
+}
+
+Tensors ShardedLayer::call(const Layer::Forward& inner, Tensors inputs) const {
+  for (at::Tensor& input : inputs) {
+    if (compute_dtype_ && input.defined() && input.is_floating_point()) input = input.to(*compute_dtype_);
+  }
+  Tensors outputs = inner(std::move(inputs));
+  for (at::Tensor& output : outputs) {
+    const auto backs = [&output](const auto& unit) { return unit->backs(output); };
+    if (output.defined() && std::ranges::any_of(units_, backs)) output = output.clone();
+  }
+  return outputs;
+}
+
+void ShardedLayer::open() {
+  if (std::exchange(open_, true)) return;
+  for (const auto& unit : units_) unit->begin_backward();
+}
+
+void ShardedLayer::close() {
+  if (!std::exchange(open_, false)) return;
+  for (const auto& unit : units_) unit->end_backward();
+}
+
+void ShardedLayer::enter_backward() {
+  const Ptr previous = previous_.lock();
+  begin_call_backward(previous && previous->has_backward_ ? previous : Ptr());
+}
+
+void ShardedLayer::begin_call_backward(const std::weak_ptr<ShardedLayer>& upcoming) {
+  if (whole_pass()) return;
+  if (step_) {
+    step_->entered = true;
+  } else {
+    conductor_->expect_end_of_backward();
+  }
+  gather(upcoming);
+  open();
+}
+
+void ShardedLayer::leave_backward(const torch::autograd::Node* exit) {
+  if (whole_pass()) return;
+  for (auto layer = nested_.rbegin(); layer != nested_.rend(); ++layer) {
+    if ((*layer)->open_) (*layer)->leave_backward(nullptr);
+  }
+  close();
+  const auto needed_again = [exit](const auto& unit) { return has_earlier_call(*unit, exit); };
+  if (reshards() || !(scheduled() || std::ranges::any_of(units_, needed_again))) release();
+  reduce(exit);
+}
+
+void ShardedLayer::reduce(const torch::autograd::Node* exit) {
+  for (const auto& unit : units_) {
+    if (unit->in_backward() || has_earlier_call(*unit, exit)) continue;
+    Accumulation how = unit->accumulation(scheduled());
+    // With nothing to overlap or to free, the last reduction is left to REDUCE_GRAD, behind the stage's send.
+    const bool early = overlap_ || how != Accumulation::Unsharded;
+    if (scheduled() && unit->unfinished_users == 0 && early) how = Accumulation::Reduced;
+    conductor_->reduce(unit, how, overlap_);
+  }
+}
+
+void ShardedLayer::end_of_backward() {
+  close();
+  release();
+  for (const auto& unit : units_) unit->follow_zero_grad();
+  reduce();
+}
+
+void ShardedLayer::abandon() {
+  finish();
+  step_.reset();
+  open_ = false;
+  for (const auto& unit : units_) unit->abandon();
+  release();
+}
+
+void ShardedLayer::finish() {
+  if (!step_ || std::exchange(step_->finished, true)) return;
+  for (const auto& unit : units_) --unit->unfinished_users;
+}
+
+void ShardedLayer::begin_step() {
+  conductor_->recover();
+  if (step_) abandon();
+  step_ = Step();
+  for (const auto& unit : units_) {
+    ++unit->unfinished_users;
+    unit->follow_zero_grad();
+  }
+  for (const Ptr& layer : nested_) layer->begin_step();
+}
+
+void ShardedLayer::unshard() {
+  if (!reshards()) hold();
+  for (const Ptr& layer : nested_) layer->unshard();
+}
+
+void ShardedLayer::reshard() {
+  release();
+  for (const Ptr& layer : nested_) layer->reshard();
+}
+
+// Which gates a half of a split backward passes depends on the graph, so the layer stays open for the whole of it.
+void ShardedLayer::begin_backward(Pass pass, bool last) {
+  if (!step_) return;
+  step_->pass = pass;
+  step_->entered = false;
+  if (last) finish();
+  if (whole_pass()) {
+    gather();
+    open();
+  }
+  for (const Ptr& layer : nested_) layer->begin_backward(pass, last);
+}
+
+void ShardedLayer::end_backward(Pass pass, bool last) {
+  if (!step_) return;
+  if (pass == Pass::Full && !step_->entered && has_backward_) stand_in_for_backward();
+  for (auto layer = nested_.rbegin(); layer != nested_.rend(); ++layer) (*layer)->end_backward(pass, last);
+  close();
+  if (reshards()) release();
+  if (pass != Pass::Inputs) reduce();
+}
+
+// This rank's stage was sent no gradient, but those of the other ranks may have been.
+void ShardedLayer::stand_in_for_backward() {
+  enter_backward();
+  for (auto layer = nested_.rbegin(); layer != nested_.rend(); ++layer) {
+    if ((*layer)->has_backward_) (*layer)->stand_in_for_backward();
+  }
+  leave_backward(nullptr);
+}
+
+void ShardedLayer::reduce_gradients() {
+  finish();
+  for (const Ptr& layer : nested_) layer->reduce_gradients();
+  for (const auto& unit : units_) {
+    if (unit->unfinished_users == 0) conductor_->reduce(unit, Accumulation::Reduced, overlap_);
+  }
+}
+
+void ShardedLayer::end_step() {
+  finish();
+  step_.reset();
+  release();
+  for (const Ptr& layer : nested_) layer->end_step();
+  conductor_->settle();
+}
+
+}  // namespace braid::detail

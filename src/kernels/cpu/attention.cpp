@@ -1,0 +1,298 @@
+// Causal attention in tiles, with the softmax computed on line, so that the scores never exist whole.
+//
+// Queries are taken kBlock at a time, and a tile holds their scores against a run of keys, *one key to a row*. Vector
+// lanes then run across queries: the softmax needs no sum across lanes, and the products fill their vectors whatever
+// the head size. With Q, K, V and O as [position, head_dim], and ' for the transpose, a tile adds
+//
+//   forward    S = K Q'    P = 2^(S - max)     O' += V' P
+//   backward   S = K Q'    P = 2^(S - max)     dS = P * (V dO' - rowsum(dO * O))
+//              dV += P dO     dK += dS Q     dQ' += K' dS
+//
+// Q is scaled by log2(e) / sqrt(head_dim) as it is read. The division by the softmax's sum is applied to O and to dO,
+// which are far smaller than P. Rotation happens on the way in and out, and the copies are padded with zeros to
+// multiples of kSide, so the inner loops know of no strides, odd sizes or RoPE.
+
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/targets.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numbers>
+#include <vector>
+
+// clang-format off
+#define HWY_TARGET_INCLUDE "kernels/cpu/attention.cpp"
+#include <hwy/foreach_target.h>
+#include "kernels/cpu/tiles-inl.h"
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace braid::ops::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr int64_t kBlock = 64;
+
+using ByPosition = Matrix<int64_t>;     // One position to a row.
+using ByQuery = Matrix<Fixed<kBlock>>;  // One query of the block to a column.
+using PerQuery = std::array<float, kBlock>;
+
+int64_t padded(int64_t size) { return (size + kSide - 1) / kSide * kSide; }
+
+/// `count` consecutive positions, and the query head that is being read or written there.
+struct Run {
+  int64_t first;
+  int64_t count;
+  int64_t head = 0;
+};
+
+/// Padded working copies of a problem's heads: their memory, and the ways in and out.
+class Workspace {
+ public:
+  explicit Workspace(const Attention& problem)
+      : head_dim_(problem.head_dim), width_(padded(problem.head_dim)), rope_table_(problem.rope_table) {}
+
+  int64_t width() const { return width_; }
+  float score_scale() const { return 1 / std::sqrt(static_cast<float>(head_dim_)); }
+
+  ByPosition by_position(int64_t positions) { return {allocate(padded(positions) * width_), width_}; }
+  ByQuery by_query(int64_t rows) { return {allocate(rows * kBlock)}; }
+
+  void read(ByPosition to, Heads<const float> from, Run run, bool rotated = false, float scale = 1) const {
+    if (width_ != head_dim_ || run.count % kSide != 0) std::fill_n(to.data, padded(run.count) * width_, 0.0F);
+    for (int64_t i = 0; i < run.count; ++i) {
+      copy_head(from.at(run.first + i, run.head), to.at(i), run.first + i, rotated ? 1 : 0, scale);
+    }
+  }
+
+  void write(Heads<float> to, ByPosition from, Run run, bool rotated = false, float scale = 1) const {
+    if (to.data == nullptr) return;
+    for (int64_t i = 0; i < run.count; ++i) {
+      copy_head(from.at(i), to.at(run.first + i, run.head), run.first + i, rotated ? -1 : 0, scale);
+    }
+  }
+
+ private:
+  HWY_INLINE void copy_head(const float* from, float* to, int64_t position, float direction, float scale) const {
+    if (direction != 0 && rope_table_ != nullptr) {
+      rotate(from, rope_table_ + position * head_dim_, direction, scale, to, head_dim_);
+    } else {
+      for_slices(head_dim_, [&](Slice at) BRAID_SIMD { at.store(at.load(from) * splat(scale), to); });
+    }
+  }
+
+  float* allocate(int64_t size) { return buffers_.emplace_back(allocate_floats(size)).get(); }
+
+  int64_t head_dim_;
+  int64_t width_;
+  const float* rope_table_;
+  std::vector<Floats> buffers_;
+};
+
+/// Keys [key, key + keys) against the block's queries [query, query + queries).
+struct Tile {
+  int64_t key;
+  int64_t keys;
+  int64_t query;
+  int64_t queries;
+  bool on_diagonal;  // Its first key and its first query are one position.
+};
+
+/// The tiles that a block of queries can see. The diagonal is a staircase of thin ones, so little of them is masked.
+template <typename Body>
+HWY_INLINE void for_tiles(Run block, const Body& body) {
+  const int64_t queries = padded(block.count);
+  for (int64_t key = 0; key < block.first; key += kBlock) body(Tile{key, kBlock, 0, queries, false});
+  for (int64_t step = 0; step < queries; step += kSide)
+    body(Tile{block.first + step, kSide, step, queries - step, true});
+}
+
+void compute_scores(ByQuery scores, ByPosition keys, ByQuery queries, Tile tile, int64_t width) {
+  multiply<Write::Assign>(scores, keys.from(tile.key), queries.from(0, tile.query), {tile.keys, tile.queries, width});
+  if (!tile.on_diagonal) return;
+  for (int64_t query = 0; query < kSide; query += kLanes) {
+    const Vec position = hn::Iota(kTag, static_cast<float>(query));
+    for (int64_t key = query + 1; key < kSide; ++key) {
+      float* at = scores.at(key, query);
+      store(hn::IfThenElse(position < splat(static_cast<float>(key)), splat(kMinusInfinity), load(at)), at);
+    }
+  }
+}
+
+/// Turns a tile's scores into weights, and rescales what earlier tiles gave to the new maximum.
+void update_softmax(ByQuery scores, ByQuery outputs, PerQuery& maxima, PerQuery& sums, Tile tile, int64_t width) {
+  for (int64_t column = 0; column < tile.queries; column += kLanes) {
+    const int64_t query = tile.query + column;
+    const Vec old_max = load(&maxima[query]);
+    Vec max = old_max;
+    for (int64_t key = 0; key < tile.keys; key += 4) {
+      max = hn::Max(max, hn::Max(hn::Max(load(scores.at(key, column)), load(scores.at(key + 1, column))),
+                                 hn::Max(load(scores.at(key + 2, column)), load(scores.at(key + 3, column)))));
+    }
+    Vec sum = splat(0);
+    HWY_UNROLL(4)
+    for (int64_t key = 0; key < tile.keys; ++key) {
+      const Vec weight = exp2(load(scores.at(key, column)) - max);
+      store(weight, scores.at(key, column));
+      sum += weight;
+    }
+    const Vec rescale = exp2(old_max - max);
+    store(max, &maxima[query]);
+    store(hn::MulAdd(load(&sums[query]), rescale, sum), &sums[query]);
+    for (int64_t row = 0; row < width; ++row) store(load(outputs.at(row, query)) * rescale, outputs.at(row, query));
+  }
+}
+
+void attention(const Attention& problem, const Heads<float>& output, Normaliser* normalisers) {
+  Workspace space(problem);
+  const int64_t width = space.width();
+  const ByPosition keys = space.by_position(problem.length);
+  const ByPosition values = space.by_position(problem.length);
+  const ByPosition staging = space.by_position(kBlock);
+  const ByQuery queries = space.by_query(width);
+  const ByQuery outputs = space.by_query(width);
+  const ByQuery scores = space.by_query(kBlock);
+  space.read(keys, problem.key, {0, problem.length}, /*rotated=*/true);
+  space.read(values, problem.value, {0, problem.length});
+
+  for (int64_t head = 0; head < problem.heads; ++head) {
+    for (int64_t first = 0; first < problem.length; first += kBlock) {
+      const Run block{first, std::min(kBlock, problem.length - first), head};
+      space.read(staging, problem.query, block, /*rotated=*/true, space.score_scale() * kLog2e);
+      transpose(queries, staging, padded(block.count), width);
+      std::fill_n(outputs.data, width * kBlock, 0.0F);
+      alignas(64) PerQuery sums{};
+      alignas(64) PerQuery maxima;
+      maxima.fill(kMinusInfinity);
+
+      for_tiles(block, [&](Tile tile) BRAID_SIMD {
+        compute_scores(scores, keys, queries, tile, width);
+        update_softmax(scores, outputs, maxima, sums, tile, width);
+        multiply<Write::Add>(outputs.from(0, tile.query), values.from(tile.key).transposed(), scores,
+                             {width, tile.queries, tile.keys});
+      });
+
+      for (int64_t query = 0; query < block.count; query += kLanes) {
+        const Vec scale = splat(1) / load(&sums[query]);
+        for (int64_t row = 0; row < width; ++row) store(load(outputs.at(row, query)) * scale, outputs.at(row, query));
+      }
+      transpose(staging, outputs, width, padded(block.count));
+      space.write(output, staging, block);
+      for (int64_t i = 0; i < block.count; ++i) normalisers[head * problem.length + first + i] = {maxima[i], sums[i]};
+    }
+  }
+}
+
+/// Divides each query's dO by its softmax's sum, and gives its maximum and its rowsum(dO * O).
+void normalise_gradients(ByPosition grads, ByPosition outputs, const Normaliser* normalisers, PerQuery& maxima,
+                         PerQuery& overlaps, int64_t count, int64_t width) {
+  for (int64_t i = 0; i < count; ++i) {
+    const Vec scale = splat(1 / normalisers[i].sum);
+    Vec overlap = splat(0);
+    for (int64_t column = 0; column < width; column += kLanes) {
+      const Vec grad = load(grads.at(i, column)) * scale;
+      store(grad, grads.at(i, column));
+      overlap = hn::MulAdd(grad, load(outputs.at(i, column)), overlap);
+    }
+    maxima[i] = normalisers[i].max;
+    overlaps[i] = sum_lanes(overlap);
+  }
+}
+
+/// Turns S into P, and V dO' into dS.
+void softmax_backward(ByQuery scores, ByQuery grad_scores, const PerQuery& maxima, const PerQuery& overlaps,
+                      Tile tile) {
+  for (int64_t column = 0; column < tile.queries; column += kLanes) {
+    const Vec max = load(&maxima[tile.query + column]);
+    const Vec overlap = load(&overlaps[tile.query + column]);
+    HWY_UNROLL(4)
+    for (int64_t key = 0; key < tile.keys; ++key) {
+      const Vec weight = exp2(load(scores.at(key, column)) - max);
+      store(weight, scores.at(key, column));
+      store(weight * (load(grad_scores.at(key, column)) - overlap), grad_scores.at(key, column));
+    }
+  }
+}
+
+void attention_backward(const Attention& problem, const Heads<const float>& output, const Normaliser* normalisers,
+                        const AttentionGradients& grads) {
+  Workspace space(problem);
+  const int64_t width = space.width();
+  const Run all{0, problem.length};
+  const ByPosition keys = space.by_position(all.count);
+  const ByPosition values = space.by_position(all.count);
+  const ByPosition grad_keys = space.by_position(all.count);
+  const ByPosition grad_values = space.by_position(all.count);
+  const ByPosition query_rows = space.by_position(kBlock);
+  const ByPosition grad_output_rows = space.by_position(kBlock);
+  const ByPosition staging = space.by_position(kBlock);
+  const ByQuery queries = space.by_query(width);
+  const ByQuery grad_outputs = space.by_query(width);
+  const ByQuery grad_queries = space.by_query(width);
+  const ByQuery scores = space.by_query(kBlock);
+  const ByQuery grad_scores = space.by_query(kBlock);
+  space.read(keys, problem.key, all, /*rotated=*/true);
+  space.read(values, problem.value, all);
+  std::fill_n(grad_keys.data, padded(all.count) * width, 0.0F);
+  std::fill_n(grad_values.data, padded(all.count) * width, 0.0F);
+
+  for (int64_t head = 0; head < problem.heads; ++head) {
+    for (int64_t first = 0; first < problem.length; first += kBlock) {
+      const Run block{first, std::min(kBlock, problem.length - first), head};
+      space.read(query_rows, problem.query, block, /*rotated=*/true, space.score_scale() * kLog2e);
+      space.read(grad_output_rows, grads.output, block);
+      space.read(staging, output, block);
+      alignas(64) PerQuery maxima{};
+      alignas(64) PerQuery overlaps{};
+      normalise_gradients(grad_output_rows, staging, normalisers + head * problem.length + first, maxima, overlaps,
+                          block.count, width);
+      transpose(queries, query_rows, padded(block.count), width);
+      transpose(grad_outputs, grad_output_rows, padded(block.count), width);
+      std::fill_n(grad_queries.data, width * kBlock, 0.0F);
+
+      for_tiles(block, [&](Tile tile) BRAID_SIMD {
+        compute_scores(scores, keys, queries, tile, width);
+        multiply<Write::Assign>(grad_scores, values.from(tile.key), grad_outputs.from(0, tile.query),
+                                {tile.keys, tile.queries, width});
+        softmax_backward(scores, grad_scores, maxima, overlaps, tile);
+        const Sides by_key{tile.keys, width, tile.queries};
+        if (grads.value.data != nullptr) {
+          multiply<Write::Add>(grad_values.from(tile.key), scores, grad_output_rows.from(tile.query), by_key);
+        }
+        if (grads.key.data != nullptr) {
+          multiply<Write::Add>(grad_keys.from(tile.key), grad_scores, query_rows.from(tile.query), by_key);
+        }
+        if (grads.query.data != nullptr) {
+          multiply<Write::Add>(grad_queries.from(0, tile.query), keys.from(tile.key).transposed(), grad_scores,
+                               {width, tile.queries, tile.keys});
+        }
+      });
+
+      transpose(staging, grad_queries, width, padded(block.count));
+      space.write(grads.query, staging, block, /*rotated=*/true, space.score_scale());
+    }
+  }
+  space.write(grads.key, grad_keys, all, /*rotated=*/true, std::numbers::ln2_v<float>);
+  space.write(grads.value, grad_values, all);
+}
+
+}  // namespace
+}  // namespace braid::ops::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace braid::ops::cpu {
+
+HWY_EXPORT(attention);
+void attention(const Attention& problem, const Heads<float>& output, Normaliser* normalisers) {
+  HWY_DYNAMIC_DISPATCH(attention)(problem, output, normalisers);
+}
+
+HWY_EXPORT(attention_backward);
+void attention_backward(const Attention& problem, const Heads<const float>& output, const Normaliser* normalisers,
+                        const AttentionGradients& grads) {
+  HWY_DYNAMIC_DISPATCH(attention_backward)(problem, output, normalisers, grads);
+}
+
+}  // namespace braid::ops::cpu
+#endif

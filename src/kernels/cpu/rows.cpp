@@ -1,0 +1,173 @@
+#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/targets.h"
+
+#include <algorithm>
+#include <cmath>
+
+// clang-format off
+#define HWY_TARGET_INCLUDE "kernels/cpu/rows.cpp"
+#include <hwy/foreach_target.h>
+#include "kernels/cpu/simd-inl.h"
+// clang-format on
+
+HWY_BEFORE_NAMESPACE();
+namespace braid::ops::cpu::HWY_NAMESPACE {
+namespace {
+
+/// Sums the vectors that `add(slice, partial_sum)` accumulates: in float32 within a block, and in float64 across
+/// blocks.
+template <typename Add>
+HWY_INLINE double sum_slices(int64_t size, const Add& add) {
+  constexpr int64_t kBlock = 64 * kLanes;
+  double total = 0;
+  for (int64_t begin = 0; begin < size; begin += kBlock) {
+    Vec sum = splat(0);
+    for_slices(std::min(kBlock, size - begin),
+               [&](Slice at) BRAID_SIMD { sum = add(Slice{begin + at.offset, at.count}, sum); });
+    total += sum_lanes(sum);
+  }
+  return total;
+}
+
+double sum_of_squares(const float* input, int64_t size) {
+  return sum_slices(size, [&](Slice at, Vec sum) BRAID_SIMD {
+    const Vec x = at.load(input);
+    return hn::MulAdd(x, x, sum);
+  });
+}
+
+float inverse_rms(const float* input, float eps, int64_t size) {
+  return 1 / std::sqrt(static_cast<float>(sum_of_squares(input, size)) / static_cast<float>(size) + eps);
+}
+
+void rms_norm(const float* input, const float* weight, float eps, float* output, int64_t size) {
+  const Vec scale = splat(inverse_rms(input, eps, size));
+  for_slices(size, [&](Slice at) BRAID_SIMD { at.store(at.load(input) * scale * at.load(weight), output); });
+}
+
+void rms_norm_backward(const float* grad, const float* input, const float* weight, float eps, float* grad_input,
+                       float* grad_weight, int64_t size) {
+  const float inverse = inverse_rms(input, eps, size);
+  const Vec scale = splat(inverse);
+  if (grad_input != nullptr) {
+    const auto overlap = static_cast<float>(sum_slices(size, [&](Slice at, Vec sum) BRAID_SIMD {
+      return hn::MulAdd(at.load(grad) * at.load(weight), at.load(input), sum);
+    }));
+    const Vec along = splat(overlap * inverse * inverse / static_cast<float>(size));
+    for_slices(size, [&](Slice at) BRAID_SIMD {
+      at.store(hn::NegMulAdd(at.load(input), along, at.load(grad) * at.load(weight)) * scale, grad_input);
+    });
+  }
+  if (grad_weight != nullptr) {
+    for_slices(size, [&](Slice at) BRAID_SIMD {
+      at.store(hn::MulAdd(at.load(grad), at.load(input) * scale, at.load(grad_weight)), grad_weight);
+    });
+  }
+}
+
+HWY_INLINE Vec sigmoid(Vec x) {
+  const Vec decayed = exp2(hn::Abs(x) * splat(-kLog2e));
+  return hn::IfThenElse(x < splat(0), decayed, splat(1)) / (splat(1) + decayed);
+}
+
+void swiglu(const float* gate_up, float* output, int64_t size) {
+  for_slices(size, [&](Slice at) BRAID_SIMD {
+    const Vec gate = at.load(gate_up);
+    at.store(gate * sigmoid(gate) * at.load(gate_up + size), output);
+  });
+}
+
+void swiglu_backward(const float* grad, const float* gate_up, float* grad_gate_up, int64_t size) {
+  for_slices(size, [&](Slice at) BRAID_SIMD {
+    const Vec gate = at.load(gate_up);
+    const Vec open = sigmoid(gate);
+    const Vec passed = at.load(grad) * open;
+    at.store(passed * at.load(gate_up + size) * hn::MulAdd(gate, splat(1) - open, splat(1)), grad_gate_up);
+    at.store(passed * gate, grad_gate_up + size);
+  });
+}
+
+void rope(const float* input, const float* table, float direction, float* output, int64_t size) {
+  rotate(input, table, direction, 1, output, size);
+}
+
+Normaliser normaliser(const float* logits, int64_t size) {
+  Vec max = splat(kMinusInfinity);
+  for_slices(size, [&](Slice at) BRAID_SIMD { max = hn::Max(max, at.load(logits, kMinusInfinity)); });
+  max = hn::MaxOfLanes(kTag, max);
+  const double sum = sum_slices(size, [&](Slice at, Vec partial) BRAID_SIMD {
+    return partial + exp2((at.load(logits, kMinusInfinity) - max) * splat(kLog2e));
+  });
+  return {hn::GetLane(max), static_cast<float>(sum)};
+}
+
+void scaled_softmax(const float* logits, Normaliser normaliser, float scale, float* output, int64_t size) {
+  const Vec max = splat(normaliser.max);
+  const Vec factor = splat(scale / normaliser.sum);
+  for_slices(size,
+             [&](Slice at) BRAID_SIMD { at.store(exp2((at.load(logits) - max) * splat(kLog2e)) * factor, output); });
+}
+
+void adamw(float* param, const float* grad, float* exp_avg, float* exp_avg_sq, AdamWFactors factors, int64_t size) {
+  for_slices(size, [&](Slice at) BRAID_SIMD {
+    const Vec scaled = at.load(grad) * splat(factors.grad_scale);
+    const Vec old_mean = at.load(exp_avg);
+    const Vec mean = hn::MulAdd(scaled - old_mean, splat(factors.one_minus_beta1), old_mean);
+    const Vec square =
+        hn::MulAdd(scaled * splat(factors.one_minus_beta2), scaled, at.load(exp_avg_sq) * splat(factors.beta2));
+    const Vec deviation = hn::MulAdd(hn::Sqrt(square), splat(factors.deviation_scale), splat(factors.eps));
+    at.store(mean, exp_avg);
+    at.store(square, exp_avg_sq);
+    at.store(hn::NegMulAdd(mean / deviation, splat(factors.step_size), at.load(param) * splat(factors.decay)), param);
+  });
+}
+
+}  // namespace
+}  // namespace braid::ops::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace braid::ops::cpu {
+
+HWY_EXPORT(rms_norm);
+void rms_norm(const float* input, const float* weight, float eps, float* output, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(rms_norm)(input, weight, eps, output, size);
+}
+
+HWY_EXPORT(rms_norm_backward);
+void rms_norm_backward(const float* grad, const float* input, const float* weight, float eps, float* grad_input,
+                       float* grad_weight, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(rms_norm_backward)(grad, input, weight, eps, grad_input, grad_weight, size);
+}
+
+HWY_EXPORT(swiglu);
+void swiglu(const float* gate_up, float* output, int64_t size) { HWY_DYNAMIC_DISPATCH(swiglu)(gate_up, output, size); }
+
+HWY_EXPORT(swiglu_backward);
+void swiglu_backward(const float* grad, const float* gate_up, float* grad_gate_up, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(swiglu_backward)(grad, gate_up, grad_gate_up, size);
+}
+
+HWY_EXPORT(rope);
+void rope(const float* input, const float* table, float direction, float* output, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(rope)(input, table, direction, output, size);
+}
+
+HWY_EXPORT(normaliser);
+Normaliser normaliser(const float* logits, int64_t size) { return HWY_DYNAMIC_DISPATCH(normaliser)(logits, size); }
+
+HWY_EXPORT(scaled_softmax);
+void scaled_softmax(const float* logits, Normaliser normaliser, float scale, float* output, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(scaled_softmax)(logits, normaliser, scale, output, size);
+}
+
+HWY_EXPORT(adamw);
+void adamw(float* param, const float* grad, float* exp_avg, float* exp_avg_sq, AdamWFactors factors, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(adamw)(param, grad, exp_avg, exp_avg_sq, factors, size);
+}
+
+HWY_EXPORT(sum_of_squares);
+double sum_of_squares(const float* input, int64_t size) { return HWY_DYNAMIC_DISPATCH(sum_of_squares)(input, size); }
+
+}  // namespace braid::ops::cpu
+#endif

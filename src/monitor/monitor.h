@@ -1,0 +1,91 @@
+#pragma once
+
+// Every rank has a thread that tells rank 0's, several times a second, what its record says. At an alarm, rank 0
+// listens for a moment longer, judges, and gives all ranks the verdict. A rank that has lost rank 0 judges for itself.
+// The monitors have connections of their own, since the job's are stuck when they are needed.
+
+#include "monitor/inquiry.h"
+#include "monitor/wire.h"
+#include "support/memory.h"
+#include "support/running_clock.h"
+
+#include <atomic>
+#include <condition_variable>
+#include <functional>
+#include <thread>
+
+namespace braid::detail {
+
+class Monitor {
+ public:
+  struct Setup {
+    int rank = 0;
+    std::vector<int> hosts;  ///< For each rank.
+    std::chrono::duration<double> timeout{};
+    bool one_terminal = false;  ///< Whether the output of all hosts comes together.
+    std::shared_ptr<const Record> record;
+  };
+
+  /// Trades one text among all ranks.
+  using Exchange = std::function<std::vector<std::string>(const std::string&)>;
+
+  /// Connects the ranks' monitors through `address` on rank 0, and makes this one the process's. Collective.
+  static std::shared_ptr<Monitor> start(Setup setup, const std::string& address, const Exchange& exchange);
+
+  /// That of the job that this process joined last, if any. It outlives the job's groups.
+  static std::shared_ptr<Monitor> current();
+
+  /// Has `handler` called, in the monitor's thread, when a job of this process has failed.
+  static void on_verdict(std::function<void(const Verdict&)> handler);
+
+  Monitor(Setup setup, std::map<int, Wire> wires);
+  ~Monitor();
+
+  /// Returns the job's first cause, within a few seconds.
+  Verdict raise(Alarm::Kind kind, std::string message, int status = 1);
+
+  /// Null until the job has failed.
+  const Verdict* verdict() const { return decided_ ? &verdict_ : nullptr; }
+  /// Whether this rank is the one to show the verdict on its terminal.
+  bool speaks() const { return speaks_; }
+
+  /// Says that this rank needs the others no more, so that its end is no death.
+  void mark_done();
+
+ private:
+  struct Peer {
+    std::optional<Wire> wire;
+    Status status;
+    RunningClock::time_point heard = RunningClock::now();
+  };
+
+  void run();
+  void listen(int rank, Peer& peer);
+  void send_status();
+  void notice_silence(RunningClock::time_point now);
+  void take(const Alarm& alarm);
+  void deliberate(RunningClock::time_point now);
+  void decide(Verdict verdict, bool by_first_rank);
+  Status own_status();
+  void wake() const;
+
+  const Setup setup_;
+  const RunningClock::duration beat_;
+  const Pipe waker_{O_NONBLOCK};
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::map<int, Peer> peers_;  // All others on rank 0, and elsewhere only that.
+  OomWatch oom_;
+  std::optional<Alarm> alarm_;
+  RunningClock::time_point alarm_time_;
+  bool done_ = false;
+  bool closing_ = false;
+
+  Verdict verdict_;
+  bool speaks_ = false;
+  std::atomic<bool> decided_ = false;
+  std::thread thread_;
+};
+
+}  // namespace braid::detail

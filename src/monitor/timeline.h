@@ -1,0 +1,74 @@
+#pragma once
+
+#include "monitor/record.h"
+
+#include <cstdint>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+namespace braid::detail {
+
+/// How one thread spends its time. It always adds up the time spent waiting for other ranks, and keeps all of its spans
+/// while it is tracing.
+class Timeline {
+ public:
+  enum class Kind : uint8_t { Compute, Communication, Waiting };
+
+  struct Span {
+    Kind kind;
+    std::string name;
+    Clock::time_point start;
+    Clock::time_point end;
+  };
+
+  /// A span of this thread's, for as long as it lives. Spans nest, and time counts for the innermost.
+  class Scope {
+   public:
+    /// `name` is a text, or a function that is asked for one only while tracing.
+    template <typename Name>
+    Scope(Kind kind, const Name& name) : line_(of_this_thread()), span_{kind} {
+      if (line_.tracing_ || kind == Kind::Waiting) span_.start = Clock::now();
+      if (!line_.tracing_) return;
+      if constexpr (std::is_invocable_v<Name>) {
+        span_.name = name();
+      } else {
+        span_.name = name;
+      }
+    }
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope() {
+      if (span_.start == Clock::time_point()) return;
+      span_.end = Clock::now();
+      if (span_.kind == Kind::Waiting) line_.waited_ += span_.end - span_.start;
+      if (line_.tracing_) line_.spans_.push_back(std::move(span_));
+    }
+
+   private:
+    Timeline& line_;
+    Span span_;
+  };
+
+  static Timeline& of_this_thread() {
+    thread_local Timeline line;
+    return line;
+  }
+
+  Clock::duration waited() const { return waited_; }
+
+  void start_tracing() { tracing_ = true; }
+  /// Returns the spans in the order in which they ended.
+  std::vector<Span> stop_tracing() {
+    tracing_ = false;
+    return std::exchange(spans_, {});
+  }
+
+ private:
+  bool tracing_ = false;
+  Clock::duration waited_{};
+  std::vector<Span> spans_;
+};
+
+}  // namespace braid::detail

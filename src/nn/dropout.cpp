@@ -1,0 +1,97 @@
+#include <braid/error.h>
+#include <braid/nn/dropout.h>
+
+#include "ops/dispatch.h"
+#include "support/random.h"
+
+#include <ATen/ATen.h>
+#include <fmt/ranges.h>
+#include <torch/library.h>
+
+#include <cmath>
+
+namespace braid {
+namespace {
+
+/// `random_bits` in ATen's operators, whose products wrap around as those of unsigned integers do.
+at::Tensor random_bits_of(const at::Tensor& key, const at::Tensor& index) {
+  const auto mixed = [](const at::Tensor& bits, int shift) {
+    return bits ^ (bits.bitwise_right_shift(shift) & static_cast<int64_t>(UINT64_MAX >> shift));
+  };
+  const auto& [increment, first, second] = detail::kSplitMix;
+  const at::Tensor bits = key + ((index + 1) * static_cast<int64_t>(increment));
+  return mixed(mixed(mixed(bits, 30) * static_cast<int64_t>(first), 27) * static_cast<int64_t>(second), 31);
+}
+
+at::Tensor kept_on_device(const at::Tensor& keys, at::IntArrayRef shape, at::IntArrayRef offsets, int64_t stream,
+                          uint64_t threshold) {
+  at::Tensor bits = random_bits_of(at::full({}, stream, keys.options()), keys);
+  for (size_t dim = 1; dim < shape.size(); ++dim) {
+    bits = random_bits_of(bits.unsqueeze(-1), at::arange(offsets[dim], offsets[dim] + shape[dim], keys.options()));
+  }
+  if (shape.size() == 1) bits = random_bits_of(bits, at::zeros_like(bits));
+  // With the top bit flipped, signed integers compare as unsigned ones.
+  return (bits ^ INT64_MIN) >= (static_cast<int64_t>(threshold) ^ INT64_MIN);
+}
+
+// The key of an element is drawn from that of its row, and so on up to the sample's, so no size enters into it.
+at::Tensor kept_elements(const at::Tensor& keys, at::IntArrayRef shape, at::IntArrayRef offsets, int64_t stream,
+                         double probability) {
+  const auto threshold = static_cast<uint64_t>(std::ldexp(probability, 64));
+  const at::Tensor samples = keys.to(at::kLong).contiguous();
+  if (!samples.is_cpu()) return kept_on_device(samples, shape, offsets, stream, threshold);
+  const at::Tensor kept = at::empty(shape, at::kBool);
+  if (kept.numel() == 0) return kept;
+  const auto* const sample_key = samples.const_data_ptr<int64_t>();
+  auto* const elements = kept.mutable_data_ptr<bool>();
+  const auto last = std::ssize(shape) - 1;
+  const int64_t width = last == 0 ? 1 : shape[last];
+  ops::detail::parallel_each(kept.numel() / width, width, [&](int64_t row) {
+    uint64_t key = detail::random_bits(stream, sample_key[row * width / kept.stride(0)]);
+    for (int64_t dim = 1; dim < last; ++dim) {
+      key = detail::random_bits(key, offsets[dim] + (row * width / kept.stride(dim) % shape[dim]));
+    }
+    const int64_t first = last == 0 ? 0 : offsets[last];
+    for (int64_t i = 0; i < width; ++i) elements[(row * width) + i] = detail::random_bits(key, first + i) >= threshold;
+  });
+  return kept;
+}
+
+// An operator, so that a trace has it.
+TORCH_LIBRARY_FRAGMENT(braid, library) {
+  library.def("kept_elements(Tensor keys, int[] shape, int[] offsets, int stream, float probability) -> Tensor",
+              kept_elements);
+}
+
+}  // namespace
+
+at::Tensor sample_keys(uint64_t seed, int64_t first, int64_t count) {
+  std::vector<int64_t> keys;
+  for (int64_t sample = first; sample < first + count; ++sample) {
+    keys.push_back(static_cast<int64_t>(detail::random_bits(detail::random_key(seed, "samples"), sample)));
+  }
+  return at::tensor(keys, at::kLong);
+}
+
+DropoutImpl::DropoutImpl(double probability, std::string_view stream)
+    : Module("braid::Dropout"),
+      probability_(probability),
+      stream_(static_cast<int64_t>(detail::random_key(0, stream))) {
+  if (!(probability >= 0 && probability < 1)) {
+    throw UsageError("the probability of dropout must be at least 0 and below 1, but is {}", probability);
+  }
+}
+
+at::Tensor DropoutImpl::forward(const at::Tensor& input, const at::Tensor& keys) const {
+  if (!active()) return input;
+  if (input.dim() == 0 || !keys.defined() || keys.sizes() != input.sizes().slice(0, 1) || keys.is_floating_point()) {
+    throw UsageError("dropout needs an integer key for each sample of its input, which has shape {}; pass sample_keys",
+                     input.sizes().vec());
+  }
+  const std::vector<int64_t> offsets = locator_ ? locator_(input) : std::vector<int64_t>(input.dim());
+  const at::Tensor kept = ops::detail::dispatch<kept_elements>(
+      "braid::kept_elements", keys.to(input.device()), input.sizes(), at::IntArrayRef(offsets), stream_, probability_);
+  return at::native_dropout_backward(input, kept, 1 / (1 - probability_));
+}
+
+}  // namespace braid

@@ -1,0 +1,97 @@
+#include "nn/replicas.h"
+
+#include <braid/error.h>
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <iterator>
+#include <sstream>
+#include <unordered_set>
+
+namespace braid::detail {
+namespace {
+
+void collect_buffers(const torch::nn::Module& module, const std::string& prefix,
+                     std::unordered_set<const at::TensorImpl*>& seen, NamedTensors& buffers) {
+  for (const auto& item : module.named_buffers()) {
+    if (!seen.insert(item.value().unsafeGetTensorImpl()).second) continue;
+    buffers.emplace(prefix.empty() ? item.key() : prefix + "." + item.key(), item.value());
+  }
+}
+
+// One line for each tensor, worded for the error message.
+std::string describe_state(const Parameters& parameters, const NamedTensors& buffers) {
+  std::string text;
+  const auto describe = [&text](std::string_view kind, const std::string& name, const at::Tensor& tensor) {
+    fmt::format_to(std::back_inserter(text), "{} '{}' ({} {}{})\n", kind, name, c10::toString(tensor.scalar_type()),
+                   tensor.sizes().vec(),
+                   tensor.is_contiguous() ? "" : fmt::format(", strides {}", tensor.strides().vec()));
+  };
+  for (const Parameter& parameter : parameters) {
+    const auto kind = fmt::format("{}{}parameter", parameter.has_value() ? "" : "unfilled ",
+                                  parameter.tensor().requires_grad() ? "" : "frozen ");
+    describe(kind, parameter.name(), parameter.tensor());
+  }
+  for (const auto& [name, buffer] : buffers) describe("buffer", name, buffer);
+  return text;
+}
+
+void refuse_mismatch(const std::vector<std::string>& states, const Group& group) {
+  const auto odd = std::ranges::find_if(states, [&](const std::string& state) { return state != states.front(); });
+  if (odd == states.end()) return;
+
+  const auto next_line = [](std::istringstream& lines) {
+    std::string line;
+    return std::getline(lines, line) ? line : "nothing more";
+  };
+  std::istringstream first(states.front());
+  std::istringstream other(*odd);
+  std::string expected;
+  std::string found;
+  while (expected == found && (first || other)) {
+    expected = next_line(first);
+    found = next_line(other);
+  }
+  throw UsageError("the models on '{}' differ: rank {} has {} where rank 0 has {}; build the same model on every rank",
+                   group.name(), odd - states.begin(), found, expected);
+}
+
+// An alias from `variable_data` has a version counter of its own.
+Tensors aliases_of(const NamedTensors& buffers) {
+  Tensors aliases;
+  for (const auto& [name, buffer] : buffers) aliases.push_back(buffer.variable_data());
+  return aliases;
+}
+
+}  // namespace
+
+NamedTensors named_buffers(const torch::nn::Module& module, const std::string& prefix) {
+  NamedTensors buffers;
+  std::unordered_set<const at::TensorImpl*> seen;
+  collect_buffers(module, prefix, seen, buffers);
+  return buffers;
+}
+
+NamedTensors named_buffers(const Layers& layers) {
+  NamedTensors buffers;
+  std::unordered_set<const at::TensorImpl*> seen;
+  for (const Layer& layer : layers) collect_buffers(layer.module(), layer.prefix(), seen, buffers);
+  return buffers;
+}
+
+void replicate(const Parameters& parameters, const NamedTensors& buffers, const Group& group) {
+  refuse_mismatch(group.all_gather_text(describe_state(parameters, buffers)), group);
+
+  Tensors state = aliases_of(buffers);
+  for (const Parameter& parameter : parameters) {
+    if (parameter.has_value()) state.push_back(parameter.local().variable_data());
+  }
+  if (!state.empty()) group.broadcast(state, 0).wait();
+}
+
+void broadcast_buffers(const NamedTensors& buffers, const Group& group, int root) {
+  if (!buffers.empty()) group.broadcast(aliases_of(buffers), root).wait();
+}
+
+}  // namespace braid::detail

@@ -1,0 +1,45 @@
+#include <braid/error.h>
+#include <braid/ops/adamw.h>
+#include <braid/optim/adamw.h>
+
+#include <ATen/ATen.h>
+
+namespace braid {
+
+AdamW::AdamW(const Parameters& parameters, const AdamWOptions& options) : options_(options) {
+  const auto is_decay_rate = [](double beta) { return beta >= 0 && beta < 1; };
+  if (!is_decay_rate(options.beta1) || !is_decay_rate(options.beta2)) {
+    throw UsageError("AdamW's betas must be at least 0 and below 1, but are {} and {}", options.beta1, options.beta2);
+  }
+  if (options.lr < 0 || options.eps < 0 || options.weight_decay < 0) {
+    throw UsageError("AdamW's lr, eps and weight_decay must be 0 or more, but are {}, {} and {}", options.lr,
+                     options.eps, options.weight_decay);
+  }
+  for (const Parameter& parameter : parameters) slots_.push_back({parameter});
+}
+
+void AdamW::step(double gradient_scale) {
+  const at::NoGradGuard no_grad;
+  for (Slot& slot : slots_) {
+    const at::Tensor& box = slot.parameter.local();
+    if (!box.grad().defined()) continue;
+    if (slot.steps++ == 0) {
+      slot.exp_avg = at::zeros_like(box);
+      slot.exp_avg_sq = at::zeros_like(box);
+    }
+    ops::adamw(box, box.grad(), slot.exp_avg, slot.exp_avg_sq,
+               {.lr = options_.lr,
+                .beta1 = options_.beta1,
+                .beta2 = options_.beta2,
+                .eps = options_.eps,
+                .weight_decay = decays(slot.parameter) ? options_.weight_decay : 0,
+                .step = slot.steps,
+                .grad_scale = gradient_scale});
+  }
+}
+
+void AdamW::zero_grad() {
+  for (const Slot& slot : slots_) slot.parameter.local().mutable_grad().reset();
+}
+
+}  // namespace braid

@@ -1,0 +1,148 @@
+#include <braid/pipeline/pipeline.h>
+#include <braid/schedule/generators.h>
+#include <braid/schedule/passes.h>
+
+#include "nn/partial_sums.h"
+#include "pipeline/runtime.h"
+#include "pipeline/ties.h"
+#include "support/choices.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <set>
+
+namespace braid {
+namespace {
+
+schedule::Schedule generate_for(const Stages& stages, std::string_view name, int microbatches, const Group& group) {
+  const auto count = static_cast<int>(stages.size());
+  if (count == 0 || count % group.size() != 0) {
+    throw UsageError("{} stages cannot be shared equally by {} ranks; cut the model into a multiple of {} stages",
+                     count, group.size(), group.size());
+  }
+  return schedule::generate(
+      name, {.ranks = group.size(), .microbatches = microbatches, .stages_per_rank = count / group.size()});
+}
+
+/// NCCL connects two ranks at their first transfer, and blocks until both have come to it. In this order they all do.
+void greet_neighbours(const Group& group, const std::vector<int>& placement) {
+  if (group.device().is_cpu()) return;
+  for (size_t stage = 1; stage < placement.size(); ++stage) {
+    const int from = placement[stage - 1];
+    const int to = placement[stage];
+    const at::Tensor token = at::zeros({1}, group.device());
+    if (from != to && group.rank() == from) group.send(token, to).wait();
+    if (from != to && group.rank() == to) group.recv(token, from).wait();
+  }
+}
+
+}  // namespace
+
+struct Pipeline::State {
+  detail::Program training;
+  detail::Program evaluation;
+  int microbatches = 0;
+  Layers layers;
+  std::vector<std::string> values_read;  // By any layer of the model.
+  bool tied = false;
+
+  StepResult run(const detail::Program& program, const std::vector<Batch>& data, const StepOptions& options) {
+    check(data, options);
+    const Parameters own = braid::parameters(layers);
+    // Not in the constructor, which must build no layer before FSDP has had the chance to shard each in turn.
+    if (!std::exchange(tied, true)) {
+      detail::tie_across_ranks(own, program.group);
+      greet_neighbours(program.group, program.placement);
+    }
+
+    if (program.trains) detail::begin_partial_sums(own);
+    StepResult result = detail::run_program(program, data, options);
+    if (program.trains) detail::finish_partial_sums(own);
+
+    // The other ranks need not have been given the loss function.
+    const at::Tensor has_loss = at::scalar_tensor(result.loss.defined(), at::kBool);
+    const at::Tensor loss = at::zeros({}, at::dtype(at::kDouble).device(program.group.device()));
+    if (result.loss.defined()) loss.copy_(result.loss);
+    program.group.broadcast({loss, has_loss}, program.placement.back()).wait();
+    if (has_loss.is_nonzero()) result.loss = loss;
+    return result;
+  }
+
+  void check(const std::vector<Batch>& data, const StepOptions& options) const {
+    if (std::ssize(data) != microbatches) {
+      throw UsageError("the schedule has {} microbatches, but was given {}", microbatches, data.size());
+    }
+    if (!options.merge.empty() && !options.keep_outputs) {
+      throw UsageError("StepOptions::merge has no effect without keep_outputs; set that too");
+    }
+    const auto check_name = [this](const std::string& name) {
+      if (std::ranges::find(values_read, name) == values_read.end()) {
+        throw UsageError("no layer reads the named input '{}'; {}", name, detail::suggest(name, values_read));
+      }
+    };
+    for (const auto& [name, dim] : options.split.named) check_name(name);
+    for (const auto& [name, tensor] : data[0].named) check_name(name);
+  }
+};
+
+Pipeline::Pipeline(Stages stages, const schedule::Schedule& schedule, Group group, Loss loss)
+    : state_(std::make_shared<State>()) {
+  const schedule::Schedule compiled = schedule::compile(schedule);
+  if (std::ssize(compiled.ranks) != group.size()) {
+    throw UsageError("the schedule is for {} ranks, but group '{}' has {}", compiled.ranks.size(), group.name(),
+                     group.size());
+  }
+  if (compiled.stages() != std::ssize(stages)) {
+    throw UsageError("the schedule has {} stages, but the model is cut into {}; give {} split points",
+                     compiled.stages(), stages.size(), compiled.stages() - 1);
+  }
+  const int rank = group.rank();
+  state_->microbatches = compiled.microbatches();
+  state_->training = {.group = std::move(group),
+                      .stages = detail::connect_stages(std::move(stages)),
+                      .placement = compiled.placement(),
+                      .actions = compiled.ranks[rank],
+                      .trains = compiled.trains(),
+                      .loss = std::move(loss)};
+  state_->evaluation = state_->training;
+  state_->evaluation.actions = schedule::compile(schedule::forward_only(compiled)).ranks[rank];
+  state_->evaluation.trains = false;
+
+  std::set<std::string> values_read;
+  for (size_t stage = 0; stage < state_->training.stages.size(); ++stage) {
+    for (const Layer& layer : state_->training.stages[stage].layers) {
+      if (state_->training.placement[stage] == rank) state_->layers.push_back(layer);
+      values_read.insert(layer.reads().begin(), layer.reads().end());
+    }
+  }
+  state_->values_read.assign(values_read.begin(), values_read.end());
+}
+
+Pipeline::Pipeline(const Stages& stages, std::string_view schedule, int microbatches, const Group& group, Loss loss)
+    : Pipeline(stages, generate_for(stages, schedule, microbatches, group), group, std::move(loss)) {}
+
+const Layers& Pipeline::layers() const { return state_->layers; }
+
+StepResult Pipeline::step(const Batch& batch, const StepOptions& options) {
+  return step_microbatches(split_batch(batch, state_->microbatches, options.split), options);
+}
+
+StepResult Pipeline::evaluate(const Batch& batch, const StepOptions& options) {
+  return evaluate_microbatches(split_batch(batch, state_->microbatches, options.split), options);
+}
+
+StepResult Pipeline::step_microbatches(const std::vector<Batch>& microbatches, const StepOptions& options) {
+  const detail::Program& program = state_->training;
+  if (!program.trains) throw UsageError("the schedule has no backward actions; call evaluate, or add them");
+  if (!program.loss && program.placement.back() == program.group.rank()) {
+    throw UsageError("a training step needs a loss function; pass one to the Pipeline, or call evaluate");
+  }
+  return state_->run(program, microbatches, options);
+}
+
+StepResult Pipeline::evaluate_microbatches(const std::vector<Batch>& microbatches, const StepOptions& options) {
+  return state_->run(state_->evaluation, microbatches, options);
+}
+
+}  // namespace braid

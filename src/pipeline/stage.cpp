@@ -1,0 +1,53 @@
+#include "pipeline/stage.h"
+
+#include <map>
+#include <set>
+
+namespace braid::detail {
+
+Tensors Stage::forward(Tensors inputs, NamedTensors named) const {
+  const size_t passed = inputs.size() - arriving.size();
+  for (size_t i = 0; i < arriving.size(); ++i) named[arriving[i]] = std::move(inputs[passed + i]);
+  inputs.resize(passed);
+
+  Tensors outputs = braid::forward(layers, std::move(inputs), named);
+  for (const std::string& value : leaving) outputs.push_back(named.at(value));
+  return outputs;
+}
+
+std::vector<std::shared_ptr<StepHooks>> Stage::listeners() const {
+  std::vector<std::shared_ptr<StepHooks>> all;
+  std::set<const StepHooks*> seen;
+  for (const Layer& layer : layers) {
+    for (const auto& listener : layer.listeners()) {
+      if (seen.insert(listener.get()).second) all.push_back(listener);
+    }
+  }
+  return all;
+}
+
+std::vector<Stage> connect_stages(Stages stages) {
+  std::vector<Stage> connected;
+  std::set<std::string> layer_names;
+  std::map<std::string, size_t> reached;  // The last stage that each written value has been routed to.
+  for (Layers& layers : stages) {
+    const size_t here = connected.size();
+    for (const Layer& layer : connected.emplace_back(Stage{.layers = std::move(layers)}).layers) {
+      if (!layer_names.insert(layer.name()).second) {
+        throw UsageError("two layers are named '{}'; give each its own name", layer.name());
+      }
+      for (const std::string& value : layer.reads()) {
+        const auto written = reached.find(value);
+        if (written == reached.end()) continue;
+        for (size_t& stage = written->second; stage < here; ++stage) {
+          connected[stage].leaving.push_back(value);
+          connected[stage + 1].arriving.push_back(value);
+        }
+      }
+      for (const std::string& value : layer.writes()) reached[value] = here;
+    }
+  }
+  return connected;
+}
+
+}  // namespace braid::detail

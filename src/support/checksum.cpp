@@ -1,0 +1,22 @@
+#include "support/checksum.h"
+
+#include <fmt/format.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace braid::detail {
+
+struct Checksum::State : XXH3_state_t {};
+
+std::string checksum(std::string_view bytes) { return fmt::format("{:016x}", XXH3_64bits(bytes.data(), bytes.size())); }
+
+Checksum::Checksum() : state_(std::make_unique<State>()) { XXH3_64bits_reset(state_.get()); }
+
+Checksum::~Checksum() = default;
+
+void Checksum::add(std::string_view bytes) { XXH3_64bits_update(state_.get(), bytes.data(), bytes.size()); }
+
+std::string Checksum::text() const { return fmt::format("{:016x}", XXH3_64bits_digest(state_.get())); }
+
+}  // namespace braid::detail

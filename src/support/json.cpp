@@ -1,0 +1,42 @@
+#include "support/json.h"
+
+#include <braid/error.h>
+
+namespace braid::detail {
+namespace {
+
+/// Copying, comparing and printing a parsed value all recurse. The parser's callback could limit the depth too, but it
+/// makes parsing quadratic in the size of an object.
+void check_nesting(std::string_view text, const std::filesystem::path& file) {
+  constexpr int64_t kDeepest = 32;
+  int64_t depth = 0;
+  bool in_string = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char letter = text[at];
+    if (letter == '"') in_string = !in_string;
+    if (in_string) {
+      if (letter == '\\') ++at;
+    } else if (letter == ']' || letter == '}') {
+      --depth;
+    } else if ((letter == '[' || letter == '{') && ++depth > kDeepest) {
+      throw UsageError("'{}' has JSON nested more than {} levels deep", file.string(), kDeepest);
+    }
+  }
+}
+
+}  // namespace
+
+nlohmann::json parse_json_object(std::string_view text, const std::filesystem::path& file) {
+  using Json = nlohmann::json;
+  check_nesting(text, file);
+  try {
+    Json parsed = Json::parse(text);
+    if (!parsed.is_object()) throw UsageError("'{}' must hold a JSON object", file.string());
+    return parsed;
+  } catch (const Json::exception& error) {
+    const std::string_view message = error.what();
+    throw UsageError("'{}' has bad JSON:{}", file.string(), message.substr(message.find(']') + 1));
+  }
+}
+
+}  // namespace braid::detail

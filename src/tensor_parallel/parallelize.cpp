@@ -1,0 +1,206 @@
+#include <braid/tensor_parallel/parallelize.h>
+
+#include "nn/replicas.h"
+#include "support/choices.h"
+#include "tensor_parallel/outside_uses.h"
+#include "tensor_parallel/region.h"
+#include "tensor_parallel/site.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <map>
+#include <optional>
+
+namespace braid {
+namespace {
+
+using detail::Hookable;
+
+// What is left of `pattern` behind `name`, if it begins with that.
+std::optional<std::string_view> behind(std::string_view pattern, std::string_view name) {
+  const auto take_part = [](std::string_view& text) {
+    const std::string_view part = text.substr(0, text.find('.'));
+    text.remove_prefix(std::min(part.size() + 1, text.size()));
+    return part;
+  };
+  while (!name.empty()) {
+    const std::string_view wanted = take_part(pattern);
+    if (const std::string_view part = take_part(name); wanted != "*" && wanted != part) return std::nullopt;
+  }
+  return pattern;
+}
+
+void wrap_layer(const Layer& layer, const Hookable::Hook& hook) {
+  layer.wrap([&hook](Layer::Forward inner) {
+    return [hook, inner = std::move(inner)](Tensors tensors) {
+      const auto on_first = [&](const at::Tensor& input) {
+        tensors.at(0) = input;
+        tensors = inner(std::move(tensors));
+        return tensors.at(0);
+      };
+      const at::Tensor output = hook(on_first, at::Tensor(tensors.at(0)));
+      tensors[0] = output;
+      return tensors;
+    };
+  });
+}
+
+void wrap_module(torch::nn::Module& module, const std::string& name, const Hookable::Hook& hook) {
+  auto* const hookable = dynamic_cast<Hookable*>(&module);
+  if (hookable == nullptr) {
+    throw UsageError("the style of '{}' must run around its forward; declare it as braid::Hooked<...> in place of {}",
+                     name, module.name());
+  }
+  hookable->add_hook([hook, name](const Hookable::Forward& inner, const at::Tensor& input) {
+    if (!detail::Region::inside()) {
+      throw UsageError("'{}' is tensor-parallel; call the model through the braid::Layers that were parallelized",
+                       name);
+    }
+    return hook(inner, input);
+  });
+}
+
+/// Applies a plan to one layer after another, as they are built.
+class Planner {
+ public:
+  Planner(Group group, Plan plan)
+      : group_(std::move(group)), plan_(std::move(plan)), region_(std::make_shared<detail::Region>(group_)) {}
+
+  void transform(const Layer& layer, bool first, bool last) {
+    Parameters fresh;
+    for (const Parameter& parameter : layer.parameters()) {
+      if (cuts_.contains(parameter.name())) continue;
+      if (!parameter.placements().empty()) {
+        throw UsageError("parameter '{}' is distributed already; call parallelize once, and before fully_shard",
+                         parameter.name());
+      }
+      fresh.push_back(parameter);
+    }
+    detail::replicate(fresh, detail::named_buffers(layer.module(), layer.prefix()), group_);
+
+    planned_.clear();
+    for (const auto& [pattern, style] : plan_) {
+      if (const auto rest = behind(pattern, layer.prefix())) apply_entry(layer, pattern, *rest, style);
+    }
+    for (const Parameter& parameter : layer.parameters()) {
+      if (std::ranges::find(planned_, parameter) == planned_.end()) cut(parameter, {});
+    }
+    const auto is_loss_parallel = [](const auto& entry) { return std::holds_alternative<LossParallel>(entry.second); };
+    region_->enclose(layer, first, last, std::ranges::any_of(plan_, is_loss_parallel));
+    if (group_.size() > 1) outside_uses_.watch(layer, first, last);
+  }
+
+ private:
+  // The ranks' parts of one dimension, or none for a replicated parameter.
+  struct Cut {
+    int64_t dim = 0;
+    std::vector<Range> parts;
+
+    bool operator==(const Cut&) const = default;
+  };
+
+  void apply_entry(const Layer& layer, const std::string& pattern, std::string_view rest, const Style& style) {
+    std::vector<std::string> names;
+    bool found = false;
+    for (const auto& item : layer.module().named_modules()) {
+      const std::string name = layer.prefix() + (layer.prefix().empty() || item.key().empty() ? "" : ".") + item.key();
+      names.push_back(name);
+      if (behind(rest, item.key()) != "") continue;
+      found = true;
+      const auto wrap = [&](const Hookable::Hook& hook) {
+        rest.empty() ? wrap_layer(layer, hook) : wrap_module(*item.value(), name, hook);
+      };
+      detail::apply_style(style, {name, *item.value(), group_, wrap, std::bind_front(&Planner::shard, this)});
+    }
+    // What it names may be in another part of the layer.
+    if (!found && !layer.is_part()) {
+      throw UsageError("the plan names '{}', which is no module of layer '{}'; {}", pattern, layer.name(),
+                       detail::suggest(pattern, names));
+    }
+  }
+
+  Range shard(const Parameter& parameter, int64_t dim, const Partition& partition) {
+    Cut wanted{dim};
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      wanted.parts.push_back(partition(parameter.shape()[dim], rank, group_.size()));
+    }
+    planned_.push_back(parameter);
+    cut(parameter, wanted);
+    return wanted.parts[group_.rank()];
+  }
+
+  void cut(const Parameter& parameter, const Cut& wanted) {
+    if (const auto [known, is_new] = cuts_.try_emplace(parameter.name(), wanted); !is_new) {
+      if (known->second == wanted) return;
+      throw UsageError(
+          "the plan divides the tied parameter '{}' in two ways; give the modules that share it matching "
+          "styles, such as VocabularyParallel and LossParallel, or leave all of them out",
+          parameter.name());
+    }
+    if (wanted.parts.empty()) return parameter.place({.group = group_, .partial = true});
+
+    const Range own = wanted.parts[group_.rank()];
+    const at::Tensor part = parameter.tensor().variable_data().narrow(wanted.dim, own.start, own.length);
+    parameter.tensor().set_data(parameter.has_value() ? part.clone(at::MemoryFormat::Contiguous)
+                                                      : at::empty(part.sizes(), part.options()));
+    parameter.keep(parameter.tensor(), wanted.dim, own.start);
+    const Group twins = ranks_with_own_part(parameter, wanted);
+    parameter.place({.group = group_, .sharded = true, .repeated = twins.rank() > 0});
+    if (twins.size() > 1) parameter.place({.group = twins, .partial = true});
+  }
+
+  Group ranks_with_own_part(const Parameter& parameter, const Cut& cut) {
+    std::vector<int> first_holders;
+    int64_t covered = 0;
+    bool repeats = false;
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      const Range part = cut.parts[rank];
+      const auto first = part.length == 0 ? rank : std::ranges::find(cut.parts, part) - cut.parts.begin();
+      first_holders.push_back(static_cast<int>(first));
+      repeats |= first != rank;
+      if (first == rank && part.length > 0) covered = part.start == covered ? covered + part.length : -1;
+    }
+    if (covered != parameter.shape()[cut.dim]) {
+      throw UsageError(
+          "the partition of '{}' must cover its {} indices in rank order, with parts that are equal or "
+          "disjoint",
+          parameter.name(), parameter.shape()[cut.dim]);
+    }
+    if (!repeats) return {};
+    const auto [entry, is_new] = twins_.try_emplace(first_holders);
+    if (is_new) entry->second = group_.split(first_holders[group_.rank()], group_.name());
+    return entry->second;
+  }
+
+  Group group_;
+  Plan plan_;
+  std::shared_ptr<detail::Region> region_;
+  detail::OutsideUses outside_uses_;
+  std::map<std::string, Cut> cuts_;
+  std::map<std::vector<int>, Group> twins_;
+  Parameters planned_;  // Of the present layer.
+};
+
+}  // namespace
+
+void parallelize(const Layers& layers, const Group& group, const Plan& plan) {
+  std::vector<std::string> names;
+  for (const Layer& layer : layers) names.push_back(layer.name());
+  for (const auto& entry : plan) {
+    if (std::ranges::any_of(names, [&entry](const auto& name) { return behind(entry.first, name).has_value(); }))
+      continue;
+    throw UsageError("the plan names '{}', which is in no layer of the model; {}", entry.first,
+                     detail::suggest(entry.first, names));
+  }
+  const auto planner = std::make_shared<Planner>(group, plan);
+  for (size_t i = 0; i < layers.size(); ++i) {
+    layers[i].when_built([planner, first = i == 0, last = i + 1 == layers.size()](const Layer& layer) {
+      planner->transform(layer, first, last);
+    });
+  }
+}
+
+void parallelize(const Layer& model, const Group& group, const Plan& plan) { parallelize(Layers{model}, group, plan); }
+
+}  // namespace braid

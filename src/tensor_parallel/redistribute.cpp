@@ -1,0 +1,183 @@
+#include <braid/error.h>
+#include <braid/tensor_parallel/partition.h>
+#include <braid/tensor_parallel/redistribute.h>
+
+#include "tensor_parallel/region.h"
+#include "torch_internals/autograd.h"
+
+#include <ATen/ATen.h>
+#include <ATen/OpMathType.h>
+#include <torch/csrc/autograd/functions/utils.h>
+
+#include <algorithm>
+#include <numeric>
+
+namespace braid {
+namespace {
+
+using Lengths = std::vector<int64_t>;
+
+/// A distribution with all that moving a tensor into it or out of it takes.
+struct Spread {
+  Distribution::Kind kind;
+  int64_t dim = 0;
+  Lengths lengths;  // Of the ranks' shards.
+};
+
+int64_t total(const Lengths& lengths, size_t count = SIZE_MAX) {
+  return std::reduce(lengths.begin(), lengths.begin() + std::min(count, lengths.size()));
+}
+
+at::Tensor own_shard(const at::Tensor& whole, const Spread& spread, const Group& group) {
+  return whole.narrow(spread.dim, total(spread.lengths, group.rank()), spread.lengths[group.rank()]);
+}
+
+std::vector<int64_t> shape_with(const at::Tensor& tensor, int64_t dim, int64_t length) {
+  std::vector<int64_t> shape = tensor.sizes().vec();
+  shape[dim] = length;
+  return shape;
+}
+
+// Collectives take equal parts end to end: [rank, ...], with each shard padded to the longest.
+at::Tensor blank_stack(const at::Tensor& like, const Spread& spread) {
+  std::vector<int64_t> shape = shape_with(like, spread.dim, std::ranges::max(spread.lengths));
+  shape.insert(shape.begin(), std::ssize(spread.lengths));
+  return std::ranges::min(spread.lengths) == shape[1 + spread.dim] ? like.new_empty(shape) : like.new_zeros(shape);
+}
+
+Tensors shards_in(const at::Tensor& stack, const Spread& spread) {
+  Tensors shards = stack.unbind();
+  for (size_t rank = 0; rank < shards.size(); ++rank)
+    shards[rank] = shards[rank].narrow(spread.dim, 0, spread.lengths[rank]);
+  return shards;
+}
+
+at::Tensor gather_shards(const at::Tensor& shard, const Spread& from, const Group& group) {
+  const at::Tensor stack = blank_stack(shard, from);
+  const Tensors shards = shards_in(stack, from);
+  shards[group.rank()].copy_(shard);
+  group.all_gather(stack, stack[group.rank()]).wait();
+  return at::cat(shards, from.dim);
+}
+
+// Shared memory adds in rank order, and two terms have only one. Over Gloo we do so too, so that a run on CPUs has the
+// same bits on every backend. The traffic is that of a ring.
+bool needs_own_order(const Group& group) { return group.backend() == Backend::Gloo && group.size() > 2; }
+
+at::Tensor sum_to_shards(const at::Tensor& term, const Spread& to, const Group& group) {
+  const at::Tensor stack = blank_stack(term, to);
+  Tensors shards = shards_in(stack, to);
+  at::split_with_sizes_copy_out(shards, term, to.lengths, to.dim);
+  at::Tensor sum;
+  if (!needs_own_order(group)) {
+    sum = at::empty_like(stack[0]);
+    group.reduce_scatter(sum, stack).wait();
+  } else {
+    const at::Tensor terms = at::empty_like(stack);
+    group.all_to_all(terms, stack).wait();
+    sum = terms[0].to(at::toOpMathType(term.scalar_type()));
+    for (int rank = 1; rank < group.size(); ++rank) sum += terms[rank];
+  }
+  return sum.narrow(to.dim, 0, to.lengths[group.rank()]).to(term.scalar_type()).contiguous();
+}
+
+Spread even_spread(int64_t length, int64_t dim, const Group& group) {
+  Spread spread{Distribution::Kind::Sharded, dim};
+  for (int rank = 0; rank < group.size(); ++rank)
+    spread.lengths.push_back(even_part(length, rank, group.size()).length);
+  return spread;
+}
+
+at::Tensor sum_everywhere(const at::Tensor& term, const Group& group) {
+  if (needs_own_order(group)) {
+    const Spread flat = even_spread(term.numel(), 0, group);
+    return gather_shards(sum_to_shards(term.flatten(), flat, group), flat, group).view(term.sizes());
+  }
+  at::Tensor sum = term.clone(at::MemoryFormat::Contiguous);
+  group.all_reduce(sum).wait();
+  return sum;
+}
+
+// Never returns a view of `part`, unless the two are the same.
+at::Tensor convert(const at::Tensor& part, const Spread& from, const Spread& to, const Group& group) {
+  using enum Distribution::Kind;
+  if (from.kind == to.kind && from.dim == to.dim) return part;
+  if (from.kind == Partial) return to.kind == Sharded ? sum_to_shards(part, to, group) : sum_everywhere(part, group);
+  if (from.kind == Sharded && to.kind == Partial) {
+    at::Tensor term = part.new_zeros(shape_with(part, from.dim, total(from.lengths)));
+    own_shard(term, from, group).copy_(part);
+    return term;
+  }
+  if (to.kind == Partial) return group.rank() == 0 ? part.clone() : at::zeros_like(part);
+  const at::Tensor whole = from.kind == Sharded ? gather_shards(part, from, group) : part;
+  return to.kind == Sharded ? own_shard(whole, to, group).clone(at::MemoryFormat::Contiguous) : whole;
+}
+
+struct RedistributeBackward : torch::autograd::Node {
+  RedistributeBackward(Spread from, Spread to, Group group)
+      : from(std::move(from)), to(std::move(to)), group(std::move(group)) {}
+
+  // A rank that got no gradient must still take part.
+  Tensors apply(Tensors&& gradients) override {
+    if (at::GradMode::is_enabled()) {
+      throw UsageError("redistribute has no second derivative; run backward without create_graph");
+    }
+    return {convert(gradients[0].defined() ? gradients[0] : input_metadata(0).zeros_like(), from, to, group)};
+  }
+
+  Spread from;
+  Spread to;
+  Group group;
+};
+
+// `result` must be a new tensor without history.
+at::Tensor with_backward(at::Tensor result, const at::Tensor& input, Spread from, Spread to, const Group& group) {
+  if (!at::GradMode::is_enabled() || !input.requires_grad()) return result;
+  const auto node = detail::make_node<RedistributeBackward>(std::move(from), std::move(to), group);
+  node->set_next_edges(torch::autograd::collect_next_edges(input));
+  torch::autograd::set_history(result, node);
+  return result;
+}
+
+// Each rank's term of a sum gets the whole gradient. For a replicated tensor see region.h.
+Spread of_gradient(Spread spread) {
+  using enum Distribution::Kind;
+  if (spread.kind == Sharded) return spread;
+  return {spread.kind == Replicated && detail::Region::inside() ? Partial : Replicated};
+}
+
+Distribution with_dim_wrapped(Distribution distribution, const at::Tensor& part) {
+  if (distribution.kind != Distribution::Kind::Sharded) return {distribution.kind};
+  if (distribution.dim < -part.dim() || distribution.dim >= part.dim()) {
+    throw UsageError("a tensor of {} dimensions cannot be sharded along dimension {}", part.dim(), distribution.dim);
+  }
+  return sharded((distribution.dim + part.dim()) % part.dim());
+}
+
+}  // namespace
+
+at::Tensor redistribute(const at::Tensor& part, Distribution from, Distribution to, const Group& group) {
+  from = with_dim_wrapped(from, part);
+  to = with_dim_wrapped(to, part);
+  if (from == to || group.size() == 1) return part;
+  Spread source{from.kind, from.dim};
+  if (from.kind == Distribution::Kind::Sharded) source.lengths = detail::all_lengths(part.size(from.dim), group);
+  const Spread target =
+      to.kind == Distribution::Kind::Sharded ? even_spread(part.size(to.dim), to.dim, group) : Spread{to.kind};
+  const at::Tensor result = convert(part.detach(), source, target, group).variable_data();
+  return with_backward(result, part, of_gradient(target), of_gradient(source), group);
+}
+
+std::vector<int64_t> detail::all_lengths(int64_t length, const Group& group) {
+  Lengths lengths;
+  for (const std::string& text : group.all_gather_text(std::to_string(length))) lengths.push_back(std::stoll(text));
+  return lengths;
+}
+
+at::Tensor detail::redistribute_gradient(const at::Tensor& part, Distribution from, Distribution to,
+                                         const Group& group) {
+  if (!part.defined() || !part.requires_grad()) return part;
+  return with_backward(part.detach(), part, {from.kind}, {to.kind}, group);
+}
+
+}  // namespace braid

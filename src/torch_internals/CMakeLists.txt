@@ -1,0 +1,2 @@
+add_library(braid_torch_internals INTERFACE)
+target_link_libraries(braid_torch_internals INTERFACE braid_support)

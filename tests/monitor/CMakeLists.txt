@@ -1,0 +1,1 @@
+braid_test(monitor NO_TORCH SOURCES inquiry_test.cpp DEPENDS braid_monitor)

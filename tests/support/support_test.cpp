@@ -1,0 +1,71 @@
+#include "support/arena.h"
+#include "support/choices.h"
+#include "support/files.h"
+#include "support/place.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/temp_folder.h"
+
+#include <cstring>
+#include <map>
+#include <random>
+
+namespace braid::detail {
+namespace {
+
+using namespace std::string_view_literals;
+
+TEST(Choices, MatchInAnyLetterCase) { EXPECT_EQ(choose("schedule", "1f1b", {"GPipe", "1F1B"}), 1); }
+
+TEST(Choices, AMissNamesTheNearest) {
+  EXPECT_THAT([] { choose("schedule", "gpip", {"1F1B", "GPipe"}); },
+              test::throws("unknown schedule 'gpip'", "did you mean 'GPipe'?", "1F1B, GPipe"));
+}
+
+TEST(Files, TextIsTheSameHoweverItWasSaved) {
+  const test::TempFolder folder;
+  for (const auto bytes : {"é\n😀"sv, "\xEF\xBB\xBFé\r\n😀"sv, "é\r😀"sv, "\xFF\xFE\xE9\0\r\0\n\0\x3D\xD8\0\xDE"sv,
+                           "\xFE\xFF\0\xE9\0\n\xD8\x3D\xDE\0"sv}) {
+    write_file(folder / "text", bytes);
+    EXPECT_EQ(read_text(folder / "text"), "é\n😀");
+  }
+}
+
+TEST(Files, ErrorsNameTheFileAndTheCause) {
+  const test::TempFolder folder;
+  EXPECT_THAT([&] { read_file(folder / "absent"); }, test::throws("absent", "No such file"));
+  EXPECT_THAT([&] { read_file(folder.path()); }, test::throws("Is a directory"));
+  EXPECT_THAT([&] { write_file(folder / "no" / "file", ""); }, test::throws("no/file", "No such file"));
+}
+
+TEST(Place, FindsTheFirstHostOfASlurmList) {
+  EXPECT_EQ(braid::detail::first_slurm_host("node7"), "node7");
+  EXPECT_EQ(braid::detail::first_slurm_host("a-1,b"), "a-1");
+  EXPECT_EQ(braid::detail::first_slurm_host("gpu[003-007,012],other[1-2]"), "gpu003");
+  EXPECT_EQ(braid::detail::first_slurm_host("rack[2,4]-node[10-11]"), "rack2-node10");
+}
+
+TEST(Arena, BlocksNeverOverlapAndARepeatedStepTakesNothingNew) {
+  braid::detail::Arena arena;
+  std::vector<size_t> extents;
+  for (int step = 0; step < 3; ++step) {
+    std::mt19937 random(0);
+    std::map<char*, size_t> live;
+    for (int i = 0; i < 2000; ++i) {
+      const size_t bytes = 1 + (random() % 100'000);
+      const auto block = live.emplace(static_cast<char*>(arena.allocate(bytes)), bytes).first;
+      std::memset(block->first, 1, bytes);
+      ASSERT_TRUE(std::next(block) == live.end() || block->first + bytes <= std::next(block)->first);
+      ASSERT_TRUE(block == live.begin() || std::prev(block)->first + std::prev(block)->second <= block->first);
+      if (live.size() < 50) continue;
+      ASSERT_TRUE(arena.release(live.extract(std::next(live.begin(), random() % live.size())).key()));
+    }
+    for (const auto& [start, bytes] : live) arena.release(start);
+    extents.push_back(arena.extent());
+  }
+  EXPECT_LT(extents[0], 50U * 100'000);
+  EXPECT_EQ(extents[2], extents[0]);
+  EXPECT_FALSE(arena.release(&arena));
+}
+
+}  // namespace
+}  // namespace braid::detail

@@ -1,1 +1,0 @@
-braid_test(watch NO_TORCH SOURCES inquiry_test.cpp DEPENDS braid_watch)

@@ -1,0 +1,109 @@
+#include "config/config.h"
+
+#include <braid/error.h>
+
+#include "config/settings.h"
+#include "config/torchtitan.h"
+#include "support/paths.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+namespace braid::train {
+namespace {
+
+/// Whether `option` on the command line is another way to say what `key` says in the job file.
+bool displaces(std::string_view option, std::string_view key) {
+  using Keys = std::set<std::string_view>;
+  static const Keys sizes = {"model.architecture", "model.dim",      "model.layers", "model.heads",
+                             "model.kv_heads",     "model.head_dim", "model.ffn"};
+  static const Keys rest_of_shape = {"model.flavour", "model.vocabulary", "model.positions", "model.norm_eps",
+                                     "model.tie_embeddings"};
+  if (option == "model.path") return sizes.contains(key) || rest_of_shape.contains(key);
+  if (option == "model.flavour") return sizes.contains(key) || key == "model.path";
+  if (option == "validation.path") return key == "validation.fraction";
+  if (option == "validation.fraction") return key == "validation.path";
+  if (option == "parallel.schedule_file") return key == "parallel.schedule";
+  return option == "parallel.schedule" && key == "parallel.schedule_file";
+}
+
+void apply_job_setting(const Setting& setting, const std::vector<Field>& table) {
+  apply_setting(setting, table, "`braid train --help`");
+}
+
+/// Gives each key of `config` its default, and then the last of its `settings`.
+void apply_with_defaults(const std::vector<Setting>& settings, Config& config) {
+  const std::vector<Field> table = fields(config);
+  for (const Field& field : table) {
+    if (field.fallback.empty()) continue;
+    apply_job_setting({field.key, field.fallback, std::nullopt, "", std::filesystem::current_path()}, table);
+  }
+  for (const Setting& setting : settings) {
+    apply_job_setting(setting, table);
+    config.given.insert(setting.key);
+  }
+}
+
+/// Reads the job file only if `job_file_text` is not given.
+Config load(std::vector<std::string> arguments, const std::optional<std::string>& job_file_text) {
+  Config config{.arguments = arguments};
+  std::vector<Setting> overrides = take_overrides(arguments);
+  for (const Setting& option : overrides) {
+    if (option.key == "job.config_file") arguments.push_back(option.text);
+  }
+  std::erase_if(overrides, [](const Setting& option) { return option.key == "job.config_file"; });
+  if (arguments.size() != 1) {
+    throw UsageError("expected one job file and then options, as in `JOB.toml [--section.key VALUE]...`, but got {}",
+                     arguments.empty() ? "none" : fmt::format("{}", arguments));
+  }
+  arguments.front() = detail::expand_home(arguments.front());
+  config.job_file = std::filesystem::absolute(arguments.front());
+  config.job_file_text = job_file_text ? *job_file_text : read_settings_text(arguments.front(), "job file");
+  std::vector<Setting> settings = parse_settings(config.job_file_text, arguments.front());
+  Translation translation = translate_torchtitan(settings, overrides);
+  config.notices = std::move(translation.notices);
+  config.from_torchtitan = translation.is_torchtitans;
+
+  // The file must be valid even where the command line replaces it.
+  Config file_alone;
+  apply_with_defaults(settings, file_alone);
+
+  for (const Setting& option : overrides) {
+    std::erase_if(settings, [&](const Setting& setting) {
+      const bool is_displaced = displaces(option.key, setting.key);
+      if (is_displaced) config.displaced[option.key].insert(setting.key);
+      return is_displaced;
+    });
+    if (!config.overridden.insert(option.key).second &&
+        (option.key == "data.path" || option.key == "validation.path")) {
+      config.notices.push_back(fmt::format("--{} {} replaces the one before it; to join paths, put commas between them",
+                                           option.key, option.text));
+    }
+  }
+  settings.insert(settings.end(), overrides.begin(), overrides.end());
+  apply_with_defaults(settings, config);
+  return config;
+}
+
+}  // namespace
+
+Config load_config(std::vector<std::string> arguments) { return load(std::move(arguments), std::nullopt); }
+
+Config with_options(const Config& config, const std::vector<std::string>& options) {
+  std::vector<std::string> arguments = config.arguments;
+  arguments.insert(arguments.end(), options.begin(), options.end());
+  return load(std::move(arguments), config.job_file_text);
+}
+
+Config from_toml(std::string_view text, const Config::Path& origin) {
+  Config config;
+  std::vector<Setting> settings = parse_settings(text, origin);
+  for (const Field& field : fields(config)) {
+    if (field.holds_paths()) std::erase_if(settings, [&](const Setting& setting) { return setting.key == field.key; });
+  }
+  apply_with_defaults(settings, config);
+  return config;
+}
+
+}  // namespace braid::train

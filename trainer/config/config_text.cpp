@@ -1,0 +1,107 @@
+#include "config/config.h"
+#include "config/fields.h"
+#include "config/settings.h"
+#include "config/toml.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <sstream>
+
+namespace braid::train {
+namespace {
+
+template <typename Scalar>
+std::string toml_text(const Scalar& value) {
+  return fmt::to_string(value);
+}
+
+std::string toml_text(const std::string& text) {
+  std::ostringstream quoted;
+  quoted << toml::toml_formatter(toml::value(text), toml::format_flags::allow_unicode_strings);
+  return quoted.str();
+}
+
+std::string toml_text(const Config::Path& path) { return toml_text(escape_path(path)); }
+
+template <typename Item>
+std::string toml_text(const std::vector<Item>& items) {
+  std::vector<std::string> texts;
+  texts.reserve(items.size());
+  for (const Item& item : items) texts.push_back(toml_text(item));
+  constexpr size_t kMostOnOneLine = 8;
+  return fmt::format("[{}]", fmt::join(texts, texts.size() > kMostOnOneLine ? ",\n  " : ", "));
+}
+
+bool is_unset(const Field& field, const Config& config) {
+  return field.fallback.empty() && !config.given.contains(field.key);
+}
+
+std::string value_text(const Field& field, const Config& config) {
+  return is_unset(field, config) ? "unset"
+                                 : std::visit([](const auto* target) { return toml_text(*target); }, field.target);
+}
+
+}  // namespace
+
+std::string to_toml(Config config) {
+  std::string text;
+  std::string section;
+  for (const Field& field : fields(config)) {
+    if (is_unset(field, config)) continue;
+    const size_t dot = field.key.find('.');
+    if (section != field.key.substr(0, dot)) {
+      section = field.key.substr(0, dot);
+      text += fmt::format("{}[{}]\n", text.empty() ? "" : "\n", section);
+    }
+    text += fmt::format("{} = {}\n", field.key.substr(dot + 1), value_text(field, config));
+  }
+  return text;
+}
+
+std::map<std::string, std::string> shared_settings(Config config) {
+  std::map<std::string, std::string> settings;
+  for (const Field& field : fields(config)) {
+    if (field.holds_paths() || field.key == "parallel.interface" || field.key == "parallel.threads") continue;
+    settings[field.key] = value_text(field, config);
+  }
+  return settings;
+}
+
+std::map<std::string, std::string> compared_settings(Config config) {
+  std::map<std::string, std::string> settings;
+  for (const Field& field : fields(config)) {
+    if (field.on_resume == OnResume::Compared) settings[field.key] = value_text(field, config);
+  }
+  return settings;
+}
+
+std::string describe_keys() {
+  Config config;
+  std::string text;
+  for (const Field& field : fields(config)) {
+    text +=
+        fmt::format("  --{}{}\n      {}.", field.key, field.fallback.empty() ? "" : " = " + field.fallback, field.help);
+    if (!field.choices.empty()) text += fmt::format(" One of {}.", fmt::join(field.choices, ", "));
+    text += '\n';
+  }
+  return text;
+}
+
+std::string keys_as_markdown() {
+  std::string text =
+      "# Keys\n\n`braid keys` prints this page, and `braid train --help` lists the same keys. Where the default is "
+      "blank, "
+      "the meaning gives it.\nA [resumed run](checkpoints.md#resuming) may change the keys that are marked free.\n\n"
+      "| Key | Default | Meaning | On resume |\n|---|---|---|---|\n";
+  Config config;
+  for (const Field& field : fields(config)) {
+    text += fmt::format("| `{}` | {} | {}{} | {} |\n", field.key,
+                        field.fallback.empty() ? "" : "`" + field.fallback + "`", field.help,
+                        field.choices.empty() ? "" : fmt::format(". One of `{}`", fmt::join(field.choices, "`, `")),
+                        field.on_resume == OnResume::Free ? "free" : "");
+  }
+  return text;
+}
+
+}  // namespace braid::train

@@ -1,0 +1,46 @@
+#pragma once
+
+#include "config/config.h"
+
+#include <limits>
+#include <string>
+#include <variant>
+#include <vector>
+
+namespace braid::train {
+
+/// What a resumed run does about a key whose value differs from the checkpoint's.
+enum class OnResume : uint8_t {
+  Compared,   ///< It is refused without job.allow_changes. A key is this unless its row says otherwise.
+  ByContent,  ///< What the key leads to is compared in its place: the model, or the tokens.
+  Free,       ///< The key changes no number of the training.
+};
+
+/// One key of a job: all that parsing, printing, `--help` and resuming know about it.
+struct Field {
+  using Target = std::variant<bool*, int64_t*, double*, std::string*, Config::Path*, std::vector<std::string>*,
+                              std::vector<Config::Path>*, std::vector<int64_t>*>;
+
+  /// The numbers from `least` to `most`.
+  struct Range {
+    double least = 0;
+    double most = std::numeric_limits<double>::max();
+  };
+
+  std::string key;
+  Target target;
+  std::string fallback;  ///< The default, as on the command line. Empty for none.
+  std::string help;
+  Range range;
+  std::vector<std::string> choices;  ///< For a string.
+  OnResume on_resume = OnResume::Compared;
+
+  bool holds_paths() const {
+    return std::holds_alternative<Config::Path*>(target) || std::holds_alternative<std::vector<Config::Path>*>(target);
+  }
+};
+
+/// The table of keys, bound to the members of `config`.
+std::vector<Field> fields(Config& config);
+
+}  // namespace braid::train

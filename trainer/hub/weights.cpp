@@ -1,0 +1,145 @@
+#include "hub/weights.h"
+
+#include <ATen/ATen.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <set>
+
+namespace braid::train {
+namespace {
+
+// Folders differ in whether they have the prefix of the model with its head.
+std::string without_prefix(const std::string& name) {
+  for (const std::string_view prefix : {"model.", "transformer."}) {
+    if (name.starts_with(prefix)) return name.substr(prefix.size());
+  }
+  return name;
+}
+
+std::vector<int64_t> stored_shape(std::vector<int64_t> shape, const HubTensor& place) {
+  shape.front() *= place.parts;
+  if (place.transposed) std::swap(shape.front(), shape.back());
+  return shape;
+}
+
+/// Building even one layer of a model that is far too large may fail, so this looks only at the number of parameters. A
+/// smaller difference is left to the comparison of each tensor, which can name one.
+void refuse_far_larger_model(const Model& model, const detail::TensorStore& store) {
+  constexpr double kHarmlessExcess = 1 << 26;
+  double stored = 0;
+  for (const auto& [name, tensor] : store.tensors())
+    stored += static_cast<double>(c10::multiply_integers(tensor.shape));
+  if (model.parameter_count <= (2 * stored) + kHarmlessExcess) return;
+  throw UsageError(
+      "the config.json of '{}' describes {:.0f} parameters (a {}), but its weights have only {:.0f}; use the "
+      "config.json "
+      "that was saved with them",
+      model.folder.string(), model.parameter_count, model.description, stored);
+}
+
+/// The stored tensors' names, by their names without a prefix.
+std::map<std::string, std::string> names_in(const detail::TensorStore& store) {
+  std::map<std::string, std::string> names;
+  for (const auto& [name, tensor] : store.tensors()) {
+    const auto [other, is_new] = names.emplace(without_prefix(name), name);
+    if (is_new) continue;
+    throw UsageError("'{}' has the same tensor twice, as '{}' and as '{}'; remove one of them", store.folder().string(),
+                     other->second, name);
+  }
+  return names;
+}
+
+}  // namespace
+
+StoredWeights::StoredWeights(const Model& model) : store_(model.folder) {
+  refuse_far_larger_model(model, store_);
+  std::map<std::string, std::string> stored_names = names_in(store_);
+  auto unclaimed = stored_names;
+
+  // One layer at a time, since the whole model may not even fit in the address space that a process is granted.
+  for (Layers layers = model.layers(); !layers.empty(); layers.erase(layers.begin())) {
+    for (const Parameter& parameter : layers.front().parameters()) {
+      HubTensor place = model.folder_is_checkpoint ? HubTensor{parameter.name()} : model.hub_tensor(parameter.name());
+      std::string wanted = without_prefix(place.name);
+      // A tied weight may be stored under the name of its other holder.
+      if (!stored_names.contains(wanted) && names_.empty() && model.shape.at("tie_word_embeddings") == true &&
+          stored_names.contains("lm_head.weight")) {
+        wanted = "lm_head.weight";
+      }
+      if (places_.contains(parameter.name())) continue;
+      if (!stored_names.contains(wanted)) {
+        throw UsageError("'{}' lacks the tensor '{}', which its config.json calls for", model.folder.string(), wanted);
+      }
+      unclaimed.erase(wanted);
+      place.name = stored_names[wanted];
+      const auto& stored = store_.tensors().at(place.name);
+      const std::vector<int64_t> shape = stored_shape(parameter.shape().vec(), place);
+      if (stored.shape != shape || !at::isFloatingType(stored.dtype)) {
+        throw UsageError("tensor '{}' in '{}' is {} {}, but its config.json calls for floats {}", place.name,
+                         model.folder.string(), c10::toString(stored.dtype), stored.shape, shape);
+      }
+      places_[names_.emplace_back(parameter.name())] = std::move(place);
+    }
+  }
+  if (!model.folder_is_checkpoint) check_nothing_else(model, std::move(unclaimed));
+}
+
+void StoredWeights::check_nothing_else(const Model& model, std::map<std::string, std::string> unclaimed) {
+  if (const auto head = unclaimed.extract("lm_head.weight");
+      head && !store_.whole(head.mapped()).equal(read(names_.front()))) {
+    throw UsageError("'{}' has an lm_head.weight of its own, so tie_word_embeddings must be false",
+                     model.folder.string());
+  }
+  for (const auto& [name, stored] : unclaimed) {
+    // Old folders also hold RoPE's frequencies and causal masks, which follow from config.json.
+    if (name.ends_with("rotary_emb.inv_freq") || name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias"))
+      continue;
+    throw UsageError("'{}' has the tensor '{}', for which its config.json has no place", model.folder.string(), name);
+  }
+}
+
+at::Tensor StoredWeights::read(const std::string& name) {
+  const HubTensor& place = places_.at(name);
+  const at::Tensor stored = store_.whole(place.name);
+  return (place.transposed ? stored.t() : stored).chunk(place.parts)[place.part];
+}
+
+void StoredWeights::verify() {
+  for (const auto& [name, place] : places_) {
+    const std::vector<int64_t>& shape = store_.tensors().at(place.name).shape;
+    store_.verify(place.name, std::vector<int64_t>(shape.size()), shape);
+  }
+}
+
+std::vector<std::string> weights_notices(const std::filesystem::path& folder) {
+  std::optional<detail::TensorStore> store;
+  try {
+    store.emplace(folder);
+  } catch (const UsageError&) {
+    return {};
+  }
+  const std::vector<std::filesystem::path> read = store->files();
+  std::set<std::string> unread;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    const bool has_weights = name.find(".safetensors") != std::string::npos || name.starts_with("pytorch_model");
+    if (has_weights && std::ranges::count(read, entry.path()) == 0) unread.insert(name);
+  }
+  std::vector<std::string> notices;
+  if (!unread.empty())
+    notices.push_back(fmt::format("'{}' has other files of weights, which are not read: {}", folder.string(),
+                                  fmt::join(unread, ", ")));
+  const auto is_double = [](const auto& item) { return item.second.dtype == at::kDouble; };
+  if (std::ranges::any_of(store->tensors(), is_double))
+    notices.push_back(fmt::format("'{}' has weights in float64, which braid rounds to float32", folder.string()));
+  return notices;
+}
+
+void give_first_weights(const Model& model, uint64_t seed, const Parameters& parameters) {
+  if (model.folder.empty()) return initialize(parameters, seed);
+  StoredWeights weights(model);
+  for (const Parameter& parameter : parameters) parameter.assign(weights.read(parameter.name()));
+}
+
+}  // namespace braid::train

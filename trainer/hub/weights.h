@@ -1,0 +1,42 @@
+#pragma once
+
+#include "checkpoint/store.h"
+#include "hub/model.h"
+
+#include <functional>
+#include <map>
+#include <string>
+
+namespace braid::train {
+
+/// The weights in a model's `folder`, under braid's names.
+class StoredWeights {
+ public:
+  /// Throws a UsageError that names a tensor unless the folder has exactly the model's parameters. Reads none of them.
+  explicit StoredWeights(const Model& model);
+
+  /// In the model's order.
+  const std::vector<std::string>& names() const { return names_; }
+  /// Every file that the weights come from, with the index or the manifest that lists them.
+  std::vector<std::filesystem::path> files() const { return store_.files(); }
+  /// Read-only, and in the folder's dtype. Where it can be, it is a view of the file.
+  at::Tensor read(const std::string& name);
+  /// Throws a DamagedCheckpoint if any has changed since it was saved.
+  void verify();
+
+ private:
+  void check_nothing_else(const Model& model, std::map<std::string, std::string> unclaimed);
+
+  detail::TensorStore store_;
+  std::vector<std::string> names_;
+  std::map<std::string, HubTensor> places_;
+};
+
+/// What the user should be told of the weights in a Hugging Face folder: files that are not read, and values that are
+/// narrowed. Nothing for weights that cannot be read, of which StoredWeights tells.
+std::vector<std::string> weights_notices(const std::filesystem::path& folder);
+
+/// Fills the parameters from the model's folder, or from the seed.
+void give_first_weights(const Model& model, uint64_t seed, const Parameters& parameters);
+
+}  // namespace braid::train

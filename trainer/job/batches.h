@@ -1,0 +1,22 @@
+#pragma once
+
+#include <braid/pipeline/batch.h>
+#include <braid/tensor_parallel/partition.h>
+
+#include "job/job.h"
+
+#include <vector>
+
+namespace braid::train {
+
+/// A run of samples, which are counted over all steps. A target that is not to be learnt is `ops::kIgnoreIndex`.
+Batch read_batch(const Job& job, const data::Samples& samples, Range range);
+
+/// This rank's microbatches of a global batch.
+std::vector<Batch> read_microbatches(const Job& job, const data::Samples& samples, Range global,
+                                     const Group& data_ranks);
+
+/// How many of its targets count.
+int64_t valid_targets(const Batch& batch);
+
+}  // namespace braid::train

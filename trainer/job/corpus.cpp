@@ -1,0 +1,307 @@
+#include "job/corpus.h"
+
+#include "job/data_files.h"
+
+#include <algorithm>
+
+namespace braid::train {
+namespace {
+
+bool holds_text(const std::vector<data::Input>& inputs) {
+  return !inputs.empty() && inputs.front().kind != data::Input::Kind::Tokens;
+}
+
+data::JsonFields json_fields(const Config& config) {
+  const auto gives = [&](const char* key) { return config.given.contains(key); };
+  // The resolved.toml of braid 0.1 lists all three keys, whatever the data.
+  const bool lists_all = gives("data.text_field") && gives("data.prompt_field") && gives("data.completion_field");
+  const auto names = [&](const char* key) { return lists_all ? config.overridden.contains(key) : gives(key); };
+  data::JsonFields fields{.names_text = names("data.text_field"),
+                          .names_pair = names("data.prompt_field") || names("data.completion_field")};
+  if (gives("data.text_field")) fields.text = config.data.text_field;
+  if (gives("data.prompt_field")) fields.prompt = config.data.prompt_field;
+  if (gives("data.completion_field")) fields.completion = config.data.completion_field;
+  return fields;
+}
+
+/// Throws unless a model that comes with no tokenizer.json may have been made for bytes.
+void check_takes_bytes(const Model& model) {
+  if (model.folder.empty()) return;
+  for (const char* other : {"tokenizer.model", "vocab.json"}) {
+    if (!exists(model.folder / other)) continue;
+    throw KeyedError(
+        "data.tokenizer: the model expects the tokens of '{}', but braid reads only a tokenizer.json; set this key to "
+        "one",
+        (model.folder / other).string());
+  }
+  constexpr int64_t kNoVocabularyOfBytes = 10'000;
+  if (model.vocabulary <= kNoVocabularyOfBytes) return;
+  throw KeyedError(
+      "data.tokenizer: '{}' has no tokenizer.json, and with {} tokens its model was not made for bytes; set this key "
+      "to its tokenizer",
+      model.folder.string(), model.vocabulary);
+}
+
+/// Turns the files of a job into tokens, all of which are those of one tokenizer.
+class TokenSource {
+ public:
+  TokenSource(const Config& config, const Model& model, TokenizerFiles tokenizer, data::Rules rules, RunCache& cache)
+      : config_(config), model_(model), tokenizer_(std::move(tokenizer)), rules_(rules), cache_(cache) {}
+
+  TokenSet open(const std::string& role, const std::vector<data::Input>& inputs, bool require_fields) {
+    return holds_text(inputs) ? open_text(role, inputs, require_fields) : open_tokens(inputs);
+  }
+
+  const TokenizerFiles& tokenizer() const { return tokenizer_; }
+
+ private:
+  TokenSet open_text(const std::string& role, const std::vector<data::Input>& inputs, bool require_fields) {
+    if (tokenizer_.empty() && largest_unlabelled_ > UINT8_MAX) {
+      throw KeyedError(
+          "data.tokenizer: data.path has the token {}, which is no byte; set this key to the tokenizer that made "
+          "those tokens, so that the text of validation.path gets the same",
+          largest_unlabelled_);
+    }
+    if (tokenizer_.empty()) adopt(byte_tokenizer_files());
+    const data::PrepareOptions options{json_fields(config_), require_fields, config_.data.add_bos, rules_, tokenizer_};
+    return tokenise_text(role, inputs, options, [this] { return make_tokenizer(); }, model_.vocabulary, cache_);
+  }
+
+  TokenSet open_tokens(const std::vector<data::Input>& inputs) {
+    std::vector<Config::Path> files;
+    for (const data::Input& input : inputs) files.push_back(input.path);
+    TokenSet set = open_token_files(files, model_.vocabulary, rules_, cache_);
+    TokenizerFiles recorded = set.tokens.tokenizer();
+    if (recorded.empty()) {
+      largest_unlabelled_ = set.digest.largest;
+    } else if (tokenizer_.empty()) {
+      adopt(std::move(recorded));
+      recorded_in_ = files.front();
+    } else if (!recorded_in_.empty() && !same_vocabulary(recorded, tokenizer_)) {
+      throw UsageError("'{}' was prepared with another tokenizer than '{}'; prepare both with the same --tokenizer",
+                       files.front().string(), recorded_in_.string());
+    } else if (!same_vocabulary(recorded, tokenizer_)) {
+      throw UsageError(
+          "'{}' was prepared with {} than the job's; prepare it again with --tokenizer '{}'", files.front().string(),
+          recorded == byte_tokenizer_files() ? "bytes as its tokens, which is another tokenizer" : "another tokenizer",
+          tokenizer_origin().string());
+    } else if (recorded != tokenizer_ && !Tokenizer(recorded).prefix().empty()) {
+      tokenizer_ = with_begin_of_text(tokenizer_);  // The documents were prepared with --add-bos.
+    }
+    return set;
+  }
+
+  void adopt(TokenizerFiles tokenizer) {
+    if (tokenizer == byte_tokenizer_files()) check_takes_bytes(model_);
+    tokenizer_ = std::move(tokenizer);
+  }
+
+  Config::Path tokenizer_origin() const {
+    return config_.data.tokenizer.empty() ? model_.folder / kTokenizerFile : config_.data.tokenizer;
+  }
+
+  Tokenizer make_tokenizer() const {
+    Tokenizer tokenizer = naming_key("data.tokenizer", [&] { return Tokenizer(tokenizer_, tokenizer_origin()); });
+    // A folder's files may add tokens, such as one for padding, for which its model has no row. They do no harm unless
+    // the text has them, and then the tokens' own check refuses it.
+    int64_t needed = tokenizer.size();
+    while (!model_.folder.empty() && tokenizer.is_added(needed - 1)) --needed;
+    if (needed <= model_.vocabulary || tokenizer_ == byte_tokenizer_files()) return tokenizer;
+    throw UsageError("the tokenizer has {} tokens, but the model only {}; {}", tokenizer.size(), model_.vocabulary,
+                     model_.folder.empty() ? fmt::format("set model.vocabulary to {}", tokenizer.size())
+                                           : "use the tokenizer that the model was trained with");
+  }
+
+  const Config& config_;
+  const Model& model_;
+  TokenizerFiles tokenizer_;
+  data::Rules rules_;
+  RunCache& cache_;
+  Config::Path recorded_in_;        // The token file that `tokenizer_` came from, if one did.
+  int64_t largest_unlabelled_ = 0;  // In token files that do not say which tokenizer made them.
+};
+
+/// The training tokens that one way of choosing and tokenising the files gives.
+struct TrainingData {
+  TrainingData(const Config& config, const Model& model, const TokenizerFiles& tokenizer,
+               const DataFiles::Options& options, RunCache& cache)
+      : files(DataFiles::find(config, options, cache)),
+        source(config, model, tokenizer, options.rules, cache),
+        set(naming_key("data.path", [&] { return source.open("training", files.training, /*require_fields=*/true); })),
+        record{options.rules, set.tokens.size(), set.digest.checksum, files.left_out} {}
+
+  void hold_out(const Config& config) {
+    record.fraction = config.validation.fraction;
+    record.held_out = last_share_of_each(files.training, set.ends, record.fraction, config.training.seq_len + 1);
+  }
+
+  DataFiles files;
+  TokenSource source;
+  TokenSet set;
+  DataRecord record;
+};
+
+/// The job's data as the saved run had it, if it is that run's data.
+std::optional<TrainingData> find_saved_data(const Config& config, const Model& model, const TokenizerFiles& tokenizer,
+                                            const SavedRun& saved, RunCache& cache) {
+  // The second try is for a validation file that has been edited or added inside data.path.
+  for (const bool leave_out_validation : {false, true}) {
+    try {
+      TrainingData found(config, model, tokenizer, {saved.data.rules, saved.data.left_out, leave_out_validation},
+                         cache);
+      std::optional<DataRecord> record = saved.recognise(found.set);
+      if (!record) continue;
+      record->left_out.merge(found.record.left_out);
+      found.record = std::move(*record);
+      return found;
+    } catch (const UsageError&) {
+      // What the rules of an earlier release cannot read is not its data, and today's rules may read it.
+      if (saved.data.rules == data::Rules::Current) throw;
+    }
+  }
+  return std::nullopt;
+}
+
+void check_validation_keys(const Config& config) {
+  const bool has_path = !config.validation.path.empty();
+  const bool has_fraction = config.validation.fraction > 0;
+  if (has_path && has_fraction)
+    throw UsageError("validation.path and validation.fraction are both set; remove one of them");
+  for (const char* key : {"validation.interval", "validation.samples"}) {
+    if (has_path || has_fraction || !config.given.contains(key) || config.given.contains("validation.fraction"))
+      continue;
+    throw UsageError("{} needs data to validate on; set validation.path or validation.fraction",
+                     config.from_torchtitan ? "validation.enable" : key);
+  }
+}
+
+void check_text_keys_are_used(const Config& config, const DataFiles& files) {
+  if (holds_text(files.training) || holds_text(files.validation)) return;
+  const data::JsonFields usual;
+  const data::JsonFields fields = json_fields(config);
+  for (const auto& [key, is_set] : {std::pair("data.text_field", fields.text != usual.text),
+                                    {"data.prompt_field", fields.prompt != usual.prompt},
+                                    {"data.completion_field", fields.completion != usual.completion},
+                                    {"data.add_bos", config.data.add_bos}}) {
+    if (is_set)
+      throw UsageError("{} is for text, but data.path holds tokens; remove it, or give it to `braid prepare`", key);
+  }
+}
+
+int64_t most_validation_samples(const Config& config) {
+  constexpr int64_t kUsualSamples = 256;
+  return config.validation.samples > 0 ? config.validation.samples : kUsualSamples;
+}
+
+/// How many of the samples a validation takes.
+int64_t count_for_validation(const data::Samples& samples, const Config& config) {
+  const int64_t count = std::min(samples.per_epoch(), most_validation_samples(config));
+  std::vector<int64_t> row(config.training.seq_len + 1);
+  std::vector<int64_t> mask(row.size());
+  for (int64_t sample = 0; sample < count; ++sample) {
+    samples.read(sample, row, mask);
+    if (std::count(mask.begin() + 1, mask.end(), 0) < config.training.seq_len) return count;
+  }
+  throw UsageError("the {} validation samples hold only prompts; raise validation.samples, or give more data", count);
+}
+
+/// Keeps the files of data.path out that have the tokens of a validation file, and so are that file in another format.
+/// A run that `continues` keeps the training data that it had.
+void hold_out_same_tokens(TrainingData& data, const TokenSet& validation, bool continues) {
+  const std::vector<data::Span> spans = inputs_with_same_tokens(data.set, validation);
+  int64_t tokens = 0;
+  for (const data::Span& span : spans) tokens += span.end - span.begin;
+  if (tokens == 0) return;
+  if (!continues && tokens < data.record.tokens) data.record.held_out = spans;
+  const auto is_held_out = [&](const data::Span& span) { return std::ranges::count(data.record.held_out, span) > 0; };
+  data.files.notices.push_back(
+      std::ranges::all_of(spans, is_held_out)
+          ? fmt::format("data.path: left out, as validation data: {} tokens, of files that validation.path has in "
+                        "another format",
+                        tokens)
+          : "validation.path: the validation loss is not a held-out loss, since the run trains on the same tokens");
+}
+
+void open_validation(const Config& config, const TrainingData& data, const std::optional<TokenSet>& set,
+                     Corpus& corpus) {
+  const int64_t length = config.training.seq_len;
+  const DataRecord& record = corpus.record;
+  if (set) {
+    naming_key("validation.path", [&] { corpus.validation.emplace(set->tokens, length, data::Samples::Options()); });
+    corpus.validation_checksum = set->digest.checksum;
+    for (const std::string& notice : set->notices) corpus.notices.push_back("validation.path: " + notice);
+  } else if (config.validation.fraction > 0 && record.fraction > 0) {
+    // Samples from all over the held-out tokens, so that each file has its part in the loss.
+    const int64_t spread = record.held_out.size() > 1 ? most_validation_samples(config) : 0;
+    naming_key("validation.fraction", [&] {
+      corpus.validation.emplace(data.set.tokens, length,
+                                data::Samples::Options{.spans = record.held_out, .spread = spread});
+    });
+  }
+  if (corpus.validation) corpus.validation_samples = count_for_validation(*corpus.validation, config);
+}
+
+}  // namespace
+
+Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFiles& tokenizer,
+                    const std::optional<SavedRun>& saved, RunCache& cache) {
+  if (config.data.path.empty()) throw UsageError("the job needs data: set data.path to text, JSON Lines or tokens");
+  check_validation_keys(config);
+
+  std::optional<TrainingData> data = saved ? find_saved_data(config, model, tokenizer, *saved, cache) : std::nullopt;
+  // Another split is other training data, so a run takes it only on request.
+  const bool splits_anew = config.job.allow_changes && config.validation.fraction > 0 && data &&
+                           data->record.fraction != config.validation.fraction;
+  const bool continues = data && !splits_anew;
+  if (!continues) data.emplace(config, model, tokenizer, DataFiles::Options(), cache).hold_out(config);
+  const DataRecord& record = data->record;
+  if (record.rules == data::Rules::Current) check_text_keys_are_used(config, data->files);
+  std::optional<TokenSet> validation;
+  if (const DataFiles& files = data->files; !files.validation.empty()) {
+    validation = naming_key("validation.path", [&] {
+      return data->source.open("validation", files.validation, !holds_text(files.training));
+    });
+    if (!files.validates_on_training) hold_out_same_tokens(*data, *validation, continues);
+  }
+
+  const data::Samples::Options options{
+      .spans = data::complement(record.held_out, record.tokens),
+      .shuffle_seed = config.data.shuffle ? std::optional<uint64_t>(config.job.seed) : std::nullopt,
+      .shift = record.shift};
+  Corpus corpus{.training = naming_key(
+                    "data.path", [&] { return data::Samples(data->set.tokens, config.training.seq_len, options); }),
+                .record = record,
+                .continues_saved_run = continues,
+                .files = data->files.training.size(),
+                .notices = data->files.notices};
+  for (const std::string& notice : data->set.notices) corpus.notices.push_back("data.path: " + notice);
+  if (config.validation.fraction == 0 && record.fraction > 0) {
+    corpus.notices.push_back(
+        fmt::format("the run still holds out its validation.fraction = {} of the data", record.fraction));
+  } else if (record.fraction != config.validation.fraction) {
+    corpus.notices.push_back(fmt::format(
+        "the run keeps the split that it began with, of validation.fraction = {}{}. With job.allow_changes it takes "
+        "{}, "
+        "and starts again at the beginning of the data",
+        record.fraction, record.fraction == 0 ? ", so it has nothing to validate on" : "", config.validation.fraction));
+  }
+  open_validation(config, *data, validation, corpus);
+  corpus.tokenizer = data->source.tokenizer();
+  if (tokenizer.empty() && !model.folder.empty() && corpus.tokenizer == byte_tokenizer_files()) {
+    corpus.notices.emplace_back(
+        "model.path has no tokenizer, so the tokens are the text's bytes; if the model was made for other tokens, set "
+        "data.tokenizer");
+  }
+  // So that `generate` and an export begin a prompt as the documents began.
+  if (config.data.add_bos && record.rules == data::Rules::Current)
+    corpus.tokenizer = with_begin_of_text(corpus.tokenizer);
+  return corpus;
+}
+
+std::vector<std::filesystem::path> Corpus::token_files() const {
+  std::vector<std::filesystem::path> all = training.tokens().files();
+  if (validation) std::ranges::copy(validation->tokens().files(), std::back_inserter(all));
+  return all;
+}
+
+}  // namespace braid::train

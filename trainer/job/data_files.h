@@ -1,0 +1,46 @@
+#pragma once
+
+#include <braid/error.h>
+
+#include "config/config.h"
+#include "job/held_out.h"
+
+namespace braid::train {
+
+/// The files that a job trains on and validates on.
+struct DataFiles {
+  struct Options {
+    data::Rules rules = data::Rules::Current;
+    Fingerprints left_out;             ///< Files that are never trained on.
+    bool leave_out_validation = true;  ///< False for a resumed run, which may have been trained on them.
+  };
+
+  /// Lists data.path and validation.path. A file that both have is only validated on, unless no other is left to train
+  /// on. Throws a UsageError that names the key.
+  static DataFiles find(const Config& config, const Options& options, RunCache& cache);
+
+  std::vector<data::Input> training;
+  std::vector<data::Input> validation;
+  Fingerprints left_out;               ///< Of the files of data.path that are not in `training`.
+  bool validates_on_training = false;  ///< Whether a file is in both lists.
+  std::vector<std::string> notices;
+};
+
+/// An error whose message begins with the key that it is about.
+struct KeyedError : UsageError {
+  using UsageError::UsageError;
+};
+
+/// Returns `open()`, and puts `key` before the message of any UsageError that does not begin with a key of its own.
+template <typename Open>
+auto naming_key(std::string_view key, const Open& open) {
+  try {
+    return open();
+  } catch (const KeyedError&) {
+    throw;
+  } catch (const UsageError& error) {
+    throw KeyedError("{}: {}", key, error.what());
+  }
+}
+
+}  // namespace braid::train

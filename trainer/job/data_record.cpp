@@ -1,0 +1,18 @@
+#include "job/data_record.h"
+
+namespace braid::data {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Span, begin, end)
+
+}  // namespace braid::data
+
+namespace braid::train {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fingerprint, start, whole)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataRecord, rules, tokens, checksum, left_out, fraction, held_out, shift)
+
+std::string DataRecord::to_json() const { return nlohmann::json(*this).dump(); }
+
+DataRecord DataRecord::from_json(std::string_view text) { return nlohmann::json::parse(text).get<DataRecord>(); }
+
+}  // namespace braid::train

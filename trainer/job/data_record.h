@@ -1,0 +1,25 @@
+#pragma once
+
+#include "job/held_out.h"
+
+#include <string>
+#include <vector>
+
+namespace braid::train {
+
+/// What a checkpoint holds about a run's data: enough to recognise the data wherever it is, and to cut it into the same
+/// samples.
+struct DataRecord {
+  data::Rules rules = data::Rules::Current;
+  int64_t tokens = 0;     ///< How many data.path has, the held-out ones included.
+  std::string checksum;   ///< Their `Tokens::Digest`.
+  Fingerprints left_out;  ///< The files of data.path that are not trained on, since they were validated on.
+  double fraction = 0;    ///< The validation.fraction that chose `held_out`.
+  std::vector<data::Span> held_out;
+  int64_t shift = 0;  ///< See `Samples::Options`. It is 0 until a resumed run changes training.seq_len.
+
+  std::string to_json() const;
+  static DataRecord from_json(std::string_view text);
+};
+
+}  // namespace braid::train

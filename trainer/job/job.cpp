@@ -1,0 +1,75 @@
+#include "job/job.h"
+
+#include "config/lr_schedule.h"
+#include "job/data_files.h"
+#include "job/join.h"
+#include "job/resume.h"
+
+#include <algorithm>
+
+namespace braid::train {
+namespace {
+
+void check_supported(const Config& config) {
+  uses_gpus(config);
+  for (const char* key : {"plan.memory", "plan.hardware"}) {
+    if (config.overridden.contains(key) && !config.given.contains("parallel.auto")) {
+      throw UsageError("{} is for planning; add --parallel.auto N, or remove it", key);
+    }
+  }
+  if (config.parallel.tp > 1 && config.parallel.split_mode == "tracer") {
+    throw UsageError(
+        "parallel.tp = {} needs the model's own modules, which a trace no longer has; set parallel.split_mode to "
+        "manual",
+        config.parallel.tp);
+  }
+  if (!config.parallel.schedule_file.empty() && config.parallel.schedule != "1F1B") {
+    throw UsageError("parallel.schedule and parallel.schedule_file are both set; remove one of them");
+  }
+}
+
+Model fitting_model(const Config& config) {
+  Model model = make_model(config);
+  if (model.context_is_limit && config.training.seq_len > model.context) {
+    throw UsageError("training.seq_len is {}, but the model has {} positions; lower it to that",
+                     config.training.seq_len, model.context);
+  }
+  return model;
+}
+
+/// The tokenizer of data.tokenizer, or else the model's own. Empty if there is neither.
+TokenizerFiles named_tokenizer(Config& config, const Model& model) {
+  if (config.data.tokenizer.empty()) return model.tokenizer;
+  TokenizerFiles files = naming_key("data.tokenizer", [&] { return read_tokenizer_files(config.data.tokenizer); });
+  if (!model.tokenizer.empty() && !same_vocabulary(files, model.tokenizer))
+    config.notices.emplace_back("data.tokenizer gives other tokens than the tokenizer of model.path, and replaces it");
+  for (const std::string& notice : tokenizer_notices(files)) config.notices.push_back("data.tokenizer: " + notice);
+  return files;
+}
+
+}  // namespace
+
+Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& saved) {
+  check_supported(config);
+  if (!saved || !keeps_lr_schedule(config, *saved))
+    std::ranges::move(check_lr_schedule(config), std::back_inserter(config.notices));
+  Model model = fitting_model(config);
+  std::string origin = naming_key("model.path", [&] { return origin_of(model, cache); });
+  TokenizerFiles tokenizer = named_tokenizer(config, model);
+  if (saved) adopt_saved_model(*saved, config, model, origin, tokenizer);
+  Layout layout = plan_layout(config, model);
+  Corpus corpus = Corpus::open(config, model, tokenizer, saved, cache);
+
+  Job job{std::move(config), std::move(model), std::move(origin), std::move(layout), std::move(corpus)};
+  if (saved) resume_saved_run(*saved, job);
+  job.config.job.allow_changes = false;  // The permission is for this start, and is not passed on in resolved.toml.
+  return job;
+}
+
+std::vector<std::string> Job::notices() const {
+  std::vector<std::string> all = config.notices;
+  for (const auto* more : {&model.notices, &corpus.notices}) all.insert(all.end(), more->begin(), more->end());
+  return all;
+}
+
+}  // namespace braid::train

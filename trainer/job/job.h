@@ -1,0 +1,35 @@
+#pragma once
+
+#include "config/config.h"
+#include "hub/model.h"
+#include "job/corpus.h"
+#include "job/layout.h"
+
+#include <optional>
+
+namespace braid::train {
+
+/// Where a job takes up a saved run.
+struct Resumption {
+  int64_t step = 0;
+  int64_t cursor = 0;               ///< The next sample, in the job's own data and sample length.
+  std::vector<std::string> report;  ///< Sentences for the user on what has changed.
+};
+
+/// A configuration with all that follows from it.
+struct Job {
+  /// Takes no rank and loads no model. Throws a UsageError for a job that cannot run, or that may not resume `saved`.
+  static Job open(Config config, RunCache& cache, const std::optional<SavedRun>& saved = {});
+
+  /// All that the user should be told before the first step.
+  std::vector<std::string> notices() const;
+
+  Config config;
+  Model model;
+  std::string origin;  ///< The checksum of the weights that the run started from. Empty for a run from the seed.
+  Layout layout;
+  Corpus corpus;
+  std::optional<Resumption> resumption;
+};
+
+}  // namespace braid::train

@@ -1,0 +1,162 @@
+#include "job/join.h"
+
+#include <braid/comm/init.h>
+#include <braid/schedule/csv.h>
+
+#include "checkpoint/save.h"
+#include "comm/nccl/backend.h"
+#include "support/checksum.h"
+#include "support/durable.h"
+#include "support/network.h"
+#include "support/unfinished.h"
+
+#include <ATen/ATen.h>
+#include <nlohmann/json.hpp>
+
+#include <future>
+#include <random>
+#include <thread>
+
+namespace braid::train {
+namespace {
+
+using Facts = std::map<std::string, std::string>;
+
+void check_same(const Facts& own, const Group& world) {
+  const auto all =
+      world.all_gather_text(nlohmann::json(own).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+  const auto odd = std::ranges::find_if(all, [&](const std::string& text) { return text != all.front(); });
+  if (odd == all.end()) return;
+  const auto first = nlohmann::json::parse(all.front()).get<Facts>();
+  auto other = nlohmann::json::parse(*odd).get<Facts>();
+  for (const auto& [name, value] : first) {
+    if (other[name] == value) continue;
+    throw UsageError("the ranks disagree on {}: it is {} on rank 0, but {} on rank {}; start all with the same job",
+                     name, value, other[name], odd - all.begin());
+  }
+  throw UsageError("rank {} has settings that rank 0 does not know; run the same braid on all", odd - all.begin());
+}
+
+/// Collective. Runs `work`, which calls no collective, while the ranks keep telling each other that they are alive.
+void without_timeout(const Group& world, const std::function<void()>& work) {
+  if (world.size() == 1) return work();
+  std::future<void> working = std::async(std::launch::async, work);
+  for (bool all_done = false; !all_done;) {
+    const at::Tensor busy =
+        at::tensor(int32_t{working.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready});
+    world.all_reduce(busy).wait();
+    all_done = busy.item<int32_t>() == 0;
+  }
+  detail::together(world, [&] {
+    working.get();
+    return std::string();
+  });
+}
+
+/// Waits for a few seconds, in which a network file system may still show an older state.
+bool appears(const Config::Path& file) {
+  for (int attempt = 0; attempt < 20; ++attempt) {
+    std::error_code absent;
+    // Listing a folder makes an NFS client ask the server about it again.
+    for (const auto& folder : {file.parent_path().parent_path(), file.parent_path()}) {
+      const std::filesystem::directory_iterator listing(folder, absent);
+    }
+    if (exists(file, absent)) return true;
+    std::this_thread::sleep_for(std::chrono::milliseconds(250));
+  }
+  return false;
+}
+
+void check_same_inputs(const Job& job, const Group& world) {
+  check_same({{"the model's shape", job.model.shape.dump()},
+              {"the model's settings", job.model.adjustable.dump()},
+              {"the checksum of model.path", job.origin},
+              {"the checksum of data.path", detail::checksum(job.corpus.record.to_json())},
+              {"the checksum of validation.path", job.corpus.validation_checksum},
+              {"the checksum of the schedule", detail::checksum(schedule::to_csv(job.layout.schedule))}},
+             world);
+}
+
+}  // namespace
+
+bool uses_gpus(const Config& config) {
+  if (config.job.device == "cpu" && config.parallel.backend == "nccl") {
+    throw UsageError("parallel.backend = nccl is for GPUs, but job.device is cpu; set it to auto, shm or gloo");
+  }
+  if (config.job.device != "cuda" && config.parallel.backend != "nccl") {
+    return config.job.device == "auto" && !config.training.reproducible && cuda_available();
+  }
+  if (!cuda_available()) {
+    const bool by_device = config.job.device == "cuda";
+    throw UsageError("{} needs a GPU, but {}; set it to {}",
+                     by_device ? "job.device = cuda" : "parallel.backend = nccl", detail::why_no_gpu(),
+                     by_device ? "cpu" : "auto");
+  }
+  if (config.training.reproducible) {
+    throw UsageError("training.reproducible needs job.device = cpu, since a GPU's kernels add in no fixed order");
+  }
+  return true;
+}
+
+Group join_job(const Config& config) {
+  // The order of a sum may depend on the number of threads, so in reproducible mode that must not follow the layout.
+  const int64_t threads = config.parallel.threads == 0 && config.training.reproducible ? 1 : config.parallel.threads;
+  InitOptions options{.timeout = std::chrono::duration<double>(config.parallel.timeout),
+                      .threads = static_cast<int>(threads),
+                      .device = uses_gpus(config) ? at::kCUDA : at::kCPU,
+                      .interface = config.parallel.interface};
+  for (const Backend backend : {Backend::Shm, Backend::Gloo, Backend::Nccl}) {
+    if (config.parallel.backend == to_string(backend)) options.backend = backend;
+  }
+  Group world = init(options);
+  Facts facts = shared_settings(config);
+  facts["job.device"] = world.device().is_cpu() ? "cpu" : "cuda";
+  check_same(facts, world);
+  return world;
+}
+
+void check_shared_output(const Config& config, const Group& world) {
+  if (world.size() == 1) return;
+  std::optional<detail::Unfinished> probe;
+  const std::string name = detail::from_first_rank(world, [&] {
+    probe.emplace(config.job.output / fmt::format(".probe-{:08x}", std::random_device()()));
+    detail::DurableFile(probe->path()).finish();
+    return probe->path().filename().string();
+  });
+  const std::string first_host = world.all_gather_text(detail::host_name()).front();
+  without_timeout(world, [&] {
+    if (appears(config.job.output / name)) return;
+    throw UsageError(
+        "job.output '{}' of rank {}, on host '{}', is not the folder that rank 0 has on host '{}', so the job could "
+        "not save; set it to one folder on a file system that all hosts share",
+        config.job.output.string(), world.rank(), detail::host_name(), first_host);
+  });
+}
+
+Job open_on_all_ranks(const Config& config, const Group& world, std::optional<RunCache>& cache,
+                      const std::function<Job(RunCache& cache)>& open) {
+  std::optional<Job> job;
+  without_timeout(world, [&] {
+    if (world.rank() != 0) return;
+    job = open(*cache);
+    if (cache->was_costly()) cache->commit();
+  });
+  std::string new_facts = "{}";
+  without_timeout(world, [&] {
+    if (world.rank() == 0) return;
+    RunCache reader(config.job.output,
+                    fmt::format("the ranks disagree: on rank {}, this key or the tokenizer leads to other text than on "
+                                "rank 0, or job.output is another folder; start all with the same job",
+                                world.rank()));
+    job = open(reader);
+    new_facts = reader.new_facts().dump();
+  });
+  check_same_inputs(*job, world);
+  // Hosts may have copies of the data of their own, which the next start should not read again either.
+  for (const std::string& facts : world.all_gather_text(new_facts)) {
+    if (cache) cache->add_facts(nlohmann::json::parse(facts));
+  }
+  return std::move(*job);
+}
+
+}  // namespace braid::train

@@ -1,0 +1,202 @@
+#include "job/layout.h"
+
+#include <braid/nn/device.h>
+#include <braid/nn/recompute.h>
+#include <braid/nn/sequence.h>
+#include <braid/pipeline/tracer.h>
+#include <braid/schedule/csv.h>
+#include <braid/schedule/generators.h>
+#include <braid/schedule/passes.h>
+
+#include "ops/dispatch.h"
+
+#include <ATen/ops/zeros.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+namespace braid::train {
+namespace {
+
+using ops::detail::pieces;
+
+/// The samples of the data-parallel rank that has the most.
+int64_t largest_share(const Config& config) { return pieces(config.training.global_batch, config.data_ranks()); }
+
+schedule::Schedule generated_schedule(const Config& config) {
+  const int64_t microbatches = pieces(largest_share(config), chosen_microbatch(config));
+  if (microbatches > kMostMicrobatches) {
+    throw UsageError(
+        "training.global_batch = {} in microbatches of {} gives a rank {} of them in a step, and the limit is {}; "
+        "raise "
+        "training.microbatch to {}, or lower training.global_batch",
+        config.training.global_batch, chosen_microbatch(config), microbatches, kMostMicrobatches,
+        pieces(largest_share(config), kMostMicrobatches));
+  }
+  return schedule::generate(config.parallel.schedule,
+                            {.ranks = static_cast<int>(config.parallel.pp),
+                             .microbatches = static_cast<int>(microbatches),
+                             .stages_per_rank = static_cast<int>(config.parallel.stages_per_rank)});
+}
+
+schedule::Schedule schedule_from_file(const Config& config) {
+  const auto& parallel = config.parallel;
+  const std::string file = parallel.schedule_file.string();
+  if (std::error_code unknown; is_other(parallel.schedule_file, unknown)) {
+    throw UsageError(
+        "parallel.schedule_file: '{}' is a device or a pipe, but every rank must read it; save it as a file", file);
+  }
+  schedule::Schedule schedule = schedule::read_csv(file);
+  if (!schedule.trains()) throw UsageError("the schedule in '{}' has no backward actions, so it cannot train", file);
+  if (std::ssize(schedule.ranks) != parallel.pp) {
+    throw UsageError("'{}' has a row for each of {} ranks, but parallel.pp is {}; set it to {}", file,
+                     schedule.ranks.size(), parallel.pp, schedule.ranks.size());
+  }
+  if (parallel.stages_per_rank > 0 && parallel.stages_per_rank * parallel.pp != schedule.stages()) {
+    throw UsageError("'{}' has {} stages on {} ranks, but parallel.stages_per_rank is {}; leave it unset", file,
+                     schedule.stages(), parallel.pp, parallel.stages_per_rank);
+  }
+  const int64_t share = largest_share(config);
+  const int64_t count = schedule.microbatches();
+  if (count > share) {
+    throw UsageError("'{}' has {} microbatches, but a rank has only {} samples; raise training.global_batch to {}",
+                     file, count, share, count * config.data_ranks());
+  }
+  const bool fixed = config.training.reproducible;
+  const int64_t size = fixed ? chosen_microbatch(config) : config.training.microbatch;
+  if (size > 0 &&
+      (fixed ? pieces(share, size) > count : pieces(share, size) != count && pieces(share, count) != size)) {
+    throw UsageError(
+        "'{}' has {} microbatches, but training.microbatch = {} cuts a rank's {} samples into {}; set it "
+        "to {}",
+        file, count, size, share, pieces(share, size), pieces(share, count));
+  }
+  return schedule;
+}
+
+std::vector<std::string> choose_split_points(const Config& config, const Layers& layers, int stages) {
+  if (stages > std::ssize(layers)) {
+    const int64_t each = pieces(stages, config.parallel.pp);
+    throw UsageError(
+        "parallel.pp = {} needs {} stages with this schedule, but the model has only {} layers, embedding, "
+        "norm and head included; lower it to {}",
+        config.parallel.pp, stages, layers.size(), std::ssize(layers) / each);
+  }
+  std::vector<std::string> balanced = balanced_split_points(layers, stages);
+  const std::vector<std::string>& points = config.parallel.split_points;
+  if (points.empty()) return balanced;
+  if (stages == 1) throw UsageError("parallel.split_points needs a pipeline; set parallel.pp to {}", points.size() + 1);
+  if (std::ssize(split(layers, points)) != stages) {
+    throw UsageError(
+        "parallel.split_points makes {} stages, but parallel.pp = {} needs {} with this schedule; set it "
+        "to '{}', or leave it unset",
+        points.size() + 1, config.parallel.pp, stages, fmt::join(balanced, ","));
+  }
+  return points;
+}
+
+/// With the parts of a block that is cut in its place.
+Layers layers_to_cut(const Model& model, const Layout& layout) {
+  Layers layers;
+  for (const Layers& stage : split(model.layers(), layout.split_points))
+    layers.insert(layers.end(), stage.begin(), stage.end());
+  return layers;
+}
+
+Layers traced_layers(const Config& config, const Model& model, const Layout& layout) {
+  std::vector<std::string> names;
+  for (const Layer& layer : layers_to_cut(model, layout)) names.push_back(layer.name());
+  const auto module = std::make_shared<Sequence>(model.layers());
+  Tensors example = {at::zeros({layout.microbatch, config.training.seq_len}, at::kLong)};
+  example.resize(1 + module->named_inputs().size(), at::zeros({layout.microbatch}, at::kLong));
+  Layers traced = trace_layers(module, example, names, {.retrace = false});
+  for (const std::string& name : module->named_inputs()) traced.front().read(name);
+  return traced;
+}
+
+}  // namespace
+
+int64_t chosen_microbatch(const Config& config) {
+  // Enough tokens for matrix products to run at full speed, unless a pipeline needs more microbatches to stay busy.
+  constexpr int64_t kTokens = 1024;
+  constexpr int64_t kMicrobatchesPerRank = 4;
+  if (config.training.microbatch > 0) return config.training.microbatch;
+  if (config.training.reproducible) {
+    constexpr int64_t kMicrobatchesInAnyLayout = 8;
+    return std::max<int64_t>(
+        std::min(kTokens / config.training.seq_len, config.training.global_batch / kMicrobatchesInAnyLayout), 1);
+  }
+  const int64_t least_count = config.parallel.pp == 1 ? 1 : kMicrobatchesPerRank * config.parallel.pp;
+  return std::max<int64_t>(std::min(kTokens / config.training.seq_len, largest_share(config) / least_count), 1);
+}
+
+std::vector<std::string> balanced_split_points(const Layers& layers, int stages) {
+  std::vector<std::string> points;
+  for (const Layers& stage : balance(layers, stages)) points.push_back(stage.front().name());
+  points.erase(points.begin());
+  return points;
+}
+
+ShardOptions shard_options(const Config& config, const Layout& layout) {
+  const auto& parallel = config.parallel;
+  // A pipeline has small microbatches, and a rank has only part of the model anyway.
+  const bool saves_memory = parallel.pp == 1 && parallel.dp_shard > 1;
+  ShardOptions options{.reshard_after_forward = saves_memory,
+                       .accumulation = saves_memory ? Accumulation::Sharded : Accumulation::Unsharded,
+                       .reduce = Reduce::Sum};
+  if (parallel.accumulation == "unsharded") options.accumulation = Accumulation::Unsharded;
+  if (parallel.accumulation == "sharded") options.accumulation = Accumulation::Sharded;
+  if (parallel.accumulation == "reduced") options.accumulation = Accumulation::Reduced;
+  if (parallel.reshard_after_forward != "auto")
+    options.reshard_after_forward = parallel.reshard_after_forward == "true";
+  if (config.training.dtype == "bfloat16") options.compute_dtype = at::kBFloat16;
+  if (config.training.reproducible) {
+    constexpr int64_t kUsesOfATiedWeight = 2;
+    options.exact_terms = kUsesOfATiedWeight * parallel.tp * pieces(config.training.global_batch, layout.microbatch);
+  }
+  return options;
+}
+
+Layout plan_layout(const Config& config, const Model& model) {
+  Layout layout;
+  layout.schedule = schedule::compile(config.parallel.schedule_file.empty() ? generated_schedule(config)
+                                                                            : schedule_from_file(config));
+  layout.split_points = choose_split_points(config, model.layers(), layout.schedule.stages());
+  layout.microbatches = layout.schedule.microbatches();
+  layout.microbatch =
+      config.training.reproducible ? chosen_microbatch(config) : pieces(largest_share(config), layout.microbatches);
+  return layout;
+}
+
+Mesh make_mesh(const Config& config, const Group& world) {
+  const auto& parallel = config.parallel;
+  return Mesh(world, {{"pp", static_cast<int>(parallel.pp)},
+                      {"dp_replicate", static_cast<int>(parallel.dp_replicate)},
+                      {"dp_shard", static_cast<int>(parallel.dp_shard)},
+                      {"tp", static_cast<int>(parallel.tp)}});
+}
+
+Pipeline apply_layout(const Config& config, const Model& model, const Layout& layout, const Mesh& mesh) {
+  const bool traces = config.parallel.split_mode == "tracer";
+  const Layers layers = traces ? traced_layers(config, model, layout) : layers_to_cut(model, layout);
+  if (config.parallel.tp > 1) parallelize(layers, mesh["tp"], model.plan(config.parallel.sequence_parallel));
+  Pipeline pipeline(split(layers, layout.split_points), layout.schedule, mesh["pp"],
+                    [tp = mesh["tp"]](const Tensors& logits, const Tensors& targets) {
+                      return parallel_cross_entropy(logits[0], targets[0], tp);
+                    });
+
+  if (config.training.recompute != "none") {
+    const Recompute mode = config.training.recompute == "full" ? Recompute::Full : Recompute::Selective;
+    for (const Layer& layer : pipeline.layers()) {
+      if (layer.name().starts_with(model.block_prefix)) recompute(layer, mode);
+    }
+  }
+  to_device(pipeline.layers(), mesh.world().device());
+  const ShardOptions options = shard_options(config, layout);
+  if (config.data_ranks() > 1 || options.compute_dtype || options.exact_terms > 0) {
+    fully_shard(pipeline.layers(), {mesh["dp_replicate"], mesh["dp_shard"]}, options);
+  }
+  return pipeline;
+}
+
+}  // namespace braid::train

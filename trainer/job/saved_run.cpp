@@ -1,0 +1,75 @@
+#include "job/saved_run.h"
+
+#include <braid/checkpoint/checkpoint.h>
+
+#include "hub/weights.h"
+#include "job/migration.h"
+#include "job/run_folder.h"
+#include "support/checksum.h"
+
+#include <ATen/ATen.h>
+
+namespace braid::train {
+namespace {
+
+constexpr const char* kSettingsAnnotation = "trainer.settings";
+constexpr const char* kOptionsAnnotation = "trainer.options";
+
+SavedRun read_saved_run(const Config::Path& folder, const Config& config, RunCache& cache) {
+  const auto annotations = read_annotations(folder);
+  SavedRun run{.model = open_model(folder)};
+  std::string data;
+  load_checkpoint(State()
+                      .add(kSavedStep, run.step)
+                      .add(kSavedCursor, run.cursor)
+                      .add(kSavedOrigin, run.origin)
+                      .add(kSavedData, data),
+                  folder, Group(), {.allow_unread = true});
+  if (!annotations.contains(kSettingsAnnotation)) return migrate_from_0_1(std::move(run), data, config, cache);
+
+  run.config = from_toml(annotations.at(kSettingsAnnotation), folder);
+  nlohmann::json::parse(annotations.at(kOptionsAnnotation)).get_to(run.config.overridden);
+  run.data = DataRecord::from_json(data);
+  run.recognise = [record = run.data](const TokenSet& set) {
+    return set.digest.checksum == record.checksum ? std::optional(record) : std::nullopt;
+  };
+  return run;
+}
+
+}  // namespace
+
+std::optional<SavedRun> SavedRun::find(const Config& config, RunCache& cache, std::optional<int64_t> step) {
+  const Config::Path root = config.job.output / kCheckpointsFolder;
+  for (const int64_t candidate : step ? std::vector{*step} : Checkpoints::steps(root)) {
+    try {
+      return read_saved_run(Checkpoints::folder(root, candidate), config, cache);
+    } catch (const DamagedCheckpoint&) {
+      if (step) throw;  // Otherwise resuming names it.
+    }
+  }
+  return std::nullopt;
+}
+
+bool SavedRun::started_from(const Model& first, const std::string& its_origin) const {
+  return its_origin == origin || origin_as_in_0_1(first) == origin;
+}
+
+std::string origin_of(const Model& model, RunCache& cache) {
+  if (model.folder.empty()) return "";
+  StoredWeights weights(model);
+  return cache.remember("weights", weights.files(), [&] {
+    detail::Checksum checksum;
+    for (const std::string& name : weights.names()) {
+      const at::Tensor values = weights.read(name).to(at::kFloat).contiguous();
+      checksum.add({static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
+    }
+    return checksum.text();
+  });
+}
+
+void annotate_with_settings(State& state, const Config& config) {
+  state.annotate(kSettingsAnnotation, to_toml(config));
+  state.annotate(kOptionsAnnotation, nlohmann::json(config.overridden).dump());
+}
+
+}  // namespace braid::train

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <braid/checkpoint/state.h>
+
+#include "hub/model.h"
+#include "job/data_record.h"
+#include "job/token_set.h"
+
+#include <optional>
+
+namespace braid::train {
+
+// The trainer's own entries in a checkpoint. model.h has the names of those that describe the model.
+inline constexpr const char* kSavedStep = "trainer.step";
+inline constexpr const char* kSavedCursor = "trainer.cursor";
+inline constexpr const char* kSavedData = "trainer.data";
+inline constexpr const char* kSavedOrigin = "trainer.origin";
+
+/// What a checkpoint says about the run that saved it, without its weights.
+struct SavedRun {
+  /// The run's newest checkpoint that can be described, if it has any. The one of `step` alone, if that is given.
+  static std::optional<SavedRun> find(const Config& config, RunCache& cache, std::optional<int64_t> step = {});
+
+  int64_t step = 0;
+  int64_t cursor = 0;
+  Config config;  ///< Without paths.
+  Model model;
+  std::string origin;  ///< The `origin_of` its first weights.
+  DataRecord data;
+  std::vector<std::string> notices;
+
+  /// Whether the weights of `first`, which have `its_origin`, are the ones that the run started from.
+  bool started_from(const Model& first, const std::string& its_origin) const;
+  /// If the tokens are the run's data, the complete record of that.
+  std::function<std::optional<DataRecord>(const TokenSet& set)> recognise;
+};
+
+/// A checksum of all of a model's stored weights, whatever their files and dtype. Empty for a model that starts from
+/// the seed.
+std::string origin_of(const Model& model, RunCache& cache);
+
+/// Stores the job's settings with each checkpoint of `state`, for `SavedRun::config`.
+void annotate_with_settings(State& state, const Config& config);
+
+}  // namespace braid::train

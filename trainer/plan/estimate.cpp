@@ -1,0 +1,213 @@
+#include "plan/estimate.h"
+
+#include "ops/dispatch.h"
+
+#include <algorithm>
+
+namespace braid::train {
+namespace {
+
+using ops::detail::pieces;
+using schedule::StageCosts;
+
+constexpr std::array kParts = {Part::Embedding, Part::Attention, Part::Mlp, Part::Head};
+
+constexpr double kFloatBytes = 4;
+/// How often each element that forward writes passes to or from memory, in forward and in backward.
+constexpr double kForwardPasses = 3;
+constexpr double kBackwardPasses = 6;
+/// The norm reads a gradient; AdamW reads it, and reads and writes the weight and two moments.
+constexpr double kUpdatePasses = 8;
+/// The copies around a sum over the tensor axis.
+constexpr double kPassesOfASum = 6;
+
+double as_double(int64_t count) { return static_cast<double>(count); }
+
+}  // namespace
+
+std::vector<StageParts> cut_into_stages(const std::vector<std::pair<Layer, Part>>& finest,
+                                        const std::vector<std::string>& split_points) {
+  std::vector<StageParts> stages = {{}};
+  for (const auto& [layer, part] : finest) {
+    if (stages.size() <= split_points.size() && layer.name() == split_points[stages.size() - 1]) stages.push_back({});
+    ++stages.back()[part];
+  }
+  return stages;
+}
+
+int64_t Choice::samples(const Config& config) const {
+  return pieces(config.training.global_batch, dp_replicate * dp_shard);
+}
+
+int64_t Choice::microbatches(const Config& config) const { return pieces(samples(config), microbatch); }
+
+Estimator::Estimator(const Model& model, const Config& config, const Machine& machine, const Choice& choice)
+    : model_(model),
+      config_(config),
+      machine_(machine),
+      choice_(choice),
+      microbatches_(as_double(choice.microbatches(config))),
+      tokens_(as_double(choice.samples(config) * config.training.seq_len) / microbatches_),
+      element_(config.training.dtype == "float32" ? 4 : 2),
+      demands_(demands(model, config, choice.tp, machine.gpus)) {
+  for (const Part part : kParts) parts_[part] = price(part);
+  parts_[Part::Other] = {0, 0, 0, 0, 0};
+}
+
+double Estimator::collective(double bytes, int64_t ranks, int64_t stride) const {
+  if (ranks == 1) return 0;
+  const double sent = bytes * as_double(ranks - 1) / as_double(ranks);
+  if (ranks * stride <= machine_.ranks_per_host) return machine_.inside(sent);
+  // Each member on a host brings a link of its own, and a ring meets the latency once for each host.
+  const double neighbours = std::max(1.0, as_double(machine_.ranks_per_host) / as_double(stride));
+  const double latency = machine_.between.fixed * as_double(ranks) / neighbours;
+  return std::max(machine_.inside(sent), latency + (machine_.between.per_unit * sent / neighbours));
+}
+
+StageCosts Estimator::price(Part part) const {
+  const Demand& demand = demands_[part];
+  const double products = tokens_ * demand.product_flops / machine_.product_flops;
+  const double attention = tokens_ * demand.attention_flops / machine_.attention_flops;
+  const double pass = tokens_ * demand.written * element_ / machine_.memory_bytes;
+  StageCosts costs{.forward = products + attention + (kForwardPasses * pass),
+                   .input = products + (2.5 * attention) + (kBackwardPasses * pass),
+                   .weight = products};
+  if (const auto& timing = machine_.timings[part]) {
+    const double share = demand.parameters / demands(model_, config_, 1, machine_.gpus)[part].parameters;
+    const double backward = share * timing->backward(tokens_);
+    const double for_weights = backward * costs.weight / (costs.input + costs.weight);
+    costs = {share * timing->forward(tokens_), backward - for_weights, for_weights};
+  }
+
+  const double stream = tokens_ * as_double(model_.sizes.dim) * element_;
+  const double copies = choice_.tp > 1 && !machine_.gpus ? kPassesOfASum * stream / machine_.memory_bytes : 0;
+  const double sums = demand.sums * ((2 * collective(stream, choice_.tp, 1)) + copies);
+  if (part == Part::Attention || part == Part::Mlp) {
+    const double selective = (demand.share_redone * products) + (kForwardPasses * pass) + sums;
+    costs.input += std::array{0.0, selective, costs.forward + sums}.at(choice_.recompute);
+  }
+  costs.forward += sums;
+  costs.input += sums;
+
+  // A GPU gathers and reduces while it computes.
+  const auto beside = [&](double& seconds, double bytes) {
+    const double traffic = collective(demand.parameters * bytes, choice_.dp_shard, choice_.tp);
+    seconds = machine_.gpus ? std::max(seconds, traffic) : seconds + traffic;
+  };
+  double backward = costs.input + costs.weight;
+  if (choice_.reshards) beside(costs.forward, element_);
+  beside(backward, (choice_.reshards ? element_ : 0) + (choice_.scatters ? kFloatBytes : 0));
+  if (choice_.scatters)
+    backward += 3 * kFloatBytes * demand.parameters / as_double(choice_.dp_shard) / machine_.memory_bytes;
+  costs.input = backward - costs.weight;
+  costs.activation =
+      demand.kept.at(choice_.recompute) * element_ * as_double(choice_.microbatch * config_.training.seq_len);
+  return costs;
+}
+
+std::vector<StageCosts> Estimator::price(const std::vector<StageParts>& stages) const {
+  const bool one_host = choice_.pp * choice_.dp_replicate * choice_.dp_shard * choice_.tp <= machine_.ranks_per_host;
+  const double stream = tokens_ * as_double(model_.sizes.dim) * element_;
+  const double sent = stream / (config_.parallel.sequence_parallel ? as_double(choice_.tp) : 1);
+  std::vector<StageCosts> all;
+  for (const StageParts& stage : stages) {
+    StageCosts& costs = all.emplace_back(StageCosts{0, 0, 0, (one_host ? machine_.inside : machine_.between)(sent), 0});
+    for (const Part part : kParts) {
+      for (const auto cost : {&StageCosts::forward, &StageCosts::input, &StageCosts::weight, &StageCosts::activation}) {
+        costs.*cost += stage[part] * parts_[part].*cost;
+      }
+    }
+  }
+  return all;
+}
+
+Estimator::RankCosts Estimator::price_rank(const StageParts& parts, double microbatch_seconds) const {
+  const auto parameters_of = [this](Part part) { return demands_[part].parameters; };
+  const bool tied_here = model_.sizes.tied && parts[Part::Embedding] > 0 && parts[Part::Head] > 0;
+  double parameters = tied_here ? -parameters_of(Part::Head) : 0;
+  double unit = parameters_of(Part::Attention) + parameters_of(Part::Mlp);
+  double passing = 0;
+  for (const Part part : kParts) {
+    if (parts[part] == 0) continue;
+    parameters += parts[part] * parameters_of(part);
+    unit = std::max(unit, parameters_of(part));
+    const bool redone = choice_.recompute > 0 && (part == Part::Attention || part == Part::Mlp);
+    const double block = demands_[Part::Attention].kept[0] + demands_[Part::Mlp].kept[0];
+    passing = std::max(passing, demands_[part].passing + (redone ? block : 0));
+  }
+
+  const double shard = parameters / as_double(choice_.dp_shard);
+  const double gradient = config_.training.reproducible ? 2 * kFloatBytes : kFloatBytes;
+  const double gathered = choice_.dp_shard > 1 || element_ != kFloatBytes ? element_ : 0;
+  const double units = unit * (machine_.gpus ? 2 : 1);
+  const bool scatters = choice_.scatters && choice_.dp_shard > 1;
+  RankCosts costs{.busy = microbatches_ * microbatch_seconds};
+  costs.resting_bytes = machine_.overhead + (3 * kFloatBytes * shard) +
+                        (gathered * (choice_.reshards ? units : parameters)) +
+                        (gradient * (scatters ? shard + units : parameters)) +
+                        (passing * element_ * as_double(choice_.microbatch * config_.training.seq_len));
+
+  const double once = (choice_.reshards ? 0 : element_) + (scatters ? 0 : gradient);
+  double traffic = collective(parameters * once, choice_.dp_shard, choice_.tp) +
+                   (2 * collective(shard * gradient, choice_.dp_replicate, choice_.dp_shard * choice_.tp));
+  if (machine_.gpus) traffic = std::max(0.0, traffic - microbatch_seconds);
+  costs.afterwards = traffic + (kUpdatePasses * kFloatBytes * shard / machine_.memory_bytes);
+  return costs;
+}
+
+std::vector<Estimator::RankCosts> Estimator::price_ranks(const std::vector<StageParts>& stages,
+                                                         const std::vector<int>& placement) const {
+  std::vector<StageParts> held(choice_.pp, StageParts{});
+  for (size_t stage = 0; stage < stages.size(); ++stage) {
+    for (const Part part : kParts) held[placement[stage]][part] += stages[stage][part];
+  }
+  std::vector<RankCosts> ranks;
+  for (const StageParts& parts : held) {
+    double microbatch_seconds = 0;
+    for (const Part part : kParts) microbatch_seconds += parts[part] * seconds(part);
+    ranks.push_back(price_rank(parts, microbatch_seconds));
+  }
+  return ranks;
+}
+
+/// A step's seconds if all of its work is shared by the ranks that can run at once.
+double Estimator::taking_turns(const std::vector<RankCosts>& ranks) const {
+  if (machine_.ranks_at_once == 0) return 0;
+  double sum = 0;
+  for (const RankCosts& rank : ranks) sum += rank.busy + rank.afterwards;
+  return sum * as_double(choice_.dp_replicate * choice_.dp_shard * choice_.tp) / as_double(machine_.ranks_at_once);
+}
+
+Estimate Estimator::simulate(const std::vector<StageParts>& stages, const schedule::Schedule& schedule) const {
+  const schedule::Simulation simulation = schedule::simulate(schedule, price(stages));
+  const std::vector<RankCosts> ranks = price_ranks(stages, schedule.placement());
+  Estimate estimate{.seconds = taking_turns(ranks), .bubble = simulation.bubble_share};
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    const double memory = ranks[rank].resting_bytes + simulation.ranks[rank].peak_activations;
+    estimate.seconds = std::max(estimate.seconds, simulation.step_time + ranks[rank].afterwards);
+    estimate.memory = std::max(estimate.memory, memory);
+    estimate.mean_memory += memory / as_double(choice_.pp);
+  }
+  return estimate;
+}
+
+Estimate Estimator::bound(const std::vector<StageParts>& stages, const std::vector<int>& placement, int warm_up) const {
+  const std::vector<StageCosts> costs = price(stages);
+  const std::vector<RankCosts> ranks = price_ranks(stages, placement);
+  Estimate least{.seconds = taking_turns(ranks)};
+  double first_input = 0;
+  double lightest = costs[0].activation;
+  std::vector<bool> started(ranks.size());
+  for (size_t stage = 0; stage < stages.size(); ++stage) {
+    const RankCosts& rank = ranks[placement[stage]];
+    if (!started[placement[stage]]) least.seconds = std::max(least.seconds, first_input + rank.busy + rank.afterwards);
+    started[placement[stage]] = true;
+    first_input += costs[stage].forward;
+    least.memory = std::max(least.memory, rank.resting_bytes + costs[stage].activation);
+    if (placement[stage] == 0) lightest = std::min(lightest, costs[stage].activation);
+  }
+  least.memory = std::max(least.memory, ranks[0].resting_bytes + (warm_up * lightest));
+  return least;
+}
+
+}  // namespace braid::train

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <braid/schedule/simulator.h>
+
+#include "plan/machine.h"
+
+#include <vector>
+
+namespace braid::train {
+
+/// How many layers of each kind a stage has.
+using StageParts = ByPart<int>;
+
+std::vector<StageParts> cut_into_stages(const std::vector<std::pair<Layer, Part>>& finest,
+                                        const std::vector<std::string>& split_points);
+
+/// The keys that decide a job's speed and memory, but for its pipeline's stages and schedule.
+struct Choice {
+  int64_t pp = 1;
+  int64_t dp_replicate = 1;
+  int64_t dp_shard = 1;
+  int64_t tp = 1;
+  int64_t microbatch = 1;
+  int recompute = 0;      ///< None, selective or full.
+  bool reshards = false;  ///< Whether layers are gathered for each pass.
+  bool scatters = false;  ///< Whether gradients are reduced for each microbatch.
+
+  int64_t samples(const Config& config) const;  ///< Of a data-parallel rank.
+  int64_t microbatches(const Config& config) const;
+};
+
+struct Estimate {
+  double seconds = 0;
+  double bubble = 0;
+  double memory = 0;  ///< Of the largest rank.
+  double mean_memory = 0;
+};
+
+/// Prices a choice from what the model's layers demand and what the machine can do.
+class Estimator {
+ public:
+  Estimator(const Model& model, const Config& config, const Machine& machine, const Choice& choice);
+
+  /// Of one microbatch in one layer.
+  double seconds(Part part) const { return parts_[part].forward + parts_[part].input + parts_[part].weight; }
+
+  Estimate simulate(const std::vector<StageParts>& stages, const schedule::Schedule& schedule) const;
+
+  /// What no schedule with this `placement` beats, if rank 0 runs `warm_up` forwards before its first backward.
+  Estimate bound(const std::vector<StageParts>& stages, const std::vector<int>& placement, int warm_up) const;
+
+ private:
+  struct RankCosts {
+    double busy = 0;           ///< In the schedule.
+    double afterwards = 0;     ///< To reduce the gradients and update the weights.
+    double resting_bytes = 0;  ///< All but the activations that the schedule keeps.
+  };
+
+  schedule::StageCosts price(Part part) const;
+  std::vector<schedule::StageCosts> price(const std::vector<StageParts>& stages) const;
+  std::vector<RankCosts> price_ranks(const std::vector<StageParts>& stages, const std::vector<int>& placement) const;
+  RankCosts price_rank(const StageParts& parts, double microbatch_seconds) const;
+  /// Gathering or reduce-scattering `bytes` over `ranks` ranks that lie `stride` apart.
+  double collective(double bytes, int64_t ranks, int64_t stride) const;
+  double taking_turns(const std::vector<RankCosts>& ranks) const;
+
+  const Model& model_;
+  const Config& config_;
+  const Machine& machine_;
+  Choice choice_;
+  double microbatches_;
+  double tokens_;   // Of a mean microbatch.
+  double element_;  // The bytes of an activation, or of a gathered weight.
+  ByPart<Demand> demands_;
+  ByPart<schedule::StageCosts> parts_{};
+};
+
+}  // namespace braid::train

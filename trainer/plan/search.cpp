@@ -1,0 +1,281 @@
+// Branch and bound. Every combination of keys gets a bound that takes no simulation, and they are simulated in the
+// order of those until none of the rest can be among the best.
+
+#include "plan/search.h"
+
+#include <braid/pipeline/split.h>
+#include <braid/schedule/generators.h>
+
+#include "job/layout.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+
+namespace braid::train {
+namespace {
+
+constexpr std::array kRecomputeModes = {"none", "selective", "full"};
+
+struct Cut {
+  std::vector<std::string> split_points;
+  std::vector<StageParts> stages;
+  bool is_default = true;
+};
+
+struct Candidate {
+  Choice choice;
+  std::string schedule;
+  int64_t stages_per_rank = 1;
+  const Cut* cut = nullptr;
+  Estimate estimate;
+
+  auto family() const { return std::tuple(choice.pp, choice.dp_replicate, choice.dp_shard, choice.tp, schedule); }
+};
+
+class Search {
+ public:
+  Search(const Model& model, const Config& config, const Machine& machine)
+      : model_(model), config_(config), machine_(machine), finest_(finest_layers(model, model.layers())) {}
+
+  std::vector<Proposal> best(size_t count) {
+    add_degrees();
+    if (candidates_.empty() && least_memory_ == INFINITY) {
+      throw UsageError("no layout of {} ranks has the keys that the command line sets; remove some of them",
+                       config_.parallel.auto_ranks);
+    }
+    std::ranges::stable_sort(candidates_, {}, [](const Candidate& one) { return one.estimate.seconds; });
+    std::vector<Candidate> found = simulate_best(count);
+    if (found.empty()) {
+      throw UsageError(
+          "no layout of {} ranks fits in {} a rank: the leanest takes {}. Use more ranks, or raise --memory",
+          config_.parallel.auto_ranks, describe_bytes(machine_.memory), describe_bytes(least_memory_));
+    }
+    std::vector<Proposal> proposals;
+    for (const Candidate& candidate : found) proposals.push_back({candidate.estimate, flags_of(candidate)});
+    return proposals;
+  }
+
+ private:
+  bool is_fixed(const std::string& key) const {
+    return config_.overridden.contains(key) ||
+           (config_.training.reproducible && (key == "parallel.tp" || key == "training.microbatch"));
+  }
+
+  /// `own` alone if the key is fixed.
+  template <typename T>
+  std::vector<T> values(const std::string& key, T own, std::vector<T> free) const {
+    return is_fixed(key) ? std::vector<T>{std::move(own)} : std::move(free);
+  }
+
+  static std::vector<int64_t> divisors(int64_t number, int64_t most = INT64_MAX) {
+    std::vector<int64_t> all;
+    for (int64_t divisor = 1; divisor <= std::min(number, most); ++divisor) {
+      if (number % divisor == 0) all.push_back(divisor);
+    }
+    return all;
+  }
+
+  void add_degrees() {
+    const auto& keys = config_.parallel;
+    const int64_t ranks = keys.auto_ranks;
+    const int64_t widest = keys.split_mode == "tracer" ? 1 : std::min(model_.sizes.heads, machine_.ranks_per_host);
+    for (const int64_t pp : values("parallel.pp", keys.pp, divisors(ranks, model_.sizes.layers + 2))) {
+      for (const int64_t tp : values("parallel.tp", keys.tp, divisors(ranks, widest))) {
+        if (ranks % (pp * tp) != 0) continue;
+        for (const int64_t shard : values("parallel.dp_shard", keys.dp_shard, divisors(ranks / pp / tp))) {
+          const int64_t replicate = ranks / pp / tp / shard;
+          if (pp * tp * shard * replicate != ranks || std::max(shard, replicate) > kLargestDegree) continue;
+          if (is_fixed("parallel.dp_replicate") && replicate != keys.dp_replicate) continue;
+          add_choices({.pp = pp, .dp_replicate = replicate, .dp_shard = shard, .tp = tp});
+        }
+      }
+    }
+  }
+
+  void add_choices(Choice choice) {
+    const auto& keys = config_.parallel;
+    std::vector<int64_t> sizes;
+    for (int64_t size = 1; size < choice.samples(config_); size *= 2) sizes.push_back(size);
+    sizes.push_back(choice.samples(config_));
+    const auto own_mode = std::ranges::find(kRecomputeModes, config_.training.recompute) - kRecomputeModes.begin();
+    const std::vector<bool> either = choice.dp_shard > 1 ? std::vector{false, true} : std::vector{false};
+    const bool lean = choice.pp == 1 && choice.dp_shard > 1;
+    const bool own_reshards = keys.reshard_after_forward == "auto" ? lean : keys.reshard_after_forward == "true";
+    const bool own_scatters = keys.accumulation == "auto" ? lean : keys.accumulation != "unsharded";
+
+    for (const int64_t size : values("training.microbatch", chosen_microbatch(config_), sizes)) {
+      for (const int mode : values("training.recompute", static_cast<int>(own_mode), {0, 1, 2})) {
+        for (const bool reshards : values("parallel.reshard_after_forward", own_reshards, either)) {
+          choice.microbatch = std::min(size, choice.samples(config_));
+          choice.recompute = mode;
+          choice.reshards = reshards;
+          choice.scatters = is_fixed("parallel.accumulation") ? own_scatters : reshards;
+          add_schedules(choice);
+        }
+      }
+    }
+  }
+
+  void add_schedules(const Choice& choice) {
+    const auto& keys = config_.parallel;
+    const Estimator estimator(model_, config_, machine_, choice);
+    const std::vector<std::string> names = choice.pp == 1 ? std::vector<std::string>{"1F1B"} : schedule::names();
+    const std::vector<int64_t> depths = choice.pp == 1 ? std::vector<int64_t>{1} : std::vector<int64_t>{1, 2, 4, 8};
+    for (const std::string& name : values("parallel.schedule", keys.schedule, names)) {
+      for (const int64_t depth : values("parallel.stages_per_rank", keys.stages_per_rank, depths)) {
+        const int64_t stages = choice.pp * depth;
+        // With one stage a rank, the schedules that take any number are others under a new name.
+        const bool twin = depth == 1 && !is_fixed("parallel.schedule") && outline(name, choice.pp, 2, 1);
+        const auto& shape = outline(name, choice.pp, depth, choice.microbatches(config_));
+        if (twin || !shape) continue;
+        for (const Cut& cut : cuts(stages)) {
+          const Estimate least = estimator.bound(cut.stages, shape->placement, shape->warm_up);
+          if (least.memory <= machine_.memory) {
+            candidates_.push_back({choice, name, depth, &cut, least});
+          } else {
+            least_memory_ = std::min(least_memory_, least.memory);
+          }
+        }
+      }
+    }
+  }
+
+  struct Outline {
+    std::vector<int> placement;
+    int warm_up = 0;
+  };
+
+  /// Nothing if the schedule cannot have that shape.
+  const std::optional<Outline>& outline(const std::string& name, int64_t ranks, int64_t depth, int64_t microbatches) {
+    static const std::optional<Outline> none;
+    const bool too_many =
+        microbatches > kMostMicrobatches || ranks * depth * microbatches > schedule::kMaxStageMicrobatches;
+    if (ranks * depth > model_.sizes.layers + 3 || too_many) return none;
+    // More microbatches only make the warm-up longer.
+    const int64_t few = std::min<int64_t>(microbatches, 32);
+    const auto [known, is_new] = outlines_.try_emplace({name, ranks, depth, few});
+    if (!is_new) return known->second;
+    try {
+      const schedule::Schedule made = generate(name, ranks, depth, few);
+      const auto& first = made.ranks[0];
+      const auto backward =
+          std::ranges::find_if(first, [](const auto& action) { return action.kind != schedule::Kind::Forward; });
+      return known->second = Outline{made.placement(), static_cast<int>(backward - first.begin())};
+    } catch (const UsageError&) {
+      return none;
+    }
+  }
+
+  static schedule::Schedule generate(const std::string& name, int64_t ranks, int64_t depth, int64_t microbatches) {
+    return schedule::generate(name, {static_cast<int>(ranks), static_cast<int>(microbatches), static_cast<int>(depth)});
+  }
+
+  /// The trainer's own, which balances FLOPs, and one that balances times if that differs.
+  const std::vector<Cut>& cuts(int64_t stages) {
+    const auto [known, is_new] = cuts_.try_emplace(stages);
+    std::vector<Cut>& found = known->second;
+    if (!is_new) return found;
+    const auto add = [&](const std::vector<std::string>& points) {
+      if (std::ssize(points) + 1 != stages || (!found.empty() && found[0].split_points == points)) return;
+      found.push_back({points, cut_into_stages(finest_, points), found.empty()});
+    };
+    const Layers layers = model_.layers();
+    if (is_fixed("parallel.split_points") && !config_.parallel.split_points.empty()) {
+      split(layers, config_.parallel.split_points);
+      add(config_.parallel.split_points);
+      return found;
+    }
+    add(balanced_split_points(layers, static_cast<int>(stages)));
+    if (!machine_.timings[Part::Mlp]) return found;
+    const Estimator estimator(model_, config_, machine_, {});
+    for (auto [layer, part] : finest_layers(model_, layers)) layer.set_cost(estimator.seconds(part));
+    add(balanced_split_points(layers, static_cast<int>(stages)));
+    return found;
+  }
+
+  std::vector<Candidate> simulate_best(size_t count) {
+    // A few seconds' worth. Candidates so far down the order seldom gain more than the estimates' own error.
+    int64_t budget = 3'000'000;
+    std::vector<Candidate> found;
+    for (Candidate candidate : candidates_) {
+      const double least = candidate.estimate.seconds;
+      if ((found.size() >= count && least >= found[count - 1].estimate.seconds) || (budget < 0 && !found.empty()))
+        break;
+      const auto kin = std::ranges::find(found, candidate.family(), &Candidate::family);
+      if (kin != found.end() && least >= kin->estimate.seconds) continue;
+
+      const Choice& choice = candidate.choice;
+      const int64_t microbatches = choice.microbatches(config_);
+      budget -= choice.pp * candidate.stages_per_rank * microbatches;
+      candidate.estimate = Estimator(model_, config_, machine_, choice)
+                               .simulate(candidate.cut->stages, generate(candidate.schedule, choice.pp,
+                                                                         candidate.stages_per_rank, microbatches));
+      least_memory_ = std::min(least_memory_, candidate.estimate.memory);
+      if (candidate.estimate.memory > machine_.memory) continue;
+      if (kin == found.end()) {
+        found.push_back(candidate);
+      } else if (candidate.estimate.seconds < kin->estimate.seconds) {
+        *kin = candidate;
+      }
+      std::ranges::stable_sort(found, {}, [](const Candidate& one) { return one.estimate.seconds; });
+    }
+    found.resize(std::min(found.size(), count));
+    return found;
+  }
+
+  std::vector<std::string> flags_of(const Candidate& candidate) const {
+    const Choice& choice = candidate.choice;
+    std::vector<std::string> flags;
+    const auto set = [&](const std::string& key, const auto& value, bool matters) {
+      if (matters || config_.given.contains(key)) flags.push_back(fmt::format("--{}={}", key, value));
+    };
+    set("parallel.pp", choice.pp, choice.pp > 1);
+    set("parallel.dp_replicate", choice.dp_replicate, choice.dp_replicate > 1);
+    set("parallel.dp_shard", choice.dp_shard, choice.dp_shard > 1);
+    set("parallel.tp", choice.tp, choice.tp > 1);
+    set("parallel.schedule", candidate.schedule, choice.pp > 1 || config_.given.contains("parallel.schedule_file"));
+    set("parallel.stages_per_rank", candidate.stages_per_rank, candidate.stages_per_rank > 2);
+    if (!is_fixed("parallel.split_points")) {
+      const bool own = !candidate.cut->is_default;
+      set("parallel.split_points", own ? fmt::to_string(fmt::join(candidate.cut->split_points, ",")) : "", own);
+    }
+    if (!is_fixed("parallel.accumulation")) {
+      set("parallel.accumulation", choice.scatters ? "sharded" : "unsharded", choice.dp_shard > 1);
+    }
+    set("parallel.reshard_after_forward", choice.reshards, choice.dp_shard > 1);
+    if (!is_fixed("training.microbatch")) set("training.microbatch", choice.microbatch, true);
+    set("training.recompute", kRecomputeModes.at(choice.recompute), choice.recompute > 0);
+    // In a file of torchtitan's these would change with the degrees.
+    if (config_.from_torchtitan) {
+      set("training.global_batch", config_.training.global_batch, true);
+      set("training.dtype", config_.training.dtype, true);
+    }
+    return flags;
+  }
+
+  const Model& model_;
+  const Config& config_;
+  const Machine& machine_;
+  std::vector<std::pair<Layer, Part>> finest_;
+  std::map<std::tuple<std::string, int64_t, int64_t, int64_t>, std::optional<Outline>> outlines_;
+  std::map<int64_t, std::vector<Cut>> cuts_;
+  std::vector<Candidate> candidates_;
+  double least_memory_ = INFINITY;
+};
+
+}  // namespace
+
+std::string describe_bytes(double bytes) {
+  return bytes < 1e9 ? fmt::format("{:.0f} MB", bytes / 1e6) : fmt::format("{:.2f} GB", bytes / 1e9);
+}
+
+std::vector<Proposal> search_layouts(const Model& model, const Config& config, const Machine& machine, size_t count) {
+  if (config.overridden.contains("parallel.schedule_file")) {
+    throw UsageError("a plan chooses among the built-in schedules; remove --parallel.schedule_file");
+  }
+  return Search(model, config, machine).best(count);
+}
+
+}  // namespace braid::train

@@ -1,0 +1,61 @@
+#include "report/run.h"
+
+#include <braid/error.h>
+
+#include "support/files.h"
+
+#include <nlohmann/json.hpp>
+
+#include <charconv>
+#include <sstream>
+
+namespace braid::report {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string text_if_there(const fs::path& file) { return exists(file) ? detail::read_text(file) : ""; }
+
+std::optional<Trace> latest_trace(const fs::path& folder) {
+  int64_t latest = 0;
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(folder, absent)) {
+    const std::string name = entry.path().filename();
+    int64_t step = 0;
+    std::from_chars(name.data() + (name.find('-') + 1), name.data() + name.size(), step);
+    if (name == fmt::format("step-{}.json", step)) latest = std::max(latest, step);
+  }
+  if (latest == 0) return std::nullopt;
+  const fs::path file = folder / fmt::format("step-{}.json", latest);
+  return Trace::from_json(detail::read_file(file), file);
+}
+
+}  // namespace
+
+Run::Run(const fs::path& folder) : name(folder.string()) {
+  const fs::path file = folder / kMetricsFile;
+  if (std::error_code absent; !exists(file, absent)) {
+    throw UsageError("'{}' has no {}; give the job.output of a run", folder.string(), kMetricsFile);
+  }
+  std::istringstream lines(detail::read_text(file));
+  int64_t number = 0;
+  for (std::string line; std::getline(lines, line);) {
+    ++number;
+    const auto parsed = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (parsed.is_object() && !parsed.contains("step")) continue;  // A note of the user's.
+    if (!parsed.contains("step") || !parsed["step"].is_number()) {
+      // A run in progress may be writing its last line.
+      if (lines.eof() || line.find_first_not_of(" \t") == std::string::npos) continue;
+      throw UsageError("{}:{}: expected a JSON object with a step", file.string(), number);
+    }
+    for (const auto& item : parsed.items()) {
+      if (item.value().is_number())
+        metrics[item.key()].push_back({parsed["step"].get<double>(), item.value().get<double>()});
+    }
+  }
+  summary = text_if_there(folder / kSummaryFile);
+  settings = text_if_there(folder / kSettingsFile);
+  trace = latest_trace(folder / kTracesFolder);
+}
+
+}  // namespace braid::report

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "report/trace.h"
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace braid::report {
+
+// In a run's folder.
+inline constexpr const char* kMetricsFile = "metrics.jsonl";
+inline constexpr const char* kSettingsFile = "resolved.toml";
+inline constexpr const char* kSummaryFile = "summary.txt";
+inline constexpr const char* kEventsFolder = "tensorboard";
+inline constexpr const char* kTracesFolder = "traces";
+
+struct Point {
+  double step = 0;
+  double value = 0;
+};
+
+/// What a run's folder says, so far.
+struct Run {
+  /// Throws a UsageError unless the folder has metrics, and for a line of them that is damaged and not the last.
+  explicit Run(const std::filesystem::path& folder);
+
+  std::string name;
+  std::string summary;
+  std::string settings;
+  std::map<std::string, std::vector<Point>> metrics;
+  std::optional<Trace> trace;  ///< That of the latest step that has one.
+};
+
+}  // namespace braid::report

@@ -1,0 +1,131 @@
+#include "run/progress.h"
+
+#include "support/console.h"
+#include "support/progress_bar.h"
+
+#include <ATen/Parallel.h>
+#include <fmt/ranges.h>
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+namespace braid::train {
+namespace {
+
+/// "812", "7.87M".
+std::string short_count(double count) {
+  if (count < 1e4) return fmt::format("{:.0f}", count);
+  if (count < 999.5e3) return fmt::format("{:.3g}k", count / 1e3);
+  if (count < 999.5e6) return fmt::format("{:.3g}M", count / 1e6);
+  return fmt::format("{:.4g}B", count / 1e9);
+}
+
+std::string counted(int64_t count, std::string_view noun, std::string_view plural = "s") {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : plural);
+}
+
+std::string describe_layout(const Job& job) {
+  const auto& parallel = job.config.parallel;
+  std::string text =
+      fmt::format("{}: pp {} x dp_replicate {} x dp_shard {} x tp {}", counted(job.config.ranks(), "rank"), parallel.pp,
+                  parallel.dp_replicate, parallel.dp_shard, parallel.tp);
+  if (!job.layout.split_points.empty() || !parallel.schedule_file.empty()) {
+    text += "; " + (parallel.schedule_file.empty() ? parallel.schedule : parallel.schedule_file.filename().string());
+  }
+  if (!job.layout.split_points.empty()) text += fmt::format(", cut before {}", fmt::join(job.layout.split_points, ","));
+  return text;
+}
+
+std::string describe_validation(const Corpus& corpus) {
+  if (!corpus.validation) return "";
+  return fmt::format("; validates on {} of {}", corpus.validation_samples,
+                     counted(corpus.validation->per_epoch(), "sample"));
+}
+
+}  // namespace
+
+void print_summary(const Job& job, std::string_view lines) {
+  for (const std::string& notice : job.notices()) detail::write_notice(notice);
+  for (size_t end = lines.find('\n'); end != std::string_view::npos;
+       lines.remove_prefix(end + 1), end = lines.find('\n')) {
+    const std::string line = detail::printable(lines.substr(0, end + 1));
+    const size_t label = line.find_first_of(" \n");
+    detail::write_output(detail::styled(STDOUT_FILENO, detail::Style::Bold, line.substr(0, label)) +
+                         line.substr(label));
+  }
+  for (const auto& [option, keys] : job.config.displaced)
+    detail::say("--{} replaces the job file's {}.\n", option, fmt::join(keys, ", "));
+}
+
+std::string summary(const Job& job, const Group& world) {
+  const auto& training = job.config.training;
+  const data::Samples& samples = job.corpus.training;
+  const double epochs =
+      static_cast<double>(training.steps * training.global_batch) / static_cast<double>(samples.per_epoch());
+  return fmt::format(
+      "model   {}; {} parameters\n"
+      "data    {} {} in {}; {:.2f} epochs{}\n"
+      "layout  {}\n"
+      "device  {}{}\n"
+      "batch   {} x {} tokens, in {} of up to {} on each rank; {}{}\n",
+      job.model.description, short_count(job.model.parameter_count),
+      short_count(static_cast<double>(samples.token_count())),
+      job.corpus.tokenizer == byte_tokenizer_files() ? "bytes" : "tokens",
+      counted(static_cast<int64_t>(job.corpus.files), "file"), epochs, describe_validation(job.corpus),
+      describe_layout(job),
+      world.device().is_cpu() ? fmt::format("cpu, {} a rank", counted(at::get_num_threads(), "thread")) : "cuda",
+      world.size() > 1 ? fmt::format("; {}", to_string(world.backend())) : "", training.global_batch, training.seq_len,
+      counted(job.layout.microbatches, "microbatch", "es"), job.layout.microbatch, training.dtype,
+      training.reproducible ? ", reproducible" : "");
+}
+
+void print_validation(double loss) {
+  detail::say("validation  loss {:7.4f}  perplexity {:.2f}\n", loss, std::exp(loss));
+}
+
+Progress::Progress(int64_t done, int64_t steps)
+    : first_(done + 1), steps_(steps), terminal_(detail::can_rewrite_lines(STDOUT_FILENO)) {}
+
+Progress::~Progress() {
+  if (line_open_) detail::write_output("\n");
+}
+
+void Progress::note(const std::string& line) {
+  detail::write_output(
+      fmt::format("{}{}\n", std::exchange(line_open_, false) ? "\r\x1b[K" : "", detail::printable(line)));
+}
+
+void Progress::show(const Metrics& metrics) {
+  constexpr int64_t kLines = 20;
+  constexpr std::chrono::seconds kLongestSilence{30};
+  const auto now = Clock::now();
+  const auto seconds_since = [now](Clock::time_point then) {
+    return std::chrono::duration<double>(now - then).count();
+  };
+  // The first step also allocates, so the average forgets it at once.
+  const double weight = 1 / static_cast<double>(std::clamp<int64_t>(metrics.step - first_, 1, 50));
+  step_seconds_ += weight * (seconds_since(std::exchange(last_step_, now)) - step_seconds_);
+
+  const bool last = metrics.step == steps_;
+  const bool keep = last || metrics.step == first_ || metrics.validation_loss ||
+                    metrics.step % std::max<int64_t>(steps_ / kLines, 1) == 0 || now - last_kept_ >= kLongestSilence;
+  if (!keep && !terminal_) return;
+  if (keep) last_kept_ = now;
+  const std::string time =
+      last ? "done in " + detail::clock_time(seconds_since(start_))
+           : detail::clock_time(step_seconds_ * static_cast<double>(steps_ - metrics.step)) + " left";
+  std::string line = fmt::format("step {:>{}}/{}  loss {:>7}  norm {:6.3f}  {:6.0f} tokens/s  {}", metrics.step,
+                                 fmt::formatted_size("{}", steps_), steps_,
+                                 metrics.has_targets ? fmt::format("{:.4f}", metrics.loss) : "none", metrics.grad_norm,
+                                 metrics.tokens_per_second, time);
+  if (!keep)
+    line = detail::with_bar(STDOUT_FILENO, line, static_cast<double>(metrics.step) / static_cast<double>(steps_));
+  detail::write_output(fmt::format("{}{}{}", line_open_ ? "\r\x1b[K" : "", line, keep ? "\n" : ""));
+  if (metrics.validation_loss) print_validation(*metrics.validation_loss);
+  line_open_ = !keep;
+}
+
+}  // namespace braid::train

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "job/job.h"
+#include "run/metrics.h"
+
+#include <chrono>
+#include <string>
+
+namespace braid::train {
+
+/// A few lines that say what the job will do.
+std::string summary(const Job& job, const Group& world);
+
+/// Prints the job's notices, and then such `lines`.
+void print_summary(const Job& job, std::string_view lines);
+
+/// Prints the line of a validation.
+void print_validation(double loss);
+
+/// Prints a run's progress to standard output: about 20 lines, and one at least every 30 seconds. On a terminal, a
+/// last line that is rewritten shows the steps between them, and a bar.
+class Progress {
+ public:
+  /// `done` of the `steps` were taken before.
+  Progress(int64_t done, int64_t steps);
+  Progress(const Progress&) = delete;
+  Progress& operator=(const Progress&) = delete;
+  ~Progress();
+
+  void show(const Metrics& metrics);
+  /// Prints a line among the steps.
+  void note(const std::string& line);
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  int64_t first_;
+  int64_t steps_;
+  bool terminal_;
+  bool line_open_ = false;
+  Clock::time_point start_ = Clock::now();
+  Clock::time_point last_step_ = start_;
+  Clock::time_point last_kept_ = start_;
+  double step_seconds_ = 0;  // A moving average.
+};
+
+}  // namespace braid::train

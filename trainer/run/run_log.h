@@ -1,0 +1,51 @@
+#pragma once
+
+#include "config/config.h"
+#include "job/run_folder.h"
+#include "report/events.h"
+#include "report/trace.h"
+#include "run/metrics.h"
+
+#include <optional>
+
+namespace braid::train {
+
+/// Throws a UsageError if `output` has a file that braid did not write under a name that a run would replace.
+void check_no_foreign_files(const Config::Path& output);
+
+/// Whether `entry` is the folder `output`, or is a file or a folder that a run writes there or has written into another
+/// run's folder. Such an entry is never taken as data.
+bool is_output_of_a_run(const Config::Path& entry, const Config::Path& output);
+
+/// Whether `entry` is a job's redirected output, or a file of a model such as an export. These are no data either,
+/// except for a run that began under braid 0.1.
+bool is_log_or_model(const Config::Path& entry);
+
+/// The files in a run's folder that describe the run: its settings, its summary, its metrics and its traces. Each call
+/// throws if a write fails, or if the folder is no longer in its place.
+class RunLog {
+ public:
+  /// `folder` must outlive the log.
+  explicit RunLog(const RunFolder& folder) : folder_(folder) {}
+
+  /// Starts the run's files. Those of an earlier run move to a new subfolder, which is returned.
+  std::optional<Config::Path> begin(const Config& config, const std::string& summary);
+  /// Continues the files after step `steps`, and drops the metrics of later steps.
+  void resume(const Config& config, const std::string& summary, int64_t steps);
+
+  void record(const Metrics& metrics);
+  void record(const report::Trace& trace) const;
+  /// Whether the last line of the metrics is that of `step`, and has no validation.
+  bool ends_without_validation(int64_t step) const;
+  void add_validation_to_last_step(double loss) const;
+  /// Waits until the recorded metrics are on the disk.
+  void flush() const;
+
+ private:
+  Config::Path path_of(std::string_view name) const;
+
+  const RunFolder& folder_;
+  std::optional<report::EventFile> events_;
+};
+
+}  // namespace braid::train

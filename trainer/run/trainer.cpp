@@ -1,0 +1,224 @@
+#include "run/trainer.h"
+
+#include <braid/comm/init.h>
+#include <braid/data_parallel/exact_sums.h>
+#include <braid/optim/clip.h>
+
+#include "config/lr_schedule.h"
+#include "hub/weights.h"
+#include "job/batches.h"
+#include "monitor/timeline.h"
+#include "support/memory.h"
+
+#include <ATen/ATen.h>
+#include <ATen/DeviceAccelerator.h>
+#include <c10/core/CachingDeviceAllocator.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+
+namespace braid::train {
+namespace {
+
+double reduced(double value, const Group& group, Reduce reduce) {
+  const at::Tensor tensor = at::scalar_tensor(value, at::kDouble);
+  group.all_reduce(tensor, reduce).wait();
+  return tensor.item<double>();
+}
+
+double peak_bytes(at::Device device) {
+  if (!device.is_cuda()) return detail::peak_resident_bytes();
+  return static_cast<double>(
+      at::getDeviceAllocator(device.type())->getDeviceStats(device.index()).reserved_bytes[0].peak);
+}
+
+bool is_finite(const at::Tensor& tensor) {
+  return !tensor.defined() || std::isfinite(tensor.sum().item<double>()) || tensor.isfinite().all().item<bool>();
+}
+
+std::vector<RankLoad> gather_loads(RankLoad own, const Group& world) {
+  constexpr int64_t kNumbers = sizeof(RankLoad) / sizeof(double);
+  const at::Tensor all = at::empty({world.size(), kNumbers}, at::kDouble);
+  auto* const loads = static_cast<RankLoad*>(all.data_ptr());
+  loads[world.rank()] = own;
+  world.all_gather(all, all[world.rank()]).wait();
+  return {loads, loads + world.size()};
+}
+
+double tokens_per_step(const Config& config) {
+  return static_cast<double>(config.training.global_batch * config.training.seq_len);
+}
+
+/// The job's own options hold in every step, whichever ones a checkpoint has loaded.
+AdamWOptions adamw_options(const Config& config, int64_t step) {
+  return {.lr = learning_rate(config, step),
+          .beta1 = config.optimizer.beta1,
+          .beta2 = config.optimizer.beta2,
+          .eps = config.optimizer.eps,
+          .weight_decay = config.optimizer.weight_decay,
+          .decay_vectors = config.optimizer.decay_vectors};
+}
+
+/// Saves `text`, and loads nothing.
+State::Entry text_entry(const std::string& text) {
+  at::Tensor bytes = at::from_blob(const_cast<char*>(text.data()), {std::ssize(text)}, at::kByte).clone();
+  return {[bytes] { return bytes; }, [](const at::Tensor& /*saved*/) {}};
+}
+
+}  // namespace
+
+Trainer::Trainer(const Job& job, const Group& world)
+    : job_(job),
+      mesh_(make_mesh(job.config, world)),
+      data_ranks_(mesh_[{"dp_replicate", "dp_shard"}]),
+      pipeline_(apply_layout(job.config, job.model, job.layout, mesh_)),
+      parameters_(pipeline_.parameters()),
+      optimizer_(parameters_, adamw_options(job.config, 1)) {}
+
+void Trainer::start() { give_first_weights(job_.model, job_.config.job.seed, parameters_); }
+
+State Trainer::state() {
+  State state;
+  state.add(parameters_).add(optimizer_).add(kSavedStep, steps_).add(kSavedCursor, cursor_);
+  state.add(kSavedData, text_entry(job_.corpus.record.to_json()));
+  state.add(kSavedOrigin, text_entry(job_.origin));
+  state.add(kSavedSettings, text_entry(job_.model.settings.dump()));
+  state.add(kSavedTokenizer, text_entry(to_json(job_.corpus.tokenizer)));
+  annotate_with_settings(state, job_.config);
+  return state;
+}
+
+double Trainer::count_targets(const std::vector<Batch>& microbatches) const {
+  int64_t count = 0;
+  for (const Batch& microbatch : microbatches) count += valid_targets(microbatch);
+  return reduced(static_cast<double>(count), data_ranks_, Reduce::Sum);
+}
+
+double Trainer::sum_losses(const StepResult& result) const {
+  // Doubles add multiples of this exactly, and so in any order. A microbatch's loss of 1 or more is one already.
+  constexpr double kGrid = 0x1p-23;
+  double sum = 0;
+  if (mesh_["tp"].rank() == 0 && !result.losses.empty()) {
+    sum = at::stack(result.losses).to(at::kDouble).div(kGrid).round().sum().item<double>() * kGrid;
+  }
+  return reduced(sum, mesh_.world(), Reduce::Sum);
+}
+
+std::vector<Batch> Trainer::on_device(std::vector<Batch> microbatches) const {
+  const at::Device device = mesh_.world().device();
+  const auto move = [device](at::Tensor& tensor) {
+    tensor = (device.is_cuda() ? tensor.pin_memory() : tensor).to(device, /*non_blocking=*/true);
+  };
+  for (Batch& microbatch : microbatches) {
+    std::ranges::for_each(microbatch.inputs, move);
+    std::ranges::for_each(microbatch.targets, move);
+    for (auto& [name, tensor] : microbatch.named) move(tensor);
+  }
+  return microbatches;
+}
+
+std::string Trainer::first_parameter(const std::function<bool(const AdamW::Slot&)>& is_bad) {
+  const auto own = std::ranges::find_if(optimizer_.slots(), is_bad);
+  const auto found = mesh_.world().all_gather_text(own == optimizer_.slots().end() ? "" : own->parameter.name());
+  for (const Layer& layer : job_.model.layers()) {
+    for (const std::string& name : found) {
+      if (name.starts_with(layer.name() + ".")) return name;
+    }
+  }
+  return "";
+}
+
+void Trainer::refuse_step(const Metrics& metrics) {
+  const std::string name = first_parameter([](const auto& slot) { return !is_finite(slot.parameter.local().grad()); });
+  --steps_;
+  cursor_ -= job_.config.training.global_batch;
+  throw StepNotFinite(
+      "step {} has a loss of {} and a gradient norm of {}{}. It was not applied; lower optimizer.lr, or check "
+      "the first weights",
+      metrics.step, metrics.loss, metrics.grad_norm,
+      name.empty() ? "" : fmt::format(", and the first gradient that is not finite is that of '{}'", name));
+}
+
+void Trainer::check_state_is_finite() {
+  const std::string name = first_parameter([](const AdamW::Slot& slot) {
+    return !is_finite(slot.parameter.local()) || !is_finite(slot.exp_avg) || !is_finite(slot.exp_avg_sq);
+  });
+  if (name.empty()) return;
+  throw Error(
+      "the update of step {} has overflowed, first in '{}'. It was not saved; lower optimizer.lr, or check that the "
+      "first weights are finite",
+      steps_, name);
+}
+
+std::optional<double> Trainer::validate(Interruptions& interruptions) {
+  const Config& config = job_.config;
+  const data::Samples& samples = job_.corpus.validation.value();
+  const int64_t count = job_.corpus.validation_samples;
+  double loss = 0;
+  double targets = 0;
+  for (const Layer& layer : pipeline_.layers()) layer.module().eval();
+  for (int64_t done = 0; done < count; done += config.training.global_batch) {
+    const Range batch{done, std::min(config.training.global_batch, count - done)};
+    std::vector<Batch> microbatches;
+    interruptions.guard([&] { microbatches = read_microbatches(job_, samples, batch, data_ranks_); });
+    interruptions.agree();
+    if (interruptions.stopping()) break;
+    targets += count_targets(microbatches);
+    loss += sum_losses(pipeline_.evaluate_microbatches(on_device(microbatches), {.loss = StepOptions::Loss::Sum}));
+  }
+  for (const Layer& layer : pipeline_.layers()) layer.module().train();
+  return interruptions.stopping() ? std::nullopt : std::optional(loss / targets);
+}
+
+void Trainer::read_next_batch() {
+  next_batch_ =
+      read_microbatches(job_, job_.corpus.training, {cursor_, job_.config.training.global_batch}, data_ranks_);
+}
+
+Metrics Trainer::step(const std::function<void()>& inspect) {
+  using Seconds = std::chrono::duration<double>;
+  const detail::Timeline& timeline = detail::Timeline::of_this_thread();
+  const auto start = detail::Clock::now();
+  const auto waited_before = timeline.waited();
+  const Config& config = job_.config;
+  note_step(++steps_);
+
+  if (next_batch_.empty()) read_next_batch();
+  const std::vector<Batch> microbatches = std::exchange(next_batch_, {});
+  cursor_ += config.training.global_batch;
+  const double counted = count_targets(microbatches);
+  const double targets = std::max(counted, 1.0);
+  const StepResult result =
+      pipeline_.step_microbatches(on_device(microbatches), {.loss = StepOptions::Loss::Sum, .loss_scale = 1 / targets});
+
+  Metrics metrics{.step = steps_, .has_targets = counted > 0};
+  {
+    const detail::Timeline::Scope span(detail::Timeline::Kind::Compute, "update");
+    metrics.grad_norm =
+        (config.training.reproducible ? round_exact_gradients : gradient_norm)(parameters_, mesh_.world());
+    metrics.loss = sum_losses(result) / targets;
+    if (inspect) inspect();
+    if (!std::isfinite(metrics.loss) || !std::isfinite(metrics.grad_norm)) refuse_step(metrics);
+    optimizer_.options() = adamw_options(config, steps_);
+    metrics.lr = optimizer_.options().lr;
+    // Without a gradient, momentum and weight decay would still move the weights.
+    if (metrics.has_targets)
+      optimizer_.step(config.training.max_norm > 0 ? clip_factor(metrics.grad_norm, config.training.max_norm) : 1);
+    optimizer_.zero_grad();
+  }
+
+  RankLoad load{.peak_bytes = peak_bytes(mesh_.world().device()),
+                .busy_seconds = Seconds(detail::Clock::now() - start - (timeline.waited() - waited_before)).count()};
+  for (const Layer& layer : pipeline_.layers()) {
+    for (const Batch& microbatch : microbatches)
+      load.work += layer.cost() * static_cast<double>(microbatch.inputs[0].size(0));
+  }
+  // This also waits for the slowest rank, so the time is the whole job's.
+  metrics.ranks = gather_loads(load, mesh_.world());
+  metrics.peak_memory_mb = std::ranges::max(metrics.ranks, {}, &RankLoad::peak_bytes).peak_bytes / (1 << 20);
+  metrics.tokens_per_second = tokens_per_step(config) / Seconds(detail::Clock::now() - start).count();
+  return metrics;
+}
+
+}  // namespace braid::train

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <braid/checkpoint/state.h>
+
+#include "job/job.h"
+#include "run/interruptions.h"
+#include "run/metrics.h"
+
+#include <functional>
+
+namespace braid::train {
+
+/// A step's loss or gradient is not finite. All ranks throw this error together.
+class StepNotFinite : public Error {
+ public:
+  using Error::Error;
+};
+
+/// One rank of a job. Every rank makes the same calls.
+class Trainer {
+ public:
+  /// `job` must outlive the trainer. The model has no weights until `start`, or until `state` is loaded.
+  Trainer(const Job& job, const Group& world);
+
+  void start();
+  /// All that a checkpoint needs to resume from here. It refers to the trainer.
+  State state();
+
+  const Parameters& parameters() const { return parameters_; }
+  int64_t steps() const { return steps_; }
+  /// The samples that all ranks together have taken.
+  int64_t cursor() const { return cursor_; }
+  /// Makes the next step begin at that sample.
+  void seek(int64_t cursor) { cursor_ = cursor; }
+
+  /// Reads this rank's samples of the next step, which otherwise reads them itself. It calls no collective, and changes
+  /// nothing if it throws.
+  void read_next_batch();
+
+  /// Takes one step of training. `inspect` is called while the parameters have their gradients, before clipping. A step
+  /// without any target makes no update. Throws a StepNotFinite if the loss or the norm is not finite, and then `state`
+  /// is as it was before the step.
+  Metrics step(const std::function<void()>& inspect = nullptr);
+
+  /// Throws an Error on all ranks if a weight or a moment of the optimiser is not finite.
+  void check_state_is_finite();
+
+  /// The mean loss of the job's validation samples, without dropout. Nothing if the job is interrupted meanwhile.
+  std::optional<double> validate(Interruptions& interruptions);
+
+ private:
+  /// Over the global batch of which these are this rank's microbatches.
+  double count_targets(const std::vector<Batch>& microbatches) const;
+  double sum_losses(const StepResult& result) const;
+  std::vector<Batch> on_device(std::vector<Batch> microbatches) const;
+  /// The name of the model's first parameter for which `is_bad` holds on any rank. Empty if there is none.
+  std::string first_parameter(const std::function<bool(const AdamW::Slot&)>& is_bad);
+  [[noreturn]] void refuse_step(const Metrics& metrics);
+
+  const Job& job_;
+  Mesh mesh_;
+  Group data_ranks_;
+  Pipeline pipeline_;
+  Parameters parameters_;
+  AdamW optimizer_;
+  int64_t steps_ = 0;
+  int64_t cursor_ = 0;
+  std::vector<Batch> next_batch_;
+};
+
+}  // namespace braid::train

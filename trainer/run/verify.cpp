@@ -1,0 +1,143 @@
+#include "run/verify.h"
+
+#include <braid/ops/ops.h>
+
+#include "hub/weights.h"
+#include "job/batches.h"
+#include "job/join.h"
+#include "job/run_folder.h"
+#include "plan/plan.h"
+#include "run/commands.h"
+#include "run/progress.h"
+#include "support/console.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+namespace braid::train {
+namespace {
+
+void print_worst(const std::map<std::string, double>& worst, double tolerance) {
+  constexpr size_t kLeastShown = 5;
+  constexpr size_t kMostShown = 20;
+  std::vector<std::pair<std::string, double>> rows(worst.begin(), worst.end());
+  std::ranges::stable_sort(rows, std::greater(), [](const auto& row) { return row.second; });
+  detail::say("\nrelative error  parameter\n");
+  for (size_t i = 0; i < std::min(rows.size(), kMostShown) && (i < kLeastShown || rows[i].second > tolerance); ++i) {
+    detail::say("{:14.1e}  {}{}\n", rows[i].second, rows[i].first, rows[i].second > tolerance ? "  MISMATCH" : "");
+  }
+}
+
+/// The run's cache, for as long as `verify` opens its job. A folder that it cannot hold is only read.
+struct BorrowedCache {
+  void borrow(const Config::Path& output) {
+    try {
+      cache.emplace(folder.emplace(output));
+    } catch (const UsageError& error) {
+      cache.emplace(output, fmt::format("the text must be tokenised into job.output, but {}", error.what()));
+    }
+  }
+
+  std::optional<RunFolder> folder;
+  std::optional<RunCache> cache;
+};
+
+Job open_for_verifying(const Config& config, const Group& world) {
+  BorrowedCache borrowed;
+  if (world.rank() == 0) borrowed.borrow(config.job.output);
+  return open_on_all_ranks(config, world, borrowed.cache, [&](RunCache& cache) { return Job::open(config, cache); });
+}
+
+}  // namespace
+
+bool StepComparison::agrees(double tolerance) const {
+  const auto near = [tolerance](double ours, double plain) {
+    return std::abs(ours - plain) <= tolerance * std::abs(plain);
+  };
+  return near(loss, plain_loss) && near(norm, plain_norm) && errors.front().relative <= tolerance;
+}
+
+Verifier::Verifier(const Job& job, const Group& world) : job_(job), world_(world), trainer_(job, world) {
+  trainer_.start();
+  if (world.rank() != 0) return;
+  plain_ = job.model.layers();
+  give_first_weights(job.model, job.config.job.seed, braid::parameters(plain_));
+}
+
+// In pieces, only so that the activations fit. They are not the job's microbatches.
+double Verifier::plain_backward(int64_t cursor) const {
+  constexpr int64_t kTokens = 2048;
+  const ops::PlainScope plain;
+  const auto& training = job_.config.training;
+  const int64_t piece = std::max<int64_t>(kTokens / training.seq_len, 1);
+  const Batch all = read_batch(job_, job_.corpus.training, {cursor, training.global_batch});
+  double loss = 0;
+  for (Batch& batch : split_batch(all, static_cast<int>((training.global_batch + piece - 1) / piece))) {
+    const at::Tensor logits = forward(plain_, batch.inputs, batch.named)[0];
+    const at::Tensor term =
+        at::cross_entropy_loss(logits.flatten(0, 1), batch.targets[0].flatten(), {}, at::Reduction::Sum) /
+        std::max<int64_t>(valid_targets(all), 1);
+    term.backward();
+    loss += term.item<double>();
+  }
+  return loss;
+}
+
+StepComparison Verifier::step() {
+  const Parameters reference = braid::parameters(plain_);
+  const at::Tensor plain = at::zeros({2}, at::kDouble);  // The loss, and the square of the norm.
+  if (world_.rank() == 0) plain[0] = plain_backward(trainer_.cursor());
+  for (const Parameter& parameter : reference) {
+    if (parameter.local().grad().defined()) plain[1] += parameter.local().grad().to(at::kDouble).square().sum();
+  }
+  world_.broadcast(plain, 0).wait();
+
+  StepComparison comparison{.plain_loss = plain[0].item<double>(), .plain_norm = plain[1].sqrt().item<double>()};
+  const Metrics metrics =
+      trainer_.step([&] { comparison.errors = compare_gradients(parameters(), reference, world_); });
+  comparison.loss = metrics.loss;
+  comparison.norm = metrics.grad_norm;
+
+  for (const Parameter& parameter : reference) parameter.local().mutable_grad().reset();
+  copy_to_reference(parameters(), reference, world_);
+  return comparison;
+}
+
+void check_local_job(const Config& config) {
+  check_memory(open_for_verifying(without_planned_layout(config), Group()));
+}
+
+void verify(const Config& config) {
+  const Group world = join_job(config);
+  const Job job = open_for_verifying(with_planned_layout(config, world), world);
+  const bool speaks = world.rank() == 0;
+  const double tolerance = config.verify.tolerance > 0          ? config.verify.tolerance
+                           : config.training.dtype == "float32" ? 1e-4
+                                                                : 1e-1;
+  Verifier verifier(job, world);
+  if (speaks) {
+    print_summary(job, summary(job, world));
+    detail::say("\nstep       loss  one process       norm  one process  worst gradient\n");
+  }
+
+  std::map<std::string, double> worst;
+  bool agrees = true;
+  for (int64_t step = 1; step <= config.verify.steps; ++step) {
+    const StepComparison found = verifier.step();
+    agrees &= found.agrees(tolerance);
+    for (const auto& [name, relative] : found.errors) worst[name] = std::max(worst[name], relative);
+    if (!speaks) continue;
+    detail::say("{:4}  {:9.6f}  {:11.6f}  {:9.6f}  {:11.6f}  {:14.1e}\n", step, found.loss, found.plain_loss,
+                found.norm, found.plain_norm, found.errors.front().relative);
+  }
+  if (!speaks) return;
+  print_worst(worst, tolerance);
+  if (!agrees) throw Error("this layout differs from one process by more than verify.tolerance = {:g}", tolerance);
+  detail::say("\nThe loss, the norm and all {} gradients agree with one process within {:g}.\n", worst.size(),
+              tolerance);
+}
+
+}  // namespace braid::train
