@@ -1,2 +1,1 @@
-add_library(braid_torch_internals INTERFACE)
-target_link_libraries(braid_torch_internals INTERFACE braid_support)
+braid_library(torch_internals SOURCES autograd.cpp tensor.cpp DEPENDS braid_support)
