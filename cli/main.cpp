@@ -1,7 +1,7 @@
 #include <braid/error.h>
 
 #include "commands.h"
-#include "launch/program.h"
+#include <braid/launch/program.h>
 #include "run/commands.h"
 #include "support/choices.h"
 #include "support/console.h"

@@ -1,6 +1,6 @@
 #include "comm/dispatch.h"
 
-#include "monitor/timeline.h"
+#include <braid/monitor/timeline.h>
 
 #include <ATen/core/LegacyTypeDispatch.h>
 

@@ -1,4 +1,4 @@
-#include "launch/program.h"
+#include <braid/launch/program.h>
 
 #include <braid/launch/launch.h>
 

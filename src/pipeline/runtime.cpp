@@ -3,7 +3,7 @@
 #include <braid/nn/backward.h>
 
 #include "autograd/graph.h"
-#include "monitor/timeline.h"
+#include <braid/monitor/timeline.h>
 #include "pipeline/batch_means.h"
 #include "pipeline/channel.h"
 

@@ -3,7 +3,7 @@
 #include "data/documents.h"
 #include "data/formats.h"
 #include "data/json_lines.h"
-#include "data/permissions.h"
+#include "support/permissions.h"
 #include "data/stream.h"
 #include "support/progress_bar.h"
 #include "support/stamp.h"

@@ -2,7 +2,7 @@
 
 #include <braid/error.h>
 
-#include "data/permissions.h"
+#include "support/permissions.h"
 #include "support/durable.h"
 
 #include <sys/stat.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "monitor/timeline.h"
+#include <braid/monitor/timeline.h>
 
 #include <filesystem>
 #include <string>

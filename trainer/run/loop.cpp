@@ -1,8 +1,8 @@
 #include "run/loop.h"
 
 #include "checkpoint/save.h"
-#include "data/permissions.h"
-#include "monitor/timeline.h"
+#include "support/permissions.h"
+#include <braid/monitor/timeline.h>
 #include "run/reporter.h"
 #include "run/stop_signal.h"
 #include "run/tracing.h"

@@ -7,7 +7,7 @@
 #include "config/lr_schedule.h"
 #include "hub/weights.h"
 #include "job/batches.h"
-#include "monitor/timeline.h"
+#include <braid/monitor/timeline.h>
 #include "support/memory.h"
 
 #include <ATen/ATen.h>

@@ -7,7 +7,7 @@
 
 #include "comm/gloo/backend.h"
 #include "comm/rendezvous.h"
-#include "monitor/timeline.h"
+#include <braid/monitor/timeline.h>
 
 #include <ATen/ATen.h>
 

@@ -1,7 +1,7 @@
 #include "comm/shm/transport.h"
 
 #include "comm/shm/queue.h"
-#include "monitor/timeline.h"
+#include <braid/monitor/timeline.h>
 
 #include <fmt/format.h>
 

@@ -1,4 +1,4 @@
-#include "data/permissions.h"
+#include "support/permissions.h"
 
 #include "support/descriptor.h"
 

@@ -1,4 +1,4 @@
-#include "config/torchtitan.h"
+#include "job/torchtitan.h"
 
 #include <braid/error.h>
 

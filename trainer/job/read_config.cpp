@@ -3,7 +3,7 @@
 #include <braid/error.h>
 
 #include "config/settings.h"
-#include "config/torchtitan.h"
+#include "job/torchtitan.h"
 #include "support/paths.h"
 
 #include <fmt/ranges.h>
