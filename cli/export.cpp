@@ -1,5 +1,6 @@
+#include "hub/export.h"
+
 #include "commands.h"
-#include "run/commands.h"
 #include "support/choices.h"
 
 #include <memory>

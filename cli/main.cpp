@@ -1,7 +1,7 @@
 #include <braid/error.h>
+#include <braid/launch/program.h>
 
 #include "commands.h"
-#include <braid/launch/program.h>
 #include "run/commands.h"
 #include "support/choices.h"
 #include "support/console.h"
@@ -55,5 +55,5 @@ int run(int argc, char** argv) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  return braid::detail::run_program([=] { return run(argc, argv); });
+  return braid::run_program([=] { return run(argc, argv); });
 }

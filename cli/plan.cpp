@@ -1,5 +1,5 @@
 #include "commands.h"
-#include "run/commands.h"
+#include "plan/command.h"
 
 #include <memory>
 

@@ -3,7 +3,7 @@
 #include <braid/error.h>
 
 #include "commands.h"
-#include "run/run_log.h"
+#include "job/run_outputs.h"
 #include "support/console.h"
 
 #include <memory>

@@ -5,11 +5,12 @@ foreach(folder tokenizer report data)
   add_subdirectory(${folder})
 endforeach()
 
-file(GLOB sources CONFIGURE_DEPENDS config/*.cpp hub/*.cpp job/*.cpp plan/*.cpp run/*.cpp)
-braid_library(train SOURCES ${sources}
+file(GLOB first_half CONFIGURE_DEPENDS config/*.cpp hub/*.cpp plan/*.cpp)
+file(GLOB second_half CONFIGURE_DEPENDS job/*.cpp run/*.cpp)
+braid_library(train SOURCES ${first_half} ${second_half}
               DEPENDS braid_checkpoint braid_data braid_data_parallel braid_models braid_pipeline braid_report
               PRIVATE tomlplusplus::tomlplusplus)
-# In two halves, which two cores compile at once.
-list(LENGTH sources count)
-math(EXPR half "(${count} + 1) / 2")
-set_target_properties(braid_train PROPERTIES UNITY_BUILD_BATCH_SIZE ${half})
+# Two unity sources, which two cores compile at once.
+set_target_properties(braid_train PROPERTIES UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${first_half} PROPERTIES UNITY_GROUP config_hub_plan)
+set_source_files_properties(${second_half} PROPERTIES UNITY_GROUP job_run)

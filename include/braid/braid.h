@@ -3,7 +3,10 @@
 // All of the library. Its parts can be included one by one, which compiles faster.
 
 #include <braid/checkpoint/checkpoint.h>
+#include <braid/checkpoint/safetensors.h>
+#include <braid/comm/control.h>
 #include <braid/comm/counter.h>
+#include <braid/comm/gpus.h>
 #include <braid/comm/init.h>
 #include <braid/comm/mesh.h>
 #include <braid/data_parallel/data_parallel.h>
@@ -11,6 +14,8 @@
 #include <braid/data_parallel/fully_shard.h>
 #include <braid/data_parallel/gradient_hooks.h>
 #include <braid/launch/launch.h>
+#include <braid/launch/program.h>
+#include <braid/monitor/timeline.h>
 #include <braid/nn/backward.h>
 #include <braid/nn/device.h>
 #include <braid/nn/dropout.h>

@@ -21,4 +21,10 @@ class UsageError : public Error {
   using Error::Error;
 };
 
+/// A checkpoint is no longer as it was saved: a file is missing, cut short or changed.
+class DamagedCheckpoint : public UsageError {
+ public:
+  using UsageError::UsageError;
+};
+
 }  // namespace braid

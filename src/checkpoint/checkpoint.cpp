@@ -1,22 +1,23 @@
 #include <braid/checkpoint/checkpoint.h>
+#include <braid/checkpoint/safetensors.h>
+#include <braid/comm/control.h>
 
 #include "checkpoint/save.h"
-#include "checkpoint/store.h"
 
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
 
+#include <set>
+
 namespace braid {
 namespace {
-
-using detail::TensorStore;
 
 struct WantedBox {
   std::vector<int64_t> offsets;
   std::vector<int64_t> sizes;
 };
 
-WantedBox wanted_box(const State::Entry& entry, const detail::Manifest::Tensor& saved) {
+WantedBox wanted_box(const State::Entry& entry, const StoredTensor& saved) {
   if (entry.like) return {entry.like->offsets().vec(), entry.like->local().sizes().vec()};
   return {std::vector<int64_t>(saved.shape.size()), saved.shape};
 }
@@ -58,7 +59,7 @@ void check_all_read(const TensorStore& store, const std::vector<std::string>& li
 }
 
 void read_entry(const std::string& name, const State::Entry& entry, TensorStore& store) {
-  const detail::Manifest::Tensor& saved = store.tensors().at(name);
+  const StoredTensor& saved = store.tensors().at(name);
   const WantedBox box = wanted_box(entry, saved);
   const auto read_into = [&](const at::Tensor& tensor) {
     if (tensor.defined() && tensor.numel() > 0) store.read(name, box.offsets, tensor);
@@ -82,6 +83,11 @@ void save_checkpoint(const State& state, const std::filesystem::path& folder, co
   detail::Share(state, world, /*copy=*/false).write(folder.has_filename() ? folder : folder.parent_path(), world);
 }
 
+bool is_checkpoint(const std::filesystem::path& folder) {
+  std::error_code absent;
+  return exists(folder / detail::kManifestFile, absent);
+}
+
 std::map<std::string, std::string> read_annotations(const std::filesystem::path& folder) {
   return detail::Manifest::read(folder).annotations;
 }
@@ -90,29 +96,29 @@ void load_checkpoint(const State& state, const std::filesystem::path& folder, co
                      const LoadOptions& options) {
   std::optional<TensorStore> store;
   std::map<std::string, State::Entry> entries = state.entries();
-  const std::vector<std::string> listings = detail::together(world, [&] {
+  std::string names;
+  run_on_all_ranks(world, [&] {
     store.emplace(folder);
     std::erase_if(entries,
                   [&](const auto& one) { return one.second.optional && !store->tensors().contains(one.first); });
-    std::string names;
     for (const auto& [name, entry] : entries) {
       check_entry(name, entry, *store);
       names += name + '\0';
     }
-    return names;
   });
-  if (!options.allow_unread) check_all_read(*store, listings);
+  if (!options.allow_unread) {
+    const std::vector<std::string> listings = gather_text(world, names);
+    run_on_rank_zero(world, [&] { check_all_read(*store, listings); });
+  }
 
-  detail::together(world, [&] {
+  run_on_all_ranks(world, [&] {
     for (const auto& [name, entry] : entries) {
       const WantedBox box = wanted_box(entry, store->tensors().at(name));
       if (c10::multiply_integers(box.sizes) > 0) store->verify(name, box.offsets, box.sizes);
     }
-    return std::string();
   });
-  detail::together(world, [&] {
+  run_on_all_ranks(world, [&] {
     for (const auto& [name, entry] : entries) read_entry(name, entry, *store);
-    return std::string();
   });
 }
 

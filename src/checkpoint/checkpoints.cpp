@@ -1,4 +1,5 @@
 #include <braid/checkpoint/checkpoint.h>
+#include <braid/comm/control.h>
 
 #include "checkpoint/save.h"
 #include "support/console.h"
@@ -98,13 +99,12 @@ std::optional<int64_t> Checkpoints::resume(const State& state, const DamageHandl
   wait();
   const std::filesystem::path& root = impl_->root;
   const Group& world = impl_->world;
-  std::istringstream listing(
-      detail::from_first_rank(world, [&] { return fmt::to_string(fmt::join(steps(root), " ")); }));
+  std::istringstream listing(text_from_rank_zero(world, [&] { return fmt::to_string(fmt::join(steps(root), " ")); }));
   std::vector<DamagedCheckpoint> damage;
   for (int64_t step = 0; listing >> step;) {
     const std::filesystem::path path = folder(root, step);
     try {
-      detail::on_first_rank(world, [&] {
+      run_on_rank_zero(world, [&] {
         if (!exists(path / detail::kManifestFile))
           throw DamagedCheckpoint("'{}' is missing", (path / detail::kManifestFile).string());
       });
@@ -131,11 +131,11 @@ void Checkpoints::save(const State& state, int64_t step) {
   if (step < 0) throw UsageError("the step of a checkpoint must be 0 or more, but is {}", step);
   wait();
   Impl& impl = *impl_;
-  detail::on_first_rank(impl.world, [&] { impl.refuse_later_steps(step); });
+  run_on_rank_zero(impl.world, [&] { impl.refuse_later_steps(step); });
   const auto write = [&impl, step](detail::Share share) {
-    detail::on_first_rank(impl.background, [&] { impl.clear_the_way(step); });
+    run_on_rank_zero(impl.background, [&] { impl.clear_the_way(step); });
     share.write(folder(impl.root, step), impl.background);
-    detail::on_first_rank(impl.background, [&] { impl.remove_old(step); });
+    run_on_rank_zero(impl.background, [&] { impl.remove_old(step); });
   };
   impl.saving = std::async(impl.options.async ? std::launch::async : std::launch::deferred, write,
                            detail::Share(state, impl.world, impl.options.async));

@@ -1,5 +1,6 @@
 #include "checkpoint/safetensors.h"
 
+#include <braid/checkpoint/safetensors.h>
 #include <braid/error.h>
 
 #include "support/files.h"
@@ -166,12 +167,20 @@ std::string safetensors_header(const NamedTensors& tensors, const SafetensorsMet
   return std::string(length.begin(), length.end()) + text;
 }
 
-void write_safetensors(const std::filesystem::path& file, const NamedTensors& tensors,
-                       const SafetensorsMetadata& metadata) {
-  DurableFile output(file);
-  output.append(safetensors_header(tensors, metadata));
-  for (const auto& [name, bytes] : in_file_order(tensors)) output.append(bytes);
+}  // namespace braid::detail
+
+void braid::write_safetensors(const std::filesystem::path& file, const NamedTensors& tensors,
+                              const detail::SafetensorsMetadata& metadata) {
+  NamedTensors dense;
+  for (const auto& [name, tensor] : tensors) {
+    if (!tensor.defined() || tensor.layout() != at::kStrided)
+      throw UsageError("cannot write '{}' to '{}': safetensors holds only defined, dense tensors", name, file.string());
+    if (name == "__metadata__") throw UsageError("safetensors reserves the name '{}'; rename the tensor", name);
+    dense[name] = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous();
+  }
+  const std::string header = detail::safetensors_header(dense, metadata);
+  detail::DurableFile output(file);
+  output.append(header);
+  for (const auto& [name, bytes] : detail::in_file_order(dense)) output.append(bytes);
   output.finish();
 }
-
-}  // namespace braid::detail

@@ -35,10 +35,6 @@ std::vector<std::filesystem::path> indexed_safetensors(const std::filesystem::pa
 std::string safetensors_header(const NamedTensors& tensors, const SafetensorsMetadata& metadata);
 std::vector<std::pair<std::string, std::string_view>> in_file_order(const NamedTensors& tensors);
 
-/// Writes such a file and flushes it to the disk.
-void write_safetensors(const std::filesystem::path& file, const NamedTensors& tensors,
-                       const SafetensorsMetadata& metadata);
-
 /// The format's name of a dtype, such as "F32", and back. They throw a UsageError for one that it lacks.
 std::string safetensors_dtype_name(at::ScalarType dtype);
 at::ScalarType safetensors_dtype(const std::string& name);

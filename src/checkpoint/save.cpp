@@ -1,5 +1,7 @@
 #include "checkpoint/save.h"
 
+#include <braid/comm/control.h>
+
 #include "checkpoint/safetensors.h"
 #include "support/json.h"
 
@@ -12,9 +14,6 @@ namespace braid::detail {
 namespace {
 
 namespace fs = std::filesystem;
-
-// The first character of what a rank tells the others.
-enum class Ending : char { Done = '0', Damaged, Misused, Failed };
 
 Manifest::Tensor describe(const std::string& name, const State::Entry& entry, const at::Tensor& own) {
   if (!own.defined()) return {};
@@ -40,7 +39,8 @@ std::string checksum_of_value(const at::Tensor& tensor) {
                      checksum({static_cast<const char*>(dense.const_data_ptr()), dense.nbytes()}));
 }
 
-/// Of the ranks that have a box, the first writes it, or, if any may, the one that has the least to write so far.
+/// Rank 0's plan of who writes what. A parameter's box goes to the rank that holds it and has the least to write so
+/// far. Any other tensor goes to the lowest rank that has it.
 class Writers {
  public:
   explicit Writers(const std::vector<std::string>& offers) : loads_(offers.size()) {
@@ -51,25 +51,32 @@ class Writers {
     }
   }
 
-  /// Every tensor, with the boxes that `rank` is to write.
-  Manifest share_of(int rank) {
-    Manifest share;
+  /// Chooses a writer for every box. Returns the names of the tensors of which each rank writes its box.
+  std::vector<std::vector<std::string>> assign() {
+    std::vector<std::vector<std::string>> names(loads_.size());
     for (const auto& [name, offered] : tensors_) {
-      Manifest::Tensor& tensor = share.tensors[name] = {offered.first.dtype, offered.first.shape};
+      const Manifest::Tensor& tensor = offered.first;
       int64_t covered = 0;
       for (const auto& [offsets, holders] : offered.boxes) {
         const int64_t elements = c10::multiply_integers(holders.box.sizes);
         const int writer = *std::ranges::min_element(holders.ranks, {}, [this](int holder) { return loads_[holder]; });
         loads_[writer] += elements;
         covered += elements;
-        if (writer == rank) tensor.boxes.push_back(holders.box);
+        names[writer].push_back(name);
       }
       if (tensor.defined() && covered != c10::multiply_integers(tensor.shape)) {
         throw UsageError("the ranks hold {} elements of '{}', whose shape is {}; save over the group of all ranks",
                          covered, name, tensor.shape);
       }
     }
-    return share;
+    return names;
+  }
+
+  /// The dtype and the shape of every tensor that any rank has, without boxes.
+  std::map<std::string, Manifest::Tensor> tensors() const {
+    std::map<std::string, Manifest::Tensor> all;
+    for (const auto& [name, offered] : tensors_) all[name] = {offered.first.dtype, offered.first.shape};
+    return all;
   }
 
  private:
@@ -133,56 +140,29 @@ void commit(const std::vector<std::string>& shares, const fs::path& partial, con
 
 }  // namespace
 
-std::vector<std::string> together(const Group& world, c10::function_ref<std::string()> work) {
-  const auto tagged = [](Ending ending, std::string_view text) {
-    return static_cast<char>(ending) + std::string(text);
-  };
-  std::string own;
-  try {
-    own = tagged(Ending::Done, work());
-  } catch (const DamagedCheckpoint& error) {
-    own = tagged(Ending::Damaged, error.what());
-  } catch (const UsageError& error) {
-    own = tagged(Ending::Misused, error.what());
-  } catch (const std::exception& error) {
-    own = tagged(Ending::Failed, error.what());
-  }
-  std::vector<std::string> results = world.all_gather_text(own);
-  for (std::string& result : results) {
-    const auto ending = static_cast<Ending>(result[0]);
-    result.erase(0, 1);
-    if (ending == Ending::Damaged) throw DamagedCheckpoint("{}", result);
-    if (ending == Ending::Misused) throw UsageError("{}", result);
-    if (ending == Ending::Failed) throw Error("{}", result);
-  }
-  return results;
-}
-
-std::string from_first_rank(const Group& world, c10::function_ref<std::string()> work) {
-  return together(world, [&] { return world.rank() == 0 ? work() : ""; }).front();
-}
-
-void on_first_rank(const Group& world, c10::function_ref<void()> work) {
-  together(world, [&] {
-    if (world.rank() == 0) work();
-    return std::string();
-  });
-}
-
 Share::Share(const State& state, const Group& world, bool copy) : mode_(static_cast<mode_t>(state.permissions())) {
   NamedTensors own;
-  const auto offers = together(world, [&] {
-    Manifest offer;  // Its annotations are the checksums of the compared entries.
+  Manifest offer;  // Its annotations are the checksums of the compared entries.
+  std::string offer_text;
+  run_on_all_ranks(world, [&] {
     for (const auto& [name, entry] : state.entries()) {
       offer.tensors[name] = describe(name, entry, own[name] = entry.get());
       if (entry.compared && world.size() > 1) offer.annotations[name] = checksum_of_value(own[name]);
     }
-    return offer.to_json();
+    offer_text = offer.to_json();
   });
-  manifest_ = Writers(offers).share_of(world.rank());
-  if (world.rank() == 0) manifest_.annotations = state.annotations();
-  for (const auto& [name, tensor] : manifest_.tensors) {
-    if (tensor.boxes.empty()) continue;
+
+  const std::vector<std::string> offers = gather_text(world, offer_text);
+  std::vector<std::string> assignments;
+  run_on_rank_zero(world, [&] {
+    Writers writers(offers);
+    for (const auto& names : writers.assign()) assignments.push_back(nlohmann::json(names).dump());
+    manifest_ = {.tensors = writers.tensors(), .annotations = state.annotations()};
+  });
+
+  for (const nlohmann::json& assigned : nlohmann::json::parse(scatter_text(world, assignments))) {
+    const auto name = assigned.get<std::string>();
+    manifest_.tensors[name] = offer.tensors.at(name);
     const at::Tensor box = own[name].detach();
     boxes_[name] =
         box.to(box.options().device(at::kCPU), /*non_blocking=*/false, copy, at::MemoryFormat::Contiguous).contiguous();
@@ -212,7 +192,7 @@ void Share::write_file(const fs::path& path) {
 
 void Share::write(const fs::path& folder, const Group& world) {
   const fs::path partial = partial_name(folder);
-  on_first_rank(world, [&] {
+  run_on_rank_zero(world, [&] {
     if (fs::exists(folder)) throw UsageError("'{}' exists already; save to a new folder", folder.string());
     std::error_code error;
     fs::remove_all(partial, error);
@@ -220,12 +200,14 @@ void Share::write(const fs::path& folder, const Group& world) {
       throw Error("cannot create '{}': {}", partial.string(), error.message());
   });
   try {
-    const auto shares = together(world, [&] {
+    std::string share;
+    run_on_all_ranks(world, [&] {
       if (!boxes_.empty())
         write_file(partial / fmt::format("shard-{:05}-model-00001-of-00001.safetensors", world.rank() + 1));
-      return manifest_.to_json();
+      share = manifest_.to_json();
     });
-    on_first_rank(world, [&] { commit(shares, partial, folder, mode_); });
+    const std::vector<std::string> shares = gather_text(world, share);
+    run_on_rank_zero(world, [&] { commit(shares, partial, folder, mode_); });
   } catch (const Error&) {
     std::error_code ignored;
     if (world.rank() == 0) fs::remove_all(partial, ignored);

@@ -4,18 +4,12 @@
 
 #include "checkpoint/manifest.h"
 
-#include <c10/util/FunctionRef.h>
-
 namespace braid::detail {
 
-/// Runs `work` on every rank, and returns all of their results. If it throws on any, every rank throws the first error.
-std::vector<std::string> together(const Group& world, c10::function_ref<std::string()> work);
-/// The same for work that only rank 0 does.
-void on_first_rank(const Group& world, c10::function_ref<void()> work);
-/// The same, and every rank gets the result.
-std::string from_first_rank(const Group& world, c10::function_ref<std::string()> work);
-
-/// One rank's share of a checkpoint. Each box that several ranks have is in the share of only one.
+/// The part of a checkpoint that one rank writes. A box that several ranks hold is in the share of only one.
+///
+/// Each rank offers its boxes to rank 0, which chooses the writers and tells each rank its own part. After writing,
+/// each rank reports its checksums to rank 0, which commits the manifest. So the work is linear in the number of ranks.
 class Share {
  public:
   /// Collective. Without `copy`, the state must not change until `write` returns.
@@ -27,7 +21,7 @@ class Share {
  private:
   void write_file(const std::filesystem::path& path);
 
-  Manifest manifest_;  // Has this rank's boxes.
+  Manifest manifest_;  // Has the boxes that this rank writes. Rank 0's also lists all other tensors, without boxes.
   NamedTensors boxes_;
   mode_t mode_;
 };

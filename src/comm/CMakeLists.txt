@@ -1,7 +1,7 @@
 braid_library(
   comm
-  SOURCES c10d/calls.cpp c10d/packed.cpp connection.cpp counter.cpp dispatch.cpp future.cpp group.cpp header.cpp
-          init.cpp meeting.cpp mesh.cpp rendezvous.cpp session.cpp types.cpp gloo/backend.cpp gloo/lane.cpp
+  SOURCES c10d/calls.cpp c10d/packed.cpp connection.cpp control.cpp counter.cpp dispatch.cpp future.cpp group.cpp
+          header.cpp init.cpp meeting.cpp mesh.cpp rendezvous.cpp session.cpp types.cpp gloo/backend.cpp gloo/lane.cpp
           gloo/transport.cpp gloo/two_levels.cpp nccl/transport.cpp nccl/watchdog.cpp shm/fold.cpp shm/plan.cpp
           shm/queue.cpp shm/segment.cpp shm/transport.cpp
   DEPENDS braid_monitor braid_torch_internals)

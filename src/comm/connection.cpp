@@ -148,9 +148,9 @@ Group join(const std::shared_ptr<Session>& session) {
   if (session->hosts.empty()) session->hosts = find_hosts(session->rank, exchange);
   // Ranks in containers of their own may see the same GPUs, and ranks of one host may each be shown others.
   const bool on_gpus = session->options.device == at::kCUDA;
-  const auto firsts = exchange(on_gpus ? gpu_identity({at::kCUDA, 0}) : "");
+  const auto firsts = exchange(on_gpus ? gpu_uuid({at::kCUDA, 0}) : "");
   session->take_device(std::count(firsts.begin(), firsts.begin() + session->rank, firsts[session->rank]));
-  if (on_gpus) session->gpus = exchange(gpu_identity(session->device));
+  if (on_gpus) session->gpus = exchange(gpu_uuid(session->device));
   return connect(roster, "world", exchange);
 }
 

@@ -1,9 +1,9 @@
+#include <braid/comm/gpus.h>
 #include <braid/comm/init.h>
 #include <braid/error.h>
 
 #include "comm/connection.h"
 #include "comm/meeting.h"
-#include "comm/nccl/backend.h"
 #include "monitor/monitor.h"
 #include "support/cores.h"
 #include "support/network.h"
@@ -34,8 +34,7 @@ void check_options(const InitOptions& options) {
   if (options.device != at::kCPU && options.device != at::kCUDA) {
     throw UsageError("the device is {}, but must be cpu or cuda", c10::DeviceTypeName(options.device, true));
   }
-  if (options.device == at::kCUDA && !cuda_available())
-    throw UsageError("the device is cuda, but {}", detail::why_no_gpu());
+  if (options.device == at::kCUDA && !cuda_available()) throw UsageError("the device is cuda, but {}", why_no_gpu());
   if (!options.interface.empty()) detail::address_of_interface(options.interface);
   if (options.backend == Backend::Nccl && options.device != at::kCUDA) {
     throw UsageError("the nccl backend needs the device cuda");
@@ -97,7 +96,7 @@ Group init(const InitOptions& options) {
   return world;
 }
 
-bool cuda_available() { return detail::gpu_count() > 0; }
+bool cuda_available() { return gpu_count() > 0; }
 
 void note_step(int64_t step) { detail::Record::of_this_thread()->set_step(step); }
 

@@ -1,10 +1,12 @@
 #include <braid/launch/launch.h>
 
 #include "launch/attempt.h"
+#include "launch/copies.h"
 #include "support/console.h"
 #include "support/cores.h"
 #include "support/network.h"
 #include "support/place.h"
+#include "support/signals.h"
 
 #include <netinet/in.h>
 #include <sys/socket.h>
@@ -92,11 +94,6 @@ int detail::supervise_self(const std::function<int()>& body, const LaunchOptions
   constexpr std::chrono::seconds kPauseAmongOthers{4};
   return run_attempts({{.command = {"a rank"}, .body = body}}, Place::from_environment().rank, options,
                       kPauseAmongOthers);
-}
-
-void detail::accept_ctrl_c() {
-  struct sigaction action{};
-  if (sigaction(SIGINT, nullptr, &action) == 0 && action.sa_handler == SIG_IGN) std::signal(SIGINT, SIG_DFL);
 }
 
 bool launched() { return detail::starter() != detail::Starter::Nobody; }

@@ -1,6 +1,5 @@
-#include <braid/launch/program.h>
-
 #include <braid/launch/launch.h>
+#include <braid/launch/program.h>
 
 #include "launch/failure.h"
 #include "support/console.h"
@@ -13,7 +12,7 @@
 #include <malloc.h>
 #include <unistd.h>
 
-namespace braid::detail {
+namespace braid {
 namespace {
 
 /// Opens /dev/null the wrong way round in the place of each, so that using it still fails.
@@ -28,22 +27,22 @@ void fill_closed_descriptors() {
 int run_program(const std::function<int()>& body) {
   fill_closed_descriptors();
   // Handled and not ignored, because the programs that `braid launch` starts would inherit that.
-  for (const int signal : {SIGPIPE, SIGXFSZ}) handle_signal(signal, [](int, siginfo_t*, void*) {});
-  Unfinished::remove_on_stop_signals();
-  remove_openmp_note();
-  raise_open_file_limit();
+  for (const int signal : {SIGPIPE, SIGXFSZ}) detail::handle_signal(signal, [](int, siginfo_t*, void*) {});
+  detail::Unfinished::remove_on_stop_signals();
+  detail::remove_openmp_note();
+  detail::raise_open_file_limit();
 #ifdef __GLIBC__
   // Or malloc would reserve 64 MB for each thread.
-  if (memory_is_limited()) mallopt(M_ARENA_MAX, 1);
+  if (detail::memory_is_limited()) mallopt(M_ARENA_MAX, 1);
 #endif
-  std::set_terminate(report_uncaught_error);
+  std::set_terminate(detail::report_uncaught_error);
   try {
     const int status = body();
-    if (status == 0) check_output();
+    if (status == 0) detail::check_output();
     return status;
   } catch (const std::exception& error) {
     return report_failure(error);
   }
 }
 
-}  // namespace braid::detail
+}  // namespace braid

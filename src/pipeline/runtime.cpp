@@ -1,9 +1,10 @@
 #include "pipeline/runtime.h"
 
+#include <braid/monitor/timeline.h>
 #include <braid/nn/backward.h>
 
 #include "autograd/graph.h"
-#include <braid/monitor/timeline.h>
+#include "monitor/record.h"
 #include "pipeline/batch_means.h"
 #include "pipeline/channel.h"
 

@@ -1,5 +1,5 @@
 braid_library(support NO_TORCH
               SOURCES arena.cpp cgroup.cpp checksum.cpp choices.cpp console.cpp cores.cpp durable.cpp files.cpp json.cpp
-                      mapped_file.cpp markup.cpp memory.cpp network.cpp paths.cpp permissions.cpp place.cpp progress_bar.cpp stamp.cpp
-                      resource_limits.cpp running_clock.cpp signals.cpp unfinished.cpp
+                      mapped_file.cpp markup.cpp memory.cpp network.cpp paths.cpp permissions.cpp place.cpp progress_bar.cpp
+                      resource_limits.cpp running_clock.cpp signals.cpp stamp.cpp unfinished.cpp utf8.cpp
               DEPENDS $<BUILD_INTERFACE:found::headers>)

@@ -1,11 +1,11 @@
 #include "support/console.h"
 
 #include "support/descriptor.h"
+#include "support/utf8.h"
 
 #include <poll.h>
 
 #include <atomic>
-#include <bit>
 #include <condition_variable>
 #include <cstdint>
 #include <cstdio>
@@ -20,21 +20,12 @@ std::atomic<bool> output_is_log = false;
 
 /// The bytes of the character that `text` begins with. 0 if that is not UTF-8, or would steer the terminal.
 size_t printable_length(std::string_view text) {
-  constexpr std::array<uint32_t, 5> kLeastCode = {0, 0, 0x80, 0x800, 0x10000};
-  const auto lead = static_cast<uint8_t>(text.front());
-  if (lead < 0x80) return (lead >= ' ' && lead != 0x7F) || lead == '\n' || lead == '\t' ? 1 : 0;
-  const auto length = static_cast<size_t>(std::countl_one(lead));
-  if (length < 2 || length > 4 || length > text.size()) return 0;
-  uint32_t code = lead & (0x7FU >> length);
-  for (const char byte : text.substr(1, length - 1)) {
-    if ((byte & 0xC0) != 0x80) return 0;
-    code = (code << 6) | (byte & 0x3F);
-  }
-  const auto within = [code](uint32_t first, uint32_t last) { return code >= first && code <= last; };
-  const bool valid = within(kLeastCode.at(length), 0x10FFFF) && !within(0xD800, 0xDFFF);
-  // The second range of control characters, and the marks that break or reverse a line.
-  const bool steers = within(0x80, 0x9F) || within(0x2028, 0x202E) || within(0x2066, 0x2069);
-  return valid && !steers ? length : 0;
+  const Character character = first_character(text);
+  const int32_t code = character.code;
+  const auto within = [code](int32_t first, int32_t last) { return code >= first && code <= last; };
+  const bool is_control = (code < ' ' && code != '\n' && code != '\t') || within(0x7F, 0x9F);
+  const bool breaks_or_reverses_line = within(0x2028, 0x202E) || within(0x2066, 0x2069);
+  return is_control || breaks_or_reverses_line ? 0 : character.bytes;
 }
 
 /// Returns the `errno` of a failure, or 0.

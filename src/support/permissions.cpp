@@ -7,12 +7,10 @@
 
 #include <set>
 
-namespace braid::data {
+namespace braid::detail {
 namespace {
 
-namespace fs = std::filesystem;
-
-struct stat status_of(const fs::path& path) {
+struct stat status_of(const std::filesystem::path& path) {
   struct stat status{};
   if (stat(path.c_str(), &status) != 0)
     throw UsageError("cannot read '{}': {}", path.string(), detail::system_reason());
@@ -20,7 +18,7 @@ struct stat status_of(const fs::path& path) {
 }
 
 /// The permissions on `path` that every member of `group` has, and those that everybody else has, as a mode.
-mode_t shared_permissions(const fs::path& path, gid_t group) {
+mode_t shared_permissions(const std::filesystem::path& path, gid_t group) {
   const struct stat status = status_of(path);
   // With an access control list, the group's bits are only an upper bound.
   const bool has_list = getxattr(path.c_str(), "system.posix_acl_access", nullptr, 0) > 0;
@@ -31,17 +29,18 @@ mode_t shared_permissions(const fs::path& path, gid_t group) {
 
 }  // namespace
 
-mode_t narrowest_mode(const std::vector<fs::path>& sources, const fs::path& output) {
-  const fs::path home = weakly_canonical(absolute(output).parent_path());
+mode_t narrowest_mode(const std::vector<std::filesystem::path>& sources, const std::filesystem::path& output) {
+  const std::filesystem::path home = weakly_canonical(absolute(output).parent_path());
   const struct stat home_status = status_of(home);
   const gid_t group = (home_status.st_mode & S_ISGID) != 0 ? home_status.st_gid : getegid();
-  std::set<fs::path> seen;
-  for (fs::path folder = home; seen.insert(folder).second;) folder = folder.parent_path();
+  std::set<std::filesystem::path> seen;
+  for (std::filesystem::path folder = home; seen.insert(folder).second;) folder = folder.parent_path();
 
   mode_t mode = 0666;
-  for (const fs::path& source : sources) {
+  for (const std::filesystem::path& source : sources) {
     mode &= S_IRUSR | (status_of(source).st_mode & S_IWUSR) | shared_permissions(source, group);
-    for (fs::path folder = canonical(source).parent_path(); seen.insert(folder).second; folder = folder.parent_path()) {
+    for (std::filesystem::path folder = canonical(source).parent_path(); seen.insert(folder).second;
+         folder = folder.parent_path()) {
       const mode_t shared = shared_permissions(folder, group);
       if ((shared & S_IXGRP) == 0) mode &= ~S_IRWXG;
       if ((shared & S_IXOTH) == 0) mode &= ~S_IRWXO;
@@ -50,4 +49,4 @@ mode_t narrowest_mode(const std::vector<fs::path>& sources, const fs::path& outp
   return mode;
 }
 
-}  // namespace braid::data
+}  // namespace braid::detail

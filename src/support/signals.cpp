@@ -26,6 +26,11 @@ void handle_signal(int signal, void (*handler)(int, siginfo_t*, void*)) {
   sigaction(signal, &action, nullptr);
 }
 
+void accept_ctrl_c() {
+  struct sigaction action{};
+  if (sigaction(SIGINT, nullptr, &action) == 0 && action.sa_handler == SIG_IGN) std::signal(SIGINT, SIG_DFL);
+}
+
 bool is_interrupt_echo(const siginfo_t& interrupt) {
   constexpr std::chrono::milliseconds kRelayTime{1000};
   static std::atomic<std::chrono::steady_clock::time_point> first_time;

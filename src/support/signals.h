@@ -13,6 +13,9 @@ const std::vector<int>& stop_signals();
 /// Has `handler` called for `signal`, and the system calls that it interrupts restarted.
 void handle_signal(int signal, void (*handler)(int, siginfo_t*, void*));
 
+/// Stops ignoring SIGINT, which a process inherits from a script that starts it in the background.
+void accept_ctrl_c();
+
 /// Within this time, two SIGINTs from one sender are one Ctrl-C.
 constexpr std::chrono::milliseconds kInterruptEchoTime{50};
 

@@ -1,4 +1,7 @@
-#include "checkpoint/store.h"
+#include "checkpoint/safetensors.h"
+
+#include <braid/checkpoint/safetensors.h>
+
 #include "support/files.h"
 #include "tests/helpers/errors.h"
 #include "tests/helpers/temp_folder.h"
@@ -29,9 +32,9 @@ class Safetensors : public ::testing::Test {
     detail::write_file(folder / "w.safetensors", bytes);
     return detail::read_safetensors(folder / "w.safetensors").tensors;
   }
-  detail::TensorStore read_index(std::string_view places) const {
+  TensorStore read_index(std::string_view places) const {
     detail::write_file(folder / "model.safetensors.index.json", fmt::format(R"({{"weight_map": {{{}}}}})", places));
-    return detail::TensorStore(folder.path());
+    return TensorStore(folder.path());
   }
 
   test::TempFolder folder;
@@ -97,7 +100,7 @@ TEST_F(Safetensors, ADamagedFileIsRefusedOrGivesOnlyItsOwnBytes) {
 TEST_F(Safetensors, AnIndexJoinsTheFilesInItsOwnFolder) {
   detail::write_file(folder / "one", contents(entry("a", "U8", "1", "0,1"), "A"));
   detail::write_file(folder / "two", contents(entry("b", "U8", "1", "0,1"), "B"));
-  detail::TensorStore store = read_index(R"("a": "one", "b": "two")");
+  TensorStore store = read_index(R"("a": "one", "b": "two")");
   EXPECT_EQ(bytes_of(store.whole("a")) + bytes_of(store.whole("b")), "AB");
   EXPECT_THAT(store.files(),
               ::testing::ElementsAre(folder / "model.safetensors.index.json", folder / "one", folder / "two"));

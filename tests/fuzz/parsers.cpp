@@ -1,10 +1,11 @@
 #include "tests/fuzz/parsers.h"
 
 #include <braid/checkpoint/checkpoint.h>
+#include <braid/checkpoint/safetensors.h>
 #include <braid/schedule/csv.h>
 #include <braid/schedule/simulator.h>
 
-#include "checkpoint/store.h"
+#include "checkpoint/manifest.h"
 #include "data/json_lines.h"
 #include "data/npy.h"
 #include "support/files.h"
@@ -27,7 +28,7 @@ const TempFolder& workplace() {
 }
 
 void read_all(const std::filesystem::path& folder) {
-  detail::TensorStore store(folder);
+  TensorStore store(folder);
   for (const auto& [name, described] : store.tensors()) {
     const at::Tensor tensor = store.whole(name);
     if (tensor.defined()) detail::checksum({static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()});
@@ -96,8 +97,8 @@ bool parse_anything(std::string_view input) {
 
 std::vector<std::string> sound_inputs() {
   const std::filesystem::path file = workplace() / "sound";
-  detail::write_safetensors(file, {{"a", at::ones({2, 3})}, {"b", at::ones({0, 2}, at::kHalf)}},
-                            {{"DCP_SHARDING_INFO", R"({"a": {"saved_offsets": [0, 0]}})"}});
+  write_safetensors(file, {{"a", at::ones({2, 3})}, {"b", at::ones({0, 2}, at::kHalf)}},
+                    {{"DCP_SHARDING_INFO", R"({"a": {"saved_offsets": [0, 0]}})"}});
   const std::string header = "{'descr': '<u2', 'fortran_order': False, 'shape': (3,), }";
   std::vector<std::string> inputs = {
       detail::read_file(file),

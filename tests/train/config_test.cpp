@@ -143,7 +143,7 @@ TEST_F(Settings, PrintedSettingsReadBackTheSame) {
   for (int trial = 0; trial < 100; ++trial) {
     folder.write_job("");
     Config config = folder.load();
-    const std::vector<Field> written = fields(config);
+    const std::vector<Field> written = fields(config, model_choices());
     for (const Field& field : written) {
       if (random() % 2 == 0) continue;
       std::visit(RandomValue{field, random}, field.target);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "job/job.h"
+#include "job/read_config.h"
 #include "support/files.h"
 #include "support/random.h"
 #include "tests/helpers/temp_folder.h"

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "config/degrees.h"
+
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -9,8 +11,8 @@
 
 namespace braid::train {
 
-/// Of any one axis.
-inline constexpr int64_t kLargestDegree = 4096;
+/// The subfolder of job.output that holds the checkpoints.
+inline constexpr const char* kCheckpointsFolder = "checkpoints";
 
 /// The settings of a job. Their defaults, limits and meanings are in fields.cpp. A choice holds its listed spelling,
 /// and a key without a default is zero or empty unless it is `given`.
@@ -61,8 +63,8 @@ struct Config {
     double min_lr_factor;
   } optimizer{};
 
-  struct {
-    int64_t pp, dp_replicate, dp_shard, tp, auto_ranks;
+  struct Parallel : Degrees {
+    int64_t auto_ranks;
     std::string schedule;
     Path schedule_file;
     int64_t stages_per_rank;
@@ -108,18 +110,16 @@ struct Config {
   std::vector<std::string> notices;
   bool from_torchtitan = false;
 
-  int64_t data_ranks() const { return parallel.dp_replicate * parallel.dp_shard; }
-  int64_t ranks() const {
-    return parallel.auto_ranks > 0 ? parallel.auto_ranks : parallel.pp * data_ranks() * parallel.tp;
-  }
+  int64_t data_ranks() const { return parallel.data_ranks(); }
+  /// The number of ranks to start. With parallel.auto, the degrees are not known until those ranks have planned.
+  int64_t ranks() const { return parallel.auto_ranks > 0 ? parallel.auto_ranks : parallel.ranks(); }
 };
 
-/// Reads the arguments of `braid train`: a TOML job file, and `--section.key VALUE` or `--section.key=VALUE`, which
-/// beat it. Both may be torchtitan's. Paths come out absolute. Throws a UsageError for an unknown key or a bad value.
-Config load_config(std::vector<std::string> arguments);
-
-/// The job with more options on its command line. The job file is not read again, since it may have changed.
-Config with_options(const Config& config, const std::vector<std::string>& options);
+/// The values that model.architecture and model.flavour may have. An empty list allows any value.
+struct ModelChoices {
+  std::vector<std::string> architectures;
+  std::vector<std::string> flavours;
+};
 
 /// A job file that gives the same settings, with every default written out.
 std::string to_toml(Config config);
@@ -133,7 +133,7 @@ std::map<std::string, std::string> shared_settings(Config config);
 std::map<std::string, std::string> compared_settings(Config config);
 
 /// Every key with its default and meaning: for `--help`, and as the page docs/keys.md.
-std::string describe_keys();
-std::string keys_as_markdown();
+std::string describe_keys(const ModelChoices& models);
+std::string keys_as_markdown(const ModelChoices& models);
 
 }  // namespace braid::train

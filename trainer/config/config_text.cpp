@@ -59,6 +59,16 @@ std::string to_toml(Config config) {
   return text;
 }
 
+Config from_toml(std::string_view text, const Config::Path& origin) {
+  Config config;
+  std::vector<Setting> settings = parse_settings(text, origin);
+  for (const Field& field : fields(config)) {
+    if (field.holds_paths()) std::erase_if(settings, [&](const Setting& setting) { return setting.key == field.key; });
+  }
+  apply_with_defaults(settings, config);
+  return config;
+}
+
 std::map<std::string, std::string> shared_settings(Config config) {
   std::map<std::string, std::string> settings;
   for (const Field& field : fields(config)) {
@@ -76,10 +86,10 @@ std::map<std::string, std::string> compared_settings(Config config) {
   return settings;
 }
 
-std::string describe_keys() {
+std::string describe_keys(const ModelChoices& models) {
   Config config;
   std::string text;
-  for (const Field& field : fields(config)) {
+  for (const Field& field : fields(config, models)) {
     text +=
         fmt::format("  --{}{}\n      {}.", field.key, field.fallback.empty() ? "" : " = " + field.fallback, field.help);
     if (!field.choices.empty()) text += fmt::format(" One of {}.", fmt::join(field.choices, ", "));
@@ -88,14 +98,14 @@ std::string describe_keys() {
   return text;
 }
 
-std::string keys_as_markdown() {
+std::string keys_as_markdown(const ModelChoices& models) {
   std::string text =
       "# Keys\n\n`braid keys` prints this page, and `braid train --help` lists the same keys. Where the default is "
       "blank, "
       "the meaning gives it.\nA [resumed run](checkpoints.md#resuming) may change the keys that are marked free.\n\n"
       "| Key | Default | Meaning | On resume |\n|---|---|---|---|\n";
   Config config;
-  for (const Field& field : fields(config)) {
+  for (const Field& field : fields(config, models)) {
     text += fmt::format("| `{}` | {} | {}{} | {} |\n", field.key,
                         field.fallback.empty() ? "" : "`" + field.fallback + "`", field.help,
                         field.choices.empty() ? "" : fmt::format(". One of `{}`", fmt::join(field.choices, "`, `")),

@@ -2,8 +2,6 @@
 
 #include <braid/schedule/generators.h>
 
-#include "hub/model.h"
-
 #include <algorithm>
 
 namespace braid::train {
@@ -41,11 +39,11 @@ std::vector<Field> job_fields(decltype(Config::job)& job) {
   };
 }
 
-std::vector<Field> model_fields(decltype(Config::model)& model) {
+std::vector<Field> model_fields(decltype(Config::model)& model, const ModelChoices& models) {
   return {
     by_content({"model.path", &model.path, "", "Shape and weights: a Hugging Face folder or cached name, or a run"}),
-    by_content(choice_field("model.flavour", &model.flavour, "", flavour_names(), "A built-in shape, which the keys below may change")),
-    by_content(choice_field("model.architecture", &model.architecture, "", architecture_names(),
+    by_content(choice_field("model.flavour", &model.flavour, "", models.flavours, "A built-in shape, which the keys below may change")),
+    by_content(choice_field("model.architecture", &model.architecture, "", models.architectures,
                             "The kind of model; the flavour's, or llama, unless set")),
     by_content({"model.dim", &model.dim, "", "Width of the model", kSize}),
     by_content({"model.layers", &model.layers, "", "Transformer blocks", kDegree}),
@@ -166,10 +164,10 @@ std::vector<Field> output_fields(Config& config) {
 
 }  // namespace
 
-std::vector<Field> fields(Config& config) {
+std::vector<Field> fields(Config& config, const ModelChoices& models) {
   std::vector<Field> table;
   for (const auto& section :
-       {job_fields(config.job), model_fields(config.model), data_fields(config.data),
+       {job_fields(config.job), model_fields(config.model, models), data_fields(config.data),
         validation_fields(config.validation), training_fields(config.training), optimizer_fields(config.optimizer)}) {
     std::ranges::copy(section, std::back_inserter(table));
   }

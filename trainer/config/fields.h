@@ -41,6 +41,6 @@ struct Field {
 };
 
 /// The table of keys, bound to the members of `config`.
-std::vector<Field> fields(Config& config);
+std::vector<Field> fields(Config& config, const ModelChoices& models = {});
 
 }  // namespace braid::train

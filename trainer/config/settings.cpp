@@ -2,13 +2,13 @@
 
 #include <braid/error.h>
 
+#include "config/hub_name.h"
 #include "config/toml.h"
-#include "hub/hub_cache.h"
 #include "support/choices.h"
 #include "support/files.h"
 #include "support/paths.h"
 #include "support/place.h"
-#include "tokenizer/unicode.h"
+#include "support/utf8.h"
 
 #include <fmt/ranges.h>
 
@@ -223,6 +223,18 @@ void apply_setting(const Setting& setting, const std::vector<Field>& table, std:
     throw UsageError("{}{}", setting.place, error.what());
   } catch (const std::filesystem::filesystem_error& error) {
     throw UsageError("{}{} = '{}': {}", setting.place, setting.key, setting.text, error.code().message());
+  }
+}
+
+void apply_with_defaults(const std::vector<Setting>& settings, Config& config, const ModelChoices& models) {
+  const std::vector<Field> table = fields(config, models);
+  const auto apply = [&](const Setting& setting) { apply_setting(setting, table, "`braid train --help`"); };
+  for (const Field& field : table) {
+    if (!field.fallback.empty()) apply({field.key, field.fallback, std::nullopt, "", std::filesystem::current_path()});
+  }
+  for (const Setting& setting : settings) {
+    apply(setting);
+    config.given.insert(setting.key);
   }
 }
 

@@ -37,6 +37,9 @@ std::vector<Setting> take_overrides(std::vector<std::string>& arguments);
 /// the user to `reference`.
 void apply_setting(const Setting& setting, const std::vector<Field>& table, std::string_view reference);
 
+/// Gives each key of `config` its default, and then the last of its `settings`.
+void apply_with_defaults(const std::vector<Setting>& settings, Config& config, const ModelChoices& models = {});
+
 /// Says that `key` is none of `keys`, and guesses which was meant.
 std::string describe_unknown_key(const std::string& key, const std::vector<std::string>& keys);
 

@@ -3,8 +3,8 @@
 #include "data/documents.h"
 #include "data/formats.h"
 #include "data/json_lines.h"
-#include "support/permissions.h"
 #include "data/stream.h"
+#include "support/permissions.h"
 #include "support/progress_bar.h"
 #include "support/stamp.h"
 
@@ -233,7 +233,7 @@ Prepared prepare(const std::vector<Input>& inputs, const Tokenizer& tokenizer, c
   for (const Input& input : inputs) bytes += detail::FileStamp::of(sources.emplace_back(input.path)).size;
   if (exists(output)) sources.push_back(output);  // Whoever has narrowed its mode wants it to stay so.
 
-  TokenWriter writer(output, tokenizer.size(), narrowest_mode(sources, output));
+  TokenWriter writer(output, tokenizer.size(), detail::narrowest_mode(sources, output));
   Preparation preparation(tokenizer, options, writer, bytes);
   for (const Input& input : inputs) preparation.add(input, &input == &inputs.back());
   Prepared prepared = preparation.finish();

@@ -1,7 +1,9 @@
-#include "checkpoint/safetensors.h"
+#include "hub/export.h"
+
+#include <braid/checkpoint/safetensors.h>
+
 #include "hub/export_folder.h"
 #include "hub/weights.h"
-#include "run/commands.h"
 #include "support/console.h"
 
 #include <ATen/ATen.h>
@@ -44,7 +46,7 @@ class ShardedFiles {
   void flush() {
     if (waiting_.empty()) return;
     files_.push_back({folder_.create(fmt::format(".model-{}.partial", files_.size() + 1)), {}});
-    detail::write_safetensors(files_.back().path, waiting_, {{"format", "pt"}});
+    write_safetensors(files_.back().path, waiting_, {{"format", "pt"}});
     for (const auto& [name, tensor] : std::exchange(waiting_, {})) files_.back().tensors.push_back(name);
     waiting_bytes_ = 0;
   }

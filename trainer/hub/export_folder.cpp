@@ -2,8 +2,8 @@
 
 #include <braid/error.h>
 
-#include "support/permissions.h"
 #include "support/durable.h"
+#include "support/permissions.h"
 
 #include <sys/stat.h>
 
@@ -22,7 +22,7 @@ ExportFolder::ExportFolder(std::filesystem::path path, const std::vector<std::fi
   check_is_free(path_);
   std::filesystem::path first_new = absolute(path_) / "config.json";
   for (std::error_code absent; !is_directory(first_new.parent_path(), absent);) first_new = first_new.parent_path();
-  file_mode_ = data::narrowest_mode(sources, first_new);
+  file_mode_ = detail::narrowest_mode(sources, first_new);
   make_folder(path_);
 }
 

@@ -6,7 +6,6 @@
 #include "support/paths.h"
 
 #include <algorithm>
-#include <cctype>
 #include <cstdlib>
 
 namespace braid::train {
@@ -40,15 +39,6 @@ std::filesystem::path hub_cache() {
 }
 
 }  // namespace
-
-bool is_hub_name(const std::string& text) {
-  const auto is_alphanumeric = [](char letter) { return std::isalnum(static_cast<unsigned char>(letter)) != 0; };
-  const auto is_allowed = [&](char letter) {
-    return is_alphanumeric(letter) || std::string_view("-_./").find(letter) != std::string_view::npos;
-  };
-  return !text.empty() && is_alphanumeric(text.front()) && is_alphanumeric(text.back()) &&
-         std::ranges::count(text, '/') <= 1 && std::ranges::all_of(text, is_allowed);
-}
 
 std::filesystem::path cached_hub_folder(const std::string& name) {
   std::string entry = "models--" + name;

@@ -3,7 +3,6 @@
 #include "hub/architecture.h"
 #include "hub/hub_cache.h"
 #include "hub/weights.h"
-#include "job/run_folder.h"
 #include "support/console.h"
 #include "support/files.h"
 #include "support/json.h"
@@ -203,9 +202,7 @@ Model open_model(const std::filesystem::path& path, const Config& config) {
     const std::vector<int64_t> steps = Checkpoints::steps(root);
     if (steps.empty()) continue;
     if (!is_hub_folder) return open_newest_valid_checkpoint(root, config);
-    const auto is_braids = [&](int64_t step) {
-      return exists(Checkpoints::folder(root, step) / detail::kManifestFile, absent);
-    };
+    const auto is_braids = [&](int64_t step) { return is_checkpoint(Checkpoints::folder(root, step)); };
     if (std::ranges::none_of(steps, is_braids)) continue;
     throw UsageError(
         "'{}' holds two models: that of its config.json, and a run's checkpoints. Give '{}' for the run's, or move the "
@@ -213,7 +210,7 @@ Model open_model(const std::filesystem::path& path, const Config& config) {
         folder.string(), Checkpoints::folder(root, steps.front()).string());
   }
   if (is_hub_folder) return open_hub_folder(folder, config);
-  if (exists(folder / detail::kManifestFile, absent)) return open_checkpoint(folder, config);
+  if (is_checkpoint(folder)) return open_checkpoint(folder, config);
   throw UsageError("'{}' has no config.json and no checkpoint; give a Hugging Face folder, or a run's folder",
                    folder.string());
 }

@@ -25,7 +25,7 @@ std::vector<int64_t> stored_shape(std::vector<int64_t> shape, const HubTensor& p
 
 /// Building even one layer of a model that is far too large may fail, so this looks only at the number of parameters. A
 /// smaller difference is left to the comparison of each tensor, which can name one.
-void refuse_far_larger_model(const Model& model, const detail::TensorStore& store) {
+void refuse_far_larger_model(const Model& model, const TensorStore& store) {
   constexpr double kHarmlessExcess = 1 << 26;
   double stored = 0;
   for (const auto& [name, tensor] : store.tensors())
@@ -39,7 +39,7 @@ void refuse_far_larger_model(const Model& model, const detail::TensorStore& stor
 }
 
 /// The stored tensors' names, by their names without a prefix.
-std::map<std::string, std::string> names_in(const detail::TensorStore& store) {
+std::map<std::string, std::string> names_in(const TensorStore& store) {
   std::map<std::string, std::string> names;
   for (const auto& [name, tensor] : store.tensors()) {
     const auto [other, is_new] = names.emplace(without_prefix(name), name);
@@ -113,7 +113,7 @@ void StoredWeights::verify() {
 }
 
 std::vector<std::string> weights_notices(const std::filesystem::path& folder) {
-  std::optional<detail::TensorStore> store;
+  std::optional<TensorStore> store;
   try {
     store.emplace(folder);
   } catch (const UsageError&) {

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "checkpoint/store.h"
+#include <braid/checkpoint/safetensors.h>
+
 #include "hub/model.h"
 
 #include <functional>
@@ -27,7 +28,7 @@ class StoredWeights {
  private:
   void check_nothing_else(const Model& model, std::map<std::string, std::string> unclaimed);
 
-  detail::TensorStore store_;
+  TensorStore store_;
   std::vector<std::string> names_;
   std::map<std::string, HubTensor> places_;
 };

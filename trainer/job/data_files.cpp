@@ -1,6 +1,6 @@
 #include "job/data_files.h"
 
-#include "run/run_log.h"
+#include "job/run_outputs.h"
 
 #include <fmt/ranges.h>
 

@@ -1,32 +1,14 @@
 #include "job/job.h"
 
 #include "config/lr_schedule.h"
+#include "job/check.h"
 #include "job/data_files.h"
-#include "job/join.h"
 #include "job/resume.h"
 
 #include <algorithm>
 
 namespace braid::train {
 namespace {
-
-void check_supported(const Config& config) {
-  uses_gpus(config);
-  for (const char* key : {"plan.memory", "plan.hardware"}) {
-    if (config.overridden.contains(key) && !config.given.contains("parallel.auto")) {
-      throw UsageError("{} is for planning; add --parallel.auto N, or remove it", key);
-    }
-  }
-  if (config.parallel.tp > 1 && config.parallel.split_mode == "tracer") {
-    throw UsageError(
-        "parallel.tp = {} needs the model's own modules, which a trace no longer has; set parallel.split_mode to "
-        "manual",
-        config.parallel.tp);
-  }
-  if (!config.parallel.schedule_file.empty() && config.parallel.schedule != "1F1B") {
-    throw UsageError("parallel.schedule and parallel.schedule_file are both set; remove one of them");
-  }
-}
 
 Model fitting_model(const Config& config) {
   Model model = make_model(config);
@@ -50,7 +32,7 @@ TokenizerFiles named_tokenizer(Config& config, const Model& model) {
 }  // namespace
 
 Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& saved) {
-  check_supported(config);
+  check_settings(config);
   if (!saved || !keeps_lr_schedule(config, *saved))
     std::ranges::move(check_lr_schedule(config), std::back_inserter(config.notices));
   Model model = fitting_model(config);

@@ -1,10 +1,10 @@
 #include "job/join.h"
 
+#include <braid/comm/control.h>
 #include <braid/comm/init.h>
 #include <braid/schedule/csv.h>
 
-#include "checkpoint/save.h"
-#include "comm/nccl/backend.h"
+#include "job/check.h"
 #include "support/checksum.h"
 #include "support/durable.h"
 #include "support/network.h"
@@ -47,10 +47,7 @@ void without_timeout(const Group& world, const std::function<void()>& work) {
     world.all_reduce(busy).wait();
     all_done = busy.item<int32_t>() == 0;
   }
-  detail::together(world, [&] {
-    working.get();
-    return std::string();
-  });
+  run_on_all_ranks(world, [&] { working.get(); });
 }
 
 /// Waits for a few seconds, in which a network file system may still show an older state.
@@ -79,25 +76,6 @@ void check_same_inputs(const Job& job, const Group& world) {
 
 }  // namespace
 
-bool uses_gpus(const Config& config) {
-  if (config.job.device == "cpu" && config.parallel.backend == "nccl") {
-    throw UsageError("parallel.backend = nccl is for GPUs, but job.device is cpu; set it to auto, shm or gloo");
-  }
-  if (config.job.device != "cuda" && config.parallel.backend != "nccl") {
-    return config.job.device == "auto" && !config.training.reproducible && cuda_available();
-  }
-  if (!cuda_available()) {
-    const bool by_device = config.job.device == "cuda";
-    throw UsageError("{} needs a GPU, but {}; set it to {}",
-                     by_device ? "job.device = cuda" : "parallel.backend = nccl", detail::why_no_gpu(),
-                     by_device ? "cpu" : "auto");
-  }
-  if (config.training.reproducible) {
-    throw UsageError("training.reproducible needs job.device = cpu, since a GPU's kernels add in no fixed order");
-  }
-  return true;
-}
-
 Group join_job(const Config& config) {
   // The order of a sum may depend on the number of threads, so in reproducible mode that must not follow the layout.
   const int64_t threads = config.parallel.threads == 0 && config.training.reproducible ? 1 : config.parallel.threads;
@@ -118,12 +96,12 @@ Group join_job(const Config& config) {
 void check_shared_output(const Config& config, const Group& world) {
   if (world.size() == 1) return;
   std::optional<detail::Unfinished> probe;
-  const std::string name = detail::from_first_rank(world, [&] {
+  const std::string name = text_from_rank_zero(world, [&] {
     probe.emplace(config.job.output / fmt::format(".probe-{:08x}", std::random_device()()));
     detail::DurableFile(probe->path()).finish();
     return probe->path().filename().string();
   });
-  const std::string first_host = world.all_gather_text(detail::host_name()).front();
+  const std::string first_host = broadcast_text(world, detail::host_name());
   without_timeout(world, [&] {
     if (appears(config.job.output / name)) return;
     throw UsageError(
@@ -153,7 +131,7 @@ Job open_on_all_ranks(const Config& config, const Group& world, std::optional<Ru
   });
   check_same_inputs(*job, world);
   // Hosts may have copies of the data of their own, which the next start should not read again either.
-  for (const std::string& facts : world.all_gather_text(new_facts)) {
+  for (const std::string& facts : gather_text(world, new_facts)) {
     if (cache) cache->add_facts(nlohmann::json::parse(facts));
   }
   return std::move(*job);

@@ -6,9 +6,6 @@
 
 namespace braid::train {
 
-/// Whether the job computes on GPUs. Throws a UsageError if it is told to, and cannot.
-bool uses_gpus(const Config& config);
-
 /// Joins the ranks of the job, as its keys say. Throws a UsageError on all if they were given different settings.
 Group join_job(const Config& config);
 

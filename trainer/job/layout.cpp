@@ -8,8 +8,7 @@
 #include <braid/schedule/generators.h>
 #include <braid/schedule/passes.h>
 
-#include "ops/dispatch.h"
-
+#include <ATen/ceil_div.h>
 #include <ATen/ops/zeros.h>
 #include <fmt/ranges.h>
 
@@ -18,20 +17,18 @@
 namespace braid::train {
 namespace {
 
-using ops::detail::pieces;
-
 /// The samples of the data-parallel rank that has the most.
-int64_t largest_share(const Config& config) { return pieces(config.training.global_batch, config.data_ranks()); }
+int64_t largest_share(const Config& config) { return at::ceil_div(config.training.global_batch, config.data_ranks()); }
 
 schedule::Schedule generated_schedule(const Config& config) {
-  const int64_t microbatches = pieces(largest_share(config), chosen_microbatch(config));
+  const int64_t microbatches = at::ceil_div(largest_share(config), chosen_microbatch(config));
   if (microbatches > kMostMicrobatches) {
     throw UsageError(
         "training.global_batch = {} in microbatches of {} gives a rank {} of them in a step, and the limit is {}; "
         "raise "
         "training.microbatch to {}, or lower training.global_batch",
         config.training.global_batch, chosen_microbatch(config), microbatches, kMostMicrobatches,
-        pieces(largest_share(config), kMostMicrobatches));
+        at::ceil_div(largest_share(config), kMostMicrobatches));
   }
   return schedule::generate(config.parallel.schedule,
                             {.ranks = static_cast<int>(config.parallel.pp),
@@ -64,19 +61,19 @@ schedule::Schedule schedule_from_file(const Config& config) {
   }
   const bool fixed = config.training.reproducible;
   const int64_t size = fixed ? chosen_microbatch(config) : config.training.microbatch;
-  if (size > 0 &&
-      (fixed ? pieces(share, size) > count : pieces(share, size) != count && pieces(share, count) != size)) {
+  if (size > 0 && (fixed ? at::ceil_div(share, size) > count
+                         : at::ceil_div(share, size) != count && at::ceil_div(share, count) != size)) {
     throw UsageError(
         "'{}' has {} microbatches, but training.microbatch = {} cuts a rank's {} samples into {}; set it "
         "to {}",
-        file, count, size, share, pieces(share, size), pieces(share, count));
+        file, count, size, share, at::ceil_div(share, size), at::ceil_div(share, count));
   }
   return schedule;
 }
 
 std::vector<std::string> choose_split_points(const Config& config, const Layers& layers, int stages) {
   if (stages > std::ssize(layers)) {
-    const int64_t each = pieces(stages, config.parallel.pp);
+    const int64_t each = at::ceil_div<int64_t>(stages, config.parallel.pp);
     throw UsageError(
         "parallel.pp = {} needs {} stages with this schedule, but the model has only {} layers, embedding, "
         "norm and head included; lower it to {}",
@@ -114,6 +111,15 @@ Layers traced_layers(const Config& config, const Model& model, const Layout& lay
   return traced;
 }
 
+ShardOptions shard_options(const Config& /*config*/, const Layout& layout) {
+  ShardOptions options{.reshard_after_forward = layout.sharding.reshard_after_forward,
+                       .accumulation = layout.sharding.accumulation,
+                       .reduce = Reduce::Sum};
+  options.compute_dtype = layout.compute_dtype;
+  options.exact_terms = layout.exact_terms;
+  return options;
+}
+
 }  // namespace
 
 int64_t chosen_microbatch(const Config& config) {
@@ -137,43 +143,52 @@ std::vector<std::string> balanced_split_points(const Layers& layers, int stages)
   return points;
 }
 
-ShardOptions shard_options(const Config& config, const Layout& layout) {
-  const auto& parallel = config.parallel;
+Sharding chosen_sharding(const Config& config, const Degrees& degrees) {
+  const auto& keys = config.parallel;
   // A pipeline has small microbatches, and a rank has only part of the model anyway.
-  const bool saves_memory = parallel.pp == 1 && parallel.dp_shard > 1;
-  ShardOptions options{.reshard_after_forward = saves_memory,
-                       .accumulation = saves_memory ? Accumulation::Sharded : Accumulation::Unsharded,
-                       .reduce = Reduce::Sum};
-  if (parallel.accumulation == "unsharded") options.accumulation = Accumulation::Unsharded;
-  if (parallel.accumulation == "sharded") options.accumulation = Accumulation::Sharded;
-  if (parallel.accumulation == "reduced") options.accumulation = Accumulation::Reduced;
-  if (parallel.reshard_after_forward != "auto")
-    options.reshard_after_forward = parallel.reshard_after_forward == "true";
-  if (config.training.dtype == "bfloat16") options.compute_dtype = at::kBFloat16;
-  if (config.training.reproducible) {
-    constexpr int64_t kUsesOfATiedWeight = 2;
-    options.exact_terms = kUsesOfATiedWeight * parallel.tp * pieces(config.training.global_batch, layout.microbatch);
-  }
-  return options;
+  const bool saves_memory = degrees.pp == 1 && degrees.dp_shard > 1;
+  Sharding sharding{saves_memory, saves_memory ? Accumulation::Sharded : Accumulation::Unsharded};
+  if (keys.accumulation == "unsharded") sharding.accumulation = Accumulation::Unsharded;
+  if (keys.accumulation == "sharded") sharding.accumulation = Accumulation::Sharded;
+  if (keys.accumulation == "reduced") sharding.accumulation = Accumulation::Reduced;
+  if (keys.reshard_after_forward != "auto") sharding.reshard_after_forward = keys.reshard_after_forward == "true";
+  return sharding;
 }
 
 Layout plan_layout(const Config& config, const Model& model) {
-  Layout layout;
-  layout.schedule = schedule::compile(config.parallel.schedule_file.empty() ? generated_schedule(config)
-                                                                            : schedule_from_file(config));
+  const auto& keys = config.parallel;
+  Layout layout{.degrees = static_cast<const Degrees&>(keys), .sharding = chosen_sharding(config, keys)};
+
+  const bool from_file = !keys.schedule_file.empty();
+  layout.schedule = schedule::compile(from_file ? schedule_from_file(config) : generated_schedule(config));
   layout.split_points = choose_split_points(config, model.layers(), layout.schedule.stages());
+  if (from_file || !layout.split_points.empty())
+    layout.schedule_name = from_file ? keys.schedule_file.filename().string() : keys.schedule;
   layout.microbatches = layout.schedule.microbatches();
-  layout.microbatch =
-      config.training.reproducible ? chosen_microbatch(config) : pieces(largest_share(config), layout.microbatches);
+  layout.microbatch = config.training.reproducible ? chosen_microbatch(config)
+                                                   : at::ceil_div<int64_t>(largest_share(config), layout.microbatches);
+
+  if (config.training.dtype == "bfloat16") layout.compute_dtype = at::kBFloat16;
+  if (config.training.reproducible) {
+    constexpr int64_t kUsesOfATiedWeight = 2;
+    layout.exact_terms = kUsesOfATiedWeight * keys.tp * at::ceil_div(config.training.global_batch, layout.microbatch);
+  }
   return layout;
 }
 
-Mesh make_mesh(const Config& config, const Group& world) {
-  const auto& parallel = config.parallel;
-  return Mesh(world, {{"pp", static_cast<int>(parallel.pp)},
-                      {"dp_replicate", static_cast<int>(parallel.dp_replicate)},
-                      {"dp_shard", static_cast<int>(parallel.dp_shard)},
-                      {"tp", static_cast<int>(parallel.tp)}});
+Mesh Layout::make_mesh(const Group& world) const {
+  std::vector<Mesh::Axis> axes;
+  for (const Axis& axis : kAxes) axes.push_back({axis.name, static_cast<int>(degrees.*axis.degree)});
+  return {world, std::move(axes)};
+}
+
+Group Layout::data_group(const Mesh& mesh) { return mesh[{"dp_replicate", "dp_shard"}]; }
+
+std::string Layout::describe() const {
+  std::string text = fmt::format("{} rank{}: {}", degrees.ranks(), degrees.ranks() == 1 ? "" : "s", degrees.describe());
+  if (!schedule_name.empty()) text += "; " + schedule_name;
+  if (!split_points.empty()) text += fmt::format(", cut before {}", fmt::join(split_points, ","));
+  return text;
 }
 
 Pipeline apply_layout(const Config& config, const Model& model, const Layout& layout, const Mesh& mesh) {

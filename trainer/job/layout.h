@@ -7,6 +7,7 @@
 #include "config/config.h"
 #include "hub/model.h"
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,24 +16,43 @@ namespace braid::train {
 /// The most microbatches that the trainer generates a schedule for. Every rank builds and checks it before step 1.
 inline constexpr int64_t kMostMicrobatches = 1 << 16;
 
-/// What the `parallel` keys leave open, decided. It is the same on every rank, and needs no rank to be running.
-struct Layout {
-  schedule::Schedule schedule;
-  std::vector<std::string> split_points;
-  int microbatches = 1;    ///< On each data-parallel rank, in a step.
-  int64_t microbatch = 1;  ///< The samples in the largest.
+/// How FSDP trades memory for traffic.
+struct Sharding {
+  bool reshard_after_forward = false;
+  Accumulation accumulation = Accumulation::Unsharded;
 };
 
-/// Throws a UsageError if the job cannot run in its layout. Builds no layer.
+/// How a job is spread over its ranks: the degrees, and every decision that follows from them. A layout is the same on
+/// every rank, and is made without communicating.
+struct Layout {
+  Degrees degrees;
+
+  schedule::Schedule schedule;
+  std::string schedule_name;  ///< The name of the schedule or its file. Empty for plain gradient accumulation.
+  std::vector<std::string> split_points;
+  int microbatches = 1;    ///< The number of microbatches that each data-parallel rank runs in a step.
+  int64_t microbatch = 1;  ///< The number of samples in the largest microbatch.
+
+  Sharding sharding;
+  std::optional<at::ScalarType> compute_dtype;  ///< Empty for float32.
+  int64_t exact_terms = 0;  ///< In reproducible mode, the most terms that add up to one gradient. Otherwise 0.
+
+  /// Arranges the ranks of `world` along `kAxes`. Collective.
+  Mesh make_mesh(const Group& world) const;
+  /// The ranks of `mesh` that hold the same layers as this rank, and read different samples. Collective.
+  static Group data_group(const Mesh& mesh);
+
+  /// "4 ranks: pp 2 x dp_replicate 1 x dp_shard 2 x tp 1; 1F1B, cut before layers.3".
+  std::string describe() const;
+};
+
+/// Decides what the job's keys leave open. Throws a UsageError if the job cannot run in its layout. Builds no layer.
 Layout plan_layout(const Config& config, const Model& model);
 
-/// The parts of that decision.
+/// The parts of that decision which the planner also needs.
 int64_t chosen_microbatch(const Config& config);
+Sharding chosen_sharding(const Config& config, const Degrees& degrees);
 std::vector<std::string> balanced_split_points(const Layers& layers, int stages);
-ShardOptions shard_options(const Config& config, const Layout& layout);
-
-/// The axes pp, dp_replicate, dp_shard and tp, outermost first. Collective.
-Mesh make_mesh(const Config& config, const Group& world);
 
 /// This rank's part of the model, without values. Its loss is a sum over tokens, and its gradients are summed
 /// over the data-parallel ranks. Collective.

@@ -1,8 +1,9 @@
-#include "config/config.h"
+#include "job/read_config.h"
 
 #include <braid/error.h>
 
 #include "config/settings.h"
+#include "hub/model.h"
 #include "job/torchtitan.h"
 #include "support/paths.h"
 
@@ -28,23 +29,6 @@ bool displaces(std::string_view option, std::string_view key) {
   return option == "parallel.schedule" && key == "parallel.schedule_file";
 }
 
-void apply_job_setting(const Setting& setting, const std::vector<Field>& table) {
-  apply_setting(setting, table, "`braid train --help`");
-}
-
-/// Gives each key of `config` its default, and then the last of its `settings`.
-void apply_with_defaults(const std::vector<Setting>& settings, Config& config) {
-  const std::vector<Field> table = fields(config);
-  for (const Field& field : table) {
-    if (field.fallback.empty()) continue;
-    apply_job_setting({field.key, field.fallback, std::nullopt, "", std::filesystem::current_path()}, table);
-  }
-  for (const Setting& setting : settings) {
-    apply_job_setting(setting, table);
-    config.given.insert(setting.key);
-  }
-}
-
 /// Reads the job file only if `job_file_text` is not given.
 Config load(std::vector<std::string> arguments, const std::optional<std::string>& job_file_text) {
   Config config{.arguments = arguments};
@@ -67,7 +51,7 @@ Config load(std::vector<std::string> arguments, const std::optional<std::string>
 
   // The file must be valid even where the command line replaces it.
   Config file_alone;
-  apply_with_defaults(settings, file_alone);
+  apply_with_defaults(settings, file_alone, model_choices());
 
   for (const Setting& option : overrides) {
     std::erase_if(settings, [&](const Setting& setting) {
@@ -82,7 +66,7 @@ Config load(std::vector<std::string> arguments, const std::optional<std::string>
     }
   }
   settings.insert(settings.end(), overrides.begin(), overrides.end());
-  apply_with_defaults(settings, config);
+  apply_with_defaults(settings, config, model_choices());
   return config;
 }
 
@@ -96,14 +80,6 @@ Config with_options(const Config& config, const std::vector<std::string>& option
   return load(std::move(arguments), config.job_file_text);
 }
 
-Config from_toml(std::string_view text, const Config::Path& origin) {
-  Config config;
-  std::vector<Setting> settings = parse_settings(text, origin);
-  for (const Field& field : fields(config)) {
-    if (field.holds_paths()) std::erase_if(settings, [&](const Setting& setting) { return setting.key == field.key; });
-  }
-  apply_with_defaults(settings, config);
-  return config;
-}
+ModelChoices model_choices() { return {architecture_names(), flavour_names()}; }
 
 }  // namespace braid::train

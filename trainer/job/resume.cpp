@@ -3,6 +3,7 @@
 #include <braid/checkpoint/checkpoint.h>
 
 #include "config/lr_schedule.h"
+#include "job/read_config.h"
 #include "job/run_folder.h"
 #include "report/run.h"
 #include "support/files.h"

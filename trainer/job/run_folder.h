@@ -1,5 +1,6 @@
 #pragma once
 
+#include "config/config.h"
 #include "support/descriptor.h"
 
 #include <filesystem>
@@ -7,7 +8,6 @@
 
 namespace braid::train {
 
-inline constexpr const char* kCheckpointsFolder = "checkpoints";
 inline constexpr const char* kTokensFolder = "tokens";
 inline constexpr const char* kCacheFile = ".braid-cache.json";
 

@@ -19,7 +19,7 @@ std::string token_file_name(const std::string& role, const std::vector<data::Inp
   facts.add(fmt::format("{:?}{:?}{:?} {} {} {} {} {}", options.fields.text, options.fields.prompt,
                         options.fields.completion, options.fields.names_text, options.fields.names_pair,
                         options.require_fields, options.add_bos, static_cast<int>(options.rules)));
-  facts.add(to_json(options.tokenizer_files));
+  facts.add(braid::to_json(options.tokenizer_files));
   fs::perms readers = fs::perms::group_read | fs::perms::others_read;
   for (const data::Input& input : inputs) {
     facts.add(fmt::format(" {} {}", static_cast<int>(input.kind), cache.checksum_of(input.path)));

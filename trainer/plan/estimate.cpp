@@ -1,13 +1,12 @@
 #include "plan/estimate.h"
 
-#include "ops/dispatch.h"
+#include <ATen/ceil_div.h>
 
 #include <algorithm>
 
 namespace braid::train {
 namespace {
 
-using ops::detail::pieces;
 using schedule::StageCosts;
 
 constexpr std::array kParts = {Part::Embedding, Part::Attention, Part::Mlp, Part::Head};
@@ -35,11 +34,9 @@ std::vector<StageParts> cut_into_stages(const std::vector<std::pair<Layer, Part>
   return stages;
 }
 
-int64_t Choice::samples(const Config& config) const {
-  return pieces(config.training.global_batch, dp_replicate * dp_shard);
-}
+int64_t Choice::samples(const Config& config) const { return at::ceil_div(config.training.global_batch, data_ranks()); }
 
-int64_t Choice::microbatches(const Config& config) const { return pieces(samples(config), microbatch); }
+int64_t Choice::microbatches(const Config& config) const { return at::ceil_div(samples(config), microbatch); }
 
 Estimator::Estimator(const Model& model, const Config& config, const Machine& machine, const Choice& choice)
     : model_(model),
@@ -106,7 +103,7 @@ StageCosts Estimator::price(Part part) const {
 }
 
 std::vector<StageCosts> Estimator::price(const std::vector<StageParts>& stages) const {
-  const bool one_host = choice_.pp * choice_.dp_replicate * choice_.dp_shard * choice_.tp <= machine_.ranks_per_host;
+  const bool one_host = choice_.ranks() <= machine_.ranks_per_host;
   const double stream = tokens_ * as_double(model_.sizes.dim) * element_;
   const double sent = stream / (config_.parallel.sequence_parallel ? as_double(choice_.tp) : 1);
   std::vector<StageCosts> all;
@@ -149,7 +146,7 @@ Estimator::RankCosts Estimator::price_rank(const StageParts& parts, double micro
 
   const double once = (choice_.reshards ? 0 : element_) + (scatters ? 0 : gradient);
   double traffic = collective(parameters * once, choice_.dp_shard, choice_.tp) +
-                   (2 * collective(shard * gradient, choice_.dp_replicate, choice_.dp_shard * choice_.tp));
+                   (2 * collective(shard * gradient, choice_.replicas(), choice_.dp_shard * choice_.tp));
   if (machine_.gpus) traffic = std::max(0.0, traffic - microbatch_seconds);
   costs.afterwards = traffic + (kUpdatePasses * kFloatBytes * shard / machine_.memory_bytes);
   return costs;
@@ -175,7 +172,7 @@ double Estimator::taking_turns(const std::vector<RankCosts>& ranks) const {
   if (machine_.ranks_at_once == 0) return 0;
   double sum = 0;
   for (const RankCosts& rank : ranks) sum += rank.busy + rank.afterwards;
-  return sum * as_double(choice_.dp_replicate * choice_.dp_shard * choice_.tp) / as_double(machine_.ranks_at_once);
+  return sum * as_double(choice_.ranks() / choice_.pp) / as_double(machine_.ranks_at_once);
 }
 
 Estimate Estimator::simulate(const std::vector<StageParts>& stages, const schedule::Schedule& schedule) const {

@@ -15,11 +15,7 @@ std::vector<StageParts> cut_into_stages(const std::vector<std::pair<Layer, Part>
                                         const std::vector<std::string>& split_points);
 
 /// The keys that decide a job's speed and memory, but for its pipeline's stages and schedule.
-struct Choice {
-  int64_t pp = 1;
-  int64_t dp_replicate = 1;
-  int64_t dp_shard = 1;
-  int64_t tp = 1;
+struct Choice : Degrees {
   int64_t microbatch = 1;
   int recompute = 0;      ///< None, selective or full.
   bool reshards = false;  ///< Whether layers are gathered for each pass.

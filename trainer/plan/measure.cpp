@@ -1,11 +1,10 @@
+#include <braid/comm/gpus.h>
 #include <braid/nn/device.h>
 #include <braid/nn/dropout.h>
 #include <braid/ops/adamw.h>
 #include <braid/ops/allocator.h>
 #include <braid/ops/ops.h>
 
-#include "comm/nccl/backend.h"
-#include "monitor/record.h"
 #include "plan/machine.h"
 #include "support/cores.h"
 #include "support/memory.h"
@@ -14,6 +13,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <chrono>
 
 namespace braid::train {
 namespace {
@@ -41,11 +41,11 @@ class Bench {
   double seconds(const std::function<void()>& work) const {
     const auto finish = [this] { at::zeros({}, options_).item<float>(); };
     finish();
-    const auto start = detail::Clock::now();
+    const auto start = std::chrono::steady_clock::now();
     work();
     finish();
     const at::Tensor taken =
-        at::scalar_tensor(std::chrono::duration<double>(detail::Clock::now() - start).count(), at::kDouble);
+        at::scalar_tensor(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count(), at::kDouble);
     group_.all_reduce(taken, Reduce::Max).wait();
     return taken.item<double>();
   }
@@ -155,9 +155,9 @@ Machine measure_machine(const Model& model, const Config& config, const Group& w
   const bool one_host = host.size() == world.size();
 
   Machine machine{.name = one_host ? "this host" : "these hosts", .gpus = !world.device().is_cpu()};
-  const int64_t places = machine.gpus ? detail::gpu_count() : detail::usable_cores();
+  const int64_t places = machine.gpus ? gpu_count() : detail::usable_cores();
   machine.ranks_per_host = one_host ? ranks : host.size();
-  machine.memory = (machine.gpus ? detail::gpu_memory(world.device()) : detail::available_bytes()) /
+  machine.memory = (machine.gpus ? gpu_memory(world.device()) : detail::available_bytes()) /
                    static_cast<double>(machine.gpus ? 1 : machine.ranks_per_host);
   if (one_host && ranks > kMostRanksOfAHost) {
     machine.name = "a cluster with the speed and the links of this host";

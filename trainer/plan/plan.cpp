@@ -1,12 +1,14 @@
 #include "plan/plan.h"
 
+#include <braid/comm/control.h>
+#include <braid/comm/gpus.h>
 #include <braid/ops/allocator.h>
 
-#include "checkpoint/save.h"
-#include "comm/nccl/backend.h"
+#include "job/check.h"
 #include "job/join.h"
+#include "job/read_config.h"
+#include "plan/command.h"
 #include "plan/search.h"
-#include "run/commands.h"
 #include "support/console.h"
 #include "support/cores.h"
 #include "support/memory.h"
@@ -67,8 +69,7 @@ int64_t ranks_to_plan_with(const Config& config) {
   if (!config.plan.hardware.empty()) return 1;
   // CUDA itself must not be asked before the ranks start.
   int64_t gpus = 0;
-  while (detail::built_with_cuda() && config.job.device != "cpu" &&
-         std::filesystem::exists(fmt::format("/dev/nvidia{}", gpus)))
+  while (built_with_cuda() && config.job.device != "cpu" && std::filesystem::exists(fmt::format("/dev/nvidia{}", gpus)))
     ++gpus;
   return std::min<int64_t>(config.parallel.auto_ranks, gpus > 0 ? gpus : detail::usable_cores());
 }
@@ -93,7 +94,7 @@ Config with_planned_layout(const Config& config, const Group& world) {
   const Model model = make_model(config);
   const Machine machine = machine_for(model, config, world);
   ops::release_cached_memory();
-  const std::string flags = detail::from_first_rank(world, [&] {
+  const std::string flags = text_from_rank_zero(world, [&] {
     const Proposal best = search_layouts(model, config, machine, 1).front();
     detail::say("plan    {}; predicted {:.0f} tokens/s, and {} a rank\n", fmt::join(best.flags, " "),
                 tokens_per_second(config, best.estimate), describe_bytes(best.estimate.memory));
@@ -107,7 +108,7 @@ Config with_planned_layout(const Config& config, const Group& world) {
 Config without_planned_layout(Config config) {
   auto& parallel = config.parallel;
   if (parallel.auto_ranks == 0) return config;
-  parallel.pp = parallel.dp_replicate = parallel.dp_shard = parallel.tp = 1;
+  static_cast<Degrees&>(parallel) = {};
   parallel.schedule = "1F1B";
   parallel.schedule_file.clear();
   parallel.split_points.clear();
@@ -119,40 +120,34 @@ void check_memory(const Job& job) {
   const Config& config = job.config;
   if (uses_gpus(config)) return;
   // A float32 weight, its gradient and two moments are the least that a parameter takes.
-  const double least = 16 * job.model.parameter_count * static_cast<double>(config.parallel.dp_replicate);
+  const double least = 16 * job.model.parameter_count * static_cast<double>(job.layout.degrees.replicas());
   struct sysinfo host{};
   const double present =
       sysinfo(&host) == 0 ? static_cast<double>(host.totalram + host.totalswap) * host.mem_unit : INFINITY;
   if (least > present) {
     throw UsageError("the weights, gradients and optimiser state take {}, but this host has {}; {}",
                      describe_bytes(least), describe_bytes(present),
-                     config.parallel.dp_replicate > 1 ? "use parallel.dp_shard in place of parallel.dp_replicate"
-                                                      : "choose a smaller model");
+                     job.layout.degrees.replicas() > 1 ? "use parallel.dp_shard in place of parallel.dp_replicate"
+                                                       : "choose a smaller model");
   }
 }
 
 void warn_if_short_of_memory(const Job& job, const Group& world) {
   const Config& config = job.config;
-  const ShardOptions sharding = shard_options(config, job.layout);
-  const Choice choice{.pp = config.parallel.pp,
-                      .dp_replicate = config.parallel.dp_replicate,
-                      .dp_shard = config.parallel.dp_shard,
-                      .tp = config.parallel.tp,
-                      .microbatch = job.layout.microbatch,
-                      .recompute = config.training.recompute == "none"   ? 0
-                                   : config.training.recompute == "full" ? 2
-                                                                         : 1,
-                      .reshards = sharding.reshard_after_forward == true,
-                      .scatters = sharding.accumulation != Accumulation::Unsharded};
+  Choice choice{job.layout.degrees};
+  choice.microbatch = job.layout.microbatch;
+  choice.recompute = config.training.recompute == "none" ? 0 : config.training.recompute == "full" ? 2 : 1;
+  choice.reshards = job.layout.sharding.reshard_after_forward;
+  choice.scatters = job.layout.sharding.accumulation != Accumulation::Unsharded;
   const bool gpus = world.device().is_cuda();
   const Machine machine{.gpus = gpus, .overhead = gpus ? kCudaOverhead : 0};
   const auto stages = cut_into_stages(finest_layers(job.model, job.model.layers()), job.layout.split_points);
   const Estimate estimate = Estimator(job.model, config, machine, choice).simulate(stages, job.layout.schedule);
 
-  const std::string place = gpus ? detail::gpu_identity(world.device()) : detail::host_name();
+  const std::string place = gpus ? gpu_uuid(world.device()) : detail::host_name();
   const auto sharing = static_cast<double>(std::ranges::count(world.all_gather_text(place), place));
   const double needed = std::max(estimate.memory, sharing * estimate.mean_memory);
-  const double available = gpus ? detail::gpu_memory(world.device()) : detail::available_bytes();
+  const double available = gpus ? gpu_memory(world.device()) : detail::available_bytes();
   const std::string own =
       fmt::format("about {} of memory on rank {}'s {}, but only {} is available", describe_bytes(needed), world.rank(),
                   gpus ? "GPU" : "host", describe_bytes(available));

@@ -31,7 +31,7 @@ struct Candidate {
   const Cut* cut = nullptr;
   Estimate estimate;
 
-  auto family() const { return std::tuple(choice.pp, choice.dp_replicate, choice.dp_shard, choice.tp, schedule); }
+  auto family() const { return std::tuple<Degrees, std::string>(choice, schedule); }
 };
 
 class Search {
@@ -88,30 +88,26 @@ class Search {
           const int64_t replicate = ranks / pp / tp / shard;
           if (pp * tp * shard * replicate != ranks || std::max(shard, replicate) > kLargestDegree) continue;
           if (is_fixed("parallel.dp_replicate") && replicate != keys.dp_replicate) continue;
-          add_choices({.pp = pp, .dp_replicate = replicate, .dp_shard = shard, .tp = tp});
+          add_choices({{.pp = pp, .dp_replicate = replicate, .dp_shard = shard, .tp = tp}});
         }
       }
     }
   }
 
   void add_choices(Choice choice) {
-    const auto& keys = config_.parallel;
     std::vector<int64_t> sizes;
     for (int64_t size = 1; size < choice.samples(config_); size *= 2) sizes.push_back(size);
     sizes.push_back(choice.samples(config_));
     const auto own_mode = std::ranges::find(kRecomputeModes, config_.training.recompute) - kRecomputeModes.begin();
     const std::vector<bool> either = choice.dp_shard > 1 ? std::vector{false, true} : std::vector{false};
-    const bool lean = choice.pp == 1 && choice.dp_shard > 1;
-    const bool own_reshards = keys.reshard_after_forward == "auto" ? lean : keys.reshard_after_forward == "true";
-    const bool own_scatters = keys.accumulation == "auto" ? lean : keys.accumulation != "unsharded";
-
+    const Sharding own = chosen_sharding(config_, choice);
     for (const int64_t size : values("training.microbatch", chosen_microbatch(config_), sizes)) {
       for (const int mode : values("training.recompute", static_cast<int>(own_mode), {0, 1, 2})) {
-        for (const bool reshards : values("parallel.reshard_after_forward", own_reshards, either)) {
+        for (const bool reshards : values("parallel.reshard_after_forward", own.reshard_after_forward, either)) {
           choice.microbatch = std::min(size, choice.samples(config_));
           choice.recompute = mode;
           choice.reshards = reshards;
-          choice.scatters = is_fixed("parallel.accumulation") ? own_scatters : reshards;
+          choice.scatters = is_fixed("parallel.accumulation") ? own.accumulation != Accumulation::Unsharded : reshards;
           add_schedules(choice);
         }
       }
@@ -231,10 +227,8 @@ class Search {
     const auto set = [&](const std::string& key, const auto& value, bool matters) {
       if (matters || config_.given.contains(key)) flags.push_back(fmt::format("--{}={}", key, value));
     };
-    set("parallel.pp", choice.pp, choice.pp > 1);
-    set("parallel.dp_replicate", choice.dp_replicate, choice.dp_replicate > 1);
-    set("parallel.dp_shard", choice.dp_shard, choice.dp_shard > 1);
-    set("parallel.tp", choice.tp, choice.tp > 1);
+    for (const Axis& axis : kAxes)
+      set(fmt::format("parallel.{}", axis.name), choice.*axis.degree, choice.*axis.degree > 1);
     set("parallel.schedule", candidate.schedule, choice.pp > 1 || config_.given.contains("parallel.schedule_file"));
     set("parallel.stages_per_rank", candidate.stages_per_rank, candidate.stages_per_rank > 2);
     if (!is_fixed("parallel.split_points")) {

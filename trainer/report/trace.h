@@ -10,7 +10,7 @@ namespace braid::report {
 
 /// What every rank did in one step.
 struct Trace {
-  using Kind = detail::Timeline::Kind;
+  using Kind = Timeline::Kind;
 
   /// In microseconds.
   struct Span {

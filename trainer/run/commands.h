@@ -18,20 +18,8 @@ void train(const Config& settings);
 /// if the two do not agree.
 void verify(const Config& config);
 
-/// Throws a UsageError unless the job has a model and a number of ranks to plan for.
-void check_plan(const Config& config);
-/// How many ranks `plan` needs on this host to measure it.
-int64_t ranks_to_plan_with(const Config& config);
-/// Runs this process's rank of that. Rank 0 prints the best layouts.
-void plan(const Config& config, bool as_json);
-
 /// The version of braid, and what it was built with.
 std::string describe_build();
-
-/// Writes the model of a run, a checkpoint or a Hugging Face folder into a new or empty folder, as transformers
-/// loads it. `dtype` is float32, bfloat16 or float16.
-void export_model(const std::filesystem::path& source, const std::filesystem::path& destination,
-                  const std::string& dtype);
 
 struct GenerateOptions {
   std::string prompt;

@@ -1,6 +1,7 @@
 #include "run/interruptions.h"
 
-#include "checkpoint/save.h"
+#include <braid/comm/control.h>
+
 #include "run/stop_signal.h"
 
 #include <ATen/ATen.h>
@@ -25,9 +26,8 @@ bool Interruptions::agree(bool votes) {
 }
 
 void Interruptions::rethrow() const {
-  detail::together(world_, [this] {
+  run_on_all_ranks(world_, [this] {
     if (error_) std::rethrow_exception(error_);
-    return std::string();
   });
 }
 

@@ -1,12 +1,13 @@
 #include "run/loop.h"
 
-#include "checkpoint/save.h"
-#include "support/permissions.h"
+#include <braid/comm/control.h>
 #include <braid/monitor/timeline.h>
+
 #include "run/reporter.h"
 #include "run/stop_signal.h"
 #include "run/tracing.h"
 #include "support/network.h"
+#include "support/permissions.h"
 
 #include <chrono>
 #include <thread>
@@ -42,7 +43,7 @@ class SaveTimes {
 
 /// Nobody can read a checkpoint who cannot read the data, the first weights, and the checkpoint that the run resumed.
 std::filesystem::perms checkpoint_permissions(const Job& job, const Group& world) {
-  const std::string mode = detail::from_first_rank(world, [&] {
+  const std::string mode = text_from_rank_zero(world, [&] {
     const Config::Path root = job.config.job.output / kCheckpointsFolder;
     std::vector<Config::Path> sources = job.corpus.token_files();
     for (const Config::Path& folder :
@@ -52,7 +53,7 @@ std::filesystem::perms checkpoint_permissions(const Job& job, const Group& world
         if (entry.path().extension() == ".safetensors" && entry.exists(absent)) sources.push_back(entry.path());
       }
     }
-    return std::to_string(data::narrowest_mode(sources, root));
+    return std::to_string(detail::narrowest_mode(sources, root));
   });
   // Only reading is narrowed, so that a team's umask still lets its members write.
   using std::filesystem::perms;
@@ -77,7 +78,7 @@ class Loop {
         interruptions_(world),
         first_step_(trainer.steps() + 1),
         saved_step_(trainer.steps()) {
-    std::vector<std::string> hosts = world.all_gather_text(detail::host_name());
+    std::vector<std::string> hosts = gather_text(world, detail::host_name());
     catch_stop_signals();
     if (folder) reporter_.emplace(*folder, job, world, std::move(hosts), save_times_.at_end());
   }
@@ -117,7 +118,7 @@ class Loop {
 
   void step() {
     const bool traces = is_traced(job_.config, trainer_.steps() + 1, first_step_);
-    if (traces) detail::Timeline::of_this_thread().start_tracing();
+    if (traces) Timeline::of_this_thread().start_tracing();
     Metrics metrics;
     try {
       metrics = trainer_.step();
@@ -155,7 +156,7 @@ class Loop {
   void end_after_failure() {
     // The cause may be a user who is deleting the folder, into which a checkpoint must then not be put.
     std::this_thread::sleep_for(std::chrono::seconds(1));
-    detail::on_first_rank(world_, [&] { folder_->location(); });
+    run_on_rank_zero(world_, [&] { folder_->location(); });
     std::string outcome;
     try {
       save();
@@ -166,7 +167,7 @@ class Loop {
     }
     try {
       // A folder that has moved has taken the tokens along, and is then the cause of any other error.
-      detail::on_first_rank(world_, [&] { folder_->check_in_place(); });
+      run_on_rank_zero(world_, [&] { folder_->check_in_place(); });
       interruptions_.rethrow();
     } catch (const UsageError& error) {
       throw UsageError("{}. {}", error.what(), outcome);
@@ -191,7 +192,7 @@ class Loop {
     try {
       checkpoints_.wait();
       trainer_.check_state_is_finite();
-      folder = root / detail::from_first_rank(world_, unused_name);
+      folder = root / text_from_rank_zero(world_, unused_name);
       save_checkpoint(state_, folder, world_);
     } catch (const Error&) {
       return "";  // The divergence is the error to report.
@@ -202,7 +203,7 @@ class Loop {
 
   /// A job saves only into the folder that it holds, wherever the user has moved that to.
   void follow_folder() {
-    const std::string moved_to = detail::from_first_rank(world_, [&] {
+    const std::string moved_to = text_from_rank_zero(world_, [&] {
       const Config::Path location = folder_->location();
       return location == folder_->path() ? "" : location.string();
     });

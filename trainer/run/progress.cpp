@@ -27,18 +27,6 @@ std::string counted(int64_t count, std::string_view noun, std::string_view plura
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : plural);
 }
 
-std::string describe_layout(const Job& job) {
-  const auto& parallel = job.config.parallel;
-  std::string text =
-      fmt::format("{}: pp {} x dp_replicate {} x dp_shard {} x tp {}", counted(job.config.ranks(), "rank"), parallel.pp,
-                  parallel.dp_replicate, parallel.dp_shard, parallel.tp);
-  if (!job.layout.split_points.empty() || !parallel.schedule_file.empty()) {
-    text += "; " + (parallel.schedule_file.empty() ? parallel.schedule : parallel.schedule_file.filename().string());
-  }
-  if (!job.layout.split_points.empty()) text += fmt::format(", cut before {}", fmt::join(job.layout.split_points, ","));
-  return text;
-}
-
 std::string describe_validation(const Corpus& corpus) {
   if (!corpus.validation) return "";
   return fmt::format("; validates on {} of {}", corpus.validation_samples,
@@ -75,7 +63,7 @@ std::string summary(const Job& job, const Group& world) {
       short_count(static_cast<double>(samples.token_count())),
       job.corpus.tokenizer == byte_tokenizer_files() ? "bytes" : "tokens",
       counted(static_cast<int64_t>(job.corpus.files), "file"), epochs, describe_validation(job.corpus),
-      describe_layout(job),
+      job.layout.describe(),
       world.device().is_cpu() ? fmt::format("cpu, {} a rank", counted(at::get_num_threads(), "thread")) : "cuda",
       world.size() > 1 ? fmt::format("; {}", to_string(world.backend())) : "", training.global_batch, training.seq_len,
       counted(job.layout.microbatches, "microbatch", "es"), job.layout.microbatch, training.dtype,

@@ -10,17 +10,6 @@
 
 namespace braid::train {
 
-/// Throws a UsageError if `output` has a file that braid did not write under a name that a run would replace.
-void check_no_foreign_files(const Config::Path& output);
-
-/// Whether `entry` is the folder `output`, or is a file or a folder that a run writes there or has written into another
-/// run's folder. Such an entry is never taken as data.
-bool is_output_of_a_run(const Config::Path& entry, const Config::Path& output);
-
-/// Whether `entry` is a job's redirected output, or a file of a model such as an export. These are no data either,
-/// except for a run that began under braid 0.1.
-bool is_log_or_model(const Config::Path& entry);
-
 /// The files in a run's folder that describe the run: its settings, its summary, its metrics and its traces. Each call
 /// throws if a write fails, or if the folder is no longer in its place.
 class RunLog {

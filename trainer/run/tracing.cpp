@@ -1,5 +1,6 @@
 #include "run/tracing.h"
 
+#include <braid/comm/control.h>
 #include <braid/schedule/csv.h>
 
 #include "support/network.h"
@@ -11,7 +12,7 @@
 namespace braid::train {
 namespace {
 
-double microseconds(detail::Clock::time_point time) {
+double microseconds(Timeline::Clock::time_point time) {
   return std::chrono::duration<double, std::micro>(time.time_since_epoch()).count();
 }
 
@@ -22,32 +23,15 @@ double clock_offset(const Group& world) {
   const at::Tensor own = at::empty({kRounds, 2}, at::kDouble);
   auto times = own.accessor<double, 2>();
   for (int round = 0; round < kRounds; ++round) {
-    times[round][0] = microseconds(detail::Clock::now());
+    times[round][0] = microseconds(Timeline::Clock::now());
     world.barrier().wait();
-    times[round][1] = microseconds(detail::Clock::now());
+    times[round][1] = microseconds(Timeline::Clock::now());
   }
   const at::Tensor first = own.clone();
   world.broadcast(first, 0).wait();
   const auto least = (own.select(1, 0) - first.select(1, 1)).max().item<double>();
   const auto most = (own.select(1, 1) - first.select(1, 0)).min().item<double>();
   return least <= 0 && most >= 0 ? 0 : (least + most) / 2;
-}
-
-/// Every rank's text, on rank 0 alone.
-std::vector<std::string> gather_on_first(std::string text, const Group& world) {
-  const auto as_tensor = [](std::string& bytes) { return at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte); };
-  const std::vector<std::string> lengths = world.all_gather_text(std::to_string(text.size()));
-  if (world.rank() != 0) {
-    world.send(as_tensor(text).clone(), 0).wait();
-    return {};
-  }
-  std::vector<std::string> texts = {std::move(text)};
-  for (int rank = 1; rank < world.size(); ++rank) {
-    const at::Tensor bytes = at::empty({std::stoll(lengths[rank])}, at::kByte);
-    world.recv(bytes, rank).wait();
-    texts.emplace_back(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes());
-  }
-  return texts;
 }
 
 }  // namespace
@@ -60,14 +44,14 @@ bool is_traced(const Config& config, int64_t step, int64_t first_step) {
 }
 
 report::Trace collect_trace(const Job& job, int64_t step, const Group& world) {
-  const auto spans = detail::Timeline::of_this_thread().stop_tracing();
+  const auto spans = Timeline::of_this_thread().stop_tracing();
   const double offset = clock_offset(world);
   report::Trace own{.ranks = {{.host = detail::host_name()}}};
   for (const auto& [kind, name, start, end] : spans) {
     own.ranks[0].spans.push_back({kind, name, microseconds(start) - offset, microseconds(end) - offset});
   }
   report::Trace trace{.step = step, .schedule = schedule::to_csv(job.layout.schedule)};
-  for (const std::string& text : gather_on_first(own.to_json(), world)) {
+  for (const std::string& text : gather_text(world, own.to_json())) {
     trace.ranks.push_back(std::move(report::Trace::from_json(text, "a trace").ranks.at(0)));
   }
   trace.start_at_zero();

@@ -2,10 +2,10 @@
 
 #include "job/join.h"
 #include "job/resume.h"
+#include "job/run_outputs.h"
 #include "plan/plan.h"
 #include "run/commands.h"
 #include "run/loop.h"
-#include "run/run_log.h"
 
 namespace braid::train {
 namespace {

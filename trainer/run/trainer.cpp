@@ -2,12 +2,12 @@
 
 #include <braid/comm/init.h>
 #include <braid/data_parallel/exact_sums.h>
+#include <braid/monitor/timeline.h>
 #include <braid/optim/clip.h>
 
 #include "config/lr_schedule.h"
 #include "hub/weights.h"
 #include "job/batches.h"
-#include <braid/monitor/timeline.h>
 #include "support/memory.h"
 
 #include <ATen/ATen.h>
@@ -70,8 +70,8 @@ State::Entry text_entry(const std::string& text) {
 
 Trainer::Trainer(const Job& job, const Group& world)
     : job_(job),
-      mesh_(make_mesh(job.config, world)),
-      data_ranks_(mesh_[{"dp_replicate", "dp_shard"}]),
+      mesh_(job.layout.make_mesh(world)),
+      data_ranks_(Layout::data_group(mesh_)),
       pipeline_(apply_layout(job.config, job.model, job.layout, mesh_)),
       parameters_(pipeline_.parameters()),
       optimizer_(parameters_, adamw_options(job.config, 1)) {}
@@ -84,7 +84,7 @@ State Trainer::state() {
   state.add(kSavedData, text_entry(job_.corpus.record.to_json()));
   state.add(kSavedOrigin, text_entry(job_.origin));
   state.add(kSavedSettings, text_entry(job_.model.settings.dump()));
-  state.add(kSavedTokenizer, text_entry(to_json(job_.corpus.tokenizer)));
+  state.add(kSavedTokenizer, text_entry(braid::to_json(job_.corpus.tokenizer)));
   annotate_with_settings(state, job_.config);
   return state;
 }
@@ -178,8 +178,8 @@ void Trainer::read_next_batch() {
 
 Metrics Trainer::step(const std::function<void()>& inspect) {
   using Seconds = std::chrono::duration<double>;
-  const detail::Timeline& timeline = detail::Timeline::of_this_thread();
-  const auto start = detail::Clock::now();
+  const Timeline& timeline = Timeline::of_this_thread();
+  const auto start = Timeline::Clock::now();
   const auto waited_before = timeline.waited();
   const Config& config = job_.config;
   note_step(++steps_);
@@ -194,7 +194,7 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
 
   Metrics metrics{.step = steps_, .has_targets = counted > 0};
   {
-    const detail::Timeline::Scope span(detail::Timeline::Kind::Compute, "update");
+    const Timeline::Scope span(Timeline::Kind::Compute, "update");
     metrics.grad_norm =
         (config.training.reproducible ? round_exact_gradients : gradient_norm)(parameters_, mesh_.world());
     metrics.loss = sum_losses(result) / targets;
@@ -209,7 +209,7 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
   }
 
   RankLoad load{.peak_bytes = peak_bytes(mesh_.world().device()),
-                .busy_seconds = Seconds(detail::Clock::now() - start - (timeline.waited() - waited_before)).count()};
+                .busy_seconds = Seconds(Timeline::Clock::now() - start - (timeline.waited() - waited_before)).count()};
   for (const Layer& layer : pipeline_.layers()) {
     for (const Batch& microbatch : microbatches)
       load.work += layer.cost() * static_cast<double>(microbatch.inputs[0].size(0));
@@ -217,7 +217,7 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
   // This also waits for the slowest rank, so the time is the whole job's.
   metrics.ranks = gather_loads(load, mesh_.world());
   metrics.peak_memory_mb = std::ranges::max(metrics.ranks, {}, &RankLoad::peak_bytes).peak_bytes / (1 << 20);
-  metrics.tokens_per_second = tokens_per_step(config) / Seconds(detail::Clock::now() - start).count();
+  metrics.tokens_per_second = tokens_per_step(config) / Seconds(Timeline::Clock::now() - start).count();
   return metrics;
 }
 

@@ -1,6 +1,6 @@
+#include <braid/comm/gpus.h>
 #include <braid/version.h>
 
-#include "comm/nccl/backend.h"
 #include "kernels/cpu/kernels.h"
 #include "run/commands.h"
 
@@ -12,7 +12,7 @@ namespace braid::train {
 std::string describe_build() {
   ops::cpu::limit_instructions();
   return fmt::format("braid {}\nLibTorch {}\nbackends: shm, gloo{}\nSIMD: {}", kVersion, TORCH_VERSION,
-                     detail::built_with_cuda() ? ", nccl" : "", ops::cpu::target_name());
+                     built_with_cuda() ? ", nccl" : "", ops::cpu::target_name());
 }
 
 }  // namespace braid::train

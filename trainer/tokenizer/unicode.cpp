@@ -28,12 +28,6 @@ constexpr std::array<int32_t, 256> kByteCharacters = [] {
 
 }  // namespace
 
-Character first_character(std::string_view text) {
-  Character character;
-  const auto bytes = utf8proc_iterate(unsigned_bytes(text), std::ssize(text), &character.code);
-  return bytes > 0 ? Character{character.code, static_cast<size_t>(bytes)} : Character();
-}
-
 Character last_character(std::string_view text) {
   size_t start = text.empty() ? 0 : text.size() - 1;
   while (start > 0 && (text[start] & 0xC0) == 0x80) --start;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "support/utf8.h"
+
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -11,11 +13,7 @@ namespace braid::detail {
 /// Where the first byte is that does not belong to a whole UTF-8 character, if anywhere.
 std::optional<size_t> first_invalid_utf8(std::string_view text);
 
-struct Character {
-  int32_t code = -1;  ///< -1 at the end of the text.
-  size_t bytes = 0;
-};
-Character first_character(std::string_view text);
+/// The character that `text` ends with.
 Character last_character(std::string_view text);
 
 bool is_white_space(int32_t code);

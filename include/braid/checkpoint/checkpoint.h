@@ -5,6 +5,7 @@
 // and all see the folder. If one rank fails, every rank throws its error.
 
 #include <braid/checkpoint/state.h>
+#include <braid/error.h>
 
 #include <cstdint>
 #include <filesystem>
@@ -14,12 +15,6 @@
 #include <optional>
 
 namespace braid {
-
-/// A checkpoint is no longer as it was saved: a file is missing, cut short or changed.
-class DamagedCheckpoint : public UsageError {
- public:
-  using UsageError::UsageError;
-};
 
 /// Makes `folder`, which must not exist. It appears whole and on the disk, or not at all.
 void save_checkpoint(const State& state, const std::filesystem::path& folder, const Group& world = {});
@@ -33,6 +28,9 @@ struct LoadOptions {
 /// HuggingFaceStorageWriter.
 void load_checkpoint(const State& state, const std::filesystem::path& folder, const Group& world = {},
                      const LoadOptions& options = {});
+
+/// Whether `folder` has a checkpoint's manifest. The call does not verify the checkpoint, and is not collective.
+bool is_checkpoint(const std::filesystem::path& folder);
 
 /// The texts that `State::annotate` stored in a checkpoint. Not collective. Throws a DamagedCheckpoint if the manifest
 /// is missing or damaged.

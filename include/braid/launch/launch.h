@@ -1,7 +1,6 @@
 #pragma once
 
 #include <exception>
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -32,17 +31,4 @@ bool launched();
 /// However many ranks call it, only the job's first cause is printed, by the launcher or by one rank.
 int report_failure(const std::exception& error);
 
-namespace detail {
-
-/// As `launch`, but `body` runs in copies of this process, which must not yet have threads. They need not load LibTorch
-/// again, and share its pages.
-int launch_copies(int ranks, const std::function<int()>& body, const LaunchOptions& options);
-
-/// The same for the one rank that this process is, in a job that another launcher has started.
-int supervise_self(const std::function<int()>& body, const LaunchOptions& options);
-
-/// Stops ignoring SIGINT, which a job inherits from a script that starts it in the background. For jobs that save.
-void accept_ctrl_c();
-
-}  // namespace detail
 }  // namespace braid

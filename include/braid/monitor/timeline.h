@@ -1,19 +1,21 @@
 #pragma once
 
-#include "monitor/record.h"
-
+#include <chrono>
 #include <cstdint>
 #include <string>
 #include <type_traits>
 #include <utility>
 #include <vector>
 
-namespace braid::detail {
+namespace braid {
 
-/// How one thread spends its time. It always adds up the time spent waiting for other ranks, and keeps all of its spans
-/// while it is tracing.
+/// Records how one thread spends its time. braid opens a span for each pipeline action, each collective and each wait
+/// for another rank, and a program may add spans of its own with `Scope`. A timeline always adds up the time spent
+/// waiting, and keeps the spans themselves only between `start_tracing` and `stop_tracing`.
 class Timeline {
  public:
+  using Clock = std::chrono::steady_clock;
+
   enum class Kind : uint8_t { Compute, Communication, Waiting };
 
   struct Span {
@@ -23,10 +25,10 @@ class Timeline {
     Clock::time_point end;
   };
 
-  /// A span of this thread's, for as long as it lives. Spans nest, and time counts for the innermost.
+  /// Records a span on this thread's timeline, from its construction to its destruction. Spans may nest.
   class Scope {
    public:
-    /// `name` is a text, or a function that is asked for one only while tracing.
+    /// `name` is a string, or a function that returns one and is called only while tracing.
     template <typename Name>
     Scope(Kind kind, const Name& name) : line_(of_this_thread()), span_{kind} {
       if (line_.tracing_ || kind == Kind::Waiting) span_.start = Clock::now();
@@ -56,10 +58,11 @@ class Timeline {
     return line;
   }
 
+  /// The total time that the thread has spent waiting for other ranks.
   Clock::duration waited() const { return waited_; }
 
   void start_tracing() { tracing_ = true; }
-  /// Returns the spans in the order in which they ended.
+  /// Returns the spans since `start_tracing`, in the order in which they ended.
   std::vector<Span> stop_tracing() {
     tracing_ = false;
     return std::exchange(spans_, {});
@@ -71,4 +74,4 @@ class Timeline {
   std::vector<Span> spans_;
 };
 
-}  // namespace braid::detail
+}  // namespace braid

@@ -4,10 +4,10 @@
 #include "comm/gloo/transport.h"
 
 #include <braid/error.h>
+#include <braid/monitor/timeline.h>
 
 #include "comm/gloo/backend.h"
 #include "comm/rendezvous.h"
-#include <braid/monitor/timeline.h>
 
 #include <ATen/ATen.h>
 

@@ -2,7 +2,7 @@
 
 #include "comm/nccl/backend.h"
 
-namespace braid::detail {
+namespace braid {
 
 bool built_with_cuda() { return false; }
 
@@ -10,10 +10,10 @@ int gpu_count() { return 0; }
 
 double gpu_memory(at::Device /*device*/) { return 0; }
 
-std::string gpu_identity(at::Device /*device*/) { return ""; }
+std::string gpu_uuid(at::Device /*device*/) { return ""; }
 
-c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const Roster& /*roster*/, const std::string& /*key*/) {
+c10::intrusive_ptr<c10d::Backend> detail::make_nccl_backend(const Roster& /*roster*/, const std::string& /*key*/) {
   throw UsageError("this braid was built without NCCL; build it with BRAID_CUDA=ON");
 }
 
-}  // namespace braid::detail
+}  // namespace braid

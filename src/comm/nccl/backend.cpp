@@ -11,7 +11,7 @@
 
 #include <cstdlib>
 
-namespace braid::detail {
+namespace braid {
 
 bool built_with_cuda() { return true; }
 
@@ -26,12 +26,12 @@ double gpu_memory(at::Device device) {
   return static_cast<double>(at::cuda::getDeviceProperties(device.index())->totalGlobalMem);
 }
 
-std::string gpu_identity(at::Device device) {
+std::string gpu_uuid(at::Device device) {
   const auto& bytes = at::cuda::getDeviceProperties(device.index())->uuid.bytes;
   return fmt::format("{:02x}", fmt::join(std::vector<uint8_t>(std::begin(bytes), std::end(bytes)), ""));
 }
 
-c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const Roster& roster, const std::string& key) {
+c10::intrusive_ptr<c10d::Backend> detail::make_nccl_backend(const Roster& roster, const std::string& key) {
   const Session& session = *roster.session;
   const std::string interface = is_loopback(session.address) ? "lo" : session.options.interface;
   if (!interface.empty()) setenv("NCCL_SOCKET_IFNAME", ("=" + interface).c_str(), /*replace=*/0);
@@ -47,4 +47,4 @@ c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const Roster& roster, const 
   return backend;
 }
 
-}  // namespace braid::detail
+}  // namespace braid

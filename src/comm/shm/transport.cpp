@@ -1,7 +1,8 @@
 #include "comm/shm/transport.h"
 
-#include "comm/shm/queue.h"
 #include <braid/monitor/timeline.h>
+
+#include "comm/shm/queue.h"
 
 #include <fmt/format.h>
 

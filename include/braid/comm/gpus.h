@@ -1,0 +1,28 @@
+#pragma once
+
+// Questions about this host's GPUs that a program can ask without including CUDA's headers.
+
+#include <c10/core/Device.h>
+
+#include <string>
+
+namespace braid {
+
+/// Whether braid was built with BRAID_CUDA=ON. The call does not start CUDA, so a process may still fork after it.
+bool built_with_cuda();
+
+/// The number of GPUs that this process can use. It is 0 if braid was built without CUDA.
+int gpu_count();
+
+/// The reason why `gpu_count` is 0, as a clause for an error message.
+inline std::string why_no_gpu() {
+  return built_with_cuda() ? "this host has no GPU that CUDA can use" : "this braid was built without BRAID_CUDA=ON";
+}
+
+/// The total memory of the GPU `device`, in bytes.
+double gpu_memory(c10::Device device);
+
+/// The UUID of the GPU `device`. All processes see the same UUID, whichever index each has for the GPU.
+std::string gpu_uuid(c10::Device device);
+
+}  // namespace braid

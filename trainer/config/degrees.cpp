@@ -1,0 +1,26 @@
+#include "config/degrees.h"
+
+#include <fmt/format.h>
+
+namespace braid::train {
+
+int64_t Degrees::ranks() const {
+  int64_t product = 1;
+  for (const Axis& axis : kAxes) product *= this->*axis.degree;
+  return product;
+}
+
+int64_t Degrees::data_ranks() const {
+  int64_t product = 1;
+  for (const Axis& axis : kAxes) product *= axis.splits_batch ? this->*axis.degree : 1;
+  return product;
+}
+
+std::string Degrees::describe() const {
+  std::string text;
+  for (const Axis& axis : kAxes)
+    text += fmt::format("{}{} {}", text.empty() ? "" : " x ", axis.name, this->*axis.degree);
+  return text;
+}
+
+}  // namespace braid::train

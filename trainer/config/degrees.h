@@ -1,0 +1,48 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+namespace braid::train {
+
+/// The most ranks along any one axis.
+inline constexpr int64_t kLargestDegree = 4096;
+
+/// The number of ranks along each axis of parallelism. A job's keys, its layout and the planner's choices all use this
+/// value. A new axis needs a member here, a row in `kAxes`, and its key in fields.cpp.
+struct Degrees {
+  int64_t pp = 1;
+  int64_t dp_replicate = 1;
+  int64_t dp_shard = 1;
+  int64_t tp = 1;
+
+  /// The number of ranks in the job.
+  int64_t ranks() const;
+  /// The number of ranks that read different samples.
+  int64_t data_ranks() const;
+  /// The number of whole copies of the weights and the optimiser's state in the job.
+  int64_t replicas() const { return dp_replicate; }
+
+  /// "pp 2 x dp_replicate 1 x dp_shard 2 x tp 1".
+  std::string describe() const;
+
+  bool operator==(const Degrees&) const = default;
+};
+
+/// One axis of the job's mesh. Its key is `parallel.<name>`.
+struct Axis {
+  const char* name;
+  int64_t Degrees::* degree;
+  bool splits_batch;  ///< Whether the ranks along the axis read different samples.
+};
+
+/// The axes of the mesh, outermost first.
+inline constexpr std::array kAxes = {
+    Axis{"pp", &Degrees::pp, false},
+    Axis{"dp_replicate", &Degrees::dp_replicate, true},
+    Axis{"dp_shard", &Degrees::dp_shard, true},
+    Axis{"tp", &Degrees::tp, false},
+};
+
+}  // namespace braid::train
