@@ -113,8 +113,9 @@ void load_checkpoint(const State& state, const std::filesystem::path& folder, co
 
   run_on_all_ranks(world, [&] {
     for (const auto& [name, entry] : entries) {
-      const WantedBox box = wanted_box(entry, store->tensors().at(name));
-      if (c10::multiply_integers(box.sizes) > 0) store->verify(name, box.offsets, box.sizes);
+      const StoredTensor& saved = store->tensors().at(name);
+      const WantedBox box = wanted_box(entry, saved);
+      if (saved.defined() && c10::multiply_integers(box.sizes) > 0) store->verify(name, box.offsets, box.sizes);
     }
   });
   run_on_all_ranks(world, [&] {
