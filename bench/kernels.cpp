@@ -74,7 +74,7 @@ void attention(const Workload& workload) {
   const auto table = ops::RopeTable(ops::rope_frequencies(model.head_dim, 1e4)).rows(model.seq_len, at::kCPU);
   compare(fmt::format("{} attention", workload.name), 6e-9 * static_cast<double>(grad[0].numel() * model.seq_len),
           "GFLOP/s", 21, [&] {
-            const auto output = ops::packed_causal_attention(qkv, model.heads, model.kv_heads, table);
+            const auto output = ops::packed_attention(qkv, model.heads, model.kv_heads, {.rope_table = table});
             braid::stage_backward({output}, grad, {qkv});
           });
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// How selective recomputation keeps the results of costly operators. Not part of the public interface.
+// Selective recomputation keeps the results of costly operators on a tape, and recomputes only the cheap operators.
 
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
@@ -11,12 +11,12 @@
 
 namespace braid::ops::detail {
 
-/// The results of the matrix products, convolutions and attention of one run of a function, for a second run to take.
+/// Holds the results of a function's matrix products, convolutions and attention, so that a second run can skip them.
 class Tape {
  public:
-  /// Runs `function`, and keeps those results.
+  /// Runs `function`, and keeps the results of its costly operators.
   void record(c10::function_ref<void()> function);
-  /// Runs `function` again, handing it the kept results.
+  /// Runs `function` again. Its costly operators return the kept results instead of computing.
   void replay(c10::function_ref<void()> function);
 
  private:
@@ -31,8 +31,8 @@ class Tape {
   bool recording_ = false;
 };
 
-/// Whether to keep the result of a fused linear layer. One that widens so much, as a gated MLP's first does, would be
-/// half of all that a block keeps.
+/// Whether a tape should keep the result of `ops::linear`. A result that is over four times as wide as its input, such
+/// as a gated MLP's first, would be half of all that a block keeps.
 constexpr bool is_worth_taping(int64_t inputs, int64_t outputs) { return outputs <= 4 * inputs; }
 
 /// Marks a costly computation, below autograd. `name` must outlive every tape. With no tape running, calls `compute`.

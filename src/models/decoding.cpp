@@ -23,7 +23,7 @@ at::Tensor Decoding::attend(const void* site, const at::Tensor& qkv, int64_t hea
   const int64_t start = position();
   const int64_t end = start + qkv.size(1);
   const at::Tensor table = rope == nullptr ? at::Tensor() : rope->rows(end, qkv.device()).slice(0, start);
-  if (innermost_decoding == nullptr) return ops::packed_causal_attention(qkv, heads, kv_heads, table);
+  if (innermost_decoding == nullptr) return ops::packed_attention(qkv, heads, kv_heads, {table});
 
   auto parts = qkv.unflatten(2, {heads + (2 * kv_heads), -1}).split_with_sizes({heads, kv_heads, kv_heads}, 2);
   for (const int i : {0, 1}) parts[i] = table.defined() ? ops::rope(parts[i], table) : parts[i];

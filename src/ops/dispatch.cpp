@@ -3,27 +3,17 @@
 #include <braid/error.h>
 #include <braid/ops/ops.h>
 
-#include "kernels/cpu/kernels.h"
-
 #include <ATen/ATen.h>
-#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/autocast_mode.h>
 #include <c10/util/accumulate.h>
+#include <fmt/ranges.h>
 
-#include <algorithm>
-#include <mutex>
 #include <span>
 
 namespace braid::ops {
 namespace {
 
 thread_local int plain_scopes = 0;
-
-/// Whether the tensor has elements, and they are all that there is to it: no lazy negation, batching or tangent.
-bool is_plain_memory(const at::Tensor& tensor) {
-  return tensor.is_cpu() && tensor.layout() == at::kStrided && tensor.numel() > 0 && !tensor.is_neg() &&
-         !at::isTensorSubclassLike(tensor) && !tensor._fw_grad(/*level=*/0).defined();
-}
 
 }  // namespace
 
@@ -33,14 +23,41 @@ bool PlainScope::active() { return plain_scopes > 0; }
 
 namespace detail {
 
-bool can_fuse(at::TensorList tensors) {
-  static std::once_flag at_first_use;
-  std::call_once(at_first_use, cpu::limit_instructions);
-  const auto dtype = tensors.front().scalar_type();
-  if (PlainScope::active() || at::autocast::is_autocast_enabled(at::kCPU)) return false;
-  return (dtype == at::kFloat || dtype == at::kBFloat16) && std::ranges::all_of(tensors, [&](const at::Tensor& tensor) {
-           return !tensor.defined() || (tensor.scalar_type() == dtype && is_plain_memory(tensor));
-         });
+void expect_shape(std::string_view what, const at::Tensor& tensor, at::IntArrayRef shape) {
+  if (tensor.defined() && tensor.sizes() != shape) {
+    throw UsageError("{} must have shape {}, but has {}", what, shape.vec(), tensor.sizes().vec());
+  }
+}
+
+void expect_layout(std::string_view what, const at::Tensor& tensor, bool fits, std::string_view layout) {
+  if (!fits) throw UsageError("{} must have shape {}, but has {}", what, layout, tensor.sizes().vec());
+}
+
+void check_rope_table(const at::Tensor& table, const at::Tensor& heads) {
+  if (!table.defined()) return;
+  if (heads.size(3) % 2 != 0) throw UsageError("RoPE needs an even head size, but got {}", heads.size(3));
+  expect_shape("the RoPE table", table, {heads.size(1), heads.size(3)});
+  if (table.scalar_type() != at::kFloat || table.device() != heads.device()) {
+    throw UsageError("the RoPE table must be Float on {}, but is {} on {}", heads.device().str(),
+                     c10::toString(table.scalar_type()), table.device().str());
+  }
+}
+
+bool is_autocast(const at::Tensor& tensor) {
+  const at::DeviceType device = tensor.device().type();
+  return at::autocast::is_autocast_available(device) && at::autocast::is_autocast_enabled(device);
+}
+
+at::Tensor autocast(const at::Tensor& tensor) {
+  if (!is_autocast(tensor)) return tensor;
+  const at::DeviceType device = tensor.device().type();
+  return at::autocast::cached_cast(at::autocast::get_autocast_dtype(device), tensor, device);
+}
+
+std::vector<int64_t> with_width(const at::Tensor& tensor, int64_t width) {
+  auto shape = tensor.sizes().vec();
+  shape.back() = width;
+  return shape;
 }
 
 at::Tensor widen(const at::Tensor& tensor) { return tensor.to(at::promote_types(tensor.scalar_type(), at::kFloat)); }

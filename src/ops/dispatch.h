@@ -1,8 +1,9 @@
 #pragma once
 
-// What the operators' sources share. Not part of the public interface.
+// Helpers that the operators' sources share: calling the dispatcher, checking arguments, and running on threads.
 
 #include <ATen/Parallel.h>
+#include <ATen/ceil_div.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 
@@ -11,6 +12,7 @@
 #include <optional>
 #include <string_view>
 #include <type_traits>
+#include <vector>
 
 namespace braid::ops::detail {
 
@@ -28,20 +30,15 @@ auto dispatch(const char* name, const Args&... args) {
   return handle.call(args...);
 }
 
-/// Whether an operator should run its fused form on `tensors`, of which the undefined ones do not count.
-bool can_fuse(at::TensorList tensors);
-
-/// How many runs of `size` it takes to cover `total`.
-constexpr int64_t pieces(int64_t total, int64_t size) { return (total + size - 1) / size; }
-
 /// Calls `body(i)` for each i below `count` on the intra-op threads, if calls of `work` elements each are worth it.
 template <typename Body>
 void parallel_each(int64_t count, int64_t work, const Body& body) {
   constexpr int64_t kWorthAThread = 1 << 15;
   constexpr int64_t kRunsOfAThread = 8;
-  const int64_t threads = std::min<int64_t>(at::get_num_threads(), pieces(count, pieces(kWorthAThread, work)));
-  const int64_t run = pieces(count, std::max<int64_t>(threads, 1) * kRunsOfAThread);
-  // Each takes the next run when it is free, since cores that are shared with others are seldom equally fast.
+  const int64_t threads =
+      std::min<int64_t>(at::get_num_threads(), at::ceil_div(count, at::ceil_div(kWorthAThread, work)));
+  const int64_t run = at::ceil_div(count, std::max<int64_t>(threads, 1) * kRunsOfAThread);
+  // Each thread takes the next run when it is free, since cores that are shared with others are seldom equally fast.
   std::atomic<int64_t> next = 0;
   at::parallel_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
     for (int64_t first = next.fetch_add(run); first < count; first = next.fetch_add(run)) {
@@ -49,6 +46,24 @@ void parallel_each(int64_t count, int64_t work, const Body& body) {
     }
   });
 }
+
+/// Throws unless `tensor` is undefined or has the shape.
+void expect_shape(std::string_view what, const at::Tensor& tensor, at::IntArrayRef shape);
+
+/// Throws unless `fits`. `layout` describes the shape that would fit, such as "[out, in]".
+void expect_layout(std::string_view what, const at::Tensor& tensor, bool fits, std::string_view layout);
+
+/// Throws unless `table` is undefined, or can rotate `heads` [batch, seq, heads, head_dim].
+void check_rope_table(const at::Tensor& table, const at::Tensor& heads);
+
+/// Whether autocast is on for the tensor's device.
+bool is_autocast(const at::Tensor& tensor);
+
+/// `tensor` in the dtype that autocast gives the operands of a matrix product. Without autocast, the tensor itself.
+at::Tensor autocast(const at::Tensor& tensor);
+
+/// The shape of `tensor`, with `width` as its last dimension.
+std::vector<int64_t> with_width(const at::Tensor& tensor, int64_t width);
 
 /// `tensor` in float32 if its dtype is narrower.
 at::Tensor widen(const at::Tensor& tensor);

@@ -6,14 +6,38 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
 namespace braid::ops::detail::plain {
+namespace {
+
+/// LibTorch's attention, under the mask `visible`, or under the causal mask if that is undefined.
+at::Tensor fused_attention(Qkv qkv, const at::Tensor& visible, double scale) {
+  auto& [query, key, value] = qkv;
+  // A GPU's fused attention in float32, or with a mask, has no grouped heads, and the other kind keeps every score.
+  const int64_t group = query.size(2) / key.size(2);
+  if (group > 1 && !query.is_cpu() && (query.dtype() == at::kFloat || visible.defined())) {
+    key = key.repeat_interleave(group, 2);
+    value = value.repeat_interleave(group, 2);
+  }
+  return at::scaled_dot_product_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2),
+                                          if_defined(visible), /*dropout_p=*/0, /*is_causal=*/!visible.defined(), scale,
+                                          /*enable_gqa=*/query.size(2) != key.size(2))
+      .transpose(1, 2);
+}
+
+}  // namespace
 
 at::Tensor linear(const at::Tensor& input, at::TensorList weights, const at::Tensor& bias, const at::Tensor& residual) {
   std::vector<at::Tensor> products;
-  for (const auto& weight : weights) products.push_back(at::linear(input, weight, bias));
+  int64_t first = 0;
+  for (const auto& weight : weights) {
+    const bool is_shared = bias.defined() && weights.size() > 1;
+    products.push_back(at::linear(input, weight, is_shared ? bias.narrow(0, first, weight.size(0)) : bias));
+    first += weight.size(0);
+  }
   const auto output = products.size() == 1 ? products.front() : at::cat(products, -1);
   return residual.defined() ? output + residual : output;
 }
@@ -36,20 +60,70 @@ at::Tensor rope(const at::Tensor& input, const at::Tensor& table) {
   return at::cat({first, second}, -1).to(input.scalar_type());
 }
 
-at::Tensor causal_attention(at::Tensor query, at::Tensor key, at::Tensor value, const at::Tensor& rope_table) {
-  if (rope_table.defined()) {
-    query = rope(query, rope_table);
-    key = rope(key, rope_table);
+double score_scale(const at::Tensor& query, const AttentionOptions& options) {
+  return options.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))));
+}
+
+bool is_square_causal(const Qkv& qkv, const AttentionOptions& options) {
+  const int64_t length = qkv[0].size(1);
+  return qkv[1].size(1) == length && qkv[2].size(3) == qkv[0].size(3) && !options.segments.defined() &&
+         (options.window == 0 || options.window >= length) && options.soft_cap == 0;
+}
+
+Qkv rotate(const Qkv& qkv, const AttentionOptions& options) {
+  const at::Tensor& table = options.rope_table;
+  if (!table.defined()) return qkv;
+  return {rope(qkv[0], table.narrow(0, options.query_offset, qkv[0].size(1))), rope(qkv[1], table), qkv[2]};
+}
+
+std::vector<QueryChunk> query_chunks(int64_t queries, const AttentionOptions& options) {
+  constexpr int64_t kQueries = 256;
+  std::vector<QueryChunk> chunks;
+  // A sequence without queries gets one empty chunk.
+  for (int64_t query = 0; query == 0 || query < queries; query += kQueries) {
+    const int64_t count = std::min(kQueries, queries - query);
+    const int64_t position = options.query_offset + query;
+    const int64_t key = options.window == 0 ? 0 : std::max<int64_t>(0, position - options.window + 1);
+    chunks.push_back({query, count, key, position + count - key});
   }
-  // A GPU's fused attention in float32 has no grouped heads, and the other kind keeps every score.
-  if (const int64_t group = query.size(2) / key.size(2); group > 1 && !query.is_cpu() && query.dtype() == at::kFloat) {
-    key = key.repeat_interleave(group, 2);
-    value = value.repeat_interleave(group, 2);
+  return chunks;
+}
+
+at::Tensor attend_chunk(const Qkv& parts, const QueryChunk& chunk, const AttentionOptions& options) {
+  const int64_t own_key = options.query_offset + chunk.query - chunk.key;  // That of the chunk's first query.
+  at::Tensor visible = at::ones({chunk.queries, chunk.keys}, parts[0].options().dtype(at::kBool)).tril_(own_key);
+  if (options.window > 0 && options.window < chunk.keys) visible.triu_(own_key - options.window + 1);
+  if (options.segments.defined()) {
+    const auto segments = options.segments.narrow(1, chunk.key, chunk.keys).unsqueeze(1);
+    visible = visible & (segments.narrow(2, own_key, chunk.queries).unsqueeze(3) == segments.unsqueeze(2));
   }
-  return at::scaled_dot_product_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2),
-                                          /*attn_mask=*/{}, /*dropout_p=*/0, /*is_causal=*/true, /*scale=*/{},
-                                          /*enable_gqa=*/query.size(2) != key.size(2))
-      .transpose(1, 2);
+  const double scale = score_scale(parts[0], options);
+  if (options.soft_cap == 0 && !options.dropout_mask.defined()) return fused_attention(parts, visible, scale);
+
+  const int64_t group = parts[0].size(2) / parts[1].size(2);
+  const auto by_head = [&](const at::Tensor& shared) {
+    return (group == 1 ? shared : shared.repeat_interleave(group, 2)).transpose(1, 2);
+  };
+  at::Tensor scores = widen(parts[0].transpose(1, 2).matmul(by_head(parts[1]).mT())) * scale;
+  if (options.soft_cap > 0) scores = (scores / options.soft_cap).tanh() * options.soft_cap;
+  at::Tensor weights = scores.masked_fill(~visible, -INFINITY).softmax(-1);
+  if (options.dropout_mask.defined()) {
+    const auto kept = options.dropout_mask.narrow(2, chunk.query, chunk.queries).narrow(3, chunk.key, chunk.keys);
+    weights = weights * kept / (1 - options.dropout);
+  }
+  return weights.to(parts[2].scalar_type()).matmul(by_head(parts[2])).transpose(1, 2);
+}
+
+at::Tensor attention(const Qkv& qkv, const AttentionOptions& options) {
+  const Qkv rotated = rotate(qkv, options);
+  const double scale = score_scale(qkv[0], options);
+  if (is_square_causal(qkv, options) && !options.dropout_mask.defined()) return fused_attention(rotated, {}, scale);
+  std::vector<at::Tensor> outputs;
+  for (const QueryChunk& chunk : query_chunks(qkv[0].size(1), options)) {
+    const Qkv parts{chunk.part(rotated, 0), chunk.part(rotated, 1), chunk.part(rotated, 2)};
+    outputs.push_back(attend_chunk(parts, chunk, options));
+  }
+  return at::cat(outputs, 1);
 }
 
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets) {

@@ -1,11 +1,13 @@
 #pragma once
 
-// Each operator in ATen operators alone: its definition, and what runs where there is no fused kernel. Arguments are
-// already checked. Not part of the public interface.
+// The operators' plain forms, made of differentiable ATen operators alone. A plain form defines its operator, and runs
+// wherever `kernels_for` returns null. The arguments have been checked already.
 
-#include <braid/ops/adamw.h>
+#include "ops/kernels.h"
 
 #include <ATen/core/Tensor.h>
+
+#include <vector>
 
 namespace braid::ops::detail::plain {
 
@@ -13,10 +15,35 @@ at::Tensor linear(const at::Tensor& input, at::TensorList weights, const at::Ten
 at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double eps);
 at::Tensor swiglu(const at::Tensor& gate_up);
 at::Tensor rope(const at::Tensor& input, const at::Tensor& table);
-at::Tensor causal_attention(at::Tensor query, at::Tensor key, at::Tensor value, const at::Tensor& rope_table);
+at::Tensor attention(const Qkv& qkv, const AttentionOptions& options);
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets);
 at::Tensor softmax_terms(const at::Tensor& logits, const at::Tensor& targets);
 void adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq,
            const AdamWStep& step);
+
+// The parts of `attention`, which the kernels use too.
+
+double score_scale(const at::Tensor& query, const AttentionOptions& options);
+
+/// Whether query i sees exactly the keys 0 to i, with uncapped scores, and query, key and value have one length and one
+/// width. Fused kernels compute this case.
+bool is_square_causal(const Qkv& qkv, const AttentionOptions& options);
+
+/// Applies the options' RoPE table, if there is one, to the query and the key.
+Qkv rotate(const Qkv& qkv, const AttentionOptions& options);
+
+/// The queries [query, query + queries), and the keys [key, key + keys) that any of them may see.
+struct QueryChunk {
+  int64_t query, queries, key, keys;
+
+  /// The chunk's positions of `qkv[index]`.
+  at::Tensor part(const Qkv& qkv, size_t index) const {
+    return index == 0 ? qkv[0].narrow(1, query, queries) : qkv[index].narrow(1, key, keys);
+  }
+};
+std::vector<QueryChunk> query_chunks(int64_t queries, const AttentionOptions& options);
+
+/// Attention for one chunk. `parts` are the chunk's positions of the rotated query, the rotated key and the value.
+at::Tensor attend_chunk(const Qkv& parts, const QueryChunk& chunk, const AttentionOptions& options);
 
 }  // namespace braid::ops::detail::plain

@@ -1,10 +1,11 @@
 #pragma once
 
-// How a fused operator enters autograd's graph. Not part of the public interface.
+// Puts an operator's autograd formula into the graph, as one node.
+
+#include "torch_internals/autograd.h"
+#include "torch_internals/modes.h"
 
 #include <ATen/core/Tensor.h>
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/autograd/saved_variable.h>
 
 #include <functional>
 #include <string>
@@ -17,15 +18,18 @@ using Gradients = std::vector<at::Tensor>;
 /// Computes a tensor again, at less cost than keeping it has.
 using Recipe = std::function<at::Tensor()>;
 
-/// The autograd node of a fused operator.
-class Backward : public torch::autograd::Node {
+/// The recipe that applies `compute` to `input`. The recipe throws if `input` has been changed in place since.
+Recipe recipe_from(const at::Tensor& input, std::function<at::Tensor(const at::Tensor&)> compute);
+
+/// The autograd node of an operator.
+class Backward : public braid::detail::Node {
  public:
   /// From the output's gradient to one for each input, which is undefined unless the node `needs` it.
   using Formula = std::function<Gradients(Backward& node, const at::Tensor& grad)>;
-  /// Adds a gradient to the contiguous `total`. If that is `blank` it holds nothing yet, and must be overwritten.
-  using Adder = std::function<void(const at::Tensor& total, bool blank)>;
+  /// Adds a gradient to the contiguous `total`, and returns `total`. If `total` is undefined, returns the gradient.
+  using Adder = std::function<at::Tensor(const at::Tensor& total)>;
 
-  Backward(const char* name, torch::autograd::edge_list inputs, at::TensorList saved, Formula formula);
+  Backward(const char* name, braid::detail::Edges inputs, at::TensorList saved, Formula formula);
 
   /// Whether this run of the engine wants the gradient of an input. A split backward asks for some in each pass.
   bool needs(size_t input) const { return task_should_compute_output(input); }
@@ -53,17 +57,17 @@ class Backward : public torch::autograd::Node {
   Gradients apply(Gradients&& grads) override;
 
   const char* name_;
-  std::vector<torch::autograd::SavedVariable> saved_;
+  std::vector<braid::detail::SavedTensor> saved_;
   Formula formula_;
 };
 
-/// Spans a fused operator's forward pass, during which autograd records nothing else.
+/// Spans an operator's forward pass, during which autograd records nothing else and autocast is off.
 class Recording {
  public:
   /// Some of `inputs` may be undefined.
   Recording(const char* name, at::TensorList inputs);
 
-  /// Returns `output`, which must be new and not a view, with its history. `saved` may hold the output.
+  /// Returns `output`, whose memory must be new, with its history. `saved` may hold the output.
   at::Tensor finish(at::Tensor output, std::vector<at::Tensor> saved, Backward::Formula formula);
 
   /// Whether the operator will have a backward.
@@ -75,8 +79,9 @@ class Recording {
 
  private:
   const char* name_;
-  torch::autograd::edge_list inputs_;  // Empty if no gradient is wanted.
+  braid::detail::Edges inputs_;  // Empty if no gradient is wanted.
   at::NoGradGuard no_grad_;
+  braid::detail::NoAutocastGuard no_autocast_;
 };
 
 }  // namespace braid::ops::detail

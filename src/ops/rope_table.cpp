@@ -1,8 +1,9 @@
 #include <braid/error.h>
 #include <braid/ops/rope_table.h>
 
+#include "torch_internals/modes.h"
+
 #include <ATen/ATen.h>
-#include <ATen/TracerMode.h>
 #include <c10/core/InferenceMode.h>
 
 #include <cmath>
@@ -28,7 +29,7 @@ RopeTable::RopeTable(std::vector<float> frequencies) : frequencies_(std::move(fr
 at::Tensor RopeTable::rows(int64_t length, at::Device device) {
   // The table outlives the mode that it was made in: one made for inference must also serve training.
   const c10::InferenceMode training(false);
-  const at::tracer::impl::NoTracerDispatchMode untraced;
+  const braid::detail::NoTracingGuard untraced;
   const std::scoped_lock lock(mutex_);
   if (!table_.defined() || table_.size(0) < length || table_.device() != device) {
     const auto angles = at::arange(length, at::kFloat).unsqueeze(1) * at::tensor(frequencies_, at::kFloat);

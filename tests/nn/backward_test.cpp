@@ -70,7 +70,7 @@ const Graph kGraphs[] = {
      [] {
        return layer_of(nn::Linear(10, 12), [](auto& f, auto x) {
          const at::Tensor qkv = ops::rms_norm(ops::linear(x, f->weight), f->bias, 1e-5);
-         return ops::swiglu(ops::packed_causal_attention(qkv, 1, 1));
+         return ops::swiglu(ops::packed_attention(qkv, 1, 1));
        });
      }},
 };

@@ -1,11 +1,13 @@
-// Each fused operator against its plain form in float64, on every SIMD target that this processor has.
+// Each operator against its plain form in float64: on the CPU's kernels for every SIMD target that this processor has,
+// and on the kernels for other devices.
 
 #include <braid/ops/adamw.h>
 #include <braid/ops/ops.h>
 #include <braid/ops/rope_table.h>
 
 #include "kernels/cpu/targets.h"
-#include "ops/fused.h"
+#include "ops/cpu_kernels.h"
+#include "tests/device/mock.h"
 #include "tests/helpers/parity.h"
 
 #include <hwy/targets.h>
@@ -18,8 +20,14 @@ namespace {
 
 using Operator = std::function<at::Tensor(const Tensors&)>;
 
-at::Tensor rope_table(int64_t length, int64_t head_dim) {
-  return ops::RopeTable(ops::rope_frequencies(head_dim, 100)).rows(length, at::kCPU);
+// The autograd engine learns of devices only before its first backward.
+struct WithMockDevice : ::testing::Environment {
+  void SetUp() override { mock_device(); }
+};
+[[maybe_unused]] const auto* const kWithMockDevice = ::testing::AddGlobalTestEnvironment(new WithMockDevice);
+
+at::Tensor rope_table(int64_t length, int64_t head_dim, at::Device device) {
+  return ops::RopeTable(ops::rope_frequencies(head_dim, 100)).rows(length, device);
 }
 
 at::Tensor indices_below(int64_t count, at::IntArrayRef shape) {
@@ -27,48 +35,67 @@ at::Tensor indices_below(int64_t count, at::IntArrayRef shape) {
 }
 
 /// The output, and the gradient of each input that is in the bit set `wanted`.
-Tensors differentiate(const Operator& op, const Tensors& values, at::ScalarType dtype, unsigned wanted) {
+Tensors differentiate(const Operator& op, const Tensors& values, at::Device device, at::ScalarType dtype,
+                      unsigned wanted) {
   Tensors inputs;
   Tensors leaves;
   for (size_t i = 0; i < values.size(); ++i) {
-    inputs.push_back(values[i].to(dtype).detach());
+    inputs.push_back(values[i].to(dtype).to(device).detach());
     if ((wanted >> i & 1U) != 0) leaves.push_back(inputs.back().requires_grad_());
   }
+  const int reads = reads_from_mock();
   const at::Tensor output = op(inputs);
+  EXPECT_EQ(reads_from_mock(), reads) << "the host waited for the device";
   const bool fused = output.grad_fn()->name().ends_with("Backward");  // ATen's end in a digit.
-  EXPECT_EQ(fused, dtype != at::kDouble) << output.grad_fn()->name();
-  const at::Tensor grad = random(output.sizes(), 99).to(at::kBFloat16).to(output.scalar_type());
+  if (device.is_cpu()) {
+    EXPECT_EQ(fused, dtype != at::kDouble) << output.grad_fn()->name();
+  }
+  const at::Tensor grad = random(output.sizes(), 99).to(at::kBFloat16).to(output.options());
   Tensors results = torch::autograd::grad({output}, leaves, {grad});
   for (const at::Tensor& result : results) EXPECT_EQ(result.scalar_type(), dtype);
-  results.push_back(output);
+  results.push_back(output.detach());
+  for (at::Tensor& result : results) result = result.cpu();
   return results;
 }
 
-void expect_plain(const Operator& op, const Tensors& values, at::ScalarType dtype, unsigned wanted) {
+void expect_plain_on(at::Device device, const Operator& op, const Tensors& values, at::ScalarType dtype,
+                     unsigned wanted) {
   Tensors rounded;
   for (const at::Tensor& value : values) rounded.push_back(value.to(dtype));
-  const Tensors actual = differentiate(op, rounded, dtype, wanted);
-  const Tensors expected = differentiate(op, rounded, at::kDouble, wanted);
+  const Tensors actual = differentiate(op, rounded, device, dtype, wanted);
+  const Tensors expected = differentiate(op, rounded, at::kCPU, at::kDouble, wanted);
   for (size_t i = 0; i < actual.size(); ++i) {
     EXPECT_TRUE(close(actual[i], expected[i], dtype == at::kFloat ? 2e-6 : 1e-2))
         << "result " << i << " in " << dtype << " from " << values.front().sizes() << ", inputs wanted " << wanted;
   }
 }
 
-/// In both dtypes, and with each input as the only one that needs a gradient.
-void expect_plain(const Operator& op, const Tensors& values) {
-  for (const auto dtype : {at::kFloat, at::kBFloat16}) expect_plain(op, values, dtype, ~0U);
-  for (size_t i = 0; values.size() > 1 && i < values.size(); ++i) expect_plain(op, values, at::kFloat, 1U << i);
+constexpr int64_t kOtherDevice = 0;
+
+std::vector<int64_t> all_targets() {
+  auto targets = hwy::SupportedAndGeneratedTargets();
+  targets.push_back(kOtherDevice);
+  return targets;
 }
 
 class Kernels : public ::testing::TestWithParam<int64_t> {
  protected:
   void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
   void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+
+  static at::Device device() { return GetParam() == kOtherDevice ? at::Device(mock_device(), 0) : at::kCPU; }
+
+  /// In both dtypes, and with each input as the only one that needs a gradient.
+  static void expect_plain(const Operator& op, const Tensors& values) {
+    for (const auto dtype : {at::kFloat, at::kBFloat16}) expect_plain_on(device(), op, values, dtype, ~0U);
+    for (size_t i = 0; values.size() > 1 && i < values.size(); ++i)
+      expect_plain_on(device(), op, values, at::kFloat, 1U << i);
+  }
 };
 
-INSTANTIATE_TEST_SUITE_P(OnEachTarget, Kernels, ::testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
-                         [](const auto& target) { return hwy::TargetName(target.param); });
+INSTANTIATE_TEST_SUITE_P(OnEachTarget, Kernels, ::testing::ValuesIn(all_targets()), [](const auto& target) {
+  return target.param == kOtherDevice ? "OtherDevice" : hwy::TargetName(target.param);
+});
 
 TEST_P(Kernels, ProductAtAnySizeAndInAnyOrder) {
   std::mt19937 generator(1);
@@ -91,7 +118,7 @@ TEST_P(Kernels, ProductAtAnySizeAndInAnyOrder) {
     inside.copy_(left.to(at::kDouble).mm(right.to(at::kDouble)));
     if (addend.defined()) inside.add_(addend);
 
-    ops::detail::fused::tiled_product(output, left, right, addend);
+    ops::detail::tiled_product(output, left, right, addend);
     EXPECT_TRUE(close(frame, expected, 1e-6)) << rows << " x " << depth << " x " << columns;
   }
 }
@@ -103,20 +130,40 @@ TEST_P(Kernels, Linear) {
                  {input, random({in, out}, 2).t(), random({out}, 3), random({2, rows, out}, 4)});
     expect_plain([](const Tensors& x) { return ops::packed_linear(x[0], {x[1], x[2], x[3]}); },
                  {input.transpose(0, 1), random({out, in}, 2), random({3, in}, 3), random({33, in}, 4)});
+    expect_plain([](const Tensors& x) { return ops::packed_linear(x[0], {x[1], x[2]}, x[3]); },
+                 {input, random({out, in}, 2), random({33, in}, 3), random({out + 33}, 4)});
+    expect_plain([](const Tensors& x) { return ops::add_bias(x[0], x[1]); }, {input, random({in}, 2)});
   }
   expect_plain([](const Tensors& x) { return ops::linear(x[0], x[1]); }, {random({5}, 1), random({3, 5}, 2)});
 }
 
 TEST_P(Kernels, Embedding) {
   const at::Tensor tokens = indices_below(11, {3, 200}).to(at::kInt).t();
-  expect_plain([&](const Tensors& x) { return ops::embedding(tokens, x[0]); }, {random({13, 9}, 1)});
-  expect_plain([&](const Tensors& x) { return ops::embedding(tokens, x[0], /*padding_row=*/4); }, {random({13, 9}, 1)});
+  expect_plain([&](const Tensors& x) { return ops::embedding(tokens.to(x[0].device()), x[0]); }, {random({13, 9}, 1)});
+  expect_plain([&](const Tensors& x) { return ops::embedding(tokens.to(x[0].device()), x[0], /*padding_row=*/4); },
+               {random({13, 9}, 1)});
 }
 
 TEST_P(Kernels, RmsNorm) {
   for (const int64_t width : {2, 15, 16, 67, 1100}) {
     expect_plain([](const Tensors& x) { return ops::rms_norm(x[0], x[1], 0.01); },
                  {random({3, width, 23}, 1).transpose(1, 2), random({width}, 2)});
+  }
+}
+
+TEST_P(Kernels, LayerNorm) {
+  for (const int64_t width : {7, 16, 67, 1100}) {
+    const Tensors values{1 + random({3, width, 23}, 1).transpose(1, 2), random({width}, 2), random({width}, 3)};
+    expect_plain([](const Tensors& x) { return ops::layer_norm(x[0], x[1], x[2], 0.01); }, values);
+    expect_plain([](const Tensors& x) { return ops::layer_norm(x[0], x[1], {}, 0.01); }, {values[0], values[1]});
+  }
+}
+
+TEST_P(Kernels, GeluTanh) {
+  for (const int64_t width : {1, 16, 67}) {
+    for (const double scale : {1, 60}) {
+      expect_plain([](const Tensors& x) { return ops::gelu_tanh(x[0]); }, {scale * random({3, 23, width}, 1)});
+    }
   }
 }
 
@@ -130,7 +177,7 @@ TEST_P(Kernels, Swiglu) {
 
 TEST_P(Kernels, Rope) {
   for (const int64_t head_dim : {2, 16, 22, 64}) {
-    expect_plain([&](const Tensors& x) { return ops::rope(x[0], rope_table(7, head_dim)); },
+    expect_plain([&](const Tensors& x) { return ops::rope(x[0], rope_table(7, head_dim, x[0].device())); },
                  {random({2, 3, 7, head_dim}, 1).transpose(1, 2)});
   }
 }
@@ -141,25 +188,33 @@ TEST_P(Kernels, Attention) {
   };
   for (const Shape& shape : {Shape{2, 2, 1, 1, 2}, Shape{1, 17, 3, 1, 6}, Shape{2, 64, 2, 2, 16},
                              Shape{1, 131, 4, 1, 34}, Shape{2, 97, 6, 2, 64}, Shape{1, 200, 2, 2, 130}}) {
-    const at::Tensor table = rope_table(shape.length, shape.head_dim);
+    const at::Tensor kept = random({shape.batch, shape.heads, shape.length, shape.length}, 4) > -0.7;
     const auto heads = [&](int64_t count, uint64_t seed) {
       return random({shape.batch, count, shape.length, shape.head_dim}, seed).transpose(1, 2);
     };
     const Tensors qkv{heads(shape.heads, 1), heads(shape.kv_heads, 2), heads(shape.kv_heads, 3)};
-    expect_plain([](const Tensors& x) { return ops::causal_attention(x[0], x[1], x[2]); }, qkv);
+    expect_plain([](const Tensors& x) { return ops::attention(x[0], x[1], x[2]); }, qkv);
     expect_plain(
-        [&](const Tensors& x) { return ops::packed_causal_attention(x[0], shape.heads, shape.kv_heads, table); },
+        [&](const Tensors& x) {
+          return ops::attention(x[0], x[1], x[2],
+                                {.scale = 0.1, .dropout_mask = kept.to(x[0].device()), .dropout = 0.25});
+        },
+        qkv);
+    expect_plain(
+        [&](const Tensors& x) {
+          return ops::packed_attention(x[0], shape.heads, shape.kv_heads,
+                                       {rope_table(shape.length, shape.head_dim, x[0].device())});
+        },
         {at::cat(qkv, 2).flatten(2)});
   }
   const at::Tensor odd = random({1, 9, 5, 2}, 1).transpose(2, 3);
-  expect_plain([](const Tensors& x) { return ops::causal_attention(x[0], x[0], x[0]); }, {odd});
-  expect_plain([](const Tensors& x) { return ops::packed_causal_attention(x[0], 2, 1); }, {random({2, 1, 12}, 1)});
+  expect_plain([](const Tensors& x) { return ops::attention(x[0], x[0], x[0]); }, {odd});
+  expect_plain([](const Tensors& x) { return ops::packed_attention(x[0], 2, 1); }, {random({2, 1, 12}, 1)});
 }
 
 TEST_P(Kernels, AttentionWithScoresThatOverflowAnExponential) {
   const at::Tensor qkv = 12 * random({1, 150, 48}, 1);
-  EXPECT_TRUE(
-      close(ops::packed_causal_attention(qkv, 1, 1), ops::packed_causal_attention(qkv.to(at::kDouble), 1, 1), 1e-5));
+  EXPECT_TRUE(close(ops::packed_attention(qkv, 1, 1), ops::packed_attention(qkv.to(at::kDouble), 1, 1), 1e-5));
 }
 
 TEST_P(Kernels, CrossEntropy) {
@@ -167,20 +222,25 @@ TEST_P(Kernels, CrossEntropy) {
     at::Tensor targets = indices_below(classes, {3, 11});
     targets.select(1, 4).fill_(ops::kIgnoreIndex);
     for (const double scale : {1, 100}) {
-      expect_plain([&](const Tensors& x) { return ops::cross_entropy(x[0], targets); },
+      expect_plain([&](const Tensors& x) { return ops::cross_entropy(x[0], targets.to(x[0].device())); },
                    {scale * random({3, 11, classes}, 1)});
     }
+    expect_plain([&](const Tensors& x) { return ops::softmax_terms(x[0], targets.to(x[0].device())); },
+                 {random({3, 11, classes}, 1)});
+    expect_plain([&](const Tensors& x) { return ops::linear_cross_entropy(x[0], x[1], targets.to(x[0].device())); },
+                 {random({3, 9, 11}, 1).transpose(1, 2), 0.3 * random({9, classes}, 2).t()});
   }
   at::Tensor masked = random({4, 21}, 1);
   masked.narrow(1, 10, 11).fill_(-std::numeric_limits<float>::infinity());
-  expect_plain([](const Tensors& x) { return ops::cross_entropy(x[0], indices_below(10, {4})); }, {masked});
+  expect_plain([](const Tensors& x) { return ops::cross_entropy(x[0], indices_below(10, {4}).to(x[0].device())); },
+               {masked});
 }
 
 TEST_P(Kernels, NanReachesTheResult) {
   const at::Tensor input = random({1, 20, 48}, 1);
   input[0][3][17] = std::nan("");
   for (const at::Tensor& result :
-       {ops::packed_causal_attention(input, 1, 1), ops::swiglu(input), ops::rms_norm(input, at::ones(48), 1e-5),
+       {ops::packed_attention(input, 1, 1), ops::swiglu(input), ops::rms_norm(input, at::ones(48), 1e-5),
         ops::cross_entropy(input, at::zeros({1, 20}, at::kLong)), ops::sum_of_squares(input)}) {
     EXPECT_TRUE(result.isnan().any().item<bool>()) << result.sizes();
   }
@@ -192,7 +252,8 @@ TEST_P(Kernels, AdamWEqualsLibTorchs) {
     const at::Tensor expected = start.to(at::kDouble).requires_grad_();
     torch::optim::AdamW optimizer({expected}, torch::optim::AdamWOptions(0.1).betas({0.8, 0.9}).weight_decay(0.3));
     // Fused, and in the plain form that strided and narrow parameters take.
-    const Tensors params{start.clone(), at::stack({start, start}, 1).select(1, 0), start.to(at::kBFloat16)};
+    const Tensors params{start.clone().to(device()), at::stack({start, start}, 1).to(device()).select(1, 0),
+                         start.to(device(), at::kBFloat16)};
     std::vector<Tensors> moments;
     for (const at::Tensor& param : params) moments.push_back({at::zeros_like(param), at::zeros_like(param)});
     for (int64_t step = 1; step <= 3; ++step) {
@@ -200,13 +261,13 @@ TEST_P(Kernels, AdamWEqualsLibTorchs) {
       expected.mutable_grad() = 0.5 * grad.to(at::kDouble);
       optimizer.step();
       for (size_t i = 0; i < params.size(); ++i) {
-        ops::adamw(params[i], step == 2 ? grad : grad.to(at::kFloat), moments[i][0], moments[i][1],
+        ops::adamw(params[i], (step == 2 ? grad : grad.to(at::kFloat)).to(device()), moments[i][0], moments[i][1],
                    {.lr = 0.1, .beta1 = 0.8, .beta2 = 0.9, .weight_decay = 0.3, .step = step, .grad_scale = 0.5});
       }
     }
-    EXPECT_TRUE(close(params[0], expected, 1e-6));
-    EXPECT_TRUE(close(params[1], expected, 1e-6));
-    EXPECT_TRUE(close(params[2], expected, 2e-2));
+    EXPECT_TRUE(close(params[0].cpu(), expected, 1e-6));
+    EXPECT_TRUE(close(params[1].cpu(), expected, 1e-6));
+    EXPECT_TRUE(close(params[2].cpu(), expected, 2e-2));
   }
 }
 

@@ -7,6 +7,7 @@
 #include "tests/helpers/errors.h"
 #include "tests/helpers/parity.h"
 
+#include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/frontend/tracer.h>
 #include <torch/csrc/jit/ir/ir.h>
@@ -19,9 +20,14 @@ at::Tensor through_all(const at::Tensor& tokens, const at::Tensor& weight, const
   const at::Tensor normed = ops::rms_norm(ops::embedding(tokens, weight), norm, 1e-5);
   const at::Tensor gated = ops::swiglu(ops::packed_linear(normed, {weight, weight}));
   const at::Tensor table = ops::RopeTable(ops::rope_frequencies(16, 100)).rows(tokens.size(1), at::kCPU);
-  const at::Tensor heads = ops::rope(ops::linear(gated, weight).unflatten(2, {6, 16}), table);
-  const at::Tensor attended = ops::causal_attention(heads, heads, heads).flatten(2);
-  return ops::cross_entropy(ops::packed_causal_attention(attended, 2, 2, table), tokens % 32);
+  const at::Tensor heads = ops::rope(ops::linear(gated, weight, norm).unflatten(2, {6, 16}), table);
+  const at::Tensor attended = ops::attention(heads, heads, heads).flatten(2);
+  const at::Tensor mixed = ops::add_bias(ops::gelu_tanh(ops::layer_norm(attended, norm, norm, 1e-5)), norm);
+  const at::Tensor kept = (at::arange(tokens.size(1)) % 5 > 0).expand({tokens.size(0), 4, tokens.size(1), -1});
+  const at::Tensor narrow =
+      ops::packed_attention(mixed, 4, 1, {.rope_table = table, .dropout_mask = kept, .dropout = 0.2});
+  const at::Tensor first = ops::cross_entropy(narrow, tokens % 64);
+  return first + ops::linear_cross_entropy(mixed, weight, tokens);
 }
 
 class Operators : public ::testing::Test {
@@ -44,21 +50,29 @@ TEST_F(Operators, AreOneNodeEachInATrace) {
     if (kind.starts_with("braid::")) ours.push_back(kind.substr(7));
   }
   EXPECT_THAT(ours, ::testing::ElementsAre("embedding", "rms_norm", "packed_linear", "swiglu", "linear", "rope",
-                                           "causal_attention", "packed_causal_attention", "cross_entropy"));
+                                           "attention", "layer_norm", "gelu_tanh", "add_bias", "packed_attention",
+                                           "cross_entropy", "linear_cross_entropy"));
 }
 
-TEST_F(Operators, GiveTheSameBitsEveryTimeAndAgreeAcrossThreadCounts) {
-  const auto restore = c10::make_scope_exit([threads = at::get_num_threads()] { at::set_num_threads(threads); });
-  const auto gradients = [&](int threads) {
+TEST_F(Operators, GiveTheSameBitsWithAnyNumberOfThreads) {
+  const auto restore = c10::make_scope_exit([threads = at::get_num_threads()] {
     at::set_num_threads(threads);
-    const Tensors grads = torch::autograd::grad({loss()}, {weight, norm});
-    return at::cat({grads[0].flatten(), grads[1]});
-  };
-  const at::Tensor alone = gradients(1);
-  for (const int threads : {2, 3, 4}) {
-    const at::Tensor first = gradients(threads);
-    EXPECT_TRUE(at::equal(gradients(threads), first));
-    EXPECT_TRUE(close(first, alone, 1e-6));
+    ops::set_reproducible(false);
+  });
+  ops::set_reproducible(true);
+  // With one sequence, attention has fewer key heads than threads.
+  for (const at::Tensor& batch : {tokens, tokens.view({1, 600}), tokens.slice(1, 0, 3)}) {
+    for (const auto dtype : {at::kFloat, at::kBFloat16}) {
+      const auto results = [&](int threads) {
+        at::set_num_threads(threads);
+        const at::Tensor total = through_all(batch, weight.to(dtype), norm.to(dtype));
+        const Tensors grads = torch::autograd::grad({total}, {weight, norm});
+        return at::cat({total.view(1), grads[0].flatten(), grads[1]});
+      };
+      const at::Tensor alone = results(1);
+      for (const int threads : {2, 3, 5})
+        EXPECT_TRUE(at::equal(results(threads), alone)) << threads << " threads, " << batch.sizes();
+    }
   }
 }
 
@@ -70,6 +84,22 @@ TEST_F(Operators, RunWithoutGradientsAndInInferenceMode) {
   }
   const c10::InferenceMode inference;
   EXPECT_TRUE(at::equal(loss(), expected));
+}
+
+TEST_F(Operators, RunUnderAutocast) {
+  const at::Tensor expected = loss();
+  const at::Tensor actual = [&] {
+    at::autocast::set_autocast_enabled(at::kCPU, true);
+    const auto restore = c10::make_scope_exit([] {
+      at::autocast::set_autocast_enabled(at::kCPU, false);
+      at::autocast::clear_cache();
+    });
+    EXPECT_EQ(ops::packed_attention(weight.unsqueeze(0), 2, 2).scalar_type(), at::kBFloat16);
+    return ops::linear_cross_entropy(ops::embedding(tokens, weight), weight, tokens) + loss();
+  }();
+  const at::Tensor both = ops::cross_entropy(at::linear(at::embedding(weight, tokens), weight), tokens) + expected;
+  EXPECT_TRUE(close(actual, both, 1e-2));
+  EXPECT_TRUE(close(torch::autograd::grad({actual}, {weight})[0], torch::autograd::grad({both}, {weight})[0], 5e-2));
 }
 
 TEST_F(Operators, AcceptAnEmptyBatch) {
@@ -98,10 +128,10 @@ TEST_F(Operators, NoticeAWeightThatWasUpdatedBeforeBackward) {
 TEST_F(Operators, FreeWhatTheySaved) {
   const auto storage_of = [](const at::Tensor& tensor) { return tensor.storage().getWeakStorageImpl(); };
   const at::Tensor qkv = weight.view({1, 96, 96});
-  const auto unused = storage_of(ops::packed_causal_attention(qkv, 2, 2));
+  const auto unused = storage_of(ops::packed_attention(qkv, 2, 2));
   EXPECT_TRUE(unused.expired());
 
-  at::Tensor output = ops::packed_causal_attention(qkv, 2, 2);
+  at::Tensor output = ops::packed_attention(qkv, 2, 2);
   const auto used = storage_of(output);
   output = output.sum();
   EXPECT_FALSE(used.expired());
@@ -118,8 +148,8 @@ TEST_F(Operators, RefuseArgumentsThatDoNotFit) {
   EXPECT_THAT([&] { ops::rms_norm(heads, norm, 0); }, throws("rms_norm's weight", "[8]"));
   EXPECT_THAT([&] { ops::swiglu(at::ones(3)); }, throws("2 * width"));
   EXPECT_THAT([&] { ops::rope(heads, at::ones({3, 8})); }, throws("RoPE table", "[4, 8]"));
-  EXPECT_THAT([&] { ops::causal_attention(heads, two, two); }, throws("3 heads", "2 key"));
-  EXPECT_THAT([&] { ops::packed_causal_attention(heads[0], 1, 1); }, throws("qkv", "[4, 3, 8]"));
+  EXPECT_THAT([&] { ops::attention(heads, two, two); }, throws("3 heads", "2 key"));
+  EXPECT_THAT([&] { ops::packed_attention(heads[0], 1, 1); }, throws("qkv", "[4, 3, 8]"));
   EXPECT_THAT([&] { ops::cross_entropy(norm, at::full({}, -1, at::kLong)); }, throws("target -1"));
   EXPECT_THAT([&] { ops::adamw(norm, norm, norm, norm, {.step = 0}); }, throws("from 1"));
 }

@@ -63,7 +63,7 @@ class Bench {
     const at::Tensor square = at::ones({side, side}, options_);
     machine.product_flops = 2 * cube / typical_seconds([&] { ops::linear(square, square); });
     const at::Tensor heads = square.view({1, side, -1, 64});
-    machine.attention_flops = 2 * cube / typical_seconds([&] { ops::causal_attention(heads, heads, heads); });
+    machine.attention_flops = 2 * cube / typical_seconds([&] { ops::attention(heads, heads, heads); });
     const Tensors state = at::ones({4, 8 * side * side}, options_.dtype(at::kFloat)).unbind();
     machine.memory_bytes = 7 * static_cast<double>(state[0].nbytes()) /
                            typical_seconds([&] { ops::adamw(state[0], state[1], state[2], state[3], {}); });

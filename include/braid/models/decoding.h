@@ -25,7 +25,7 @@ class Decoding {
 
   /// The position of the first token of the present forward; 0 if there is no Decoding.
   static int64_t position();
-  /// `ops::packed_causal_attention`, over the earlier tokens too. `site` tells the model's attentions apart.
+  /// `ops::packed_attention`, over the earlier tokens too. `site` tells the model's attentions apart.
   static at::Tensor attend(const void* site, const at::Tensor& qkv, int64_t heads, int64_t kv_heads,
                            ops::RopeTable* rope);
 

@@ -6,22 +6,23 @@
 
 namespace braid::ops {
 
+/// The hyperparameters of one call of `adamw`, named as in `torch.optim.AdamW`.
 struct AdamWStep {
   double lr = 1e-3;
   double beta1 = 0.9;
   double beta2 = 0.95;
   double eps = 1e-8;
   double weight_decay = 0;
-  int64_t step = 1;       ///< Counted from 1.
-  double grad_scale = 1;  ///< Multiplies the gradient as it is read, so that clipping needs no pass of its own.
+  int64_t step = 1;       ///< The number of this step. The first step is 1.
+  double grad_scale = 1;  ///< A factor of the gradient, so that clipping needs no pass over memory of its own.
 };
 
-/// One step of torch's AdamW, in one pass over memory. Updates `param` and both moments in place and leaves `grad` as
-/// it is. All four have one shape; the moments have the parameter's dtype.
+/// Takes one step of `torch.optim.AdamW`, in one pass over memory. The step updates `param` and both moments in place,
+/// and does not change `grad`. All four tensors have the same shape, and the moments have the parameter's dtype.
 void adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq,
            const AdamWStep& step);
 
-/// The sum of the squared elements, as a float64 scalar on the tensor's device, without a gradient.
+/// Returns the sum of the squared elements, as a float64 scalar on the tensor's device. The result has no gradient.
 at::Tensor sum_of_squares(const at::Tensor& tensor);
 
 }  // namespace braid::ops

@@ -4,14 +4,15 @@
 
 namespace braid::ops {
 
-/// From now on, the memory of this process's CPU tensors is kept when they are freed, and used again. A steady step
-/// then has no page faults, and runs on huge pages where the kernel gives them. Call it before making tensors.
+/// Installs a caching allocator for this process's CPU tensors, like the one that PyTorch has for CUDA. The allocator
+/// keeps and reuses the memory of freed tensors, in huge pages if the operating system grants them, so a steady
+/// training step has no page faults. Call this function before making tensors.
 void use_caching_allocator();
 
-/// The most that the allocator has had to hand out, free gaps included. It holds that much.
+/// Returns the bytes that the caching allocator holds: its peak use, including the free gaps between tensors.
 size_t cached_bytes();
 
-/// Gives the memory that no tensor has back to the kernel.
+/// Returns the cached memory that no tensor uses to the operating system, like `torch.cuda.empty_cache`.
 void release_cached_memory();
 
 }  // namespace braid::ops

@@ -1,18 +1,24 @@
 #pragma once
 
-// The differentiable operators of a transformer. Each is one dispatcher operator, `braid::<name>`, so a trace records
-// it as one node. On the CPU, float32 and bfloat16 run fused kernels; all else runs a plain form made of ATen
-// operators. Arguments that do not fit together throw UsageError.
+// The differentiable operators of a transformer.
+//
+// Each function is one dispatcher operator, `braid::<name>`, so a trace records it as one node. An operator has one
+// autograd formula, which calls the kernels of the tensors' device: braid's own for float32 and bfloat16 on the CPU,
+// and LibTorch's on other devices. Every operator also has a plain form, made of differentiable ATen operators, which
+// runs for all other dtypes and inside a PlainScope. Arguments that do not fit together throw UsageError.
+
+#include <braid/ops/class_shard.h>
 
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
 #include <optional>
+#include <string_view>
 
 namespace braid::ops {
 
-/// While one exists, this thread's operators run their plain forms, and so do the backward passes that they record.
-/// The plain forms are the reference for tests, and the ones to use for second derivatives.
+/// While a PlainScope exists, the operators that its thread calls run their plain forms, forward and backward. The
+/// plain forms are the reference for tests. `create_graph`, and so a second derivative, needs them too.
 class PlainScope {
  public:
   PlainScope();
@@ -23,50 +29,105 @@ class PlainScope {
   static bool active();
 };
 
-/// `input @ weight.T + bias + residual`, for `input` [..., in], `weight` [out, in], `bias` [out] and `residual`
-/// [..., out]. The last two may be undefined. Where no hook or `autograd::grad` call could tell, the weight's gradient
-/// is added to its `.grad` inside the matrix product.
+/// The results of braid's CPU kernels do not depend on the number of intra-op threads. A matrix product, however, goes
+/// to LibTorch's BLAS where that is faster, and the results of a BLAS do. After `set_reproducible(true)`, every product
+/// of these operators on the CPU runs on braid's kernel. The setting holds for the whole process.
+void set_reproducible(bool enabled);
+
+/// The instruction set that the CPU kernels use, such as "AVX2". `ATEN_CPU_CAPABILITY` limits it, as it does
+/// LibTorch's.
+std::string_view simd_target();
+
+/// Returns `input @ weight.T + bias + residual`, for `input` [..., in], `weight` [out, in], `bias` [out] and `residual`
+/// [..., out]. The bias and the residual may be undefined. On the CPU, the matrix product of the backward pass adds the
+/// weight's gradient straight to its `.grad`, unless a hook or an `autograd::grad` call has to see that gradient.
 at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias = {},
                   const at::Tensor& residual = {});
 
-/// `linear(input, weight)` for each of `weights`, side by side in the last dimension of one tensor.
-at::Tensor packed_linear(const at::Tensor& input, at::TensorList weights);
+/// Returns `linear(input, weight)` for each of `weights`, concatenated along the last dimension, plus `bias`. The bias
+/// may be undefined, and otherwise has the width of the whole result.
+at::Tensor packed_linear(const at::Tensor& input, at::TensorList weights, const at::Tensor& bias = {});
 
-/// The rows of `weight` [vocabulary, dim] that the integers `tokens` [...] name, as [..., dim]. As in `linear`, the
-/// gradient goes straight into `.grad`. The row `padding_row` gets none, as with PyTorch's `padding_idx`.
+/// Returns `input + bias`, for `input` [..., dim] and `bias` [dim]. Unlike that of ATen's addition, the bias's gradient
+/// does not depend on the number of threads.
+at::Tensor add_bias(const at::Tensor& input, const at::Tensor& bias);
+
+/// Looks up the integers `tokens` [...] in `weight` [vocabulary, dim], and returns [..., dim]. The weight's gradient
+/// goes straight to its `.grad`, as in `linear`. The row `padding_row` gets no gradient, like PyTorch's `padding_idx`.
 at::Tensor embedding(const at::Tensor& tokens, const at::Tensor& weight, std::optional<int64_t> padding_row = {});
 
-/// `input / sqrt(mean(input^2) + eps) * weight` over the last dimension.
+/// Returns `input / sqrt(mean(input^2) + eps) * weight`, with the mean over the last dimension.
 at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double eps);
 
-/// `silu(gate) * up`, where `gate_up` [..., 2 * width] holds the two side by side.
+/// PyTorch's `layer_norm` over the last dimension. The bias may be undefined.
+at::Tensor layer_norm(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias, double eps);
+
+/// Returns `silu(gate) * up`, where `gate_up` [..., 2 * width] is the concatenation of `gate` and `up`.
 at::Tensor swiglu(const at::Tensor& gate_up);
 
-/// Rotates elements i and i + head_dim / 2 of each head of `input` [batch, seq, heads, head_dim] as a pair, which is
-/// Hugging Face's convention. `table` is float32 [seq, head_dim]: for each position the cosines of its angles, then
-/// their sines. See RopeTable.
+/// PyTorch's `gelu` with `approximate="tanh"`.
+at::Tensor gelu_tanh(const at::Tensor& input);
+
+/// Applies rotary position embeddings to `input` [batch, seq, heads, head_dim]. Elements i and i + head_dim / 2 of a
+/// head rotate as a pair, which is Hugging Face's convention. `table` is float32 [seq, head_dim], as RopeTable makes
+/// it: a position's row holds the cosines of its angles, and then their sines.
 at::Tensor rope(const at::Tensor& input, const at::Tensor& table);
 
-/// Causal attention, scaled by 1 / sqrt(head_dim), of `query` [batch, seq, heads, head_dim] over `key` and `value`
-/// [batch, seq, kv_heads, head_dim]; runs of heads / kv_heads query heads share a key head. The result has the query's
-/// shape. With a `rope_table`, queries and keys are rotated first. Memory is linear in seq.
-at::Tensor causal_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                            const at::Tensor& rope_table = {});
+/// Says which keys a query sees, besides the causal rule, and how their scores become weights.
+struct AttentionOptions {
+  /// A RoPE table with a row for each key, [key_seq, head_dim]. If it is defined, queries and keys are rotated first.
+  at::Tensor rope_table = {};
+  /// The position of the first query among the keys. When decoding, this is the number of cached tokens.
+  int64_t query_offset = 0;
+  /// Integers [batch, key_seq]. If they are defined, a query sees only the keys whose integer equals that of its own
+  /// position.
+  at::Tensor segments = {};
+  /// The size of a sliding window: a query sees only this many positions, its own included. 0 means no limit.
+  int64_t window = 0;
+  /// The factor of the scores. Default: 1 / sqrt(head_dim).
+  std::optional<double> scale = {};
+  /// If the cap is positive, a scaled score s becomes `soft_cap * tanh(s / soft_cap)`.
+  double soft_cap = 0;
+  /// Bool [batch, heads, seq, key_seq], true for the attention weights that dropout keeps. Undefined means no dropout.
+  at::Tensor dropout_mask = {};
+  /// The probability with which `dropout_mask` was drawn. The kept weights are divided by `1 - dropout`.
+  double dropout = 0;
+};
 
-/// `causal_attention` from `qkv` [batch, seq, (heads + 2 * kv_heads) * head_dim], as `packed_linear` writes it, to
-/// [batch, seq, heads * head_dim].
-at::Tensor packed_causal_attention(const at::Tensor& qkv, int64_t heads, int64_t kv_heads,
-                                   const at::Tensor& rope_table = {});
+/// Causal attention of `query` [batch, seq, heads, head_dim] over `key` [batch, key_seq, kv_heads, head_dim] and
+/// `value` [batch, key_seq, kv_heads, value_dim]. Returns [batch, seq, heads, value_dim]. Each run of heads / kv_heads
+/// query heads shares one key and value head. `key_seq` must be at least `query_offset + seq`.
+///
+/// Memory is linear in the sequence's length. The CPU kernel takes RoPE, a scale and dropout. With any other option,
+/// or with values of their own width, LibTorch's kernels run on one chunk of queries at a time. A plain form that
+/// runs in chunks keeps every chunk's scores for its backward pass.
+at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                     const AttentionOptions& options = {});
 
-/// The target that `cross_entropy` skips.
+/// `attention` on the layout that `packed_linear` writes: `qkv` is [batch, seq, (heads + 2 * kv_heads) * head_dim], and
+/// the result is [batch, seq, heads * head_dim].
+at::Tensor packed_attention(const at::Tensor& qkv, int64_t heads, int64_t kv_heads,
+                            const AttentionOptions& options = {});
+
+/// The target that the cross-entropy operators skip, like PyTorch's `ignore_index`.
 inline constexpr int64_t kIgnoreIndex = -100;
 
-/// The *sum* of the negative log-likelihoods of the integers `targets` [...] under `logits` [..., classes], as a scalar
-/// of at least float32's precision. It is 0 if every target is kIgnoreIndex.
+/// Returns the *sum* of the cross-entropies of `logits` [..., classes] and the integers `targets` [...], as a scalar of
+/// at least float32's precision. The sum is 0 if every target is kIgnoreIndex.
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets);
 
-/// What `cross_entropy` is made of, as [..., 2] in at least float32: the log of the sum of each row's exponentials, and
-/// its target's logit, or 0 for kIgnoreIndex.
+/// Returns `cross_entropy(linear(input, weight), targets)`, but holds the logits of only one chunk of tokens at a time,
+/// and computes no logit twice. If there are several chunks, the forward pass does most of the backward pass's work,
+/// and keeps a float32 gradient of the weight until then.
+///
+/// With a `shard`, `weight` holds some rows of the whole vocabulary's weight, and the call is collective. Every rank
+/// passes the same input and targets, gets the whole sum, and needs that sum's whole gradient. The gradient of the
+/// input is then this rank's term of a sum over the ranks. A trace cannot record the sharded form.
+at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& targets,
+                                const std::optional<ClassShard>& shard = {});
+
+/// Returns the two terms of each row's cross-entropy, as [..., 2] in at least float32. The first is the row's
+/// `logsumexp`. The second is the logit of the row's target, or 0 if the target is kIgnoreIndex.
 at::Tensor softmax_terms(const at::Tensor& logits, const at::Tensor& targets);
 
 }  // namespace braid::ops

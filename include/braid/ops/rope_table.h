@@ -8,16 +8,16 @@
 
 namespace braid::ops {
 
-/// theta^(-2i / head_dim) for each pair i of a head: its rotation in radians a position.
+/// Returns RoPE's `inv_freq`: pair i of a head rotates by theta^(-2i / head_dim) radians for each position.
 std::vector<float> rope_frequencies(int64_t head_dim, double theta);
 
-/// Makes and caches the table that `rope` and `causal_attention` take. It is neither a parameter nor a buffer, so
-/// sharding, casting or loading a model cannot spoil it. Threads may share one.
+/// Computes and caches the cosines and sines that `rope` and `attention` take. The table is neither a parameter nor a
+/// buffer, so sharding, casting or loading a model leaves it alone. Several threads may share one RopeTable.
 class RopeTable {
  public:
   explicit RopeTable(std::vector<float> frequencies);
 
-  /// Float32 [length, head_dim], for positions 0 to length - 1. A trace records it as a constant.
+  /// Returns float32 [length, head_dim], for positions 0 to length - 1. A trace records the result as a constant.
   at::Tensor rows(int64_t length, at::Device device);
 
  private:

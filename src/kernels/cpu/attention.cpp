@@ -8,7 +8,9 @@
 //   backward   S = K Q'    P = 2^(S - max)     dS = P * (V dO' - rowsum(dO * O))
 //              dV += P dO     dK += dS Q     dQ' += K' dS
 //
-// Q is scaled by log2(e) / sqrt(head_dim) as it is read. The division by the softmax's sum is applied to O and to dO,
+// Dropout multiplies P, once the softmax has summed it, and V dO' by the same factors.
+//
+// Q is multiplied by log2(e) and the scale as it is read. The division by the softmax's sum is applied to O and to dO,
 // which are far smaller than P. Rotation happens on the way in and out, and the copies are padded with zeros to
 // multiples of kSide, so the inner loops know of no strides, odd sizes or RoPE.
 
@@ -53,7 +55,6 @@ class Workspace {
       : head_dim_(problem.head_dim), width_(padded(problem.head_dim)), rope_table_(problem.rope_table) {}
 
   int64_t width() const { return width_; }
-  float score_scale() const { return 1 / std::sqrt(static_cast<float>(head_dim_)); }
 
   ByPosition by_position(int64_t positions) { return {allocate(padded(positions) * width_), width_}; }
   ByQuery by_query(int64_t rows) { return {allocate(rows * kBlock)}; }
@@ -65,10 +66,21 @@ class Workspace {
     }
   }
 
-  void write(Heads<float> to, ByPosition from, Run run, bool rotated = false, float scale = 1) const {
+  HWY_NOINLINE void write(Heads<float> to, ByPosition from, Run run, bool rotated = false, float scale = 1) const {
     if (to.data == nullptr) return;
     for (int64_t i = 0; i < run.count; ++i) {
       copy_head(from.at(i), to.at(run.first + i, run.head), run.first + i, rotated ? -1 : 0, scale);
+    }
+  }
+
+  /// Adds to `to` what `write` would write there. Overwrites `from`.
+  void add(Heads<float> to, ByPosition from, Run run, bool rotated = false, float scale = 1) const {
+    if (to.data == nullptr) return;
+    // In a pass of its own, so that no compiler fuses the scaling with the addition.
+    if (rotated || scale != 1) write({from.data, width_, 0}, from, run, rotated, scale);
+    for (int64_t i = 0; i < run.count; ++i) {
+      float* total = to.at(run.first + i, run.head);
+      for_slices(head_dim_, [&](Slice at) BRAID_SIMD { at.store(at.load(total) + at.load(from.at(i)), total); });
     }
   }
 
@@ -119,6 +131,26 @@ void compute_scores(ByQuery scores, ByPosition keys, ByQuery queries, Tile tile,
   }
 }
 
+/// Fills a tile with the factors that dropout gives its weights.
+void read_dropout(ByQuery factors, const Attention& problem, Run block, Tile tile) {
+  std::fill_n(factors.data, tile.keys * kBlock, 0.0F);
+  const int64_t keys = std::min(tile.keys, problem.length - tile.key);
+  for (int64_t query = tile.query; query < block.count; ++query) {
+    const bool* kept = problem.kept + (block.head * problem.length + block.first + query) * problem.length + tile.key;
+    for (int64_t key = 0; key < keys; ++key) {
+      *factors.at(key, query - tile.query) = static_cast<float>(kept[key]) * problem.kept_scale;
+    }
+  }
+}
+
+void apply_dropout(ByQuery weights, ByQuery factors, Tile tile) {
+  for (int64_t key = 0; key < tile.keys; ++key) {
+    for (int64_t column = 0; column < tile.queries; column += kLanes) {
+      store(load(weights.at(key, column)) * load(factors.at(key, column)), weights.at(key, column));
+    }
+  }
+}
+
 /// Turns a tile's scores into weights, and rescales what earlier tiles gave to the new maximum.
 void update_softmax(ByQuery scores, ByQuery outputs, PerQuery& maxima, PerQuery& sums, Tile tile, int64_t width) {
   for (int64_t column = 0; column < tile.queries; column += kLanes) {
@@ -152,13 +184,14 @@ void attention(const Attention& problem, const Heads<float>& output, Normaliser*
   const ByQuery queries = space.by_query(width);
   const ByQuery outputs = space.by_query(width);
   const ByQuery scores = space.by_query(kBlock);
+  const ByQuery dropout = problem.kept == nullptr ? ByQuery{} : space.by_query(kBlock);
   space.read(keys, problem.key, {0, problem.length}, /*rotated=*/true);
   space.read(values, problem.value, {0, problem.length});
 
   for (int64_t head = 0; head < problem.heads; ++head) {
     for (int64_t first = 0; first < problem.length; first += kBlock) {
       const Run block{first, std::min(kBlock, problem.length - first), head};
-      space.read(staging, problem.query, block, /*rotated=*/true, space.score_scale() * kLog2e);
+      space.read(staging, problem.query, block, /*rotated=*/true, problem.scale * kLog2e);
       transpose(queries, staging, padded(block.count), width);
       std::fill_n(outputs.data, width * kBlock, 0.0F);
       alignas(64) PerQuery sums{};
@@ -168,6 +201,10 @@ void attention(const Attention& problem, const Heads<float>& output, Normaliser*
       for_tiles(block, [&](Tile tile) BRAID_SIMD {
         compute_scores(scores, keys, queries, tile, width);
         update_softmax(scores, outputs, maxima, sums, tile, width);
+        if (problem.kept != nullptr) {
+          read_dropout(dropout, problem, block, tile);
+          apply_dropout(scores, dropout, tile);
+        }
         multiply<Write::Add>(outputs.from(0, tile.query), values.from(tile.key).transposed(), scores,
                              {width, tile.queries, tile.keys});
       });
@@ -230,16 +267,17 @@ void attention_backward(const Attention& problem, const Heads<const float>& outp
   const ByQuery grad_outputs = space.by_query(width);
   const ByQuery grad_queries = space.by_query(width);
   const ByQuery scores = space.by_query(kBlock);
+  const ByQuery dropout = problem.kept == nullptr ? ByQuery{} : space.by_query(kBlock);
   const ByQuery grad_scores = space.by_query(kBlock);
   space.read(keys, problem.key, all, /*rotated=*/true);
   space.read(values, problem.value, all);
-  std::fill_n(grad_keys.data, padded(all.count) * width, 0.0F);
-  std::fill_n(grad_values.data, padded(all.count) * width, 0.0F);
 
   for (int64_t head = 0; head < problem.heads; ++head) {
+    std::fill_n(grad_keys.data, padded(all.count) * width, 0.0F);
+    std::fill_n(grad_values.data, padded(all.count) * width, 0.0F);
     for (int64_t first = 0; first < problem.length; first += kBlock) {
       const Run block{first, std::min(kBlock, problem.length - first), head};
-      space.read(query_rows, problem.query, block, /*rotated=*/true, space.score_scale() * kLog2e);
+      space.read(query_rows, problem.query, block, /*rotated=*/true, problem.scale * kLog2e);
       space.read(grad_output_rows, grads.output, block);
       space.read(staging, output, block);
       alignas(64) PerQuery maxima{};
@@ -254,7 +292,12 @@ void attention_backward(const Attention& problem, const Heads<const float>& outp
         compute_scores(scores, keys, queries, tile, width);
         multiply<Write::Assign>(grad_scores, values.from(tile.key), grad_outputs.from(0, tile.query),
                                 {tile.keys, tile.queries, width});
+        if (problem.kept != nullptr) {
+          read_dropout(dropout, problem, block, tile);
+          apply_dropout(grad_scores, dropout, tile);
+        }
         softmax_backward(scores, grad_scores, maxima, overlaps, tile);
+        if (problem.kept != nullptr) apply_dropout(scores, dropout, tile);
         const Sides by_key{tile.keys, width, tile.queries};
         if (grads.value.data != nullptr) {
           multiply<Write::Add>(grad_values.from(tile.key), scores, grad_output_rows.from(tile.query), by_key);
@@ -269,11 +312,12 @@ void attention_backward(const Attention& problem, const Heads<const float>& outp
       });
 
       transpose(staging, grad_queries, width, padded(block.count));
-      space.write(grads.query, staging, block, /*rotated=*/true, space.score_scale());
+      space.write(grads.query, staging, block, /*rotated=*/true, problem.scale);
     }
+    const auto put = head == 0 ? &Workspace::write : &Workspace::add;
+    (space.*put)(grads.key, grad_keys, all, /*rotated=*/true, std::numbers::ln2_v<float>);
+    (space.*put)(grads.value, grad_values, all, /*rotated=*/false, 1);
   }
-  space.write(grads.key, grad_keys, all, /*rotated=*/true, std::numbers::ln2_v<float>);
-  space.write(grads.value, grad_values, all);
 }
 
 }  // namespace

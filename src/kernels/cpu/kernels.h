@@ -21,6 +21,19 @@ void rms_norm(const float* input, const float* weight, float eps, float* output,
 void rms_norm_backward(const float* grad, const float* input, const float* weight, float eps, float* grad_input,
                        float* grad_weight, int64_t size);
 
+/// `bias` may be null.
+void layer_norm(const float* input, const float* weight, const float* bias, float eps, float* output, int64_t size);
+
+/// Writes `grad_input` and adds to `grad_weight`. Either may be null.
+void layer_norm_backward(const float* grad, const float* input, const float* weight, float eps, float* grad_input,
+                         float* grad_weight, int64_t size);
+
+void gelu_tanh(const float* input, float* output, int64_t size);
+void gelu_tanh_backward(const float* grad, const float* input, float* grad_input, int64_t size);
+
+/// Writes the sum of `rows` rows, which lie `stride` apart. The order of the terms depends on `rows` alone.
+void sum_rows(const float* input, int64_t rows, int64_t stride, float* output, int64_t size);
+
 /// `gate_up` and its gradient have 2 * `size` elements.
 void swiglu(const float* gate_up, float* output, int64_t size);
 void swiglu_backward(const float* grad, const float* gate_up, float* grad_gate_up, int64_t size);
@@ -107,6 +120,9 @@ struct Attention {
   int64_t heads;
   const float* rope_table;  ///< [length, head_dim], or null.
   Heads<const float> query, key, value;
+  float scale;       ///< The factor of the scores.
+  const bool* kept;  ///< [heads, length, length]: the weights that dropout keeps. Null for no dropout.
+  float kept_scale;  ///< The factor of the kept weights.
 };
 
 struct AttentionGradients {
@@ -116,6 +132,9 @@ struct AttentionGradients {
 
 /// `normalisers` [heads, length] carries the softmax from the forward pass to the backward pass.
 void attention(const Attention& problem, const Heads<float>& output, Normaliser* normalisers);
+
+/// The key's and the value's gradients are sums with one term for each query head, added in order. A caller that passes
+/// one head at a time, and adds the results in order, gets the same bits.
 void attention_backward(const Attention& problem, const Heads<const float>& output, const Normaliser* normalisers,
                         const AttentionGradients& grads);
 

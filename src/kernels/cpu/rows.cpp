@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 // clang-format off
 #define HWY_TARGET_INCLUDE "kernels/cpu/rows.cpp"
@@ -65,9 +66,94 @@ void rms_norm_backward(const float* grad, const float* input, const float* weigh
   }
 }
 
+struct Moments {
+  float mean;
+  float inverse_deviation;
+};
+
+Moments moments(const float* input, float eps, int64_t size) {
+  const auto count = static_cast<double>(size);
+  const auto mean =
+      static_cast<float>(sum_slices(size, [&](Slice at, Vec sum) BRAID_SIMD { return sum + at.load(input); }) / count);
+  const double squares = sum_slices(size, [&](Slice at, Vec sum) BRAID_SIMD {
+    const Vec centred = at.load(input, mean) - splat(mean);
+    return hn::MulAdd(centred, centred, sum);
+  });
+  return {mean, static_cast<float>(1 / std::sqrt(squares / count + eps))};
+}
+
+HWY_INLINE Vec standardised(Vec x, Moments row) { return (x - splat(row.mean)) * splat(row.inverse_deviation); }
+
+void layer_norm(const float* input, const float* weight, const float* bias, float eps, float* output, int64_t size) {
+  const Moments row = moments(input, eps, size);
+  for_slices(size, [&](Slice at) BRAID_SIMD {
+    const Vec shift = bias == nullptr ? splat(0) : at.load(bias);
+    at.store(hn::MulAdd(standardised(at.load(input), row), at.load(weight), shift), output);
+  });
+}
+
+void layer_norm_backward(const float* grad, const float* input, const float* weight, float eps, float* grad_input,
+                         float* grad_weight, int64_t size) {
+  const Moments row = moments(input, eps, size);
+  if (grad_input != nullptr) {
+    const double total =
+        sum_slices(size, [&](Slice at, Vec sum) BRAID_SIMD { return hn::MulAdd(at.load(grad), at.load(weight), sum); });
+    const double overlap = sum_slices(size, [&](Slice at, Vec sum) BRAID_SIMD {
+      return hn::MulAdd(at.load(grad) * at.load(weight), standardised(at.load(input), row), sum);
+    });
+    const Vec mean = splat(static_cast<float>(total / static_cast<double>(size)));
+    const Vec along = splat(static_cast<float>(overlap / static_cast<double>(size)));
+    for_slices(size, [&](Slice at) BRAID_SIMD {
+      const Vec centred = hn::MulSub(at.load(grad), at.load(weight), mean);
+      at.store(hn::NegMulAdd(standardised(at.load(input), row), along, centred) * splat(row.inverse_deviation),
+               grad_input);
+    });
+  }
+  if (grad_weight != nullptr) {
+    for_slices(size, [&](Slice at) BRAID_SIMD {
+      at.store(hn::MulAdd(at.load(grad), standardised(at.load(input), row), at.load(grad_weight)), grad_weight);
+    });
+  }
+}
+
+// Sums of short runs keep the rounding errors of a long sum small.
+void sum_rows(const float* input, int64_t rows, int64_t stride, float* output, int64_t size) {
+  constexpr int64_t kRun = 32;
+  std::fill_n(output, size, 0.0F);
+  for (int64_t top = 0; top < rows; top += kRun) {
+    for_slices(size, [&](Slice at) BRAID_SIMD {
+      Vec sum = splat(0);
+      for (int64_t row = top; row < std::min(rows, top + kRun); ++row) sum += at.load(input + row * stride);
+      at.store(at.load(output) + sum, output);
+    });
+  }
+}
+
 HWY_INLINE Vec sigmoid(Vec x) {
   const Vec decayed = exp2(hn::Abs(x) * splat(-kLog2e));
   return hn::IfThenElse(x < splat(0), decayed, splat(1)) / (splat(1) + decayed);
+}
+
+// Since (1 + tanh(u)) / 2 is sigmoid(2u), GELU is x * sigmoid(kGeluLinear * x + kGeluCubic * x^3).
+constexpr float kGeluLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+constexpr float kGeluCubic = 0.044715F * kGeluLinear;
+
+HWY_INLINE Vec gelu_gate(Vec x) { return sigmoid(x * hn::MulAdd(x * x, splat(kGeluCubic), splat(kGeluLinear))); }
+
+void gelu_tanh(const float* input, float* output, int64_t size) {
+  for_slices(size, [&](Slice at) BRAID_SIMD {
+    const Vec x = at.load(input);
+    at.store(x * gelu_gate(x), output);
+  });
+}
+
+void gelu_tanh_backward(const float* grad, const float* input, float* grad_input, int64_t size) {
+  for_slices(size, [&](Slice at) BRAID_SIMD {
+    const Vec x = at.load(input);
+    const Vec open = gelu_gate(x);
+    const Vec slope = hn::MulAdd(x * x, splat(3 * kGeluCubic), splat(kGeluLinear));
+    at.store(at.load(grad) * open * hn::MulAdd(x * (splat(1) - open), slope, splat(1)), grad_input);
+  });
 }
 
 void swiglu(const float* gate_up, float* output, int64_t size) {
@@ -138,6 +224,32 @@ HWY_EXPORT(rms_norm_backward);
 void rms_norm_backward(const float* grad, const float* input, const float* weight, float eps, float* grad_input,
                        float* grad_weight, int64_t size) {
   HWY_DYNAMIC_DISPATCH(rms_norm_backward)(grad, input, weight, eps, grad_input, grad_weight, size);
+}
+
+HWY_EXPORT(layer_norm);
+void layer_norm(const float* input, const float* weight, const float* bias, float eps, float* output, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(layer_norm)(input, weight, bias, eps, output, size);
+}
+
+HWY_EXPORT(layer_norm_backward);
+void layer_norm_backward(const float* grad, const float* input, const float* weight, float eps, float* grad_input,
+                         float* grad_weight, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(layer_norm_backward)(grad, input, weight, eps, grad_input, grad_weight, size);
+}
+
+HWY_EXPORT(sum_rows);
+void sum_rows(const float* input, int64_t rows, int64_t stride, float* output, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(sum_rows)(input, rows, stride, output, size);
+}
+
+HWY_EXPORT(gelu_tanh);
+void gelu_tanh(const float* input, float* output, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(gelu_tanh)(input, output, size);
+}
+
+HWY_EXPORT(gelu_tanh_backward);
+void gelu_tanh_backward(const float* grad, const float* input, float* grad_input, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(gelu_tanh_backward)(grad, input, grad_input, size);
 }
 
 HWY_EXPORT(swiglu);

@@ -1,0 +1,232 @@
+// The CPU's kernels that take one row at a time. A sum across rows is taken over fixed runs and then in order, so it
+// does not depend on how the rows are dealt to threads.
+
+#include "ops/cpu_kernels.h"
+
+#include "kernels/cpu/kernels.h"
+#include "ops/dispatch.h"
+#include "torch_internals/tensor.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+namespace braid::ops::detail {
+namespace {
+
+/// The elements that one call of a kernel takes from a tensor that has no rows to speak of.
+constexpr int64_t kFlatRun = 1 << 14;
+
+/// A tensor as contiguous float32 rows along its last dimension: the tensor itself if it is that already.
+class Rows {
+ public:
+  Rows() = default;
+  explicit Rows(const at::Tensor& tensor)
+      : tensor_(widen(tensor).contiguous()), data_(tensor_.data_ptr<float>()), width_(tensor_.size(-1)) {}
+
+  /// New rows, shaped as `like` but `width` long.
+  static Rows blank(const at::Tensor& like, int64_t width) {
+    return Rows(at::empty(with_width(like, width), at::kFloat));
+  }
+
+  int64_t count() const { return tensor_.numel() / width_; }
+  int64_t width() const { return width_; }
+  /// Null if there are no rows.
+  float* operator[](int64_t row) const { return data_ + row * width_; }
+  /// Undefined if there are no rows.
+  at::Tensor as(at::ScalarType dtype) const { return tensor_.defined() ? tensor_.to(dtype) : tensor_; }
+
+  template <typename Body>
+  void for_each(const Body& body) const {
+    parallel_each(count(), width_, body);
+  }
+
+ private:
+  at::Tensor tensor_;
+  float* data_ = nullptr;
+  int64_t width_ = 0;
+};
+
+}  // namespace
+
+at::Tensor CpuKernels::sum_rows(const at::Tensor& matrix) const {
+  constexpr int64_t kColumns = 128;
+  const Rows rows(matrix);
+  const Rows sums(at::empty({rows.width()}, at::kFloat));
+  parallel_each(at::ceil_div(rows.width(), kColumns), rows.count() * kColumns, [&](int64_t run) {
+    const int64_t first = run * kColumns;
+    cpu::sum_rows(rows[0] + first, rows.count(), rows.width(), sums[0] + first,
+                  std::min(kColumns, rows.width() - first));
+  });
+  return sums.as(matrix.scalar_type());
+}
+
+at::Tensor CpuKernels::embedding_backward(at::Tensor total, const at::Tensor& grad, const at::Tensor& tokens,
+                                          int64_t vocabulary, std::optional<int64_t> padding_row) const {
+  // Each token's rows are summed first, so that a frequent token is rounded to the weight's dtype once.
+  const auto [seen, place] = at::_unique(tokens, /*sorted=*/true, /*return_inverse=*/true);
+  const auto sums = at::zeros({seen.size(0), grad.size(1)}, at::kFloat).index_add_(0, place, widen(grad));
+  if (padding_row) sums.masked_fill_(seen.eq(*padding_row).unsqueeze(1), 0);
+  if (!total.defined()) total = grad.new_zeros({vocabulary, grad.size(1)});
+  return total.index_add_(0, seen, sums.to(total.scalar_type()));
+}
+
+Forward CpuKernels::norm(Norm kind, const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) const {
+  const Rows inputs(input);
+  const Rows weights(weight);
+  const Rows biases = bias.defined() ? Rows(bias) : Rows();
+  const Rows outputs = Rows::blank(input, inputs.width());
+  const auto eps = static_cast<float>(kind.eps);
+  inputs.for_each([&](int64_t row) {
+    if (kind.centred) return cpu::layer_norm(inputs[row], weights[0], biases[0], eps, outputs[row], inputs.width());
+    cpu::rms_norm(inputs[row], weights[0], eps, outputs[row], inputs.width());
+  });
+  return {outputs.as(input.scalar_type())};
+}
+
+std::array<at::Tensor, 3> CpuKernels::norm_backward(Norm kind, const at::Tensor& grad, const at::Tensor& input,
+                                                    const at::Tensor& weight,
+                                                    const std::array<at::Tensor, 2>& /*state*/,
+                                                    std::array<bool, 3> wanted) const {
+  constexpr int64_t kRun = 32;
+  const Rows grads(grad);
+  const Rows inputs(input);
+  const int64_t count = grads.count();
+  const int64_t width = grads.width();
+  const int64_t runs = at::ceil_div(count, kRun);
+  const Rows weights = wanted[0] ? Rows(weight) : Rows();
+  const Rows grad_inputs = wanted[0] ? Rows::blank(grad, width) : Rows();
+  const Rows partial_sums = wanted[1] ? Rows(at::zeros({runs, width}, at::kFloat)) : Rows();
+  const auto kernel = kind.centred ? cpu::layer_norm_backward : cpu::rms_norm_backward;
+  parallel_each(runs, kRun * width, [&](int64_t run) {
+    for (int64_t row = run * kRun; row < std::min(count, (run + 1) * kRun); ++row) {
+      kernel(grads[row], inputs[row], weights[0], static_cast<float>(kind.eps), grad_inputs[row], partial_sums[run],
+             width);
+    }
+  });
+  const auto total = [&](const Rows& rows) { return sum_rows(as_matrix(rows.as(at::kFloat))).to(grad.scalar_type()); };
+  return {grad_inputs.as(grad.scalar_type()), wanted[1] ? total(partial_sums) : at::Tensor(),
+          wanted[2] ? total(grads) : at::Tensor()};
+}
+
+at::Tensor CpuKernels::swiglu(const at::Tensor& gate_up) const {
+  const Rows pairs(gate_up);
+  const Rows outputs = Rows::blank(gate_up, pairs.width() / 2);
+  pairs.for_each([&](int64_t row) { cpu::swiglu(pairs[row], outputs[row], outputs.width()); });
+  return outputs.as(gate_up.scalar_type());
+}
+
+at::Tensor CpuKernels::swiglu_backward(const at::Tensor& grad, const at::Tensor& gate_up) const {
+  const Rows grads(grad);
+  const Rows pairs(gate_up);
+  const Rows results = Rows::blank(grad, pairs.width());
+  pairs.for_each([&](int64_t row) { cpu::swiglu_backward(grads[row], pairs[row], results[row], grads.width()); });
+  return results.as(grad.scalar_type());
+}
+
+at::Tensor CpuKernels::gelu_tanh(const at::Tensor& input) const {
+  const Rows inputs(input);
+  const Rows outputs = Rows::blank(input, inputs.width());
+  inputs.for_each([&](int64_t row) { cpu::gelu_tanh(inputs[row], outputs[row], inputs.width()); });
+  return outputs.as(input.scalar_type());
+}
+
+at::Tensor CpuKernels::gelu_tanh_backward(const at::Tensor& grad, const at::Tensor& input) const {
+  const Rows grads(grad);
+  const Rows inputs(input);
+  const Rows results = Rows::blank(grad, inputs.width());
+  inputs.for_each([&](int64_t row) { cpu::gelu_tanh_backward(grads[row], inputs[row], results[row], grads.width()); });
+  return results.as(grad.scalar_type());
+}
+
+at::Tensor CpuKernels::rope(const at::Tensor& input, const at::Tensor& table, bool inverse) const {
+  const Rows heads(input);
+  const Rows angles(table);
+  const Rows outputs = Rows::blank(input, heads.width());
+  const int64_t length = input.size(1);
+  const int64_t per_position = input.size(2);
+  heads.for_each([&](int64_t row) {
+    cpu::rope(heads[row], angles[row / per_position % length], inverse ? -1 : 1, outputs[row], heads.width());
+  });
+  return outputs.as(input.scalar_type());
+}
+
+at::Tensor CpuKernels::softmax_statistics(const at::Tensor& logits, const at::Tensor& targets) const {
+  const Rows rows(logits);
+  const Rows statistics = Rows::blank(logits, 3);
+  const auto* target = targets.const_data_ptr<int64_t>();
+  rows.for_each([&](int64_t row) {
+    const auto [max, sum] = cpu::normaliser(rows[row], rows.width());
+    statistics[row][0] = max;
+    statistics[row][1] = sum;
+    statistics[row][2] = target[row] == kIgnoreIndex ? 0 : rows[row][target[row]];
+  });
+  return statistics.as(at::kFloat);
+}
+
+at::Tensor CpuKernels::sum_losses(const at::Tensor& statistics, const at::Tensor& targets) const {
+  const Rows rows(statistics);
+  const auto* target = targets.const_data_ptr<int64_t>();
+  double total = 0;
+  for (int64_t row = 0; row < targets.numel(); ++row) {
+    if (target[row] == kIgnoreIndex) continue;
+    total += std::log(static_cast<double>(rows[row][1])) + (static_cast<double>(rows[row][0]) - rows[row][2]);
+  }
+  return at::scalar_tensor(total, at::kFloat);
+}
+
+at::Tensor CpuKernels::softmax_backward(const at::Tensor& logits, const at::Tensor& targets,
+                                        const at::Tensor& statistics, const at::Tensor& factors,
+                                        bool may_overwrite) const {
+  const Rows rows(logits);
+  const Rows normalisers(statistics);
+  const Rows scales(factors);
+  const Rows grads = may_overwrite ? rows : Rows::blank(logits, rows.width());
+  const auto* target = targets.const_data_ptr<int64_t>();
+  rows.for_each([&](int64_t row) {
+    const cpu::Normaliser normaliser{normalisers[row][0], normalisers[row][1]};
+    if (scales[row][0] == 0) {
+      std::fill_n(grads[row], grads.width(), 0.0F);
+    } else {
+      cpu::scaled_softmax(rows[row], normaliser, scales[row][0], grads[row], grads.width());
+    }
+    if (target[row] != kIgnoreIndex) grads[row][target[row]] += scales[row][1];
+  });
+  return grads.as(logits.scalar_type());
+}
+
+at::Tensor CpuKernels::sum_of_squares(const at::Tensor& tensor) const {
+  const Rows flat(tensor.flatten());
+  std::vector<double> sums(at::ceil_div(flat.width(), kFlatRun));
+  parallel_each(std::ssize(sums), kFlatRun, [&](int64_t run) {
+    sums[run] = cpu::sum_of_squares(flat[0] + run * kFlatRun, std::min(kFlatRun, flat.width() - run * kFlatRun));
+  });
+  return at::scalar_tensor(std::accumulate(sums.begin(), sums.end(), 0.0), at::kDouble);
+}
+
+void CpuKernels::adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& exp_avg,
+                       const at::Tensor& exp_avg_sq, const AdamWStep& step) const {
+  const cpu::AdamWFactors factors{
+      .grad_scale = static_cast<float>(step.grad_scale),
+      .one_minus_beta1 = static_cast<float>(1 - step.beta1),
+      .beta2 = static_cast<float>(step.beta2),
+      .one_minus_beta2 = static_cast<float>(1 - step.beta2),
+      .deviation_scale = static_cast<float>(1 / std::sqrt(1 - std::pow(step.beta2, step.step))),
+      .eps = static_cast<float>(step.eps),
+      .decay = static_cast<float>(1 - step.lr * step.weight_decay),
+      .step_size = static_cast<float>(step.lr / (1 - std::pow(step.beta1, step.step)))};
+  const Rows grads(grad.flatten());
+  auto* values = param.mutable_data_ptr<float>();
+  auto* means = exp_avg.mutable_data_ptr<float>();
+  auto* squares = exp_avg_sq.mutable_data_ptr<float>();
+  parallel_each(at::ceil_div(grads.width(), kFlatRun), kFlatRun, [&](int64_t run) {
+    const int64_t at = run * kFlatRun;
+    cpu::adamw(values + at, grads[0] + at, means + at, squares + at, factors, std::min(kFlatRun, grads.width() - at));
+  });
+  for (const at::Tensor& written : {param, exp_avg, exp_avg_sq}) braid::detail::bump_version(written);
+}
+
+}  // namespace braid::ops::detail

@@ -1,0 +1,45 @@
+#pragma once
+
+#include "ops/kernels.h"
+
+namespace braid::ops::detail {
+
+/// Runs the kernels of src/kernels/cpu on the intra-op threads. Those kernels compute in float32, so bfloat16 is
+/// widened on the way in and rounded once on the way out. The order of every sum follows from the problem's shape,
+/// and never from the number of threads.
+class CpuKernels final : public Kernels {
+ public:
+  bool prefers_recomputing() const override { return true; }
+  int64_t min_product_rows() const override { return 32; }
+  at::ScalarType product_dtype(at::ScalarType dtype) const override;
+  void multiply(at::Tensor output, const at::Tensor& left, const at::Tensor& right,
+                const at::Tensor& addend) const override;
+  at::Tensor sum_rows(const at::Tensor& matrix) const override;
+  at::Tensor embedding_backward(at::Tensor total, const at::Tensor& grad, const at::Tensor& tokens, int64_t vocabulary,
+                                std::optional<int64_t> padding_row) const override;
+  Forward norm(Norm kind, const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) const override;
+  std::array<at::Tensor, 3> norm_backward(Norm kind, const at::Tensor& grad, const at::Tensor& input,
+                                          const at::Tensor& weight, const std::array<at::Tensor, 2>& state,
+                                          std::array<bool, 3> wanted) const override;
+  at::Tensor swiglu(const at::Tensor& gate_up) const override;
+  at::Tensor swiglu_backward(const at::Tensor& grad, const at::Tensor& gate_up) const override;
+  at::Tensor gelu_tanh(const at::Tensor& input) const override;
+  at::Tensor gelu_tanh_backward(const at::Tensor& grad, const at::Tensor& input) const override;
+  at::Tensor rope(const at::Tensor& input, const at::Tensor& table, bool inverse) const override;
+  bool prefers_plain_attention(const Qkv& /*qkv*/, const AttentionOptions& /*options*/) const override { return false; }
+  Forward attention(const Qkv& qkv, const AttentionOptions& options) const override;
+  void attention_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOptions& options,
+                          const Forward& forward, const Qkv& grads) const override;
+  at::Tensor softmax_statistics(const at::Tensor& logits, const at::Tensor& targets) const override;
+  at::Tensor sum_losses(const at::Tensor& statistics, const at::Tensor& targets) const override;
+  at::Tensor softmax_backward(const at::Tensor& logits, const at::Tensor& targets, const at::Tensor& statistics,
+                              const at::Tensor& factors, bool may_overwrite) const override;
+  void adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq,
+             const AdamWStep& step) const override;
+  at::Tensor sum_of_squares(const at::Tensor& tensor) const override;
+};
+
+/// `Kernels::multiply` for float32 matrices on braid's own kernel, whether or not the BLAS is faster.
+void tiled_product(const at::Tensor& output, const at::Tensor& left, const at::Tensor& right, const at::Tensor& addend);
+
+}  // namespace braid::ops::detail

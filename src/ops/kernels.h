@@ -1,0 +1,116 @@
+#pragma once
+
+// The computations under the operators' autograd formulas, once for each kind of device.
+//
+// An operator's source checks the arguments and holds the formula. The formula asks `kernels_for` for a `Kernels`, and
+// calls it with checked, non-empty tensors while autograd and autocast are off. `Kernels` itself calls LibTorch's
+// kernels, and so serves every device. A device with kernels of its own derives from it, overrides what it does better,
+// and gets a line in `kernels_for`, as `CpuKernels` does.
+
+#include <braid/ops/adamw.h>
+#include <braid/ops/ops.h>
+
+#include <ATen/core/Tensor.h>
+
+#include <array>
+#include <optional>
+#include <vector>
+
+namespace braid::ops::detail {
+
+/// The query, the key and the value, or their gradients. Each is [batch, its positions, its heads, its width].
+using Qkv = std::array<at::Tensor, 3>;
+
+/// A normalisation over the last dimension.
+struct Norm {
+  bool centred;  ///< True for LayerNorm, which subtracts the mean, and false for RMSNorm.
+  double eps;
+};
+
+/// A kernel's result, and up to two tensors that only the same device's backward kernel interprets.
+struct Forward {
+  at::Tensor output;
+  std::array<at::Tensor, 2> state = {};
+};
+
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  /// Whether formulas should recompute a result that is cheap or very wide, rather than keep it for backward.
+  virtual bool prefers_recomputing() const { return false; }
+
+  /// The fewest rows with which a product against a large weight still runs at a useful speed.
+  virtual int64_t min_product_rows() const { return 1024; }
+
+  /// The dtype to which `multiply` converts factors of `dtype`. A caller that reuses a factor can convert it once.
+  virtual at::ScalarType product_dtype(at::ScalarType dtype) const { return dtype; }
+
+  /// Computes `output = left @ right + addend`. Each factor has a stride of 1, and the rows of the other two are
+  /// contiguous. The addend may be undefined, one row, or the output itself. Output and addend may be float32 although
+  /// the factors are narrower.
+  virtual void multiply(at::Tensor output, const at::Tensor& left, const at::Tensor& right,
+                        const at::Tensor& addend) const;
+
+  /// Returns `matrix.sum(0)`.
+  virtual at::Tensor sum_rows(const at::Tensor& matrix) const;
+
+  /// Adds each row of `grad` to the row of `total` [vocabulary, dim] that its token names, and returns `total`. An
+  /// undefined `total` stands for zeros.
+  virtual at::Tensor embedding_backward(at::Tensor total, const at::Tensor& grad, const at::Tensor& tokens,
+                                        int64_t vocabulary, std::optional<int64_t> padding_row) const;
+
+  virtual Forward norm(Norm kind, const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) const;
+
+  /// Returns the gradients of the input, the weight and the bias, where `wanted`. `weight` is defined only if the
+  /// input's gradient is wanted.
+  virtual std::array<at::Tensor, 3> norm_backward(Norm kind, const at::Tensor& grad, const at::Tensor& input,
+                                                  const at::Tensor& weight, const std::array<at::Tensor, 2>& state,
+                                                  std::array<bool, 3> wanted) const;
+
+  virtual at::Tensor swiglu(const at::Tensor& gate_up) const;
+  virtual at::Tensor swiglu_backward(const at::Tensor& grad, const at::Tensor& gate_up) const;
+  virtual at::Tensor gelu_tanh(const at::Tensor& input) const;
+  virtual at::Tensor gelu_tanh_backward(const at::Tensor& grad, const at::Tensor& input) const;
+
+  /// Applies RoPE, or with `inverse` undoes it.
+  virtual at::Tensor rope(const at::Tensor& input, const at::Tensor& table, bool inverse) const;
+
+  /// Whether the plain form should run instead of the next two kernels. LibTorch picks among several fused attention
+  /// kernels, each with a derivative of its own, so the best way to call those is through autograd.
+  virtual bool prefers_plain_attention(const Qkv& qkv, const AttentionOptions& options) const;
+
+  /// The output is contiguous.
+  virtual Forward attention(const Qkv& qkv, const AttentionOptions& options) const;
+
+  /// Fills those of the float32 `grads` that are defined.
+  virtual void attention_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOptions& options,
+                                  const Forward& forward, const Qkv& grads) const;
+
+  /// Returns three float32 statistics for each row of the matrix `logits`: the row's maximum, the sum of
+  /// `exp(logit - maximum)`, and the logit of the row's target, which is 0 for kIgnoreIndex.
+  virtual at::Tensor softmax_statistics(const at::Tensor& logits, const at::Tensor& targets) const;
+
+  /// Returns the sum of the cross-entropies of the rows whose target is not kIgnoreIndex, as a float32 scalar.
+  virtual at::Tensor sum_losses(const at::Tensor& statistics, const at::Tensor& targets) const;
+
+  /// Returns `a * softmax(row) + b * one_hot(target)` for each row of `logits`, where (a, b) is that row of the float32
+  /// `factors`. With `may_overwrite`, the result may take the memory of the logits.
+  virtual at::Tensor softmax_backward(const at::Tensor& logits, const at::Tensor& targets, const at::Tensor& statistics,
+                                      const at::Tensor& factors, bool may_overwrite) const;
+
+  /// The parameter and the moments are contiguous float32.
+  virtual void adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& exp_avg,
+                     const at::Tensor& exp_avg_sq, const AdamWStep& step) const;
+
+  virtual at::Tensor sum_of_squares(const at::Tensor& tensor) const;
+};
+
+/// The `factors` with which `softmax_backward` gives the gradient of `sum_losses`.
+at::Tensor loss_factors(const at::Tensor& targets);
+
+/// The kernels for the device and dtype of `tensors`, of which all but the first may be undefined. Returns null if the
+/// operator should run its plain form.
+const Kernels* kernels_for(at::TensorList tensors);
+
+}  // namespace braid::ops::detail

@@ -1,0 +1,191 @@
+// A language model's head and its loss as one operator, which never holds all the logits.
+//
+// With X [tokens, dim] the input and W [classes, dim] the weight, the tokens are cut into chunks. For a chunk X_c, the
+// forward pass computes the logits X_c W', takes their loss, and overwrites them with the gradient G_c of that loss.
+// The operator's gradients are g G W for X and g G' X for W, where the scalar g is the gradient of the result. Only g
+// is unknown until backward, so the forward pass *folds* each chunk into G_c W and the float32 sum of G_c' X_c, and
+// drops G_c.
+//
+// The last chunk is not folded: the node keeps its G_c, and backward multiplies as a linear layer's does. A problem of
+// one chunk therefore needs no second gradient of the weight, and a split backward still defers the weight's work.
+
+#include <braid/error.h>
+#include <braid/ops/ops.h>
+
+#include "ops/dispatch.h"
+#include "ops/kernels.h"
+#include "ops/plain.h"
+#include "ops/recording.h"
+
+#include <ATen/ATen.h>
+#include <torch/library.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace braid::ops {
+namespace detail {
+namespace {
+
+/// The number of tokens in each chunk but the last. All ranks of a sharded vocabulary get the same number.
+int64_t chunk_tokens(const Kernels& kernels, int64_t tokens, int64_t classes) {
+  constexpr int64_t kSmallLogits = 1 << 23;
+  // Each chunk reads the whole weight twice, so longer chunks are faster. They may take this share of all the logits.
+  constexpr int64_t kShare = 16;
+  constexpr int64_t kLongEnough = 1024;
+  const int64_t limit =
+      std::max({kSmallLogits / classes, kernels.min_product_rows(), std::min(tokens / kShare, kLongEnough)});
+  return at::ceil_div(tokens, at::ceil_div(tokens, limit));
+}
+
+/// The targets as rows of this rank's weight, and kIgnoreIndex for those of other ranks.
+at::Tensor own_targets(const at::Tensor& targets, const ClassShard& shard, int64_t rows) {
+  const auto own = targets - shard.first;
+  return own.masked_fill((own < 0) | (own >= rows), kIgnoreIndex);
+}
+
+/// Collective. Turns the softmax statistics of this rank's classes into those of the whole vocabulary.
+at::Tensor combine_statistics(const at::Tensor& own, const ClassShard& shard) {
+  const auto all = shard.all_gather(own.t().contiguous());
+  const auto max = all.select(1, 0).amax(0);
+  const auto terms = at::stack({(all.select(1, 0) - max).exp_() * all.select(1, 1), all.select(1, 2)}, 1);
+  // In rank order, because the order within ATen's `sum` depends on the number of threads.
+  const auto total = terms[0];
+  for (int64_t rank = 1; rank < terms.size(0); ++rank) total.add_(terms[rank]);
+  return at::stack({max, total[0], total[1]}, 1);
+}
+
+at::Tensor plain_sharded_loss(const at::Tensor& logits, const at::Tensor& targets, const ClassShard& shard) {
+  const auto own = plain::softmax_terms(logits, own_targets(targets, shard, logits.size(1)));
+  const auto all = shard.all_gather(own.detach());
+  const auto logsumexp = all.select(2, 0).logsumexp(0);
+  // This term has the gradient that the loss has with respect to this rank's logits.
+  const auto share = (own.select(1, 0) - logsumexp).exp() - own.select(1, 1);
+  const auto losses = logsumexp - all.select(2, 1).sum(0) + (share - share.detach());
+  return losses.masked_fill(targets == kIgnoreIndex, 0).sum();
+}
+
+/// `Kernels::multiply`, also for a rank that holds no class.
+void multiply_classes(const Kernels& kernels, const at::Tensor& output, const at::Tensor& left, const at::Tensor& right,
+                      const at::Tensor& addend = {}) {
+  if (left.numel() > 0 && right.numel() > 0) return kernels.multiply(output, left, right, addend);
+  output.zero_();
+}
+
+// What the node saves. The folded gradients are undefined if there is one chunk, or if nothing needs them.
+enum HeadSaved : uint8_t { HeadInput, HeadWeight, LastChunk, FoldedInputGradient, FoldedWeightGradient };
+
+Gradients head_backward(const Kernels& kernels, Backward& node, const at::Tensor& grad) {
+  const auto input = node.saved(HeadInput);
+  const auto rows = as_matrix(input);
+  const auto last = node.saved(LastChunk);
+  const int64_t folded_rows = rows.size(0) - last.size(0);
+  Gradients grads(2);
+  if (node.needs(0)) {
+    const auto total = last.new_empty(rows.sizes());
+    if (folded_rows > 0) total.narrow(0, 0, folded_rows).copy_(node.saved(FoldedInputGradient));
+    multiply_classes(kernels, total.slice(0, folded_rows), last, node.saved(HeadWeight).contiguous());
+    grads[0] = total.mul_(grad).view(input.sizes()).to(input.scalar_type());
+  }
+  if (!node.needs(1)) return grads;
+
+  const std::array shape{last.size(1), rows.size(1)};
+  const auto scaled_rows = (rows.slice(0, folded_rows).to(last.scalar_type()) * grad).contiguous();
+  grads[1] = node.weight_gradient(1, shape, input.scalar_type(), [&](const at::Tensor& total) {
+    if (folded_rows == 0) {
+      const at::Tensor sum = total.defined() ? total : input.new_empty(shape);
+      multiply_classes(kernels, sum, last.t(), scaled_rows, total);
+      return sum;
+    }
+    const auto folded = node.saved(FoldedWeightGradient);
+    const at::Tensor sum = braid::detail::backward_retains_graph() ? folded * grad : folded.mul_(grad);
+    multiply_classes(kernels, sum, last.t(), scaled_rows, sum);
+    return total.defined() ? total.add_(sum) : sum.to(input.scalar_type());
+  });
+  return grads;
+}
+
+at::Tensor chunked_loss(const Kernels& kernels, const at::Tensor& input, const at::Tensor& weight,
+                        const at::Tensor& targets, const std::optional<ClassShard>& shard) {
+  Recording recording("LinearCrossEntropyBackward", {input, weight});
+  const int64_t tokens = targets.size(0);
+  const int64_t classes = weight.size(0);
+  const int64_t length = chunk_tokens(kernels, tokens, shard ? shard->classes : classes);
+  const int64_t folded_rows = (tokens - 1) / length * length;
+  const auto dtype = kernels.product_dtype(input.scalar_type());
+  const auto rows = as_matrix(input).to(dtype).contiguous();
+  const auto matrix = weight.to(dtype).contiguous();
+  const auto columns = shard ? own_targets(targets, *shard, classes) : targets;
+
+  const bool folds = recording.records() && folded_rows > 0;
+  const auto of_input = folds && input.requires_grad() ? rows.new_empty({folded_rows, rows.size(1)}) : at::Tensor();
+  const auto of_weight = folds && weight.requires_grad() ? rows.new_empty(weight.sizes(), at::kFloat) : at::Tensor();
+  const auto statistics = rows.new_zeros({tokens, 3}, at::kFloat);
+  const auto buffer = rows.new_empty({length, classes});
+  at::Tensor logits;
+  for (int64_t first = 0; first < tokens; first += length) {
+    const auto chunk = [&](const at::Tensor& all) { return all.slice(0, first, first + length); };
+    logits = buffer.slice(0, 0, tokens - first);
+    multiply_classes(kernels, logits, chunk(rows), matrix.t());
+    const auto own = chunk(statistics);
+    classes > 0 ? own.copy_(kernels.softmax_statistics(logits, chunk(columns))) : own.select(1, 0).fill_(-INFINITY);
+    if (shard) own.copy_(combine_statistics(own, *shard));
+    if (!recording.records()) continue;
+
+    if (classes > 0) {
+      logits =
+          kernels.softmax_backward(logits, chunk(columns), own, loss_factors(chunk(targets)), /*may_overwrite=*/true);
+    }
+    if (first == folded_rows) break;
+    if (of_input.defined()) multiply_classes(kernels, chunk(of_input), logits, matrix);
+    if (of_weight.defined())
+      multiply_classes(kernels, of_weight, logits.t(), chunk(rows), first == 0 ? at::Tensor() : of_weight);
+  }
+  return recording.finish(
+      kernels.sum_losses(statistics, targets), {input, weight, logits, of_input, of_weight},
+      [&kernels](Backward& node, const at::Tensor& grad) { return head_backward(kernels, node, grad); });
+}
+
+at::Tensor head_loss(at::Tensor input, at::Tensor weight, const at::Tensor& targets,
+                     const std::optional<ClassShard>& shard) {
+  expect_layout("linear_cross_entropy's input", input, input.dim() >= 1, "[..., dim]");
+  expect_layout("linear_cross_entropy's weight", weight, weight.dim() == 2, "[classes, dim]");
+  expect_shape("linear_cross_entropy's weight", weight, {weight.size(0), input.size(-1)});
+  expect_shape("the targets", targets, input.sizes().slice(0, input.dim() - 1));
+  if (shard && (shard->first < 0 || shard->classes < 1 || shard->first + weight.size(0) > shard->classes)) {
+    throw UsageError("the shard's {} classes, from class {} on, must lie within its vocabulary of {}", weight.size(0),
+                     shard->first, shard->classes);
+  }
+  if (shard && !shard->all_gather) throw UsageError("linear_cross_entropy's shard has no all_gather function; set one");
+  const auto indices =
+      checked_indices("target", targets, shard ? shard->classes : weight.size(0), kIgnoreIndex).flatten();
+
+  input = autocast(input);
+  weight = autocast(weight);
+  const braid::detail::NoAutocastGuard no_autocast;
+  // A rank without classes must run the same collectives as the others.
+  const Kernels* kernels = kernels_for({input, shard && weight.size(0) == 0 ? at::Tensor() : weight});
+  if (kernels != nullptr && indices.device() == input.device())
+    return chunked_loss(*kernels, input, weight, indices, shard);
+  const auto logits = at::linear(as_matrix(input), weight);
+  return shard ? plain_sharded_loss(logits, indices, *shard) : plain::cross_entropy(logits, indices);
+}
+
+at::Tensor linear_cross_entropy_op(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& targets) {
+  return head_loss(input, weight, targets, {});
+}
+
+TORCH_LIBRARY_FRAGMENT(braid, library) {
+  library.def("linear_cross_entropy(Tensor input, Tensor weight, Tensor targets) -> Tensor", linear_cross_entropy_op);
+}
+
+}  // namespace
+}  // namespace detail
+
+at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& targets,
+                                const std::optional<ClassShard>& shard) {
+  if (shard) return detail::head_loss(input, weight, targets, shard);
+  return detail::dispatch<detail::linear_cross_entropy_op>("braid::linear_cross_entropy", input, weight, targets);
+}
+
+}  // namespace braid::ops

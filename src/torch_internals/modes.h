@@ -1,0 +1,22 @@
+#pragma once
+
+// Thread-local state of LibTorch's dispatcher and autograd engine, for which LibTorch promises no stable interface.
+
+#include <ATen/TracerMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/csrc/autograd/graph_task.h>
+
+namespace braid::detail {
+
+/// While the guard exists, no tracer sees the operators that its thread calls.
+using NoTracingGuard = at::tracer::impl::NoTracerDispatchMode;
+
+/// While the guard exists, autocast is off on its thread, for every device.
+class NoAutocastGuard {
+  c10::impl::ExcludeDispatchKeyGuard excluded_{c10::autocast_dispatch_keyset};
+};
+
+/// Whether the running backward has `retain_graph` set, so that its nodes may run again.
+inline bool backward_retains_graph() { return torch::autograd::get_current_graph_task_keep_graph(); }
+
+}  // namespace braid::detail

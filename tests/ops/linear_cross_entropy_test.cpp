@@ -1,0 +1,176 @@
+// The loss of a head that works in chunks, against ATen's operators on all the logits.
+
+#include <braid/nn/backward.h>
+#include <braid/ops/ops.h>
+
+#include "tests/device/mock.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/parity.h"
+#include "tests/helpers/ranks.h"
+
+#include <c10/core/Allocator.h>
+#include <c10/util/ScopeExit.h>
+#include <c10/util/ThreadLocalDebugInfo.h>
+
+namespace braid::test {
+namespace {
+
+/// A head with the given sizes, and the loss and gradients that ATen gives for a loss scaled by kUpstream.
+struct Head {
+  static constexpr double kUpstream = -0.37;
+
+  Head(int64_t tokens, int64_t classes)
+      : input(random({tokens, 8}, 1).requires_grad_()),
+        weight((0.3 * random({classes, 8}, 2)).requires_grad_()),
+        targets((at::arange(tokens) * 7919 % classes).masked_fill(at::arange(tokens) % 6 == 1, ops::kIgnoreIndex)),
+        loss(at::cross_entropy_loss(at::linear(input, weight), targets, {}, at::Reduction::Sum)),
+        grads(torch::autograd::grad({kUpstream * loss}, {input, weight})) {}
+
+  at::Tensor scaled_loss() const { return kUpstream * ops::linear_cross_entropy(input, weight, targets); }
+
+  at::Tensor input, weight, targets, loss;
+  Tensors grads;
+};
+
+/// The parameter is a number of tokens, which make one chunk or three.
+class LinearCrossEntropy : public ::testing::TestWithParam<int64_t>, protected Head {
+ protected:
+  LinearCrossEntropy() : Head(GetParam(), 150'000) {}
+};
+
+INSTANTIATE_TEST_SUITE_P(Tokens, LinearCrossEntropy, ::testing::Values(9, 113), ::testing::PrintToStringParamName());
+
+TEST_P(LinearCrossEntropy, GivesAtensGradientsAndAddsThemAgainWithARetainedGraph) {
+  const at::Tensor actual = scaled_loss();
+  EXPECT_TRUE(close(actual, kUpstream * loss));
+  actual.backward({}, /*retain_graph=*/true);
+  EXPECT_TRUE(close(input.grad(), grads[0]));
+  EXPECT_TRUE(close(weight.grad(), grads[1]));
+  const at::Tensor total = weight.grad();
+  actual.backward();
+  EXPECT_TRUE(close(input.grad(), 2 * grads[0]));
+  EXPECT_TRUE(close(total, 2 * grads[1]));
+}
+
+TEST_P(LinearCrossEntropy, ComputesOnlyTheGradientsThatAreNeeded) {
+  (kUpstream * ops::linear_cross_entropy(input, weight.detach(), targets)).backward();
+  (kUpstream * ops::linear_cross_entropy(input.detach(), weight, targets)).backward();
+  EXPECT_TRUE(close(input.grad(), grads[0]));
+  EXPECT_TRUE(close(weight.grad(), grads[1]));
+  const at::NoGradGuard no_grad;
+  EXPECT_TRUE(close(scaled_loss(), kUpstream * loss));
+}
+
+TEST_P(LinearCrossEntropy, IsZeroIfEveryTargetIsIgnored) {
+  targets = at::full_like(targets, ops::kIgnoreIndex);
+  const at::Tensor actual = scaled_loss();
+  actual.backward();
+  for (const at::Tensor& zero : {actual, input.grad(), weight.grad()})
+    EXPECT_EQ(zero.count_nonzero().item<int64_t>(), 0);
+}
+
+TEST_P(LinearCrossEntropy, LeavesTheWeightsGradientToAWeightPassThatNeverReadsTheWeight) {
+  auto [input_grads, rest] = backward_inputs({scaled_loss()}, {at::ones({})}, {input});
+  EXPECT_TRUE(close(input_grads[0], grads[0]));
+  EXPECT_FALSE(weight.grad().defined());
+  weight.storage().set_data_ptr_noswap(at::DataPtr(nullptr, at::kCPU));
+  backward_weights(std::move(rest));
+  EXPECT_TRUE(close(weight.grad(), grads[1]));
+}
+
+TEST_P(LinearCrossEntropy, RunsInBfloat16) {
+  const Tensors narrow{input.detach().to(at::kBFloat16).requires_grad_(),
+                       weight.detach().to(at::kBFloat16).requires_grad_()};
+  for (const int passes : {1, 2}) {
+    (kUpstream * ops::linear_cross_entropy(narrow[0], narrow[1], targets)).backward();
+    for (const int i : {0, 1}) EXPECT_TRUE(close(narrow[i].grad(), passes * grads[i], 1e-2));
+  }
+}
+
+TEST_P(LinearCrossEntropy, GivesTheSameBitsWithAnyNumberOfThreads) {
+  const auto restore = c10::make_scope_exit([threads = at::get_num_threads()] {
+    at::set_num_threads(threads);
+    ops::set_reproducible(false);
+  });
+  ops::set_reproducible(true);
+  std::vector<Tensors> results;
+  for (const int threads : {1, 3}) {
+    at::set_num_threads(threads);
+    results.push_back(torch::autograd::grad({scaled_loss()}, {input, weight}));
+  }
+  for (const int i : {0, 1}) EXPECT_TRUE(at::equal(results[0][i], results[1][i]));
+}
+
+TEST_P(LinearCrossEntropy, SumsOverUnevenShardsOfWhichOneIsEmpty) {
+  on_ranks(3, [&](const Group& world) {
+    const std::array<int64_t, 4> cuts{0, 110'001, 110'001, weight.size(0)};
+    const auto own = [&](const at::Tensor& all) { return all.slice(0, cuts[world.rank()], cuts[world.rank() + 1]); };
+    const ops::ClassShard shard{cuts[world.rank()], weight.size(0), [&](const at::Tensor& tensor) {
+                                  const at::Tensor all = at::stack(Tensors(world.size(), tensor));
+                                  world.all_gather(all.flatten(0, 1), tensor).wait();
+                                  return all;
+                                }};
+    const auto check = [&] {
+      const Tensors leaves{input.detach().requires_grad_(), own(weight).detach().requires_grad_()};
+      const at::Tensor actual = ops::linear_cross_entropy(leaves[0], leaves[1], targets, shard);
+      (kUpstream * actual).backward();
+      world.all_reduce(leaves[0].grad()).wait();
+      EXPECT_TRUE(close(actual, loss));
+      EXPECT_TRUE(close(leaves[0].grad(), grads[0]));
+      EXPECT_TRUE(close(leaves[1].grad(), own(grads[1])));
+    };
+    check();
+    EXPECT_THAT([&] { ops::linear_cross_entropy(input, own(weight), at::full_like(targets, 150'000), shard); },
+                throws("target 150000", "0 to 149999"));
+    const ops::PlainScope plain;
+    check();
+  });
+}
+
+TEST(LinearCrossEntropyOnOtherDevices, WorksInChunksWithoutWaitingForTheDevice) {
+  const Head head(2049, 4100);
+  const at::Device device(mock_device(), 0);
+  for (const auto dtype : {at::kFloat, at::kBFloat16}) {
+    const Tensors leaves{head.input.detach().to(device, dtype).requires_grad_(),
+                         head.weight.detach().to(device, dtype).requires_grad_()};
+    const int reads = reads_from_mock();
+    const at::Tensor actual = ops::linear_cross_entropy(leaves[0], leaves[1], head.targets.to(device));
+    EXPECT_EQ(reads_from_mock(), reads);
+    (Head::kUpstream * actual).backward();
+    const double tolerance = dtype == at::kFloat ? 1e-5 : 1e-2;
+    EXPECT_TRUE(close(actual.cpu(), head.loss, tolerance));
+    for (const int i : {0, 1}) EXPECT_TRUE(close(leaves[i].grad().cpu(), head.grads[i], tolerance));
+  }
+}
+
+/// Follows the memory of the CPU tensors that its thread allocates.
+struct PeakMemory : c10::MemoryReportingInfoBase {
+  bool memoryProfilingEnabled() const override { return true; }
+  void reportMemoryUsage(void* /*address*/, int64_t change, size_t /*allocated*/, size_t /*reserved*/,
+                         c10::Device /*device*/) override {
+    peak = std::max(peak, now += change);
+  }
+
+  int64_t now = 0;
+  int64_t peak = 0;
+};
+
+TEST(LinearCrossEntropyMemory, GrowsByASmallShareOfTheLogitsWithEightTimesTheTokens) {
+  constexpr int64_t kClasses = 150'000;
+  const at::Tensor weight = random({kClasses, 32}, 1).requires_grad_();
+  weight.mutable_grad() = at::zeros_like(weight);
+  const auto peak = [&](int64_t tokens) {
+    const auto memory = std::make_shared<PeakMemory>();
+    const c10::DebugInfoGuard watching(c10::DebugInfoKind::PROFILER_STATE, memory);
+    ops::linear_cross_entropy(random({tokens, 32}, 2).requires_grad_(), weight, at::arange(tokens)).backward();
+    return memory->peak;
+  };
+  for (const int64_t tokens : {64, 128}) {
+    const int64_t few = peak(tokens);
+    EXPECT_GT(few, weight.nbytes());
+    EXPECT_LT(peak(8 * tokens) - few, 0.15 * static_cast<double>(7 * tokens * kClasses * sizeof(float)));
+  }
+}
+
+}  // namespace
+}  // namespace braid::test
