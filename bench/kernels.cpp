@@ -1,6 +1,6 @@
 // Times the fused operators beside their plain forms, on one thread. The two take turns, so both meet the same noise.
 //
-//   bench_kernels [products | attention | split | step]...
+//   bench_kernels [products | attention | head | split | step]...
 
 #include <braid/models/llama.h>
 #include <braid/nn/backward.h>
@@ -79,6 +79,16 @@ void attention(const Workload& workload) {
           });
 }
 
+void head(const Workload& workload) {
+  const braid::LlamaConfig& model = workload.model;
+  const int64_t tokens = workload.microbatch * model.seq_len;
+  const auto input = at::randn({tokens, model.dim}).requires_grad_();
+  const auto weight = (0.02 * at::randn({model.vocab_size, model.dim})).requires_grad_();
+  const auto targets = at::randint(model.vocab_size, {tokens}, at::kLong);
+  compare(fmt::format("{} head and loss", workload.name), 6e-9 * static_cast<double>(tokens * weight.numel()),
+          "GFLOP/s", 11, [&] { ops::linear_cross_entropy(input, weight, targets).backward(); });
+}
+
 void compare_split(const Workload& workload, const char* kind, const braid::Layer& block) {
   const Tensors input{at::randn({workload.microbatch, workload.model.seq_len, workload.model.dim}).requires_grad_()};
   const Tensors grad{at::randn_like(input[0])};
@@ -134,13 +144,13 @@ void step(const Workload& workload) {
 
 int main(int argc, char** argv) {
   const std::map<std::string, void (*)(const Workload&)> parts{
-      {"products", products}, {"attention", attention}, {"split", split}, {"step", step}};
+      {"products", products}, {"attention", attention}, {"head", head}, {"split", split}, {"step", step}};
   std::vector<std::string> names(argv + 1, argv + argc);
-  if (names.empty()) names = {"products", "attention", "split", "step"};
+  if (names.empty()) names = {"products", "attention", "head", "split", "step"};
   at::set_num_threads(1);
   for (const std::string& name : names) {
     if (!parts.contains(name)) {
-      fmt::print(stderr, "there is no part '{}'; choose from products, attention, split and step\n", name);
+      fmt::print(stderr, "there is no part '{}'; choose from products, attention, head, split and step\n", name);
       return 2;
     }
     for (const Workload& workload : kWorkloads) parts.at(name)(workload);

@@ -10,6 +10,7 @@
 #include "ops/recording.h"
 
 #include <ATen/ATen.h>
+#include <fmt/ranges.h>
 #include <torch/library.h>
 
 #include <cmath>

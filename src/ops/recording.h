@@ -15,7 +15,7 @@ namespace braid::ops::detail {
 
 using Gradients = std::vector<at::Tensor>;
 
-/// Computes a tensor again, at less cost than keeping it has.
+/// A recipe computes a tensor again, where that is cheaper than keeping the tensor until backward.
 using Recipe = std::function<at::Tensor()>;
 
 /// The recipe that applies `compute` to `input`. The recipe throws if `input` has been changed in place since.
@@ -24,7 +24,7 @@ Recipe recipe_from(const at::Tensor& input, std::function<at::Tensor(const at::T
 /// The autograd node of an operator.
 class Backward : public braid::detail::Node {
  public:
-  /// From the output's gradient to one for each input, which is undefined unless the node `needs` it.
+  /// Computes each input's gradient from the output's. A gradient may be undefined unless the node `needs` it.
   using Formula = std::function<Gradients(Backward& node, const at::Tensor& grad)>;
   /// Adds a gradient to the contiguous `total`, and returns `total`. If `total` is undefined, returns the gradient.
   using Adder = std::function<at::Tensor(const at::Tensor& total)>;
@@ -34,7 +34,8 @@ class Backward : public braid::detail::Node {
   /// Whether this run of the engine wants the gradient of an input. A split backward asks for some in each pass.
   bool needs(size_t input) const { return task_should_compute_output(input); }
 
-  /// Ask only for what is needed: between the passes of a split backward, a sharded weight gives up its memory.
+  /// Returns a saved tensor. Ask for a weight only if the formula needs its values: a sharded weight gives up its
+  /// memory between the passes of a split backward.
   at::Tensor saved(size_t index) const { return saved_[index].unpack(); }
 
   /// The gradient to return for the weight that is input number `input`. Where nothing could tell the difference,
@@ -45,9 +46,9 @@ class Backward : public braid::detail::Node {
   /// How to compute `tensor` again, if it is the unchanged output of a node that has a recipe.
   static Recipe recipe_for(const at::Tensor& tensor);
 
-  /// For the output, if a later operator may use this in place of saving it.
+  /// The recipe of the node's output, which a later operator may keep instead of saving that output.
   Recipe output_recipe;
-  /// For an input that the node has not saved.
+  /// The recipe of an input that the node has not saved.
   Recipe input_recipe;
 
   std::string name() const override { return name_; }
@@ -73,7 +74,7 @@ class Recording {
   /// Whether the operator will have a backward.
   bool records() const { return !inputs_.empty(); }
 
-  /// For the node's members of these names.
+  /// `finish` moves these recipes to the node's members of the same names.
   Recipe output_recipe;
   Recipe input_recipe;
 

@@ -6,6 +6,7 @@
 #include "tests/device/mock.h"
 #include "tests/helpers/errors.h"
 #include "tests/helpers/parity.h"
+#include "tests/ops/peak_bytes.h"
 
 #include <optional>
 #include <random>
@@ -94,6 +95,16 @@ TEST(Attention, TakesItsOptionsInThePackedLayout) {
   EXPECT_TRUE(close(actual, expected));
   EXPECT_TRUE(close(torch::autograd::grad({actual.sin().sum()}, {qkv})[0],
                     torch::autograd::grad({expected.sin().sum()}, {qkv})[0]));
+}
+
+TEST(Attention, NeedsMemoryLinearInTheLengthWhereNoFusedKernelServes) {
+  const auto peak = [](int64_t length) {
+    const at::Tensor qkv = random({1, length, 24}, 1).requires_grad_();
+    return peak_bytes([&] { ops::packed_attention(qkv, 1, 1, {.soft_cap = 2}).sum().backward(); });
+  };
+  const int64_t shorter = peak(512);
+  EXPECT_GT(shorter, 0);
+  EXPECT_LT(peak(2048), 5 * shorter);
 }
 
 TEST(Attention, RefusesOptionsThatDoNotFit) {

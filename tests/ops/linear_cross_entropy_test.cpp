@@ -7,10 +7,9 @@
 #include "tests/helpers/errors.h"
 #include "tests/helpers/parity.h"
 #include "tests/helpers/ranks.h"
+#include "tests/ops/peak_bytes.h"
 
-#include <c10/core/Allocator.h>
 #include <c10/util/ScopeExit.h>
-#include <c10/util/ThreadLocalDebugInfo.h>
 
 namespace braid::test {
 namespace {
@@ -143,27 +142,14 @@ TEST(LinearCrossEntropyOnOtherDevices, WorksInChunksWithoutWaitingForTheDevice) 
   }
 }
 
-/// Follows the memory of the CPU tensors that its thread allocates.
-struct PeakMemory : c10::MemoryReportingInfoBase {
-  bool memoryProfilingEnabled() const override { return true; }
-  void reportMemoryUsage(void* /*address*/, int64_t change, size_t /*allocated*/, size_t /*reserved*/,
-                         c10::Device /*device*/) override {
-    peak = std::max(peak, now += change);
-  }
-
-  int64_t now = 0;
-  int64_t peak = 0;
-};
-
 TEST(LinearCrossEntropyMemory, GrowsByASmallShareOfTheLogitsWithEightTimesTheTokens) {
   constexpr int64_t kClasses = 150'000;
   const at::Tensor weight = random({kClasses, 32}, 1).requires_grad_();
   weight.mutable_grad() = at::zeros_like(weight);
   const auto peak = [&](int64_t tokens) {
-    const auto memory = std::make_shared<PeakMemory>();
-    const c10::DebugInfoGuard watching(c10::DebugInfoKind::PROFILER_STATE, memory);
-    ops::linear_cross_entropy(random({tokens, 32}, 2).requires_grad_(), weight, at::arange(tokens)).backward();
-    return memory->peak;
+    return peak_bytes([&] {
+      ops::linear_cross_entropy(random({tokens, 32}, 2).requires_grad_(), weight, at::arange(tokens)).backward();
+    });
   };
   for (const int64_t tokens : {64, 128}) {
     const int64_t few = peak(tokens);

@@ -210,9 +210,13 @@ def test_a_job_of_thousands_of_listed_files_resumes(braid, run_job, tmp_path):
     assert "step 4 already" in braid("train", tmp_path / "run" / "resolved.toml", status=0).stdout
 
 
-def test_reproducible_mode_gives_the_same_bits_with_default_threads(run_job, tmp_path):
-    job = "--training.reproducible true --model.dim 64 --model.kv_heads 1 --training.microbatch 1 --training.seq_len 64"
-    run_job(f"{job} --training.steps 8")
-    run_job(f"{job} --training.steps 8 --parallel.dp_shard 2 --job.output sharded")
-    ours, sharded = ([step["grad_norm"] for step in read_metrics(tmp_path / run)] for run in ("run", "sharded"))
-    assert ours == sharded
+@pytest.mark.parametrize("model", ["--model.kv_heads 1", "--model.architecture gpt2 --model.dropout 0.1"])
+def test_reproducible_mode_gives_the_same_bits_with_any_number_of_threads(run_job, tmp_path, model):
+    job = f"{model} --training.reproducible true --model.dim 64 --training.microbatch 1 --training.seq_len 200"
+    layouts = ["", "--parallel.dp_shard 2", *(f"--parallel.threads {threads}" for threads in (1, 2, 3))]
+    numbers = []
+    for index, layout in enumerate(layouts):
+        run_job(f"{job} {layout} --training.global_batch 2 --job.output run-{index}")
+        numbers.append([(step["loss"], step["grad_norm"]) for step in read_metrics(tmp_path / f"run-{index}")])
+    assert len(numbers[0]) == 4
+    assert numbers == [numbers[0]] * len(layouts)

@@ -136,7 +136,7 @@ std::vector<Field> parallel_fields(decltype(Config::parallel)& parallel) {
                  "Whether a layer frees its gathered weights after each pass; auto is true without a pipeline"),
     choice_field("parallel.backend", &parallel.backend, "auto", {"auto", "shm", "gloo", "nccl"}, "The backend that carries the traffic"),
     {"parallel.interface", &parallel.interface, "", "The network interface between hosts; the one towards rank 0 unless set"},
-    {"parallel.threads", &parallel.threads, "0", "Threads of a rank; 0 divides the cores among the ranks, and is 1 in reproducible mode", {0, 1024}},
+    {"parallel.threads", &parallel.threads, "0", "Threads of a rank; 0 divides the cores among the ranks", {0, 1024}},
     {"parallel.timeout", &parallel.timeout, "300", "Seconds that a rank waits for another", {0.001, 1e6}},
   };
 }

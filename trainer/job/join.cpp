@@ -2,6 +2,7 @@
 
 #include <braid/comm/control.h>
 #include <braid/comm/init.h>
+#include <braid/ops/ops.h>
 #include <braid/schedule/csv.h>
 
 #include "job/check.h"
@@ -77,10 +78,9 @@ void check_same_inputs(const Job& job, const Group& world) {
 }  // namespace
 
 Group join_job(const Config& config) {
-  // The order of a sum may depend on the number of threads, so in reproducible mode that must not follow the layout.
-  const int64_t threads = config.parallel.threads == 0 && config.training.reproducible ? 1 : config.parallel.threads;
+  ops::set_reproducible(config.training.reproducible);
   InitOptions options{.timeout = std::chrono::duration<double>(config.parallel.timeout),
-                      .threads = static_cast<int>(threads),
+                      .threads = static_cast<int>(config.parallel.threads),
                       .device = uses_gpus(config) ? at::kCUDA : at::kCPU,
                       .interface = config.parallel.interface};
   for (const Backend backend : {Backend::Shm, Backend::Gloo, Backend::Nccl}) {

@@ -99,8 +99,8 @@ struct AttentionOptions {
 /// query heads shares one key and value head. `key_seq` must be at least `query_offset + seq`.
 ///
 /// Memory is linear in the sequence's length. The CPU kernel takes RoPE, a scale and dropout. With any other option,
-/// or with values of their own width, LibTorch's kernels run on one chunk of queries at a time. A plain form that
-/// runs in chunks keeps every chunk's scores for its backward pass.
+/// or with values of their own width, LibTorch's kernels run on one chunk of queries at a time, and their results may
+/// depend on the number of threads. A plain form that runs in chunks keeps every chunk's scores for its backward pass.
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const AttentionOptions& options = {});
 
