@@ -1,4 +1,5 @@
 #include <braid/checkpoint/checkpoint.h>
+#include <braid/comm/counter.h>
 #include <braid/comm/mesh.h>
 #include <braid/data_parallel/fully_shard.h>
 #include <braid/pipeline/pipeline.h>
@@ -77,7 +78,7 @@ std::set<std::string> names_in(const fs::path& folder) {
   return names;
 }
 
-TEST(Checkpoint, AnyLayoutGoesOnFromAnyOthers) {
+TEST(Checkpoint, AnyLayoutResumesFromAnyOthers) {
   Training unbroken(Group(), {}, 0);
   AdamW unbroken_optimizer(unbroken.pipeline.parameters(), {});
   const TempFolder folder;
@@ -115,7 +116,29 @@ TEST(Checkpoint, ReplicasAreWrittenOnceAndByAllRanks) {
   }
 }
 
-TEST(Checkpoint, StockOptimisersThatHaveNeverSteppedGoOnBitForBit) {
+TEST(Checkpoint, OnlyRankZerosTrafficGrowsWithTheNumberOfRanks) {
+  // The bytes that each rank sends or receives to save and load a model of which it holds a shard.
+  const auto traffic = [](int ranks) {
+    const TempFolder folder;
+    std::vector<double> bytes(ranks);
+    on_ranks(ranks, [&](const Group& world) {
+      Layers layers;
+      for (int i = 0; i < 8; ++i) layers.emplace_back(fmt::format("layer{}", i), torch::nn::Linear(4, 48));
+      fully_shard(layers, {Group(), world});
+      const CommCounter counter;
+      save_checkpoint(State().add(layers), folder / "saved", world);
+      load_checkpoint(State().add(layers), folder / "saved", world);
+      bytes[world.rank()] = static_cast<double>(counter.total().bytes);
+    });
+    return std::pair(bytes[0], *std::max_element(bytes.begin() + 1, bytes.end()));
+  };
+  const auto [first_of_3, others_of_3] = traffic(3);
+  const auto [first_of_12, others_of_12] = traffic(12);
+  EXPECT_NEAR(first_of_12 / first_of_3, 4, 0.2);
+  EXPECT_NEAR(others_of_12 / others_of_3, 1, 0.05);
+}
+
+TEST(Checkpoint, StockOptimisersThatHaveNeverSteppedResumeBitForBit) {
   using Make = std::function<std::unique_ptr<optim::Optimizer>(const Tensors&)>;
   const std::vector<Make> kinds = {
       [](const Tensors& t) {
@@ -336,8 +359,8 @@ TEST_F(Damage, AnyFlippedCutOrMissingByteIsNamedAndPassedOver) {
   const std::set<std::string> files = names_in(folder / "step-2");
   for (int trial = 0; trial < 300; ++trial) {
     const fs::path file = folder / "step-2" / *std::next(files.begin(), trial % 3);
-    const std::string sound = detail::read_file(file);
-    std::string bytes = sound;
+    const std::string valid = detail::read_file(file);
+    std::string bytes = valid;
     const size_t at = random() % bytes.size();
     trial % 5 == 0 ? bytes.resize(at) : static_cast<void>(bytes[at] ^= static_cast<char>(1 << (random() % 8)));
     trial < 3 ? static_cast<void>(remove(file)) : detail::write_file(file, bytes);
@@ -348,7 +371,7 @@ TEST_F(Damage, AnyFlippedCutOrMissingByteIsNamedAndPassedOver) {
         << file << at;
     EXPECT_THAT(reported, ::testing::HasSubstr(file.string()));
     EXPECT_TRUE(values.eq(1).all().item<bool>());
-    detail::write_file(file, sound);
+    detail::write_file(file, valid);
   }
 }
 
@@ -365,7 +388,7 @@ TEST_F(Damage, ADamagedOneIsNeverRemovedAndNeverCountsAsKept) {
   EXPECT_THAT(names_in(folder.path()), ElementsAre(".step-2.damaged", "damaged-step-3", "step-2", "step-3", "step-4"));
 }
 
-TEST_F(Damage, IfNoneIsSoundNothingStartsOver) {
+TEST_F(Damage, IfNoneIsValidNothingStartsOver) {
   for (const char* step : {"step-1", "step-2"}) detail::write_file(folder / step / "manifest.json", "");
   EXPECT_THAT([&] { Checkpoints(folder.path(), Group()).resume(state()); },
               throws<DamagedCheckpoint>("no checkpoint", "step-1", "step-2"));

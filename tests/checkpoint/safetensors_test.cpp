@@ -97,6 +97,21 @@ TEST_F(Safetensors, ADamagedFileIsRefusedOrGivesOnlyItsOwnBytes) {
   EXPECT_GT(refused, 400);
 }
 
+TEST_F(Safetensors, WritesAnyStridesAndReadsBoxesInsideATensor) {
+  const at::Tensor matrix = at::arange(12, at::kFloat).view({3, 4}).t().requires_grad_();
+  write_safetensors(folder / "model.safetensors", {{"matrix", matrix}});
+  TensorStore store(folder.path());
+  EXPECT_TRUE(store.whole("matrix").equal(matrix));
+  const at::Tensor box = at::empty({2, 2}, at::kDouble);
+  store.read("matrix", {2, 1}, box);
+  EXPECT_TRUE(box.equal(matrix.slice(0, 2).slice(1, 1).to(at::kDouble)));
+
+  EXPECT_THAT([&] { store.read("matrix", {3, 1}, box); }, throws("[3, 1]", "'matrix'", "[4, 3]"));
+  EXPECT_THAT([&] { store.verify("matrix", {0}, {1}); }, throws("not inside"));
+  EXPECT_THAT([&] { store.whole("other"); }, throws("no tensor 'other'"));
+  EXPECT_THAT([&] { write_safetensors(folder / "bad", {{"none", at::Tensor()}}); }, throws("'none'", "defined"));
+}
+
 TEST_F(Safetensors, AnIndexJoinsTheFilesInItsOwnFolder) {
   detail::write_file(folder / "one", contents(entry("a", "U8", "1", "0,1"), "A"));
   detail::write_file(folder / "two", contents(entry("b", "U8", "1", "0,1"), "B"));

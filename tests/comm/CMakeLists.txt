@@ -1,4 +1,5 @@
-braid_test(comm SOURCES conformance_test.cpp failure_test.cpp parts_test.cpp DEPENDS braid_test_helpers)
+braid_test(comm SOURCES conformance_test.cpp control_test.cpp failure_test.cpp parts_test.cpp
+           DEPENDS braid_test_helpers)
 
 foreach(program early_leaver faulty_rank)
   add_executable(${program} ${program}.cpp)

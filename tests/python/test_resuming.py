@@ -1,5 +1,6 @@
 """A resumed run is the same run, or the user has asked for the change."""
 
+import json
 import os
 import shutil
 
@@ -89,10 +90,15 @@ def test_a_late_element_of_the_first_weights_makes_another_model(braid, run_job,
     run_job("--model.path model")
     shutil.copytree(tmp_path / "model", tmp_path / "copy")
     run_job("--model.path copy --training.steps 5")
-    weights = bytearray((tmp_path / "copy" / "model.safetensors").read_bytes())
-    weights[len(weights) // 2] ^= 1
-    (tmp_path / "copy" / "model.safetensors").write_bytes(weights)
-    assert "other first weights" in run_job(f"--model.path copy --training.steps 6 {ALLOW}", status=2).stderr
+    original = (tmp_path / "copy" / "model.safetensors").read_bytes()
+    header_end = 8 + int.from_bytes(original[:8], "little")
+    tensors = json.loads(original[8:header_end])
+    # The lowest bit of the last element, in the model's first tensor and in its last.
+    for name in ("model.embed_tokens.weight", "lm_head.weight"):
+        weights = bytearray(original)
+        weights[header_end + tensors[name]["data_offsets"][1] - 4] ^= 1
+        (tmp_path / "copy" / "model.safetensors").write_bytes(weights)
+        assert "other first weights" in run_job(f"--model.path copy --training.steps 6 {ALLOW}", status=2).stderr
     assert "model.path, which this job lacks" in run_job("--training.steps 6", status=2).stderr
 
 
