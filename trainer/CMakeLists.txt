@@ -1,3 +1,4 @@
+find_package(CLI11 REQUIRED)
 find_package(tomlplusplus REQUIRED)
 
 include_directories(.)
@@ -9,7 +10,7 @@ file(GLOB first_half CONFIGURE_DEPENDS config/*.cpp hub/*.cpp plan/*.cpp)
 file(GLOB second_half CONFIGURE_DEPENDS job/*.cpp run/*.cpp)
 braid_library(train SOURCES ${first_half} ${second_half}
               DEPENDS braid_checkpoint braid_data braid_data_parallel braid_models braid_pipeline braid_report
-              PRIVATE tomlplusplus::tomlplusplus)
+              PRIVATE CLI11::CLI11 tomlplusplus::tomlplusplus)
 # Two unity sources, which two cores compile at once.
 set_target_properties(braid_train PROPERTIES UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${first_half} PROPERTIES UNITY_GROUP config_hub_plan)

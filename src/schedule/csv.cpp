@@ -5,6 +5,7 @@
 #include "schedule/play.h"
 #include "support/choices.h"
 #include "support/files.h"
+#include "support/unicode.h"
 
 #include <algorithm>
 #include <charconv>
@@ -28,7 +29,6 @@ class CsvReader {
   }
 
   Schedule read() && {
-    if (text_.starts_with("\xEF\xBB\xBF")) text_.remove_prefix(3);
     read_declared_separator();
     while (at_ < text_.size()) read_line();
     try {
@@ -146,7 +146,9 @@ Schedule read_csv(const std::filesystem::path& path) {
   return parse_csv(braid::detail::read_text(path, kLargestCsvMib), path.string());
 }
 
-Schedule parse_csv(std::string_view text, std::string_view source_name) { return CsvReader(text, source_name).read(); }
+Schedule parse_csv(std::string_view text, std::string_view source_name) {
+  return CsvReader(braid::detail::decode_text(text), source_name).read();
+}
 
 std::string to_csv(const Schedule& schedule) {
   std::string text;

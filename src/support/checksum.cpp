@@ -9,7 +9,9 @@ namespace braid::detail {
 
 struct Checksum::State : XXH3_state_t {};
 
-std::string checksum(std::string_view bytes) { return fmt::format("{:016x}", XXH3_64bits(bytes.data(), bytes.size())); }
+uint64_t hash_of(std::string_view bytes) { return XXH3_64bits(bytes.data(), bytes.size()); }
+
+std::string checksum(std::string_view bytes) { return fmt::format("{:016x}", hash_of(bytes)); }
 
 Checksum::Checksum() : state_(std::make_unique<State>()) { XXH3_64bits_reset(state_.get()); }
 

@@ -1,12 +1,16 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 #include <string>
 #include <string_view>
 
 namespace braid::detail {
 
-/// XXH3's 64 bits, in hexadecimal.
+/// The 64-bit XXH3 hash of `bytes`.
+uint64_t hash_of(std::string_view bytes);
+
+/// `hash_of(bytes)` in hexadecimal.
 std::string checksum(std::string_view bytes);
 
 /// The `checksum` of bytes that come in pieces.

@@ -1,7 +1,7 @@
 #include "support/console.h"
 
 #include "support/descriptor.h"
-#include "support/utf8.h"
+#include "support/unicode.h"
 
 #include <poll.h>
 

@@ -14,9 +14,6 @@ std::string read_file(const std::filesystem::path& path, size_t most_mib = 1024)
 /// with "\n" line ends.
 std::string read_text(const std::filesystem::path& path, size_t most_mib = 1024);
 
-/// UTF-16 as UTF-8. Half of a surrogate pair becomes three bytes that are not valid UTF-8.
-std::string from_utf16(std::string_view bytes, bool big_endian);
-
 /// Creates or replaces a file. Throws a UsageError if it cannot be opened, and an Error if writing fails.
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 

@@ -2,6 +2,8 @@
 
 #include <braid/error.h>
 
+#include "support/checksum.h"
+
 #include <charconv>
 #include <climits>
 #include <cstdlib>
@@ -33,12 +35,8 @@ Place read_place(const char* rank, const char* size) {
   return {integer_variable(rank, 0, ranks - 1), ranks};
 }
 
-/// One that differs from job to job, below those that the kernel hands out.
-int port_of_job(std::string_view job) {
-  uint32_t hash = 0;
-  for (const char letter : job) hash = (hash * 131) + static_cast<unsigned char>(letter);
-  return 20'000 + static_cast<int>(hash % 9'973);
-}
+/// A port that differs from job to job, and is below the ports that the kernel hands out.
+int port_of_job(std::string_view job) { return 20'000 + static_cast<int>(hash_of(job) % 9'973); }
 
 Place::Spread spread_if(bool one_host) { return one_host ? Place::Spread::OneHost : Place::Spread::SeveralHosts; }
 

@@ -41,7 +41,7 @@ def test_auto_takes_a_layout_and_keeps_what_the_command_line_sets(braid, small_j
 
 
 def test_less_memory_costs_speed_until_nothing_fits(plan):
-    roomy, tight = (plan(f"--ranks 8 --memory {limit}")[0] for limit in ("95GiB", "36gib"))
+    roomy, tight = (plan(f"--ranks 8 --memory {limit}")[0] for limit in ("95GiB", "35.9gib"))
     assert tight["peak_memory_mb"] <= 36 * 1024 < roomy["peak_memory_mb"]
     assert tight["tokens_per_second"] < roomy["tokens_per_second"]
     assert "the leanest takes" in plan("--ranks 8 --memory 4GB", status=2)
@@ -56,7 +56,13 @@ def test_405b_on_16384_gpus(plan):
 
 @pytest.mark.parametrize(
     ("options", "words"),
-    [("", "--ranks N"), ("--ranks 8 --memory lots", "16GB"), ("--ranks 8 --parallel.pp 3", "command line")],
+    [
+        ("", "--ranks N"),
+        ("--ranks 8 --memory lots", "16GB"),
+        ("--ranks 8 --memory 8XB", "16GB"),
+        ("--ranks 8 --memory 8", "16GB"),
+        ("--ranks 8 --parallel.pp 3", "command line"),
+    ],
 )
 def test_a_bad_request_is_refused(plan, options, words):
     assert words in plan(options, status=2)

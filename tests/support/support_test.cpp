@@ -2,6 +2,7 @@
 #include "support/choices.h"
 #include "support/files.h"
 #include "support/place.h"
+#include "support/unicode.h"
 #include "tests/helpers/errors.h"
 #include "tests/helpers/temp_folder.h"
 
@@ -28,6 +29,29 @@ TEST(Files, TextIsTheSameHoweverItWasSaved) {
     write_file(folder / "text", bytes);
     EXPECT_EQ(read_text(folder / "text"), "é\n😀");
   }
+}
+
+TEST(TextDecoder, GivesTheSameTextInBlocksOfAnySize) {
+  for (const auto& [bytes, expected] : {
+           std::pair("\xFF\xFE\xE9\0\x3D\xD8\0\xDE"sv, "é😀"sv),
+           {"\xFE\xFF\xD8\x3D\0z\xD8\x3D"sv, "\xED\xA0\xBDz\xED\xA0\xBD"sv},  // Halves of surrogate pairs.
+           {"\xEF\xBB\xBF\xEF\xBB\xBFz"sv, "\xEF\xBB\xBFz"sv},                // Only the first mark is dropped.
+           {"+/v8 \xFF"sv, "+/v8 \xFF"sv},                                    // The mark of UTF-7 is plain text.
+           {"\xEF"sv, "\xEF"sv},
+       }) {
+    for (size_t block = 1; block <= bytes.size(); ++block) {
+      TextDecoder decoder;
+      std::string text;
+      for (size_t at = 0; at < bytes.size(); at += block) decoder.decode(bytes.substr(at, block), false, text);
+      decoder.decode("", true, text);
+      EXPECT_EQ(text, expected) << block;
+      EXPECT_FALSE(decoder.is_cut_short());
+    }
+  }
+  TextDecoder decoder;
+  std::string text;
+  decoder.decode("\xFF\xFEz", true, text);
+  EXPECT_TRUE(decoder.is_cut_short());
 }
 
 TEST(Files, ErrorsNameTheFileAndTheCause) {

@@ -12,26 +12,29 @@ namespace braid::train {
 namespace {
 
 template <typename Scalar>
-std::string toml_text(const Scalar& value) {
-  return fmt::to_string(value);
+toml::value<Scalar> toml_node(const Scalar& value) {
+  return toml::value<Scalar>(value);
 }
 
-std::string toml_text(const std::string& text) {
-  std::ostringstream quoted;
-  quoted << toml::toml_formatter(toml::value(text), toml::format_flags::allow_unicode_strings);
-  return quoted.str();
-}
-
-std::string toml_text(const Config::Path& path) { return toml_text(escape_path(path)); }
+toml::value<std::string> toml_node(const Config::Path& path) { return toml_node(escape_path(path)); }
 
 template <typename Item>
-std::string toml_text(const std::vector<Item>& items) {
-  std::vector<std::string> texts;
-  texts.reserve(items.size());
-  for (const Item& item : items) texts.push_back(toml_text(item));
-  constexpr size_t kMostOnOneLine = 8;
-  return fmt::format("[{}]", fmt::join(texts, texts.size() > kMostOnOneLine ? ",\n  " : ", "));
+toml::array toml_node(const std::vector<Item>& items) {
+  toml::array array;
+  for (const Item& item : items) array.push_back(toml_node(item));
+  return array;
 }
+
+template <typename Value>
+std::string toml_text(const Value& value) {
+  std::ostringstream text;
+  text << toml::toml_formatter(toml_node(value),
+                               toml::format_flags::allow_unicode_strings | toml::format_flags::indent_array_elements);
+  return text.str();
+}
+
+/// toml++ would write 0.0008 as 0.00080000000000000004.
+std::string toml_text(double value) { return fmt::to_string(value); }
 
 bool is_unset(const Field& field, const Config& config) {
   return field.fallback.empty() && !config.given.contains(field.key);

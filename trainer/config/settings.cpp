@@ -8,7 +8,7 @@
 #include "support/files.h"
 #include "support/paths.h"
 #include "support/place.h"
-#include "support/utf8.h"
+#include "support/unicode.h"
 
 #include <fmt/ranges.h>
 

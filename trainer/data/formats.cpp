@@ -4,6 +4,7 @@
 #include "data/stream.h"
 #include "support/choices.h"
 #include "support/descriptor.h"
+#include "support/unicode.h"
 
 #include <algorithm>
 #include <array>
@@ -96,8 +97,7 @@ Format format_of(const std::filesystem::path& file, Rules rules) {
   const Format binary{std::nullopt, Role::Other, "a binary file, with a zero byte near its start", kGiveData};
   const std::string bytes = first_bytes(file);
   if (rules == Rules::Original && is_skippable_zstd(bytes)) return binary;
-  const bool is_encoded =
-      is_gzip(bytes) || is_zstd(bytes) || bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF");
+  const bool is_encoded = is_gzip(bytes) || is_zstd(bytes) || detail::has_utf16_mark(bytes);
   const std::string start = is_encoded ? first_text(file) : bytes;
   if (start.starts_with(kNpyMagic)) return {Input::Kind::Tokens};
   const std::string extension = content_extension(file);

@@ -2,6 +2,7 @@
 
 #include <braid/error.h>
 
+#include "support/unicode.h"
 #include "tokenizer/unicode.h"
 
 #include <fmt/ranges.h>
@@ -19,7 +20,7 @@ constexpr size_t kMostFieldsNamed = 20;
 
 /// Without a byte-order mark before it, as joined files have, and without a comma after it, as pasted records have.
 std::string_view bare_record(std::string_view line) {
-  if (line.starts_with("\xEF\xBB\xBF")) line.remove_prefix(3);
+  if (line.starts_with(detail::kUtf8Mark)) line.remove_prefix(detail::kUtf8Mark.size());
   line.remove_prefix(std::min(line.find_first_not_of(" \t"), line.size()));
   line = line.substr(0, line.find_last_not_of(" \t") + 1);
   if (line.ends_with(',')) line.remove_suffix(1);

@@ -1,7 +1,6 @@
 #include "data/stream.h"
 
 #include "support/descriptor.h"
-#include "support/files.h"
 
 #define ZLIB_CONST
 #include <zlib.h>
@@ -95,9 +94,6 @@ TextStream::TextStream(const std::filesystem::path& path, size_t block)
   read_raw();
   if (is_gzip(unused_)) decompressor_ = std::make_unique<Gunzip>();
   if (is_zstd(unused_)) decompressor_ = std::make_unique<Unzstd>();
-  while (pending_.size() < 3 && read_bytes(pending_)) continue;
-  if (pending_.starts_with("\xFF\xFE") || pending_.starts_with("\xFE\xFF")) utf16_mark_ = pending_.front();
-  pending_.erase(0, utf16_mark_ != 0 ? 2 : pending_.starts_with("\xEF\xBB\xBF") ? 3 : 0);
 }
 
 TextStream::~TextStream() = default;
@@ -134,19 +130,11 @@ bool TextStream::read_bytes(std::string& bytes) {
 
 bool TextStream::read(std::string& text) {
   const size_t before = text.size();
-  if (utf16_mark_ == 0) {
-    text += std::exchange(pending_, {});
-    return text.size() > before || read_bytes(text);
-  }
   for (bool more = true; more && text.size() == before;) {
-    more = read_bytes(pending_);
-    const bool big_endian = utf16_mark_ == '\xFE';
-    size_t whole = pending_.size() / 2 * 2;
-    // The first half of a surrogate pair waits for the second.
-    if (more && whole > 0 && (pending_[whole - (big_endian ? 2 : 1)] & 0xFC) == 0xD8) whole -= 2;
-    text += detail::from_utf16(std::string_view(pending_).substr(0, whole), big_endian);
-    pending_.erase(0, whole);
-    if (!more && !pending_.empty())
+    bytes_.clear();
+    more = read_bytes(bytes_);
+    decoder_.decode(bytes_, /*is_last=*/!more, text);
+    if (!more && decoder_.is_cut_short())
       throw UsageError("'{}' is UTF-16 text that is cut short: it ends within a character", path_.string());
   }
   return text.size() > before;

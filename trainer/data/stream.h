@@ -1,5 +1,7 @@
 #pragma once
 
+#include "support/unicode.h"
+
 #include <cstdint>
 #include <filesystem>
 #include <fstream>
@@ -45,8 +47,8 @@ class TextStream {
   std::string raw_;
   std::string_view unused_;  // Of `raw_`.
   std::unique_ptr<Decompressor> decompressor_;
-  std::string pending_;
-  char utf16_mark_ = 0;  // Its first byte.
+  std::string bytes_;  // The last block, decompressed.
+  detail::TextDecoder decoder_;
 };
 
 }  // namespace braid::data

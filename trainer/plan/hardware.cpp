@@ -1,7 +1,9 @@
 #include "config/settings.h"
 #include "plan/machine.h"
-#include "support/choices.h"
 
+#include <CLI/CLI.hpp>
+
+#include <cctype>
 #include <charconv>
 #include <cmath>
 #include <map>
@@ -11,14 +13,17 @@ namespace braid::train {
 double parse_bytes(std::string_view what, std::string_view text) {
   double number = 0;
   const char* const end = std::from_chars(text.begin(), text.end(), number).ptr;
-  const std::string unit = detail::lowercase(trimmed({end, text.end()}));
-  const size_t power = unit.empty() ? std::string::npos : std::string_view("bkmgt").find(unit[0]);
-  const std::string rest = unit.substr(std::min<size_t>(unit.size(), 1));
-  if (!(number > 0) || std::isinf(number) || power == std::string::npos ||
-      (!rest.empty() && rest != "b" && rest != "ib")) {
-    throw UsageError("{} must be a size such as 16GB or 512MiB, not '{}'", what, text);
+  const std::string unit(trimmed({end, text.end()}));
+  try {
+    // CLI11 takes only whole numbers, so it is asked for the size of one unit.
+    std::string factor = "1 " + unit;
+    CLI::AsSizeValue(/*kb_is_1000=*/true)(factor);
+    if (number > 0 && std::isfinite(number) && !unit.empty() &&
+        std::isalpha(static_cast<unsigned char>(unit.back())) != 0)
+      return number * std::stod(factor);
+  } catch (const CLI::ValidationError&) {  // NOLINT(bugprone-empty-catch): the error below replaces CLI11's
   }
-  return number * std::pow(rest == "ib" ? 1024 : 1000, power);
+  throw UsageError("{} must be a size such as 16GB or 512MiB, not '{}'", what, text);
 }
 
 Machine read_hardware(const std::filesystem::path& file, const Config& config) {

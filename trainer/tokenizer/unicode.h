@@ -1,6 +1,6 @@
 #pragma once
 
-#include "support/utf8.h"
+#include "support/unicode.h"
 
 #include <cstddef>
 #include <cstdint>
