@@ -32,7 +32,7 @@ parallel = {{tp = 2, threads = 1, timeout = {TIMEOUT}}}
 # The seconds within which a job must have ended after each.
 FAULTS = {"kill a rank": 5, "stop a rank": TIMEOUT + 5, "kill the launcher": 5}
 PRIVILEGED_FAULTS = {"fill the disk": 20, "cut a link": TIMEOUT + 5}
-# A job must get over these: it goes on, or saves its last step, and exits with 0.
+# A job must get over these: it continues, or saves its last step, and exits with 0.
 INTERRUPTIONS = ["hang up the terminal", "close the output", "suspend the job"]
 DEGREES = [{"pp": 2, "dp_shard": 2}, {"pp": 2, "dp_replicate": 2}, {"pp": 2, "dp_shard": 3}, {"pp": 3, "dp_shard": 2}]
 SCHEDULES = ["1F1B", "GPipe", "Interleaved1F1B", "ZBVZeroBubble", "ZB-H1"]
@@ -124,7 +124,7 @@ def interrupt(fault: str, job: Job, run: Run, reader: BinaryIO, draw: random.Ran
     wanted = len(run.losses()) + 2
     wait_until(lambda: len(run.losses()) >= wanted or not job.running(), 120)
     if not job.running():
-        raise AssertionError(f"the job has not gone on\n{job.stderr}")
+        raise AssertionError(f"the job has not continued\n{job.stderr}")
     start = time.monotonic()
     # A terminal that closes sends one SIGHUP, and its shell another.
     for number in [signal.SIGHUP] * 2 if fault == "hang up the terminal" else [signal.SIGINT]:

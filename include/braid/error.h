@@ -7,7 +7,7 @@
 
 namespace braid {
 
-/// A failure while running. The message is complete: it can be shown to a user as it is.
+/// The base of all errors that braid throws. Its message is complete, and can be shown to a user as it is.
 class Error : public std::runtime_error {
  public:
   template <typename... Args>
@@ -15,13 +15,14 @@ class Error : public std::runtime_error {
       : std::runtime_error(fmt::format(message, std::forward<Args>(args)...)) {}
 };
 
-/// Bad usage, configuration or input. The message names what was received, what was expected, and the fix.
+/// An error in the usage, the configuration or the input, which no restart would cure. Its message names what was
+/// received, what was expected, and the fix.
 class UsageError : public Error {
  public:
   using Error::Error;
 };
 
-/// A checkpoint is no longer as it was saved: a file is missing, cut short or changed.
+/// The error for a checkpoint that is no longer as it was saved: a file is missing, cut short or changed.
 class DamagedCheckpoint : public UsageError {
  public:
   using UsageError::UsageError;

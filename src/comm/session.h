@@ -74,7 +74,7 @@ struct Session {
   /// Whether pending operations are to be left unfinished, because this rank is failing.
   bool abandoning() const;
 
-  /// Tells the job that this rank cannot go on, and throws an Error with the first cause.
+  /// Tells the job that this rank cannot continue, and throws an Error with the first cause.
   [[noreturn]] void fail(Alarm::Kind kind, const std::string& message);
   [[noreturn]] void time_out(const std::string& awaited);
 

@@ -8,7 +8,7 @@
 
 namespace braid::detail {
 
-/// A sign that a job cannot go on.
+/// A sign that a job cannot continue.
 struct Alarm {
   enum class Kind : uint8_t {
     Failure,  ///< The rank has an error of its own.

@@ -1,4 +1,4 @@
-// early_leaver BACKEND FILE, on three ranks. Rank 0, which hosts the store, ends at once. The other two go on talking
+// early_leaver BACKEND FILE, on three ranks. Rank 0, which hosts the store, ends at once. The other two keep talking
 // when FILE exists.
 
 #include <braid/comm/init.h>

@@ -10,7 +10,7 @@
 
 namespace {
 
-/// Returns whether the rank goes on.
+/// Returns whether the rank continues.
 bool go_wrong(std::string_view fault, const braid::Group& world, const braid::Group& other) {
   if (fault == "stall") std::this_thread::sleep_for(std::chrono::hours(1));
   if (fault == "kind") world.broadcast(at::ones({4}), 0).wait();

@@ -162,7 +162,7 @@ TEST_F(Device, DdpGivesTheMeanGradient) {
   });
 }
 
-TEST_F(Device, ItsCheckpointGoesOnOnTheCpuAndBack) {
+TEST_F(Device, ItsCheckpointResumesOnTheCpuAndBack) {
   const JobFolder folder;
   const train::Job job = folder.open("--parallel.dp_shard 2");
   std::array<std::vector<double>, 2> losses;

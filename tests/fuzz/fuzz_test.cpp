@@ -24,16 +24,16 @@ std::string mutated(std::string input, std::mt19937& random) {
 }
 
 TEST(Parsers, TakeOrRefuseWhateverTheyAreGiven) {
-  const std::vector<std::string> inputs = sound_inputs();
+  const std::vector<std::string> inputs = valid_inputs();
   std::mt19937 random(0);
-  for (const std::string& sound : inputs) {
-    ASSERT_TRUE(parse_anything(sound)) << sound;
+  for (const std::string& valid : inputs) {
+    ASSERT_TRUE(parse_anything(valid)) << valid;
     int refused = 0;
     for (int i = 0; i < 400; ++i) {
-      const std::string input = mutated(sound, random);
+      const std::string input = mutated(valid, random);
       EXPECT_NO_THROW(refused += parse_anything(input) ? 0 : 1) << input;
     }
-    EXPECT_GT(refused, 100) << sound;
+    EXPECT_GT(refused, 100) << valid;
   }
 }
 

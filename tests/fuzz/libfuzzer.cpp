@@ -1,4 +1,4 @@
-// fuzz_parsers [LIBFUZZER OPTIONS] FOLDER. It seeds the folder with sound inputs.
+// fuzz_parsers [LIBFUZZER OPTIONS] FOLDER. It seeds the folder with valid inputs.
 
 #include "support/files.h"
 #include "tests/fuzz/parsers.h"
@@ -8,8 +8,8 @@
 extern "C" int LLVMFuzzerInitialize(const int* argc, char*** argv) {
   const std::filesystem::path corpus = (*argv)[*argc - 1];
   if (!is_directory(corpus)) return 0;
-  for (const std::string& input : braid::test::sound_inputs()) {
-    braid::detail::write_file(corpus / ("sound-" + std::to_string(input[0])), input);
+  for (const std::string& input : braid::test::valid_inputs()) {
+    braid::detail::write_file(corpus / ("valid-" + std::to_string(input[0])), input);
   }
   return 0;
 }

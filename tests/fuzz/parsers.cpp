@@ -69,7 +69,7 @@ void parse_schedule(std::string_view bytes) { schedule::simulate(schedule::parse
 constexpr std::array kParsers = {parse_safetensors, parse_npy,      parse_manifest,
                                  parse_tokenizer,   parse_schedule, parse_record};
 
-std::string sound_tokenizer() {
+std::string valid_tokenizer() {
   nlohmann::json json = nlohmann::json::parse(byte_tokenizer_files().at(kTokenizerFile));
   json["model"]["vocab"]["ab"] = 256;
   json["model"]["merges"] = {"a b"};
@@ -95,8 +95,8 @@ bool parse_anything(std::string_view input) {
   }
 }
 
-std::vector<std::string> sound_inputs() {
-  const std::filesystem::path file = workplace() / "sound";
+std::vector<std::string> valid_inputs() {
+  const std::filesystem::path file = workplace() / "valid";
   write_safetensors(file, {{"a", at::ones({2, 3})}, {"b", at::ones({0, 2}, at::kHalf)}},
                     {{"DCP_SHARDING_INFO", R"({"a": {"saved_offsets": [0, 0]}})"}});
   const std::string header = "{'descr': '<u2', 'fortran_order': False, 'shape': (3,), }";
@@ -104,7 +104,7 @@ std::vector<std::string> sound_inputs() {
       detail::read_file(file),
       fmt::format("{}\1{}{:c}{}{}aabbcc", data::kNpyMagic, '\0', header.size(), '\0', header),
       detail::read_file(workplace() / "saved" / detail::kManifestFile),
-      sound_tokenizer(),
+      valid_tokenizer(),
       "0UNSHARD,0F0,0SEND_F0,0RECV_B0,(0I0;0W0)OVERLAP_F_B\n1RECV_F0,1F0,1B0,1SEND_B0,1REDUCE_GRAD\n",
       R"({"prompt": "a\ud83d\ude00", "completion": "b", "ids": [1, 2.5e3, {"c": null}]})"};
   for (size_t i = 0; i < inputs.size(); ++i) inputs[i].insert(0, 1, static_cast<char>(i));

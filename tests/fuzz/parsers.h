@@ -11,6 +11,6 @@ namespace braid::test {
 bool parse_anything(std::string_view input);
 
 /// An input that each takes.
-std::vector<std::string> sound_inputs();
+std::vector<std::string> valid_inputs();
 
 }  // namespace braid::test

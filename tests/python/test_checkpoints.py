@@ -102,7 +102,7 @@ def test_kills_at_random_moments_and_new_layouts_change_no_bit_in_reproducible_m
     assert sorted(path.name for path in (folder / "run" / "checkpoints").iterdir())[-2:] == ["step-59", "step-60"]
 
 
-def test_a_damaged_checkpoint_is_named_kept_and_passed_over_and_none_sound_stops_the_run(train, folder):
+def test_a_damaged_checkpoint_is_named_kept_and_passed_over_and_none_valid_stops_the_run(train, folder):
     train("--parallel.dp_shard 2 --checkpoint.keep 2")
     unbroken = curve(folder / "run")
     shard = "shard-00002-model-00001-of-00001.safetensors"
@@ -132,7 +132,7 @@ def test_a_finished_run_and_another_models_are_left_untouched(train, folder):
     assert len(curve(folder / "run")) == 13
 
 
-def test_a_run_goes_on_with_its_own_first_weights_and_tokenizer(braid, train, folder):
+def test_a_run_resumes_with_its_own_first_weights_and_tokenizer(braid, train, folder):
     train("--job.output source")
     for step in (3, 6):
         braid("export", f"source/checkpoints/step-{step}", f"at-{step}", status=0, cwd=folder)

@@ -169,7 +169,7 @@ def test_a_second_ctrl_c_stops_at_once(running):
 
 
 @pytest.mark.parametrize("layout", [[], FOUR_RANKS])
-def test_restarts_go_on_from_the_last_checkpoint_until_none_is_left(running, tmp_path, layout):
+def test_restarts_resume_from_the_last_checkpoint_until_none_is_left(running, tmp_path, layout):
     job = running(*layout, "--job.max_restarts=2", "--checkpoint.interval=1")
     for restart in range(3):
         wait_until(lambda restart=restart: job.stdout.count("Resuming") == restart)

@@ -113,7 +113,7 @@ def test_each_signal_that_would_end_a_job_saves_it_however_often_it_comes(run, n
     run.assert_saved(job)
 
 
-def test_a_job_under_nohup_goes_on(run):
+def test_a_job_under_nohup_continues(run):
     job = run.advance(run.start(*TWO_RANKS, before=["nohup"]))
     job.send_to_all(signal.SIGHUP)
     run.advance(job, steps=20).starters[0].terminate()
@@ -171,7 +171,7 @@ def test_a_job_saves_before_its_cpu_time_is_up(run):
 def test_time_spent_suspended_counts_against_no_timeout(run, backend, ctrl_z, seconds):
     job = run.advance(run.start(*TWO_RANKS, "--parallel.timeout=2", f"--parallel.backend={backend}"))
     first, second = job.ranks()
-    # So that the first is suspended in the middle of a wait, and is still in it after it has gone on.
+    # So that the first is suspended in the middle of a wait, and is still in it after it has been continued.
     second.suspend()
     time.sleep(0.2)
     job.starters[0].send_signal(signal.SIGTSTP) if ctrl_z else job.send_to_all(signal.SIGSTOP)

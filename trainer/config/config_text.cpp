@@ -104,8 +104,8 @@ std::string describe_keys(const ModelChoices& models) {
 std::string keys_as_markdown(const ModelChoices& models) {
   std::string text =
       "# Keys\n\n`braid keys` prints this page, and `braid train --help` lists the same keys. Where the default is "
-      "blank, "
-      "the meaning gives it.\nA [resumed run](checkpoints.md#resuming) may change the keys that are marked free.\n\n"
+      "blank, the meaning says what applies.\nA [resumed run](checkpoints.md#resuming) may change the keys that are "
+      "marked free.\n\n"
       "| Key | Default | Meaning | On resume |\n|---|---|---|---|\n";
   Config config;
   for (const Field& field : fields(config, models)) {

@@ -9,7 +9,7 @@
 
 namespace braid::train {
 
-/// A run of samples, which are counted over all steps. A target that is not to be learnt is `ops::kIgnoreIndex`.
+/// A run of samples, which are counted over all steps. A target that is not trained on is `ops::kIgnoreIndex`.
 Batch read_batch(const Job& job, const data::Samples& samples, Range range);
 
 /// This rank's microbatches of a global batch.

@@ -176,8 +176,8 @@ class Loop {
     }
   }
 
-  /// The steps just before a divergence may have spoilt the weights, so these get a name that no job resumes from by
-  /// itself. Returns a sentence on where they are, if they are worth saving.
+  /// The steps just before a divergence may have damaged the weights, so this checkpoint gets a name that no job
+  /// resumes from by itself. Returns a sentence on where they are, if they are worth saving.
   std::string save_before_divergence() {
     if (!save_times_.at_end() || saved_step_ == trainer_.steps()) return "";
     const Config::Path root = job_.config.job.output / kCheckpointsFolder;

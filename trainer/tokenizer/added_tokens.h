@@ -28,7 +28,7 @@ class AddedTokens {
   void split(std::string_view text, std::vector<int32_t>& tokens,
              const std::function<void(std::string_view)>& between) const;
 
-  /// Whether one of them touches or covers position `at`, or might if `text` went on.
+  /// Whether one of them touches or covers position `at`, or might if `text` continued.
   bool near(std::string_view text, size_t at) const;
 
  private:

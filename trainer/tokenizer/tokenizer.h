@@ -25,7 +25,7 @@ class Tokenizer {
   /// Where `text` stops being UTF-8, if it does and this tokenizer needs characters.
   std::optional<size_t> first_invalid(std::string_view text) const;
   /// A place near the end of `text`, or else 0, at which it can be encoded in two parts with the same result, however
-  /// it goes on. A tokenizer with a pattern that braid does not know is taken to look at most 64 KiB ahead.
+  /// it continues. A tokenizer with a pattern that braid does not know is taken to look at most 64 KiB ahead.
   size_t last_safe_cut(std::string_view text) const;
   /// How many bytes `encode` has left out so far because the vocabulary lacks them, as the `tokenizers` package does.
   int64_t dropped_bytes() const;

@@ -1,8 +1,8 @@
 #pragma once
 
-// A checkpoint is a folder with a safetensors file for each rank that saved it, and a manifest. Any layout can load it.
-// docs/checkpoints.md gives the format. These calls are collective over `world`, whose ranks together hold the state
-// and all see the folder. If one rank fails, every rank throws its error.
+// A checkpoint is a folder with a safetensors file for each rank that saved it, and a manifest. Any layout can load a
+// checkpoint. docs/checkpoints.md gives the format. The calls below are collective over `world`, whose ranks together
+// hold the state and must all see the folder. If one rank fails, every rank throws that rank's error.
 
 #include <braid/checkpoint/state.h>
 #include <braid/error.h>
@@ -16,32 +16,34 @@
 
 namespace braid {
 
-/// Makes `folder`, which must not exist. It appears whole and on the disk, or not at all.
+/// Saves `state` as the checkpoint `folder`, which must not exist. The folder appears only once it is complete and
+/// flushed to the disk.
 void save_checkpoint(const State& state, const std::filesystem::path& folder, const Group& world = {});
 
 struct LoadOptions {
-  bool allow_unread = false;  ///< Whether the checkpoint may hold what no rank's state has, such as an optimiser.
+  /// Whether the checkpoint may have entries that no rank's state has, such as those of an optimiser.
+  bool allow_unread = false;
 };
 
-/// Each rank reads and verifies only its own boxes. Throws a DamagedCheckpoint, or a UsageError if names or shapes do
-/// not match, before anything is changed. Also loads plain safetensors, and those of PyTorch's
-/// HuggingFaceStorageWriter.
+/// Loads the checkpoint `folder` into `state`. Each rank reads and verifies only its own part of each tensor. Before it
+/// changes anything, the call throws a DamagedCheckpoint for a damaged file, or a UsageError if names or shapes do not
+/// match. `folder` may also hold plain safetensors files, or the files of PyTorch's HuggingFaceStorageWriter.
 void load_checkpoint(const State& state, const std::filesystem::path& folder, const Group& world = {},
                      const LoadOptions& options = {});
 
 /// Whether `folder` has a checkpoint's manifest. The call does not verify the checkpoint, and is not collective.
 bool is_checkpoint(const std::filesystem::path& folder);
 
-/// The texts that `State::annotate` stored in a checkpoint. Not collective. Throws a DamagedCheckpoint if the manifest
-/// is missing or damaged.
+/// Returns the texts that `State::annotate` stored in a checkpoint. The call is not collective. Throws a
+/// DamagedCheckpoint if the manifest is missing or damaged.
 std::map<std::string, std::string> read_annotations(const std::filesystem::path& folder);
 
 struct CheckpointOptions {
-  int64_t keep = 2;    ///< The newest so many are kept; 0 for all.
+  int64_t keep = 2;    ///< The number of newest checkpoints to keep. 0 keeps all.
   bool async = false;  ///< Whether `save` returns as soon as it has a copy of the state in memory.
 };
 
-/// The checkpoints of one run, as `root/step-N`.
+/// Saves, resumes and removes the checkpoints of one run, which are the folders `root/step-N`.
 class Checkpoints {
  public:
   using DamageHandler = std::function<void(const DamagedCheckpoint& damage)>;
@@ -52,17 +54,19 @@ class Checkpoints {
   /// Waits for the last save. If that save has failed and no call has thrown its error, rank 0 prints it to stderr.
   ~Checkpoints();
 
-  /// The steps that have a checkpoint under `root`, valid or not, newest first. Not collective.
+  /// Returns the steps that have a checkpoint under `root`, valid or not, newest first. The call is not collective.
   static std::vector<int64_t> steps(const std::filesystem::path& root);
+  /// Returns the path of the checkpoint of `step`.
   static std::filesystem::path folder(const std::filesystem::path& root, int64_t step);
 
-  /// Loads the newest valid checkpoint and returns its step, or nothing if there is no checkpoint. A damaged one is
-  /// left alone, and reported on rank 0: to `on_damage`, or else to stderr. Throws a DamagedCheckpoint if all are.
+  /// Loads the newest valid checkpoint and returns its step, or nothing if there is no checkpoint. A damaged checkpoint
+  /// is left alone, and reported on rank 0: to `on_damage`, or else to stderr. Throws a DamagedCheckpoint if every
+  /// checkpoint is damaged.
   std::optional<int64_t> resume(const State& state, const DamageHandler& on_damage = nullptr);
 
-  /// Waits for the previous save, saves, and only then removes the checkpoints that are too old. A folder that holds
-  /// anything but a checkpoint's own files is never removed. If `resume` passed over a damaged checkpoint of the same
-  /// step, that one is renamed to `damaged-step-N`. Throws a UsageError if the folder holds a later step, which
+  /// Waits for the previous save, saves `state`, and only then removes the checkpoints that are too old. A folder that
+  /// holds anything but a checkpoint's own files is never removed. If `resume` passed over a damaged checkpoint of the
+  /// same step, that checkpoint is renamed to `damaged-step-N`. Throws a UsageError if `root` holds a later step, which
   /// `resume` would load in place of this one.
   void save(const State& state, int64_t step);
 
@@ -71,7 +75,7 @@ class Checkpoints {
   /// Whether `wait` would block.
   bool busy() const;
 
-  /// Calls `wait`, and then uses `root`, to which the folder has been moved.
+  /// Calls `wait`, and then uses `root` for later calls. Call `set_root` after the run's folder has been moved.
   void set_root(std::filesystem::path root);
 
  private:

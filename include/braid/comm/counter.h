@@ -10,10 +10,11 @@
 
 namespace braid {
 
-/// Records the communication that this thread issues while the counter lives, a backward pass on the CPU included.
-/// Counters nest, and each sees everything. Groups of one record nothing, nor do `split` and `all_gather_text`.
+/// Counts the communication that this thread issues while the counter exists, like PyTorch's `CommDebugMode`. A
+/// backward pass on the CPU is included. Several counters may exist at once, and each counts every operation.
+/// Operations in a group of one rank are not counted, and neither are `Group::split` and `Group::all_gather_text`.
 ///
-/// An operation's bytes are those of its whole tensors: the outputs of an all-gather, the inputs of a reduce-scatter.
+/// An operation counts with the bytes of its larger side: the outputs of an all-gather, the inputs of a reduce-scatter.
 class CommCounter {
  public:
   struct Tally {
@@ -28,14 +29,14 @@ class CommCounter {
   CommCounter& operator=(const CommCounter&) = delete;
   ~CommCounter();
 
-  /// For one kind of operation on the groups named `group`.
+  /// The number of calls of `operation` in the groups named `group`, and the bytes of those calls.
   int64_t count(std::string_view group, Operation operation) const;
   int64_t bytes(std::string_view group, Operation operation) const;
 
-  /// The sum over every group and kind.
+  /// The calls and bytes of all operations in all groups.
   Tally total() const;
 
-  /// What has been recorded, by group name and kind.
+  /// The calls and bytes by group name and operation.
   const Tallies& tallies() const { return tallies_; }
 
   void reset() { tallies_.clear(); }

@@ -11,25 +11,26 @@
 
 namespace braid {
 
-/// The end of an asynchronous operation. Copies share one state. An operation keeps its tensors alive and completes
-/// even if every copy of its future is dropped.
+/// A handle to an asynchronous operation, like c10d's `Work`. Copies of a future refer to the same operation. A
+/// collective keeps its tensors alive, and completes even if every copy of its future is destroyed.
 class Future {
  public:
-  /// A future that is done.
+  /// Makes a future that is already complete.
   Future() = default;
 
-  /// A future that is done when `block` returns. `block` runs once, inside the first `wait`.
+  /// Makes a future that completes when `block` returns. `block` runs once, inside the first `wait`.
   explicit Future(std::function<void()> block);
+  /// Makes a future that completes with `future`, and throws its error.
   explicit Future(std::future<void> future);
   explicit Future(std::shared_future<void> future);
   explicit Future(c10::intrusive_ptr<c10::ivalue::Future> future);
 
-  /// Blocks until the operation is over. If it failed, every call throws its error.
+  /// Blocks until the operation is complete. If the operation failed, every call of `wait` throws its error.
   void wait() const;
 
-  /// A future that waits for this one and then calls `next`, which returns nothing or a further future to wait for.
-  /// `next` runs once, in the thread that waits, so continuations run in the program's own order. It does not run
-  /// after a failure, or if nobody waits.
+  /// Returns a future that waits for this one and then calls `next`, which returns nothing or a further future to wait
+  /// for. `next` runs once, in the thread that waits, so continuations run in the program's own order. `next` does not
+  /// run after a failure, or if nobody waits.
   template <typename Next>
   [[nodiscard]] Future then(Next next) const {
     return Future([first = *this, next = std::move(next)]() mutable {
@@ -42,7 +43,7 @@ class Future {
     });
   }
 
-  /// A future that waits for every one of `futures`, in order, and then throws the first failure, if any.
+  /// Returns a future that waits for every one of `futures`, in order, and then throws the first failure, if any.
   [[nodiscard]] static Future all(std::vector<Future> futures);
 
  private:

@@ -11,8 +11,8 @@
 
 namespace braid {
 
-/// A group's ranks arranged as a grid with named axes. The last axis is innermost: its ranks are neighbours.
-/// Copies share their groups.
+/// A group's ranks arranged as a grid with named axes, like PyTorch's `DeviceMesh`. The last axis is innermost: the
+/// ranks along it are consecutive. Copies of a mesh share its groups.
 class Mesh {
  public:
   struct Axis {
@@ -20,21 +20,21 @@ class Mesh {
     int size = 1;
   };
 
-  /// One rank, and no axes.
+  /// Makes a mesh of one rank, with no axes.
   Mesh() : Mesh(Group(), {}) {}
 
-  /// A blocking collective of `world`, whose size must be the product of the axes' sizes.
+  /// Arranges the ranks of `world`, whose size must be the product of the axes' sizes. This is a blocking collective.
   Mesh(Group world, std::vector<Axis> axes);
 
   const Group& world() const { return world_; }
   const std::vector<Axis>& axes() const { return axes_; }
 
-  /// The ranks that differ from this one along `axis` only, as a group named after the axis. Its rank is this rank's
-  /// coordinate.
+  /// Returns the group of the ranks that differ from this rank along `axis` only. The group is named after the axis,
+  /// and its `rank()` is this rank's coordinate on the axis.
   Group operator[](std::string_view axis) const;
 
-  /// The ranks that differ from this one along `axes` only, which are given in the mesh's order, as one group named
-  /// like "dp+tp". The first request for several axes is a blocking collective of the world.
+  /// Returns the group of the ranks that differ from this rank along `axes` only, with a name like "dp+tp". `axes` must
+  /// be in the mesh's order. The first request for a combination of axes is a blocking collective of the whole mesh.
   Group operator[](std::initializer_list<std::string_view> axes) const;
 
  private:

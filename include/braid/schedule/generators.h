@@ -8,16 +8,17 @@
 
 namespace braid::schedule {
 
+/// The size of the pipeline that a schedule is generated for.
 struct Shape {
   int ranks = 1;
   int microbatches = 1;
-  int stages_per_rank = 0;  ///< 0 for what the schedule needs: 1 for GPipe, 1F1B and ZB-H1, otherwise 2
+  int stages_per_rank = 0;  ///< 0 means 1 for GPipe, 1F1B and ZB-H1, and 2 for the other schedules.
 };
 
-/// The names that `generate` knows.
+/// The names of the schedules that `generate` makes.
 std::vector<std::string> names();
 
-/// The compute actions of the schedule called `name`, in any letter case; `compile` adds the others.
+/// Returns the compute actions of the schedule called `name`, in any letter case. `compile` adds the other actions.
 /// Throws a UsageError for an unknown name, or a shape that this schedule cannot have.
 Schedule generate(std::string_view name, Shape shape);
 

@@ -8,12 +8,14 @@ namespace braid::schedule {
 /// Makes a schedule ready to run, and checks it. Throws a UsageError as `check` does.
 ///
 /// A schedule without transfers gets a SEND and a RECV wherever adjacent stages are on different ranks. A stage
-/// without them gets an UNSHARD before its first compute action, a RESHARD after its last, and, if the schedule
-/// trains, a REDUCE_GRAD after its last B or W. Whatever is there already stays as it is written, except for
-/// transfers that PyTorch can run but that could block under the rules of `check`: then all transfers are placed anew.
+/// without FSDP's actions gets an UNSHARD before its first compute action, a RESHARD after its last, and, if the
+/// schedule trains, a REDUCE_GRAD after its last B or W. Actions that the schedule has already stay in place, except
+/// for transfers that PyTorch can run but that could block under the rules of `check`: then all transfers are placed
+/// anew.
 Schedule compile(Schedule schedule);
 
-/// The forward actions alone, with the same placement and microbatches: a schedule for evaluation, to be compiled.
+/// Returns a schedule for evaluation: the forward actions of `schedule`, with the same placement and microbatches. The
+/// result still needs `compile`.
 Schedule forward_only(const Schedule& schedule);
 
 }  // namespace braid::schedule

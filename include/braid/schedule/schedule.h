@@ -7,15 +7,16 @@
 
 namespace braid::schedule {
 
-/// The largest schedule that is accepted.
+/// The limits on the size of a schedule.
 inline constexpr int kMaxStages = 4096;
-inline constexpr int kMaxStageMicrobatches = 1 << 21;  ///< stages times microbatches
+inline constexpr int kMaxStageMicrobatches = 1 << 21;  ///< The limit on stages times microbatches.
 
+/// The kinds of action, with their spellings in a CSV file.
 enum class Kind : uint8_t {
-  Forward,       ///< F
+  Forward,       ///< F: a stage's forward pass
   Backward,      ///< B: the gradients of a stage's inputs and of its parameters
-  Input,         ///< I: the gradients of its inputs only
-  Weight,        ///< W: those of its parameters, after I. Stage 0 sends no gradient, so there W may stand alone for B
+  Input,         ///< I: the gradients of a stage's inputs only
+  Weight,        ///< W: the gradients of a stage's parameters, after I. In stage 0, W may stand alone for B
   SendForward,   ///< SEND_F: the stage's outputs, to the next stage
   RecvForward,   ///< RECV_F: the stage's inputs, from the stage before
   SendBackward,  ///< SEND_B: the gradients of the stage's inputs, to the stage before
@@ -25,12 +26,13 @@ enum class Kind : uint8_t {
   ReduceGrad,    ///< REDUCE_GRAD: reduce the stage's gradients over its data-parallel ranks, once a step
 };
 
-/// F, B, I or W.
+/// Whether `kind` is F, B, I or W.
 constexpr bool is_compute(Kind kind) { return kind <= Kind::Weight; }
 
-/// A SEND or a RECV.
+/// Whether `kind` is a SEND or a RECV.
 constexpr bool is_transfer(Kind kind) { return kind >= Kind::SendForward && kind <= Kind::RecvBackward; }
 
+/// One thing that a rank does for one stage, such as the forward pass of one microbatch.
 struct Action {
   int stage = 0;
   Kind kind = Kind::Forward;
@@ -39,7 +41,7 @@ struct Action {
   bool operator==(const Action&) const = default;
 };
 
-/// The spelling in a CSV file: "SEND_F"; "2F0", "1SEND_B3", "0UNSHARD".
+/// Returns the spelling in a CSV file: "SEND_F"; "2F0", "1SEND_B3", "0UNSHARD".
 std::string_view to_string(Kind kind);
 std::string to_string(const Action& action);
 
@@ -47,14 +49,14 @@ std::string to_string(const Action& action);
 struct Schedule {
   std::vector<std::vector<Action>> ranks;
 
-  /// One more than the largest stage, or microbatch, of any action.
+  /// The number of stages and of microbatches: one more than the largest index in any action.
   int stages() const;
   int microbatches() const;
 
   /// The rank of each stage; -1 for a stage without actions, which `check` refuses.
   std::vector<int> placement() const;
 
-  /// Whether there are backward actions. In a checked schedule, every microbatch of every stage then has its own.
+  /// Whether the schedule has backward actions. A checked schedule then has them for every stage and microbatch.
   bool trains() const;
 
   bool operator==(const Schedule&) const = default;

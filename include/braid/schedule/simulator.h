@@ -11,8 +11,8 @@ struct StageCosts {
   double forward = 1;
   double input = 1;
   double weight = 1;
-  double transfer = 0;    ///< from this stage to the next one or back, when that is on another rank
-  double activation = 1;  ///< the size of what an F keeps until its B or W has ended
+  double transfer = 0;    ///< The time of a transfer to or from the next stage, if that is on another rank.
+  double activation = 1;  ///< The size of the activations that an F keeps until its B or W has ended.
 };
 
 struct TimedAction {
@@ -22,20 +22,20 @@ struct TimedAction {
 };
 
 struct RankTimeline {
-  std::vector<TimedAction> actions;  ///< the compute actions, in order
-  double busy = 0;                   ///< the time spent in them
-  double peak_activations = 0;       ///< the largest total size that is live at once
+  std::vector<TimedAction> actions;  ///< The rank's compute actions, in order.
+  double busy = 0;                   ///< The time that the rank spends in compute actions.
+  double peak_activations = 0;       ///< The largest total size of the activations that the rank keeps at once.
 };
 
 struct Simulation {
   std::vector<RankTimeline> ranks;
   double step_time = 0;
-  double bubble_share = 0;      ///< idle time over all time, for all ranks together
-  double peak_activations = 0;  ///< of the rank that holds the most
+  double bubble_share = 0;      ///< The fraction of the step in which ranks are idle, over all ranks.
+  double peak_activations = 0;  ///< The largest `peak_activations` of any rank.
 };
 
-/// Times one step under the rules in check.h. `costs` has an entry for each stage, or one for all of them.
-/// Without transfers in the schedule, data arrives `transfer` after it is made, whatever else is on its way.
+/// Simulates one step under the rules in check.h. `costs` has an entry for each stage, or one entry for all stages.
+/// If the schedule has no SEND and RECV actions, each transfer takes `transfer`, and none delays another.
 /// Throws a UsageError as `check` does, and for a wrong number of costs or a negative cost.
 Simulation simulate(const Schedule& schedule, const std::vector<StageCosts>& costs = {StageCosts{}});
 

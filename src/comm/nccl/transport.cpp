@@ -107,7 +107,7 @@ class NcclTransport final : public Transport, public std::enable_shared_from_thi
     });
   }
 
-  /// Both directions, and in one order on both ranks, whichever they go on to use.
+  /// Both directions, and in one order on both ranks, whichever direction they use later.
   void connect(int peer) {
     // NCCL would wait for the peer without a timeout.
     const auto [low, high] = std::minmax(roster_.rank, peer);

@@ -31,7 +31,7 @@ class Queue {
   /// Reads for the oldest operation, and ends it if it is complete. Throws if a peer is in a different operation.
   bool receive();
 
-  /// The oldest operation, for messages, and the peers without which it cannot go on.
+  /// The oldest operation, for messages, and the peers without which it cannot progress.
   std::string describe() const;
   std::vector<int> awaited() const;
 
