@@ -134,7 +134,7 @@ Group connect(const Roster& roster, const std::string& key, const Exchange& exch
   connect_hosts(*connection, exchange);
   if (roster.size() == 1) return {nullptr, roster.name, roster.session->device};
   connect_gpus(*connection);
-  connection->ledger = roster.session->record->add_group(key, roster.name);
+  connection->group_log = roster.session->record->add_group(key, roster.name);
   return {std::move(connection), roster.name, roster.session->device};
 }
 

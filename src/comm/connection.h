@@ -19,7 +19,7 @@ struct Connection {
   std::shared_ptr<Transport> transport;
   /// For tensors on the GPU. Without one they are copied through the host.
   std::shared_ptr<Transport> device_transport;
-  std::shared_ptr<Record::Ledger> ledger;
+  std::shared_ptr<Record::GroupLog> group_log;
 
   /// The group's own prefix in the session's store, and how many groups and tags have been made from it.
   std::string key;

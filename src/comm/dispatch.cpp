@@ -29,7 +29,7 @@ Future start_on(Transport& transport, at::Device device, const Connection& conne
   const Roster& roster = connection.roster;
   const std::shared_ptr<Record>& record = roster.session->record;
   const int peer = is_transfer(request.operation) ? roster.world_ranks[request.peer] : -1;
-  const Record::Entry entry = record->begin(connection.ledger, to_string(request.operation), peer);
+  const Record::Entry entry = record->begin(connection.group_log, to_string(request.operation), peer);
   const Timeline::Scope starting(Timeline::Kind::Communication, [&] { return entry.describe(); });
   use_stand_ins(request, device);
   return Future([record, entry, done = transport.start(std::move(request))] {

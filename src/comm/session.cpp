@@ -32,12 +32,12 @@ RunningClock::time_point Session::deadline() const {
 }
 
 void Session::throw_if_aborted() const {
-  if (const Verdict* verdict = monitor ? monitor->verdict() : nullptr) throw Error("{}", verdict->message());
+  if (const Diagnosis* diagnosis = monitor ? monitor->diagnosis() : nullptr) throw Error("{}", diagnosis->message());
   if (aborted) throw Error("rank {} was stopped because another rank failed", rank);
 }
 
 bool Session::abandoning() const {
-  return aborted || (monitor && monitor->verdict() != nullptr) || std::uncaught_exceptions() > 0;
+  return aborted || (monitor && monitor->diagnosis() != nullptr) || std::uncaught_exceptions() > 0;
 }
 
 void Session::fail(Alarm::Kind kind, const std::string& message) {

@@ -2,7 +2,7 @@
 
 #include <braid/comm/init.h>
 
-#include "monitor/inquiry.h"
+#include "monitor/diagnosis.h"
 #include "support/running_clock.h"
 
 #include <torch/csrc/distributed/c10d/Store.hpp>

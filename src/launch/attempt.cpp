@@ -16,7 +16,7 @@ namespace {
 
 constexpr int kSignalStatus = 128;
 /// How long the others have to say where a rank was that ended without a word.
-constexpr std::chrono::seconds kPatienceForVerdict{1};
+constexpr std::chrono::seconds kPatienceForDiagnosis{1};
 /// How long ranks have to end by themselves before they are killed.
 constexpr std::chrono::seconds kPatienceAfterFailure{1};
 constexpr std::chrono::seconds kPatienceAfterSignal{10};
@@ -38,7 +38,7 @@ int Attempt::supervise() {
     // One that has come meanwhile must still keep the next attempt from starting.
     if (!running) take_signals();
     const auto now = RunningClock::now();
-    if (failure_ && !announced_ && (verdict_ || !running || now >= announce_by_)) announce_failure();
+    if (failure_ && !announced_ && (diagnosis_ || !running || now >= announce_by_)) announce_failure();
     if (!running || now >= kill_at_) return exit_status(running);
     const std::chrono::milliseconds pause =
         failure_ || signalled() ? RunningClock::kReadEvery : std::chrono::seconds(1);
@@ -66,10 +66,10 @@ bool Attempt::look_at_ranks() {
   oom_.look();
   // Reports are read second, so that a rank that has ended has had its say.
   while (auto report = reports_.take()) {
-    const bool has_reason = !report->verdict.headline.empty();
-    if (report->kind == Report::Kind::Failure) on_failure(report->verdict, has_reason);
-    if (report->kind == Report::Kind::Verdict && !verdict_) verdict_ = report->verdict;
-    if (report->kind == Report::Kind::LateFailure && !late_failure_) late_failure_ = report->verdict;
+    const bool has_reason = !report->diagnosis.headline.empty();
+    if (report->kind == Report::Kind::Failure) on_failure(report->diagnosis, has_reason);
+    if (report->kind == Report::Kind::Diagnosis && !diagnosis_) diagnosis_ = report->diagnosis;
+    if (report->kind == Report::Kind::LateFailure && !late_failure_) late_failure_ = report->diagnosis;
   }
   for (int rank = first_rank_; const auto& ending : endings) {
     if (ending && (ending->signal != 0 || ending->status != 0)) on_failure(explain(rank, *ending), /*reported=*/false);
@@ -78,7 +78,7 @@ bool Attempt::look_at_ranks() {
   return std::ranges::any_of(endings, [](const auto& ending) { return !ending; });
 }
 
-Verdict Attempt::explain(int rank, Process::Ending ending) {
+Diagnosis Attempt::explain(int rank, Process::Ending ending) {
   const bool stopped = std::ranges::count(stop_signals(), ending.signal) > 0;
   if (signalled() && (stopped || !orderly_)) return {rank, kSignalStatus + signal_};
   if (ending.signal == SIGKILL && oom_.look()) return {rank, 1, describe_oom_kill(rank)};
@@ -89,26 +89,26 @@ Verdict Attempt::explain(int rank, Process::Ending ending) {
   return {rank, ending.status == 2 ? 2 : 1, stopped || ending.signal == SIGKILL ? how : with_tight_limits(how)};
 }
 
-void Attempt::on_failure(Verdict failure, bool reported) {
+void Attempt::on_failure(Diagnosis failure, bool reported) {
   if (failure_) return;
   if (signalled() && !orderly_) failure.status = kSignalStatus + signal_;
   failure_ = std::move(failure);
-  announce_by_ = RunningClock::now() + kPatienceForVerdict;
+  announce_by_ = RunningClock::now() + kPatienceForDiagnosis;
   if (failure_->status > kSignalStatus) {
     announced_ = true;
     if (orderly_) stop(SIGTERM, kPatienceAfterFailure);
   } else if (reported) {
-    verdict_ = failure_;
+    diagnosis_ = failure_;
   }
 }
 
 // The launcher knows best how a rank ended, and the ranks know where it was and whether another was to blame.
 void Attempt::announce_failure() {
   announced_ = true;
-  if (verdict_ && verdict_->rank == failure_->rank && !failure_->headline.empty()) {
-    failure_->context = verdict_->context;
-  } else if (verdict_) {
-    failure_ = verdict_;
+  if (diagnosis_ && diagnosis_->rank == failure_->rank && !failure_->headline.empty()) {
+    failure_->context = diagnosis_->context;
+  } else if (diagnosis_) {
+    failure_ = diagnosis_;
   }
   if (!failure_->headline.empty()) write_notice(failure_->message());
   stop(SIGTERM, kPatienceAfterFailure);

@@ -28,8 +28,8 @@ class Attempt {
   void take_signals();
   int exit_status(bool running) const;
   bool look_at_ranks();
-  Verdict explain(int rank, Process::Ending ending);
-  void on_failure(Verdict failure, bool reported);
+  Diagnosis explain(int rank, Process::Ending ending);
+  void on_failure(Diagnosis failure, bool reported);
   void announce_failure();
   void on_signal(int signal);
   void stop(int signal, RunningClock::duration patience);
@@ -45,9 +45,9 @@ class Attempt {
 
   int signal_ = 0;
   int interrupts_ = 0;
-  std::optional<Verdict> failure_;  // The first that the launcher heard of.
-  std::optional<Verdict> verdict_;  // The ranks' own.
-  std::optional<Verdict> late_failure_;
+  std::optional<Diagnosis> failure_;    // The first that the launcher heard of.
+  std::optional<Diagnosis> diagnosis_;  // The ranks' own.
+  std::optional<Diagnosis> late_failure_;
   bool announced_ = false;
   RunningClock::time_point announce_by_ = RunningClock::time_point::max();
   RunningClock::time_point kill_at_ = RunningClock::time_point::max();

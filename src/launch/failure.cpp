@@ -14,8 +14,8 @@
 namespace braid {
 namespace {
 
+using detail::Diagnosis;
 using detail::Report;
-using detail::Verdict;
 
 /// LibTorch's errors end in a stack dump, and its allocator's begin with a failed assertion.
 std::string_view without_internals(std::string_view text) {
@@ -28,7 +28,7 @@ std::string_view without_internals(std::string_view text) {
   return text;
 }
 
-Verdict verdict_on(const std::exception& error) {
+Diagnosis diagnosis_on(const std::exception& error) {
   std::string text(without_internals(error.what()));
   // That is all that std::thread says.
   if (text == detail::system_reason(EAGAIN)) text.insert(0, "cannot start a thread: ");
@@ -36,39 +36,39 @@ Verdict verdict_on(const std::exception& error) {
           .headline = detail::printable(detail::with_limit_named(text))};
 }
 
-Verdict naming_this_rank(Verdict verdict) {
+Diagnosis naming_this_rank(Diagnosis diagnosis) {
   const std::string rank = "rank " + detail::variable("RANK");
   const bool one_of_several = rank != "rank " && detail::variable("WORLD_SIZE") != "1";
-  if (verdict.status == 1 && one_of_several && !verdict.headline.starts_with(rank + " ")) {
-    verdict.headline = rank + ": " + verdict.headline;
+  if (diagnosis.status == 1 && one_of_several && !diagnosis.headline.starts_with(rank + " ")) {
+    diagnosis.headline = rank + ": " + diagnosis.headline;
   }
-  return verdict;
+  return diagnosis;
 }
 
 /// Tells the launcher, or else the user. Returns the status to exit with.
-int tell_of_failure(const Verdict& verdict) {
-  if (!detail::send_report({Report::Kind::Failure, verdict}) && !verdict.headline.empty()) {
-    detail::write_notice(verdict.message());
+int tell_of_failure(const Diagnosis& diagnosis) {
+  if (!detail::send_report({Report::Kind::Failure, diagnosis}) && !diagnosis.headline.empty()) {
+    detail::write_notice(diagnosis.message());
   }
-  return verdict.status;
+  return diagnosis.status;
 }
 
 }  // namespace
 
 int report_failure(const std::exception& error) {
-  Verdict verdict = verdict_on(error);
+  Diagnosis diagnosis = diagnosis_on(error);
   // The launcher answers a report by stopping every rank, this one included.
   std::fflush(nullptr);
   const auto monitor = detail::Monitor::current();
-  if (!monitor) return tell_of_failure(naming_this_rank(verdict));
-  verdict = monitor->raise(detail::Alarm::Kind::Failure, verdict.headline, verdict.status);
-  if (!monitor->speaks()) verdict.headline = verdict.context = "";
-  return tell_of_failure(verdict);
+  if (!monitor) return tell_of_failure(naming_this_rank(diagnosis));
+  diagnosis = monitor->raise(detail::Alarm::Kind::Failure, diagnosis.headline, diagnosis.status);
+  if (!monitor->prints_diagnosis()) diagnosis.headline = diagnosis.context = "";
+  return tell_of_failure(diagnosis);
 }
 
 int detail::report_late_failure(const std::exception& error) {
-  const Verdict verdict = verdict_on(error);
-  return send_report({Report::Kind::LateFailure, verdict}) ? 0 : tell_of_failure(verdict);
+  const Diagnosis diagnosis = diagnosis_on(error);
+  return send_report({Report::Kind::LateFailure, diagnosis}) ? 0 : tell_of_failure(diagnosis);
 }
 
 // It does without the monitor, whose own thread may be the one that has thrown.
@@ -84,7 +84,7 @@ void detail::report_uncaught_error() {
     // There is none when a constructor in LibTorch has started some of its threads, and was refused the next.
     require_threads(1);
   } catch (const std::exception& error) {
-    std::_Exit(tell_of_failure(naming_this_rank(verdict_on(error))));
+    std::_Exit(tell_of_failure(naming_this_rank(diagnosis_on(error))));
   } catch (...) {
     std::abort();
   }

@@ -27,10 +27,11 @@ namespace {
 
 /// Runs this process's rank. If the job fails while it is busy or stuck, it is ended from outside.
 void run_rank(const std::function<void()>& run) {
-  detail::Monitor::on_verdict([](const detail::Verdict& verdict) {
-    std::thread([message = verdict.message()] {
+  detail::Monitor::on_diagnosis([](const detail::Diagnosis& diagnosis) {
+    std::thread([message = diagnosis.message()] {
       // A cluster's launcher kills all ranks when the first has ended, and so the one with the message must be that.
-      const bool hurries = detail::variable(detail::kLauncherVariable).empty() && detail::Monitor::current()->speaks();
+      const bool hurries =
+          detail::variable(detail::kLauncherVariable).empty() && detail::Monitor::current()->prints_diagnosis();
       if (!hurries) std::this_thread::sleep_for(std::chrono::milliseconds(1500));
       end_rank(Error("{}", message));
     }).detach();

@@ -52,7 +52,7 @@ Process::Process(const Spec& spec, const SignalInbox& inbox) {
   auto entries = null_terminated(environment);
   const pid_t parent = getpid();
   Pipe lifeline;
-  Pipe verdict;
+  Pipe diagnosis;
 
   id_ = fork();
   if (id_ < 0) throw Error("cannot start '{}': {}", command[0], system_reason());
@@ -68,20 +68,20 @@ Process::Process(const Spec& spec, const SignalInbox& inbox) {
     if (setpgid(0, 0) == 0 && die_with(parent, lifeline.reader.get())) {
       if (spec.body) {
         close(lifeline.writer.release());
-        close(verdict.writer.release());
+        close(diagnosis.writer.release());
         environ = entries.data();
         _exit(spec.body());
       }
       execvpe(arguments[0], arguments.data(), entries.data());
     }
     const int code = errno;
-    [[maybe_unused]] const auto written = write(verdict.writer.get(), &code, sizeof code);
+    [[maybe_unused]] const auto written = write(diagnosis.writer.get(), &code, sizeof code);
     _exit(1);
   }
 
   lifeline_ = std::move(lifeline.writer);
-  close(verdict.writer.release());
-  if (int code = 0; read(verdict.reader.get(), &code, sizeof code) == sizeof code) {
+  close(diagnosis.writer.release());
+  if (int code = 0; read(diagnosis.reader.get(), &code, sizeof code) == sizeof code) {
     waitpid(id_, nullptr, 0);
     const bool searched = code == ENOENT && command[0].find('/') == std::string::npos;
     throw UsageError("cannot start '{}': {}", command[0],

@@ -15,7 +15,7 @@ namespace braid::detail {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Status::Wait, operation, group, number, peer)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Status, host, position, recent, entered, wait, done, oom)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Alarm, kind, rank, message, status)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Verdict, rank, status, headline, context, absent)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Diagnosis, rank, status, headline, context, absent)
 
 namespace {
 
@@ -23,7 +23,7 @@ using namespace std::chrono_literals;
 
 struct Registry {
   std::mutex mutex;
-  std::function<void(const Verdict&)> handler;
+  std::function<void(const Diagnosis&)> handler;
   std::shared_ptr<Monitor> current;  // Last, so that its thread ends first.
 };
 
@@ -91,7 +91,7 @@ std::shared_ptr<Monitor> Monitor::current() {
   return registry().current;
 }
 
-void Monitor::on_verdict(std::function<void(const Verdict&)> handler) {
+void Monitor::on_diagnosis(std::function<void(const Diagnosis&)> handler) {
   const std::scoped_lock lock(registry().mutex);
   registry().handler = std::move(handler);
 }
@@ -117,12 +117,12 @@ void Monitor::mark_done() {
   if (!std::exchange(done_, true)) send_status();
 }
 
-Verdict Monitor::raise(Alarm::Kind kind, std::string message, int status) {
+Diagnosis Monitor::raise(Alarm::Kind kind, std::string message, int status) {
   constexpr size_t kLongestMessage = size_t{16} << 10;
   message.resize(std::min(message.size(), kLongestMessage));
   const Alarm alarm{kind, setup_.rank, std::move(message), status};
   std::unique_lock lock(mutex_);
-  if (decided_) return verdict_;
+  if (decided_) return diagnosis_;
   if (setup_.rank != 0) {
     send_status();
     if (auto& wire = peers_[0].wire) wire->send({{"alarm", alarm}});
@@ -130,7 +130,7 @@ Verdict Monitor::raise(Alarm::Kind kind, std::string message, int status) {
   take(alarm);
   wake();
   changed_.wait(lock, [this] { return decided_.load(); });
-  return verdict_;
+  return diagnosis_;
 }
 
 void Monitor::wake() const { [[maybe_unused]] const auto written = write(waker_.writer.get(), "", 1); }
@@ -145,7 +145,7 @@ void Monitor::run() {
       notice_silence(now);
       next_beat = now + beat_;
     }
-    if (alarm_ && !decided_) deliberate(now);
+    if (alarm_ && !decided_) diagnose_when_ready(now);
     if (decided_) break;
 
     std::vector<int> descriptors = {waker_.reader.get()};
@@ -162,7 +162,7 @@ void Monitor::run() {
   }
   lock.unlock();
   const std::scoped_lock handling(registry().mutex);
-  if (decided_ && registry().handler) registry().handler(verdict_);
+  if (decided_ && registry().handler) registry().handler(diagnosis_);
 }
 
 void Monitor::listen(int rank, Peer& peer) {
@@ -171,7 +171,8 @@ void Monitor::listen(int rank, Peer& peer) {
     peer.heard = RunningClock::now();
     if (message->contains("status")) peer.status = message->at("status").get<Status>();
     if (message->contains("alarm")) take(message->at("alarm").get<Alarm>());
-    if (message->contains("verdict")) return decide(message->at("verdict").get<Verdict>(), /*by_first_rank=*/true);
+    if (message->contains("diagnosis"))
+      return decide(message->at("diagnosis").get<Diagnosis>(), /*by_first_rank=*/true);
   }
   if (!peer.wire->closed()) return;
   peer.wire.reset();
@@ -207,7 +208,7 @@ void Monitor::take(const Alarm& alarm) {
   alarm_time_ = RunningClock::now();
 }
 
-void Monitor::deliberate(RunningClock::time_point now) {
+void Monitor::diagnose_when_ready(RunningClock::time_point now) {
   // Long enough for every rank that can to be heard again, and for one that is failing to say why.
   RunningClock::duration patience = (2 * beat_) + 500ms;
   if (alarm_->kind == Alarm::Kind::Loss) patience += 1s;
@@ -223,23 +224,24 @@ void Monitor::deliberate(RunningClock::time_point now) {
     const bool unheard = !alarm_->is_cause() && peer.heard < alarm_time_ + beat_;
     if (!peer.status.done && (!peer.wire || unheard)) evidence.silent.push_back(rank);
   }
-  decide(judge(evidence), setup_.rank == 0);
+  decide(diagnose(evidence), setup_.rank == 0);
 }
 
-void Monitor::decide(Verdict verdict, bool by_first_rank) {
-  // Of the ranks that share this one's terminal, the one to blame speaks if it can, and otherwise the first that can.
+void Monitor::decide(Diagnosis diagnosis, bool by_first_rank) {
+  // Of the ranks that share this one's terminal, the one to blame prints_diagnosis if it can, and otherwise the first
+  // that can.
   const auto can_speak = [&](int rank) {
     const bool shares = (by_first_rank && setup_.one_terminal) || setup_.hosts[rank] == setup_.hosts[setup_.rank];
-    return shares && std::ranges::count(verdict.absent, rank) == 0;
+    return shares && std::ranges::count(diagnosis.absent, rank) == 0;
   };
-  int speaker = can_speak(verdict.rank) ? verdict.rank : 0;
+  int speaker = can_speak(diagnosis.rank) ? diagnosis.rank : 0;
   while (speaker < std::ssize(setup_.hosts) && !can_speak(speaker)) ++speaker;
-  speaks_ = speaker == setup_.rank || (speaker == std::ssize(setup_.hosts) && verdict.rank == setup_.rank);
-  verdict_ = std::move(verdict);
+  prints_diagnosis_ = speaker == setup_.rank || (speaker == std::ssize(setup_.hosts) && diagnosis.rank == setup_.rank);
+  diagnosis_ = std::move(diagnosis);
 
-  if (speaks_) send_report({Report::Kind::Verdict, verdict_});
+  if (prints_diagnosis_) send_report({Report::Kind::Diagnosis, diagnosis_});
   for (auto& [rank, peer] : peers_) {
-    if (setup_.rank == 0 && peer.wire) peer.wire->send({{"verdict", verdict_}});
+    if (setup_.rank == 0 && peer.wire) peer.wire->send({{"diagnosis", diagnosis_}});
   }
   decided_ = true;
   changed_.notify_all();

@@ -1,10 +1,10 @@
 #pragma once
 
 // Every rank has a thread that tells rank 0's, several times a second, what its record says. At an alarm, rank 0
-// listens for a moment longer, judges, and gives all ranks the verdict. A rank that has lost rank 0 judges for itself.
-// The monitors have connections of their own, since the job's are stuck when they are needed.
+// listens for a moment longer, diagnoses, and gives all ranks the diagnosis. A rank that has lost rank 0 diagnoses for
+// itself. The monitors have connections of their own, since the job's are stuck when they are needed.
 
-#include "monitor/inquiry.h"
+#include "monitor/diagnosis.h"
 #include "monitor/wire.h"
 #include "support/memory.h"
 #include "support/running_clock.h"
@@ -36,18 +36,18 @@ class Monitor {
   static std::shared_ptr<Monitor> current();
 
   /// Has `handler` called, in the monitor's thread, when a job of this process has failed.
-  static void on_verdict(std::function<void(const Verdict&)> handler);
+  static void on_diagnosis(std::function<void(const Diagnosis&)> handler);
 
   Monitor(Setup setup, std::map<int, Wire> wires);
   ~Monitor();
 
   /// Returns the job's first cause, within a few seconds.
-  Verdict raise(Alarm::Kind kind, std::string message, int status = 1);
+  Diagnosis raise(Alarm::Kind kind, std::string message, int status = 1);
 
   /// Null until the job has failed.
-  const Verdict* verdict() const { return decided_ ? &verdict_ : nullptr; }
-  /// Whether this rank is the one to show the verdict on its terminal.
-  bool speaks() const { return speaks_; }
+  const Diagnosis* diagnosis() const { return decided_ ? &diagnosis_ : nullptr; }
+  /// Whether this rank is the one to show the diagnosis on its terminal.
+  bool prints_diagnosis() const { return prints_diagnosis_; }
 
   /// Says that this rank needs the others no more, so that its end is no death.
   void mark_done();
@@ -64,8 +64,8 @@ class Monitor {
   void send_status();
   void notice_silence(RunningClock::time_point now);
   void take(const Alarm& alarm);
-  void deliberate(RunningClock::time_point now);
-  void decide(Verdict verdict, bool by_first_rank);
+  void diagnose_when_ready(RunningClock::time_point now);
+  void decide(Diagnosis diagnosis, bool by_first_rank);
   Status own_status();
   void wake() const;
 
@@ -82,8 +82,8 @@ class Monitor {
   bool done_ = false;
   bool closing_ = false;
 
-  Verdict verdict_;
-  bool speaks_ = false;
+  Diagnosis diagnosis_;
+  bool prints_diagnosis_ = false;
   std::atomic<bool> decided_ = false;
   std::thread thread_;
 };

@@ -19,7 +19,7 @@ std::string describe_ranks(const std::vector<int>& ranks) {
                      ranks.size() > kListed ? fmt::format(" and {} more", ranks.size() - kListed) : "");
 }
 
-std::string Record::Entry::describe() const { return describe_operation(operation, number, ledger->name); }
+std::string Record::Entry::describe() const { return describe_operation(operation, number, group_log->name); }
 
 Record::Waiting::Waiting(Record& record, const Entry& entry) : record_(record) {
   const std::scoped_lock lock(record_.mutex_);
@@ -36,18 +36,18 @@ const std::shared_ptr<Record>& Record::of_this_thread() {
   return record;
 }
 
-std::shared_ptr<Record::Ledger> Record::add_group(std::string key, std::string name) {
-  auto ledger = std::make_shared<Ledger>(Ledger{std::move(key), std::move(name)});
+std::shared_ptr<Record::GroupLog> Record::add_group(std::string key, std::string name) {
+  auto group_log = std::make_shared<GroupLog>(GroupLog{std::move(key), std::move(name)});
   const std::scoped_lock lock(mutex_);
-  std::erase_if(ledgers_, [](const auto& known) { return known.expired(); });
-  ledgers_.push_back(ledger);
-  return ledger;
+  std::erase_if(group_logs_, [](const auto& known) { return known.expired(); });
+  group_logs_.push_back(group_log);
+  return group_log;
 }
 
-Record::Entry Record::begin(const std::shared_ptr<Ledger>& ledger, std::string_view operation, int peer) {
+Record::Entry Record::begin(const std::shared_ptr<GroupLog>& group_log, std::string_view operation, int peer) {
   const std::scoped_lock lock(mutex_);
-  uint64_t& count = peer < 0 ? ledger->collectives : ledger->transfers[{operation, peer}];
-  return recent_[begun_++ % recent_.size()] = {ledger, operation, ++count, peer};
+  uint64_t& count = peer < 0 ? group_log->collectives : group_log->transfers[{operation, peer}];
+  return recent_[begun_++ % recent_.size()] = {group_log, operation, ++count, peer};
 }
 
 void Record::set_step(int64_t step) {
@@ -68,11 +68,11 @@ Status Record::status() const {
   for (size_t i = begun_ - std::min(begun_, recent_.size()); i < begun_; ++i) {
     status.recent.push_back(recent_[i % recent_.size()].describe());
   }
-  for (const auto& known : ledgers_) {
-    if (const auto ledger = known.lock()) status.entered[ledger->key] = ledger->collectives;
+  for (const auto& known : group_logs_) {
+    if (const auto group_log = known.lock()) status.entered[group_log->key] = group_log->collectives;
   }
   if (const Entry* entry = waits_.empty() ? nullptr : waits_.front()) {
-    status.wait = {entry->describe(), entry->ledger->key, entry->number, entry->peer};
+    status.wait = {entry->describe(), entry->group_log->key, entry->number, entry->peer};
   }
   return status;
 }

@@ -38,7 +38,7 @@ struct Status {
 class Record {
  public:
   /// A group, and how many operations of each kind this rank has begun in it.
-  struct Ledger {
+  struct GroupLog {
     std::string key;
     std::string name;
     uint64_t collectives = 0;
@@ -46,7 +46,7 @@ class Record {
   };
 
   struct Entry {
-    std::shared_ptr<const Ledger> ledger;
+    std::shared_ptr<const GroupLog> group_log;
     std::string_view operation;
     uint64_t number = 0;
     int peer = -1;
@@ -70,9 +70,9 @@ class Record {
   /// That of the rank that this thread is.
   static const std::shared_ptr<Record>& of_this_thread();
 
-  std::shared_ptr<Ledger> add_group(std::string key, std::string name);
+  std::shared_ptr<GroupLog> add_group(std::string key, std::string name);
   /// Numbers an operation, whose name must be a literal. A collective has no `peer`.
-  Entry begin(const std::shared_ptr<Ledger>& ledger, std::string_view operation, int peer = -1);
+  Entry begin(const std::shared_ptr<GroupLog>& group_log, std::string_view operation, int peer = -1);
 
   void set_step(int64_t step);
   /// Empty between actions.
@@ -84,7 +84,7 @@ class Record {
   mutable std::mutex mutex_;
   std::optional<int64_t> step_;
   std::string action_;
-  std::vector<std::weak_ptr<const Ledger>> ledgers_;
+  std::vector<std::weak_ptr<const GroupLog>> group_logs_;
   std::array<Entry, 3> recent_;
   size_t begun_ = 0;
   std::list<const Entry*> waits_;

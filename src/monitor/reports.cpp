@@ -39,19 +39,19 @@ std::optional<Report> ReportInbox::take() const {
   if (length <= 0) return std::nullopt;
   std::istringstream fields(datagram.substr(0, length));
   int kind = 0;
-  Verdict verdict;
-  std::getline(fields >> kind >> verdict.rank >> verdict.status >> std::ws, verdict.headline, '\0');
-  std::getline(fields, verdict.context, '\0');
-  return Report{static_cast<Report::Kind>(kind), std::move(verdict)};
+  Diagnosis diagnosis;
+  std::getline(fields >> kind >> diagnosis.rank >> diagnosis.status >> std::ws, diagnosis.headline, '\0');
+  std::getline(fields, diagnosis.context, '\0');
+  return Report{static_cast<Report::Kind>(kind), std::move(diagnosis)};
 }
 
 bool send_report(const Report& report) {
   const std::string address = variable(kLauncherVariable);
   int descriptor = -1;
   if (!(std::istringstream(address) >> descriptor) || address_of(descriptor) != address) return false;
-  const Verdict& verdict = report.verdict;
-  const std::string datagram = fmt::format("{} {} {} {}{}{}", static_cast<int>(report.kind), verdict.rank,
-                                           verdict.status, verdict.headline, '\0', verdict.context)
+  const Diagnosis& diagnosis = report.diagnosis;
+  const std::string datagram = fmt::format("{} {} {} {}{}{}", static_cast<int>(report.kind), diagnosis.rank,
+                                           diagnosis.status, diagnosis.headline, '\0', diagnosis.context)
                                    .substr(0, kLongestReport);
   // A full inbox already holds the first cause.
   return send(descriptor, datagram.data(), datagram.size(), MSG_DONTWAIT | MSG_NOSIGNAL) > 0 || errno == EAGAIN;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "monitor/inquiry.h"
+#include "monitor/diagnosis.h"
 #include "support/descriptor.h"
 
 #include <optional>
@@ -14,13 +14,13 @@ constexpr const char* kLauncherVariable = "BRAID_LAUNCHER";
 /// What a rank tells its launcher.
 struct Report {
   enum class Kind : uint8_t {
-    Verdict,      ///< What the ranks have found. They may yet end in good order.
+    Diagnosis,    ///< What the ranks have found. They may yet end in good order.
     Failure,      ///< The rank is ending. Without a headline, it leaves the reason to another.
     LateFailure,  ///< The rank has done its work and ends in good order, but the job is to fail.
   };
 
   Kind kind = Kind::Failure;
-  Verdict verdict;
+  Diagnosis diagnosis;
 };
 
 /// Where the ranks' reports queue up, in the order in which they were made. Child processes inherit the way in.

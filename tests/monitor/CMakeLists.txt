@@ -1,1 +1,1 @@
-braid_test(monitor NO_TORCH SOURCES inquiry_test.cpp DEPENDS braid_monitor)
+braid_test(monitor NO_TORCH SOURCES diagnosis_test.cpp DEPENDS braid_monitor)

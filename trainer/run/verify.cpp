@@ -113,12 +113,12 @@ void check_local_job(const Config& config) {
 void verify(const Config& config) {
   const Group world = join_job(config);
   const Job job = open_for_verifying(with_planned_layout(config, world), world);
-  const bool speaks = world.rank() == 0;
+  const bool prints = world.rank() == 0;
   const double tolerance = config.verify.tolerance > 0          ? config.verify.tolerance
                            : config.training.dtype == "float32" ? 1e-4
                                                                 : 1e-1;
   Verifier verifier(job, world);
-  if (speaks) {
+  if (prints) {
     print_summary(job, summary(job, world));
     detail::say("\nstep       loss  one process       norm  one process  worst gradient\n");
   }
@@ -129,11 +129,11 @@ void verify(const Config& config) {
     const StepComparison found = verifier.step();
     agrees &= found.agrees(tolerance);
     for (const auto& [name, relative] : found.errors) worst[name] = std::max(worst[name], relative);
-    if (!speaks) continue;
+    if (!prints) continue;
     detail::say("{:4}  {:9.6f}  {:11.6f}  {:9.6f}  {:11.6f}  {:14.1e}\n", step, found.loss, found.plain_loss,
                 found.norm, found.plain_norm, found.errors.front().relative);
   }
-  if (!speaks) return;
+  if (!prints) return;
   print_worst(worst, tolerance);
   if (!agrees) throw Error("this layout differs from one process by more than verify.tolerance = {:g}", tolerance);
   detail::say("\nThe loss, the norm and all {} gradients agree with one process within {:g}.\n", worst.size(),

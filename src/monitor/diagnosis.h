@@ -28,7 +28,7 @@ struct Alarm {
 };
 
 /// The first cause of a job's end.
-struct Verdict {
+struct Diagnosis {
   int rank = 0;  ///< The one to blame.
   int status = 1;
   std::string headline;
@@ -48,7 +48,7 @@ struct Evidence {
   double timeout = 0;
 };
 
-Verdict judge(const Evidence& evidence);
+Diagnosis diagnose(const Evidence& evidence);
 
 std::string describe_oom_kill(int rank);
 

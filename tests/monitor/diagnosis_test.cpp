@@ -1,4 +1,4 @@
-#include "monitor/inquiry.h"
+#include "monitor/diagnosis.h"
 
 #include <gmock/gmock.h>
 
@@ -20,40 +20,40 @@ Evidence evidence_of(int ranks, Alarm alarm) {
 
 void wait_in_collective(Status& status) { status.wait = {"barrier #6", "g", status.entered["g"] = 6}; }
 
-TEST(Inquiry, FollowsTheWaitsToTheRankThatWaitsForNobody) {
+TEST(Diagnose, FollowsTheWaitsToTheRankThatWaitsForNobody) {
   Evidence evidence = evidence_of(4, {Alarm::Kind::Timeout, 0});
   wait_in_collective(evidence.ranks[0]);
   wait_in_collective(evidence.ranks[2]);
   evidence.ranks[1].wait = {.operation = "recv #2", .peer = 3};
-  const Verdict verdict = judge(evidence);
-  EXPECT_EQ(verdict.rank, 3);
-  EXPECT_THAT(verdict.message(),
+  const Diagnosis diagnosis = diagnose(evidence);
+  EXPECT_EQ(diagnosis.rank, 3);
+  EXPECT_THAT(diagnosis.message(),
               AllOf(HasSubstr("rank 3 has stalled"), HasSubstr("host 'odd', in step 9"),
                     HasSubstr("rank 0 for ranks 1, 3 in barrier #6"), HasSubstr("rank 1 for rank 3")));
 }
 
-TEST(Inquiry, NamesACircle) {
+TEST(Diagnose, NamesACircle) {
   Evidence evidence = evidence_of(3, {Alarm::Kind::Timeout, 0});
   for (const auto& [rank, peer] : {std::pair(0, 1), {1, 2}, {2, 1}}) evidence.ranks[rank].wait = {"recv", "", 1, peer};
-  EXPECT_THAT(judge(evidence).headline, HasSubstr("ranks 1, 2 wait for each other"));
+  EXPECT_THAT(diagnose(evidence).headline, HasSubstr("ranks 1, 2 wait for each other"));
 }
 
-TEST(Inquiry, CallsADeathOutOfMemoryOnlyIfItsOwnHostHasKilled) {
+TEST(Diagnose, CallsADeathOutOfMemoryOnlyIfItsOwnHostHasKilled) {
   Evidence evidence = evidence_of(4, {Alarm::Kind::Death, 3});
   evidence.ranks[0].oom = true;
-  EXPECT_EQ(judge(evidence).headline, "rank 3 has died");
+  EXPECT_EQ(diagnose(evidence).headline, "rank 3 has died");
   evidence.ranks[1].oom = true;
-  EXPECT_THAT(judge(evidence).headline, HasSubstr("out of memory"));
+  EXPECT_THAT(diagnose(evidence).headline, HasSubstr("out of memory"));
 }
 
-TEST(Inquiry, StaysShortInALargeJob) {
+TEST(Diagnose, StaysShortInALargeJob) {
   Evidence evidence = evidence_of(16'384, {Alarm::Kind::Timeout, 5});
   for (auto& [rank, status] : evidence.ranks) {
     if (rank < 16'000) wait_in_collective(status);
   }
-  const Verdict verdict = judge(evidence);
-  EXPECT_EQ(verdict.rank, 16'000);
-  EXPECT_LT(verdict.message().size(), 1000U);
+  const Diagnosis diagnosis = diagnose(evidence);
+  EXPECT_EQ(diagnosis.rank, 16'000);
+  EXPECT_LT(diagnosis.message().size(), 1000U);
 }
 
 TEST(Record, KeepsTheLastOperationsAndTheWait) {

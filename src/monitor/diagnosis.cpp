@@ -1,4 +1,4 @@
-#include "monitor/inquiry.h"
+#include "monitor/diagnosis.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -8,21 +8,21 @@
 namespace braid::detail {
 namespace {
 
-class Inquiry {
+class Diagnose {
  public:
-  explicit Inquiry(const Evidence& evidence) : evidence_(evidence), alarm_(evidence.alarm) {}
+  explicit Diagnose(const Evidence& evidence) : evidence_(evidence), alarm_(evidence.alarm) {}
 
-  Verdict verdict() const {
-    Verdict verdict = blame();
-    verdict.status = alarm_.status;
-    verdict.absent = evidence_.silent;
-    if (alarm_.kind != Alarm::Kind::Failure) verdict.absent.push_back(verdict.rank);
+  Diagnosis diagnosis() const {
+    Diagnosis diagnosis = blame();
+    diagnosis.status = alarm_.status;
+    diagnosis.absent = evidence_.silent;
+    if (alarm_.kind != Alarm::Kind::Failure) diagnosis.absent.push_back(diagnosis.rank);
     for (const auto& [rank, status] : evidence_.ranks) {
-      if (status.done && rank != alarm_.rank) verdict.absent.push_back(rank);
+      if (status.done && rank != alarm_.rank) diagnosis.absent.push_back(rank);
     }
     // Bad input is the same wherever it is met.
-    if (alarm_.status != 2) verdict.context = whereabouts(verdict.rank) + waits_for(verdict.rank);
-    return verdict;
+    if (alarm_.status != 2) diagnosis.context = whereabouts(diagnosis.rank) + waits_for(diagnosis.rank);
+    return diagnosis;
   }
 
  private:
@@ -48,7 +48,7 @@ class Inquiry {
     return late;
   }
 
-  Verdict blame() const {
+  Diagnosis blame() const {
     const int rank = alarm_.rank;
     if (alarm_.kind == Alarm::Kind::Failure) {
       const std::string name = fmt::format("rank {}", rank);
@@ -69,7 +69,7 @@ class Inquiry {
     return follow_waits();
   }
 
-  Verdict follow_waits() const {
+  Diagnosis follow_waits() const {
     std::vector<int> chain = {alarm_.rank};
     for (std::vector<int> next = awaited(chain.back()); !next.empty(); next = awaited(chain.back())) {
       if (const auto again = std::ranges::find(chain, next.front()); again != chain.end()) {
@@ -128,7 +128,7 @@ class Inquiry {
 
 }  // namespace
 
-Verdict judge(const Evidence& evidence) { return Inquiry(evidence).verdict(); }
+Diagnosis diagnose(const Evidence& evidence) { return Diagnose(evidence).diagnosis(); }
 
 std::string describe_oom_kill(int rank) {
   return fmt::format(
