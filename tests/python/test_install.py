@@ -37,6 +37,20 @@ def test_the_installed_program_trains(prefix, small_job, tmp_path):
     assert len(read_metrics(tmp_path / "run")) == 2
 
 
+def test_the_installed_headers_are_the_public_ones_and_include_no_others(prefix):
+    def headers(folder):
+        return {file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()}
+
+    assert {file for file in headers(prefix) if file.endswith(".h") and not file.startswith("include/")} == set()
+    installed = headers(prefix / "include")
+    assert installed == headers(ROOT / "include")
+    for header in installed:
+        included = re.findall(
+            r'^#include (?:<(?=braid/)|")([^">]+)', (prefix / "include" / header).read_text(), re.MULTILINE
+        )
+        assert set(included) <= installed, header
+
+
 def test_an_outside_project_builds_against_the_package(prefix, cache, tmp_path):
     project = re.search(r"```cmake\n(cmake_minimum_required[^`]*)```", (ROOT / "docs" / "building.md").read_text())[1]
     (tmp_path / "CMakeLists.txt").write_text(project)

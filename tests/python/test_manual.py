@@ -7,6 +7,7 @@ import pytest
 from conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+INCLUDE = r'^#include (?:<(braid/[^>]+)>|"([^"]+)")'
 SESSIONS = [found for page in PAGES for found in re.findall(r"```console\n\$ braid (.*)\n([^`]*)```", page.read_text())]
 
 
@@ -28,12 +29,62 @@ def test_links_lead_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_a_folder_includes_only_from_the_rows_above_it():
-    table = (ROOT / "docs" / "architecture.md").read_text().partition("## Folders")[2].partition("\n## ")[0]
-    rows = [re.findall(r"`(\w+)/`", row.split("|")[1]) for row in table.splitlines() if row.startswith("| `")]
-    level = {folder: index for index, row in enumerate(rows) for folder in row}
-    assert set(level) == {folder.name for folder in (ROOT / "braid").iterdir() if folder.is_dir()}
-    for folder in level:
-        for file in (ROOT / "braid" / folder).rglob("*.[hc]*"):
-            for other in re.findall(r"#include <braid/(\w+)/", file.read_text()):
-                assert other == folder or level[other] < level[folder], file
+def sources(*folders):
+    return [file for folder in folders for file in (ROOT / folder).rglob("*") if file.suffix in (".h", ".cpp", ".cu")]
+
+
+def includes(file):
+    """The project's own headers that a file includes, as they are written: "braid/comm/group.h", "comm/session.h"."""
+    return [public or private for public, private in re.findall(INCLUDE, file.read_text(), re.MULTILINE)]
+
+
+def rows_of(tree):
+    """The row of each folder in the table "Under `tree`" of docs/architecture.md."""
+    table = (ROOT / "docs" / "architecture.md").read_text().partition(f"| Under `{tree}/` |")[2].partition("\n\n")[0]
+    rows = [re.findall(r"`(\w+)/`", row.split("|")[1]) for row in table.splitlines()[2:]]
+    row_of = {folder: index for index, row in enumerate(rows) for folder in row}
+    assert set(row_of) == {folder.name for folder in (ROOT / tree).iterdir() if folder.is_dir()}
+    return row_of
+
+
+def folder_of(path):
+    """The folder that a header or a source belongs to. None for those directly in include/braid/."""
+    parts = path.removeprefix("braid/").split("/")
+    return "autograd" if path == "braid/nn/backward.h" else parts[0] if len(parts) > 1 else None
+
+
+def test_a_folder_of_the_library_includes_only_from_the_rows_above_it():
+    row_of = rows_of("src")
+    upward = []
+    for tree in ("src", "include"):
+        for file in sources(tree):
+            own = folder_of(file.relative_to(ROOT / tree).as_posix())
+            for header in includes(file) if own else []:
+                if (other := folder_of(header)) not in (None, own) and row_of[other] >= row_of[own]:
+                    upward.append(f"{file.relative_to(ROOT)}: {header}")
+    assert upward == []
+
+
+def test_the_trainer_includes_only_public_headers_support_and_the_rows_above():
+    row_of = {"support": -1, **rows_of("trainer"), "cli": 99}
+    wrong = []
+    for file in sources("trainer", "cli"):
+        own = file.relative_to(ROOT).as_posix().removeprefix("trainer/").split("/")[0]
+        for header in includes(file):
+            other = folder_of(header) or own
+            if not header.startswith("braid/") and other != own and row_of.get(other, 100) >= row_of[own]:
+                wrong.append(f"{file.relative_to(ROOT)}: {header}")
+    assert wrong == []
+
+
+def test_only_torch_internals_names_the_private_interfaces_of_libtorch():
+    private = (
+        r"torch/csrc/autograd/|torch::autograd::(?!grad\b|Function\b)\w+|\bimpl::\w+|\bat::detail::\w+|unsafeGet\w+"
+    )
+    named = [
+        f"{file.relative_to(ROOT)}: {name}"
+        for file in sources("include", "src", "trainer", "cli", "examples", "bench")
+        if not file.is_relative_to(ROOT / "src" / "torch_internals")
+        for name in sorted(set(re.findall(private, file.read_text())))
+    ]
+    assert named == []
