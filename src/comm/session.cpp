@@ -4,9 +4,9 @@
 
 #include "monitor/monitor.h"
 #include "support/resource_limits.h"
+#include "torch_internals/device.h"
 
 #include <c10/core/AutogradState.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <exception>
 #include <numeric>
@@ -20,9 +20,8 @@ Session::~Session() {
 
 void Session::take_device(int64_t place) {
   if (options.device == at::kCPU) return;
-  const c10::impl::VirtualGuardImpl devices(options.device);
-  device = at::Device(options.device, static_cast<at::DeviceIndex>(place % devices.deviceCount()));
-  devices.setDevice(device);
+  device = at::Device(options.device, static_cast<at::DeviceIndex>(place % device_count(options.device)));
+  set_current_device(device);
   // Backward then runs in the thread that calls it, as it does on a CPU. With one device there is nothing to lose.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 }

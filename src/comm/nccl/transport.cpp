@@ -11,11 +11,11 @@
 #include "comm/nccl/backend.h"
 #include "comm/nccl/watchdog.h"
 #include "comm/rendezvous.h"
+#include "torch_internals/device.h"
 
 #include <ATen/ATen.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <c10/core/StreamGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <fmt/format.h>
 
 #include <map>
@@ -34,21 +34,20 @@ class Enqueued {
 
   ~Enqueued() {
     for (const Tensors* tensors : {&request_.outputs, &request_.inputs, &request_.finished}) {
-      for (const at::Tensor& tensor : *tensors) devices_.recordDataPtrOnStream(tensor.storage().data_ptr(), lane_);
+      for (const at::Tensor& tensor : *tensors) record_stream(tensor, lane_);
     }
   }
 
   const std::shared_ptr<c10::Event>& done() const { return done_; }
 
   void join() {
-    done_->block(devices_.getStream(lane_.device()));
+    done_->block(current_stream(lane_.device()));
     request_ = {};
   }
 
  private:
   Request request_;
   const c10::Stream lane_;
-  const c10::impl::VirtualGuardImpl devices_{lane_.device_type()};
   const std::shared_ptr<c10::Event> done_ = std::make_shared<c10::Event>(lane_.device_type());
 };
 
@@ -127,7 +126,7 @@ class NcclTransport final : public Transport, public std::enable_shared_from_thi
   std::shared_ptr<Enqueued> enqueue(Request request) {
     const c10::Stream stream = stream_of(lane_of(request));
     c10::Event ready(device_.type());
-    ready.record(devices_.getStream(device_));
+    ready.record(current_stream(device_));
     ready.block(stream);
     const c10::StreamGuard on_lane(stream);
     for (const Call& call : start_calls(backend_for(request), request)) {
@@ -140,7 +139,7 @@ class NcclTransport final : public Transport, public std::enable_shared_from_thi
 
   c10::Stream stream_of(const LaneKey& lane) {
     // From the pool of high priority, so that none is also one of NCCL's own.
-    if (!streams_.contains(lane)) streams_.emplace(lane, devices_.getStreamFromGlobalPool(device_, true));
+    if (!streams_.contains(lane)) streams_.emplace(lane, high_priority_stream(device_));
     return streams_.at(lane);
   }
 
@@ -159,7 +158,6 @@ class NcclTransport final : public Transport, public std::enable_shared_from_thi
   const std::string key_;
   const std::shared_ptr<Transport> host_;
   const at::Device device_;
-  const c10::impl::VirtualGuardImpl devices_{device_.type()};
   std::mutex mutex_;
   std::set<int> connected_;  // Peers, and -1 for the whole group.
   uint64_t all_to_alls_ = 0;

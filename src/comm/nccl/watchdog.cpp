@@ -1,6 +1,6 @@
 #include "comm/nccl/watchdog.h"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
+#include "torch_internals/device.h"
 
 namespace braid::detail {
 
@@ -23,7 +23,7 @@ void Watchdog::run() {
   std::unique_lock lock(mutex_);
   try {
     // Or CUDA would make this thread a context on the first GPU.
-    c10::impl::VirtualGuardImpl(session_->device.type()).setDevice(session_->device);
+    set_current_device(session_->device);
     while (!closing_.wait_for(lock, kWatchInterval, [this] { return closed_; })) {
       pending_.remove_if([](const Entry& entry) { return entry.done->query(); });
       if (!pending_.empty() && RunningClock::now() > pending_.front().deadline) {
