@@ -32,7 +32,7 @@ struct Manifest {
     std::vector<std::string> checksums;
   };
   struct Tensor {
-    at::ScalarType dtype = at::ScalarType::Undefined;  ///< That, if an undefined tensor was saved.
+    at::ScalarType dtype = at::ScalarType::Undefined;  ///< Undefined if an undefined tensor was saved.
     std::vector<int64_t> shape;
     std::vector<Box> boxes;
 
@@ -43,7 +43,7 @@ struct Manifest {
   std::map<std::string, Tensor> tensors;
   std::map<std::string, std::string> annotations;
 
-  /// With the format's version, and a checksum of its own.
+  /// The manifest's text, which includes the format's version and a checksum of the text.
   std::string to_json() const;
   /// Throws a DamagedCheckpoint that names `file`, or a UsageError if it is of a later version.
   static Manifest from_json(std::string_view text, const std::filesystem::path& file);

@@ -17,7 +17,7 @@ struct Connection {
   Roster roster;
   Backend backend = Backend::Auto;
   std::shared_ptr<Transport> transport;
-  /// For tensors on the GPU. Without one they are copied through the host.
+  /// The transport of tensors on the GPU. If it is null, such tensors are copied through the host.
   std::shared_ptr<Transport> device_transport;
   std::shared_ptr<Record::GroupLog> group_log;
 

@@ -12,7 +12,8 @@ namespace braid::detail {
 
 struct Request;
 
-/// What a rank thinks it is doing. It goes ahead of the data, and the receiver compares it with its own.
+/// Describes the operation that a rank has called. A header goes ahead of the data, and the receiver compares it with
+/// its own.
 struct Header {
   Operation operation = Operation::Barrier;
   Reduce reduce = Reduce::Sum;
@@ -24,13 +25,13 @@ struct Header {
   /// The end of the tag's name, and a zero byte.
   std::array<char, 32> subject{};
 
-  /// The same on all ranks that agree. That of a receive is that of its send.
+  /// The header of `request`, which is equal on all ranks that agree. A receive has the header of its send.
   static Header of(const Request& request);
-  /// For the bytes that pass between two ranks in an all-to-all.
+  /// The header of the bytes that pass between two ranks in an all-to-all.
   static Header of_part(uint64_t bytes) { return {.operation = Operation::AllToAll, .tensors = 1, .bytes = bytes}; }
 
   bool operator==(const Header&) const = default;
-  /// For messages: "all_reduce (sum) of 96 bytes in 2 tensors".
+  /// Describes the operation for a message: "all_reduce (sum) of 96 bytes in 2 tensors".
   std::string describe() const;
 
   /// Fails the session unless `theirs`, from member `peer`, equals this. They are for operation `number` of its kind.

@@ -44,7 +44,7 @@ struct Session {
   c10::intrusive_ptr<c10d::Store> store;
   /// Where this rank listens for the others.
   std::string address = "127.0.0.1";
-  /// For each rank, the first rank of its host, and on GPUs the identity of its own.
+  /// For each rank, the first rank of its host and, on GPUs, the UUID of its GPU.
   std::vector<int> hosts;
   std::vector<std::string> gpus;
   at::Device device = at::kCPU;
@@ -52,7 +52,7 @@ struct Session {
   std::function<c10::intrusive_ptr<c10d::Backend>(const Roster&, const std::string& key)> stand_in_for_nccl;
 
   std::shared_ptr<Record> record = Record::of_this_thread();
-  /// Null while the ranks meet, and where they are threads.
+  /// The monitor is null during the rendezvous, and when the ranks are threads.
   std::shared_ptr<Monitor> monitor;
 
   /// Whether a waiting rank has a core to itself, and so may spin.

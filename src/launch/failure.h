@@ -4,8 +4,8 @@
 
 namespace braid::detail {
 
-/// As `report_failure`, for an error that came after this rank's work was done. The job exits with 1, but the launcher
-/// neither stops the other ranks nor starts them again.
+/// Does what `report_failure` does, for an error that came after this rank's work was done. The job exits with 1, but
+/// the launcher neither stops the other ranks nor starts them again.
 int report_late_failure(const std::exception& error);
 
 /// For std::set_terminate: reports the exception that no thread has caught, and ends the process.

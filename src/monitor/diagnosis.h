@@ -12,24 +12,24 @@ namespace braid::detail {
 struct Alarm {
   enum class Kind : uint8_t {
     Failure,  ///< The rank has an error of its own.
-    Death,    ///< Its process has ended without a word.
-    Silence,  ///< Nothing has come from it for as long as the timeout.
-    Timeout,  ///< It has waited for that long.
-    Loss,     ///< A peer of its has gone.
+    Death,    ///< The rank's process has ended without a report.
+    Silence,  ///< The rank has sent no status for as long as the timeout.
+    Timeout,  ///< The rank has waited in an operation for as long as the timeout.
+    Loss,     ///< The rank has lost its connection to a peer.
   };
 
   Kind kind = Kind::Failure;
   int rank = 0;
   std::string message;
-  int status = 1;  ///< To exit with.
+  int status = 1;  ///< The exit status.
 
-  /// The others only follow from some cause.
+  /// Whether this kind of alarm is a cause of failure. The other kinds are symptoms.
   bool is_cause() const { return kind == Kind::Failure || kind == Kind::Death; }
 };
 
 /// The first cause of a job's end.
 struct Diagnosis {
-  int rank = 0;  ///< The one to blame.
+  int rank = 0;  ///< The rank that caused the failure.
   int status = 1;
   std::string headline;
   std::string context;  ///< Where that rank was, and who was waiting for whom.
@@ -42,8 +42,8 @@ struct Diagnosis {
 /// All that is known when a job fails.
 struct Evidence {
   Alarm alarm;
-  std::map<int, Status> ranks;  ///< The last word from each.
-  std::vector<int> silent;      ///< Those that have said nothing since the alarm.
+  std::map<int, Status> ranks;  ///< The last status from each rank.
+  std::vector<int> silent;      ///< The ranks that have sent nothing since the alarm.
   std::vector<int> hosts;       ///< Equal for the ranks of one host.
   double timeout = 0;
 };

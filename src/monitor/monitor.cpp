@@ -228,7 +228,7 @@ void Monitor::diagnose_when_ready(RunningClock::time_point now) {
 }
 
 void Monitor::decide(Diagnosis diagnosis, bool by_first_rank) {
-  // Of the ranks that share this one's terminal, the one to blame prints_diagnosis if it can, and otherwise the first
+  // Of the ranks that share this one's terminal, the one to blame prints if it can, and otherwise the first
   // that can.
   const auto can_speak = [&](int rank) {
     const bool shares = (by_first_rank && setup_.one_terminal) || setup_.hosts[rank] == setup_.hosts[setup_.rank];

@@ -20,7 +20,7 @@ class Monitor {
  public:
   struct Setup {
     int rank = 0;
-    std::vector<int> hosts;  ///< For each rank.
+    std::vector<int> hosts;  ///< The host of each rank.
     std::chrono::duration<double> timeout{};
     bool one_terminal = false;  ///< Whether the output of all hosts comes together.
     std::shared_ptr<const Record> record;
@@ -32,7 +32,7 @@ class Monitor {
   /// Connects the ranks' monitors through `address` on rank 0, and makes this one the process's. Collective.
   static std::shared_ptr<Monitor> start(Setup setup, const std::string& address, const Exchange& exchange);
 
-  /// That of the job that this process joined last, if any. It outlives the job's groups.
+  /// The monitor of the job that this process joined last, if any. A monitor outlives the job's groups.
   static std::shared_ptr<Monitor> current();
 
   /// Has `handler` called, in the monitor's thread, when a job of this process has failed.
@@ -44,7 +44,7 @@ class Monitor {
   /// Returns the job's first cause, within a few seconds.
   Diagnosis raise(Alarm::Kind kind, std::string message, int status = 1);
 
-  /// Null until the job has failed.
+  /// The cause of the job's failure, or null until the job has failed.
   const Diagnosis* diagnosis() const { return decided_ ? &diagnosis_ : nullptr; }
   /// Whether this rank is the one to show the diagnosis on its terminal.
   bool prints_diagnosis() const { return prints_diagnosis_; }
@@ -75,7 +75,7 @@ class Monitor {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::map<int, Peer> peers_;  // All others on rank 0, and elsewhere only that.
+  std::map<int, Peer> peers_;  // Rank 0 has all other ranks as peers, and they have only rank 0.
   OomWatch oom_;
   std::optional<Alarm> alarm_;
   RunningClock::time_point alarm_time_;

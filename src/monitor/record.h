@@ -20,7 +20,7 @@ using Clock = std::chrono::steady_clock;
 struct Status {
   struct Wait {
     std::string operation;  ///< Empty if the rank waits for nothing.
-    std::string group;      ///< Its key.
+    std::string group;      ///< The key of the operation's group.
     uint64_t number = 0;
     int peer = -1;  ///< The other end of a transfer, as a rank of the job.
   };
@@ -30,8 +30,8 @@ struct Status {
   std::vector<std::string> recent;          ///< The last operations that it began, oldest first.
   std::map<std::string, uint64_t> entered;  ///< How many collectives it has begun, by the key of each of its groups.
   Wait wait;
-  bool done = false;  ///< It has given up its groups in good order.
-  bool oom = false;   ///< Its host has just killed a process for want of memory.
+  bool done = false;  ///< Whether the rank has destroyed its groups without an error.
+  bool oom = false;   ///< Whether the OOM killer has just killed a process on the rank's host.
 };
 
 /// The small record that a rank always keeps of where it is. Any thread may use it.
@@ -67,7 +67,7 @@ class Record {
     std::list<const Entry*>::iterator place_;
   };
 
-  /// That of the rank that this thread is.
+  /// The record of the rank that this thread runs.
   static const std::shared_ptr<Record>& of_this_thread();
 
   std::shared_ptr<GroupLog> add_group(std::string key, std::string name);
@@ -75,7 +75,7 @@ class Record {
   Entry begin(const std::shared_ptr<GroupLog>& group_log, std::string_view operation, int peer = -1);
 
   void set_step(int64_t step);
-  /// Empty between actions.
+  /// Records the pipeline action that the rank runs. `action` is empty between actions.
   void set_action(std::string action);
 
   Status status() const;

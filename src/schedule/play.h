@@ -11,7 +11,7 @@ namespace braid::schedule::detail {
 /// Which of the transfers between two ranks form one queue, whose SENDs and RECVs are matched in order.
 enum class Queues : uint8_t {
   Shared,    ///< All of them: the rules in check.h.
-  Separate,  ///< Those of one kind and one sender, so that two ranks may each send before they receive, as in PyTorch.
+  Separate,  ///< A queue for each kind and sender, so that two ranks may each send before they receive, as in PyTorch.
 };
 
 /// Runs a schedule on paper, and returns each rank's compute actions with their times.
@@ -20,7 +20,8 @@ enum class Queues : uint8_t {
 std::vector<std::vector<TimedAction>> play(const Schedule& schedule, const Index& index,
                                            const std::vector<StageCosts>& costs, Queues queues = Queues::Shared);
 
-/// As `check`, but a schedule that runs only with separate queues passes too, and loses all of its transfers.
+/// Does what `check` does, but a schedule that runs only with separate queues passes too, and loses all of its
+/// transfers.
 void drop_blocking_transfers(Schedule& schedule);
 
 /// The entry of `costs` for a stage.

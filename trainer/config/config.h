@@ -98,12 +98,12 @@ struct Config {
     int64_t interval;
   } trace{};
 
-  /// The keys that the user set, and those of them that are on the command line.
+  /// The keys that the user set, and the keys that the user set on the command line.
   std::set<std::string> given;
   std::set<std::string> overridden;
   /// For an option on the command line, the job file's other keys that it replaced.
   std::map<std::string, std::set<std::string>> displaced;
-  /// What `load_config` was given and has read, and what the user should be told of it.
+  /// The arguments of `load_config`, the job file that it read, and its notices for the user.
   std::vector<std::string> arguments;
   Path job_file;
   std::string job_file_text;

@@ -11,7 +11,7 @@ namespace braid::train {
 
 /// What a resumed run does about a key whose value differs from the checkpoint's.
 enum class OnResume : uint8_t {
-  Compared,   ///< It is refused without job.allow_changes. A key is this unless its row says otherwise.
+  Compared,   ///< A change is refused without job.allow_changes. This is the default.
   ByContent,  ///< What the key leads to is compared in its place: the model, or the tokens.
   Free,       ///< The key changes no number of the training.
 };
@@ -32,7 +32,7 @@ struct Field {
   std::string fallback;  ///< The default, as on the command line. Empty for none.
   std::string help;
   Range range;
-  std::vector<std::string> choices;  ///< For a string.
+  std::vector<std::string> choices;  ///< The values that a string may have. Empty for any.
   OnResume on_resume = OnResume::Compared;
 
   bool holds_paths() const {

@@ -43,7 +43,7 @@ void apply_with_defaults(const std::vector<Setting>& settings, Config& config, c
 /// Says that `key` is none of `keys`, and guesses which was meant.
 std::string describe_unknown_key(const std::string& key, const std::vector<std::string>& keys);
 
-/// Without the spaces and tabs around it.
+/// `text` without the spaces and tabs around it.
 std::string_view trimmed(std::string_view text);
 
 }  // namespace braid::train

@@ -12,11 +12,11 @@ enum class TorchtitanVersion : uint8_t { May2024, V01, V02 };
 /// What becomes of one of torchtitan's keys, or of all that begin with a name that ends in a dot.
 struct TorchtitanKey {
   enum class Fate : uint8_t {
-    Renamed,    ///< It is braid's key `ours`.
-    Alias,      ///< It is the earlier name of torchtitan's key `ours`.
+    Renamed,    ///< The key is braid's key `ours`.
+    Alias,      ///< The key is the earlier name of torchtitan's key `ours`.
     Derived,    ///< Some of braid's keys follow from it.
-    Only,       ///< It would change the result, so a value that `ours` does not list is refused.
-    Dropped,    ///< It leaves the result alone, but a value that `ours` does not list asks for something braid lacks.
+    Only,       ///< The key would change the result, so a value that `ours` does not list is refused.
+    Dropped,    ///< The key changes no result, but a value outside `ours` asks for something that braid lacks.
     NoBearing,  ///< No value of it asks for anything that braid lacks.
   };
 

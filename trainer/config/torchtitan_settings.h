@@ -50,8 +50,8 @@ class TorchtitanSettings {
   void sort(Setting setting, bool in_file, std::vector<Setting>& ours);
   void refuse_what_braid_lacks() const;
 
-  std::vector<TorchtitanVersion> versions_;  // Those that fit the file best.
-  // Each map has the last word on a key.
+  std::vector<TorchtitanVersion> versions_;  // The versions that fit the file best.
+  // Each map holds the last setting of a key.
   std::map<std::string, Setting> usable_;
   std::map<std::string, Unused> unused_;
 };

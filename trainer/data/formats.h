@@ -15,10 +15,10 @@ inline constexpr std::string_view kMaskEnding = ".mask.npy";
 struct Format {
   /// What a file that braid cannot read means for the folder that holds it.
   enum class Role : uint8_t {
-    Other,      ///< It is not data: a picture, a program.
-    Container,  ///< It may be the data, or anything else: an archive, a database.
-    Data,       ///< It is data, so the folder cannot be used without it.
-    Companion,  ///< It belongs to a file of tokens: a mask, an index.
+    Other,      ///< The file is not data: a picture, a program.
+    Container,  ///< The file may be the data, or anything else: an archive, a database.
+    Data,       ///< The file is data, so the folder cannot be used without it.
+    Companion,  ///< The file belongs to a file of tokens: a mask, an index.
   };
 
   std::optional<Input::Kind> kind;  ///< Nothing if braid cannot read the file. The other members then say why.

@@ -45,7 +45,7 @@ class TextStream {
   std::ifstream file_;
   int64_t position_ = 0;
   std::string raw_;
-  std::string_view unused_;  // Of `raw_`.
+  std::string_view unused_;  // The part of `raw_` that has not been taken yet.
   std::unique_ptr<Decompressor> decompressor_;
   std::string bytes_;  // The last block, decompressed.
   detail::TextDecoder decoder_;

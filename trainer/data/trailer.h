@@ -30,7 +30,7 @@ class Trailer {
  private:
   std::string mask_;
   std::string tokenizer_checksum_;
-  std::vector<std::pair<std::string, int64_t>> sizes_;  // Of the tokenizer's files, by name.
+  std::vector<std::pair<std::string, int64_t>> sizes_;  // The sizes of the tokenizer's files, by name.
   int64_t texts_offset_ = 0;
 };
 

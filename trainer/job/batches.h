@@ -9,14 +9,14 @@
 
 namespace braid::train {
 
-/// A run of samples, which are counted over all steps. A target that is not trained on is `ops::kIgnoreIndex`.
+/// Reads the samples of `range`, which counts over all steps. A target that is not trained on is `ops::kIgnoreIndex`.
 Batch read_batch(const Job& job, const data::Samples& samples, Range range);
 
 /// This rank's microbatches of a global batch.
 std::vector<Batch> read_microbatches(const Job& job, const data::Samples& samples, Range global,
                                      const Group& data_ranks);
 
-/// How many of its targets count.
+/// The number of the batch's targets that are trained on.
 int64_t valid_targets(const Batch& batch);
 
 }  // namespace braid::train

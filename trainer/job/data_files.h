@@ -21,7 +21,7 @@ struct DataFiles {
 
   std::vector<data::Input> training;
   std::vector<data::Input> validation;
-  Fingerprints left_out;               ///< Of the files of data.path that are not in `training`.
+  Fingerprints left_out;               ///< The files of data.path that are not in `training`.
   bool validates_on_training = false;  ///< Whether a file is in both lists.
   std::vector<std::string> notices;
 };

@@ -10,7 +10,7 @@
 
 namespace braid::report {
 
-// In a run's folder.
+// The names of the files and subfolders in a run's folder.
 inline constexpr const char* kMetricsFile = "metrics.jsonl";
 inline constexpr const char* kSettingsFile = "resolved.toml";
 inline constexpr const char* kSummaryFile = "summary.txt";
@@ -22,7 +22,7 @@ struct Point {
   double value = 0;
 };
 
-/// What a run's folder says, so far.
+/// The contents of a run's folder, which a job may still be writing.
 struct Run {
   /// Throws a UsageError unless the folder has metrics, and for a line of them that is damaged and not the last.
   explicit Run(const std::filesystem::path& folder);
@@ -31,7 +31,7 @@ struct Run {
   std::string summary;
   std::string settings;
   std::map<std::string, std::vector<Point>> metrics;
-  std::optional<Trace> trace;  ///< That of the latest step that has one.
+  std::optional<Trace> trace;  ///< The trace of the latest step that has one.
 };
 
 }  // namespace braid::report

@@ -12,7 +12,7 @@ namespace braid::report {
 struct Trace {
   using Kind = Timeline::Kind;
 
-  /// In microseconds.
+  /// A span of a `Timeline`, with its times in microseconds.
   struct Span {
     Kind kind = Kind::Compute;
     std::string name;
@@ -26,12 +26,12 @@ struct Trace {
   };
 
   int64_t step = 0;
-  std::string schedule;  ///< As CSV.
+  std::string schedule;  ///< The pipeline's schedule, as CSV.
   std::vector<Rank> ranks;
 
   void start_at_zero();
 
-  /// In the Trace Event format that Perfetto reads, with a process for each rank.
+  /// Returns the trace in the Trace Event format that Perfetto reads, with a process for each rank.
   std::string to_json() const;
   /// Throws a UsageError that names `file`.
   static Trace from_json(std::string_view text, const std::filesystem::path& file);

@@ -8,7 +8,7 @@ namespace braid::train {
 
 /// Throws a UsageError unless the job can run on this host alone. Starts no rank.
 void check_local_job(const Config& config);
-/// The same, and unless `job.output` is free for it.
+/// Does what `check_local_job` does, and also throws unless the job may write to or resume from `job.output`.
 void check_local_run(const Config& config);
 
 /// Runs this process's rank of the job to its end. Rank 0 writes the run's folder and prints the progress.

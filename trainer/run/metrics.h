@@ -6,7 +6,7 @@
 
 namespace braid::train {
 
-/// What a step was like for one rank.
+/// One rank's memory, time and work in a step.
 struct RankLoad {
   double peak_bytes = 0;
   double busy_seconds = 0;  ///< All but the time that it waited for others.
@@ -21,7 +21,7 @@ struct Metrics {
   double grad_norm = 0;     ///< Before clipping.
   double lr = 0;
   double tokens_per_second = 0;
-  double peak_memory_mb = 0;              ///< Of the largest rank.
+  double peak_memory_mb = 0;              ///< The largest peak memory of any rank.
   std::optional<double> validation_loss;  ///< After the step, if it is one that has a validation.
   std::vector<RankLoad> ranks;
 };

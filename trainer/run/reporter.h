@@ -27,7 +27,7 @@ class Reporter {
   Progress progress_;
   std::vector<std::string> hosts_;
   Stragglers stragglers_;
-  int64_t steps_ = 0;  // Those of this start.
+  int64_t steps_ = 0;  // The steps since this process started.
   int64_t steps_without_targets_ = 0;
 };
 

@@ -14,7 +14,7 @@ class Stragglers {
   struct Finding {
     int rank = 0;
     int steps = 0;
-    double slowdown = 0;  ///< Its time for a unit of work, over the median of the other ranks'.
+    double slowdown = 0;  ///< The rank's time for a unit of work, over the median of the other ranks'.
   };
 
   /// Takes each step's loads. Returns a finding once for each rank.

@@ -23,7 +23,7 @@ class Trainer {
   Trainer(const Job& job, const Group& world);
 
   void start();
-  /// All that a checkpoint needs to resume from here. It refers to the trainer.
+  /// All that a checkpoint needs to resume from here. The state refers to the trainer.
   State state();
 
   const Parameters& parameters() const { return parameters_; }
@@ -49,7 +49,7 @@ class Trainer {
   std::optional<double> validate(Interruptions& interruptions);
 
  private:
-  /// Over the global batch of which these are this rank's microbatches.
+  /// Counts the valid targets of the global batch, of which this rank has `microbatches`. Collective.
   double count_targets(const std::vector<Batch>& microbatches) const;
   double sum_losses(const StepResult& result) const;
   std::vector<Batch> on_device(std::vector<Batch> microbatches) const;

@@ -8,7 +8,7 @@
 
 namespace braid::train {
 
-/// One step of a job beside one process.
+/// One step of a job, compared with the same step in one process.
 struct StepComparison {
   double loss = 0;
   double plain_loss = 0;

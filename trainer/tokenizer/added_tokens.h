@@ -15,8 +15,8 @@ class AddedTokens {
   struct Token {
     std::string text;
     int32_t number = 0;
-    bool single_word = false;  ///< It does not count inside a word.
-    bool strips_left = false;  ///< It takes the white space before it.
+    bool single_word = false;  ///< Whether the token matches only as a whole word.
+    bool strips_left = false;  ///< Whether the token absorbs the white space before it.
     bool strips_right = false;
     bool stays_text = false;  ///< Where it is found, it is encoded as ordinary text.
   };
