@@ -7,7 +7,7 @@
 #include <braid/nn/layer.h>
 #include <braid/ops/ops.h>
 
-#include "nn/padding_row.h"
+#include <braid/nn/vocabulary_shard.h>
 
 #include <optional>
 #include <string>

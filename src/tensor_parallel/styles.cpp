@@ -1,7 +1,7 @@
 #include <braid/error.h>
 #include <braid/nn/dropout.h>
 
-#include "nn/padding_row.h"
+#include <braid/nn/vocabulary_shard.h>
 #include "ops/dispatch.h"
 #include "tensor_parallel/site.h"
 

@@ -1,7 +1,7 @@
 #include "run/trainer.h"
 
 #include <braid/comm/init.h>
-#include <braid/data_parallel/exact_sums.h>
+#include <braid/nn/precision.h>
 #include <braid/monitor/timeline.h>
 #include <braid/optim/clip.h>
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <braid/comm/group.h>
-#include <braid/data_parallel/exact_sums.h>
+#include "nn/exact_sums.h"
 #include <braid/nn/layer.h>
 
 #include <cstdint>

@@ -2,7 +2,7 @@
 
 #include <braid/error.h>
 #include <braid/nn/parameter.h>
-#include <braid/nn/step_hooks.h>
+#include "nn/step_hooks.h"
 
 #include <torch/nn/module.h>
 

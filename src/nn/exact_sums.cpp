@@ -1,4 +1,4 @@
-#include <braid/data_parallel/exact_sums.h>
+#include "nn/exact_sums.h"
 #include <braid/error.h>
 
 #include "torch_internals/autograd.h"
