@@ -19,7 +19,9 @@
 #include <braid/nn/backward.h>
 #include <braid/nn/device.h>
 #include <braid/nn/dropout.h>
+#include <braid/nn/gather.h>
 #include <braid/nn/hooked.h>
+#include <braid/nn/precision.h>
 #include <braid/nn/recompute.h>
 #include <braid/nn/verify.h>
 #include <braid/ops/adamw.h>

@@ -10,9 +10,7 @@
 #include <braid/nn/backward.h>
 
 #include "autograd/graph.h"
-
-#include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/functions/tensor.h>
+#include "torch_internals/autograd.h"
 
 #include <algorithm>
 #include <unordered_set>
@@ -20,8 +18,9 @@
 namespace braid {
 namespace {
 
-using torch::autograd::Edge;
-using torch::autograd::Node;
+using detail::BackwardRoots;
+using detail::Edge;
+using detail::Node;
 
 struct Fork {
   std::vector<size_t> weight_edges;
@@ -30,7 +29,7 @@ struct Fork {
 };
 
 // For a node of the input side. One without `weight_edges` has nothing to note.
-struct NoteOrFree : torch::autograd::FunctionPostHook {
+struct NoteOrFree : detail::NodePostHook {
   NoteOrFree(Node& node, std::shared_ptr<Fork> fork) : node(&node), fork(std::move(fork)) {}
 
   Tensors operator()(const Tensors& results, const Tensors& gradients) override {
@@ -49,12 +48,6 @@ struct NoteOrFree : torch::autograd::FunctionPostHook {
   std::shared_ptr<Fork> fork;  // Null once it has run.
 };
 
-void cut_edge(Node& node, size_t index) {
-  node.next_edges()[index] = Edge();
-  // An in-place operation on a view nests a second node, and insists that the two agree.
-  if (auto* in_place = dynamic_cast<torch::autograd::CopySlices*>(&node)) cut_edge(*in_place->fn, index);
-}
-
 Tensors leaves_needing_gradients(const Tensors& inputs) {
   Tensors leaves;
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -67,11 +60,15 @@ Tensors leaves_needing_gradients(const Tensors& inputs) {
   return leaves;
 }
 
+void run_from(const BackwardRoots& roots) {
+  if (!roots.edges.empty()) detail::run_backward(roots.edges, roots.gradients);
+}
+
 }  // namespace
 
 Tensors stage_backward(const Tensors& outputs, const Tensors& output_gradients, const Tensors& inputs) {
   for (const at::Tensor& leaf : leaves_needing_gradients(inputs)) leaf.mutable_grad().reset();
-  backward_weights(detail::backward_roots(outputs, output_gradients));
+  run_from(detail::backward_roots(outputs, output_gradients));
 
   Tensors gradients(inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -82,12 +79,12 @@ Tensors stage_backward(const Tensors& outputs, const Tensors& output_gradients, 
 
 std::pair<Tensors, WeightPass> backward_inputs(const Tensors& outputs, const Tensors& output_gradients,
                                                const Tensors& inputs) {
-  const WeightPass from = detail::backward_roots(outputs, output_gradients);
-  const std::vector<detail::NodePtr> nodes = detail::graph_nodes(from.roots);
+  const BackwardRoots from = detail::backward_roots(outputs, output_gradients);
+  const std::vector<detail::NodePtr> nodes = detail::graph_nodes(from.edges);
 
   std::unordered_set<const Node*> input_side;
   for (const at::Tensor& leaf : leaves_needing_gradients(inputs)) {
-    if (const auto node = torch::autograd::impl::try_get_grad_accumulator(leaf)) input_side.insert(node.get());
+    if (const auto node = detail::accumulator_of(leaf)) input_side.insert(node.get());
   }
   const auto to_inputs = [&](const Edge& edge) { return input_side.contains(edge.function.get()); };
   const auto to_weights = [&](const Edge& edge) { return edge.is_valid() && !to_inputs(edge); };
@@ -105,20 +102,20 @@ std::pair<Tensors, WeightPass> backward_inputs(const Tensors& outputs, const Ten
   }
   Tensors input_gradients = detail::gradients_at(from, inputs, /*keep_graph=*/true);
 
-  WeightPass rest;
+  BackwardRoots rest;
   const auto start_at = [&rest](Edge edge, const at::Tensor& gradient) {
     if (!gradient.defined()) return;
-    rest.roots.push_back(std::move(edge));
+    rest.edges.push_back(std::move(edge));
     rest.gradients.push_back(gradient);
   };
-  for (size_t i = 0; i < from.roots.size(); ++i) {
-    if (to_weights(from.roots[i])) start_at(from.roots[i], from.gradients[i]);
+  for (size_t i = 0; i < from.edges.size(); ++i) {
+    if (to_weights(from.edges[i])) start_at(from.edges[i], from.gradients[i]);
   }
   for (const auto& [node, fork] : forks) {
     for (size_t i = 0; i < fork->leaving.size(); ++i)
       start_at(node->next_edge(fork->weight_edges[i]), fork->leaving[i]);
     for (size_t i = 0; i < node->num_outputs(); ++i) {
-      if (to_inputs(node->next_edge(i))) cut_edge(*node, i);
+      if (to_inputs(node->next_edge(i))) detail::cut_edge(*node, i);
     }
     // The noted gradients have been through the node's hooks already.
     node->tensor_pre_hooks().clear();
@@ -126,14 +123,11 @@ std::pair<Tensors, WeightPass> backward_inputs(const Tensors& outputs, const Ten
     node->pre_hooks().clear();
     for (uint32_t i = 0; i < fork->arriving.size(); ++i) start_at({node, i}, fork->arriving[i]);
   }
-  return {std::move(input_gradients), std::move(rest)};
+  return {std::move(input_gradients), WeightPass{std::make_shared<BackwardRoots>(std::move(rest))}};
 }
 
 void backward_weights(WeightPass&& pass) {
-  const WeightPass from = std::move(pass);
-  if (from.roots.empty()) return;
-  torch::autograd::Engine::get_default_engine().execute(from.roots, from.gradients, /*keep_graph=*/false,
-                                                        /*create_graph=*/false, /*accumulate_grad=*/true);
+  if (const auto roots = std::move(pass.roots)) run_from(*roots);
 }
 
 }  // namespace braid

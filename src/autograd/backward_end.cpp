@@ -1,7 +1,8 @@
 #include "autograd/backward_end.h"
 
-#include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/function.h>
+#include <braid/comm/types.h>
+
+#include "torch_internals/autograd.h"
 
 #include <utility>
 
@@ -13,9 +14,8 @@ namespace braid::detail {
 struct BackwardEnd::State : std::enable_shared_from_this<State> {
   using Ticket = std::shared_ptr<int>;
 
-  struct Renewal : torch::autograd::FunctionPostHook {
-    torch::autograd::variable_list operator()(const torch::autograd::variable_list& outputs,
-                                              const torch::autograd::variable_list& /*inputs*/) override {
+  struct Renewal : NodePostHook {
+    Tensors operator()(const Tensors& outputs, const Tensors& /*inputs*/) override {
       const auto owner = std::exchange(state, {}).lock();
       if (owner && owner->parked.lock() == ticket) {
         owner->parked.reset();
@@ -31,7 +31,7 @@ struct BackwardEnd::State : std::enable_shared_from_this<State> {
   void request() {
     if (!queued.expired()) return;
     const Ticket ticket = std::make_shared<int>();
-    torch::autograd::Engine::get_default_engine().queue_callback([state = weak_from_this(), ticket] {
+    queue_backward_callback([state = weak_from_this(), ticket] {
       if (const auto owner = state.lock()) owner->run_ended();
     });
     queued = ticket;
@@ -40,7 +40,7 @@ struct BackwardEnd::State : std::enable_shared_from_this<State> {
 
   void run_ended() {
     queued.reset();
-    const auto node = torch::autograd::get_current_node();
+    const auto node = running_node();
     if (!node) {
       requested = false;
       callback(std::exchange(parked, {}).expired());
@@ -65,8 +65,7 @@ BackwardEnd::BackwardEnd(std::function<void(bool)> callback) : state_(std::make_
 void BackwardEnd::request() { state_->request(); }
 
 bool BackwardEnd::abandoned() {
-  const bool in_backward = torch::autograd::get_current_graph_task_id() != -1;
-  if (in_backward && !(state_->queued.expired() && state_->parked.expired())) return false;
+  if (in_backward() && !(state_->queued.expired() && state_->parked.expired())) return false;
   state_->queued.reset();
   state_->parked.reset();
   return std::exchange(state_->requested, false);

@@ -1,7 +1,5 @@
 #include "autograd/forward_context.h"
 
-#include <braid/ops/ops.h>
-
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
 
@@ -33,8 +31,19 @@ at::Tensor exchange_elements(const at::Tensor& buffer, const at::Tensor& element
 
 }  // namespace
 
-Surroundings::Surroundings(const torch::nn::Module& module, const Tensors& inputs, c10::function_ref<void()> forward)
-    : plain_operators_(ops::PlainScope::active()) {
+ForwardModes& forward_modes() {
+  thread_local ForwardModes modes;
+  return modes;
+}
+
+ForwardScope::~ForwardScope() {
+  if (!outermost_) return;
+  forward_modes().in_forward = false;
+  forward_modes().sequence_length.reset();
+}
+
+ForwardContext::ForwardContext(const Tensors& inputs, const Tensors& buffers, c10::function_ref<void()> forward)
+    : modes_(forward_modes()) {
   std::unordered_set<at::Device> devices = {at::kCPU};
   for (const at::Tensor& input : inputs) {
     if (input.defined()) devices.insert(input.device());
@@ -44,23 +53,23 @@ Surroundings::Surroundings(const torch::nn::Module& module, const Tensors& input
     generators_.emplace_back(generator, state_of(generator));
   }
   // Batch norm updates its statistics without counting a new version, so only their values can tell.
-  for (const at::Tensor& buffer : module.buffers()) buffers_.emplace_back(buffer, buffer.detach().clone());
+  for (const at::Tensor& buffer : buffers) buffers_.emplace_back(buffer, buffer.detach().clone());
 
   forward();
   std::erase_if(generators_, [](const auto& noted) { return state_of(noted.first).equal(noted.second); });
   std::erase_if(buffers_, [](const auto& noted) { return noted.first.equal(noted.second); });
 }
 
-void Surroundings::reenact(c10::function_ref<void()> forward) const {
+void ForwardContext::restore(c10::function_ref<void()> forward) const {
   const at::ThreadLocalStateGuard thread(thread_);
-  std::optional<ops::PlainScope> plain;
-  if (plain_operators_) plain.emplace();
+  const ForwardModes modes = std::exchange(forward_modes(), modes_);
 
   auto generators = generators_;
   auto buffers = buffers_;
   for (auto& [generator, state] : generators) state = exchange_state(generator, state);
   for (auto& [buffer, elements] : buffers) elements = exchange_elements(buffer, elements.clone());
   const auto put_back = c10::make_scope_exit([&] {
+    forward_modes() = modes;
     for (const auto& [generator, state] : generators) exchange_state(generator, state);
     // In reverse, since two modules may list the same buffer.
     for (auto it = buffers.rbegin(); it != buffers.rend(); ++it) exchange_elements(it->first, it->second);

@@ -5,27 +5,50 @@
 #include <ATen/ThreadLocalState.h>
 #include <ATen/core/Generator.h>
 #include <c10/util/FunctionRef.h>
-#include <torch/nn/module.h>
 
-#include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
 namespace braid::detail {
 
-/// What a module's forward sees besides its inputs and parameters: the thread's modes, the random generators and the
-/// buffers.
-class Surroundings {
- public:
-  /// Runs `forward`, and notes what it saw. Of generators and buffers it keeps a copy only of those that changed.
-  Surroundings(const torch::nn::Module& module, const Tensors& inputs, c10::function_ref<void()> forward);
+/// braid's own thread-local modes. A mode that a forward pass reads belongs here, so that recomputation restores it.
+struct ForwardModes {
+  bool plain_operators = false;  ///< An `ops::PlainScope` is open.
+  bool tensor_parallel = false;  ///< A layer of a tensor-parallel model is running.
+  bool in_forward = false;       ///< A `ForwardScope` is open.
+  /// The whole length of a `sharded_sequence`, once the running forward has learned it.
+  std::optional<int64_t> sequence_length;
+};
 
-  /// Runs `forward` in the noted surroundings, and then puts back the present ones.
-  void reenact(c10::function_ref<void()> forward) const;
+ForwardModes& forward_modes();
+
+/// Spans one forward pass of a model. What the outermost scope's pass has learned is forgotten when that scope ends.
+class ForwardScope {
+ public:
+  ForwardScope() : outermost_(!std::exchange(forward_modes().in_forward, true)) {}
+  ForwardScope(const ForwardScope&) = delete;
+  ForwardScope& operator=(const ForwardScope&) = delete;
+  ~ForwardScope();
+
+ private:
+  bool outermost_;
+};
+
+/// Everything that a forward pass sees besides its inputs and parameters: LibTorch's and braid's thread-local modes,
+/// the random generators, and the module's buffers.
+class ForwardContext {
+ public:
+  /// Runs `forward`, and saves the context in which it began. The context keeps a copy of only those generators and
+  /// buffers that `forward` has changed.
+  ForwardContext(const Tensors& inputs, const Tensors& buffers, c10::function_ref<void()> forward);
+
+  /// Runs `forward` in the saved context, and then puts the present context back.
+  void restore(c10::function_ref<void()> forward) const;
 
  private:
   at::ThreadLocalState thread_;
-  bool plain_operators_;
+  ForwardModes modes_;
   std::vector<std::pair<at::Generator, at::Tensor>> generators_;
   std::vector<std::pair<at::Tensor, at::Tensor>> buffers_;
 };

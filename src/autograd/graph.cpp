@@ -2,16 +2,16 @@
 
 #include <braid/error.h>
 
+#include "torch_internals/autograd.h"
+
 #include <ATen/ops/ones_like.h>
-#include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
 #include <unordered_set>
 
 namespace braid::detail {
 
-WeightPass backward_roots(const Tensors& outputs, const Tensors& output_gradients) {
+BackwardRoots backward_roots(const Tensors& outputs, const Tensors& output_gradients) {
   if (output_gradients.empty() && outputs.size() == 1 && outputs[0].numel() == 1) {
     return backward_roots(outputs, {at::ones_like(outputs[0])});
   }
@@ -19,19 +19,19 @@ WeightPass backward_roots(const Tensors& outputs, const Tensors& output_gradient
     throw UsageError("backward needs a gradient for each of the stage's {} outputs, but got {}", outputs.size(),
                      output_gradients.size());
   }
-  WeightPass from;
+  BackwardRoots from;
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (!output_gradients[i].defined() || !needs_gradient(outputs[i])) continue;
-    from.roots.push_back(torch::autograd::impl::gradient_edge(outputs[i]));
+    from.edges.push_back(gradient_edge(outputs[i]));
     from.gradients.push_back(output_gradients[i]);
   }
   return from;
 }
 
-std::vector<NodePtr> graph_nodes(const torch::autograd::edge_list& roots) {
+std::vector<NodePtr> graph_nodes(const Edges& roots) {
   std::vector<NodePtr> nodes;
-  std::unordered_set<const torch::autograd::Node*> seen;
-  const auto discover = [&](const torch::autograd::edge_list& edges) {
+  std::unordered_set<const Node*> seen;
+  const auto discover = [&](const Edges& edges) {
     for (const auto& edge : edges) {
       if (edge.is_valid() && seen.insert(edge.function.get()).second) nodes.push_back(edge.function);
     }
@@ -42,16 +42,15 @@ std::vector<NodePtr> graph_nodes(const torch::autograd::edge_list& roots) {
   return nodes;
 }
 
-Tensors gradients_at(const WeightPass& from, const Tensors& leaves, bool keep_graph) {
-  torch::autograd::edge_list edges;
+Tensors gradients_at(const BackwardRoots& from, const Tensors& leaves, bool keep_graph) {
+  Edges edges;
   for (const at::Tensor& leaf : leaves) {
-    if (needs_gradient(leaf)) edges.push_back(torch::autograd::impl::gradient_edge(leaf));
+    if (needs_gradient(leaf)) edges.push_back(gradient_edge(leaf));
   }
   Tensors gradients(leaves.size());
-  if (from.roots.empty() || edges.empty()) return gradients;
+  if (from.edges.empty() || edges.empty()) return gradients;
 
-  Tensors found = torch::autograd::Engine::get_default_engine().execute(
-      from.roots, from.gradients, keep_graph, /*create_graph=*/false, /*accumulate_grad=*/false, edges);
+  Tensors found = run_grad(from.edges, from.gradients, edges, keep_graph);
   for (size_t i = 0, next = 0; i < leaves.size(); ++i) {
     if (needs_gradient(leaves[i])) gradients[i] = std::move(found[next++]);
   }

@@ -22,13 +22,19 @@ Tensors each_defined(Tensors tensors, const Function& function) {
   return tensors;
 }
 
-/// The edges at which backward from `outputs` starts, and their gradients. Those with nothing to do are left out.
-WeightPass backward_roots(const Tensors& outputs, const Tensors& output_gradients);
+/// The edges at which a backward starts, and the gradient that enters along each.
+struct BackwardRoots {
+  Edges edges;
+  Tensors gradients;
+};
+
+/// The roots of a backward from `outputs`. An output that has no gradient, or needs none, is left out.
+BackwardRoots backward_roots(const Tensors& outputs, const Tensors& output_gradients);
 
 /// The nodes that can be reached from `roots`, each after all that it leads to.
-std::vector<NodePtr> graph_nodes(const torch::autograd::edge_list& roots);
+std::vector<NodePtr> graph_nodes(const Edges& roots);
 
 /// The gradient that flows from `from` into each of `leaves`; undefined for none. Accumulates nothing.
-Tensors gradients_at(const WeightPass& from, const Tensors& leaves, bool keep_graph);
+Tensors gradients_at(const BackwardRoots& from, const Tensors& leaves, bool keep_graph);
 
 }  // namespace braid::detail

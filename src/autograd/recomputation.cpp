@@ -2,61 +2,50 @@
 // When backward reaches it, it runs forward again and differentiates that inner graph. The parameters' gradients leave
 // along its edges, so hooks, `autograd::grad` and data parallelism see an ordinary node.
 
-#include <braid/nn/recompute.h>
+#include "autograd/recomputation.h"
+
+#include <braid/error.h>
 
 #include "autograd/forward_context.h"
 #include "autograd/graph.h"
 #include "autograd/tape.h"
+#include "torch_internals/autograd.h"
 
-#include <ATen/SequenceNumber.h>
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
-#include <torch/csrc/autograd/functions/utils.h>
-#include <torch/csrc/autograd/saved_variable.h>
 
 #include <algorithm>
 #include <optional>
 
-namespace braid {
+namespace braid::detail {
 namespace {
 
-using detail::each_defined;
-using detail::needs_gradient;
+// The function gets copies, since it may change its inputs in place.
+Tensors run_on_copies(const RecomputedFunction& function, const Tensors& leaves) {
+  // A cast that autocast had cached would belong to the graph of another run.
+  const auto restore = c10::make_scope_exit(
+      [cached = at::autocast::is_autocast_cache_enabled()] { at::autocast::set_autocast_cache_enabled(cached); });
+  at::autocast::set_autocast_cache_enabled(false);
+  return function.forward(each_defined(leaves, [](const at::Tensor& leaf) { return leaf.clone(); }));
+}
 
-struct Recomputed {
-  std::string name;
-  Layer::Forward forward;
-  std::shared_ptr<torch::nn::Module> module;
-  Recompute mode;
-
-  // The layer gets copies, since it may change its inputs in place.
-  Tensors run(const Tensors& leaves) const {
-    // A cast that autocast had cached would belong to the graph of another run.
-    const auto restore = c10::make_scope_exit(
-        [cached = at::autocast::is_autocast_cache_enabled()] { at::autocast::set_autocast_cache_enabled(cached); });
-    at::autocast::set_autocast_cache_enabled(false);
-    return forward(each_defined(leaves, [](const at::Tensor& leaf) { return leaf.clone(); }));
-  }
-};
-
-class Recomputation : public torch::autograd::Node {
+class Recomputation : public Node {
  public:
-  explicit Recomputation(std::shared_ptr<const Recomputed> layer) : layer_(std::move(layer)) {}
+  explicit Recomputation(std::shared_ptr<const RecomputedFunction> layer) : layer_(std::move(layer)) {}
 
   // Returns the outputs, cut loose from the graph that made them.
   Tensors first_run(const Tensors& inputs) {
-    const Tensors leaves = each_defined(inputs, detail::new_leaf);
-    const uint64_t first_node = at::sequence_number::peek();
+    const Tensors leaves = each_defined(inputs, new_leaf);
+    const uint64_t first_node = next_sequence_number();
     Tensors outputs;
-    const auto run = [&] { outputs = layer_->run(leaves); };
-    surroundings_.emplace(*layer_->module, inputs,
-                          [&] { layer_->mode == Recompute::Selective ? tape_.record(run) : run(); });
+    const auto run = [&] { outputs = run_on_copies(*layer_, leaves); };
+    context_.emplace(inputs, layer_->buffers(), [&] { layer_->keeps_products ? tape_.record(run) : run(); });
 
     find_parameters(outputs, leaves, first_node);
-    set_next_edges(torch::autograd::collect_next_edges(inputs, parameters_));
+    set_next_edges(gradient_edges(inputs));
+    for (const at::Tensor& parameter : parameters_) add_next_edge(gradient_edge(parameter));
     for (const at::Tensor& leaf : leaves) inputs_.emplace_back(leaf, /*is_output=*/false);
-    return each_defined(outputs, detail::new_leaf);
+    return each_defined(outputs, new_leaf);
   }
 
   std::string name() const override { return fmt::format("Recompute({})", layer_->name); }
@@ -69,10 +58,10 @@ class Recomputation : public torch::autograd::Node {
 
  private:
   void find_parameters(const Tensors& outputs, const Tensors& leaves, uint64_t first_node) {
-    for (const auto& node : detail::graph_nodes(torch::autograd::collect_next_edges(outputs))) {
-      if (const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(node.get())) {
-        const auto is_this = [leaf](const at::Tensor& input) { return input.is_same(leaf->variable); };
-        if (std::ranges::none_of(leaves, is_this)) parameters_.push_back(leaf->variable);
+    for (const auto& node : graph_nodes(gradient_edges(outputs))) {
+      if (const at::Tensor* leaf = leaf_of(node.get())) {
+        const auto is_this = [leaf](const at::Tensor& input) { return input.is_same(*leaf); };
+        if (std::ranges::none_of(leaves, is_this)) parameters_.push_back(*leaf);
       } else if (node->sequence_nr() < first_node) {
         throw UsageError("layer '{}' cannot be recomputed: it uses a result of {} from outside; pass that as an input",
                          layer_->name, node->name());
@@ -86,17 +75,17 @@ class Recomputation : public torch::autograd::Node {
     }
     // `backward_inputs` cuts the edges to the inputs: this is the second half of a split backward.
     const auto input_edges = c10::ArrayRef(next_edges()).slice(0, inputs_.size());
-    if (weight_pass_ && std::ranges::none_of(input_edges, &torch::autograd::Edge::is_valid)) {
-      return gradients(*weight_pass_, Tensors(inputs_.size()));
+    if (weight_pass_ && std::ranges::none_of(input_edges, &Edge::is_valid)) {
+      return gradients(*weight_pass_->roots, Tensors(inputs_.size()));
     }
 
     Tensors leaves;
     for (const auto& input : inputs_) leaves.push_back(input.unpack());
     Tensors outputs;
-    surroundings_->reenact([&] { tape_.replay([&] { outputs = layer_->run(leaves); }); });
+    context_->restore([&] { tape_.replay([&] { outputs = run_on_copies(*layer_, leaves); }); });
 
     if (parameters_.empty() || task_should_compute_output({{inputs_.size(), num_outputs()}})) {
-      return gradients(detail::backward_roots(outputs, output_gradients), std::move(leaves));
+      return gradients(backward_roots(outputs, output_gradients), std::move(leaves));
     }
     Tensors input_gradients;
     std::tie(input_gradients, weight_pass_) = backward_inputs(outputs, output_gradients, leaves);
@@ -105,52 +94,39 @@ class Recomputation : public torch::autograd::Node {
   }
 
   // Of `leaves` and then the parameters. The parameters' hooks must run only once: when the gradients leave this node.
-  Tensors gradients(const WeightPass& from, Tensors leaves) const {
-    std::vector<std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>>> hooks(parameters_.size());
+  Tensors gradients(const BackwardRoots& from, Tensors leaves) const {
+    std::vector<std::vector<std::unique_ptr<NodePreHook>>> hooks(parameters_.size());
     const auto swap_hooks = [&] {
-      for (size_t i = 0; i < hooks.size(); ++i) hooks[i].swap(torch::autograd::impl::hooks(parameters_[i]));
+      for (size_t i = 0; i < hooks.size(); ++i) hooks[i].swap(tensor_hooks(parameters_[i]));
     };
     swap_hooks();
     const auto put_back = c10::make_scope_exit(swap_hooks);
     leaves.insert(leaves.end(), parameters_.begin(), parameters_.end());
-    return detail::gradients_at(from, leaves, /*keep_graph=*/false);
+    return gradients_at(from, leaves, /*keep_graph=*/false);
   }
 
-  std::shared_ptr<const Recomputed> layer_;
-  std::vector<torch::autograd::SavedVariable> inputs_;
+  std::shared_ptr<const RecomputedFunction> layer_;
+  std::vector<SavedTensor> inputs_;
   Tensors parameters_;
-  std::optional<detail::Surroundings> surroundings_;
+  std::optional<ForwardContext> context_;
   ops::detail::Tape tape_;
   std::optional<WeightPass> weight_pass_;
 };
 
-Tensors forward_and_forget(const std::shared_ptr<const Recomputed>& layer, Tensors inputs) {
-  if (!at::GradMode::is_enabled()) return layer->forward(std::move(inputs));
-  const auto node = detail::make_node<Recomputation>(layer);
+}  // namespace
+
+Tensors call_recomputed(const std::shared_ptr<const RecomputedFunction>& function, Tensors inputs) {
+  if (!at::GradMode::is_enabled()) return function->forward(std::move(inputs));
+  const auto node = make_node<Recomputation>(function);
   Tensors outputs = node->first_run(inputs);
   for (at::Tensor& output : outputs) {
     if (needs_gradient(output)) {
-      torch::autograd::set_history(output.requires_grad_(false), node);
+      set_history(output.requires_grad_(false), node);
     } else {
-      node->add_input_metadata(torch::autograd::Node::undefined_input());
+      node->add_input_metadata(Node::undefined_input());
     }
   }
   return outputs;
 }
 
-}  // namespace
-
-void recompute(const Layer& layer, Recompute mode) {
-  if (mode == Recompute::None) return;
-  layer.wrap([&](Layer::Forward inner) {
-    return std::bind_front(forward_and_forget,
-                           std::make_shared<const Recomputed>(
-                               Recomputed{layer.name(), std::move(inner), layer.module().shared_from_this(), mode}));
-  });
-}
-
-void recompute(const Layers& layers, Recompute mode) {
-  for (const Layer& layer : layers) recompute(layer, mode);
-}
-
-}  // namespace braid
+}  // namespace braid::detail

@@ -94,7 +94,7 @@ class Writers {
     if (value == first_value) return;
     throw UsageError(
         "'{}' differs between ranks {} and {}, but a checkpoint holds one value for each name; give all ranks the "
-        "same value, or put the rank in the name",
+        "same value, or add it under the name that braid::per_rank makes",
         name, first_rank, rank);
   }
 

@@ -1,6 +1,9 @@
 #include <braid/checkpoint/state.h>
 
+#include "nn/layer_state.h"
 #include "nn/replicas.h"
+#include "nn/residence.h"
+#include "torch_internals/tensor.h"
 
 #include <ATen/ATen.h>
 #include <torch/optim.h>
@@ -31,12 +34,6 @@ State::Entry number_entry(const std::string& name, Number& value) {
 /// The addresses of the numeric options that apply to a parameter, and null for one that is always 0. Checkpoints hold
 /// them in this order, so it never changes.
 using OptionFields = std::vector<double*>;
-
-OptionFields fields_of(AdamW& optimizer, const Parameter& parameter) {
-  AdamWOptions& options = optimizer.options();
-  return {&options.lr, optimizer.decays(parameter) ? &options.weight_decay : nullptr, &options.eps, &options.beta1,
-          &options.beta2};
-}
 
 template <typename Options>
 OptionFields adam_fields(Options& options) {
@@ -105,7 +102,7 @@ struct OptimizerFields {
 
   template <typename Get, typename Set>
   void add(const std::string& field, std::optional<Parameter> like, const Get& get, const Set& set) const {
-    void* const key = parameter.local().unsafeGetTensorImpl();
+    void* const key = detail::id_of(parameter.local());
     auto& states = optimizer.state();
     const auto read = [&states, key, get] {
       return states.count(key) > 0 ? get(static_cast<ParamState&>(*states.at(key))) : at::Tensor();
@@ -186,6 +183,14 @@ State& State::set_permissions(std::filesystem::perms permissions) {
   return *this;
 }
 
+std::map<std::string, State::Entry> State::entries() const {
+  std::map<std::string, Entry> present = entries_;
+  for (const auto& [name, tensor] : model_tensors_) {
+    if (detail::is_remote(tensor)) present.erase(name);
+  }
+  return present;
+}
+
 State& State::add(const Parameters& parameters) {
   for (const Parameter& parameter : parameters) {
     add(parameter.name(), {.get = [parameter] { return parameter.local(); }, .like = parameter});
@@ -193,40 +198,48 @@ State& State::add(const Parameters& parameters) {
   return *this;
 }
 
+State& State::add_model(const Parameters& parameters, const NamedTensors& buffers) {
+  for (const Parameter& parameter : parameters) model_tensors_[parameter.name()] = parameter.tensor();
+  for (const auto& [name, buffer] : buffers) {
+    add(name, Entry{[own = buffer] { return own; }});
+    model_tensors_[name] = buffer;
+  }
+  return add(parameters);
+}
+
 State& State::add(const Layers& layers) {
-  for (const auto& [name, buffer] : detail::named_buffers(layers)) add(name, Entry{[own = buffer] { return own; }});
-  return add(parameters(layers));
+  const Layers built_here = detail::without_remote_layers(layers);
+  return add_model(parameters(built_here), detail::named_buffers(built_here));
 }
 
 State& State::add(const torch::nn::Module& module) {
-  for (const auto& [name, buffer] : detail::named_buffers(module)) add(name, Entry{[own = buffer] { return own; }});
-  return add(parameters(module));
+  return add_model(parameters(module), detail::named_buffers(module));
 }
 
-State& State::add(AdamW& optimizer, const std::string& prefix) {
+State& State::add(Optimizer& optimizer, const std::string& prefix) {
   const auto loaders = std::make_shared<OptionLoaders>();
-  for (AdamW::Slot& slot : optimizer.slots()) {
+  for (Optimizer::Slot& slot : optimizer.slots()) {
     const std::string name = fmt::format("{}.{}.", prefix, slot.parameter.name());
-    for (const auto& [field, moment] : {std::pair("exp_avg", &slot.exp_avg), {"exp_avg_sq", &slot.exp_avg_sq}}) {
-      add(name + field, {[own = moment] { return *own; }, [own = moment](at::Tensor saved) { *own = std::move(saved); },
-                         slot.parameter});
+    for (auto& [field, tensor] : slot.state) {
+      add(name + field, {[own = &tensor] { return *own; },
+                         [own = &tensor](at::Tensor saved) { *own = std::move(saved); }, slot.parameter});
     }
     add(name + "step", slot.steps);
-    const auto find_fields = [&optimizer, &slot] { return fields_of(optimizer, slot.parameter); };
+    const auto find_fields = [&optimizer, &slot] { return optimizer.numeric_options(slot.parameter); };
     add(name + "options", options_entry(name + "options", find_fields, loaders));
   }
   return *this;
 }
 
 State& State::add(optim::Optimizer& optimizer, const Parameters& parameters, const std::string& prefix) {
-  std::unordered_map<const at::TensorImpl*, Parameter> by_box;
-  for (const Parameter& parameter : parameters) by_box.emplace(parameter.local().unsafeGetTensorImpl(), parameter);
+  std::unordered_map<detail::TensorId, Parameter> by_box;
+  for (const Parameter& parameter : parameters) by_box.emplace(detail::id_of(parameter.local()), parameter);
   const auto loaders = std::make_shared<OptionLoaders>();
   auto& groups = optimizer.param_groups();
   // NOLINTNEXTLINE(modernize-loop-convert): the entries keep the index, since adding a group moves the others.
   for (size_t group = 0; group < groups.size(); ++group) {
     for (const at::Tensor& tensor : groups[group].params()) {
-      const auto found = by_box.find(tensor.unsafeGetTensorImpl());
+      const auto found = by_box.find(detail::id_of(tensor));
       if (found == by_box.end()) {
         throw UsageError(
             "the optimiser has a tensor that is none of the parameters'; make it from their local_tensors");

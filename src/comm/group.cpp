@@ -93,6 +93,12 @@ int Group::size() const { return connection_ ? connection_->roster.size() : 1; }
 
 Backend Group::backend() const { return connection_ ? connection_->backend : Backend::Auto; }
 
+bool Group::includes(const Group& other, int rank) const {
+  if (rank == other.rank()) return true;
+  return connection_ && other.connection_ &&
+         std::ranges::binary_search(connection_->roster.world_ranks, other.connection_->roster.world_ranks.at(rank));
+}
+
 Future Group::all_reduce(at::TensorList tensors, Reduce reduce) const {
   check_dense(Operation::AllReduce, tensors);
   check_reducible(Operation::AllReduce, tensors, reduce);

@@ -2,6 +2,8 @@
 
 #include <braid/error.h>
 
+#include "nn/parameter_state.h"
+
 #include <ATen/ATen.h>
 
 #include <algorithm>
@@ -23,12 +25,12 @@ void scale_gradient(const at::Tensor& gradient, double scale) {
 
 // The alias is no view to autograd, which would refuse the `detach_` in `zero_grad`.
 void make_gradient(const Parameter& parameter, const at::Tensor& view) {
-  parameter.tensor().mutable_grad() = view.variable_data();
+  parameter.local().mutable_grad() = view.variable_data();
 }
 
 // Returns whether the parameter has a gradient.
 bool move_gradient(const Parameter& parameter, const at::Tensor& view) {
-  const at::Tensor& gradient = parameter.tensor().grad();
+  const at::Tensor& gradient = parameter.local().grad();
   if (!gradient.defined()) return false;
   if (gradient.requires_grad()) {
     throw UsageError(
@@ -49,10 +51,25 @@ bool move_gradient(const Parameter& parameter, const at::Tensor& view) {
 
 }  // namespace
 
-Buckets::Buckets(const Parameters& parameters, Group group, int64_t bucket_bytes, GradientHook hook)
-    : group_(std::move(group)), bucket_bytes_(bucket_bytes), hook_(hook ? std::move(hook) : all_reduce_hook) {
-  for (const Parameter& parameter : parameters) slots_.push_back({.parameter = parameter});
-  lay_out();
+Buckets::Buckets(Group group, const DataParallelOptions& options) : group_(std::move(group)), options_(options) {
+  if (options_.gradient_hook) return;
+  options_.gradient_hook = [reduce = options.reduce](const GradientBucket& bucket) {
+    return bucket.group.all_reduce(bucket.flat, reduce);
+  };
+}
+
+// A parameter may have been frozen, thawed, cast or moved since its bucket was made.
+bool Buckets::fits(const Slot& slot) {
+  const at::Tensor& box = slot.parameter.local();
+  if (!slot.view.defined()) return !box.requires_grad();
+  return box.requires_grad() && slot.view.scalar_type() == gradient_dtype(slot.parameter) &&
+         slot.view.device() == box.device() && slot.view.sizes() == box.sizes();
+}
+
+// Sampling weights on a GPU makes the host wait for it.
+bool Buckets::checks_drift() const {
+  constexpr int64_t kIntervalOnGpus = 100;
+  return options_.check_replicas && group_.size() > 1 && (group_.device().is_cpu() || step_ % kIntervalOnGpus == 0);
 }
 
 void Buckets::lay_out() {
@@ -61,16 +78,17 @@ void Buckets::lay_out() {
   std::vector<int64_t> bytes;
   for (size_t index = slots_.size(); index-- > 0;) {
     Slot& slot = slots_[index] = {.parameter = slots_[index].parameter};
-    const at::Tensor& tensor = slot.parameter.tensor();
+    const at::Tensor& tensor = slot.parameter.local();
     if (!tensor.requires_grad()) continue;
 
+    const at::ScalarType dtype = gradient_dtype(slot.parameter);
     const auto latest = std::ranges::find_if(buckets_.rbegin(), buckets_.rend(), [&](const Bucket& bucket) {
-      const at::Tensor& member = bucket.contents.parameters.front().tensor();
-      return member.dtype() == tensor.dtype() && member.device() == tensor.device();
+      const Parameter& member = bucket.contents.parameters.front();
+      return gradient_dtype(member) == dtype && member.local().device() == tensor.device();
     });
     slot.bucket = buckets_.rend() - latest - 1;
-    const auto size = static_cast<int64_t>(tensor.nbytes());
-    if (latest == buckets_.rend() || bytes[slot.bucket] + size > bucket_bytes_) {
+    const auto size = tensor.numel() * static_cast<int64_t>(c10::elementSize(dtype));
+    if (latest == buckets_.rend() || bytes[slot.bucket] + size > options_.bucket_bytes) {
       slot.bucket = buckets_.size();
       buckets_.push_back({.contents = {.group = group_}});
       bytes.push_back(0);
@@ -84,14 +102,15 @@ void Buckets::lay_out() {
 
 void Buckets::allocate(Bucket& bucket) {
   int64_t size = 0;
-  for (const Parameter& parameter : bucket.contents.parameters) size += parameter.tensor().numel();
-  const at::Tensor flat = at::empty({size}, bucket.contents.parameters.front().tensor().options());
+  for (const Parameter& parameter : bucket.contents.parameters) size += parameter.local().numel();
+  const Parameter& first = bucket.contents.parameters.front();
+  const at::Tensor flat = at::empty({size}, first.local().options().dtype(gradient_dtype(first)));
   bucket.contents.flat = real_form(flat).view(-1);
 
   int64_t offset = 0;
   for (const size_t index : bucket.slots) {
     // Autograd and the optimisers are fastest on a gradient that has its parameter's strides.
-    const at::Tensor& tensor = slots_[index].parameter.tensor();
+    const at::Tensor& tensor = slots_[index].parameter.local();
     slots_[index].view = tensor.is_non_overlapping_and_dense()
                              ? flat.as_strided(tensor.sizes(), tensor.strides(), offset)
                              : flat.narrow(0, offset, tensor.numel()).view(tensor.sizes());
@@ -101,11 +120,7 @@ void Buckets::allocate(Bucket& bucket) {
 }
 
 void Buckets::start(double scale) {
-  const auto frozen_or_thawed = [](const Slot& slot) {
-    return slot.view.defined() != slot.parameter.tensor().requires_grad();
-  };
-  if (std::ranges::any_of(slots_, frozen_or_thawed)) lay_out();
-
+  if (!std::ranges::all_of(slots_, fits)) lay_out();
   for (Slot& slot : slots_) slot.arrivals = 0;
   for (Bucket& bucket : buckets_) {
     bucket.contents.step = step_;
@@ -118,7 +133,7 @@ void Buckets::start(double scale) {
 void Buckets::arrive(size_t index, bool counts) {
   const at::NoGradGuard no_grad;
   Slot& slot = slots_[index];
-  if (!slot.view.defined()) return;
+  if (!slot.view.defined() || !fits(slot)) return;
   if (slot.bucket >= sent_.size()) move_gradient(slot.parameter, slot.view);
   if (!started_ || !counts) return;
 
@@ -132,10 +147,10 @@ void Buckets::send_next() {
     Slot& slot = slots_[index];
     slot.sent = move_gradient(slot.parameter, slot.view);
     if (!slot.sent) slot.view.zero_();
-    slot.parameter.tensor().mutable_grad().reset();
+    slot.parameter.local().mutable_grad().reset();
   }
   scale_gradient(bucket.contents.flat, scale_);
-  sent_.push_back(hook_(bucket.contents));
+  sent_.push_back(options_.gradient_hook(bucket.contents));
 }
 
 void Buckets::finish() {
@@ -148,9 +163,15 @@ void Buckets::finish() {
   auto* const fate = fates.mutable_data_ptr<uint8_t>();
   for (size_t i = 0; i < slots_.size(); ++i) {
     if (slots_[i].view.defined()) fate[i] = slots_[i].sent ? Sent : None;
-    if (slots_[i].view.defined() && slots_[i].parameter.tensor().grad().defined()) fate[i] = Late;
+    if (slots_[i].view.defined() && slots_[i].parameter.local().grad().defined()) fate[i] = Late;
   }
-  if (!buckets_.empty()) sent_.push_back(group_.all_reduce(fates, Reduce::Max));
+  Tensors maxima = {fates};
+  if (checks_drift()) {
+    Parameters parameters;
+    for (const Slot& slot : slots_) parameters.push_back(slot.parameter);
+    maxima.push_back(drift_.sample(parameters));
+  }
+  if (!buckets_.empty()) sent_.push_back(group_.all_reduce(maxima, Reduce::Max));
   started_ = false;
   ++step_;
   Future::all(std::exchange(sent_, {})).wait();
@@ -167,6 +188,7 @@ void Buckets::finish() {
     slot.expected = std::max({guessing_ ? 0 : slot.expected, slot.arrivals, fate[i] == None ? 0 : 1});
   }
   guessing_ = false;
+  if (maxima.size() > 1) drift_.check(maxima[1], group_);
 }
 
 void Buckets::add_late_gradients(const std::vector<size_t>& slots) {
@@ -177,7 +199,7 @@ void Buckets::add_late_gradients(const std::vector<size_t>& slots) {
     scale_gradient(term, scale_);
     terms.push_back(real_form(term));
   }
-  group_.all_reduce(terms, Reduce::Mean).wait();
+  group_.all_reduce(terms, options_.reduce).wait();
   for (size_t i = 0; i < slots.size(); ++i) real_form(slots_[slots[i]].view).add_(terms[i]);
 }
 

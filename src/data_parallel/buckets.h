@@ -1,21 +1,26 @@
 #pragma once
 
-#include <braid/data_parallel/gradient_hooks.h>
+#include <braid/data_parallel/data_parallel.h>
+
+#include "data_parallel/drift_check.h"
 
 #include <cstdint>
 #include <vector>
 
 namespace braid::detail {
 
-/// Keeps gradients in flat buckets, and averages each over the ranks as soon as it is complete.
+/// Keeps gradients in flat buckets, and reduces each over the ranks as soon as it is complete.
 ///
 /// Buckets are sent in a fixed order, so the ranks issue the same collectives whatever their graphs are. That a bucket
 /// is complete is a guess, from how often each gradient has arrived in earlier reductions: a nested backward may add to
 /// a gradient at any time. So a bucket that is sent is taken away from its parameters, and what arrives after that is
-/// averaged on its own at the end. A wrong guess costs time, and never changes the result.
+/// reduced on its own at the end. A wrong guess costs time, and never changes the result.
 class Buckets {
  public:
-  Buckets(const Parameters& parameters, Group group, int64_t bucket_bytes, GradientHook hook);
+  Buckets(Group group, const DataParallelOptions& options);
+
+  /// Takes in the next parameter, whose index is the number of those before it.
+  void add(const Parameter& parameter) { slots_.push_back({.parameter = parameter}); }
 
   /// Begins a reduction, in which this rank's gradients are multiplied by `scale`.
   void start(double scale);
@@ -25,7 +30,7 @@ class Buckets {
   /// it completes are sent.
   void arrive(size_t index, bool counts);
 
-  /// Sends the other buckets, and gives each parameter its mean gradient, or none if no rank has one.
+  /// Sends the other buckets, and gives each parameter its reduced gradient, or none if no rank has one.
   void finish();
 
   /// Ends a reduction that was interrupted, if there is one. The gradients that were sent are lost.
@@ -46,14 +51,16 @@ class Buckets {
     size_t incomplete = 0;  // The number of slots that expect more.
   };
 
+  static bool fits(const Slot& slot);
+  bool checks_drift() const;
   void lay_out();
   void allocate(Bucket& bucket);
   void send_next();
   void add_late_gradients(const std::vector<size_t>& slots);
 
   Group group_;
-  int64_t bucket_bytes_;
-  GradientHook hook_;
+  DataParallelOptions options_;
+  DriftCheck drift_;
   std::vector<Slot> slots_;
   std::vector<Bucket> buckets_;
   int64_t step_ = 0;

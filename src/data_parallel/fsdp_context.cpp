@@ -4,19 +4,19 @@
 
 namespace braid::detail {
 
-std::shared_ptr<Conductor> Conductor::of_this_thread() {
-  thread_local std::weak_ptr<Conductor> current;
-  std::shared_ptr<Conductor> conductor = current.lock();
-  if (!conductor) current = conductor = std::make_shared<Conductor>();
-  return conductor;
+std::shared_ptr<FsdpContext> FsdpContext::of_this_thread() {
+  thread_local std::weak_ptr<FsdpContext> current;
+  std::shared_ptr<FsdpContext> context = current.lock();
+  if (!context) current = context = std::make_shared<FsdpContext>();
+  return context;
 }
 
-void Conductor::add(const ShardedLayer::Ptr& layer) {
+void FsdpContext::add(const ShardedLayer::Ptr& layer) {
   std::erase_if(layers_, [](const auto& known) { return known.expired(); });
   layers_.push_back(layer);
 }
 
-std::vector<ShardedLayer::Ptr> Conductor::layers() const {
+std::vector<ShardedLayer::Ptr> FsdpContext::layers() const {
   std::vector<ShardedLayer::Ptr> alive;
   for (const auto& known : layers_) {
     if (auto layer = known.lock()) alive.push_back(std::move(layer));
@@ -24,39 +24,39 @@ std::vector<ShardedLayer::Ptr> Conductor::layers() const {
   return alive;
 }
 
-void Conductor::reduce(const std::shared_ptr<Unit>& unit, Accumulation how, bool overlap) {
+void FsdpContext::reduce(const std::shared_ptr<Unit>& unit, Accumulation how, bool overlap) {
   if (!unit->has_reduction_due(how)) return;
   advance();
   unit->reduce(how);
   if (std::ranges::find(in_flight_, unit) == in_flight_.end()) in_flight_.push_back(unit);
-  if (!overlap) settle();
+  if (!overlap) wait_for_reductions();
 }
 
-void Conductor::advance() {
+void FsdpContext::advance() {
   for (const auto& unit : std::exchange(in_flight_, {})) {
     if (unit->advance()) in_flight_.push_back(unit);
   }
 }
 
-void Conductor::settle() {
+void FsdpContext::wait_for_reductions() {
   while (!in_flight_.empty()) advance();
 }
 
-void Conductor::expect_end_of_backward() {
+void FsdpContext::expect_end_of_backward() {
   recover();
   end_.request();
 }
 
-void Conductor::recover() {
+void FsdpContext::recover() {
   if (end_.abandoned()) abandon();
 }
 
-void Conductor::abandon() {
+void FsdpContext::abandon() {
   in_flight_.clear();
   for (const auto& layer : layers()) layer->abandon();
 }
 
-void Conductor::end_of_backward(bool intact) {
+void FsdpContext::end_of_backward(bool intact) {
   if (!intact) {
     abandon();
     throw Error(
@@ -66,7 +66,7 @@ void Conductor::end_of_backward(bool intact) {
   for (auto layer = all.rbegin(); layer != all.rend(); ++layer) {
     if (!(*layer)->scheduled()) (*layer)->end_of_backward();
   }
-  settle();
+  wait_for_reductions();
 }
 
 }  // namespace braid::detail

@@ -10,9 +10,9 @@ namespace braid::detail {
 
 /// What the sharded layers of a rank have in common, however many calls of `fully_shard` made them: the reductions in
 /// flight, and the end of backward, which also concerns the layers that took no part in it.
-class Conductor {
+class FsdpContext {
  public:
-  static std::shared_ptr<Conductor> of_this_thread();
+  static std::shared_ptr<FsdpContext> of_this_thread();
 
   void add(const ShardedLayer::Ptr& layer);
   /// Those that are alive, oldest first.
@@ -21,7 +21,7 @@ class Conductor {
   /// Starts the unit's reduction, once each in flight has moved on by one collective. Without `overlap`, finishes it.
   void reduce(const std::shared_ptr<Unit>& unit, Accumulation how, bool overlap);
   /// Finishes the reductions in flight.
-  void settle();
+  void wait_for_reductions();
 
   void expect_end_of_backward();
   /// Clears away what a backward that threw has left, if one did.

@@ -1,14 +1,13 @@
 #include "data_parallel/gates.h"
 
-#include <torch/csrc/autograd/functions/utils.h>
-#include <torch/csrc/autograd/graph_task.h>
+#include "torch_internals/autograd.h"
 
 #include <algorithm>
 
 namespace braid::detail {
 namespace {
 
-struct ShardEntrance : torch::autograd::Node {
+struct ShardEntrance : Node {
   explicit ShardEntrance(ShardedLayer::Ptr layer) : layer(std::move(layer)) {}
 
   Tensors apply(Tensors&& gradients) override {
@@ -24,7 +23,7 @@ struct ShardEntrance : torch::autograd::Node {
   ShardedLayer::Ptr layer;
 };
 
-struct ShardExit : torch::autograd::Node {
+struct ShardExit : Node {
   explicit ShardExit(ShardedLayer::Ptr owner) : layer(std::move(owner)) {
     for (const auto& unit : layer->units()) unit->calls.push_back(this);
   }
@@ -46,7 +45,7 @@ Gates::Gates(ShardedLayer::Ptr layer, const Tensors& inputs) : layer_(std::move(
   if (!at::GradMode::is_enabled()) return;
   exit_ = make_node<ShardExit>(layer_);
   for (const at::Tensor& input : inputs) {
-    if (input.defined() && input.requires_grad()) exit_->add_next_edge(torch::autograd::impl::gradient_edge(input));
+    if (input.defined() && input.requires_grad()) exit_->add_next_edge(gradient_edge(input));
   }
 }
 
@@ -62,20 +61,19 @@ bool Gates::attach(Tensors& outputs, bool trains) const {
   if (gated.empty()) return false;
 
   const auto entrance = make_node<ShardEntrance>(layer_);
-  for (const at::Tensor* output : gated) entrance->add_next_edge(torch::autograd::impl::gradient_edge(*output));
+  for (const at::Tensor* output : gated) entrance->add_next_edge(gradient_edge(*output));
   entrance->add_next_edge({exit_, exit_->add_input_metadata(*gated.front())});
   for (at::Tensor* output : gated) {
     *output = output->detach();
-    torch::autograd::set_history(*output, entrance);
+    set_history(*output, entrance);
   }
   return true;
 }
 
-bool has_earlier_call(const Unit& unit, const torch::autograd::Node* exit) {
+bool has_earlier_call(const Unit& unit, const Node* exit) {
   if (exit == nullptr) return false;
-  const auto* graph = torch::autograd::get_current_graph_task_nodes_in_graph();
   return std::any_of(unit.calls.begin(), std::ranges::find(unit.calls, exit),
-                     [graph](torch::autograd::Node* earlier) { return graph->contains(earlier); });
+                     [](Node* earlier) { return backward_nodes().contains(earlier); });
 }
 
 }  // namespace braid::detail

@@ -27,6 +27,6 @@ class Gates {
 };
 
 /// Whether the running backward has yet to come to a call of one of the unit's users. It is at `exit`.
-bool has_earlier_call(const Unit& unit, const torch::autograd::Node* exit);
+bool has_earlier_call(const Unit& unit, const Node* exit);
 
 }  // namespace braid::detail

@@ -2,6 +2,7 @@
 #include <braid/error.h>
 
 #include "support/random.h"
+#include "torch_internals/tensor.h"
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
@@ -79,7 +80,7 @@ GradientHook power_sgd_hook(const PowerSgdOptions& options) {
     throw UsageError("PowerSGD needs rank >= 1, start_step >= 0 and min_compression >= 1, but has {}, {} and {}",
                      options.rank, options.start_step, options.min_compression);
   }
-  using Matrices = std::unordered_map<const at::TensorImpl*, std::shared_ptr<LowRank>>;
+  using Matrices = std::unordered_map<detail::TensorId, std::shared_ptr<LowRank>>;
   return [options, matrices = Matrices()](const GradientBucket& bucket) mutable {
     if (bucket.step < options.start_step) return all_reduce_hook(bucket);
 
@@ -91,7 +92,7 @@ GradientHook power_sgd_hook(const PowerSgdOptions& options) {
         first_round.push_back(gradient);
         continue;
       }
-      std::shared_ptr<LowRank>& matrix = matrices[bucket.parameters[i].tensor().unsafeGetTensorImpl()];
+      std::shared_ptr<LowRank>& matrix = matrices[detail::id_of(bucket.parameters[i].tensor())];
       if (!matrix) {
         const uint64_t seed = detail::random_key(options.seed, bucket.parameters[i].name());
         matrix = std::make_shared<LowRank>(gradient, options.rank, seed);

@@ -2,10 +2,9 @@
 
 #include "data_parallel/fsdp_context.h"
 #include "data_parallel/gates.h"
+#include "torch_internals/autograd.h"
 
-#include <ATen/SequenceNumber.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 
@@ -25,10 +24,8 @@ ShardedLayer::ShardedLayer(const Layer& layer, Units units, std::vector<Ptr> nes
       parameters_(layer.parameters()),
       units_(std::move(units)),
       nested_(std::move(nested)),
-      conductor_(Conductor::of_this_thread()),
+      context_(FsdpContext::of_this_thread()),
       reshard_after_forward_(options.reshard_after_forward),
-      compute_dtype_(options.compute_dtype),
-      exact_(options.exact_terms > 0),
       overlap_(options.overlap.value_or(leaves_cores_free(axes.shard) || leaves_cores_free(axes.replicate))) {}
 
 void ShardedLayer::follow(const Ptr& previous) {
@@ -54,12 +51,12 @@ void ShardedLayer::release() {
 }
 
 Tensors ShardedLayer::forward(const Layer::Forward& inner, Tensors inputs) {
-  conductor_->recover();
+  context_->recover();
   bool trains = false;
   for (const auto& unit : units_) trains |= unit->trains();
 
   // Recomputed as part of a larger layer, whose node hands over the gradients: that layer's exit is this one's too.
-  if (torch::autograd::get_current_graph_task_id() != -1) {
+  if (in_backward()) {
     begin_call_backward({});
     return call(inner, std::move(inputs));
   }
@@ -70,26 +67,12 @@ Tensors ShardedLayer::forward(const Layer::Forward& inner, Tensors inputs) {
     if (reshards() || !(recorded || scheduled())) release();
   });
   const Gates gates(shared_from_this(), inputs);
-  const uint64_t first_node = at::sequence_number::peek();
   Tensors outputs = call(inner, std::move(inputs));
-  if (exact_) divert_gradients(outputs, first_node, std::bind_front(&ShardedLayer::sink_for, this));
   if (at::GradMode::is_enabled()) has_backward_ = recorded = gates.attach(outputs, trains);
   return outputs;
 }
 
-GradientSink ShardedLayer::sink_for(const at::Tensor& leaf) const {
-  for (const auto& unit : units_) {
-    if (ShardedParameter* parameter = unit->find(leaf)) {
-      return [unit, parameter](const at::Tensor& gradient) { parameter->add_unsharded(gradient); };
-    }
-  }
-  return nullptr;
-}
-
 Tensors ShardedLayer::call(const Layer::Forward& inner, Tensors inputs) const {
-  for (at::Tensor& input : inputs) {
-    if (compute_dtype_ && input.defined() && input.is_floating_point()) input = input.to(*compute_dtype_);
-  }
   Tensors outputs = inner(std::move(inputs));
   for (at::Tensor& output : outputs) {
     const auto backs = [&output](const auto& unit) { return unit->backs(output); };
@@ -118,13 +101,13 @@ void ShardedLayer::begin_call_backward(const std::weak_ptr<ShardedLayer>& upcomi
   if (step_) {
     step_->entered = true;
   } else {
-    conductor_->expect_end_of_backward();
+    context_->expect_end_of_backward();
   }
   gather(upcoming);
   open();
 }
 
-void ShardedLayer::leave_backward(const torch::autograd::Node* exit) {
+void ShardedLayer::leave_backward(const Node* exit) {
   if (whole_pass()) return;
   for (auto layer = nested_.rbegin(); layer != nested_.rend(); ++layer) {
     if ((*layer)->open_) (*layer)->leave_backward(nullptr);
@@ -135,14 +118,14 @@ void ShardedLayer::leave_backward(const torch::autograd::Node* exit) {
   reduce(exit);
 }
 
-void ShardedLayer::reduce(const torch::autograd::Node* exit) {
+void ShardedLayer::reduce(const Node* exit) {
   for (const auto& unit : units_) {
     if (unit->in_backward() || has_earlier_call(*unit, exit)) continue;
     Accumulation how = unit->accumulation(scheduled());
     // With nothing to overlap or to free, the last reduction is left to REDUCE_GRAD, behind the stage's send.
     const bool early = overlap_ || how != Accumulation::Unsharded;
     if (scheduled() && unit->unfinished_users == 0 && early) how = Accumulation::Reduced;
-    conductor_->reduce(unit, how, overlap_);
+    context_->reduce(unit, how, overlap_);
   }
 }
 
@@ -167,7 +150,7 @@ void ShardedLayer::finish() {
 }
 
 void ShardedLayer::begin_step() {
-  conductor_->recover();
+  context_->recover();
   if (step_) abandon();
   step_ = Step();
   for (const auto& unit : units_) {
@@ -222,7 +205,7 @@ void ShardedLayer::reduce_gradients() {
   finish();
   for (const Ptr& layer : nested_) layer->reduce_gradients();
   for (const auto& unit : units_) {
-    if (unit->unfinished_users == 0) conductor_->reduce(unit, Accumulation::Reduced, overlap_);
+    if (unit->unfinished_users == 0) context_->reduce(unit, Accumulation::Reduced, overlap_);
   }
 }
 
@@ -231,7 +214,7 @@ void ShardedLayer::end_step() {
   step_.reset();
   release();
   for (const Ptr& layer : nested_) layer->end_step();
-  conductor_->settle();
+  context_->wait_for_reductions();
 }
 
 }  // namespace braid::detail

@@ -1,6 +1,8 @@
 #pragma once
 
 #include "data_parallel/unit.h"
+#include "nn/step_hooks.h"
+#include "torch_internals/autograd.h"
 
 #include <memory>
 #include <optional>
@@ -9,7 +11,7 @@
 
 namespace braid::detail {
 
-class Conductor;
+class FsdpContext;
 
 /// Decides when a layer's units are gathered, freed and reduced, from its calls, their backward, and a schedule's
 /// events. It passes those events on to the layers nested in it.
@@ -37,7 +39,7 @@ class ShardedLayer : public StepHooks, public std::enable_shared_from_this<Shard
   Tensors forward(const Layer::Forward& inner, Tensors inputs);
   /// Around the backward of one call.
   void enter_backward();
-  void leave_backward(const torch::autograd::Node* exit);
+  void leave_backward(const Node* exit);
   /// When the outermost backward is over, whether or not it came to this layer.
   void end_of_backward();
   /// Forgets a backward or a step that threw.
@@ -61,14 +63,13 @@ class ShardedLayer : public StepHooks, public std::enable_shared_from_this<Shard
   bool reshards() const { return reshard_after_forward_.value_or(!scheduled()); }
   bool whole_pass() const { return step_ && step_->pass != Pass::Full; }
   Tensors call(const Layer::Forward& inner, Tensors inputs) const;
-  GradientSink sink_for(const at::Tensor& leaf) const;
   void begin_call_backward(const std::weak_ptr<ShardedLayer>& upcoming);
   void hold();
   void gather(const std::weak_ptr<ShardedLayer>& upcoming = {});
   void release();
   void open();
   void close();
-  void reduce(const torch::autograd::Node* exit = nullptr);
+  void reduce(const Node* exit = nullptr);
   void finish();
   void stand_in_for_backward();
 
@@ -78,13 +79,11 @@ class ShardedLayer : public StepHooks, public std::enable_shared_from_this<Shard
   Parameters parameters_;
   Units units_;
   std::vector<Ptr> nested_;
-  std::shared_ptr<Conductor> conductor_;
+  std::shared_ptr<FsdpContext> context_;
   std::weak_ptr<ShardedLayer> previous_;
   std::weak_ptr<ShardedLayer> next_;
 
   std::optional<bool> reshard_after_forward_;
-  std::optional<at::ScalarType> compute_dtype_;
-  bool exact_;
   bool overlap_;
 
   bool holding_ = false;       // It has acquired its units.

@@ -2,6 +2,8 @@
 
 #include <braid/data_parallel/fully_shard.h>
 
+#include "nn/parameter_state.h"
+
 namespace braid::detail {
 
 /// One parameter of a unit: its memory, and its gradient at each stage of reduction. Communicates nothing.
@@ -11,13 +13,10 @@ namespace braid::detail {
 class ShardedParameter {
  public:
   /// Cuts the parameter down to this rank's rows, and records its place.
-  ShardedParameter(Parameter parameter, const DataAxes& axes, const ShardOptions& options);
+  ShardedParameter(Parameter parameter, const DataAxes& axes);
 
   const Parameter& parameter() const { return parameter_; }
-  bool trains() const { return trains_; }
-  /// Applies a `requires_grad_` on the module's tensor or on the shard to both.
-  void follow_freezing();
-
+  bool trains() const { return state_of(parameter_).trains; }
   /// The padded and flat whole that the module's tensor is a view of. It has memory from `allocate` to `free`.
   const at::Tensor& whole() const { return whole_; }
   /// Returns this rank's part of the whole, in its dtype.
@@ -27,14 +26,12 @@ class ShardedParameter {
   /// The module's tensor has a `grad()` to accumulate into only between these two.
   void begin_backward();
   void end_backward();
-  /// Adds a term of this rank's own gradient, of the module's shape.
-  void add_unsharded(const at::Tensor& term);
   /// Applies a `zero_grad` on the module, if there was one, to the shard.
   void follow_zero_grad();
 
   /// Flat and padded gradients in the dtype of reduction. The `unsharded` one is this rank's own; the `sharded` one has
   /// been reduce-scattered. Taking one returns zeros if there is none.
-  bool has_unsharded() const { return unsharded_.defined(); }
+  bool has_unsharded() const { return unsharded().defined(); }
   bool has_sharded() const { return sharded_.defined(); }
   at::Tensor take_unsharded();
   at::Tensor take_sharded();
@@ -45,17 +42,15 @@ class ShardedParameter {
   void discard();
 
  private:
+  at::Tensor& unsharded() const { return state_of(parameter_).unsharded_gradient; }
   at::TensorOptions reduction_options() const;
 
   Parameter parameter_;
   int rank_;
-  bool trains_;
-  int64_t exact_terms_;
   at::Tensor shard_;
   at::Tensor whole_;  // `shard_` itself, if there is one rank and one dtype.
   // Stands in for the module's tensor and for its gradient while they are away, and throws when it is read.
   at::Tensor placeholder_;
-  at::Tensor unsharded_;
   at::Tensor sharded_;
 };
 

@@ -9,7 +9,7 @@ namespace braid::detail {
 Unit::Unit(const std::string& name, const Parameters& parameters, const DataAxes& axes, const ShardOptions& options)
     : axes_(axes.replicate.tagged(name), axes.shard.tagged(name)), reduce_(options.reduce) {
   parameters_.reserve(parameters.size());
-  for (const Parameter& parameter : parameters) parameters_.emplace_back(parameter, axes, options);
+  for (const Parameter& parameter : parameters) parameters_.emplace_back(parameter, axes);
   if (options.accumulation) set_accumulation(*options.accumulation);
 }
 
@@ -19,8 +19,8 @@ ShardedParameter* Unit::find(const at::Tensor& tensor) {
   return found == parameters_.end() ? nullptr : &*found;
 }
 
-bool Unit::trains() {
-  for (ShardedParameter& parameter : parameters_) parameter.follow_freezing();
+bool Unit::trains() const {
+  for (const ShardedParameter& parameter : parameters_) follow_freezing(parameter.parameter());
   return std::ranges::any_of(parameters_, &ShardedParameter::trains);
 }
 

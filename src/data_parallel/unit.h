@@ -1,8 +1,7 @@
 #pragma once
 
 #include "data_parallel/sharded_parameter.h"
-
-#include <torch/csrc/autograd/function.h>
+#include "torch_internals/autograd.h"
 
 #include <cstdint>
 #include <optional>
@@ -25,7 +24,7 @@ class Unit {
   /// The parameter that a module's `tensor` is; null if it is not one of this unit's.
   ShardedParameter* find(const at::Tensor& tensor);
   /// Whether any parameter is not frozen.
-  bool trains();
+  bool trains() const;
   /// Whether the tensor would lose its memory with the gathered parameters.
   bool backs(const at::Tensor& tensor) const;
 
@@ -59,7 +58,7 @@ class Unit {
   /// The users that have a backward to come in a schedule's step.
   int unfinished_users = 0;
   /// The nodes that end the backward of its users' calls, oldest first, for as long as their graphs live.
-  std::vector<torch::autograd::Node*> calls;
+  std::vector<Node*> calls;
 
  private:
   enum class Values : uint8_t { Sharded, Gathering, Gathered };

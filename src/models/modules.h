@@ -5,9 +5,8 @@
 #include <braid/error.h>
 #include <braid/nn/hooked.h>
 #include <braid/nn/layer.h>
-#include <braid/ops/ops.h>
-
 #include <braid/nn/vocabulary_shard.h>
+#include <braid/ops/ops.h>
 
 #include <optional>
 #include <string>
@@ -25,11 +24,16 @@ struct Weighted : torch::nn::Module {
   at::Tensor bias;
 };
 
-struct Embedding : Weighted, PaddingRow {
+struct Embedding : Weighted, VocabularyShard {
   explicit Embedding(const Parameter& parameter, std::optional<int64_t> padding = {})
-      : Weighted(parameter), PaddingRow{padding} {}
+      : Weighted(parameter), padding_row(padding) {}
 
-  at::Tensor forward(const at::Tensor& tokens) const { return ops::embedding(tokens, weight, padding_row); }
+  at::Tensor forward(const at::Tensor& tokens) const {
+    const int64_t row = padding_row.value_or(-1) - (shard ? shard->first : 0);
+    return ops::embedding(tokens, weight, row >= 0 && row < weight.size(0) ? std::optional(row) : std::nullopt);
+  }
+
+  std::optional<int64_t> padding_row;
 };
 
 struct Projection : Weighted {

@@ -1,5 +1,5 @@
 braid_library(
   nn
-  SOURCES device.cpp dropout.cpp init.cpp layer.cpp parameter.cpp partial_sums.cpp exact_sums.cpp replicas.cpp sequence.cpp
-          verify.cpp
+  SOURCES device.cpp dropout.cpp exact_sums.cpp gather.cpp init.cpp layer.cpp new_tensors.cpp parameter.cpp
+          partial_sums.cpp precision.cpp recompute.cpp replicas.cpp residence.cpp sequence.cpp stock_calls.cpp verify.cpp
   DEPENDS braid_comm braid_ops)

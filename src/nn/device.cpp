@@ -10,7 +10,7 @@ void to_device(const Layers& layers, at::Device device) {
     const at::Tensor values = tensor.variable_data();
     tensor.set_data(has_value ? values.to(device) : at::empty(values.sizes(), values.options().device(device)));
   };
-  for (const Layer& layer : layers) {
+  for (Layer layer : layers) {
     layer.when_built([move](const Layer& built) {
       for (const Parameter& parameter : built.parameters()) move(parameter.tensor(), parameter.has_value());
       for (const at::Tensor& buffer : built.module().buffers()) move(buffer, true);

@@ -84,14 +84,18 @@ DropoutImpl::DropoutImpl(double probability, std::string_view stream)
 
 at::Tensor DropoutImpl::forward(const at::Tensor& input, const at::Tensor& keys) const {
   if (!active()) return input;
-  if (input.dim() == 0 || !keys.defined() || keys.sizes() != input.sizes().slice(0, 1) || keys.is_floating_point()) {
-    throw UsageError("dropout needs an integer key for each sample of its input, which has shape {}; pass sample_keys",
-                     input.sizes().vec());
-  }
-  const std::vector<int64_t> offsets = locator_ ? locator_(input) : std::vector<int64_t>(input.dim());
-  const at::Tensor kept = ops::detail::dispatch<kept_elements>(
-      "braid::kept_elements", keys.to(input.device()), input.sizes(), at::IntArrayRef(offsets), stream_, probability_);
+  const at::Tensor kept = mask(input.sizes(), keys.defined() ? keys.to(input.device()) : keys);
   return at::native_dropout_backward(input, kept, 1 / (1 - probability_));
+}
+
+at::Tensor DropoutImpl::mask(at::IntArrayRef shape, const at::Tensor& keys) const {
+  if (shape.empty() || !keys.defined() || keys.sizes() != shape.slice(0, 1) || keys.is_floating_point()) {
+    throw UsageError("dropout needs an integer key for each sample of its input, which has shape {}; pass sample_keys",
+                     shape.vec());
+  }
+  const std::vector<int64_t> offsets = locator_ ? locator_(shape) : std::vector<int64_t>(shape.size());
+  return ops::detail::dispatch<kept_elements>("braid::kept_elements", keys, shape, at::IntArrayRef(offsets), stream_,
+                                              probability_);
 }
 
 }  // namespace braid

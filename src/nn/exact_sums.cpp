@@ -1,11 +1,9 @@
 #include "nn/exact_sums.h"
-#include <braid/error.h>
 
-#include "torch_internals/autograd.h"
+#include <braid/error.h>
+#include <braid/nn/precision.h>
 
 #include <ATen/ATen.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
-#include <torch/csrc/autograd/functions/utils.h>
 
 #include <algorithm>
 #include <cmath>
@@ -35,25 +33,15 @@ float add_rounded(double* sums, const float* terms, int64_t count, float limit) 
   return beyond;
 }
 
-struct SinkNode : torch::autograd::Node {
-  // Like a leaf's own node, it runs as soon as it can, so that the gradient is freed.
-  SinkNode(const torch::autograd::Edge& leaf, detail::GradientSink sink)
-      : Node(UINT64_MAX, {leaf}), sink(std::move(sink)) {}
-
-  Tensors apply(Tensors&& gradients) override {
-    if (gradients[0].defined()) sink(gradients[0]);
-    return Tensors(1);
-  }
-
-  detail::GradientSink sink;
-};
-
 }  // namespace
 
 void detail::add_exactly(at::Tensor& sum, const at::Tensor& term, int64_t terms, const std::string& name) {
   if (!term.is_cpu()) throw UsageError("exact sums are for the CPU, but '{}' is on {}", name, term.device().str());
   const at::Tensor floats = term.to_dense().to(at::kFloat).contiguous();
   const bool blank = !sum.defined();
+  if (!blank && sum.scalar_type() != at::kDouble) {
+    throw UsageError("the gradient of '{}' has been rounded, so no exact sum can add to it; zero it first", name);
+  }
   if (blank) sum = at::empty(term.sizes(), at::kDouble);
   const auto limit = static_cast<float>(std::min(kLargestSum / static_cast<double>(terms), kLargestRounded));
   const auto add = blank ? add_rounded<true> : add_rounded<false>;
@@ -67,29 +55,6 @@ void detail::add_exactly(at::Tensor& sum, const at::Tensor& term, int64_t terms,
       name, floats.abs().max().item<double>(), terms, limit);
 }
 
-void detail::divert_gradients(const Tensors& outputs, uint64_t first_node,
-                              const std::function<GradientSink(const at::Tensor&)>& sink_for) {
-  std::vector<torch::autograd::Node*> pending;
-  std::unordered_set<const torch::autograd::Node*> seen;
-  const auto discover = [&](torch::autograd::Node* node) {
-    const bool is_new = node != nullptr && node->sequence_nr() >= first_node && node->sequence_nr() != UINT64_MAX;
-    if (is_new && seen.insert(node).second) pending.push_back(node);
-  };
-  for (const at::Tensor& output : outputs) discover(output.defined() ? output.grad_fn().get() : nullptr);
-  while (!pending.empty()) {
-    torch::autograd::Node* const node = pending.back();
-    pending.pop_back();
-    for (torch::autograd::Edge& edge : node->next_edges()) {
-      discover(edge.function.get());
-      const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(edge.function.get());
-      GradientSink sink = leaf != nullptr ? sink_for(leaf->variable) : nullptr;
-      if (!sink) continue;
-      const auto diverted = make_node<SinkNode>(edge, std::move(sink));
-      edge = {diverted, diverted->add_input_metadata(leaf->variable)};
-    }
-  }
-}
-
 // The squares of multiples of the grid are added as integers, which travel in four parts of 32 bits.
 double round_exact_gradients(const Parameters& parameters, const Group& world) {
   Uint128 squares = 0;
@@ -98,10 +63,12 @@ double round_exact_gradients(const Parameters& parameters, const Group& world) {
     at::Tensor& gradient = parameter.local().mutable_grad();
     if (!gradient.defined()) continue;
     if (gradient.scalar_type() != at::kDouble) {
-      throw UsageError("the gradient of '{}' is no exact sum; pass exact_terms to fully_shard, and round once a step",
-                       parameter.name());
+      throw UsageError(
+          "the gradient of '{}' is no exact sum; pass exact_terms to set_precision or fully_shard, and round once a "
+          "step",
+          parameter.name());
     }
-    const auto counted = static_cast<size_t>(parameter.is_primary() ? gradient.numel() : 0);
+    const auto counted = static_cast<size_t>(parameter.is_primary(world) ? gradient.numel() : 0);
     for (const double element : std::span(gradient.const_data_ptr<double>(), counted)) {
       const bool fits = std::abs(element) <= kLargestSum;
       const auto steps = static_cast<uint64_t>(static_cast<int64_t>(fits ? std::abs(element) / kGrid : 0));

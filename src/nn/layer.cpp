@@ -1,78 +1,148 @@
 #include <braid/nn/layer.h>
 
-#include "nn/tracing.h"
+#include "autograd/forward_context.h"
+#include "nn/layer_state.h"
+#include "nn/new_tensors.h"
+#include "nn/parameter_state.h"
+#include "nn/residence.h"
 #include "support/random.h"
+#include "torch_internals/dispatch_modes.h"
 
-#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <cmath>
 #include <mutex>
+#include <unordered_map>
 #include <unordered_set>
 
 namespace braid {
 namespace {
 
-Layer::Body build_seeded(const std::string& name, const std::function<Layer::Body()>& build) {
-  static std::recursive_mutex one_at_a_time;  // The generator belongs to the process.
-  const std::scoped_lock lock(one_at_a_time);
+using detail::LayerState;
 
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const auto restore =
-      c10::make_scope_exit([&generator, state = generator.get_state()] { generator.set_state(state); });
-  generator.set_current_seed(detail::random_key(generator.current_seed(), name));
-  return build();
+/// LibTorch's generator belongs to the process, so one thread at a time reseeds it.
+std::recursive_mutex& generator_mutex() {
+  static std::recursive_mutex mutex;
+  return mutex;
+}
+
+uint64_t manual_seed() {
+  const std::scoped_lock lock(generator_mutex());
+  return at::globalContext().defaultGenerator(at::kCPU).current_seed();
+}
+
+detail::BuiltLayer with_names(const LayerState& layer, Layer::Body body) {
+  return {.module = body.module ? std::move(body.module) : std::make_shared<torch::nn::Module>(),
+          .forward = std::move(body.forward),
+          .prefix = body.global_names ? "" : layer.whole.value_or(layer.name)};
+}
+
+/// Lists the module's parameters again. A parameter that was listed before keeps its name.
+void list_parameters(LayerState& layer) {
+  std::unordered_map<detail::TensorId, Parameter> known;
+  for (const Parameter& parameter : layer.parameters) known.emplace(detail::id_of(parameter.tensor()), parameter);
+  layer.parameters = parameters(*layer.built.module, layer.built.prefix);
+  for (Parameter& parameter : layer.parameters) {
+    if (const auto found = known.find(detail::id_of(parameter.tensor())); found != known.end())
+      parameter = found->second;
+  }
+}
+
+void check_usable(const Parameter& parameter) {
+  if (detail::state_of(parameter).residence == detail::Residence::Elsewhere) {
+    throw UsageError("{}", detail::hidden_message(parameter));
+  }
+  if (!parameter.has_value()) {
+    throw UsageError("parameter '{}' has no value yet; call braid::initialize on the parameters, or assign to it",
+                     parameter.name());
+  }
+}
+
+void take_loss_term(const Layer& layer, Tensors& outputs, NamedTensors& named) {
+  if (outputs.empty() || !outputs.back().defined() || outputs.back().numel() != 1) {
+    throw UsageError("layer '{}' adds to the loss, so its last output must be one number; take its mean or its sum",
+                     layer.name());
+  }
+  const at::Tensor term = outputs.back().reshape({});
+  outputs.pop_back();
+  at::Tensor& sum = named[kAddedLoss];
+  sum = sum.defined() ? sum + term : term;
 }
 
 }  // namespace
 
-struct Layer::State {
-  std::string name;
-  std::function<Body()> build;  // Empty once it has run.
-  std::vector<std::function<void(const Layer&)>> waiting;
-  double cost = 1;
-  Layers parts;
-  std::optional<std::string> whole;  // The name of the layer that this is a part of.
-  std::vector<std::string> reads;
-  std::vector<std::string> writes;
+detail::LayerState& detail::state_of(const Layer& layer) { return *layer.state_; }
 
-  std::shared_ptr<torch::nn::Module> module;
-  Forward forward;
-  std::string prefix;
-  Parameters parameters;
-  std::vector<std::shared_ptr<detail::StepHooks>> listeners;
+detail::BuiltLayer LayerState::build_copy() const {
+  const std::scoped_lock lock(generator_mutex());
+  at::Generator generator = at::globalContext().defaultGenerator(at::kCPU);
+  const auto restore =
+      c10::make_scope_exit([&generator, state = generator.get_state()] { generator.set_state(state); });
+  generator.set_current_seed(random_key(seed.value_or(manual_seed()), name));
 
-  void adopt(Body body) {
-    module = body.module ? std::move(body.module) : std::make_shared<torch::nn::Module>();
-    forward = std::move(body.forward);
-    prefix = body.global_names ? "" : whole.value_or(name);
-    parameters = braid::parameters(*module, prefix);
-    build = nullptr;
-    parts.clear();
-  }
-};
+  const NewTensors new_tensors;
+  BuiltLayer copy = with_names(*this, build());
+  copy.captured = braid::parameters(*copy.module, copy.prefix);
+  std::erase_if(copy.captured, [&](const Parameter& parameter) { return new_tensors.contains(parameter.tensor()); });
+  return copy;
+}
+
+void detail::listen(const Layer& layer, std::shared_ptr<StepHooks> hooks) {
+  state_of(layer).listeners.push_back(std::move(hooks));
+}
+
+Layers detail::without_remote_layers(Layers layers) {
+  std::erase_if(layers, [](const Layer& layer) {
+    const auto any_lives = [](const auto& tokens) {
+      return !std::ranges::all_of(tokens, &std::weak_ptr<const void>::expired);
+    };
+    return !layer.is_built() && any_lives(state_of(layer).remote_pipelines) &&
+           !any_lives(state_of(layer).local_pipelines);
+  });
+  return layers;
+}
 
 Layer::Layer(std::string name, Body body) : Layer(deferred(std::move(name), nullptr)) {
-  state_->adopt(std::move(body));
+  state_->built = with_names(*state_, std::move(body));
+  list_parameters(*state_);
 }
 
 Layer Layer::deferred(std::string name, std::function<Body()> build) {
-  return Layer(std::make_shared<State>(State{.name = std::move(name), .build = std::move(build)}));
+  auto state = std::make_shared<LayerState>();
+  state->name = std::move(name);
+  state->build = std::move(build);
+  return Layer(std::move(state));
 }
 
-Layer::State& Layer::built() const {
-  if (state_->build) {
-    state_->adopt(build_seeded(state_->name, state_->build));
-    for (const auto& transform : std::exchange(state_->waiting, {})) transform(*this);
-  }
+LayerState& Layer::built() const {
+  if (is_built()) return *state_;
+  state_->built = state_->build_copy();
+  state_->build = nullptr;
+  state_->parts.clear();
+  list_parameters(*state_);
+  for (auto& transform : std::exchange(state_->when_built, {})) Layer(state_).when_built(std::move(transform));
   return *state_;
 }
 
-void Layer::when_built(std::function<void(const Layer&)> transform) const {
-  if (!state_->build) return transform(*this);
+void Layer::when_built(std::function<void(Layer&)> transform) {
+  if (is_built()) {
+    transform(*this);
+    list_parameters(*state_);
+    return;
+  }
+  if (!state_->seed) state_->seed = manual_seed();
   state_->parts.clear();  // They would miss the transformation.
-  state_->waiting.push_back(std::move(transform));
+  state_->when_built.push_back(std::move(transform));
+}
+
+void Layer::wrap(std::function<Forward(Forward)> transform) {
+  if (is_built()) {
+    state_->built.forward = transform(state_->built.forward);
+  } else {
+    when_built([transform = std::move(transform)](Layer& layer) { layer.wrap(transform); });
+  }
 }
 
 const std::string& Layer::name() const { return state_->name; }
@@ -80,10 +150,10 @@ bool Layer::is_built() const { return !state_->build; }
 double Layer::cost() const { return state_->cost; }
 const std::vector<std::string>& Layer::reads() const { return state_->reads; }
 const std::vector<std::string>& Layer::writes() const { return state_->writes; }
-torch::nn::Module& Layer::module() const { return *built().module; }
-std::string Layer::prefix() const { return built().prefix; }
+bool Layer::adds_loss() const { return state_->adds_loss; }
+torch::nn::Module& Layer::module() const { return *built().built.module; }
+std::string Layer::prefix() const { return built().built.prefix; }
 const Parameters& Layer::parameters() const { return built().parameters; }
-const std::vector<std::shared_ptr<detail::StepHooks>>& Layer::listeners() const { return state_->listeners; }
 
 Layer& Layer::set_cost(double cost) {
   if (!std::isfinite(cost) || cost < 0)
@@ -115,28 +185,23 @@ Layer& Layer::write(std::string value) {
   return *this;
 }
 
+Layer& Layer::add_loss() {
+  state_->adds_loss = true;
+  return *this;
+}
+
 Tensors Layer::operator()(Tensors inputs) const {
-  const State& state = built();
-  for (const Parameter& parameter : state.parameters) {
-    if (!parameter.has_value() && !detail::tracing()) {
-      throw UsageError("parameter '{}' has no value yet; call braid::initialize on the parameters, or assign to it",
-                       parameter.name());
-    }
-  }
+  const LayerState& state = built();
+  if (!detail::tracing()) std::ranges::for_each(state.parameters, check_usable);
+  const detail::ForwardScope scope;
   for (const auto& listener : state.listeners) listener->begin_forward(inputs);
-  Tensors outputs = state.forward(std::move(inputs));
+  Tensors outputs = state.built.forward(std::move(inputs));
   for (const auto& listener : state.listeners) listener->end_forward(outputs);
   return outputs;
 }
 
-void Layer::wrap(const std::function<Forward(Forward)>& transform) const {
-  State& state = built();
-  state.forward = transform(state.forward);
-}
-
-void Layer::listen(std::shared_ptr<detail::StepHooks> hooks) const { state_->listeners.push_back(std::move(hooks)); }
-
 Tensors forward(const Layers& layers, Tensors inputs, NamedTensors& named) {
+  const detail::ForwardScope scope;
   for (const Layer& layer : layers) {
     for (const std::string& value : layer.reads()) {
       const auto found = named.find(value);
@@ -147,6 +212,7 @@ Tensors forward(const Layers& layers, Tensors inputs, NamedTensors& named) {
       inputs.push_back(found->second);
     }
     inputs = layer(std::move(inputs));
+    if (layer.adds_loss()) take_loss_term(layer, inputs, named);
 
     const auto& writes = layer.writes();
     if (inputs.size() < writes.size()) {
@@ -160,17 +226,18 @@ Tensors forward(const Layers& layers, Tensors inputs, NamedTensors& named) {
   return inputs;
 }
 
-Tensors forward(const Layers& layers, Tensors inputs) {
-  NamedTensors named;
-  return forward(layers, std::move(inputs), named);
+Tensors forward(const Layers& layers, Tensors inputs, NamedTensors&& named) {
+  Tensors outputs = forward(layers, std::move(inputs), named);
+  if (named.contains(kAddedLoss)) outputs.push_back(named[kAddedLoss]);
+  return outputs;
 }
 
 Parameters parameters(const Layers& layers) {
   Parameters all;
-  std::unordered_set<const at::TensorImpl*> seen;
+  std::unordered_set<detail::TensorId> seen;
   for (const Layer& layer : layers) {
     for (const Parameter& parameter : layer.parameters()) {
-      if (seen.insert(parameter.tensor().unsafeGetTensorImpl()).second) all.push_back(parameter);
+      if (seen.insert(detail::id_of(parameter.tensor())).second) all.push_back(parameter);
     }
   }
   return all;

@@ -2,41 +2,25 @@
 #include <braid/nn/parameter.h>
 
 #include "nn/init.h"
+#include "nn/parameter_state.h"
+#include "nn/residence.h"
 #include "support/random.h"
+#include "torch_internals/tensor.h"
 
 #include <fmt/ranges.h>
-#include <torch/csrc/autograd/variable.h>
 #include <torch/nn/module.h>
 
 #include <algorithm>
+#include <array>
 #include <unordered_set>
 
 namespace braid {
 
-// The state poses as a hook that does nothing: that is the one slot in which a tensor will own an object of ours, and
-// only Python uses it otherwise.
-struct Parameter::State : torch::autograd::PostAccumulateGradHook {
-  void operator()(const at::Tensor& /*tensor*/) override {}
-
-  std::string name;
-  std::vector<int64_t> shape;
-  std::vector<int64_t> offsets;
-  at::Tensor local;  // Undefined while it is the module's tensor, which must not own itself.
-  std::vector<Placement> placements;
-  std::optional<Init> init;
-  bool has_value = true;
-};
-
-Parameter::Parameter(at::Tensor tensor) : tensor_(std::move(tensor)) {
+Parameter::Parameter(at::Tensor tensor, std::string name) : tensor_(std::move(tensor)), name_(std::move(name)) {
   if (!tensor_.defined()) throw UsageError("an undefined tensor cannot be a parameter");
-  auto& slot = torch::autograd::impl::materialize_autograd_meta(tensor_)->post_acc_grad_hooks_;
-  if (!slot) {
-    auto state = std::make_unique<State>();
-    state->shape = tensor_.sizes().vec();
-    state->offsets.assign(tensor_.dim(), 0);
-    slot = std::move(state);
-  }
-  state_ = dynamic_cast<State*>(slot.get());
+  auto& listener = detail::gradient_listener(tensor_);
+  if (!listener) listener = std::make_unique<detail::ParameterState>();
+  state_ = detail::find_state(tensor_);
   if (state_ == nullptr) throw UsageError("a tensor with a post-accumulate-grad hook cannot be a braid parameter");
 }
 
@@ -48,12 +32,16 @@ Parameter::Parameter(at::IntArrayRef shape, const Init& init) : Parameter(torch:
   state_->has_value = false;
 }
 
-const std::string& Parameter::name() const { return state_->name; }
-at::IntArrayRef Parameter::shape() const { return state_->shape; }
+const std::string& Parameter::name() const { return state_->explicit_name.empty() ? name_ : state_->explicit_name; }
+at::IntArrayRef Parameter::shape() const { return state_->shape ? *state_->shape : tensor_.sizes(); }
 const at::Tensor& Parameter::local() const { return state_->local.defined() ? state_->local : tensor_; }
-at::IntArrayRef Parameter::offsets() const { return state_->offsets; }
 const std::vector<Placement>& Parameter::placements() const { return state_->placements; }
 bool Parameter::has_value() const { return state_->has_value; }
+
+at::IntArrayRef Parameter::offsets() const {
+  static constexpr std::array<int64_t, 64> kZeros{};  // As many as a tensor can have dimensions.
+  return state_->shape ? state_->offsets : at::IntArrayRef(kZeros).slice(0, tensor_.dim());
+}
 
 at::Tensor Parameter::box_in(const at::Tensor& whole) const {
   // A scalar is sharded as one row, which all ranks but one lack.
@@ -62,12 +50,15 @@ at::Tensor Parameter::box_in(const at::Tensor& whole) const {
   return box;
 }
 
-void Parameter::set_name(std::string name) const {
-  if (state_->name.empty()) state_->name = std::move(name);
-}
+void Parameter::set_name(std::string name) const { state_->explicit_name = std::move(name); }
 
-bool Parameter::is_primary() const {
-  return std::ranges::all_of(placements(), [](const Placement& on) { return on.sharded || on.group.rank() == 0; });
+bool Parameter::is_primary(const Group& world) const {
+  for (const Placement& on : placements()) {
+    for (int lower = 0; !on.sharded && lower < on.group.rank(); ++lower) {
+      if (world.includes(on.group, lower)) return false;
+    }
+  }
+  return true;
 }
 
 void Parameter::initialize(uint64_t seed) const {
@@ -79,7 +70,7 @@ void Parameter::initialize(uint64_t seed) const {
 
 void Parameter::assign(const at::Tensor& whole) const {
   if (whole.sizes() != shape()) {
-    throw UsageError("parameter '{}' has shape {}, but was given a tensor of shape {}", name(), state_->shape,
+    throw UsageError("parameter '{}' has shape {}, but was given a tensor of shape {}", name(), shape().vec(),
                      whole.sizes().vec());
   }
   fill([&](const at::Tensor& box) { box.copy_(box_in(whole)); });
@@ -87,8 +78,10 @@ void Parameter::assign(const at::Tensor& whole) const {
 
 void Parameter::fill(const std::function<void(const at::Tensor&)>& write) const {
   const at::NoGradGuard no_grad;
+  detail::reveal(*this);
   write(local());
   state_->has_value = true;
+  if (state_->on_fill) state_->on_fill();
 }
 
 at::Tensor Parameter::gather(const at::Tensor& box) const {
@@ -101,19 +94,12 @@ at::Tensor Parameter::gather(const at::Tensor& box) const {
   return whole;
 }
 
-void Parameter::place(Placement placement) const { state_->placements.push_back(std::move(placement)); }
-
-void Parameter::keep(const at::Tensor& local, int64_t dim, int64_t start) const {
-  state_->local = local.is_same(tensor_) ? at::Tensor() : local;
-  if (!state_->offsets.empty()) state_->offsets.at(dim) += start;
-}
-
 Parameters parameters(const torch::nn::Module& module, const std::string& prefix) {
   Parameters all;
-  std::unordered_set<const at::TensorImpl*> seen;
+  std::unordered_set<detail::TensorId> seen;
   for (const auto& item : module.named_parameters()) {
-    if (!seen.insert(item.value().unsafeGetTensorImpl()).second) continue;
-    all.emplace_back(item.value()).set_name(prefix.empty() ? item.key() : prefix + "." + item.key());
+    if (!seen.insert(detail::id_of(item.value())).second) continue;
+    all.emplace_back(item.value(), detail::qualified_name(prefix, item.key()));
   }
   return all;
 }
@@ -129,4 +115,49 @@ void initialize(const Parameters& parameters, uint64_t seed) {
   for (const Parameter& parameter : parameters) parameter.initialize(seed);
 }
 
+namespace detail {
+
+ParameterState& state_of(const Parameter& parameter) { return *parameter.state_; }
+
+ParameterState* find_state(const at::Tensor& tensor) {
+  return dynamic_cast<ParameterState*>(gradient_listener(tensor).get());
+}
+
+void keep_box(const Parameter& parameter, const at::Tensor& local, int64_t dim, int64_t start) {
+  ParameterState& state = state_of(parameter);
+  state.offsets = parameter.offsets().vec();
+  state.shape = parameter.shape().vec();
+  if (!state.offsets.empty()) state.offsets.at(dim) += start;
+  state.local = local.is_same(parameter.tensor()) ? at::Tensor() : local;
+  state.trains = local.requires_grad();
+}
+
+void add_placement(const Parameter& parameter, Placement placement) {
+  state_of(parameter).placements.push_back(std::move(placement));
+}
+
+void remove_placement(const Parameter& parameter, const Group& group) {
+  std::vector<Placement>& placements = state_of(parameter).placements;
+  const auto found = std::ranges::find(placements.rbegin(), placements.rend(), group, &Placement::group);
+  if (found != placements.rend()) placements.erase(std::next(found).base());
+}
+
+bool follow_freezing(const Parameter& parameter) {
+  bool& trains = state_of(parameter).trains;
+  if (parameter.tensor().requires_grad() == trains && parameter.local().requires_grad() == trains) return trains;
+  trains = !trains;
+  parameter.tensor().requires_grad_(trains);
+  parameter.local().requires_grad_(trains);
+  return trains;
+}
+
+at::ScalarType gradient_dtype(const Parameter& parameter) {
+  return state_of(parameter).precision.exact_terms > 0 ? at::kDouble : parameter.local().scalar_type();
+}
+
+std::string qualified_name(const std::string& prefix, const std::string& name) {
+  return prefix.empty() || name.empty() ? prefix + name : prefix + "." + name;
+}
+
+}  // namespace detail
 }  // namespace braid

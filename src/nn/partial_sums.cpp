@@ -1,5 +1,8 @@
 #include "nn/partial_sums.h"
 
+#include "nn/parameter_state.h"
+#include "nn/stock_calls.h"
+
 #include <ATen/ATen.h>
 
 #include <algorithm>
@@ -23,7 +26,7 @@ Future sum_gradients(const Group& group, Parameters parameters) {
   for (const Parameter& parameter : parameters) {
     const at::Tensor& gradient = parameter.local().grad();
     has_gradient.push_back(gradient.defined() ? 1 : 0);
-    terms.push_back(gradient.defined() ? gradient : at::zeros_like(parameter.local()));
+    terms.push_back(gradient.defined() ? gradient : at::zeros_like(parameter.local(), gradient_dtype(parameter)));
   }
   terms.push_back(at::tensor(has_gradient));
   return group.all_reduce(terms).then([parameters, terms] {
@@ -56,13 +59,14 @@ void finish_partial_sums(const Parameters& parameters) {
       const auto known = std::ranges::find(by_group, *group, &std::pair<Group, Parameters>::first);
       (known == by_group.end() ? by_group.emplace_back(*group, Parameters()) : *known).second.push_back(parameter);
     }
-    if (by_group.empty()) return;
+    if (by_group.empty()) break;
 
     std::vector<Future> sums;
     sums.reserve(by_group.size());
     for (auto& [group, members] : by_group) sums.push_back(sum_gradients(group, std::move(members)));
     Future::all(std::move(sums)).wait();
   }
+  for (const Parameter& parameter : parameters) mark_gradient_if_sharded(parameter);
 }
 
 }  // namespace braid::detail

@@ -2,6 +2,9 @@
 
 #include <braid/error.h>
 
+#include "nn/parameter_state.h"
+#include "torch_internals/tensor.h"
+
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -12,11 +15,11 @@
 namespace braid::detail {
 namespace {
 
-void collect_buffers(const torch::nn::Module& module, const std::string& prefix,
-                     std::unordered_set<const at::TensorImpl*>& seen, NamedTensors& buffers) {
+void collect_buffers(const torch::nn::Module& module, const std::string& prefix, std::unordered_set<TensorId>& seen,
+                     NamedTensors& buffers) {
   for (const auto& item : module.named_buffers()) {
-    if (!seen.insert(item.value().unsafeGetTensorImpl()).second) continue;
-    buffers.emplace(prefix.empty() ? item.key() : prefix + "." + item.key(), item.value());
+    if (!seen.insert(id_of(item.value())).second) continue;
+    buffers.emplace(qualified_name(prefix, item.key()), item.value());
   }
 }
 
@@ -68,14 +71,14 @@ Tensors aliases_of(const NamedTensors& buffers) {
 
 NamedTensors named_buffers(const torch::nn::Module& module, const std::string& prefix) {
   NamedTensors buffers;
-  std::unordered_set<const at::TensorImpl*> seen;
+  std::unordered_set<TensorId> seen;
   collect_buffers(module, prefix, seen, buffers);
   return buffers;
 }
 
 NamedTensors named_buffers(const Layers& layers) {
   NamedTensors buffers;
-  std::unordered_set<const at::TensorImpl*> seen;
+  std::unordered_set<TensorId> seen;
   for (const Layer& layer : layers) collect_buffers(layer.module(), layer.prefix(), seen, buffers);
   return buffers;
 }
@@ -85,7 +88,9 @@ void replicate(const Parameters& parameters, const NamedTensors& buffers, const 
 
   Tensors state = aliases_of(buffers);
   for (const Parameter& parameter : parameters) {
-    if (parameter.has_value()) state.push_back(parameter.local().variable_data());
+    // A pipeline fetches a hidden parameter from a rank whose replicas agree.
+    const bool is_hidden = state_of(parameter).residence == Residence::Elsewhere;
+    if (parameter.has_value() && !is_hidden) state.push_back(parameter.local().variable_data());
   }
   if (!state.empty()) group.broadcast(state, 0).wait();
 }

@@ -1,5 +1,7 @@
 #include <braid/nn/sequence.h>
 
+#include "nn/module_tree.h"
+
 #include <set>
 
 namespace braid {
@@ -25,8 +27,10 @@ Tensors Sequence::forward(Tensors inputs) const {
     named[*name] = std::move(inputs.back());
     inputs.pop_back();
   }
-  return braid::forward(layers_, std::move(inputs), named);
+  return braid::forward(layers_, std::move(inputs), std::move(named));
 }
+
+bool Sequence::adds_loss() const { return std::ranges::any_of(layers_, &Layer::adds_loss); }
 
 std::pair<torch::nn::Module*, std::string> detail::ModuleTree::owner_of(const std::string& name) {
   const size_t dot = name.rfind('.');

@@ -76,7 +76,7 @@ Difference difference(const Pairing& pairing, const Group& world) {
   const at::Tensor worst = at::zeros({}, at::kDouble);
   if (const Parameter* own = pairing.distributed) {
     worst.copy_((gradient_or_zeros(*own) - own->box_in(expected)).square().sum());
-    if (own->is_primary()) primaries.copy_(at::stack({worst, at::full_like(worst, own->local().numel())}));
+    if (own->is_primary(world)) primaries.copy_(at::stack({worst, at::full_like(worst, own->local().numel())}));
   }
   Future::all({world.all_reduce(primaries), world.all_reduce(worst, Reduce::Max)}).wait();
   const auto elements = static_cast<double>(expected.numel());
@@ -117,7 +117,7 @@ void copy_to_reference(const Parameters& distributed, const Parameters& referenc
   for (const auto& [name, pairing] : pair_by_name(distributed, reference, world)) {
     const at::Tensor whole = at::zeros(pairing.shape, at::kDouble);
     const Parameter* own = pairing.distributed;
-    if (own != nullptr && own->is_primary()) own->box_in(whole).copy_(own->local());
+    if (own != nullptr && own->is_primary(world)) own->box_in(whole).copy_(own->local());
     world.all_reduce(whole).wait();
     if (pairing.reference != nullptr) pairing.reference->assign(whole);
   }

@@ -3,6 +3,8 @@
 #include <braid/error.h>
 #include <braid/ops/ops.h>
 
+#include "autograd/forward_context.h"
+
 #include <ATen/ATen.h>
 #include <ATen/autocast_mode.h>
 #include <c10/util/accumulate.h>
@@ -11,15 +13,10 @@
 #include <span>
 
 namespace braid::ops {
-namespace {
 
-thread_local int plain_scopes = 0;
-
-}  // namespace
-
-PlainScope::PlainScope() { ++plain_scopes; }
-PlainScope::~PlainScope() { --plain_scopes; }
-bool PlainScope::active() { return plain_scopes > 0; }
+PlainScope::PlainScope() : was_active_(std::exchange(braid::detail::forward_modes().plain_operators, true)) {}
+PlainScope::~PlainScope() { braid::detail::forward_modes().plain_operators = was_active_; }
+bool PlainScope::active() { return braid::detail::forward_modes().plain_operators; }
 
 namespace detail {
 

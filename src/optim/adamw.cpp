@@ -6,7 +6,8 @@
 
 namespace braid {
 
-AdamW::AdamW(const Parameters& parameters, const AdamWOptions& options) : options_(options) {
+AdamW::AdamW(const Parameters& parameters, const AdamWOptions& options)
+    : Optimizer(parameters, {"exp_avg", "exp_avg_sq"}), options_(options) {
   const auto is_decay_rate = [](double beta) { return beta >= 0 && beta < 1; };
   if (!is_decay_rate(options.beta1) || !is_decay_rate(options.beta2)) {
     throw UsageError("AdamW's betas must be at least 0 and below 1, but are {} and {}", options.beta1, options.beta2);
@@ -15,31 +16,23 @@ AdamW::AdamW(const Parameters& parameters, const AdamWOptions& options) : option
     throw UsageError("AdamW's lr, eps and weight_decay must be 0 or more, but are {}, {} and {}", options.lr,
                      options.eps, options.weight_decay);
   }
-  for (const Parameter& parameter : parameters) slots_.push_back({parameter});
 }
 
-void AdamW::step(double gradient_scale) {
-  const at::NoGradGuard no_grad;
-  for (Slot& slot : slots_) {
-    const at::Tensor& box = slot.parameter.local();
-    if (!box.grad().defined()) continue;
-    if (slot.steps++ == 0) {
-      slot.exp_avg = at::zeros_like(box);
-      slot.exp_avg_sq = at::zeros_like(box);
-    }
-    ops::adamw(box, box.grad(), slot.exp_avg, slot.exp_avg_sq,
-               {.lr = options_.lr,
-                .beta1 = options_.beta1,
-                .beta2 = options_.beta2,
-                .eps = options_.eps,
-                .weight_decay = decays(slot.parameter) ? options_.weight_decay : 0,
-                .step = slot.steps,
-                .grad_scale = gradient_scale});
-  }
+std::vector<double*> AdamW::numeric_options(const Parameter& parameter) {
+  return {&options_.lr, decays(parameter) ? &options_.weight_decay : nullptr, &options_.eps, &options_.beta1,
+          &options_.beta2};
 }
 
-void AdamW::zero_grad() {
-  for (const Slot& slot : slots_) slot.parameter.local().mutable_grad().reset();
+void AdamW::update(const Slot& slot, double gradient_scale) {
+  const at::Tensor& box = slot.parameter.local();
+  ops::adamw(box, box.grad(), slot.state.at("exp_avg"), slot.state.at("exp_avg_sq"),
+             {.lr = options_.lr,
+              .beta1 = options_.beta1,
+              .beta2 = options_.beta2,
+              .eps = options_.eps,
+              .weight_decay = decays(slot.parameter) ? options_.weight_decay : 0,
+              .step = slot.steps,
+              .grad_scale = gradient_scale});
 }
 
 }  // namespace braid

@@ -9,11 +9,34 @@
 
 namespace braid {
 
+namespace {
+
+void check_holds_all_shards(const Parameters& parameters, const Group& world) {
+  std::vector<Group> checked;
+  for (const Parameter& parameter : parameters) {
+    for (const Placement& on : parameter.placements()) {
+      if (!on.sharded || std::ranges::count(checked, on.group) > 0) continue;
+      checked.push_back(on.group);
+      for (int rank = 0; rank < on.group.size(); ++rank) {
+        if (world.includes(on.group, rank)) continue;
+        throw UsageError(
+            "'{}' is sharded over group '{}', of which the norm's group '{}' lacks rank {}; pass the group of all "
+            "ranks",
+            parameter.name(), on.group.name(), world.name(), rank);
+      }
+    }
+  }
+}
+
+}  // namespace
+
 double gradient_norm(const Parameters& parameters, const Group& world) {
+  check_holds_all_shards(parameters, world);
   const at::Tensor squares = at::zeros({}, at::dtype(at::kDouble).device(world.device()));
   for (const Parameter& parameter : parameters) {
     const at::Tensor& gradient = parameter.local().grad();
-    if (gradient.defined() && parameter.is_primary()) squares.add_(ops::sum_of_squares(gradient).to(squares.device()));
+    if (gradient.defined() && parameter.is_primary(world))
+      squares.add_(ops::sum_of_squares(gradient).to(squares.device()));
   }
   world.all_reduce(squares).wait();
   return std::sqrt(squares.item<double>());

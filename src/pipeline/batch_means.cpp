@@ -2,6 +2,8 @@
 
 #include <braid/ops/ops.h>
 
+#include "torch_internals/dispatch_modes.h"
+
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
@@ -12,9 +14,6 @@
 
 namespace braid::detail {
 namespace {
-
-/// A mode key that lies above autograd and autocast, and for which LibTorch registers nothing.
-constexpr c10::DispatchKey kMeansKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 
 /// These operators begin with the same arguments.
 constexpr std::array kLossOperators = {"cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d"};
@@ -27,9 +26,9 @@ thread_local BatchMeans* running_means = nullptr;
 
 template <c10::BoxedKernel::BoxedKernelFunction* Kernel>
 std::array<torch::Library, 2> intercept_loss_operators() {
-  torch::Library others(torch::Library::IMPL, "_", kMeansKey, __FILE__, __LINE__);
+  torch::Library others(torch::Library::IMPL, "_", kBatchMeansKey, __FILE__, __LINE__);
   others.fallback(torch::CppFunction::makeFallthrough());
-  torch::Library losses(torch::Library::IMPL, "aten", kMeansKey, __FILE__, __LINE__);
+  torch::Library losses(torch::Library::IMPL, "aten", kBatchMeansKey, __FILE__, __LINE__);
   for (const char* name : kLossOperators) losses.impl(name, torch::CppFunction::makeFromBoxedFunction<Kernel>());
   return {std::move(others), std::move(losses)};
 }
@@ -72,12 +71,12 @@ at::Tensor BatchMeans::run(int microbatch, double share, c10::function_ref<at::T
   shares_[microbatch] = share;
   calls_ = 0;
   const auto stop = c10::make_scope_exit([outer = std::exchange(running_means, this)] { running_means = outer; });
-  const c10::impl::IncludeDispatchKeyGuard intercepting(kMeansKey);
+  const WithDispatchKey intercepting(kBatchMeansKey);
   return loss();
 }
 
 void BatchMeans::intercept(const c10::OperatorHandle& op, c10::Stack* stack) {
-  const c10::impl::ExcludeDispatchKeyGuard only_the_outermost(kMeansKey);
+  const WithoutDispatchKey only_the_outermost(kBatchMeansKey);
   const auto arguments = std::span(*stack).last(op.schema().arguments().size());
   const at::Tensor targets = arguments[kTargets].toTensor();
   // Floating targets are probabilities, whose mean is over the samples.

@@ -3,6 +3,7 @@
 #include <braid/schedule/passes.h>
 
 #include "nn/partial_sums.h"
+#include "nn/stock_calls.h"
 #include "pipeline/runtime.h"
 #include "pipeline/ties.h"
 #include "support/choices.h"
@@ -25,8 +26,9 @@ schedule::Schedule generate_for(const Stages& stages, std::string_view name, int
       name, {.ranks = group.size(), .microbatches = microbatches, .stages_per_rank = count / group.size()});
 }
 
-/// NCCL connects two ranks at their first transfer, and blocks until both have come to it. In this order they all do.
-void greet_neighbours(const Group& group, const std::vector<int>& placement) {
+/// NCCL connects two ranks at their first transfer, and blocks until both have come to it. In this order no pair waits
+/// for another forever.
+void connect_neighbours(const Group& group, const std::vector<int>& placement) {
   if (group.device().is_cpu()) return;
   for (size_t stage = 1; stage < placement.size(); ++stage) {
     const int from = placement[stage - 1];
@@ -39,26 +41,41 @@ void greet_neighbours(const Group& group, const std::vector<int>& placement) {
 
 }  // namespace
 
-struct Pipeline::State {
+struct Pipeline::State : std::enable_shared_from_this<State> {
   detail::Program training;
   detail::Program evaluation;
   int microbatches = 0;
   Layers layers;
   std::vector<std::string> values_read;  // By any layer of the model.
-  bool tied = false;
+  std::shared_ptr<detail::Ownership> ownership;
+  detail::TieGroups tie_groups;
+  bool connected = false;  // Whether this is the last pipeline to have run on its group.
+
+  // Not in the constructor, which builds no layer. Pipelines may share parameters, so each connects again after
+  // another.
+  void connect() {
+    if (connected) return;
+    detail::connect_parameters(*ownership, training.group, tie_groups);
+    connect_neighbours(training.group, training.placement);
+    thread_local std::vector<std::weak_ptr<State>> last_to_run;
+    std::erase_if(last_to_run, [this](const std::weak_ptr<State>& weak) {
+      const auto other = weak.lock();
+      if (other && other->training.group == training.group) other->connected = false;
+      return !other || !other->connected;
+    });
+    last_to_run.push_back(weak_from_this());
+    connected = true;
+  }
 
   StepResult run(const detail::Program& program, const std::vector<Batch>& data, const StepOptions& options) {
     check(data, options);
     const Parameters own = braid::parameters(layers);
-    // Not in the constructor, which must build no layer before FSDP has had the chance to shard each in turn.
-    if (!std::exchange(tied, true)) {
-      detail::tie_across_ranks(own, program.group);
-      greet_neighbours(program.group, program.placement);
-    }
-
+    connect();
+    ownership->claim();
     if (program.trains) detail::begin_partial_sums(own);
     StepResult result = detail::run_program(program, data, options);
     if (program.trains) detail::finish_partial_sums(own);
+    if (program.group.size() > 1) std::ranges::for_each(own, detail::mark_partial_gradient);
 
     // The other ranks need not have been given the loss function.
     const at::Tensor has_loss = at::scalar_tensor(result.loss.defined(), at::kBool);
@@ -117,32 +134,38 @@ Pipeline::Pipeline(Stages stages, const schedule::Schedule& schedule, Group grou
     }
   }
   state_->values_read.assign(values_read.begin(), values_read.end());
+  state_->ownership = detail::Ownership::of(state_->training, state_);
 }
 
 Pipeline::Pipeline(const Stages& stages, std::string_view schedule, int microbatches, const Group& group, Loss loss)
     : Pipeline(stages, generate_for(stages, schedule, microbatches, group), group, std::move(loss)) {}
 
-const Layers& Pipeline::layers() const { return state_->layers; }
+Pipeline::State& Pipeline::state() const {
+  if (!state_) throw UsageError("this Pipeline has been moved from; use the one that it was moved to");
+  return *state_;
+}
+
+const Layers& Pipeline::layers() const { return state().layers; }
 
 StepResult Pipeline::step(const Batch& batch, const StepOptions& options) {
-  return step_microbatches(split_batch(batch, state_->microbatches, options.split), options);
+  return step_microbatches(split_batch(batch, state().microbatches, options.split), options);
 }
 
 StepResult Pipeline::evaluate(const Batch& batch, const StepOptions& options) {
-  return evaluate_microbatches(split_batch(batch, state_->microbatches, options.split), options);
+  return evaluate_microbatches(split_batch(batch, state().microbatches, options.split), options);
 }
 
 StepResult Pipeline::step_microbatches(const std::vector<Batch>& microbatches, const StepOptions& options) {
-  const detail::Program& program = state_->training;
+  const detail::Program& program = state().training;
   if (!program.trains) throw UsageError("the schedule has no backward actions; call evaluate, or add them");
-  if (!program.loss && program.placement.back() == program.group.rank()) {
+  if (!program.loss && !program.adds_loss() && program.placement.back() == program.group.rank()) {
     throw UsageError("a training step needs a loss function; pass one to the Pipeline, or call evaluate");
   }
-  return state_->run(program, microbatches, options);
+  return state().run(program, microbatches, options);
 }
 
 StepResult Pipeline::evaluate_microbatches(const std::vector<Batch>& microbatches, const StepOptions& options) {
-  return state_->run(state_->evaluation, microbatches, options);
+  return state().run(state().evaluation, microbatches, options);
 }
 
 }  // namespace braid

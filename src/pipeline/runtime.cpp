@@ -7,12 +7,11 @@
 #include "monitor/record.h"
 #include "pipeline/batch_means.h"
 #include "pipeline/channel.h"
+#include "torch_internals/autograd.h"
+#include "torch_internals/tensor.h"
 
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
-#include <torch/csrc/autograd/functions/basic_ops.h>
-#include <torch/csrc/autograd/functions/utils.h>
 
 #include <algorithm>
 #include <map>
@@ -29,10 +28,8 @@ using schedule::Kind;
 // A leaf may not be changed in place, but a layer is free to do that to what the layer before it returned.
 at::Tensor writable_alias(const at::Tensor& leaf) {
   if (!needs_gradient(leaf)) return leaf;
-  const auto identity = make_node<torch::autograd::Identity>();
-  identity->set_next_edges(torch::autograd::collect_next_edges(leaf));
   at::Tensor alias = leaf.detach();
-  torch::autograd::set_history(alias, identity);
+  set_history(alias, identity_node(leaf));
   return alias;
 }
 
@@ -40,32 +37,9 @@ at::Tensor writable_alias(const at::Tensor& leaf) {
 at::Tensor without_elements(const at::Tensor& output) {
   at::Tensor hollow = at::empty({0}, output.options());
   if (needs_gradient(output)) {
-    torch::autograd::impl::set_gradient_edge(hollow, torch::autograd::impl::gradient_edge(output));
+    set_gradient_edge(hollow, gradient_edge(output));
   }
   return hollow;
-}
-
-// This rank's copy of such a parameter is never trained, and its gradient would reach no optimiser.
-void refuse_parameters_of_other_ranks(const at::Tensor& loss, const Program& program) {
-  Layers own;
-  Layers others;
-  for (size_t stage = 0; stage < program.stages.size(); ++stage) {
-    Layers& built = program.placement[stage] == program.group.rank() ? own : others;
-    std::ranges::copy_if(program.stages[stage].layers, std::back_inserter(built), &Layer::is_built);
-  }
-  if (others.empty()) return;
-  std::unordered_set<const at::TensorImpl*> elsewhere;
-  for (const Parameter& parameter : parameters(others)) elsewhere.insert(parameter.tensor().unsafeGetTensorImpl());
-  for (const Parameter& parameter : parameters(own)) elsewhere.erase(parameter.tensor().unsafeGetTensorImpl());
-  for (const NodePtr& node : graph_nodes(torch::autograd::collect_next_edges(loss))) {
-    const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(node.get());
-    if (leaf == nullptr || !elsewhere.contains(leaf->variable.unsafeGetTensorImpl())) continue;
-    throw UsageError(
-        "the last stage or the loss function uses '{}', which another rank of the pipeline trains; for an L1 or L2 "
-        "penalty, use the optimiser's weight decay, or call backward on a penalty over Pipeline::parameters() after "
-        "the step. To tie a weight, register it in the modules of both stages",
-        Parameter(leaf->variable).name());
-  }
 }
 
 // One step on one rank.
@@ -189,7 +163,7 @@ class Runtime {
         stage == 0 ? batch.inputs : each_defined(message.tensors, writable_alias), batch.named);
 
     if (stage == last_stage()) {
-      outputs = {finish(microbatch, outputs, message.share)};
+      outputs = {finish(microbatch, std::move(outputs), message.share)};
     } else {
       mailbox_[{stage + 1, false, microbatch}] = {each_defined(outputs, new_leaf), message.share};
     }
@@ -199,22 +173,32 @@ class Runtime {
   }
 
   // Returns the microbatch's loss.
-  at::Tensor finish(int microbatch, const Tensors& outputs, double share) {
+  at::Tensor finish(int microbatch, Tensors outputs, double share) {
+    at::Tensor loss;
+    if (program_.adds_loss()) {
+      loss = outputs.back();
+      outputs.pop_back();
+    }
     Finished& finished = finished_[microbatch];
     if (options_.keep_outputs) finished.outputs = each_defined(outputs, std::mem_fn(&at::Tensor::detach));
-    if (!program_.loss) return {};
-
     if (share == 0) share = 1.0 / static_cast<double>(microbatches_.size());
-    const auto compute = [&] { return program_.loss(outputs, microbatches_[microbatch].targets); };
-    const at::Tensor loss =
-        options_.loss == StepOptions::Loss::Mean ? means_.run(microbatch, share, compute) : compute();
+    if (program_.loss) {
+      const at::Tensor term = call_loss_function(microbatch, outputs, share);
+      loss = loss.defined() ? loss + term : term;
+    }
+    if (!loss.defined()) return loss;
+    finished.weight = options_.loss_scale * (options_.loss == StepOptions::Loss::Sum ? 1.0 : share);
+    finished.loss = loss.detach();
+    return loss;
+  }
+
+  at::Tensor call_loss_function(int microbatch, const Tensors& outputs, double share) {
+    const auto call = [&] { return program_.loss(outputs, microbatches_[microbatch].targets); };
+    const at::Tensor loss = options_.loss == StepOptions::Loss::Mean ? means_.run(microbatch, share, call) : call();
     if (!loss.defined() || loss.numel() != 1) {
       throw UsageError("the loss function must return one number, but returned {}; take its mean or its sum",
                        loss.defined() ? fmt::format("a tensor of shape {}", loss.sizes().vec()) : "nothing");
     }
-    refuse_parameters_of_other_ranks(loss, program_);
-    finished.weight = options_.loss_scale * (options_.loss == StepOptions::Loss::Sum ? 1.0 : share);
-    finished.loss = loss.detach().reshape({});
     return loss.reshape({});
   }
 

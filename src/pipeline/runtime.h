@@ -14,6 +14,9 @@ struct Program {
   std::vector<schedule::Action> actions;
   bool trains = true;
   Pipeline::Loss loss;
+
+  /// Whether any layer of the model adds to the loss.
+  bool adds_loss() const { return !stages.back().leaving.empty(); }
 };
 
 /// Runs the actions in order. The result is complete only on the rank of the last stage.

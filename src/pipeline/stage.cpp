@@ -1,5 +1,7 @@
 #include "pipeline/stage.h"
 
+#include "nn/layer_state.h"
+
 #include <map>
 #include <set>
 
@@ -19,7 +21,7 @@ std::vector<std::shared_ptr<StepHooks>> Stage::listeners() const {
   std::vector<std::shared_ptr<StepHooks>> all;
   std::set<const StepHooks*> seen;
   for (const Layer& layer : layers) {
-    for (const auto& listener : layer.listeners()) {
+    for (const auto& listener : state_of(layer).listeners) {
       if (seen.insert(listener.get()).second) all.push_back(listener);
     }
   }
@@ -32,21 +34,25 @@ std::vector<Stage> connect_stages(Stages stages) {
   std::map<std::string, size_t> reached;  // The last stage that each written value has been routed to.
   for (Layers& layers : stages) {
     const size_t here = connected.size();
+    const auto route_here = [&](const std::string& value) {
+      const auto written = reached.find(value);
+      if (written == reached.end()) return;
+      for (size_t& stage = written->second; stage < here; ++stage) {
+        connected[stage].leaving.push_back(value);
+        connected[stage + 1].arriving.push_back(value);
+      }
+    };
     for (const Layer& layer : connected.emplace_back(Stage{.layers = std::move(layers)}).layers) {
       if (!layer_names.insert(layer.name()).second) {
         throw UsageError("two layers are named '{}'; give each its own name", layer.name());
       }
-      for (const std::string& value : layer.reads()) {
-        const auto written = reached.find(value);
-        if (written == reached.end()) continue;
-        for (size_t& stage = written->second; stage < here; ++stage) {
-          connected[stage].leaving.push_back(value);
-          connected[stage + 1].arriving.push_back(value);
-        }
-      }
+      std::ranges::for_each(layer.reads(), route_here);
       for (const std::string& value : layer.writes()) reached[value] = here;
+      if (layer.adds_loss()) reached.try_emplace(kAddedLoss, here);
     }
+    route_here(kAddedLoss);
   }
+  if (reached.contains(kAddedLoss)) connected.back().leaving.emplace_back(kAddedLoss);
   return connected;
 }
 

@@ -2,6 +2,8 @@
 
 #include <braid/pipeline/split.h>
 
+#include "nn/step_hooks.h"
+
 #include <memory>
 #include <string>
 #include <vector>
@@ -9,7 +11,8 @@
 namespace braid::detail {
 
 /// A run of layers as a function from one list of tensors to the next. A list holds what a layer passes to the one
-/// after it, and then the named values that are on their way from an earlier stage to a later one.
+/// after it, and then the named values that are on their way from an earlier stage to a later one. The sum
+/// of the terms that layers add to the loss is such a value, and is the only one that leaves the last stage.
 struct Stage {
   Layers layers;
   std::vector<std::string> arriving;

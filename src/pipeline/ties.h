@@ -1,11 +1,20 @@
 #pragma once
 
-#include <braid/nn/parameter.h>
+#include "pipeline/ownership.h"
+
+#include <map>
 
 namespace braid::detail {
 
-/// Finds the parameters that several ranks of a pipeline have under one name. Places each as replicated over those
-/// ranks with a partial gradient, and gives it the value that it has on the first. Collective.
-void tie_across_ranks(const Parameters& parameters, const Group& group);
+/// For each set of a pipeline's ranks that hold a weight together, their group.
+using TieGroups = std::map<std::vector<int>, Group>;
+
+/// Brings the ranks' tensors in line with a pipeline's stages, before the pipeline's first step, and again after
+/// another pipeline has run. The call is collective.
+///
+/// A tensor that another rank has trained under an earlier pipeline is fetched from that rank. A weight that several
+/// ranks hold becomes replicated over them, with a partial gradient, in place of any tie that it had. It gets the value
+/// that it has on the first of those ranks.
+void connect_parameters(const Ownership& ownership, const Group& group, TieGroups& groups);
 
 }  // namespace braid::detail

@@ -1,16 +1,17 @@
 #include <braid/ops/ops.h>
 #include <braid/pipeline/tracer.h>
 
+#include "nn/layer_state.h"
 #include "pipeline/tracer/holders.h"
 #include "pipeline/tracer/probe.h"
 #include "pipeline/tracer/recorder.h"
 #include "pipeline/tracer/replay.h"
 #include "pipeline/tracer/signature.h"
 #include "support/random.h"
+#include "torch_internals/autograd.h"
 
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <atomic>
@@ -59,7 +60,7 @@ class TracedModel : public StepHooks {
       layers.emplace_back(self->layer_name(i), std::move(body))
           .set_cost(estimate_cost(first->trace, first->segments[i]));
     }
-    layers.front().listen(self);
+    listen(layers.front(), self);
     return layers;
   }
 
@@ -90,7 +91,7 @@ class TracedModel : public StepHooks {
   Tensors run(size_t index, Tensors inputs) {
     Signature signature;
     if (index == 0) {
-      const bool recomputing = torch::autograd::get_current_graph_task_id() != -1;
+      const bool recomputing = detail::in_backward();
       if (!scheduled_ && !recomputing) begin_generation();
       signature = Signature::of(inputs, compute_dtype());
       signature.generation = generation_;
@@ -122,7 +123,7 @@ class TracedModel : public StepHooks {
   // All that `forward` can be seen to depend on, but for its C++ values, its constants and the modes of its submodules.
   std::vector<int64_t> cache_key(Signature signature) const {
     signature.generation = 0;
-    const auto modes = c10::impl::tls_local_dispatch_key_set();
+    const auto modes = dispatch_modes();
     // LibTorch 2.11 excludes a further key during backward, which makes no other trace.
     const c10::DispatchKeySet telling =
         c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView;

@@ -1,7 +1,8 @@
 #include "tensor_parallel/outside_uses.h"
 
-#include <torch/csrc/autograd/functions/accumulate_grad.h>
-#include <torch/csrc/autograd/graph_task.h>
+#include "nn/layer_state.h"
+#include "torch_internals/autograd.h"
+#include "torch_internals/tensor.h"
 
 #include <algorithm>
 #include <unordered_map>
@@ -10,8 +11,8 @@
 namespace braid::detail {
 
 struct OutsideUses::Model {
-  std::unordered_map<const at::TensorImpl*, Parameter> parameters;
-  torch::autograd::edge_list inputs;  ///< Of the forward that is running.
+  std::unordered_map<TensorId, Parameter> parameters;
+  Edges inputs;  ///< What has entered the model in the running forward.
   bool in_weight_pass = false;
   int checked_backward = -1;
 };
@@ -19,27 +20,27 @@ struct OutsideUses::Model {
 namespace {
 
 using Model = OutsideUses::Model;
-using torch::autograd::Edge;
-using torch::autograd::edge_list;
-using torch::autograd::Node;
 using Nodes = std::unordered_set<Node*>;
 
 void refuse_outside_uses(const Model& model);
 
 /// Marks the node of an output of one call of the model, and has each backward that reaches it checked.
-struct OutputHook : torch::autograd::FunctionPreHook {
-  OutputHook(std::shared_ptr<Model> model, edge_list inputs) : model(std::move(model)), inputs(std::move(inputs)) {}
+struct OutputHook : NodePreHook {
+  OutputHook(std::shared_ptr<Model> model, Edges inputs, bool checks)
+      : model(std::move(model)), inputs(std::move(inputs)), checks(checks) {}
 
   Tensors operator()(const Tensors& gradients) override {
     // After an input pass, the weight pass starts at nodes inside the model, which would look like a loss's.
-    if (checked && model->in_weight_pass) return gradients;
-    const int backward = torch::autograd::get_current_graph_task_id();
+    if (!checks || (checked && model->in_weight_pass)) return gradients;
+    const int backward = backward_id();
     if (std::exchange(model->checked_backward, backward) != backward) refuse_outside_uses(*model);
     return gradients;
   }
 
   std::shared_ptr<Model> model;
-  edge_list inputs;
+  Edges inputs;
+  bool checks;  // False for a term that an earlier layer adds to the loss, whose stage of a pipeline has no loss
+                // function.
   bool checked = false;
 };
 
@@ -52,7 +53,7 @@ OutputHook* output_hook(const Node& node, const Model& model) {
 }
 
 /// Adds the nodes that lie between a call's `output` and its `inputs`.
-void collect_inside(const Node& output, const edge_list& inputs, Nodes& inside) {
+void collect_inside(const Node& output, const Edges& inputs, Nodes& inside) {
   for (std::vector<const Node*> pending = {&output}; !pending.empty();) {
     const Node* const node = pending.back();
     pending.pop_back();
@@ -65,8 +66,8 @@ void collect_inside(const Node& output, const edge_list& inputs, Nodes& inside) 
 }
 
 void refuse_edge_into(const Model& model, const Nodes& inside, const Edge& edge) {
-  if (const auto* leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(edge.function.get())) {
-    const auto found = model.parameters.find(leaf->variable.unsafeGetTensorImpl());
+  if (const at::Tensor* leaf = leaf_of(edge.function.get())) {
+    const auto found = model.parameters.find(id_of(*leaf));
     if (found == model.parameters.end()) return;
     throw UsageError(
         "the loss uses '{}' outside its tensor-parallel model, which would give a wrong gradient; move that use into "
@@ -81,10 +82,10 @@ void refuse_edge_into(const Model& model, const Nodes& inside, const Edge& edge)
 }
 
 void refuse_outside_uses(const Model& model) {
-  Nodes graph = *torch::autograd::get_current_graph_task_nodes_in_graph();
-  graph.insert(torch::autograd::get_current_node().get());  // A lone root is not in that set.
+  Nodes graph = backward_nodes();
+  graph.insert(running_node().get());  // A lone root is not in that set.
   Nodes inside;
-  edge_list from_outside;
+  Edges from_outside;
   for (Node* const node : graph) {
     OutputHook* const hook = output_hook(*node, model);
     if (hook == nullptr) continue;
@@ -99,42 +100,43 @@ void refuse_outside_uses(const Model& model) {
   for (const Edge& edge : from_outside) refuse_edge_into(model, inside, edge);
 }
 
-class FirstLayerListener : public StepHooks {
+/// Notes the tensors that enter the model at a layer, and marks those that leave it there.
+class EdgeListener : public StepHooks {
  public:
-  explicit FirstLayerListener(std::shared_ptr<Model> model) : model_(std::move(model)) {}
+  EdgeListener(std::shared_ptr<Model> model, LayerEdge edge) : model_(std::move(model)), edge_(std::move(edge)) {}
 
-  void begin_forward(const Tensors& inputs) override { model_->inputs = torch::autograd::collect_next_edges(inputs); }
-
- private:
-  std::shared_ptr<Model> model_;
-};
-
-class LastLayerListener : public StepHooks {
- public:
-  explicit LastLayerListener(std::shared_ptr<Model> model) : model_(std::move(model)) {}
-
-  void end_forward(const Tensors& outputs) override {
-    const edge_list inputs = std::exchange(model_->inputs, {});
-    for (const at::Tensor& output : outputs) {
-      if (output.defined() && output.grad_fn())
-        output.grad_fn()->add_pre_hook(std::make_unique<OutputHook>(model_, inputs));
+  void begin_forward(const Tensors& inputs) override {
+    if (edge_.first) model_->inputs.clear();
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      const Edge input = edge_.enters(i, inputs.size()) ? gradient_edge(inputs[i]) : Edge();
+      if (input.is_valid()) model_->inputs.push_back(input);
     }
   }
+
+  void end_forward(const Tensors& outputs) override {
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (!edge_.leaves(i, outputs.size()) || !outputs[i].defined() || !outputs[i].grad_fn()) continue;
+      outputs[i].grad_fn()->add_pre_hook(std::make_unique<OutputHook>(model_, model_->inputs, edge_.last));
+    }
+    if (edge_.last) model_->inputs.clear();
+  }
+
   void begin_backward(Pass pass, bool /*last*/) override { model_->in_weight_pass = pass == Pass::Weights; }
   void end_backward(Pass /*pass*/, bool /*last*/) override { model_->in_weight_pass = false; }
+  void end_step() override { model_->inputs.clear(); }
 
  private:
   std::shared_ptr<Model> model_;
+  LayerEdge edge_;
 };
 
 }  // namespace
 
 OutsideUses::OutsideUses() : model_(std::make_shared<Model>()) {}
 
-void OutsideUses::watch(const Layer& layer, bool first, bool last) {
-  for (const Parameter& one : layer.parameters()) model_->parameters.emplace(one.tensor().unsafeGetTensorImpl(), one);
-  if (first) layer.listen(std::make_shared<FirstLayerListener>(model_));
-  if (last) layer.listen(std::make_shared<LastLayerListener>(model_));
+void OutsideUses::watch(const Layer& layer, const LayerEdge& edge) {
+  for (const Parameter& one : layer.parameters()) model_->parameters.emplace(id_of(one.tensor()), one);
+  listen(layer, std::make_shared<EdgeListener>(model_, edge));
 }
 
 }  // namespace braid::detail

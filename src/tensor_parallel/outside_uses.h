@@ -3,7 +3,7 @@
 // Inside a tensor-parallel model each rank has one term of a gradient, and outside it each has the whole. A loss that
 // reaches into the model past its outputs would mix the two, and so count its own gradient once for each rank.
 
-#include <braid/nn/layer.h>
+#include "tensor_parallel/region.h"
 
 #include <memory>
 
@@ -16,7 +16,7 @@ class OutsideUses {
   OutsideUses();
 
   /// Takes in a layer of the model, which is built. The layers keep up the watch without this object.
-  void watch(const Layer& layer, bool first, bool last);
+  void watch(const Layer& layer, const LayerEdge& edge);
 
   struct Model;
 

@@ -1,21 +1,22 @@
 #include <braid/tensor_parallel/parallelize.h>
 
+#include "autograd/forward_context.h"
+#include "nn/parameter_state.h"
 #include "nn/replicas.h"
+#include "nn/stock_calls.h"
 #include "support/choices.h"
 #include "tensor_parallel/outside_uses.h"
 #include "tensor_parallel/region.h"
-#include "tensor_parallel/site.h"
 
 #include <ATen/ATen.h>
 
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <set>
 
 namespace braid {
 namespace {
-
-using detail::Hookable;
 
 // What is left of `pattern` behind `name`, if it begins with that.
 std::optional<std::string_view> behind(std::string_view pattern, std::string_view name) {
@@ -31,19 +32,8 @@ std::optional<std::string_view> behind(std::string_view pattern, std::string_vie
   return pattern;
 }
 
-void wrap_layer(const Layer& layer, const Hookable::Hook& hook) {
-  layer.wrap([&hook](Layer::Forward inner) {
-    return [hook, inner = std::move(inner)](Tensors tensors) {
-      const auto on_first = [&](const at::Tensor& input) {
-        tensors.at(0) = input;
-        tensors = inner(std::move(tensors));
-        return tensors.at(0);
-      };
-      const at::Tensor output = hook(on_first, at::Tensor(tensors.at(0)));
-      tensors[0] = output;
-      return tensors;
-    };
-  });
+void wrap_layer(Layer& layer, const Hookable::Hook& hook) {
+  layer.wrap([hook](Layer::Forward inner) { return std::bind_front(hook, std::move(inner)); });
 }
 
 void wrap_module(torch::nn::Module& module, const std::string& name, const Hookable::Hook& hook) {
@@ -52,12 +42,14 @@ void wrap_module(torch::nn::Module& module, const std::string& name, const Hooka
     throw UsageError("the style of '{}' must run around its forward; declare it as braid::Hooked<...> in place of {}",
                      name, module.name());
   }
-  hookable->add_hook([hook, name](const Hookable::Forward& inner, const at::Tensor& input) {
-    if (!detail::Region::inside()) {
-      throw UsageError("'{}' is tensor-parallel; call the model through the braid::Layers that were parallelized",
-                       name);
+  hookable->add_hook([hook, name](const Hookable::Forward& inner, Tensors inputs) {
+    if (!detail::forward_modes().tensor_parallel) {
+      throw UsageError(
+          "'{}' is tensor-parallel; call the model through the braid::Layers that were parallelized, or copy it into a "
+          "plain module with braid::gather_model",
+          name);
     }
-    return hook(inner, input);
+    return hook(inner, std::move(inputs));
   });
 }
 
@@ -67,13 +59,15 @@ class Planner {
   Planner(Group group, Plan plan)
       : group_(std::move(group)), plan_(std::move(plan)), region_(std::make_shared<detail::Region>(group_)) {}
 
-  void transform(const Layer& layer, bool first, bool last) {
+  void transform(Layer& layer, const detail::LayerEdge& edge) {
     Parameters fresh;
     for (const Parameter& parameter : layer.parameters()) {
-      if (cuts_.contains(parameter.name())) continue;
-      if (!parameter.placements().empty()) {
-        throw UsageError("parameter '{}' is distributed already; call parallelize once, and before fully_shard",
-                         parameter.name());
+      if (cuts_.contains(detail::id_of(parameter.tensor()))) continue;
+      if (!parameter.placements().empty() || !parameter.local().is_same(parameter.tensor())) {
+        throw UsageError(
+            "parameter '{}' is distributed already; call parallelize once, and before set_precision and data "
+            "parallelism",
+            parameter.name());
       }
       fresh.push_back(parameter);
     }
@@ -86,9 +80,9 @@ class Planner {
     for (const Parameter& parameter : layer.parameters()) {
       if (std::ranges::find(planned_, parameter) == planned_.end()) cut(parameter, {});
     }
-    const auto is_loss_parallel = [](const auto& entry) { return std::holds_alternative<LossParallel>(entry.second); };
-    region_->enclose(layer, first, last, std::ranges::any_of(plan_, is_loss_parallel));
-    if (group_.size() > 1) outside_uses_.watch(layer, first, last);
+    region_->enclose(layer, edge);
+    if (group_.size() > 1) outside_uses_.watch(layer, edge);
+    detail::guard_serialization(layer);
   }
 
  private:
@@ -100,18 +94,18 @@ class Planner {
     bool operator==(const Cut&) const = default;
   };
 
-  void apply_entry(const Layer& layer, const std::string& pattern, std::string_view rest, const Style& style) {
+  void apply_entry(Layer& layer, const std::string& pattern, std::string_view rest, const Style& style) {
     std::vector<std::string> names;
     bool found = false;
     for (const auto& item : layer.module().named_modules()) {
-      const std::string name = layer.prefix() + (layer.prefix().empty() || item.key().empty() ? "" : ".") + item.key();
+      const std::string name = detail::qualified_name(layer.prefix(), item.key());
       names.push_back(name);
       if (behind(rest, item.key()) != "") continue;
       found = true;
       const auto wrap = [&](const Hookable::Hook& hook) {
         rest.empty() ? wrap_layer(layer, hook) : wrap_module(*item.value(), name, hook);
       };
-      detail::apply_style(style, {name, *item.value(), group_, wrap, std::bind_front(&Planner::shard, this)});
+      style({name, *item.value(), group_.tagged(name), wrap, std::bind_front(&Planner::shard, this)});
     }
     // What it names may be in another part of the layer.
     if (!found && !layer.is_part()) {
@@ -131,23 +125,23 @@ class Planner {
   }
 
   void cut(const Parameter& parameter, const Cut& wanted) {
-    if (const auto [known, is_new] = cuts_.try_emplace(parameter.name(), wanted); !is_new) {
+    if (const auto [known, is_new] = cuts_.try_emplace(detail::id_of(parameter.tensor()), wanted); !is_new) {
       if (known->second == wanted) return;
       throw UsageError(
           "the plan divides the tied parameter '{}' in two ways; give the modules that share it matching "
           "styles, such as VocabularyParallel and LossParallel, or leave all of them out",
           parameter.name());
     }
-    if (wanted.parts.empty()) return parameter.place({.group = group_, .partial = true});
+    if (wanted.parts.empty()) return detail::add_placement(parameter, {.group = group_, .partial = true});
 
     const Range own = wanted.parts[group_.rank()];
+    detail::keep_box(parameter, parameter.tensor(), wanted.dim, own.start);
     const at::Tensor part = parameter.tensor().variable_data().narrow(wanted.dim, own.start, own.length);
     parameter.tensor().set_data(parameter.has_value() ? part.clone(at::MemoryFormat::Contiguous)
                                                       : at::empty(part.sizes(), part.options()));
-    parameter.keep(parameter.tensor(), wanted.dim, own.start);
     const Group twins = ranks_with_own_part(parameter, wanted);
-    parameter.place({.group = group_, .sharded = true, .repeated = twins.rank() > 0});
-    if (twins.size() > 1) parameter.place({.group = twins, .partial = true});
+    detail::add_placement(parameter, {.group = group_, .sharded = true, .repeated = twins.rank() > 0});
+    if (twins.size() > 1) detail::add_placement(parameter, {.group = twins, .partial = true});
   }
 
   Group ranks_with_own_part(const Parameter& parameter, const Cut& cut) {
@@ -177,7 +171,7 @@ class Planner {
   Plan plan_;
   std::shared_ptr<detail::Region> region_;
   detail::OutsideUses outside_uses_;
-  std::map<std::string, Cut> cuts_;
+  std::unordered_map<detail::TensorId, Cut> cuts_;  // The region keeps these tensors alive.
   std::map<std::vector<int>, Group> twins_;
   Parameters planned_;  // Of the present layer.
 };
@@ -194,10 +188,17 @@ void parallelize(const Layers& layers, const Group& group, const Plan& plan) {
                      detail::suggest(entry.first, names));
   }
   const auto planner = std::make_shared<Planner>(group, plan);
+  const bool sharded_output = std::ranges::any_of(plan, [](const auto& entry) { return entry.second.shards_output(); });
+  std::set<std::string> written;
   for (size_t i = 0; i < layers.size(); ++i) {
-    layers[i].when_built([planner, first = i == 0, last = i + 1 == layers.size()](const Layer& layer) {
-      planner->transform(layer, first, last);
-    });
+    Layer layer = layers[i];
+    detail::LayerEdge edge{.first = i == 0,
+                           .last = i + 1 == layers.size(),
+                           .adds_loss = layer.adds_loss(),
+                           .sharded_output = sharded_output};
+    for (const std::string& value : layer.reads()) edge.named_inputs.push_back(!written.contains(value));
+    written.insert(layer.writes().begin(), layer.writes().end());
+    layer.when_built([planner, edge](Layer& built) { planner->transform(built, edge); });
   }
 }
 

@@ -2,12 +2,12 @@
 #include <braid/tensor_parallel/partition.h>
 #include <braid/tensor_parallel/redistribute.h>
 
-#include "tensor_parallel/region.h"
+#include "autograd/forward_context.h"
+#include "tensor_parallel/collectives.h"
 #include "torch_internals/autograd.h"
 
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
-#include <torch/csrc/autograd/functions/utils.h>
 
 #include <algorithm>
 #include <numeric>
@@ -52,7 +52,7 @@ Tensors shards_in(const at::Tensor& stack, const Spread& spread) {
   return shards;
 }
 
-at::Tensor gather_shards(const at::Tensor& shard, const Spread& from, const Group& group) {
+at::Tensor join_shards(const at::Tensor& shard, const Spread& from, const Group& group) {
   const at::Tensor stack = blank_stack(shard, from);
   const Tensors shards = shards_in(stack, from);
   shards[group.rank()].copy_(shard);
@@ -91,7 +91,7 @@ Spread even_spread(int64_t length, int64_t dim, const Group& group) {
 at::Tensor sum_everywhere(const at::Tensor& term, const Group& group) {
   if (needs_own_order(group)) {
     const Spread flat = even_spread(term.numel(), 0, group);
-    return gather_shards(sum_to_shards(term.flatten(), flat, group), flat, group).view(term.sizes());
+    return join_shards(sum_to_shards(term.flatten(), flat, group), flat, group).view(term.sizes());
   }
   at::Tensor sum = term.clone(at::MemoryFormat::Contiguous);
   group.all_reduce(sum).wait();
@@ -109,11 +109,11 @@ at::Tensor convert(const at::Tensor& part, const Spread& from, const Spread& to,
     return term;
   }
   if (to.kind == Partial) return group.rank() == 0 ? part.clone() : at::zeros_like(part);
-  const at::Tensor whole = from.kind == Sharded ? gather_shards(part, from, group) : part;
+  const at::Tensor whole = from.kind == Sharded ? join_shards(part, from, group) : part;
   return to.kind == Sharded ? own_shard(whole, to, group).clone(at::MemoryFormat::Contiguous) : whole;
 }
 
-struct RedistributeBackward : torch::autograd::Node {
+struct RedistributeBackward : detail::Node {
   RedistributeBackward(Spread from, Spread to, Group group)
       : from(std::move(from)), to(std::move(to)), group(std::move(group)) {}
 
@@ -134,8 +134,8 @@ struct RedistributeBackward : torch::autograd::Node {
 at::Tensor with_backward(at::Tensor result, const at::Tensor& input, Spread from, Spread to, const Group& group) {
   if (!at::GradMode::is_enabled() || !input.requires_grad()) return result;
   const auto node = detail::make_node<RedistributeBackward>(std::move(from), std::move(to), group);
-  node->set_next_edges(torch::autograd::collect_next_edges(input));
-  torch::autograd::set_history(result, node);
+  node->set_next_edges(detail::gradient_edges(input));
+  detail::set_history(result, node);
   return result;
 }
 
@@ -143,7 +143,7 @@ at::Tensor with_backward(at::Tensor result, const at::Tensor& input, Spread from
 Spread of_gradient(Spread spread) {
   using enum Distribution::Kind;
   if (spread.kind == Sharded) return spread;
-  return {spread.kind == Replicated && detail::Region::inside() ? Partial : Replicated};
+  return {spread.kind == Replicated && detail::forward_modes().tensor_parallel ? Partial : Replicated};
 }
 
 Distribution with_dim_wrapped(Distribution distribution, const at::Tensor& part) {
@@ -151,7 +151,39 @@ Distribution with_dim_wrapped(Distribution distribution, const at::Tensor& part)
   if (distribution.dim < -part.dim() || distribution.dim >= part.dim()) {
     throw UsageError("a tensor of {} dimensions cannot be sharded along dimension {}", part.dim(), distribution.dim);
   }
-  return sharded((distribution.dim + part.dim()) % part.dim());
+  distribution.dim = (distribution.dim + part.dim()) % part.dim();
+  return distribution;
+}
+
+/// The length of the running forward's `sharded_sequence`, or null if the distribution is none.
+std::optional<int64_t>* sequence_length(Distribution distribution) {
+  detail::ForwardModes& modes = detail::forward_modes();
+  return distribution.is_sequence && modes.in_forward ? &modes.sequence_length : nullptr;
+}
+
+Spread source_spread(const at::Tensor& part, Distribution from, const Group& group) {
+  if (from.kind != Distribution::Kind::Sharded) return {from.kind};
+  const int64_t own = part.size(from.dim);
+  std::optional<int64_t>* const whole = sequence_length(from);
+  if (whole == nullptr) return {from.kind, from.dim, detail::exchange_lengths(own, group)};
+  if (!*whole) *whole = total(detail::exchange_lengths(own, group));
+  Spread spread = even_spread(**whole, from.dim, group);
+  if (spread.lengths[group.rank()] == own) return spread;
+  throw UsageError(
+      "rank {} has {} positions of a sharded_sequence of {}, but its part is {}; use sharded({}) for a "
+      "dimension whose length changes",
+      group.rank(), own, **whole, spread.lengths[group.rank()], from.dim);
+}
+
+Spread target_spread(const at::Tensor& part, Distribution to, const Group& group) {
+  if (to.kind != Distribution::Kind::Sharded) return {to.kind};
+  if (std::optional<int64_t>* const whole = sequence_length(to)) *whole = part.size(to.dim);
+  return even_spread(part.size(to.dim), to.dim, group);
+}
+
+at::Tensor convert_with_backward(const at::Tensor& part, const Spread& from, const Spread& to, const Group& group) {
+  const at::Tensor result = convert(part.detach(), from, to, group).variable_data();
+  return with_backward(result, part, of_gradient(to), of_gradient(from), group);
 }
 
 }  // namespace
@@ -159,16 +191,24 @@ Distribution with_dim_wrapped(Distribution distribution, const at::Tensor& part)
 at::Tensor redistribute(const at::Tensor& part, Distribution from, Distribution to, const Group& group) {
   from = with_dim_wrapped(from, part);
   to = with_dim_wrapped(to, part);
-  if (from == to || group.size() == 1) return part;
-  Spread source{from.kind, from.dim};
-  if (from.kind == Distribution::Kind::Sharded) source.lengths = detail::all_lengths(part.size(from.dim), group);
-  const Spread target =
-      to.kind == Distribution::Kind::Sharded ? even_spread(part.size(to.dim), to.dim, group) : Spread{to.kind};
-  const at::Tensor result = convert(part.detach(), source, target, group).variable_data();
-  return with_backward(result, part, of_gradient(target), of_gradient(source), group);
+  if ((from.kind == to.kind && from.dim == to.dim) || group.size() == 1) return part;
+  const Spread source = source_spread(part, from, group);
+  return convert_with_backward(part, source, target_spread(part, to, group), group);
 }
 
-std::vector<int64_t> detail::all_lengths(int64_t length, const Group& group) {
+at::Tensor detail::gather_shards(const at::Tensor& shard, int64_t dim, Lengths lengths, const Group& group) {
+  if (group.size() == 1) return shard;
+  const Spread source{Distribution::Kind::Sharded, at::maybe_wrap_dim(dim, shard.dim()), std::move(lengths)};
+  return convert_with_backward(shard, source, {Distribution::Kind::Replicated}, group);
+}
+
+at::Tensor detail::stack_over_ranks(const Group& group, const at::Tensor& own) {
+  at::Tensor stack = at::empty(shape_with(own.detach().unsqueeze(0), 0, group.size()), own.options());
+  group.all_gather(stack, own.detach().contiguous()).wait();
+  return stack;
+}
+
+std::vector<int64_t> detail::exchange_lengths(int64_t length, const Group& group) {
   Lengths lengths;
   for (const std::string& text : group.all_gather_text(std::to_string(length))) lengths.push_back(std::stoll(text));
   return lengths;

@@ -1,53 +1,48 @@
 #include "tensor_parallel/region.h"
 
-#include <braid/tensor_parallel/redistribute.h>
-
+#include "autograd/forward_context.h"
+#include "nn/layer_state.h"
 #include "nn/partial_sums.h"
+#include "tensor_parallel/collectives.h"
+#include "torch_internals/autograd.h"
 
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/engine.h>
 
 #include <algorithm>
 
 namespace braid::detail {
-namespace {
 
-thread_local int region_depth = 0;
-
-}  // namespace
-
-bool Region::inside() { return region_depth > 0; }
-
-void Region::enclose(const Layer& layer, bool first, bool last, bool sharded_output) {
+void Region::enclose(Layer& layer, const LayerEdge& edge) {
   for (const Parameter& parameter : layer.parameters()) {
     if (std::ranges::find(parameters_, parameter) == parameters_.end()) parameters_.push_back(parameter);
   }
-  if (last) layer.listen(shared_from_this());
-  layer.wrap([&](Layer::Forward inner) {
-    return [self = shared_from_this(), inner = std::move(inner), first, last, sharded_output](Tensors tensors) {
-      for (at::Tensor& input : tensors) {
-        if (first) input = redistribute_gradient(input, kPartial, kReplicated, self->group_);
+  if (edge.last || edge.adds_loss) listen(layer, shared_from_this());
+  layer.wrap([self = shared_from_this(), edge](Layer::Forward inner) {
+    return [self, edge, inner = std::move(inner), checked = std::make_shared<bool>(false)](Tensors tensors) {
+      for (size_t i = 0; i < tensors.size(); ++i) {
+        if (edge.enters(i, tensors.size()))
+          tensors[i] = redistribute_gradient(tensors[i], kPartial, kReplicated, self->group_);
       }
-      ++region_depth;
-      const auto step_out = c10::make_scope_exit([] { --region_depth; });
+      const auto step_out = c10::make_scope_exit(
+          [outer = std::exchange(forward_modes().tensor_parallel, true)] { forward_modes().tensor_parallel = outer; });
       tensors = inner(std::move(tensors));
-      if (last) self->leave(tensors, sharded_output);
+      self->leave(tensors, edge, /*check=*/!*checked);
+      *checked |= at::GradMode::is_enabled();
       return tensors;
     };
   });
 }
 
-void Region::leave(Tensors& outputs, bool sharded_output) {
+void Region::leave(Tensors& outputs, const LayerEdge& edge, bool check) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     at::Tensor& output = outputs[i];
-    if (!output.defined() || !output.requires_grad()) continue;
-    const bool replicated = i > 0 || !sharded_output;
-    if (replicated && !outputs_checked_) check_replicated(output, i);
+    if (!edge.leaves(i, outputs.size()) || !output.defined() || !output.requires_grad()) continue;
+    const bool replicated = i > 0 || !edge.last || !edge.sharded_output;
+    if (replicated && check) check_replicated(output, i);
     output = redistribute_gradient(output, kReplicated, replicated ? kPartial : kReplicated, group_);
     output.register_hook([self = shared_from_this()](const at::Tensor& /*gradient*/) { self->backward_enters(); });
   }
-  outputs_checked_ |= at::GradMode::is_enabled();
 }
 
 // An output that is not what the plan says would give wrong gradients, and no other sign.
@@ -60,8 +55,7 @@ void Region::check_replicated(const at::Tensor& output, size_t index) const {
   if (!((digests - digests[0]).abs().max() > kRounding * digests.select(1, 1).max()).item<bool>()) return;
   throw UsageError(
       "output {} of the model differs between the ranks of '{}'. Give them the same inputs and the same dropout, and "
-      "end "
-      "the plan with a style that gathers or sums, or with LossParallel",
+      "end the plan with a style that gathers or sums, or with LossParallel",
       index, group_.name());
 }
 
@@ -75,8 +69,7 @@ void Region::backward_enters() {
 // Behind the callbacks that are waiting, among which are those of data parallelism.
 void Region::backward_ends() {
   summing_ = false;
-  torch::autograd::Engine::get_default_engine().queue_callback(
-      [self = shared_from_this()] { finish_partial_sums(self->parameters_); });
+  queue_backward_callback([self = shared_from_this()] { finish_partial_sums(self->parameters_); });
 }
 
 }  // namespace braid::detail

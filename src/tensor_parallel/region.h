@@ -9,29 +9,42 @@
 #include <braid/nn/layer.h>
 
 #include "autograd/backward_end.h"
+#include "nn/step_hooks.h"
 
 #include <memory>
 
 namespace braid::detail {
+
+/// Which of a layer's tensors cross the edge of its tensor-parallel model. All such tensors are replicated, except the
+/// model's first output if the plan leaves that sharded.
+struct LayerEdge {
+  bool first = false;  ///< All of the layer's inputs come from outside.
+  bool last = false;   ///< All of the layer's outputs go outside.
+  bool adds_loss = false;
+  bool sharded_output = false;
+  std::vector<bool> named_inputs;  ///< For each value that the layer reads, whether it is an input of the batch.
+
+  bool enters(size_t input, size_t inputs) const {
+    const size_t passed = inputs - std::min(inputs, named_inputs.size());
+    return first || (input >= passed && named_inputs[input - passed]);
+  }
+  bool leaves(size_t output, size_t outputs) const { return last || (adds_loss && output + 1 == outputs); }
+};
 
 /// The edge of such a model, where gradients change between partial and whole.
 class Region : public StepHooks, public std::enable_shared_from_this<Region> {
  public:
   explicit Region(Group group) : group_(std::move(group)) {}
 
-  /// Whether this thread is running a layer of some region.
-  static bool inside();
-
-  /// Takes in a layer that is built. The `first` one's inputs are replicated, and so are the `last` one's outputs,
-  /// unless `sharded_output` says otherwise of the first of them.
-  void enclose(const Layer& layer, bool first, bool last, bool sharded_output);
+  /// Takes in a layer that is built.
+  void enclose(Layer& layer, const LayerEdge& edge);
 
   // A schedule sums the partial gradients itself, once a step.
   void begin_step() override { scheduled_ = true; }
   void end_step() override { scheduled_ = false; }
 
  private:
-  void leave(Tensors& outputs, bool sharded_output);
+  void leave(Tensors& outputs, const LayerEdge& edge, bool check);
   void check_replicated(const at::Tensor& output, size_t index) const;
   void backward_enters();
   void backward_ends();
@@ -39,7 +52,6 @@ class Region : public StepHooks, public std::enable_shared_from_this<Region> {
   Group group_;
   Parameters parameters_;
   bool scheduled_ = false;
-  bool outputs_checked_ = false;
   bool summing_ = false;
   BackwardEnd end_{[this](bool /*intact*/) { backward_ends(); }};
 };

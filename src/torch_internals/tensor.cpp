@@ -1,5 +1,7 @@
 #include "torch_internals/tensor.h"
 
+#include <ATen/EmptyTensor.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/variable.h>
 
 namespace braid::detail {
@@ -26,12 +28,30 @@ void set_storage(const at::Tensor& tensor, const at::Storage& storage) {
   tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(storage);
 }
 
-at::Tensor throwing_placeholder(const at::Tensor& like, std::string message) {
-  const at::Storage storage(at::Storage::use_byte_size_t(), like.storage().nbytes(),
-                            at::DataPtr(nullptr, like.device()));
+void set_layout(const at::Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides) {
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides);
+}
+
+size_t spanned_bytes(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype) {
+  return at::detail::computeStorageNbytes(sizes, strides, c10::elementSize(dtype));
+}
+
+at::Storage throwing_storage(size_t bytes, at::Device device, std::string message) {
+  at::Storage storage(at::Storage::use_byte_size_t(), bytes, at::DataPtr(nullptr, device));
   storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));
+  return storage;
+}
+
+at::Tensor tensor_on(at::Storage storage, const at::TensorOptions& options) {
+  return at::detail::make_tensor<at::TensorImpl>(std::move(storage), c10::DispatchKeySet(options.computeDispatchKey()),
+                                                 options.dtype());
+}
+
+at::Device current_device(at::DeviceType type) { return c10::impl::VirtualGuardImpl(type).getDevice(); }
+
+at::Tensor throwing_placeholder(const at::Tensor& like, std::string message) {
   at::Tensor placeholder = like.variable_data();
-  set_storage(placeholder, storage);
+  set_storage(placeholder, throwing_storage(like.storage().nbytes(), like.device(), std::move(message)));
   return placeholder;
 }
 
@@ -45,6 +65,11 @@ void add_dispatch_key(const at::Tensor& tensor, c10::DispatchKey key) {
 bool is_data_alias(const at::Tensor& tensor) {
   const at::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   return impl.autograd_meta() == nullptr && impl.version_counter().unique();
+}
+
+// The memory that operators allocate can be resized, and the unpickler's cannot.
+bool is_deserialized(const at::Tensor& tensor) {
+  return tensor.has_storage() && !tensor.storage().resizable() && tensor.storage().unique();
 }
 
 }  // namespace braid::detail

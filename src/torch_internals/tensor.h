@@ -15,6 +15,12 @@ namespace braid::detail {
 using TensorId = void*;
 inline TensorId id_of(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl(); }
 
+/// A key that two tensors share exactly if they have the same memory.
+inline const void* storage_id(const at::Tensor& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
+
+/// Whether the tensor stands for a C++ scalar in an operator's arguments.
+inline bool is_wrapped_number(const at::Tensor& tensor) { return tensor.unsafeGetTensorImpl()->is_wrapped_number(); }
+
 /// An object that a tensor owns, and calls whenever backward has added to its `.grad`. The object stays with the tensor
 /// through `set_data`, `Module::to` and `torch::load`. A tensor has one such slot, which only Python uses otherwise.
 using GradientListener = torch::autograd::PostAccumulateGradHook;
@@ -29,6 +35,21 @@ void share_version(const at::Tensor& tensor, const at::Tensor& with);
 /// Gives the tensor other memory, and keeps its shape and its place in every graph.
 void set_storage(const at::Tensor& tensor, const at::Storage& storage);
 
+/// Changes the tensor's shape and strides without looking at its memory.
+void set_layout(const at::Tensor& tensor, at::IntArrayRef sizes, at::IntArrayRef strides);
+
+/// The bytes of memory that a tensor of this layout spans.
+size_t spanned_bytes(at::IntArrayRef sizes, at::IntArrayRef strides, at::ScalarType dtype);
+
+/// Memory that has a size, but throws `message` when it is read or written.
+at::Storage throwing_storage(size_t bytes, at::Device device, std::string message);
+
+/// A tensor without elements, on `storage`. Making it calls no operator.
+at::Tensor tensor_on(at::Storage storage, const at::TensorOptions& options);
+
+/// The device of that type which this thread has selected.
+at::Device current_device(at::DeviceType type);
+
 /// A tensor with the shape, dtype and device of `like`, but without elements. Reading or writing it throws `message`.
 at::Tensor throwing_placeholder(const at::Tensor& like, std::string message);
 
@@ -37,5 +58,8 @@ void add_dispatch_key(const at::Tensor& tensor, c10::DispatchKey key);
 
 /// Whether the tensor is a result of `Tensor::data()` on a tensor that `add_dispatch_key` has marked.
 bool is_data_alias(const at::Tensor& tensor);
+
+/// Whether the tensor is the only one on memory that `torch::load` has read from a file.
+bool is_deserialized(const at::Tensor& tensor);
 
 }  // namespace braid::detail

@@ -132,7 +132,7 @@ TEST_P(EverySchedule, RecomputesOnceEvenWithLeastMemorySharding) {
     const Mesh mesh(world, {{"pp", 2}, {"dp", 2}});
     Pipeline pipeline = make_pipeline<Mlps>(mesh["pp"]);
     int64_t forwards = 0;
-    for (const Layer& layer : pipeline.layers()) {
+    for (Layer layer : pipeline.layers()) {
       layer.wrap([&](const auto& inner) { return [&, inner](Tensors x) { return ++forwards, inner(std::move(x)); }; });
     }
     recompute(pipeline.layers());

@@ -1,3 +1,4 @@
+#include "nn/parameter_state.h"
 #include "tests/helpers/errors.h"
 #include "tests/helpers/mlp.h"
 #include "tests/helpers/parity.h"
@@ -27,7 +28,7 @@ TEST(Parameter, AnyBoxStartsAsThatPartOfTheWhole) {
     for (int64_t dim = 0; dim < std::ssize(shape); ++dim) {
       const int64_t start = up_to(shape[dim]);
       expected = expected.narrow(dim, start, up_to(shape[dim] - start));
-      parameter.keep(at::empty(expected.sizes()), dim, start);
+      detail::keep_box(parameter, at::empty(expected.sizes()), dim, start);
     }
     parameter.initialize(trial);
     ASSERT_TRUE(parameter.local().equal(expected)) << "trial " << trial;

@@ -2,6 +2,7 @@
 #include <braid/optim/adamw.h>
 #include <braid/optim/clip.h>
 
+#include "nn/parameter_state.h"
 #include "tests/helpers/errors.h"
 #include "tests/helpers/mlp.h"
 #include "tests/helpers/parity.h"
@@ -47,9 +48,9 @@ TEST(GradientNorm, CountsShardsEachAndReplicasOnce) {
   on_ranks(6, [](const Group& world) {
     const Mesh mesh(world, {{"replicate", 2}, {"shard", 3}});
     const Parameter parameter(at::zeros({3}));
-    parameter.place({.group = mesh["replicate"]});
-    parameter.place({.group = mesh["shard"], .sharded = true});
-    parameter.keep(at::zeros({1}), 0, mesh["shard"].rank());
+    detail::add_placement(parameter, {.group = mesh["replicate"]});
+    detail::add_placement(parameter, {.group = mesh["shard"], .sharded = true});
+    detail::keep_box(parameter, at::zeros({1}), 0, mesh["shard"].rank());
     parameter.local().mutable_grad() = at::tensor({2.F, 3.F, 6.F}).narrow(0, mesh["shard"].rank(), 1);
 
     EXPECT_DOUBLE_EQ(clip_gradient_norm({parameter}, 10, world), 7);

@@ -142,7 +142,8 @@ void Trainer::refuse_step(const Metrics& metrics) {
 
 void Trainer::check_state_is_finite() {
   const std::string name = first_parameter([](const AdamW::Slot& slot) {
-    return !is_finite(slot.parameter.local()) || !is_finite(slot.exp_avg) || !is_finite(slot.exp_avg_sq);
+    return !is_finite(slot.parameter.local()) ||
+           !std::ranges::all_of(slot.state, [](const auto& item) { return is_finite(item.second); });
   });
   if (name.empty()) return;
   throw Error(

@@ -17,42 +17,48 @@ class Optimizer;
 
 namespace braid {
 
-/// What a checkpoint holds, by name. A state only refers to what is added: saving reads it, and loading writes to it.
-/// Each rank adds what it has, once the model is distributed.
+/// What a checkpoint holds, by name. A `State` only refers to the things that are added to it: saving reads them, and
+/// loading writes to them. Each rank adds what it has, after the model is distributed.
 class State {
  public:
-  /// Parameters, under their own names. The last two take the buffers as well, and save those of a
-  /// model's first replica, as DDP keeps those of rank 0.
+  /// Adds parameters under their own names. Layers and modules add their buffers too, and a checkpoint holds the
+  /// buffers of the first replica, as DDP keeps those of rank 0. A rank passes over the stages of a pipeline that other
+  /// ranks run.
   State& add(const Parameters& parameters);
   State& add(const Layers& layers);
   State& add(const torch::nn::Module& module);
 
-  /// An optimiser's moments, step counts and numeric options, such as the learning rate, as
+  /// Adds an optimiser's moments, step counts and numeric options, such as the learning rate, as
   /// `<prefix>.<parameter>.<field>`. Loading replaces those options, as PyTorch's `load_state_dict` does.
-  State& add(AdamW& optimizer, const std::string& prefix = "optimizer");
-  /// The same for SGD, Adam, AdamW, Adagrad or RMSprop, over the `local_tensors` of some of `parameters`.
+  State& add(Optimizer& optimizer, const std::string& prefix = "optimizer");
+
+  /// Adds LibTorch's SGD, Adam, AdamW, Adagrad or RMSprop, made from the `local_tensors` of some of `parameters`.
   State& add(torch::optim::Optimizer& optimizer, const Parameters& parameters, const std::string& prefix = "optimizer");
-  /// The step count of a scheduler such as `StepLR`. The rate that it has set is saved with the optimiser.
+
+  /// Adds the step count of a scheduler such as `StepLR`. The rate that the scheduler has set is saved with the
+  /// optimiser.
   State& add(torch::optim::LRScheduler& scheduler, const std::string& name = "scheduler");
 
-  /// Values of your own. A tensor is loaded in place, and so must have the shape that was saved. Saving throws if two
-  /// ranks have different values under one name: put the rank in the name of a value that is each rank's own.
+  /// Adds a value of your own. A tensor is loaded in place, and so must have the shape that was saved. Saving throws if
+  /// two ranks have different values under one name. `per_rank` makes the name for a value that is each rank's own.
   State& add(const std::string& name, const at::Tensor& tensor);
   State& add(const std::string& name, int64_t& value);
   State& add(const std::string& name, double& value);
   State& add(const std::string& name, std::string& value);
-  /// A tensor that is laid out as `like.local()` is, such as an average of the weights.
+
+  /// Adds a tensor that is laid out as `like.local()` is, such as an average of the weights.
   State& add(const std::string& name, const at::Tensor& box, const Parameter& like);
 
-  /// The general form of the above.
+  /// The general form of all that a `State` holds.
   struct Entry {
-    /// What this rank has. It may be undefined if there is a `set`.
+    /// Returns this rank's value, which may be undefined if the entry has a `set`.
     std::function<at::Tensor()> get;
-    /// Takes a new tensor, or an undefined one if that was saved. Without it, loading writes to what `get` returns.
+    /// Takes a new tensor, or an undefined one if that was saved. Without `set`, loading writes to what `get` returns.
     std::function<void(at::Tensor)> set;
-    /// The parameter whose box it shares. Without one it is whole, and `set` gets any shape that was saved.
+    /// The parameter whose box the value has. Without one the value is whole, and `set` gets any shape that was saved.
     std::optional<Parameter> like;
-    /// Whether saving checks that all ranks that have the entry have the same value. Without it the lowest's is saved.
+    /// Whether saving checks that all ranks that have the entry have the same value. Otherwise the lowest rank's value
+    /// is saved.
     bool compared = false;
     /// Whether a checkpoint may lack the entry, which loading then leaves as it is.
     bool optional = false;
@@ -67,13 +73,23 @@ class State {
   State& set_permissions(std::filesystem::perms permissions);
 
   std::filesystem::perms permissions() const { return permissions_; }
-  const std::map<std::string, Entry>& entries() const { return entries_; }
+  /// The entries that this rank saves and loads.
+  std::map<std::string, Entry> entries() const;
   const std::map<std::string, std::string>& annotations() const { return annotations_; }
 
  private:
+  State& add_model(const Parameters& parameters, const NamedTensors& buffers);
+
   std::map<std::string, Entry> entries_;
+  NamedTensors model_tensors_;  // The entries that layers and modules have added.
   std::map<std::string, std::string> annotations_;
   std::filesystem::perms permissions_{0666};
 };
+
+/// The name for a value that each rank of `group` has its own of, such as the state of its random generator. Only a
+/// group of the same size can load such values.
+inline std::string per_rank(const std::string& name, const Group& group) {
+  return fmt::format("{}.rank{}of{}", name, group.rank(), group.size());
+}
 
 }  // namespace braid

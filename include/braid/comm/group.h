@@ -39,6 +39,9 @@ class Group {
   /// Whether both are handles to one group. All groups of one are equal.
   bool operator==(const Group& other) const { return connection_ == other.connection_; }
 
+  /// Whether the member of `other` that has that `rank` there is a member of this group too.
+  bool includes(const Group& other, int rank) const;
+
   /// Replaces each tensor by its reduction over the ranks. Every rank gets the same bits.
   Future all_reduce(at::TensorList tensors, Reduce reduce = Reduce::Sum) const;
 

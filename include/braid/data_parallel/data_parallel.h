@@ -19,17 +19,26 @@
 namespace braid {
 
 struct DataParallelOptions {
-  int64_t bucket_bytes = 25 << 20;  ///< The most that a bucket of several gradients holds.
-  GradientHook gradient_hook;       ///< What reduces a bucket. Without one, an all-reduce.
-  bool broadcast_buffers = true;    ///< Whether rank 0's buffers replace the others' when gradients are reduced.
-  /// `at::kBFloat16` runs forward under autocast, and returns its outputs as float32. Parameters, gradients and their
+  int64_t bucket_bytes = 25 << 20;  ///< The most bytes that a bucket of several gradients holds.
+  GradientHook gradient_hook;       ///< The function that reduces a bucket. The default is an all-reduce.
+  bool broadcast_buffers = true;    ///< Whether rank 0's buffers replace the other ranks' when gradients are reduced.
+
+  /// `at::kBFloat16` runs forward under autocast, and returns the outputs as float32. Parameters, gradients and their
   /// reduction keep their dtype.
   std::optional<at::ScalarType> compute_dtype;
+
+  /// How the ranks' gradients are combined: `Mean` or `Sum`. A `gradient_hook` needs `Mean`.
+  Reduce reduce = Reduce::Mean;
+
+  /// Whether backward throws if the ranks have updated their weights differently. The check compares a few elements of
+  /// each parameter: in every step on CPUs, and in every hundredth on GPUs.
+  bool check_replicas = true;
 };
 
-/// Synchronises a model's buffers in place, and returns the futures of what it leaves running.
+/// Synchronises a model's buffers in place, and returns the futures of the operations that it leaves running.
 using BufferHook = std::function<std::vector<Future>(const NamedTensors& buffers)>;
 
+/// When a `BufferHook` runs.
 enum class HookPosition : uint8_t { BeforeForward, AfterForward };
 
 namespace detail {
@@ -57,26 +66,27 @@ class DataParallelBase {
 
   DataParallelBase(DataParallelBase&&) = default;
   DataParallelBase& operator=(DataParallelBase&&) = default;
-  /// Waits for the buffer hooks' futures, and leaves the model a plain one.
+  /// Waits for the buffer hooks' futures, and leaves the model a plain one, with no hook or placement of DDP's.
   ~DataParallelBase() = default;
 
   /// While the result lives, and if `enabled`, backward passes and pipeline steps only accumulate on this rank. The
-  /// first one after it reduces the total.
-  NoSync no_sync(bool enabled = true) { return {replica_, enabled}; }
+  /// first backward or step after that reduces the total.
+  NoSync no_sync(bool enabled = true) { return {replica(), enabled}; }
 
-  /// This rank's weight in the next mean of the gradients, in place of 1. If its loss is a mean over `weight` samples
-  /// or tokens, the result is the gradient of the mean over all ranks'. Every rank that runs that backward must call
-  /// it.
+  /// This rank's weight in the next mean of the gradients, in place of 1. If the rank's loss is a mean over `weight`
+  /// samples or tokens, the result is the gradient of the mean over all ranks' samples or tokens. Every rank that runs
+  /// that backward must call `set_weight`.
   void set_weight(double weight);
 
-  /// Runs `hook` with every forward, in place of the broadcast and after the hooks already added. Its futures are
-  /// waited for at the end of the next backward, which throws if one failed; in evaluation, at the end of forward.
-  /// So a hook before a forward that uses the buffers must wait by itself.
+  /// Runs `hook` with every forward, in place of the broadcast and after the hooks already added. The next backward
+  /// waits for the hook's futures at its end, and throws if one failed. In evaluation, forward waits for them at its
+  /// end. A hook that runs before a forward which uses the buffers must therefore wait by itself.
   void add_buffer_hook(BufferHook hook, HookPosition position = HookPosition::AfterForward);
 
   /// Runs `loop`, in which the ranks may take different numbers of steps, and returns when all have finished it. A rank
-  /// that has finished goes on receiving the others' gradients, and calls `update` after each: what `loop` does after
-  /// backward, such as `optimizer.step()`. The mean is over the ranks that ran backward. Validation needs no `update`.
+  /// that has finished goes on receiving the others' gradients, and calls `update` after each reduction. `update` does
+  /// what `loop` does after backward, such as `optimizer.step()`. The mean is over the ranks that ran backward.
+  /// Validation needs no `update`.
   void join(const std::function<void()>& loop, const std::function<void()>& update = nullptr);
 
   /// The model's parameters, each once.
@@ -84,12 +94,17 @@ class DataParallelBase {
 
  protected:
   DataParallelBase(std::shared_ptr<torch::nn::Module> module, const Group& group, DataParallelOptions options);
-  DataParallelBase(const Layers& layers, const Group& group, DataParallelOptions options);
+  DataParallelBase(Layers layers, const Group& group, DataParallelOptions options);
 
   /// Calls `forward`, which returns where the tensors among the model's outputs are.
   void run(c10::function_ref<detail::Outputs()> forward);
 
+  const Layers& layers() const { return layers_; }
+
  private:
+  const std::shared_ptr<detail::Replica>& replica() const;
+
+  Layers layers_;
   std::shared_ptr<detail::Replica> replica_;
 };
 
@@ -123,7 +138,8 @@ Outputs outputs_in(T& value) {
 /// `backward()` leaves every parameter with the mean of the ranks' gradients. A parameter that got a gradient on no
 /// rank has none.
 ///
-/// Buffer hooks and `compute_dtype` need forward to be called through the wrapper; backward throws if it never was.
+/// Buffer hooks and `compute_dtype` need forward to be called through the wrapper; backward throws if forward never
+/// was.
 template <typename M = Layers>
 class DataParallel : public DataParallelBase {
  public:
@@ -163,23 +179,20 @@ class DataParallel : public DataParallelBase {
   std::shared_ptr<M> module_;
 };
 
-/// The same for layers, such as a pipeline's. A schedule that runs them reduces once a step, and the whole step counts
-/// as one forward and one backward. `join` cannot run a schedule.
+/// DDP for layers, such as a pipeline's. A deferred layer joins when it is built. A schedule that runs them reduces
+/// once a step, and the whole step counts as one forward and one backward. `join` cannot run a schedule.
 template <>
 class DataParallel<Layers> : public DataParallelBase {
  public:
   [[nodiscard]] DataParallel(Layers layers, const Group& group, DataParallelOptions options = {})
-      : DataParallelBase(layers, group, std::move(options)), layers_(std::move(layers)) {}
+      : DataParallelBase(std::move(layers), group, std::move(options)) {}
 
   /// Runs the layers in order, outside a schedule.
   Tensors forward(Tensors inputs, NamedTensors named = {}) {
-    run([&] { return detail::outputs_in(inputs = braid::forward(layers_, std::move(inputs), named)); });
+    run([&] { return detail::outputs_in(inputs = braid::forward(layers(), std::move(inputs), std::move(named))); });
     return inputs;
   }
   Tensors operator()(Tensors inputs, NamedTensors named = {}) { return forward(std::move(inputs), std::move(named)); }
-
- private:
-  Layers layers_;
 };
 
 DataParallel(Layers, const Group&, DataParallelOptions = {}) -> DataParallel<Layers>;

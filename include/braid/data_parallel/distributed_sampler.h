@@ -13,29 +13,29 @@ namespace braid {
 /// What becomes of the samples that are left when the ranks do not divide their number.
 enum class Remainder : uint8_t {
   Pad,   ///< The epoch's first samples are repeated, so that all ranks get equally many.
-  Drop,  ///< They are left out of this epoch.
+  Drop,  ///< The remaining samples are left out of this epoch.
   Keep,  ///< The first ranks get one more, so every sample comes exactly once. See `DataParallel::join`.
 };
 
 struct SamplerOptions {
   bool shuffle = true;
-  uint64_t seed = 0;  ///< The same on every rank.
-  int64_t epoch = 0;  ///< The one to start from.
+  uint64_t seed = 0;  ///< Seeds the shuffle. Every rank must give the same seed.
+  int64_t epoch = 0;  ///< The epoch to start from.
   Remainder remainder = Remainder::Pad;
 };
 
 /// A sampler for `torch::data` that deals an epoch's samples to the ranks in turn. The order depends only on the seed
 /// and the epoch, so N ranks with batches of B together draw the batches of one process with batches of N × B.
-/// Each pass over the loader is the next epoch. It does not communicate.
+/// Each pass over the loader is the next epoch. The sampler does not communicate.
 class DistributedSampler : public torch::data::samplers::Sampler<> {
  public:
   DistributedSampler(size_t size, const Group& group, const SamplerOptions& options = {});
 
-  /// Starts the next epoch, unless nothing has been asked of this one.
+  /// Starts the next epoch, unless no sample has been drawn from the present epoch.
   void reset(std::optional<size_t> new_size = std::nullopt) override;
   std::optional<std::vector<size_t>> next(size_t batch_size) override;
 
-  /// The epoch, and this rank's place in it.
+  /// Saves and loads the epoch, and this rank's place in the epoch.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 

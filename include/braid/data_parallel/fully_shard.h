@@ -1,8 +1,8 @@
 #pragma once
 
 #include <braid/comm/group.h>
-#include "nn/exact_sums.h"
 #include <braid/nn/layer.h>
+#include <braid/nn/precision.h>
 
 #include <cstdint>
 #include <memory>
@@ -16,7 +16,7 @@ namespace detail {
 class ShardedLayer;
 }  // namespace detail
 
-/// The two axes of data parallelism. `replicate` alone is DDP, `shard` alone FSDP, and both HSDP.
+/// The two axes of data parallelism. Sharding over one group is FSDP, and replicating those shards too is HSDP.
 struct DataAxes {
   DataAxes(Group shard) : shard(std::move(shard)) {}  // NOLINT(google-explicit-constructor)
   DataAxes(Group replicate, Group shard) : replicate(std::move(replicate)), shard(std::move(shard)) {}
@@ -25,78 +25,86 @@ struct DataAxes {
   Group shard;
 };
 
-/// Where a microbatch's gradient is added to those before it.
+/// Where a microbatch's gradient is added to the gradients of the microbatches before it.
 enum class Accumulation : uint8_t {
-  Reduced,    ///< After the reduce-scatter and the all-reduce: least memory.
+  Reduced,    ///< After the reduce-scatter and the all-reduce, which takes the least memory.
   Sharded,    ///< After the reduce-scatter, without an all-reduce.
-  Unsharded,  ///< On the rank that computed it: least traffic.
+  Unsharded,  ///< On the rank that computed the gradient, which takes the least traffic.
 };
 
 struct ShardOptions {
-  /// Whether a unit frees its gathered parameters after forward, and gathers them again for backward. By default it
-  /// does, except in a `Pipeline`, where a stage stays gathered from UNSHARD to RESHARD.
+  /// Whether a unit frees its gathered parameters after forward, and gathers them again for backward. By default a unit
+  /// does so, except in a `Pipeline`, where a stage stays gathered from the schedule's UNSHARD to its RESHARD.
   std::optional<bool> reshard_after_forward;
 
-  /// By default `Reduced`, and `Unsharded` in a `Pipeline`. The last microbatch of a pipeline's step always completes
-  /// the reduction.
+  /// The default is `Reduced`, and `Unsharded` in a `Pipeline`. The last microbatch of a pipeline's step always
+  /// completes the reduction.
   std::optional<Accumulation> accumulation;
 
-  /// Whether the next unit is gathered, and the last one reduced, while a unit computes. That takes the memory of two
-  /// more units. The next is the neighbour in the list given to `fully_shard`. By default it is on, except over shared
-  /// memory, where the same cores would do both.
+  /// Whether FSDP gathers the next unit, and reduces the previous one, while a unit computes. That takes the memory of
+  /// two more units. The next unit is the neighbour in the list that `fully_shard` was given. Overlap is on by default,
+  /// except over shared memory, where the same cores would compute and copy.
   std::optional<bool> overlap;
 
-  /// The dtype of the gathered parameters and of the layers' floating inputs. Shards keep the module's dtype, and
-  /// gradients are accumulated and reduced in float32 or wider.
+  /// `Precision::compute_dtype` for these layers. FSDP gathers the parameters in this dtype. The shards keep the
+  /// module's dtype, and gradients are accumulated and reduced in float32 or wider.
   std::optional<at::ScalarType> compute_dtype;
 
-  /// Mean or Sum, over both axes.
+  /// How the ranks' gradients are combined over both axes: `Mean` or `Sum`.
   Reduce reduce = Reduce::Mean;
 
-  /// Above 0, gradients are sums that no order changes, of at most so many terms: one for each use of a parameter in
-  /// each microbatch of each rank. They are doubles until `round_exact_gradients`. Needs `Reduce::Sum`.
+  /// `Precision::exact_terms` for these layers. Exact sums need `Reduce::Sum`.
   int64_t exact_terms = 0;
 };
 
-/// Layers that `fully_shard` has made units of. They stay so without this handle. Every rank makes the same calls.
+/// The layers of which `fully_shard` has made units. The layers stay sharded without this handle. Every rank makes the
+/// same calls, and each call builds the deferred layers.
 class FullyShardedLayers {
  public:
-  /// Those of nested units too. An optimiser takes `local_tensors` of them.
+  /// The parameters of the units and of the units nested in them. An optimiser takes their `local_tensors`.
   Parameters parameters() const;
 
   /// The unit, at any depth, of the layer called `name`.
   FullyShardedLayers operator[](std::string_view name) const;
 
-  /// With false, backward keeps the unsharded gradient, until one with true reduces it. With `recurse`, each setter
-  /// applies to nested units too.
+  /// While `sync` is false, backward keeps the unsharded gradient, and the first backward after that reduces it. With
+  /// `recurse`, each of these setters applies to nested units too.
   void set_requires_gradient_sync(bool sync, bool recurse = true) const;
-  /// With false, backward keeps the reduce-scattered gradient, until one with true all-reduces it.
+
+  /// While `all_reduce` is false, backward keeps the reduce-scattered gradient, and the first backward after that
+  /// all-reduces it.
   void set_requires_all_reduce(bool all_reduce, bool recurse = true) const;
-  /// Sets both of the above.
+
+  /// Does the work of `set_requires_gradient_sync` and `set_requires_all_reduce` in one call.
   void set_accumulation(Accumulation accumulation, bool recurse = true) const;
+
   void set_reshard_after_forward(bool reshard, bool recurse = true) const;
 
-  /// Copies of the whole parameters and of this rank's buffers, by name. Collective.
+  /// Copies of the whole parameters and of this rank's buffers, by name. The call is collective.
   NamedTensors full_state() const;
 
  private:
   friend FullyShardedLayers fully_shard(const Layers& layers, const DataAxes& axes, const ShardOptions& options);
   using Sharded = std::vector<std::shared_ptr<detail::ShardedLayer>>;
 
-  FullyShardedLayers(Layers owners, Sharded layers) : owners_(std::move(owners)), layers_(std::move(layers)) {}
+  explicit FullyShardedLayers(Layers layers, std::shared_ptr<detail::ShardedLayer> chosen = nullptr)
+      : layers_(std::move(layers)), chosen_(std::move(chosen)) {}
   Sharded selected(bool recurse) const;
 
-  Layers owners_;  // Keep the modules alive.
-  Sharded layers_;
+  Layers layers_;
+  std::shared_ptr<detail::ShardedLayer> chosen_;  // Set if the handle stands for one unit of the layers.
 };
 
-/// Makes a unit of each layer, in place: every rank of `axes.shard` keeps some rows of each parameter as its `local()`,
-/// calling the layer gathers them, and backward leaves the reduced gradient in `local().grad()`. Collective.
+/// Makes a unit of each layer, in place. Every rank of `axes.shard` keeps some rows of each parameter as its `local()`.
+/// Calling a layer gathers its parameters, and backward leaves the reduced gradient in `local().grad()`. Parameters
+/// that have values, and buffers, take the values of the first rank.
 ///
-/// Deferred layers are built one at a time. Parameters that have values, and buffers, take those of the first rank.
-/// To nest units, shard the inner layers first: the outer takes the parameters that are left, and its module must call
-/// them through their `Layer`s. Inside a unit, ranks may take different branches. Ranks that call different units, or
-/// call them in another order, throw an error that names both.
+/// Sharding a layer is collective. A deferred layer is sharded as soon as it is built, so no rank holds two whole
+/// layers.
+///
+/// To nest units, shard the inner layers first. The outer unit takes the parameters that are left, and its module must
+/// call the inner modules through their `Layer`s. Inside a unit, ranks may take different branches. Ranks that call
+/// different units, or call them in another order, throw an error that names both units.
 FullyShardedLayers fully_shard(const Layers& layers, const DataAxes& axes, const ShardOptions& options = {});
 FullyShardedLayers fully_shard(const Layer& layer, const DataAxes& axes, const ShardOptions& options = {});
 

@@ -12,7 +12,7 @@ namespace braid {
 struct GradientBucket {
   at::Tensor flat;        ///< This rank's gradients, end to end, with zeros for a parameter that has none.
   Tensors gradients;      ///< Views into `flat`, one for each of `parameters`.
-  Parameters parameters;  ///< From the end of the model towards its start.
+  Parameters parameters;  ///< The gradients' parameters, from the end of the model towards its start.
   Group group;            ///< The replicas, in a group that only gradient hooks and their wrapper use.
   int64_t step = 0;       ///< The number of synchronising backward passes before this one.
 };
@@ -29,10 +29,10 @@ Future fp16_hook(const GradientBucket& bucket);
 Future bf16_hook(const GradientBucket& bucket);
 
 struct PowerSgdOptions {
-  int64_t rank = 1;            ///< Of the approximation of each gradient matrix.
+  int64_t rank = 1;            ///< The rank of the approximation of each gradient matrix.
   int64_t start_step = 10;     ///< Steps before this one are reduced exactly.
   double min_compression = 2;  ///< A gradient that its factors would shrink by less is reduced exactly, as vectors are.
-  uint64_t seed = 0;           ///< For the first guess. The same on every rank.
+  uint64_t seed = 0;           ///< Seeds the first guess. Every rank must give the same seed.
 };
 
 /// PowerSGD (Vogels, Karimireddy and Jaggi, 2019): two all-reduces of low-rank factors for each bucket. What the

@@ -10,34 +10,40 @@
 
 namespace braid {
 
-/// The name under which the layers of braid's models read their samples' keys.
+/// The named input from which the layers of braid's models read their samples' keys.
 inline constexpr const char* kSampleKeys = "sample_keys";
 
-/// A key for each of the samples `first` to `first + count - 1` of a run, counted over all of its ranks and steps.
+/// A key for each of the samples `first` to `first + count - 1` of a run. Samples are counted over all ranks and steps.
 at::Tensor sample_keys(uint64_t seed, int64_t first, int64_t count);
 
-/// Dropout whose mask is a function of the module's `stream`, the sample's key and the element's position. So it is the
-/// same in every layout and microbatch, and in a recomputation.
+/// Dropout whose mask is a function of the module's `stream`, the sample's key and the element's position. The mask is
+/// therefore the same in every layout and microbatch, and in a recomputation.
 class DropoutImpl : public torch::nn::Module {
  public:
+  /// Given the shape of a part of a larger tensor, returns the index at which that part begins.
+  using Locator = std::function<std::vector<int64_t>(at::IntArrayRef shape)>;
+
   /// Modules with different `stream`s, such as their names, draw independent masks.
   DropoutImpl(double probability, std::string_view stream);
 
   /// `input` is [samples, ...], and `keys` has an integer for each sample.
   at::Tensor forward(const at::Tensor& input, const at::Tensor& keys) const;
 
-  /// Whether `forward` drops anything, in the present mode.
+  /// Which elements of an input of `shape` the module keeps in training, as booleans on the device of `keys`.
+  at::Tensor mask(at::IntArrayRef shape, const at::Tensor& keys) const;
+
+  double probability() const { return probability_; }
+
+  /// Whether `forward` drops anything in the module's present mode.
   bool active() const { return is_training() && probability_ > 0; }
 
-  /// For transformations: given an input that is part of a larger tensor, says where in that it begins.
-  void set_locator(std::function<std::vector<int64_t>(const at::Tensor& input)> locator) {
-    locator_ = std::move(locator);
-  }
+  /// Tells the module that its inputs are shards, so that it draws their part of the whole tensor's mask.
+  void set_locator(Locator locator) { locator_ = std::move(locator); }
 
  private:
   double probability_;
   int64_t stream_;
-  std::function<std::vector<int64_t>(const at::Tensor&)> locator_;
+  Locator locator_;
 };
 TORCH_MODULE(Dropout);
 

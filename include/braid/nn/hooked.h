@@ -1,50 +1,78 @@
 #pragma once
 
+#include <braid/comm/types.h>
+
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
 
+#include <concepts>
 #include <functional>
 #include <utility>
 #include <vector>
 
 namespace braid {
-namespace detail {
 
-/// A module around whose `forward` a transformation can put code of its own.
+/// A module with the forward hooks that LibTorch's C++ modules lack. A style of tensor parallelism communicates in such
+/// a hook.
 class Hookable {
  public:
-  using Forward = std::function<at::Tensor(const at::Tensor& input)>;
-  using Hook = std::function<at::Tensor(const Forward& inner, const at::Tensor& input)>;
+  using Forward = std::function<Tensors(Tensors inputs)>;
+
+  /// A hook runs in place of the module's `forward`. It gets the arguments of the call, and calls `inner` to run the
+  /// module.
+  using Hook = std::function<Tensors(const Forward& inner, Tensors inputs)>;
 
   virtual ~Hookable() = default;
 
-  /// It goes around those that were added before.
+  /// Adds a hook, which goes around the hooks that were added before it.
   void add_hook(Hook hook) { hooks_.push_back(std::move(hook)); }
   bool has_hooks() const { return !hooks_.empty(); }
 
-  /// The member in which `forward` finds its bias, if there is one.
-  virtual at::Tensor* bias_member() = 0;
+  /// The member in which `forward` finds its bias, or null. `Rowwise` takes the bias out until the products are summed.
+  virtual at::Tensor* bias_member() { return nullptr; }
 
  protected:
-  at::Tensor through_hooks(Forward forward, const at::Tensor& input) const {
+  /// Calls `forward` inside all of the hooks.
+  Tensors through_hooks(Forward forward, Tensors inputs) const {
     for (const Hook& hook : hooks_) forward = std::bind_front(std::cref(hook), std::move(forward));
-    return forward(input);
+    return forward(std::move(inputs));
   }
 
  private:
   std::vector<Hook> hooks_;
 };
 
+namespace detail {
+
+template <size_t>
+using TensorArgument = const at::Tensor&;
+
+/// The fewest tensors, from one to four, with which the `forward` of `M` can be called.
+template <typename M, typename... Taken>
+constexpr size_t tensors_taken() {
+  constexpr size_t kMost = 4;
+  if constexpr (sizeof...(Taken) == kMost || requires(M& module, Taken... taken) { module.forward(taken...); }) {
+    return sizeof...(Taken);
+  } else {
+    return tensors_taken<M, Taken..., const at::Tensor&>();
+  }
+}
+
 }  // namespace detail
 
-/// The module `M`, whose `forward` maps a tensor to a tensor, with the hooks that LibTorch's C++ modules lack.
-template <typename M>
-class HookedImpl : public M, public detail::Hookable {
+/// The module `M` with hooks. The `forward` of `M` takes from one to four tensors, and returns one.
+template <typename M, typename = std::make_index_sequence<detail::tensors_taken<M, const at::Tensor&>()>>
+class HookedImpl;
+
+template <typename M, size_t... Index>
+class HookedImpl<M, std::index_sequence<Index...>> : public M, public Hookable {
  public:
   using M::M;
 
-  at::Tensor forward(const at::Tensor& input) {
-    return through_hooks([this](const at::Tensor& x) { return M::forward(x); }, input);
+  // Not a template, since `torch::nn::Sequential` takes its address.
+  at::Tensor forward(detail::TensorArgument<Index>... inputs) {
+    if (!has_hooks()) return M::forward(inputs...);
+    return through_hooks([this](const Tensors& x) { return Tensors{M::forward(x.at(Index)...)}; }, {inputs...}).at(0);
   }
 
   at::Tensor* bias_member() override {
@@ -56,7 +84,7 @@ class HookedImpl : public M, public detail::Hookable {
   }
 };
 
-/// In place of a holder such as `torch::nn::Linear`, lets a plan of tensor parallelism communicate around the module.
+/// A holder such as `torch::nn::Linear`, with hooks: `Hooked<torch::nn::Linear>` is constructed and called as it is.
 template <typename Holder>
 using Hooked = torch::nn::ModuleHolder<HookedImpl<typename Holder::ContainedType>>;
 

@@ -2,7 +2,6 @@
 
 #include <braid/error.h>
 #include <braid/nn/parameter.h>
-#include "nn/step_hooks.h"
 
 #include <torch/nn/module.h>
 
@@ -18,10 +17,20 @@ namespace braid {
 
 using NamedTensors = std::map<std::string, at::Tensor>;
 
+class Layer;
+
+namespace detail {
+struct LayerState;
+LayerState& state_of(const Layer& layer);
+}  // namespace detail
+
+/// The named value in which `forward` sums the terms that layers add to the loss.
+inline constexpr const char* kAddedLoss = "braid.added_loss";
+
 /// The unit that parallelism transforms: a name, a module, and a function from tensors to tensors. A model is a list
-/// of layers, each of which takes what the one before returned.
+/// of layers, each of which takes the tensors that the layer before it returned.
 ///
-/// A handle: copies are the same layer, and see each other's changes.
+/// A `Layer` is a handle: its copies are the same layer, and see each other's changes.
 class Layer {
  public:
   using Forward = std::function<Tensors(Tensors)>;
@@ -30,6 +39,7 @@ class Layer {
   struct Body {
     Body(std::shared_ptr<torch::nn::Module> module, Forward forward)
         : module(std::move(module)), forward(std::move(forward)) {}
+
     /// Runs the module's own `forward`, which takes up to four tensors or a vector of them, and returns a tensor, a
     /// tuple or a vector.
     template <std::derived_from<torch::nn::Module> M>
@@ -39,70 +49,79 @@ class Layer {
 
     std::shared_ptr<torch::nn::Module> module;  ///< Null for a plain function.
     Forward forward;
-    bool global_names = false;  ///< Whether the module's own names are already those of the whole model.
+    bool global_names = false;  ///< Whether the names in the module are already those of the whole model.
   };
 
   Layer(std::string name, Body body);
 
-  /// A layer that is built when it is first used, and so only on the ranks that own it. `build` sees LibTorch's
-  /// generator seeded from `torch::manual_seed` and `name`: the layer is the same whichever others a rank builds.
+  /// A layer that is built when it is first used, and so only on the ranks that run it. While `build` runs, LibTorch's
+  /// generator is seeded from `name` and from the `torch::manual_seed` at the layer's first use or transformation. The
+  /// layer's weights are therefore the same whichever other layers a rank builds.
   static Layer deferred(std::string name, std::function<Body()> build);
 
   const std::string& name() const;
-  /// False for a deferred layer until it is first used.
+
+  /// False for a deferred layer that has not been used yet.
   bool is_built() const;
 
-  /// The time that the layer takes, in any unit that the model's layers share. For balancing stages; 1 unless set.
+  /// The time that the layer takes, in any unit that the model's layers share. `balance` cuts by it. The default is 1.
   double cost() const;
   Layer& set_cost(double cost);
 
-  /// Deferred layers that together do what this one does, with the same parameters, which they name after this one. A
-  /// pipeline takes them in its place if it is cut between them. The first has this layer's name. It loses them once it
-  /// is built or transformed.
+  /// Deferred layers that together do what this layer does, with the same parameters under the same names. A pipeline
+  /// that is cut between two parts runs the parts in place of this layer. The first part has this layer's name.
+  /// A layer can be split into parts only before it is built or transformed.
   const std::vector<Layer>& parts() const;
   Layer& set_parts(std::vector<Layer> parts);
   bool is_part() const;
 
-  /// Named values, which reach a layer past those before it. The layer gets the values that it reads after its other
-  /// inputs, and returns those that it writes after its other outputs. A value that no earlier layer writes is a named
-  /// input of the batch.
+  /// Named values reach a layer past the layers before it. A layer gets the values that it reads after its other
+  /// inputs, and returns the values that it writes after its other outputs. A value that no earlier layer writes is a
+  /// named input of the batch.
   const std::vector<std::string>& reads() const;
   const std::vector<std::string>& writes() const;
   Layer& read(std::string value);
   Layer& write(std::string value);
 
-  /// These build a deferred layer. Parameters are named `<layer>.<name in the module>`, unless they have a name.
+  /// Declares that the layer's very last output is a scalar to add to the loss, such as a router's balance loss. A
+  /// `Pipeline` weighs that term as it weighs the result of its loss function, whichever stage the layer is in.
+  Layer& add_loss();
+  bool adds_loss() const;
+
+  /// These calls build a deferred layer. A parameter's name is the layer's name, a dot, and its name in the module.
   torch::nn::Module& module() const;
   const Parameters& parameters() const;
   Tensors operator()(Tensors inputs) const;
 
-  // For transformations.
-
-  /// What comes before the names in the module: the layer's name, or nothing if they are global.
+  /// The text before the names in the module: the layer's name, or nothing if those names are global.
   std::string prefix() const;
-  /// Calls `transform` at once, or for a deferred layer as soon as it is built.
-  void when_built(std::function<void(const Layer&)> transform) const;
-  /// Replaces the layer's function with what `transform` makes of it.
-  void wrap(const std::function<Forward(Forward inner)>& transform) const;
-  /// Internal. Adds a listener for the events of a schedule that runs this layer.
-  void listen(std::shared_ptr<detail::StepHooks> hooks) const;
-  const std::vector<std::shared_ptr<detail::StepHooks>>& listeners() const;
+
+  /// Calls `transform` at once if the layer is built, and otherwise as soon as it is. Every transformation goes through
+  /// this call, and so builds no layer. `transform` may add parameters to the module, freeze them or cast them.
+  void when_built(std::function<void(Layer&)> transform);
+
+  /// Replaces the layer's function with the one that `transform` makes of it, when the layer is built.
+  void wrap(std::function<Forward(Forward inner)> transform);
 
  private:
-  struct State;
-  explicit Layer(std::shared_ptr<State> state) : state_(std::move(state)) {}
-  State& built() const;
+  friend detail::LayerState& detail::state_of(const Layer& layer);
 
-  std::shared_ptr<State> state_;
+  explicit Layer(std::shared_ptr<detail::LayerState> state) : state_(std::move(state)) {}
+  detail::LayerState& built() const;
+
+  std::shared_ptr<detail::LayerState> state_;
 };
 
 using Layers = std::vector<Layer>;
 
-/// Runs the layers in order. `named` holds the values that they read; those that they write are added to it.
+/// Runs the layers in order. `named` holds the values that the layers read. The values that they write are put into
+/// `named`, and so is the sum of the terms that they add to the loss, as `kAddedLoss`.
 Tensors forward(const Layers& layers, Tensors inputs, NamedTensors& named);
-Tensors forward(const Layers& layers, Tensors inputs);
 
-/// The parameters of the layers, in order, each once.
+/// The same for a caller that does not keep `named`. If any layer adds to the loss, the sum is one more output.
+Tensors forward(const Layers& layers, Tensors inputs, NamedTensors&& named = {});
+
+/// The parameters of the layers, in order. A parameter that several layers hold comes once, with its first name.
 Parameters parameters(const Layers& layers);
 
 namespace detail {

@@ -6,17 +6,20 @@
 
 namespace braid {
 
+/// What a layer keeps between its forward and its backward.
 enum class Recompute : uint8_t {
-  None,
-  /// Keeps the results of matrix products, convolutions and attention, and computes the rest again: also an
-  /// `ops::linear` that widens more than four times, whose result would be half of what a transformer block keeps.
+  None,  ///< The layer keeps all of its activations.
+  /// The layer keeps the results of matrix products, convolutions and attention, and computes the rest again. It also
+  /// repeats an `ops::linear` that widens more than four times, whose result is half of a transformer block's memory.
   Selective,
-  Full,  ///< Keeps only the layer's inputs.
+  Full,  ///< The layer keeps only its inputs.
 };
 
-/// Makes the layer drop its activations after forward, and run forward again during backward: once, even if backward
-/// is split. The second run sees the random state, the autocast state and the buffers that the first saw, and changes
-/// none of them. Apply it before data parallelism. Second derivatives are refused.
+/// Activation checkpointing: makes the layer drop its activations after forward, and run forward again during backward.
+/// The second run happens once, even if backward is split. It sees the random state, the autocast state and the buffers
+/// that the first run saw, and changes none of them. A recomputed layer refuses second derivatives.
+///
+/// Call `recompute` after `parallelize` and before data parallelism. It builds no deferred layer.
 void recompute(const Layer& layer, Recompute mode = Recompute::Full);
 void recompute(const Layers& layers, Recompute mode = Recompute::Full);
 

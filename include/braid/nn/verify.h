@@ -1,8 +1,8 @@
 #pragma once
 
 // Checks a distributed model against the same model in one process. Each rank of `world` passes its own parameters as
-// `distributed`. Rank 0 passes the whole, plain model's as `reference`; that of the others is not looked at. Parameters
-// are matched by name.
+// `distributed`. Rank 0 passes the parameters of the whole, plain model as `reference`, and the other ranks'
+// `reference` is not read. Parameters are matched by name.
 
 #include <braid/nn/parameter.h>
 
@@ -13,16 +13,18 @@ namespace braid {
 
 struct GradientError {
   std::string name;
-  /// The norm of the difference from the reference's gradient, over the norm of that. Where ranks hold the same box,
-  /// the worst counts. Infinite if some of the parameter is on no rank, or if the reference lacks it.
+  /// The norm of the gradient's difference from the reference's gradient, divided by the norm of the latter. Where
+  /// several ranks hold the same box, the worst of them counts. The error is infinite if no rank holds some part of the
+  /// parameter, or if the reference lacks the parameter.
   double relative = 0;
 };
 
-/// The error of each parameter's gradient, worst first; on every rank. No gradient counts as zeros. Collective.
+/// Returns the error of each parameter's gradient on every rank, worst first. An undefined gradient counts as zeros.
+/// The call is collective.
 std::vector<GradientError> compare_gradients(const Parameters& distributed, const Parameters& reference,
                                              const Group& world);
 
-/// Gives the reference the distributed model's values, so that the next comparison starts level. Collective.
+/// Gives the reference the distributed model's weights, for the next comparison. The call is collective.
 void copy_to_reference(const Parameters& distributed, const Parameters& reference, const Group& world);
 
 }  // namespace braid

@@ -1,15 +1,16 @@
 #pragma once
 
-#include <cstdint>
+#include <braid/ops/class_shard.h>
+
 #include <optional>
 
-namespace braid::detail {
+namespace braid {
 
-/// A base of an embedding module that has PyTorch's `padding_idx`. A transformation that cuts the module's weight by
-/// rows renumbers it.
-struct PaddingRow {
-  /// The row of this rank's weight that gets no gradient from the lookup.
-  std::optional<int64_t> padding_row;
+/// A base for an embedding or an output head that must know which part of the vocabulary its weight has. An embedding
+/// renumbers its padding row by the shard, and a head passes the shard to `ops::linear_cross_entropy`.
+struct VocabularyShard {
+  /// Empty while the weight is whole. `VocabularyParallel` and `LossParallel` set it when they cut the weight by rows.
+  std::optional<ops::ClassShard> shard;
 };
 
-}  // namespace braid::detail
+}  // namespace braid

@@ -27,6 +27,9 @@ class PlainScope {
   PlainScope& operator=(const PlainScope&) = delete;
 
   static bool active();
+
+ private:
+  bool was_active_;
 };
 
 /// The results of braid's CPU kernels do not depend on the number of intra-op threads. A matrix product, however, goes

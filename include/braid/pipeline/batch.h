@@ -10,25 +10,27 @@
 
 namespace braid {
 
-/// The data of a step or of a microbatch. A rank may leave out what none of its stages uses.
+/// The data of a step or of a microbatch. A rank may leave out the tensors that none of its stages uses.
 struct Batch {
-  Tensors inputs;      ///< For the first layer.
-  Tensors targets;     ///< For the loss.
-  NamedTensors named;  ///< For the layers that read them, in any stage.
+  Tensors inputs;      ///< The first layer's inputs.
+  Tensors targets;     ///< The loss function's second argument.
+  NamedTensors named;  ///< The named inputs, which layers of any stage may read.
 };
 
 /// The dimension along which a tensor is cut into microbatches, or `kReplicate` for a whole copy in each.
 using SplitDim = std::optional<int64_t>;
 inline constexpr SplitDim kReplicate = std::nullopt;
 
-/// How each tensor of a batch is cut. One that is not listed is cut along dimension 0, or replicated if a scalar.
+/// How each tensor of a batch is cut. A tensor that is not listed is cut along dimension 0, or is
+/// replicated if it is a scalar.
 struct BatchSplit {
   std::vector<SplitDim> inputs;
   std::vector<SplitDim> targets;
   std::map<std::string, SplitDim> named;
 };
 
-/// Cuts a batch into `count` microbatches of views. Where they cannot be equal, the first ones have one sample more.
+/// Cuts a batch into `count` microbatches of views. Where the microbatches cannot be equal, the first ones have
+/// one sample more.
 std::vector<Batch> split_batch(const Batch& batch, int count, const BatchSplit& how = {});
 
 /// Makes one output from the values that it has in each microbatch.
@@ -37,7 +39,8 @@ using Merge = std::function<at::Tensor(const Tensors& microbatches)>;
 /// The `Merge` that undoes a cut along `dim`.
 Merge concatenate(int64_t dim);
 
-/// Merges output i of the microbatches by `how[i]`. Without one it is joined along dimension 0, or stacked if a scalar.
+/// Merges output i of the microbatches by `how[i]`. An output without a `Merge` is joined along dimension 0, or is
+/// stacked if it is a scalar.
 Tensors merge_outputs(const std::vector<Tensors>& microbatches, const std::vector<Merge>& how = {});
 
 namespace detail {

@@ -13,54 +13,66 @@
 namespace braid {
 
 struct StepOptions {
-  /// What the loss function returns, which decides how microbatches add up to the loss of the batch.
+  /// What the loss function returns, which decides how the microbatches' losses add up to the loss of the batch.
   enum class Loss {
-    /// A mean over the samples, or LibTorch's mean cross-entropy over the valid targets, or a sum of such terms. Each
-    /// becomes the whole batch's mean. A step throws if it cannot tell what the function divides by.
+    /// The function returns a mean over the samples, LibTorch's mean cross-entropy over the valid targets, or a sum of
+    /// such terms. Each term becomes the whole batch's mean. A step throws if it cannot tell what a term divides by.
     Mean,
-    Sum,         ///< The microbatches' losses are added.
-    SampleMean,  ///< Whatever the function computes is weighted by the microbatch's share of the samples.
+    Sum,         ///< The function returns a sum, and the microbatches' losses are added.
+    SampleMean,  ///< Whatever the function returns is weighted by the microbatch's share of the samples.
   };
 
   Loss loss = Loss::Mean;
-  double loss_scale = 1;      ///< Multiplies the loss, and so this step's gradients but not those already there.
-  BatchSplit split;           ///< For a whole batch.
-  bool keep_outputs = false;  ///< Whether to return the model's outputs.
-  std::vector<Merge> merge;   ///< For `keep_outputs`.
+  double loss_scale = 1;      ///< Multiplies the loss, and so this step's gradients but not those of earlier steps.
+  BatchSplit split;           ///< How `step` and `evaluate` cut their batch into microbatches.
+  bool keep_outputs = false;  ///< Whether the step returns the model's outputs.
+  std::vector<Merge> merge;   ///< How the microbatches' outputs are merged, with `keep_outputs`.
 };
 
 struct StepResult {
-  at::Tensor loss;  ///< Of the batch, scaled, as a double; on every rank. Undefined if there is no loss function.
-  Tensors losses;   ///< Of each microbatch, as the loss function gave them; on the rank of the last stage.
-  Tensors outputs;  ///< Merged; on the rank of the last stage, with `keep_outputs`.
+  /// The loss of the batch, times `loss_scale`, as a double on every rank. It is undefined if the model has no loss.
+  at::Tensor loss;
+  /// Each microbatch's own loss, on the rank of the last stage.
+  Tensors losses;
+  /// The model's outputs for the whole batch, on the rank of the last stage, if `keep_outputs` is set.
+  Tensors outputs;
 };
 
-/// Runs a model's stages over the ranks of a group, by a schedule. With one stage on a group of one, that is gradient
-/// accumulation. Every rank of the group makes the same calls in the same order.
+/// Runs a model's stages over the ranks of a group, by a schedule. A pipeline of one stage on a group of one rank is
+/// gradient accumulation. Every rank of the group makes the same calls in the same order.
+///
+/// From the first step on, a rank has only the weights of its own stages, and reading any other throws. `gather_model`
+/// collects the whole model. Several pipelines on one group may run the same layers, at once or one after another.
 class Pipeline {
  public:
   using Loss = std::function<at::Tensor(const Tensors& outputs, const Tensors& targets)>;
 
-  /// The schedule says which rank runs which stage. It is compiled and checked here; no layer is built.
+  /// The schedule says which rank runs which stage. The constructor compiles and checks the schedule, and builds no
+  /// layer. Training needs a `loss` function, or a layer that adds to the loss.
   Pipeline(Stages stages, const schedule::Schedule& schedule, Group group, Loss loss = nullptr);
-  /// With the built-in schedule of that name.
+
+  /// A pipeline with the built-in schedule of that name.
   Pipeline(const Stages& stages, std::string_view schedule, int microbatches, const Group& group, Loss loss = nullptr);
 
-  /// The layers that this rank runs, in the model's order. Apply other kinds of parallelism to these.
+  /// The layers that this rank runs, in the model's order. Apply recomputation and data parallelism to these layers.
   const Layers& layers() const;
   Parameters parameters() const { return braid::parameters(layers()); }
 
-  /// Runs forward and backward, and adds to the parameters' gradients, reduced over every axis that they lie on.
+  /// Runs forward and backward, and adds to the parameters' gradients, which it reduces over all of their axes.
   StepResult step(const Batch& batch, const StepOptions& options = {});
-  /// Runs forward only, without gradients. It does not change the modules' training mode.
+
+  /// Runs forward only, without gradients. The call does not change the modules' training mode.
   StepResult evaluate(const Batch& batch, const StepOptions& options = {});
 
-  /// The same for data that is already cut, into as many microbatches as the schedule has. They may differ in shape.
+  /// `step` and `evaluate` for data that is cut already, into as many microbatches as the schedule has. The
+  /// microbatches may differ in shape.
   StepResult step_microbatches(const std::vector<Batch>& microbatches, const StepOptions& options = {});
   StepResult evaluate_microbatches(const std::vector<Batch>& microbatches, const StepOptions& options = {});
 
  private:
   struct State;
+  State& state() const;
+
   std::shared_ptr<State> state_;
 };
 

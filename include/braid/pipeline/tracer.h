@@ -20,17 +20,17 @@ struct TraceOptions {
 };
 
 /// Cuts `model` into stages of one layer each. A stage begins where each submodule that `points` names begins or,
-/// without `points`, at each call of `pipe_split`. Of `example_inputs`, only shapes and dtypes count.
+/// without `points`, at each call of `pipe_split`. Only the shapes and dtypes of `example_inputs` count.
 Stages trace(const Layer::Body& model, const Tensors& example_inputs, const std::vector<std::string>& points = {},
              const TraceOptions& options = {});
 
-/// Cuts `model` into one layer for each of the submodules `names`, for `split` or `balance`. A layer has that name, an
-/// estimated cost, and all that runs until the next begins; the first also has what runs before it. Calling `train` on
-/// a layer's module calls it on `model`.
+/// Cuts `model` into one layer for each of the submodules `names`, for `split` or `balance`. Each layer has its
+/// submodule's name and an estimated cost, and runs all that `forward` does until the next layer begins. The first
+/// layer also runs what comes before its submodule. Calling `train` on a layer's module calls `train` on `model`.
 Layers trace_layers(const Layer::Body& model, const Tensors& example_inputs, const std::vector<std::string>& names,
                     const TraceOptions& options = {});
 
-/// In a `forward`, marks where `trace` begins a stage. Does nothing outside a trace.
+/// In a `forward`, marks where `trace` begins a stage. The call does nothing outside a trace.
 void pipe_split();
 
 }  // namespace braid

@@ -13,14 +13,16 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
-/// The part of a dimension of `length` that `rank` holds. The parts cover it, and any two are equal or disjoint.
+/// The part of a dimension of `length` that `rank` holds. The parts cover the dimension, and any two
+/// of them are equal or disjoint.
 using Partition = std::function<Range(int64_t length, int rank, int ranks)>;
 
 /// Parts in rank order, of which the first are one longer where the ranks do not divide the length.
 Range even_part(int64_t length, int rank, int ranks);
 
-/// For attention, where runs of `heads / kv_heads` query heads share a key and value head. The ranks divide those runs.
-/// If there are fewer runs than ranks, several ranks divide one's query heads, and each holds its key and value head.
+/// Partitions for attention, in which runs of `heads / kv_heads` query heads share a key and value head. The ranks
+/// divide those runs. If there are fewer runs than ranks, several ranks divide the query heads of one run, and each of
+/// those ranks holds the run's key and value head.
 Partition query_heads(int64_t heads, int64_t kv_heads);
 Partition key_value_heads(int64_t heads, int64_t kv_heads);
 

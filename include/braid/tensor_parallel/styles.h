@@ -1,57 +1,117 @@
 #pragma once
 
+// What a plan of tensor parallelism can do to a module. A `Distribution` in a style is that of the module's first input
+// or of its first output.
+
+#include <braid/nn/hooked.h>
+#include <braid/nn/parameter.h>
 #include <braid/tensor_parallel/partition.h>
 #include <braid/tensor_parallel/redistribute.h>
 
-#include <variant>
+#include <functional>
+#include <string>
 
-/// What a plan can do to a module. Distributions are those of its first input and of its output.
 namespace braid {
 
-/// A linear module keeps some of its output features: rows of `weight` and of `bias`. Its input is replicated, and its
-/// output is sharded along the last dimension, unless it is gathered.
+/// A module that a plan names, and what a style may do to that module.
+struct StyleSite {
+  std::string name;  ///< The module's name in the whole model.
+  torch::nn::Module& module;
+
+  /// The ranks that divide the module. Collectives on this handle carry `name`, so ranks that run different modules
+  /// throw an error that names both.
+  Group group;
+
+  /// Puts a hook around the module's `forward`. The module must be a layer's own, or be `Hookable`.
+  std::function<void(Hookable::Hook hook)> wrap;
+
+  /// Cuts one of the module's parameters down to this rank's part of a dimension, and returns that part.
+  std::function<Range(const Parameter& parameter, int64_t dim, const Partition& partition)> shard;
+};
+
+/// A way to parallelize one module. Any type with a member `void apply(const StyleSite&) const` is a style, as those
+/// below are. A style that leaves the model's first output sharded declares `static constexpr bool kShardsOutput =
+/// true`.
+class Style {
+ public:
+  template <typename S>
+    requires requires(const S& style, const StyleSite& site) { style.apply(site); }
+  Style(S style)  // NOLINT(google-explicit-constructor)
+      : apply_([style = std::move(style)](const StyleSite& site) { style.apply(site); }) {
+    if constexpr (requires { S::kShardsOutput; }) shards_output_ = S::kShardsOutput;
+  }
+
+  void operator()(const StyleSite& site) const { apply_(site); }
+  bool shards_output() const { return shards_output_; }
+
+ private:
+  std::function<void(const StyleSite&)> apply_;
+  bool shards_output_ = false;
+};
+
+/// A linear module keeps some of its output features, which are rows of `weight` and of `bias`. The module's input is
+/// replicated. Its output is sharded along the last dimension, unless `gather_output` is set.
 struct Colwise {
   Partition partition = even_part;
   bool gather_output = false;
+
+  void apply(const StyleSite& site) const;
 };
 
-/// A linear module keeps some of its input features, those of the `Colwise` modules before it: columns of `weight`. The
-/// ranks' products are summed, and then `bias` is added.
+/// A linear module keeps some of its input features, which are columns of `weight`. Those features must be the ones
+/// that the `Colwise` modules before it keep. The ranks' products are summed, and then `bias` is added.
 struct Rowwise {
   Partition partition = even_part;
   Distribution output = kReplicated;
+
+  void apply(const StyleSite& site) const;
 };
 
-/// An embedding keeps some of its rows.
+/// An embedding keeps some of its rows, and the ranks' lookups are summed.
 struct VocabularyParallel {
   Distribution output = kReplicated;
+
+  void apply(const StyleSite& site) const;
 };
 
-/// The output head keeps some of its classes, and the model returns only their logits, for `parallel_cross_entropy`.
-struct LossParallel {};
+/// The output head keeps some of its classes. The model returns only their logits, for `parallel_cross_entropy`. A head
+/// that is a `VocabularyShard` may return the loss instead.
+struct LossParallel {
+  static constexpr bool kShardsOutput = true;
+
+  void apply(const StyleSite& site) const;
+};
 
 /// A norm runs on a shard along `dim`, which it does not normalise over, and its output is gathered.
 struct SequenceParallel {
   int64_t dim = 1;
   bool input_is_sharded = true;
+  bool fixed_length = false;  ///< Whether the shards are a `sharded_sequence`.
+
+  void apply(const StyleSite& site) const;
 };
 
 /// A `braid::Dropout` whose input is a shard along `dim` draws that part of the whole tensor's mask.
 struct ShardedDropout {
   int64_t dim = 1;
+
+  void apply(const StyleSite& site) const;
 };
 
+/// Calls `redistribute` on the module's first input.
 struct RedistributeInput {
   Distribution from;
   Distribution to;
+
+  void apply(const StyleSite& site) const;
 };
 
+/// Calls `redistribute` on the module's first output.
 struct RedistributeOutput {
   Distribution from;
   Distribution to;
-};
 
-using Style = std::variant<Colwise, Rowwise, VocabularyParallel, LossParallel, SequenceParallel, ShardedDropout,
-                           RedistributeInput, RedistributeOutput>;
+  void apply(const StyleSite& site) const;
+};
 
 }  // namespace braid

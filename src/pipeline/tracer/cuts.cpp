@@ -3,6 +3,7 @@
 #include <braid/error.h>
 
 #include "support/choices.h"
+#include "torch_internals/tensor.h"
 
 #include <c10/util/accumulate.h>
 
@@ -67,12 +68,11 @@ class Submodules {
   Submodules(const Trace& trace, const torch::nn::Module& model)
       : modules_(model.named_modules("", /*include_self=*/false)) {
     for (size_t i = 0; i < trace.calls.size(); ++i) {
-      for (const int input : trace.calls[i].inputs)
-        state_[trace.values[input].held.unsafeGetTensorImpl()].uses.push_back(i);
+      for (const int input : trace.calls[i].inputs) state_[id_of(trace.values[input].held)].uses.push_back(i);
     }
     for (const auto& items : {model.named_parameters(), model.named_buffers()}) {
       for (const auto& item : items) {
-        if (item.value().defined()) state_[item.value().unsafeGetTensorImpl()].names.push_back(item.key());
+        if (item.value().defined()) state_[id_of(item.value())].names.push_back(item.key());
       }
     }
   }
@@ -84,7 +84,7 @@ class Submodules {
     for (const Tensors& tensors : {module.parameters(), module.buffers()}) {
       for (const at::Tensor& tensor : tensors) {
         if (!tensor.defined()) continue;
-        const auto& [names, uses] = state_.at(tensor.unsafeGetTensorImpl());
+        const auto& [names, uses] = state_.at(id_of(tensor));
         const size_t turn = std::ranges::find_if(names, is_inside) - names.begin();
         if (turn < uses.size()) candidates.emplace(!std::ranges::all_of(names, is_inside), uses[turn]);
       }
@@ -113,7 +113,7 @@ class Submodules {
   }
 
   torch::OrderedDict<std::string, std::shared_ptr<torch::nn::Module>> modules_;
-  std::map<const at::TensorImpl*, State> state_;
+  std::map<TensorId, State> state_;
 };
 
 // Views that are sent to another stage arrive as copies, and no longer see each other's changes.

@@ -1,6 +1,6 @@
 #include "pipeline/tracer/holders.h"
 
-#include <braid/nn/sequence.h>
+#include "nn/module_tree.h"
 
 #include <map>
 

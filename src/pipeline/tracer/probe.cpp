@@ -2,6 +2,8 @@
 
 #include <braid/error.h>
 
+#include "torch_internals/tensor.h"
+
 #include <ATen/ATen.h>
 #include <ATen/EmptyTensor.h>
 #include <c10/util/ScopeExit.h>
@@ -15,16 +17,13 @@
 namespace braid::detail::tracer {
 namespace {
 
-size_t bytes_spanned(const Form& form) {
-  return at::detail::computeStorageNbytes(form.sizes, form.strides, c10::elementSize(form.dtype));
-}
+size_t bytes_spanned(const Form& form) { return spanned_bytes(form.sizes, form.strides, form.dtype); }
 
 at::Storage unreadable_storage(const Form& form) {
-  at::Storage storage(at::Storage::use_byte_size_t(), bytes_spanned(form), at::DataPtr(nullptr, form.device));
-  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+  return throwing_storage(
+      bytes_spanned(form), form.device,
       "this tensor was made by braid's tracer, and has no elements; read them only inside a registered operator, or "
       "cut the model into braid::Layers by hand");
-  return storage;
 }
 
 // Zero is a valid index, one a valid divisor or weight, and the identity a matrix that can be inverted.
@@ -83,7 +82,7 @@ void refuse_data_dependence(const c10::OperatorHandle& op, const c10::Stack& arg
 std::string describe_call(const c10::OperatorHandle& op, const c10::Stack& arguments, const std::vector<bool>& known) {
   const Tensors tensors = tensors_in(arguments);
   std::ostringstream text;
-  text << op.operator_name() << c10::impl::tls_local_dispatch_key_set().excluded_.raw_repr();
+  text << op.operator_name() << dispatch_modes().excluded_.raw_repr();
   for (size_t i = 0; i < tensors.size(); ++i) {
     const at::Tensor& tensor = tensors[i];
     if (known[i] && !tensor.is_floating_point()) return "";
@@ -148,15 +147,12 @@ Outcome run_on(Filling filling, const c10::OperatorHandle& op, const c10::Stack&
 }  // namespace
 
 at::Tensor stand_in(const Form& form) {
-  at::Tensor tensor = at::detail::make_tensor<at::TensorImpl>(
-      unreadable_storage(form), c10::DispatchKeySet(form.options().computeDispatchKey()), form.options().dtype());
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(form.sizes, form.strides);
+  at::Tensor tensor = tensor_on(unreadable_storage(form), form.options());
+  set_layout(tensor, form.sizes, form.strides);
   return tensor;
 }
 
-void make_stand_in(const at::Tensor& tensor) {
-  tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(unreadable_storage(Form::of(tensor)));
-}
+void make_stand_in(const at::Tensor& tensor) { set_storage(tensor, unreadable_storage(Form::of(tensor))); }
 
 Outcome Probe::run(const c10::OperatorHandle& op, const c10::Stack& arguments, const std::vector<bool>& known) {
   const std::string call = describe_call(op, arguments, known);

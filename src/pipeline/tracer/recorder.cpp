@@ -6,13 +6,13 @@
 #include "pipeline/tracer/recorder.h"
 
 #include "autograd/tape.h"
-#include "nn/tracing.h"
 #include "pipeline/tracer/probe.h"
+#include "torch_internals/autograd.h"
+#include "torch_internals/dispatch_modes.h"
+#include "torch_internals/tensor.h"
 
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
-#include <torch/csrc/autograd/function.h>
-#include <torch/csrc/utils/schema_info.h>
 #include <torch/library.h>
 
 #include <algorithm>
@@ -24,11 +24,9 @@ namespace {
 
 using WeakTensor = c10::weak_intrusive_ptr<at::TensorImpl, at::UndefinedTensorImpl>;
 
-const at::StorageImpl* memory_of(const at::Tensor& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
-
 // For each tensor among the arguments, whether the operator changes it. Unlike the schema, this knows of batch norm.
 std::vector<bool> written_tensors(const c10::OperatorHandle& op, const c10::Stack& arguments) {
-  torch::utils::SchemaInfo schema(op.schema());
+  SchemaInfo schema(op.schema());
   for (size_t i = 0; i < arguments.size(); ++i) {
     if (arguments[i].isBool()) schema.addArgumentValue(op.schema().arguments()[i].name(), arguments[i]);
   }
@@ -45,7 +43,7 @@ class Recorder {
   Recorder(const torch::nn::Module& module, Probe& probe) : probe_(probe) {
     for (const auto& items : {module.named_parameters(), module.named_buffers()}) {
       for (const auto& item : items) {
-        if (!item.value().defined() || bound_.contains(item.value().unsafeGetTensorImpl())) continue;
+        if (!item.value().defined() || bound_.contains(id_of(item.value()))) continue;
         bind(item.value(), add_value({.form = Form::of(item.value()), .held = item.value(), .name = item.key()}));
       }
     }
@@ -74,7 +72,7 @@ class Recorder {
     op.callBoxed(arguments);
     for (const at::Tensor& result : tensors_in(arguments)) {
       const auto is_its_base = [&result](const at::Tensor& tensor) { return result.is_alias_of(tensor); };
-      if (std::ranges::none_of(tensors, is_its_base)) made_.try_emplace(memory_of(result), Made{result.storage()});
+      if (std::ranges::none_of(tensors, is_its_base)) made_.try_emplace(storage_id(result), Made{result.storage()});
     }
     return arguments;
   }
@@ -105,9 +103,9 @@ class Recorder {
 
   std::function<bool(const at::Tensor&)> is_traced() const {
     return [this](const at::Tensor& tensor) {
-      const auto made = made_.find(memory_of(tensor));
+      const auto made = made_.find(storage_id(tensor));
       return made != made_.end() ? made->second.traced_as != kNoValue
-                                 : by_memory_.contains(memory_of(tensor)) || tensor.requires_grad();
+                                 : by_memory_.contains(storage_id(tensor)) || tensor.requires_grad();
     };
   }
 
@@ -118,10 +116,9 @@ class Recorder {
   }
 
   void note_use(const c10::OperatorHandle& op, const at::Tensor& tensor, bool written) {
-    if (is_traced()(tensor) || made_.contains(memory_of(tensor))) return;
+    if (is_traced()(tensor) || made_.contains(storage_id(tensor))) return;
     if (written) refuse_unregistered_state(fmt::format("{} changes a tensor from outside it", op.schema().name()));
-    if (constants_.insert(tensor.unsafeGetTensorImpl()).second)
-      trace_.constants.emplace_back(tensor, version_of(tensor));
+    if (constants_.insert(id_of(tensor)).second) trace_.constants.emplace_back(tensor, version_of(tensor));
   }
 
   int add_value(Value value) {
@@ -132,14 +129,14 @@ class Recorder {
   }
 
   int bind(const at::Tensor& tensor, int value) {
-    bound_[tensor.unsafeGetTensorImpl()] = {tensor, value};
-    by_memory_[memory_of(tensor)] = value;
+    bound_[id_of(tensor)] = {tensor, value};
+    by_memory_[storage_id(tensor)] = value;
     return value;
   }
 
   void add_call(const c10::OperatorHandle& op, const c10::Stack& arguments, std::vector<int> inputs,
                 std::vector<int> outputs, std::vector<int> written = {}) {
-    auto modes = c10::impl::tls_local_dispatch_key_set();
+    auto modes = dispatch_modes();
     modes.included_ = modes.included_.remove(kTracerKey);
     modes.excluded_ = modes.excluded_.remove(kTracerKey);
     trace_.calls.push_back({op, with_tensors(arguments, Tensors(inputs.size(), mark_)), std::move(inputs),
@@ -157,8 +154,8 @@ class Recorder {
 
   int constant(const at::Tensor& tensor) {
     // Memory that `forward` made may change before it ends, and that of `from_blob` may be gone by then.
-    const bool lasts = tensor.storage().resizable() && !made_.contains(memory_of(tensor));
-    const bool wrapped = tensor.unsafeGetTensorImpl()->is_wrapped_number();
+    const bool lasts = tensor.storage().resizable() && !made_.contains(storage_id(tensor));
+    const bool wrapped = is_wrapped_number(tensor);
     const at::Tensor held = lasts || wrapped || tensor.requires_grad() ? tensor : tensor.clone();
     return add_value({.form = Form::of(held), .held = held});
   }
@@ -170,16 +167,16 @@ class Recorder {
 
   // Known tensors are linked to their views by their memory alone, so all of it becomes one value.
   void begin_tracing_memory(const at::Tensor& known) {
-    Made& made = made_.at(memory_of(known));
+    Made& made = made_.at(storage_id(known));
     made.traced_as = copy_of(at::empty({0}, known.options()).set_(made.storage).clone());
   }
 
   int value_of(const at::Tensor& tensor) {
-    if (const auto found = bound_.find(tensor.unsafeGetTensorImpl()); found != bound_.end()) {
+    if (const auto found = bound_.find(id_of(tensor)); found != bound_.end()) {
       if (!trace_.values[found->second.second].held.defined()) refuse_own_gradients(tensor);
       return found->second.second;
     }
-    if (const auto made = made_.find(memory_of(tensor)); made != made_.end() && made->second.traced_as != kNoValue) {
+    if (const auto made = made_.find(storage_id(tensor)); made != made_.end() && made->second.traced_as != kNoValue) {
       const int whole = made->second.traced_as;
       const Form form = Form::of(tensor);
       const int view =
@@ -188,18 +185,18 @@ class Recorder {
       return bind(tensor, view);
     }
     // `data()` and the factories in namespace torch make a second tensor on the same memory, without an operator.
-    if (const auto twin = by_memory_.find(memory_of(tensor)); twin != by_memory_.end()) {
+    if (const auto twin = by_memory_.find(storage_id(tensor)); twin != by_memory_.end()) {
       refuse_own_gradients(tensor);
       const int original = twin->second;
       const int alias = derive("aten::detach", original, {}, Form::of(tensor), trace_.values[original].root);
-      bound_[tensor.unsafeGetTensorImpl()] = {tensor, alias};
+      bound_[id_of(tensor)] = {tensor, alias};
       return alias;
     }
     return constant(tensor);
   }
 
   static void refuse_own_gradients(const at::Tensor& tensor) {
-    if (!tensor.requires_grad() || (!tensor.grad_fn() && torch::autograd::impl::hooks(tensor).empty())) return;
+    if (!tensor.requires_grad() || (!tensor.grad_fn() && tensor_hooks(tensor).empty())) return;
     throw UsageError(
         "cannot trace forward: it uses {}, which a replay would leave out of backward; register that code as an "
         "operator with TORCH_LIBRARY, or cut the model into braid::Layers by hand",
@@ -236,7 +233,7 @@ class Recorder {
       if (same && (known[*shares] || form == Form::of(result))) {
         outputs.push_back(kNoValue);
       } else {
-        if (same) result.unsafeGetTensorImpl()->set_sizes_and_strides(form.sizes, form.strides);
+        if (same) set_layout(result, form.sizes, form.strides);
         const int root = shares ? trace_.values[inputs[*shares]].root : kNoValue;
         outputs.push_back(bind(result, add_value({.form = form, .root = root})));
       }
@@ -252,16 +249,16 @@ class Recorder {
   Probe& probe_;
   at::Tensor mark_ = at::empty({0});
   // Each of these keeps alive what its keys point to.
-  std::unordered_map<const at::TensorImpl*, std::pair<at::Tensor, int>> bound_;
-  std::unordered_map<const at::StorageImpl*, Made> made_;
-  std::unordered_map<const at::StorageImpl*, int> by_memory_;
-  std::unordered_set<const at::TensorImpl*> constants_;  // Those of `trace_`.
+  std::unordered_map<TensorId, std::pair<at::Tensor, int>> bound_;
+  std::unordered_map<const void*, Made> made_;
+  std::unordered_map<const void*, int> by_memory_;
+  std::unordered_set<TensorId> constants_;  // Those of `trace_`.
 };
 
 thread_local Recorder* running_recorder = nullptr;
 
 void intercept_operator(const c10::OperatorHandle& op, c10::Stack* stack) {
-  const c10::impl::ExcludeDispatchKeyGuard only_the_outermost(kTracerKey);
+  const WithoutDispatchKey only_the_outermost(kTracerKey);
   if (running_recorder == nullptr) throw UsageError("cannot trace forward: it runs operators on another thread");
   const auto first = stack->end() - std::ssize(op.schema().arguments());
   c10::Stack arguments(first, stack->end());
@@ -289,7 +286,7 @@ Trace record(const Layer::Body& model, const std::vector<Form>& inputs, Probe& p
   const auto stop = c10::make_scope_exit([] { running_recorder = nullptr; });
   // An empty tape, so that the probes stay off that of a layer that is being recomputed.
   ops::detail::Tape().replay([&] {
-    const c10::impl::IncludeDispatchKeyGuard intercept(kTracerKey);
+    const WithDispatchKey intercept(kTracerKey);
     tensors = model.forward(std::move(tensors));
   });
   return std::move(recorder).finish(std::move(tensors));

@@ -20,7 +20,7 @@ at::Tensor conform(const at::Tensor& tensor, const Form& form) {
 }
 
 Tensors run_call(const Call& call, const Tensors& inputs) {
-  const c10::impl::ForceDispatchKeyGuard modes(call.modes);
+  const WithDispatchModes modes(call.modes);
   const at::AutoGradMode grad_mode(call.grad_mode);
   c10::Stack stack = with_tensors(call.arguments, inputs);
   call.op.callBoxed(stack);

@@ -2,7 +2,8 @@
 
 #include <braid/error.h>
 
-#include <c10/core/impl/VirtualGuardImpl.h>
+#include "torch_internals/tensor.h"
+
 #include <c10/util/strides.h>
 
 namespace braid::detail::tracer {
@@ -53,7 +54,7 @@ Signature Signature::decode(const at::Tensor& tensor) {
   while (word < end) {
     const at::IntArrayRef sizes(word + 3, word[2]);
     // This rank's own, which is not the sender's.
-    const at::Device device = c10::impl::VirtualGuardImpl(static_cast<at::DeviceType>(word[1])).getDevice();
+    const at::Device device = current_device(static_cast<at::DeviceType>(word[1]));
     signature.inputs.push_back(contiguous_form(sizes, static_cast<at::ScalarType>(word[0]), device));
     word = sizes.end();
   }

@@ -2,8 +2,9 @@
 
 #include <braid/comm/types.h>
 
+#include "torch_internals/dispatch_modes.h"
+
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <cstdint>
 #include <string>
@@ -44,7 +45,7 @@ struct Call {
   std::vector<int> outputs;  ///< Likewise.
   std::vector<int> written;  ///< The inputs that it changes in place.
   bool grad_mode = true;
-  c10::impl::LocalDispatchKeySet modes;
+  DispatchModes modes;
 };
 
 /// One run of a `forward`, at one shape.
@@ -66,7 +67,7 @@ template <typename Function>
 c10::IValue map_tensors(const c10::IValue& value, const Function& function) {
   if (value.isTensor()) return value.toTensor().defined() ? c10::IValue(function(value.toTensor())) : value;
   if (!value.isList() || value.isIntList()) return value;
-  c10::impl::GenericList mapped(value.toList().elementType());
+  c10::List<c10::IValue> mapped(value.toList().elementType());
   for (const c10::IValue& item : value.toListRef()) mapped.push_back(map_tensors(item, function));
   return mapped;
 }

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <braid/nn/layer.h>
+
+#include <optional>
+
+namespace braid {
+
+/// A model in any of the forms that `gather_model` takes: a module, a layer, or a list of layers. An empty `ModelRef`
+/// stands for no model.
+class ModelRef {
+ public:
+  ModelRef() = default;
+  // NOLINTBEGIN(google-explicit-constructor)
+  ModelRef(const Layers& layers);
+  ModelRef(const Layer& layer) : ModelRef(Layers{layer}) {}
+  ModelRef(const torch::nn::Module& module) { add(module, ""); }
+  template <typename M>
+  ModelRef(const torch::nn::ModuleHolder<M>& module) : ModelRef(*module) {}
+  template <std::derived_from<torch::nn::Module> M>
+  ModelRef(const std::shared_ptr<M>& module) : ModelRef(*module) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  /// The model's parameters and buffers. A tied tensor is there under each of its names.
+  const NamedTensors& tensors() const { return tensors_; }
+
+ private:
+  void add(const torch::nn::Module& module, const std::string& prefix);
+
+  NamedTensors tensors_;
+};
+
+/// Copies a distributed model, in any layout, into a plain model of the same architecture: for `torch::save`, self-play
+/// or serving. `plain` gets the whole value of each parameter, and the buffers of the first replica. Tensors are
+/// matched by name, and `plain` keeps its own dtype and device. A rank holds one whole tensor at a time beside `plain`.
+///
+/// With a `root`, only that rank's `plain` is filled, and the other ranks may pass `{}`. Otherwise every rank's is. The
+/// call is collective over `world`, whose ranks together hold the model. If a name or a shape does not match, every
+/// rank throws a UsageError, and nothing is changed.
+void gather_model(const ModelRef& distributed, const ModelRef& plain, const Group& world, std::optional<int> root = {});
+
+}  // namespace braid

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <braid/nn/layer.h>
+
+#include <optional>
+
+namespace braid {
+
+struct Precision {
+  /// The dtype in which the layers compute, such as `at::kBFloat16`. Their floating-point inputs are cast to it, and
+  /// their modules get copies of the weights in it. Each `Parameter::local()` is the master weight, which keeps its own
+  /// dtype, and so does its gradient.
+  std::optional<at::ScalarType> compute_dtype;
+
+  /// Above 0, each gradient is a sum that no order of its terms changes. `exact_terms` is the most terms that such a
+  /// sum has: one for each use of the parameter in each microbatch of each rank. The gradients are doubles until
+  /// `round_exact_gradients`, and data parallelism must reduce them with `Reduce::Sum`.
+  int64_t exact_terms = 0;
+
+  bool operator==(const Precision&) const = default;
+};
+
+/// Mixed precision and exact sums, in one process or under any data parallelism. Give the optimiser the `local_tensors`
+/// of the parameters, and call the modules through their layers.
+///
+/// Call `set_precision` after `recompute` and `to_device`, and before data parallelism. It builds no deferred layer.
+void set_precision(const Layers& layers, const Precision& precision);
+
+/// Ends a step of layers that have `exact_terms`, by rounding each gradient to its parameter's dtype. Returns the
+/// `gradient_norm`, which has the same bits in every layout too. The call is collective over `world`.
+double round_exact_gradients(const Parameters& parameters, const Group& world);
+
+}  // namespace braid

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <braid/nn/parameter.h>
+
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace braid {
+
+/// What braid's optimisers have in common. Each updates the box of each parameter that this rank keeps, and a `State`
+/// saves and loads any of them through this interface.
+class Optimizer {
+ public:
+  /// What the optimiser keeps for one parameter.
+  struct Slot {
+    Parameter parameter;
+    /// Tensors that are laid out as `parameter.local()` is, by PyTorch's names, such as "exp_avg". They are undefined
+    /// before the parameter's first update.
+    std::map<std::string, at::Tensor> state;
+    int64_t steps = 0;
+  };
+
+  virtual ~Optimizer() = default;
+
+  /// Updates each parameter that has a gradient, as if that gradient had been multiplied by `gradient_scale`.
+  void step(double gradient_scale = 1);
+
+  /// Frees the gradients.
+  void zero_grad();
+
+  std::span<Slot> slots() { return slots_; }
+
+  /// The addresses of the numeric options that apply to a parameter, with null for an option that is 0 for it.
+  /// Checkpoints hold the options in this order, so an optimiser never changes the order.
+  virtual std::vector<double*> numeric_options(const Parameter& parameter) = 0;
+
+ protected:
+  Optimizer(const Parameters& parameters, const std::vector<std::string>& state_names);
+  Optimizer(const Optimizer&) = default;
+  Optimizer(Optimizer&&) = default;
+  Optimizer& operator=(const Optimizer&) = default;
+  Optimizer& operator=(Optimizer&&) = default;
+
+  /// Updates a parameter that has a gradient. The slot's step is counted already, and its state is zeros at first.
+  virtual void update(const Slot& slot, double gradient_scale) = 0;
+
+ private:
+  std::vector<Slot> slots_;
+};
+
+}  // namespace braid

@@ -1,0 +1,24 @@
+#include "data_parallel/replicated_parameter.h"
+
+#include <braid/error.h>
+
+#include "nn/parameter_state.h"
+
+namespace braid::detail {
+
+ReplicatedParameter::ReplicatedParameter(Parameter parameter, Group group, std::function<void()> on_gradient)
+    : parameter_(std::move(parameter)), group_(std::move(group)) {
+  ParameterState& state = state_of(parameter_);
+  if (state.on_gradient || state.fully_sharded) {
+    throw UsageError("parameter '{}' is data parallel already; wrap or shard a model once", parameter_.name());
+  }
+  state.on_gradient = std::move(on_gradient);
+  add_placement(parameter_, {.group = group_});
+}
+
+ReplicatedParameter::~ReplicatedParameter() {
+  state_of(parameter_).on_gradient = nullptr;
+  remove_placement(parameter_, group_);
+}
+
+}  // namespace braid::detail

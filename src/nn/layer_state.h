@@ -1,0 +1,53 @@
+#pragma once
+
+#include <braid/nn/layer.h>
+
+#include "nn/step_hooks.h"
+
+#include <optional>
+
+namespace braid::detail {
+
+/// A module that a deferred layer has built, with its names and its function.
+struct BuiltLayer {
+  std::shared_ptr<torch::nn::Module> module;
+  Layer::Forward forward;
+  std::string prefix;
+  /// The parameters that existed before the module was built, and that other deferred layers may thus hold too.
+  Parameters captured;
+};
+
+/// What the copies of a `Layer` share.
+struct LayerState : std::enable_shared_from_this<LayerState> {
+  std::string name;
+  double cost = 1;
+  Layers parts;
+  std::optional<std::string> whole;  ///< The name of the layer of which this layer is a part.
+  std::vector<std::string> reads;
+  std::vector<std::string> writes;
+  bool adds_loss = false;
+
+  std::function<Layer::Body()> build;  ///< Empty once the layer is built.
+  std::optional<uint64_t> seed;        ///< LibTorch's seed at the layer's first transformation.
+  std::vector<std::function<void(Layer&)>> when_built;
+
+  BuiltLayer built;
+  Parameters parameters;
+  std::vector<std::shared_ptr<StepHooks>> listeners;
+
+  /// Live pipelines that run the layer on this rank, and on other ranks. Each is a token that expires with its
+  /// pipeline.
+  std::vector<std::weak_ptr<const void>> local_pipelines;
+  std::vector<std::weak_ptr<const void>> remote_pipelines;
+
+  /// Runs `build`, without changing the layer.
+  BuiltLayer build_copy() const;
+};
+
+/// Has the layer tell `hooks` of its calls, and of the events of a schedule that runs it.
+void listen(const Layer& layer, std::shared_ptr<StepHooks> hooks);
+
+/// The layers, less the deferred ones that this rank has not built because a pipeline runs them on other ranks.
+Layers without_remote_layers(Layers layers);
+
+}  // namespace braid::detail

@@ -1,0 +1,195 @@
+// A parameter with a `Precision` is two tensors: the master weight, which the optimiser updates, and the working copy,
+// which the module computes with. A layer refreshes its working copies before it runs, and the gradient of each use of
+// a working copy is diverted into the master's gradient. FSDP takes both jobs over: it gathers the working copy from
+// the masters' shards, and reduces the gradients.
+
+#include "nn/exact_sums.h"
+#include "nn/layer_state.h"
+#include "nn/master_weights.h"
+#include "nn/parameter_state.h"
+#include "nn/stock_calls.h"
+#include "torch_internals/autograd.h"
+
+#include <ATen/ATen.h>
+
+#include <unordered_set>
+
+namespace braid {
+namespace detail {
+namespace {
+
+/// While the working copy has this as its gradient, an optimiser that was given the module's parameters throws. A
+/// `zero_grad` on the module removes it, which is how that call is noticed.
+void block_working_gradient(const Parameter& parameter) {
+  parameter.tensor().mutable_grad() = throwing_placeholder(
+      parameter.tensor(), fmt::format("parameter '{}' has a master weight; give the optimiser braid::local_tensors of "
+                                      "the parameters, and call the module through its braid::Layer",
+                                      parameter.name()));
+}
+
+void follow_zero_grad(const Parameter& parameter) {
+  if (parameter.tensor().grad().defined()) return;
+  parameter.local().mutable_grad().reset();
+  block_working_gradient(parameter);
+}
+
+void make_master_weight(const Parameter& parameter, const Precision& precision) {
+  const at::Tensor& tensor = parameter.tensor();
+  ParameterState& state = state_of(parameter);
+  const at::ScalarType dtype = precision.compute_dtype.value_or(tensor.scalar_type());
+  if (state.precision == precision || !tensor.is_floating_point()) return;
+  if (state.local.defined() || state.on_gradient) {
+    throw UsageError(
+        "parameter '{}' is data parallel, or has another precision; set one precision, before data "
+        "parallelism",
+        parameter.name());
+  }
+  if (dtype == tensor.scalar_type() && precision.exact_terms == 0) return;
+  const at::Tensor master = tensor.variable_data().requires_grad_(tensor.requires_grad());
+  share_version(master, tensor);
+  if (dtype != tensor.scalar_type()) tensor.set_data(at::empty_like(master, dtype));
+  keep_box(parameter, master);
+  state.precision = precision;
+  block_working_gradient(parameter);
+}
+
+struct GradientSink : Node {
+  // Like a leaf's own node, the sink runs as soon as it can, so that the gradient is freed.
+  GradientSink(const Edge& leaf, Parameter parameter) : Node(UINT64_MAX, {leaf}), parameter(std::move(parameter)) {}
+
+  Tensors apply(Tensors&& gradients) override {
+    if (!gradients[0].defined()) return Tensors(1);
+    ParameterState& state = state_of(parameter);
+    if (!state.fully_sharded) follow_zero_grad(parameter);
+    add_gradient(parameter, gradients[0]);
+    state(parameter.tensor());
+    return Tensors(1);
+  }
+
+  Parameter parameter;
+};
+
+/// The master weights of one layer.
+class MasterWeights : public StepHooks {
+ public:
+  MasterWeights(const Parameters& parameters, const Precision& precision) : compute_dtype_(precision.compute_dtype) {
+    for (const Parameter& parameter : parameters) {
+      if (state_of(parameter).precision == precision) parameters_.emplace(id_of(parameter.tensor()), parameter);
+    }
+  }
+
+  Tensors forward(const Layer::Forward& inner, Tensors inputs) {
+    // An optimiser may write through `data()`, which counts no version. Only a schedule says that none has run.
+    if (!std::exchange(fresh_, scheduled_)) refresh();
+    for (at::Tensor& input : inputs) {
+      if (compute_dtype_ && input.defined() && input.is_floating_point()) input = input.to(*compute_dtype_);
+    }
+    const uint64_t first_node = next_sequence_number();
+    Tensors outputs = inner(std::move(inputs));
+    divert_gradients(outputs, first_node);
+    return outputs;
+  }
+
+  void begin_step() override { set_scheduled(true); }
+  void end_step() override { set_scheduled(false); }
+
+ private:
+  void set_scheduled(bool scheduled) {
+    scheduled_ = scheduled;
+    fresh_ = false;
+  }
+
+  void refresh() const {
+    for (const auto& [id, parameter] : parameters_) {
+      if (state_of(parameter).fully_sharded) continue;
+      follow_freezing(parameter);
+      follow_zero_grad(parameter);
+      if (parameter.tensor().is_alias_of(parameter.local())) continue;
+      parameter.tensor().variable_data().copy_(parameter.local().variable_data());
+    }
+  }
+
+  /// Puts a sink on each use of a parameter, among the nodes from `first_node` on. Autograd would add the uses of a
+  /// tied weight to each other first, in the working copy's dtype.
+  void divert_gradients(const Tensors& outputs, uint64_t first_node) const {
+    std::vector<Node*> pending;
+    std::unordered_set<const Node*> seen;
+    const auto discover = [&](Node* node) {
+      const bool is_new = node != nullptr && node->sequence_nr() >= first_node && node->sequence_nr() != UINT64_MAX;
+      if (is_new && seen.insert(node).second) pending.push_back(node);
+    };
+    for (const at::Tensor& output : outputs) discover(output.defined() ? output.grad_fn().get() : nullptr);
+    while (!pending.empty()) {
+      Node* const node = pending.back();
+      pending.pop_back();
+      for (Edge& edge : node->next_edges()) {
+        discover(edge.function.get());
+        const Parameter* const parameter = diverted(leaf_of(edge.function.get()));
+        if (parameter == nullptr) continue;
+        const auto sink = make_node<GradientSink>(edge, *parameter);
+        edge = {sink, sink->add_input_metadata(parameter->tensor())};
+      }
+    }
+  }
+
+  /// The parameter that a leaf is, if its gradients are diverted. FSDP collects inexact gradients by itself.
+  const Parameter* diverted(const at::Tensor* leaf) const {
+    const auto found = leaf == nullptr ? parameters_.end() : parameters_.find(id_of(*leaf));
+    if (found == parameters_.end()) return nullptr;
+    const ParameterState& state = state_of(found->second);
+    return state.fully_sharded && state.precision.exact_terms == 0 ? nullptr : &found->second;
+  }
+
+  std::unordered_map<TensorId, Parameter> parameters_;
+  std::optional<at::ScalarType> compute_dtype_;
+  bool scheduled_ = false;
+  bool fresh_ = false;  // Whether the working copies have been refreshed in the schedule's present step.
+};
+
+}  // namespace
+
+void check_precision(const Precision& precision) {
+  if (precision.compute_dtype && !at::isFloatingType(*precision.compute_dtype)) {
+    throw UsageError("compute_dtype must be a floating-point type such as at::kBFloat16, but is {}",
+                     c10::toString(*precision.compute_dtype));
+  }
+  if (precision.exact_terms < 0) throw UsageError("exact_terms must be 0 or more, but is {}", precision.exact_terms);
+}
+
+void apply_precision(Layer& layer, const Parameters& parameters, const Precision& precision) {
+  if (precision == Precision()) return;
+  for (const Parameter& parameter : parameters) make_master_weight(parameter, precision);
+  const auto weights = std::make_shared<MasterWeights>(layer.parameters(), precision);
+  listen(layer, weights);
+  layer.wrap(
+      [weights](Layer::Forward inner) { return std::bind_front(&MasterWeights::forward, weights, std::move(inner)); });
+}
+
+void add_gradient(const Parameter& parameter, const at::Tensor& term) {
+  ParameterState& state = state_of(parameter);
+  at::Tensor& sum = state.fully_sharded ? state.unsharded_gradient : parameter.local().mutable_grad();
+  if (state.precision.exact_terms > 0) return add_exactly(sum, term, state.precision.exact_terms, parameter.name());
+  if (sum.defined()) {
+    sum.add_(term.to_dense());
+    return;
+  }
+  // FSDP's term is the module's own `.grad`. A diverted term may still be in use as another gradient.
+  const at::ScalarType dtype = gradient_dtype(parameter);
+  sum = state.fully_sharded ? term.to_dense().to(at::promote_types(dtype, at::kFloat))
+                            : at::empty_like(parameter.local()).copy_(term.to_dense());
+}
+
+}  // namespace detail
+
+void set_precision(const Layers& layers, const Precision& precision) {
+  detail::check_precision(precision);
+  if (precision == Precision()) return;
+  for (Layer layer : layers) {
+    layer.when_built([precision](Layer& built) {
+      detail::apply_precision(built, built.parameters(), precision);
+      detail::guard_serialization(built);
+    });
+  }
+}
+
+}  // namespace braid

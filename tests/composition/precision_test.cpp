@@ -1,0 +1,84 @@
+// Mixed precision and exact sums do not depend on the kind of data parallelism.
+
+#include <braid/braid.h>
+
+#include "tests/composition/fixture.h"
+#include "tests/helpers/errors.h"
+#include "tests/helpers/mlp.h"
+#include "tests/helpers/parity.h"
+#include "tests/helpers/ranks.h"
+
+namespace braid::test {
+namespace {
+
+enum class Kind : uint8_t { Alone, Replicated, Sharded };
+
+/// The weights after three steps of SGD on four microbatches, of which each rank of `group` takes its share.
+Layers trained_in(const Precision& precision, Kind kind, const Group& group) {
+  const Layers layers = tied_model(2, /*deferred=*/true);
+  Pipeline pipeline({layers}, "1F1B", 4 / group.size(), Group(), squared_error);
+  set_precision(layers, precision);
+  std::optional<DataParallel<>> replicas;
+  if (kind == Kind::Replicated) replicas.emplace(layers, group, DataParallelOptions{.reduce = Reduce::Sum});
+  if (kind == Kind::Sharded) fully_shard(layers, group, {.reduce = Reduce::Sum});
+  torch::optim::SGD optimizer(local_tensors(parameters(layers)), 0.02);
+  for (int step = 0; step < 3; ++step) {
+    optimizer.zero_grad();
+    pipeline.step(part_of(random_batch(step), group), {.loss = StepOptions::Loss::Sum});
+    if (precision.exact_terms > 0) round_exact_gradients(parameters(layers), group);
+    optimizer.step();
+  }
+  Layers plain = tied_model(2);
+  gather_model(layers, plain, group);
+  return plain;
+}
+
+TEST(Precision, ExactSumsHaveTheSameBitsAloneReplicatedAndSharded) {
+  on_ranks(2, [](const Group& world) {
+    for (const auto dtype : {at::kFloat, at::kBFloat16}) {
+      const Precision precision{.compute_dtype = dtype, .exact_terms = 8};
+      const Parameters alone = parameters(trained_in(precision, Kind::Alone, Group()));
+      expect_values(alone, parameters(trained_in({}, Kind::Alone, Group())), dtype == at::kFloat ? 1e-5 : 3e-2);
+      for (const Kind kind : {Kind::Replicated, Kind::Sharded}) {
+        expect_values(parameters(trained_in(precision, kind, world)), alone, /*tolerance=*/0);
+      }
+    }
+  });
+}
+
+TEST(Precision, MasterWeightsGetTheGradientsOfACastModel) {
+  on_ranks(2, [](const Group& world) {
+    MlpStack net(2);
+    const Layers layers = net->as_layers();
+    set_precision(layers, {.compute_dtype = at::kBFloat16});
+    const DataParallel model(layers, world);
+    torch::optim::SGD optimizer(local_tensors(model.parameters()), 0.5);
+    for (int step = 0; step < 2; ++step) {
+      MlpStack cast(2);
+      gather_model(layers, cast, world);
+      cast->to(at::kBFloat16);
+      const at::Tensor x = random_batch(step).inputs[0];
+      cast(x.to(at::kBFloat16)).to(at::kFloat).square().mean().backward();
+      net->zero_grad();
+      forward(layers, {x})[0].to(at::kFloat).square().mean().backward();
+      EXPECT_EQ(model.parameters()[0].local().grad().scalar_type(), at::kFloat);
+      expect_gradients(model.parameters(), parameters(*cast), /*tolerance=*/0);
+      optimizer.step();
+    }
+    std::ostringstream file;
+    EXPECT_THAT([&] { torch::save(net, file); }, throws("gather_model"));
+    EXPECT_THAT([&] { torch::optim::SGD(net->parameters(), 0.1).step(); }, throws<c10::Error>("local_tensors"));
+  });
+}
+
+TEST(Precision, RefusesAMeanOfExactSumsAndASecondPrecision) {
+  const Layers layers = tied_model(1);
+  set_precision(layers, {.exact_terms = 4});
+  EXPECT_THAT([&] { const DataParallel model(layers, Group()); }, throws("Reduce::Sum"));
+  EXPECT_THAT([&] { fully_shard(layers, Group()); }, throws("Reduce::Sum"));
+  EXPECT_THAT([&] { set_precision(layers, {.compute_dtype = at::kBFloat16}); },
+              throws("first.weight", "another precision"));
+}
+
+}  // namespace
+}  // namespace braid::test
