@@ -323,7 +323,7 @@ TEST(Pipeline, LiveActivationsKeepToTheSimulatorsBound) {
       };
       int64_t peak = 0;
       const Layers layers = MlpStack(plan.stages())->as_layers();
-      for (const Layer& layer : layers) {
+      for (Layer layer : layers) {
         layer.wrap([&](const auto& mlp) {
           return [&, mlp](const Tensors& x) {
             const at::Tensor kept = x[0] + 1;

@@ -111,15 +111,6 @@ Layers traced_layers(const Config& config, const Model& model, const Layout& lay
   return traced;
 }
 
-ShardOptions shard_options(const Config& /*config*/, const Layout& layout) {
-  ShardOptions options{.reshard_after_forward = layout.sharding.reshard_after_forward,
-                       .accumulation = layout.sharding.accumulation,
-                       .reduce = Reduce::Sum};
-  options.compute_dtype = layout.compute_dtype;
-  options.exact_terms = layout.exact_terms;
-  return options;
-}
-
 }  // namespace
 
 int64_t chosen_microbatch(const Config& config) {
@@ -168,10 +159,11 @@ Layout plan_layout(const Config& config, const Model& model) {
   layout.microbatch = config.training.reproducible ? chosen_microbatch(config)
                                                    : at::ceil_div<int64_t>(largest_share(config), layout.microbatches);
 
-  if (config.training.dtype == "bfloat16") layout.compute_dtype = at::kBFloat16;
+  if (config.training.dtype == "bfloat16") layout.precision.compute_dtype = at::kBFloat16;
   if (config.training.reproducible) {
     constexpr int64_t kUsesOfATiedWeight = 2;
-    layout.exact_terms = kUsesOfATiedWeight * keys.tp * at::ceil_div(config.training.global_batch, layout.microbatch);
+    layout.precision.exact_terms =
+        kUsesOfATiedWeight * keys.tp * at::ceil_div(config.training.global_batch, layout.microbatch);
   }
   return layout;
 }
@@ -191,7 +183,7 @@ std::string Layout::describe() const {
   return text;
 }
 
-Pipeline apply_layout(const Config& config, const Model& model, const Layout& layout, const Mesh& mesh) {
+DistributedModel apply_layout(const Config& config, const Model& model, const Layout& layout, const Mesh& mesh) {
   const bool traces = config.parallel.split_mode == "tracer";
   const Layers layers = traces ? traced_layers(config, model, layout) : layers_to_cut(model, layout);
   if (config.parallel.tp > 1) parallelize(layers, mesh["tp"], model.plan(config.parallel.sequence_parallel));
@@ -207,11 +199,17 @@ Pipeline apply_layout(const Config& config, const Model& model, const Layout& la
     }
   }
   to_device(pipeline.layers(), mesh.world().device());
-  const ShardOptions options = shard_options(config, layout);
-  if (config.data_ranks() > 1 || options.compute_dtype || options.exact_terms > 0) {
-    fully_shard(pipeline.layers(), {mesh["dp_replicate"], mesh["dp_shard"]}, options);
+  set_precision(pipeline.layers(), layout.precision);
+  DistributedModel distributed{pipeline};
+  if (layout.degrees.dp_shard > 1) {
+    fully_shard(pipeline.layers(), {mesh["dp_replicate"], mesh["dp_shard"]},
+                {.reshard_after_forward = layout.sharding.reshard_after_forward,
+                 .accumulation = layout.sharding.accumulation,
+                 .reduce = Reduce::Sum});
+  } else if (layout.degrees.replicas() > 1) {
+    distributed.replicas.emplace(pipeline.layers(), mesh["dp_replicate"], DataParallelOptions{.reduce = Reduce::Sum});
   }
-  return pipeline;
+  return distributed;
 }
 
 }  // namespace braid::train

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <braid/comm/mesh.h>
+#include <braid/data_parallel/data_parallel.h>
 #include <braid/data_parallel/fully_shard.h>
 #include <braid/pipeline/pipeline.h>
 
@@ -34,8 +35,7 @@ struct Layout {
   int64_t microbatch = 1;  ///< The number of samples in the largest microbatch.
 
   Sharding sharding;
-  std::optional<at::ScalarType> compute_dtype;  ///< Empty for float32.
-  int64_t exact_terms = 0;  ///< In reproducible mode, the most terms that add up to one gradient. Otherwise 0.
+  Precision precision;
 
   /// Arranges the ranks of `world` along `kAxes`. Collective.
   Mesh make_mesh(const Group& world) const;
@@ -54,8 +54,14 @@ int64_t chosen_microbatch(const Config& config);
 Sharding chosen_sharding(const Config& config, const Degrees& degrees);
 std::vector<std::string> balanced_split_points(const Layers& layers, int stages);
 
-/// This rank's part of the model, without values. Its loss is a sum over tokens, and its gradients are summed
-/// over the data-parallel ranks. Collective.
-Pipeline apply_layout(const Config& config, const Model& model, const Layout& layout, const Mesh& mesh);
+/// This rank's part of the model. Its loss is a sum over tokens, and its gradients are summed over the data-parallel
+/// ranks.
+struct DistributedModel {
+  Pipeline pipeline;
+  std::optional<DataParallel<Layers>> replicas;  ///< Set if the layout replicates the model without sharding it.
+};
+
+/// Applies the layout's transformations to a new copy of the model, which has no values yet. Collective.
+DistributedModel apply_layout(const Config& config, const Model& model, const Layout& layout, const Mesh& mesh);
 
 }  // namespace braid::train

@@ -1,8 +1,8 @@
 #include "run/trainer.h"
 
 #include <braid/comm/init.h>
-#include <braid/nn/precision.h>
 #include <braid/monitor/timeline.h>
+#include <braid/nn/precision.h>
 #include <braid/optim/clip.h>
 
 #include "config/lr_schedule.h"
@@ -72,8 +72,8 @@ Trainer::Trainer(const Job& job, const Group& world)
     : job_(job),
       mesh_(job.layout.make_mesh(world)),
       data_ranks_(Layout::data_group(mesh_)),
-      pipeline_(apply_layout(job.config, job.model, job.layout, mesh_)),
-      parameters_(pipeline_.parameters()),
+      model_(apply_layout(job.config, job.model, job.layout, mesh_)),
+      parameters_(model_.pipeline.parameters()),
       optimizer_(parameters_, adamw_options(job.config, 1)) {}
 
 void Trainer::start() { give_first_weights(job_.model, job_.config.job.seed, parameters_); }
@@ -158,7 +158,7 @@ std::optional<double> Trainer::validate(Interruptions& interruptions) {
   const int64_t count = job_.corpus.validation_samples;
   double loss = 0;
   double targets = 0;
-  for (const Layer& layer : pipeline_.layers()) layer.module().eval();
+  for (const Layer& layer : model_.pipeline.layers()) layer.module().eval();
   for (int64_t done = 0; done < count; done += config.training.global_batch) {
     const Range batch{done, std::min(config.training.global_batch, count - done)};
     std::vector<Batch> microbatches;
@@ -166,9 +166,10 @@ std::optional<double> Trainer::validate(Interruptions& interruptions) {
     interruptions.agree();
     if (interruptions.stopping()) break;
     targets += count_targets(microbatches);
-    loss += sum_losses(pipeline_.evaluate_microbatches(on_device(microbatches), {.loss = StepOptions::Loss::Sum}));
+    loss +=
+        sum_losses(model_.pipeline.evaluate_microbatches(on_device(microbatches), {.loss = StepOptions::Loss::Sum}));
   }
-  for (const Layer& layer : pipeline_.layers()) layer.module().train();
+  for (const Layer& layer : model_.pipeline.layers()) layer.module().train();
   return interruptions.stopping() ? std::nullopt : std::optional(loss / targets);
 }
 
@@ -190,8 +191,8 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
   cursor_ += config.training.global_batch;
   const double counted = count_targets(microbatches);
   const double targets = std::max(counted, 1.0);
-  const StepResult result =
-      pipeline_.step_microbatches(on_device(microbatches), {.loss = StepOptions::Loss::Sum, .loss_scale = 1 / targets});
+  const StepResult result = model_.pipeline.step_microbatches(
+      on_device(microbatches), {.loss = StepOptions::Loss::Sum, .loss_scale = 1 / targets});
 
   Metrics metrics{.step = steps_, .has_targets = counted > 0};
   {
@@ -211,7 +212,7 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
 
   RankLoad load{.peak_bytes = peak_bytes(mesh_.world().device()),
                 .busy_seconds = Seconds(Timeline::Clock::now() - start - (timeline.waited() - waited_before)).count()};
-  for (const Layer& layer : pipeline_.layers()) {
+  for (const Layer& layer : model_.pipeline.layers()) {
     for (const Batch& microbatch : microbatches)
       load.work += layer.cost() * static_cast<double>(microbatch.inputs[0].size(0));
   }

@@ -60,7 +60,7 @@ class Trainer {
   const Job& job_;
   Mesh mesh_;
   Group data_ranks_;
-  Pipeline pipeline_;
+  DistributedModel model_;
   Parameters parameters_;
   AdamW optimizer_;
   int64_t steps_ = 0;
