@@ -1,5 +1,5 @@
-// Measures the peak of the bytes that tensors hold on the fullest rank: FSDP's model state beside its bound, and each
-// schedule's activations beside the simulator's.
+// Measures the peak of the bytes that tensors hold on the fullest rank: FSDP's model state beside its bound, each
+// schedule's activations beside the simulator's, and what a larger microbatch adds beside the size of its logits.
 
 #include <braid/comm/init.h>
 #include <braid/data_parallel/fully_shard.h>
@@ -98,6 +98,33 @@ void activations(const braid::Group& world, Peak& peak) {
   }
 }
 
+// Returns the peak megabytes of a step on `samples` sequences, above what is held between steps.
+double peak_of_step(const braid::Layers& layers, int64_t samples, int64_t seq_len, Peak& peak) {
+  const at::Tensor tokens = at::arange(samples * seq_len).view({samples, seq_len});
+  const double before = peak.restart();
+  braid::NamedTensors named = {{braid::kTargets, tokens}};
+  const braid::Tensors outputs = braid::forward(layers, {tokens}, named);
+  (layers.back().adds_loss() ? named.at(braid::kAddedLoss) : braid::ops::cross_entropy(outputs[0], tokens)).backward();
+  return peak.megabytes() - before;
+}
+
+// The model is small beside its vocabulary, and the gradients exist before the steps that are measured.
+void logits(Peak& peak) {
+  constexpr int64_t kSeqLen = 128;
+  constexpr int64_t kSamples = 8;
+  const braid::DecoderConfig config{.vocab_size = 150000, .dim = 64, .layers = 1, .heads = 4, .ffn_dim = 192};
+  const double added = static_cast<double>((kSamples - 1) * kSeqLen * config.vocab_size * sizeof(float)) / kMegabyte;
+  for (const auto& [name, output] :
+       {std::pair("the loss", braid::DecoderOutput::Loss), std::pair("logits", braid::DecoderOutput::Logits)}) {
+    const braid::Layers layers = braid::decoder_layers(config, output);
+    braid::initialize(braid::parameters(layers), 0);
+    peak_of_step(layers, 1, kSeqLen, peak);
+    const double of_one = peak_of_step(layers, 1, kSeqLen, peak);
+    const double rise = peak_of_step(layers, kSamples, kSeqLen, peak) - of_one;
+    fmt::print("| {} | {:.0f} | {:.1f} | {:.1f}% |\n", name, added, rise, 100 * rise / added);
+  }
+}
+
 int run_part(const char* part, std::string_view heading, const std::vector<int>& rank_counts) {
   fmt::print("{}\n|---|---|---|---|\n", heading);
   int status = 0;
@@ -109,12 +136,21 @@ int run_part(const char* part, std::string_view heading, const std::vector<int>&
 
 int main(int argc, char** argv) {
   if (!braid::launched()) {
-    const int status =
+    int status =
         run_part("state", "| Ranks | FSDP's peak, MB | 16 × parameters ÷ ranks + 2 units | Ratio |", {2, 4, 8});
-    return status | run_part("activations", "\n| Ranks | Schedule | Simulated peak | Measured, MB |", {2, 4});
+    status |= run_part("activations", "\n| Ranks | Schedule | Simulated peak | Measured, MB |", {2, 4});
+    return status |
+           run_part("logits", "\n| The model ends in | Added logits, MB | Rise of the peak, MB | Share |", {1});
   }
   const auto peak = std::make_shared<Peak>();
   const c10::DebugInfoGuard listening(c10::DebugInfoKind::PROFILER_STATE, peak);
   const braid::Group world = braid::init();
-  argc > 1 && std::string_view(argv[1]) == "state" ? model_state(world, *peak) : activations(world, *peak);
+  const std::string_view part = argc > 1 ? argv[1] : "";
+  if (part == "state") {
+    model_state(world, *peak);
+  } else if (part == "logits") {
+    logits(*peak);
+  } else {
+    activations(world, *peak);
+  }
 }

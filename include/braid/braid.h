@@ -15,6 +15,9 @@
 #include <braid/data_parallel/gradient_hooks.h>
 #include <braid/launch/launch.h>
 #include <braid/launch/program.h>
+#include <braid/models/attention.h>
+#include <braid/models/decoding.h>
+#include <braid/models/llama.h>
 #include <braid/monitor/timeline.h>
 #include <braid/nn/backward.h>
 #include <braid/nn/device.h>

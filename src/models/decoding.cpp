@@ -1,5 +1,4 @@
 #include <braid/models/decoding.h>
-#include <braid/ops/ops.h>
 
 #include <ATen/ATen.h>
 
@@ -10,6 +9,15 @@ namespace {
 
 thread_local Decoding* innermost_decoding = nullptr;
 
+/// Writes `fresh` into `cache` from position `start` on, and returns all positions up to its end.
+at::Tensor append_to_cache(at::Tensor& cache, int64_t start, const at::Tensor& fresh) {
+  const int64_t end = start + fresh.size(1);
+  if (!cache.defined()) cache = fresh.slice(1, 0, 0);
+  if (cache.size(1) < end) cache = at::constant_pad_nd(cache, {0, 0, 0, 0, 0, (2 * end) - cache.size(1)});
+  cache.slice(1, start, end).copy_(fresh);
+  return cache.slice(1, 0, end);
+}
+
 }  // namespace
 
 Decoding::Decoding() : outer_(std::exchange(innermost_decoding, this)) {}
@@ -18,27 +26,26 @@ Decoding::~Decoding() { innermost_decoding = outer_; }
 
 int64_t Decoding::position() { return innermost_decoding == nullptr ? 0 : innermost_decoding->position_; }
 
+at::Tensor Decoding::attend(const void* site, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                            ops::RopeTable* rope, ops::AttentionOptions options) {
+  const int64_t key_seq = position() + key.size(1);
+  options.query_offset = key_seq - query.size(1);
+  if (rope != nullptr) options.rope_table = rope->rows(key_seq, query.device());
+  if (innermost_decoding == nullptr) return ops::attention(query, key, value, options);
+  auto& [keys, values] = innermost_decoding->cache_[site];
+  return ops::attention(query, append_to_cache(keys, position(), key), append_to_cache(values, position(), value),
+                        options);
+}
+
 at::Tensor Decoding::attend(const void* site, const at::Tensor& qkv, int64_t heads, int64_t kv_heads,
-                            ops::RopeTable* rope) {
-  const int64_t start = position();
-  const int64_t end = start + qkv.size(1);
-  const at::Tensor table = rope == nullptr ? at::Tensor() : rope->rows(end, qkv.device()).slice(0, start);
-  if (innermost_decoding == nullptr) return ops::packed_attention(qkv, heads, kv_heads, {table});
-
-  auto parts = qkv.unflatten(2, {heads + (2 * kv_heads), -1}).split_with_sizes({heads, kv_heads, kv_heads}, 2);
-  for (const int i : {0, 1}) parts[i] = table.defined() ? ops::rope(parts[i], table) : parts[i];
-  const at::Tensor fresh = at::stack({parts[1], parts[2]}).transpose(2, 3);
-  at::Tensor& past = innermost_decoding->past_[site];
-  if (!past.defined()) past = fresh.slice(3, 0, 0);
-  if (past.size(3) < end) past = at::constant_pad_nd(past, {0, 0, 0, (2 * end) - past.size(3)});
-  past.slice(3, start, end).copy_(fresh);
-
-  const at::Tensor visible = at::ones({end - start, end}, qkv.options().dtype(at::kBool)).tril(start);
-  return at::scaled_dot_product_attention(
-             parts[0].transpose(1, 2), past[0].slice(2, 0, end), past[1].slice(2, 0, end), visible,
-             /*dropout_p=*/0, /*is_causal=*/false, /*scale=*/{}, /*enable_gqa=*/heads != kv_heads)
-      .transpose(1, 2)
-      .flatten(2);
+                            ops::RopeTable* rope, ops::AttentionOptions options) {
+  // A tensor-parallel rank without heads has nothing to cache.
+  if (innermost_decoding != nullptr && heads > 0) {
+    const auto parts = qkv.unflatten(2, {heads + (2 * kv_heads), -1}).split_with_sizes({heads, kv_heads, kv_heads}, 2);
+    return attend(site, parts[0], parts[1], parts[2], rope, std::move(options)).flatten(2);
+  }
+  if (rope != nullptr) options.rope_table = rope->rows(qkv.size(1), qkv.device());
+  return ops::packed_attention(qkv, heads, kv_heads, options);
 }
 
 }  // namespace braid

@@ -225,7 +225,7 @@ def test_a_job_that_will_not_fit_is_warned_of_before_it_starts(small_job, preten
     files = ("cgroup/memory.max", "cgroup/memory/memory.limit_in_bytes")
     limited = pretend("/sys/fs/cgroup", dict.fromkeys(files, str(600 << 20)))
     for batch, warned in ((4, False), (256, True)):
-        options = ["--model.vocabulary=100000", f"--training.global_batch={batch}", "--training.steps=1"]
+        options = ["--model.ffn=20000", f"--training.global_batch={batch}", "--training.steps=1"]
         with Job(
             [*limited, *small_job, *options, "--training.microbatch=256", "--job.output", tmp_path / str(batch)]
         ) as job:

@@ -25,7 +25,7 @@ struct PlainRun {
     initialize(parameters(layers), job.config.job.seed);
     Batch batch = read_batch(job, job.corpus.training, {0, job.config.training.global_batch});
     const at::Tensor logits = forward(layers, batch.inputs, batch.named)[0];
-    loss = at::cross_entropy_loss(logits.flatten(0, 1), batch.targets[0].flatten());
+    loss = at::cross_entropy_loss(logits.flatten(0, 1), batch.named.at(kTargets).flatten());
     loss.backward();
   }
 

@@ -1,71 +1,65 @@
 #pragma once
 
+// How the trainer reads and writes each model family. architecture_table.cpp has the rows, and architecture.cpp has the
+// code that all of them share.
+
+#include "hub/json_settings.h"
 #include "hub/model.h"
 
-#include <optional>
-#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace braid::train {
 
-/// A config.json, or an object in one. Null stands for a setting's default. Each getter throws a UsageError that names
-/// a setting that is missing or unfit.
-struct JsonSettings {
-  nlohmann::json object;
-  mutable std::set<std::string> asked_for;  ///< The keys that have been looked up.
-
-  bool has(const char* key) const {
-    asked_for.insert(key);
-    return object.contains(key) && !object[key].is_null();
-  }
-  nlohmann::json get(const char* key, const nlohmann::json& fallback) const {
-    return has(key) ? object[key] : fallback;
-  }
-
-  int64_t size(const char* key, std::optional<int64_t> fallback = {}, int64_t most = 1 << 24) const;
-  double number(const char* key, std::optional<double> fallback = {}) const;
-  bool flag(const char* key, bool fallback) const;
-  /// For a setting of which braid has `only` one value, the default.
-  void require(const char* key, const nlohmann::json& only) const;
-  [[noreturn]] void refuse(const char* key, std::string_view expected) const;
-
-  /// The keys that have a value, but have not been looked up and are not `harmless`.
-  std::vector<std::string> unknown(const std::vector<std::string>& harmless = {}) const;
+/// The names of a model's settings in config.json. The defaults are Llama's. Null means that the family lacks one.
+struct SettingNames {
+  const char* dim = "hidden_size";
+  const char* layers = "num_hidden_layers";
+  const char* heads = "num_attention_heads";
+  const char* kv_heads = "num_key_value_heads";
+  const char* head_dim = "head_dim";
+  const char* ffn_dim = "intermediate_size";
+  const char* max_positions = "max_position_embeddings";
+  const char* norm_eps = "rms_norm_eps";
+  const char* padding_token = "pad_token_id";
+  const char* embedding_dropout = nullptr;
+  const char* attention_dropout = nullptr;
+  const char* residual_dropout = nullptr;
 };
 
-/// How the trainer gets at one kind of model. Its name is the `model_type` of a config.json.
-struct Architecture {
+/// A model that `model.flavour` can name. It has its architecture's family, whatever `config.family` says.
+struct Flavour {
   std::string name;
-  std::vector<std::string> flavours;
-  std::vector<std::string> own_keys;  ///< The `model` keys that only it has.
-  std::vector<std::string> harmless;  ///< Its settings in config.json that change nothing in training.
-  std::vector<std::string> aliases;   ///< Other names of the settings that its models write.
-  Model (*from_keys)(const Config& config);
-  /// The `settings` of its result are only those that braid uses, with the values that it uses.
-  Model (*from_settings)(const JsonSettings& settings, const Config& config);
+  DecoderConfig config;
 };
 
-Architecture llama_architecture();
-Architecture gpt2_architecture();
+struct Architecture {
+  std::string name;                ///< The value of `model.architecture`, and of `model_type` in config.json.
+  std::string transformers_class;  ///< The value of `architectures` in config.json.
+  /// The family, and transformers' defaults for settings that a config.json leaves out. If these have no `dim`, a
+  /// config.json must give the sizes.
+  DecoderConfig defaults;
+  int64_t ffn_per_dim = 3;  ///< The MLP's width in multiples of `dim`, when nothing else gives it.
+  SettingNames names;
+  HubLayout tensors;
+  /// The settings of config.json that braid implements only some values of, with those values.
+  std::vector<std::pair<const char*, std::vector<nlohmann::json>>> fixed;
+  std::vector<std::string> harmless;  ///< The settings of config.json that change nothing in training.
+  std::vector<Flavour> flavours;
 
-/// Sets `setting` to `value` if the user gave `key`.
-template <typename Setting, typename Value>
-void change_if_given(const Config& config, const char* key, Setting& setting, const Value& value) {
-  if (config.given.contains(key)) setting = value;
-}
+  /// Returns those `model` keys of a job that apply to this architecture, but not to every one.
+  std::vector<std::string> own_keys() const;
+  /// Returns the names under which a config.json may give settings that braid writes under another name.
+  std::vector<std::string> aliases() const;
 
-/// Applies the `model` keys that every architecture has.
-template <typename Shape>
-void apply_common_keys(const Config& config, Shape& shape) {
-  const auto& keys = config.model;
-  change_if_given(config, "model.vocabulary", shape.vocab_size, keys.vocabulary);
-  change_if_given(config, "model.dim", shape.dim, keys.dim);
-  change_if_given(config, "model.layers", shape.layers, keys.layers);
-  change_if_given(config, "model.heads", shape.heads, keys.heads);
-  change_if_given(config, "model.ffn", shape.ffn_dim, keys.ffn);
-  change_if_given(config, "model.norm_eps", shape.norm_eps, keys.norm_eps);
-  change_if_given(config, "model.tie_embeddings", shape.tied_head, keys.tie_embeddings);
-}
+  /// Returns the model that the job's `model` keys describe.
+  Model from_keys(const Config& job) const;
+  /// Returns the model of a config.json, with the job's changes to RoPE and dropout. The result's `settings` are only
+  /// those that braid uses, with the values that it uses.
+  Model from_settings(const JsonSettings& settings, const Config& job) const;
+};
+
+const std::vector<Architecture>& architectures();
 
 }  // namespace braid::train

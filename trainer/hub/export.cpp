@@ -60,18 +60,15 @@ class ShardedFiles {
 
 void write_weights(const Model& model, StoredWeights& weights, at::ScalarType dtype, ExportFolder& folder) {
   ShardedFiles files(folder);
-  std::map<std::string, Tensors> gathering;
+  HubTensorAssembler assembler;
   for (const std::string& name : weights.names()) {
-    const HubTensor place = model.hub_tensor(name);
-    Tensors& parts = gathering.try_emplace(place.name, place.parts).first->second;
-    parts[place.part] = weights.read(name).to(dtype);
-    if (!parts[place.part].isfinite().all().item<bool>()) {
+    const at::Tensor parameter = weights.read(name).to(dtype);
+    if (!parameter.isfinite().all().item<bool>()) {
       throw UsageError("'{}' has values that are not finite in {}; {}", name, c10::toString(dtype),
                        dtype == at::kHalf ? "export in float32 or bfloat16" : "check the source's weights");
     }
-    if (!std::ranges::all_of(parts, &at::Tensor::defined)) continue;
-    const at::Tensor whole = at::cat(gathering.extract(place.name).mapped());
-    files.add(place.name, (place.transposed ? whole.t() : whole).contiguous());
+    const HubTensor place = model.hub_tensor(name);
+    if (const auto stored = assembler.add(place, parameter)) files.add(place.name, *stored);
   }
   files.finish();
 }

@@ -20,18 +20,16 @@ namespace {
 constexpr std::pair<const char*, const char*> kFixedSettings[] = {
     {"is_causal", "true"}, {"is_encoder_decoder", "false"}, {"pruned_heads", "{}"}, {"transformers_weights", "null"}};
 
-std::vector<Architecture> architectures() { return {llama_architecture(), gpt2_architecture()}; }
-
 void refuse_foreign_keys(const Architecture& chosen, const Config& config) {
   for (const Architecture& other : architectures()) {
-    for (const std::string& key : other.own_keys) {
-      if (other.name == chosen.name || !config.given.contains(key)) continue;
+    for (const std::string& key : other.own_keys()) {
+      if (!config.given.contains(key) || std::ranges::count(chosen.own_keys(), key) > 0) continue;
       throw UsageError("{} is for {}, but the model is a {}; remove it", key, other.name, chosen.name);
     }
   }
 }
 
-Architecture architecture_of_keys(const Config& config) {
+const Architecture& architecture_of_keys(const Config& config) {
   const auto& keys = config.model;
   if (keys.flavour.empty() && (keys.dim == 0 || keys.layers == 0 || keys.heads == 0)) {
     throw UsageError(
@@ -40,7 +38,8 @@ Architecture architecture_of_keys(const Config& config) {
         fmt::join(flavour_names(), ", "));
   }
   for (const Architecture& architecture : architectures()) {
-    const bool has_flavour = keys.flavour.empty() || std::ranges::count(architecture.flavours, keys.flavour) > 0;
+    const bool has_flavour =
+        keys.flavour.empty() || std::ranges::count(architecture.flavours, keys.flavour, &Flavour::name) > 0;
     if (has_flavour && (keys.architecture.empty() || keys.architecture == architecture.name)) return architecture;
   }
   throw UsageError("model.flavour {} is no {}; remove model.architecture", keys.flavour, keys.architecture);
@@ -75,7 +74,7 @@ Model model_from_settings(const nlohmann::json& settings, const std::filesystem:
       refuse_foreign_keys(architecture, config);
       Model model = architecture.from_settings(reader, config);
       const nlohmann::json used = std::exchange(model.settings, settings);
-      for (const std::string& alias : architecture.aliases) model.settings.erase(alias);
+      for (const std::string& alias : architecture.aliases()) model.settings.erase(alias);
       model.settings.update(used);
 
       std::vector<std::string> harmless = harmless_settings();
@@ -124,7 +123,7 @@ nlohmann::json without_ignored_settings(nlohmann::json saved) {
   for (const auto& [key, only] : kFixedSettings) saved.erase(key);
   for (const Architecture& architecture : architectures()) {
     if (JsonSettings{saved}.get("model_type", "llama") != architecture.name) continue;
-    for (const std::string& alias : architecture.aliases) {
+    for (const std::string& alias : architecture.aliases()) {
       if (alias != "rope_parameters" || JsonSettings{saved}.has("rope_scaling")) saved.erase(alias);
     }
   }
@@ -183,9 +182,16 @@ std::vector<std::string> architecture_names() {
 std::vector<std::string> flavour_names() {
   std::vector<std::string> names;
   for (const Architecture& architecture : architectures()) {
-    names.insert(names.end(), architecture.flavours.begin(), architecture.flavours.end());
+    for (const Flavour& flavour : architecture.flavours) names.push_back(flavour.name);
   }
   return names;
+}
+
+size_t Model::kind_of(const std::string& layer) const {
+  for (size_t kind = 0; kind < layer_kinds.size(); ++kind) {
+    if (std::ranges::find(layer_kinds[kind].layers, layer) != layer_kinds[kind].layers.end()) return kind;
+  }
+  throw Error("the model reports no cost for its layer '{}'", layer);
 }
 
 void Model::raise_context(int64_t length) {
@@ -217,7 +223,7 @@ Model open_model(const std::filesystem::path& path, const Config& config) {
 
 Model make_model(const Config& config) {
   if (config.model.path.empty()) {
-    const Architecture architecture = architecture_of_keys(config);
+    const Architecture& architecture = architecture_of_keys(config);
     refuse_foreign_keys(architecture, config);
     Model model = architecture.from_keys(config);
     model.settings.update({{"bos_token_id", nullptr}, {"eos_token_id", nullptr}});

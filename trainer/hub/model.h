@@ -1,73 +1,55 @@
 #pragma once
 
-#include <braid/nn/layer.h>
-#include <braid/tensor_parallel/parallelize.h>
+#include <braid/models/decoder.h>
 
 #include "config/config.h"
+#include "hub/hub_tensor.h"
 #include "tokenizer/files.h"
 
 #include <nlohmann/json.hpp>
 
 #include <cstdint>
-#include <functional>
 #include <string>
 #include <vector>
 
 namespace braid::train {
 
-/// Where a parameter is among Hugging Face's tensors.
-struct HubTensor {
-  std::string name;
-  bool transposed = false;
-  int part = 0;  ///< Of `parts` equal runs of rows, counted after transposing.
-  int parts = 1;
-};
-
-/// All that the trainer knows of a model, whatever its architecture: it maps tokens [batch, seq] to logits.
+/// All that the trainer knows of a model, whatever its architecture.
 struct Model {
-  /// For planning.
-  struct Sizes {
-    int64_t dim = 0;
-    int64_t layers = 0;
-    int64_t heads = 0;
-    int64_t kv_heads = 0;
-    int64_t head_dim = 0;
-    int64_t ffn = 0;
-    bool gated = false;  ///< Whether its MLP has a gate.
-    bool tied = false;
-    bool attention_dropout = false;
-  };
+  DecoderConfig decoder;
+  std::vector<LayerKind> layer_kinds;  ///< The sizes and costs that the model's layers report.
+  HubLayout hub_layout;
 
   std::string description;
-  Sizes sizes;
   int64_t vocabulary = 0;
   double parameter_count = 0;
-  int64_t context = 0;            ///< The longest sequence that it was made for.
-  bool context_is_limit = false;  ///< Whether it cannot run a longer one at all.
-  std::string block_prefix;       ///< Begins the names of the layers that are worth recomputing.
-  bool reads_sample_keys = false;
+  int64_t context = 0;            ///< The longest sequence that the model was made for.
+  bool context_is_limit = false;  ///< Whether the model cannot run a longer sequence at all.
 
-  /// A new copy, without values.
-  std::function<Layers()> layers;
-  std::function<Plan(bool sequence_parallel)> plan;
-  std::function<HubTensor(const std::string& parameter)> hub_tensor;
-
-  /// The settings of its config.json that no resumed run may change: its type, its sizes and its tying.
+  /// The settings of config.json that no resumed run may change: the model's type, sizes and tying.
   nlohmann::json shape;
   /// The value of every other setting that changes the numbers, by job key, or else by its name in config.json.
   nlohmann::json adjustable;
-  /// Its whole config.json, in a form that transformers 4 and 5 read alike. `kGenerationSettings` is one more key in
-  /// it.
+  /// The whole config.json, in a form that transformers 4 and 5 read alike, with the extra key `kGenerationSettings`.
   nlohmann::json settings;
-  /// What the user should be told of it.
+  /// What the user should be told about the model.
   std::vector<std::string> notices;
 
-  /// The Hugging Face folder or the checkpoint that has its weights. Empty for a model that starts from the seed.
+  /// The Hugging Face folder or the checkpoint with the weights. Empty if the model starts from the seed.
   std::filesystem::path folder;
   bool folder_is_checkpoint = false;
-  TokenizerFiles tokenizer;  ///< Empty if it comes with none.
+  TokenizerFiles tokenizer;  ///< Empty if the model comes without a tokenizer.
 
-  /// Records in `context` and `settings` that it has been trained on sequences of `length`, if that is more than
+  /// Returns a new copy of the model's layers, without values.
+  Layers layers(DecoderOutput output = DecoderOutput::Logits) const { return decoder_layers(decoder, output); }
+  Plan plan(bool sequence_parallel) const { return decoder_plan(decoder, sequence_parallel); }
+  HubTensor hub_tensor(const std::string& parameter) const { return hub_layout.place(decoder, parameter); }
+  /// Returns the index in `layer_kinds` of the layer with that name. A whole block counts as its first part.
+  size_t kind_of(const std::string& layer) const;
+  /// Whether the layer with that name is a transformer block or a part of one, and so worth recomputing.
+  bool is_block(const std::string& layer) const { return layer_kinds[kind_of(layer)].in_block; }
+
+  /// Records in `context` and `settings` that the model has been trained on sequences of `length`, if that is more than
   /// before. Does nothing to a model whose context is a limit.
   void raise_context(int64_t length);
 };

@@ -17,12 +17,6 @@ std::string without_prefix(const std::string& name) {
   return name;
 }
 
-std::vector<int64_t> stored_shape(std::vector<int64_t> shape, const HubTensor& place) {
-  shape.front() *= place.parts;
-  if (place.transposed) std::swap(shape.front(), shape.back());
-  return shape;
-}
-
 /// Building even one layer of a model that is far too large may fail, so this looks only at the number of parameters. A
 /// smaller difference is left to the comparison of each tensor, which can name one.
 void refuse_far_larger_model(const Model& model, const TensorStore& store) {
@@ -63,7 +57,7 @@ StoredWeights::StoredWeights(const Model& model) : store_(model.folder) {
       HubTensor place = model.folder_is_checkpoint ? HubTensor{parameter.name()} : model.hub_tensor(parameter.name());
       std::string wanted = without_prefix(place.name);
       // A tied weight may be stored under the name of its other holder.
-      if (!stored_names.contains(wanted) && names_.empty() && model.shape.at("tie_word_embeddings") == true &&
+      if (!stored_names.contains(wanted) && names_.empty() && model.decoder.tied_head &&
           stored_names.contains("lm_head.weight")) {
         wanted = "lm_head.weight";
       }
@@ -74,7 +68,7 @@ StoredWeights::StoredWeights(const Model& model) : store_(model.folder) {
       unclaimed.erase(wanted);
       place.name = stored_names[wanted];
       const auto& stored = store_.tensors().at(place.name);
-      const std::vector<int64_t> shape = stored_shape(parameter.shape().vec(), place);
+      const std::vector<int64_t> shape = place.stored_shape(parameter.shape());
       if (stored.shape != shape || !at::isFloatingType(stored.dtype)) {
         throw UsageError("tensor '{}' in '{}' is {} {}, but its config.json calls for floats {}", place.name,
                          model.folder.string(), c10::toString(stored.dtype), stored.shape, shape);
@@ -101,8 +95,7 @@ void StoredWeights::check_nothing_else(const Model& model, std::map<std::string,
 
 at::Tensor StoredWeights::read(const std::string& name) {
   const HubTensor& place = places_.at(name);
-  const at::Tensor stored = store_.whole(place.name);
-  return (place.transposed ? stored.t() : stored).chunk(place.parts)[place.part];
+  return place.read(store_.whole(place.name));
 }
 
 void StoredWeights::verify() {

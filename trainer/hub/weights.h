@@ -4,7 +4,6 @@
 
 #include "hub/model.h"
 
-#include <functional>
 #include <map>
 #include <string>
 
@@ -16,13 +15,13 @@ class StoredWeights {
   /// Throws a UsageError that names a tensor unless the folder has exactly the model's parameters. Reads none of them.
   explicit StoredWeights(const Model& model);
 
-  /// In the model's order.
+  /// The names of the parameters, in the model's order.
   const std::vector<std::string>& names() const { return names_; }
   /// Every file that the weights come from, with the index or the manifest that lists them.
   std::vector<std::filesystem::path> files() const { return store_.files(); }
-  /// Read-only, and in the folder's dtype. Where it can be, it is a view of the file.
+  /// Returns a parameter in the folder's dtype. The tensor is read-only, because it may be a view of the file.
   at::Tensor read(const std::string& name);
-  /// Throws a DamagedCheckpoint if any has changed since it was saved.
+  /// Throws a DamagedCheckpoint if any weight has changed since it was saved.
   void verify();
 
  private:

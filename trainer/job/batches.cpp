@@ -33,9 +33,9 @@ Batch read_batch(const Job& job, const data::Samples& samples, Range range) {
   const at::Tensor rows = at::empty({range.length, length + 1}, at::kLong);
   const at::Tensor mask = at::empty_like(rows);
   samples.read(range.start, elements_of(rows), elements_of(mask));
-  Batch batch{{rows.narrow(1, 0, length).contiguous()},
-              {rows.masked_fill(mask == 0, ops::kIgnoreIndex).narrow(1, 1, length).contiguous()}};
-  if (job.model.reads_sample_keys)
+  Batch batch{.inputs = {rows.narrow(1, 0, length).contiguous()}};
+  batch.named[kTargets] = rows.masked_fill(mask == 0, ops::kIgnoreIndex).narrow(1, 1, length).contiguous();
+  if (job.model.decoder.has_dropout())
     batch.named[kSampleKeys] = sample_keys(job.config.job.seed, range.start, range.length);
   return batch;
 }
@@ -48,11 +48,13 @@ std::vector<Batch> read_microbatches(const Job& job, const data::Samples& sample
     // A rank that is short of samples must still join every collective, so it runs one that counts for nothing.
     const Range read = own.length > 0 ? Range{global.start + own.start, own.length} : Range{global.start, 1};
     const Batch& batch = microbatches.emplace_back(read_batch(job, samples, read));
-    if (own.length == 0) batch.targets[0].fill_(ops::kIgnoreIndex);
+    if (own.length == 0) batch.named.at(kTargets).fill_(ops::kIgnoreIndex);
   }
   return microbatches;
 }
 
-int64_t valid_targets(const Batch& batch) { return batch.targets[0].ne(ops::kIgnoreIndex).sum().item<int64_t>(); }
+int64_t valid_targets(const Batch& batch) {
+  return batch.named.at(kTargets).ne(ops::kIgnoreIndex).sum().item<int64_t>();
+}
 
 }  // namespace braid::train

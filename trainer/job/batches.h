@@ -9,7 +9,8 @@
 
 namespace braid::train {
 
-/// Reads the samples of `range`, which counts over all steps. A target that is not trained on is `ops::kIgnoreIndex`.
+/// Reads the samples of `range`, which counts over all steps. The targets are the named input `kTargets`, and one that
+/// is not trained on is `ops::kIgnoreIndex`.
 Batch read_batch(const Job& job, const data::Samples& samples, Range range);
 
 /// This rank's microbatches of a global batch.

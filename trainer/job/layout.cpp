@@ -95,7 +95,7 @@ std::vector<std::string> choose_split_points(const Config& config, const Layers&
 /// With the parts of a block that is cut in its place.
 Layers layers_to_cut(const Model& model, const Layout& layout) {
   Layers layers;
-  for (const Layers& stage : split(model.layers(), layout.split_points))
+  for (const Layers& stage : split(model.layers(DecoderOutput::Loss), layout.split_points))
     layers.insert(layers.end(), stage.begin(), stage.end());
   return layers;
 }
@@ -103,11 +103,14 @@ Layers layers_to_cut(const Model& model, const Layout& layout) {
 Layers traced_layers(const Config& config, const Model& model, const Layout& layout) {
   std::vector<std::string> names;
   for (const Layer& layer : layers_to_cut(model, layout)) names.push_back(layer.name());
-  const auto module = std::make_shared<Sequence>(model.layers());
-  Tensors example = {at::zeros({layout.microbatch, config.training.seq_len}, at::kLong)};
-  example.resize(1 + module->named_inputs().size(), at::zeros({layout.microbatch}, at::kLong));
+  const auto module = std::make_shared<Sequence>(model.layers(DecoderOutput::Loss));
+  const at::Tensor tokens = at::zeros({layout.microbatch, config.training.seq_len}, at::kLong);
+  Tensors example = {tokens};
+  for (const std::string& name : module->named_inputs())
+    example.push_back(name == kTargets ? tokens.clone() : at::zeros({layout.microbatch}, at::kLong));
   Layers traced = trace_layers(module, example, names, {.retrace = false});
   for (const std::string& name : module->named_inputs()) traced.front().read(name);
+  traced.back().add_loss();
   return traced;
 }
 
@@ -187,15 +190,12 @@ DistributedModel apply_layout(const Config& config, const Model& model, const La
   const bool traces = config.parallel.split_mode == "tracer";
   const Layers layers = traces ? traced_layers(config, model, layout) : layers_to_cut(model, layout);
   if (config.parallel.tp > 1) parallelize(layers, mesh["tp"], model.plan(config.parallel.sequence_parallel));
-  Pipeline pipeline(split(layers, layout.split_points), layout.schedule, mesh["pp"],
-                    [tp = mesh["tp"]](const Tensors& logits, const Tensors& targets) {
-                      return parallel_cross_entropy(logits[0], targets[0], tp);
-                    });
+  Pipeline pipeline(split(layers, layout.split_points), layout.schedule, mesh["pp"]);
 
   if (config.training.recompute != "none") {
     const Recompute mode = config.training.recompute == "full" ? Recompute::Full : Recompute::Selective;
     for (const Layer& layer : pipeline.layers()) {
-      if (layer.name().starts_with(model.block_prefix)) recompute(layer, mode);
+      if (model.is_block(layer.name())) recompute(layer, mode);
     }
   }
   to_device(pipeline.layers(), mesh.world().device());

@@ -9,8 +9,6 @@ namespace {
 
 using schedule::StageCosts;
 
-constexpr std::array kParts = {Part::Embedding, Part::Attention, Part::Mlp, Part::Head};
-
 constexpr double kFloatBytes = 4;
 /// How often each element that forward writes passes to or from memory, in forward and in backward.
 constexpr double kForwardPasses = 3;
@@ -24,16 +22,6 @@ double as_double(int64_t count) { return static_cast<double>(count); }
 
 }  // namespace
 
-std::vector<StageParts> cut_into_stages(const std::vector<std::pair<Layer, Part>>& finest,
-                                        const std::vector<std::string>& split_points) {
-  std::vector<StageParts> stages = {{}};
-  for (const auto& [layer, part] : finest) {
-    if (stages.size() <= split_points.size() && layer.name() == split_points[stages.size() - 1]) stages.push_back({});
-    ++stages.back()[part];
-  }
-  return stages;
-}
-
 int64_t Choice::samples(const Config& config) const { return at::ceil_div(config.training.global_batch, data_ranks()); }
 
 int64_t Choice::microbatches(const Config& config) const { return at::ceil_div(samples(config), microbatch); }
@@ -46,9 +34,8 @@ Estimator::Estimator(const Model& model, const Config& config, const Machine& ma
       microbatches_(as_double(choice.microbatches(config))),
       tokens_(as_double(choice.samples(config) * config.training.seq_len) / microbatches_),
       element_(config.training.dtype == "float32" ? 4 : 2),
-      demands_(demands(model, config, choice.tp, machine.gpus)) {
-  for (const Part part : kParts) parts_[part] = price(part);
-  parts_[Part::Other] = {0, 0, 0, 0, 0};
+      layer_costs_(layer_costs(model, config, machine.gpus, choice.tp, choice.microbatch)) {
+  for (size_t kind = 0; kind < layer_costs_.size(); ++kind) prices_.push_back(price(kind));
 }
 
 double Estimator::collective(double bytes, int64_t ranks, int64_t stride) const {
@@ -61,57 +48,59 @@ double Estimator::collective(double bytes, int64_t ranks, int64_t stride) const 
   return std::max(machine_.inside(sent), latency + (machine_.between.per_unit * sent / neighbours));
 }
 
-StageCosts Estimator::price(Part part) const {
-  const Demand& demand = demands_[part];
-  const double products = tokens_ * demand.product_flops / machine_.product_flops;
-  const double attention = tokens_ * demand.attention_flops / machine_.attention_flops;
-  const double pass = tokens_ * demand.written * element_ / machine_.memory_bytes;
+StageCosts Estimator::price(size_t kind) const {
+  const LayerCost& layer = layer_costs_[kind];
+  const double products = tokens_ * layer.product_flops / machine_.product_flops;
+  const double attention = tokens_ * layer.attention_flops / machine_.attention_flops;
+  const double pass = tokens_ * layer.written * element_ / machine_.memory_bytes;
   StageCosts costs{.forward = products + attention + (kForwardPasses * pass),
                    .input = products + (2.5 * attention) + (kBackwardPasses * pass),
                    .weight = products};
-  if (const auto& timing = machine_.timings[part]) {
-    const double share = demand.parameters / demands(model_, config_, 1, machine_.gpus)[part].parameters;
-    const double backward = share * timing->backward(tokens_);
-    const double for_weights = backward * costs.weight / (costs.input + costs.weight);
-    costs = {share * timing->forward(tokens_), backward - for_weights, for_weights};
+  const double weight_share = costs.weight / (costs.input + costs.weight);
+  if (const auto timing = machine_.timings.find(kind); timing != machine_.timings.end()) {
+    const double share = layer.parameters / model_.layer_kinds[kind].cost({}).parameters;
+    const double backward = share * timing->second.backward(tokens_);
+    costs = {share * timing->second.forward(tokens_), backward * (1 - weight_share), backward * weight_share};
+  } else {
+    const double early = layer.backward_done_in_forward;
+    costs = {costs.forward + (early * (costs.input + costs.weight)), (1 - early) * costs.input,
+             (1 - early) * costs.weight};
   }
 
-  const double stream = tokens_ * as_double(model_.sizes.dim) * element_;
-  const double copies = choice_.tp > 1 && !machine_.gpus ? kPassesOfASum * stream / machine_.memory_bytes : 0;
-  const double sums = demand.sums * ((2 * collective(stream, choice_.tp, 1)) + copies);
-  if (part == Part::Attention || part == Part::Mlp) {
-    const double selective = (demand.share_redone * products) + (kForwardPasses * pass) + sums;
-    costs.input += std::array{0.0, selective, costs.forward + sums}.at(choice_.recompute);
-  }
+  const double summed = tokens_ * layer.all_reduced * element_;
+  const double copies = choice_.tp > 1 && !machine_.gpus ? kPassesOfASum * summed / machine_.memory_bytes : 0;
+  const double sums = summed > 0 ? (2 * collective(summed, choice_.tp, 1)) + copies : 0;
+  const int recompute = model_.layer_kinds[kind].in_block ? choice_.recompute : 0;
+  const double selective = (tokens_ * layer.recomputed_flops / machine_.product_flops) + (kForwardPasses * pass) + sums;
+  costs.input += std::array{0.0, selective, costs.forward + sums}.at(recompute);
   costs.forward += sums;
   costs.input += sums;
 
   // A GPU gathers and reduces while it computes.
   const auto beside = [&](double& seconds, double bytes) {
-    const double traffic = collective(demand.parameters * bytes, choice_.dp_shard, choice_.tp);
+    const double traffic = collective(layer.parameters * bytes, choice_.dp_shard, choice_.tp);
     seconds = machine_.gpus ? std::max(seconds, traffic) : seconds + traffic;
   };
   double backward = costs.input + costs.weight;
   if (choice_.reshards) beside(costs.forward, element_);
   beside(backward, (choice_.reshards ? element_ : 0) + (choice_.scatters ? kFloatBytes : 0));
   if (choice_.scatters)
-    backward += 3 * kFloatBytes * demand.parameters / as_double(choice_.dp_shard) / machine_.memory_bytes;
+    backward += 3 * kFloatBytes * layer.parameters / as_double(choice_.dp_shard) / machine_.memory_bytes;
   costs.input = backward - costs.weight;
-  costs.activation =
-      demand.kept.at(choice_.recompute) * element_ * as_double(choice_.microbatch * config_.training.seq_len);
+  costs.activation = layer.kept.at(recompute) * element_ * as_double(choice_.microbatch * config_.training.seq_len);
   return costs;
 }
 
 std::vector<StageCosts> Estimator::price(const std::vector<StageParts>& stages) const {
   const bool one_host = choice_.ranks() <= machine_.ranks_per_host;
-  const double stream = tokens_ * as_double(model_.sizes.dim) * element_;
+  const double stream = tokens_ * as_double(model_.decoder.dim) * element_;
   const double sent = stream / (config_.parallel.sequence_parallel ? as_double(choice_.tp) : 1);
   std::vector<StageCosts> all;
   for (const StageParts& stage : stages) {
     StageCosts& costs = all.emplace_back(StageCosts{0, 0, 0, (one_host ? machine_.inside : machine_.between)(sent), 0});
-    for (const Part part : kParts) {
+    for (size_t kind = 0; kind < stage.size(); ++kind) {
       for (const auto cost : {&StageCosts::forward, &StageCosts::input, &StageCosts::weight, &StageCosts::activation}) {
-        costs.*cost += stage[part] * parts_[part].*cost;
+        costs.*cost += stage[kind] * prices_[kind].*cost;
       }
     }
   }
@@ -119,18 +108,24 @@ std::vector<StageCosts> Estimator::price(const std::vector<StageParts>& stages) 
 }
 
 Estimator::RankCosts Estimator::price_rank(const StageParts& parts, double microbatch_seconds) const {
-  const auto parameters_of = [this](Part part) { return demands_[part].parameters; };
-  const bool tied_here = model_.sizes.tied && parts[Part::Embedding] > 0 && parts[Part::Head] > 0;
-  double parameters = tied_here ? -parameters_of(Part::Head) : 0;
-  double unit = parameters_of(Part::Attention) + parameters_of(Part::Mlp);
-  double passing = 0;
-  for (const Part part : kParts) {
-    if (parts[part] == 0) continue;
-    parameters += parts[part] * parameters_of(part);
-    unit = std::max(unit, parameters_of(part));
-    const bool redone = choice_.recompute > 0 && (part == Part::Attention || part == Part::Mlp);
-    const double block = demands_[Part::Attention].kept[0] + demands_[Part::Mlp].kept[0];
-    passing = std::max(passing, demands_[part].passing + (redone ? block : 0));
+  LayerCost block;
+  for (size_t kind = 0; kind < parts.size(); ++kind) {
+    if (!model_.layer_kinds[kind].in_block) continue;
+    block.parameters += layer_costs_[kind].parameters;
+    block.kept[0] += layer_costs_[kind].kept[0];
+  }
+  const bool has_embedding = parts.front() > 0;
+  double parameters = 0;
+  double unit = block.parameters;
+  double temporary = 0;
+  for (size_t kind = 0; kind < parts.size(); ++kind) {
+    if (parts[kind] == 0) continue;
+    const LayerCost& layer = layer_costs_[kind];
+    parameters += parts[kind] * (layer.parameters - (has_embedding ? layer.tied_parameters : 0));
+    unit = std::max(unit, layer.parameters);
+    // While a block is recomputed, it holds all that it would have kept.
+    const double recomputed = choice_.recompute > 0 && model_.layer_kinds[kind].in_block ? block.kept[0] : 0;
+    temporary = std::max(temporary, layer.temporary + recomputed);
   }
 
   const double shard = parameters / as_double(choice_.dp_shard);
@@ -142,7 +137,7 @@ Estimator::RankCosts Estimator::price_rank(const StageParts& parts, double micro
   costs.resting_bytes = machine_.overhead + (3 * kFloatBytes * shard) +
                         (gathered * (choice_.reshards ? units : parameters)) +
                         (gradient * (scatters ? shard + units : parameters)) +
-                        (passing * element_ * as_double(choice_.microbatch * config_.training.seq_len));
+                        (temporary * element_ * as_double(choice_.microbatch * config_.training.seq_len));
 
   const double once = (choice_.reshards ? 0 : element_) + (scatters ? 0 : gradient);
   double traffic = collective(parameters * once, choice_.dp_shard, choice_.tp) +
@@ -154,14 +149,14 @@ Estimator::RankCosts Estimator::price_rank(const StageParts& parts, double micro
 
 std::vector<Estimator::RankCosts> Estimator::price_ranks(const std::vector<StageParts>& stages,
                                                          const std::vector<int>& placement) const {
-  std::vector<StageParts> held(choice_.pp, StageParts{});
+  std::vector<StageParts> held(choice_.pp, StageParts(prices_.size()));
   for (size_t stage = 0; stage < stages.size(); ++stage) {
-    for (const Part part : kParts) held[placement[stage]][part] += stages[stage][part];
+    for (size_t kind = 0; kind < prices_.size(); ++kind) held[placement[stage]][kind] += stages[stage][kind];
   }
   std::vector<RankCosts> ranks;
   for (const StageParts& parts : held) {
     double microbatch_seconds = 0;
-    for (const Part part : kParts) microbatch_seconds += parts[part] * seconds(part);
+    for (size_t kind = 0; kind < parts.size(); ++kind) microbatch_seconds += parts[kind] * seconds(kind);
     ranks.push_back(price_rank(parts, microbatch_seconds));
   }
   return ranks;

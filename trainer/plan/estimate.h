@@ -8,12 +8,6 @@
 
 namespace braid::train {
 
-/// How many layers of each kind a stage has.
-using StageParts = ByPart<int>;
-
-std::vector<StageParts> cut_into_stages(const std::vector<std::pair<Layer, Part>>& finest,
-                                        const std::vector<std::string>& split_points);
-
 /// The keys that decide a job's speed and memory, but for its pipeline's stages and schedule.
 struct Choice : Degrees {
   int64_t microbatch = 1;
@@ -32,13 +26,13 @@ struct Estimate {
   double mean_memory = 0;
 };
 
-/// Prices a choice from what the model's layers demand and what the machine can do.
+/// Prices a choice from the costs that the model's layers report and what the machine can do.
 class Estimator {
  public:
   Estimator(const Model& model, const Config& config, const Machine& machine, const Choice& choice);
 
-  /// Of one microbatch in one layer.
-  double seconds(Part part) const { return parts_[part].forward + parts_[part].input + parts_[part].weight; }
+  /// Returns the time of one microbatch in one layer of that kind.
+  double seconds(size_t kind) const { return prices_[kind].forward + prices_[kind].input + prices_[kind].weight; }
 
   Estimate simulate(const std::vector<StageParts>& stages, const schedule::Schedule& schedule) const;
 
@@ -52,7 +46,7 @@ class Estimator {
     double resting_bytes = 0;  ///< All but the activations that the schedule keeps.
   };
 
-  schedule::StageCosts price(Part part) const;
+  schedule::StageCosts price(size_t kind) const;
   std::vector<schedule::StageCosts> price(const std::vector<StageParts>& stages) const;
   std::vector<RankCosts> price_ranks(const std::vector<StageParts>& stages, const std::vector<int>& placement) const;
   RankCosts price_rank(const StageParts& parts, double microbatch_seconds) const;
@@ -65,10 +59,10 @@ class Estimator {
   const Machine& machine_;
   Choice choice_;
   double microbatches_;
-  double tokens_;   // Of a mean microbatch.
-  double element_;  // The bytes of an activation, or of a gathered weight.
-  ByPart<Demand> demands_;
-  ByPart<schedule::StageCosts> parts_{};
+  double tokens_;                             // Of a mean microbatch.
+  double element_;                            // The bytes of an activation, or of a gathered weight.
+  std::vector<LayerCost> layer_costs_;        // By kind.
+  std::vector<schedule::StageCosts> prices_;  // By kind, of one microbatch in one layer.
 };
 
 }  // namespace braid::train

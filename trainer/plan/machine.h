@@ -4,7 +4,7 @@
 
 #include "plan/parts.h"
 
-#include <optional>
+#include <map>
 #include <string>
 
 namespace braid::train {
@@ -44,8 +44,8 @@ struct Machine {
   Pace inside;
   Pace between;
 
-  /// Where there is one, it counts in place of the rates above.
-  ByPart<std::optional<Timing>> timings{};
+  /// By kind of layer. A timing counts in place of the rates above.
+  std::map<size_t, Timing> timings;
 };
 
 /// Reads a hardware file. Throws a UsageError that names the file and the key.

@@ -82,7 +82,7 @@ class Bench {
   }
 
   /// `layers` are several of one kind where the model has them, so that their weights are not in the nearest cache.
-  Machine::Timing time_layers(const Layers& layers, Part part, const Model& model, const Config& config) const {
+  Machine::Timing time_layers(const Layers& layers, bool take_tokens, const Model& model, const Config& config) const {
     constexpr int64_t kManyTokens = 1024;
     constexpr double kSeconds = 1;
     to_device(layers, group_.device());
@@ -98,14 +98,13 @@ class Bench {
     for (double spent = 0; spent < kSeconds || forwards[1].size() < 3;) {
       for (size_t i = 0; i < samples.size(); ++i) {
         const at::Tensor tokens = at::randint(model.vocabulary, {samples[i], length}, options_.dtype(at::kLong));
-        const at::Tensor input = part == Part::Embedding
-                                     ? tokens
-                                     : at::randn({samples[i], length, model.sizes.dim}, options_).requires_grad_();
-        NamedTensors named = {{kSampleKeys, sample_keys(0, 0, samples[i]).to(group_.device())}};
+        const at::Tensor input =
+            take_tokens ? tokens : at::randn({samples[i], length, model.decoder.dim}, options_).requires_grad_();
+        NamedTensors named = {{kSampleKeys, sample_keys(0, 0, samples[i]).to(group_.device())}, {kTargets, tokens}};
         at::Tensor output;
         spent += forwards[i].emplace_back(seconds([&] {
-          output = forward(layers, {input}, named)[0];
-          if (part == Part::Head) output = ops::cross_entropy(output, tokens);
+          const Tensors outputs = forward(layers, {input}, named);
+          output = layers.back().adds_loss() ? named.at(kAddedLoss) : outputs[0];
         }));
         const at::Tensor gradient = at::ones_like(output);
         spent += backwards[i].emplace_back(seconds([&] { output.backward(gradient); }));
@@ -129,17 +128,21 @@ void time_parts(Machine& machine, const Bench& bench, const Model& model, const 
   constexpr double kLongestForward = 0.6;
   constexpr double kMostParameters = 4e7;
   constexpr double kParametersBeyondCache = 2e6;
-  const ByPart<Demand> demand = demands(model, config, 1, machine.gpus);
-  for (const Part part : {Part::Embedding, Part::Attention, Part::Mlp, Part::Head}) {
+  const std::vector<LayerCost> costs = layer_costs(model, config, machine.gpus);
+  for (size_t kind = 0; kind < costs.size(); ++kind) {
+    const LayerCost& cost = costs[kind];
+    const bool is_embedding = kind == 0;
     const double flops = static_cast<double>(std::max<int64_t>(config.training.seq_len, 1024)) *
-                         (demand[part].product_flops + demand[part].attention_flops);
-    if (flops > kLongestForward * machine.product_flops || demand[part].parameters > kMostParameters) continue;
+                         (cost.product_flops + cost.attention_flops);
+    // A norm takes too little of a step to be worth a second of timing.
+    if (flops == 0 && !is_embedding) continue;
+    if (flops > kLongestForward * machine.product_flops || cost.parameters > kMostParameters) continue;
     Layers layers;
-    for (const auto& [layer, kind] : finest_layers(model, model.layers())) {
-      const double held = static_cast<double>(layers.size()) * demand[part].parameters;
-      if (kind == part && layers.size() < 4 && held < kParametersBeyondCache) layers.push_back(layer);
+    for (const auto& [layer, own_kind] : finest_layers(model, model.layers(DecoderOutput::Loss))) {
+      const double held = static_cast<double>(layers.size()) * cost.parameters;
+      if (own_kind == kind && layers.size() < 4 && held < kParametersBeyondCache) layers.push_back(layer);
     }
-    machine.timings[part] = bench.time_layers(layers, part, model, config);
+    machine.timings[kind] = bench.time_layers(layers, is_embedding, model, config);
   }
 }
 

@@ -1,38 +1,33 @@
 #pragma once
 
+// The planner sees a model as counts of the kinds of layer that the model reports. A kind is an index into
+// `Model::layer_kinds`.
+
 #include "hub/model.h"
 
-#include <array>
+#include <c10/util/SmallVector.h>
+
 #include <cstdint>
 #include <string>
+#include <utility>
+#include <vector>
 
 namespace braid::train {
 
-/// The kinds of layer that a transformer's time and memory go to. The rest, such as its last norm, count as nothing.
-enum class Part : uint8_t { Embedding, Attention, Mlp, Head, Other };
+/// The model's layers, with each block as its parts, and the kind of each.
+using FinestLayers = std::vector<std::pair<Layer, size_t>>;
 
-template <typename T>
-struct ByPart : std::array<T, 5> {
-  T& operator[](Part part) { return this->at(static_cast<size_t>(part)); }
-  const T& operator[](Part part) const { return this->at(static_cast<size_t>(part)); }
-};
+/// Builds no layer.
+FinestLayers finest_layers(const Model& model, const Layers& layers);
 
-/// The model's layers, with its blocks in halves, and what each is. None is built.
-std::vector<std::pair<Layer, Part>> finest_layers(const Model& model, const Layers& layers);
+/// How many layers of each kind a stage has.
+using StageParts = c10::SmallVector<int, 8>;
 
-/// What one layer asks of the tensor-parallel rank that has most of it. All but `parameters` are for one token.
-struct Demand {
-  double parameters = 0;
-  double product_flops = 0;  ///< Of forward. Backward has as many for the inputs, and again for the weights.
-  double attention_flops = 0;
-  /// The elements that forward keeps for backward: without recomputation, with selective and with full.
-  std::array<double, 3> kept{};
-  double passing = 0;       ///< Those that backward holds beside them for a moment.
-  double written = 0;       ///< Those that forward writes.
-  double share_redone = 0;  ///< Of its products, by selective recomputation.
-  int sums = 0;             ///< Over the tensor axis, in each direction.
-};
+std::vector<StageParts> cut_into_stages(const Model& model, const FinestLayers& finest,
+                                        const std::vector<std::string>& split_points);
 
-ByPart<Demand> demands(const Model& model, const Config& config, int64_t tp, bool on_gpus);
+/// Returns the cost of a layer of each kind, in the job's settings but for `tp` and `microbatch`.
+std::vector<LayerCost> layer_costs(const Model& model, const Config& config, bool on_gpus, int64_t tp = 1,
+                                   int64_t microbatch = 1);
 
 }  // namespace braid::train

@@ -141,7 +141,7 @@ void warn_if_short_of_memory(const Job& job, const Group& world) {
   choice.scatters = job.layout.sharding.accumulation != Accumulation::Unsharded;
   const bool gpus = world.device().is_cuda();
   const Machine machine{.gpus = gpus, .overhead = gpus ? kCudaOverhead : 0};
-  const auto stages = cut_into_stages(finest_layers(job.model, job.model.layers()), job.layout.split_points);
+  const auto stages = cut_into_stages(job.model, finest_layers(job.model, job.model.layers()), job.layout.split_points);
   const Estimate estimate = Estimator(job.model, config, machine, choice).simulate(stages, job.layout.schedule);
 
   const std::string place = gpus ? gpu_uuid(world.device()) : detail::host_name();

@@ -80,8 +80,8 @@ class Search {
   void add_degrees() {
     const auto& keys = config_.parallel;
     const int64_t ranks = keys.auto_ranks;
-    const int64_t widest = keys.split_mode == "tracer" ? 1 : std::min(model_.sizes.heads, machine_.ranks_per_host);
-    for (const int64_t pp : values("parallel.pp", keys.pp, divisors(ranks, model_.sizes.layers + 2))) {
+    const int64_t widest = keys.split_mode == "tracer" ? 1 : std::min(model_.decoder.heads, machine_.ranks_per_host);
+    for (const int64_t pp : values("parallel.pp", keys.pp, divisors(ranks, model_.decoder.layers + 2))) {
       for (const int64_t tp : values("parallel.tp", keys.tp, divisors(ranks, widest))) {
         if (ranks % (pp * tp) != 0) continue;
         for (const int64_t shard : values("parallel.dp_shard", keys.dp_shard, divisors(ranks / pp / tp))) {
@@ -148,7 +148,7 @@ class Search {
     static const std::optional<Outline> none;
     const bool too_many =
         microbatches > kMostMicrobatches || ranks * depth * microbatches > schedule::kMaxStageMicrobatches;
-    if (ranks * depth > model_.sizes.layers + 3 || too_many) return none;
+    if (ranks * depth > model_.decoder.layers + 3 || too_many) return none;
     // More microbatches only make the warm-up longer.
     const int64_t few = std::min<int64_t>(microbatches, 32);
     const auto [known, is_new] = outlines_.try_emplace({name, ranks, depth, few});
@@ -175,7 +175,7 @@ class Search {
     if (!is_new) return found;
     const auto add = [&](const std::vector<std::string>& points) {
       if (std::ssize(points) + 1 != stages || (!found.empty() && found[0].split_points == points)) return;
-      found.push_back({points, cut_into_stages(finest_, points), found.empty()});
+      found.push_back({points, cut_into_stages(model_, finest_, points), found.empty()});
     };
     const Layers layers = model_.layers();
     if (is_fixed("parallel.split_points") && !config_.parallel.split_points.empty()) {
@@ -184,9 +184,10 @@ class Search {
       return found;
     }
     add(balanced_split_points(layers, static_cast<int>(stages)));
-    if (!machine_.timings[Part::Mlp]) return found;
+    const auto is_of_a_block = [this](const auto& timing) { return model_.layer_kinds[timing.first].in_block; };
+    if (std::ranges::none_of(machine_.timings, is_of_a_block)) return found;
     const Estimator estimator(model_, config_, machine_, {});
-    for (auto [layer, part] : finest_layers(model_, layers)) layer.set_cost(estimator.seconds(part));
+    for (auto [layer, kind] : finest_layers(model_, layers)) layer.set_cost(estimator.seconds(kind));
     add(balanced_split_points(layers, static_cast<int>(stages)));
     return found;
   }
@@ -252,7 +253,7 @@ class Search {
   const Model& model_;
   const Config& config_;
   const Machine& machine_;
-  std::vector<std::pair<Layer, Part>> finest_;
+  FinestLayers finest_;
   std::map<std::tuple<std::string, int64_t, int64_t, int64_t>, std::optional<Outline>> outlines_;
   std::map<int64_t, std::vector<Cut>> cuts_;
   std::vector<Candidate> candidates_;

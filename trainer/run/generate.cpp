@@ -1,7 +1,7 @@
 #include <braid/models/decoding.h>
 #include <braid/nn/dropout.h>
 
-#include "hub/architecture.h"
+#include "hub/json_settings.h"
 #include "hub/weights.h"
 #include "run/commands.h"
 #include "support/console.h"

@@ -112,7 +112,6 @@ std::vector<Batch> Trainer::on_device(std::vector<Batch> microbatches) const {
   };
   for (Batch& microbatch : microbatches) {
     std::ranges::for_each(microbatch.inputs, move);
-    std::ranges::for_each(microbatch.targets, move);
     for (auto& [name, tensor] : microbatch.named) move(tensor);
   }
   return microbatches;

@@ -67,7 +67,8 @@ Verifier::Verifier(const Job& job, const Group& world) : job_(job), world_(world
   give_first_weights(job.model, job.config.job.seed, braid::parameters(plain_));
 }
 
-// In pieces, only so that the activations fit. They are not the job's microbatches.
+// The reference ends in logits, and takes ATen's cross-entropy of them. It runs in pieces only so that the activations
+// fit, and those pieces are not the job's microbatches.
 double Verifier::plain_backward(int64_t cursor) const {
   constexpr int64_t kTokens = 2048;
   const ops::PlainScope plain;
@@ -78,7 +79,7 @@ double Verifier::plain_backward(int64_t cursor) const {
   for (Batch& batch : split_batch(all, static_cast<int>((training.global_batch + piece - 1) / piece))) {
     const at::Tensor logits = forward(plain_, batch.inputs, batch.named)[0];
     const at::Tensor term =
-        at::cross_entropy_loss(logits.flatten(0, 1), batch.targets[0].flatten(), {}, at::Reduction::Sum) /
+        at::cross_entropy_loss(logits.flatten(0, 1), batch.named.at(kTargets).flatten(), {}, at::Reduction::Sum) /
         std::max<int64_t>(valid_targets(all), 1);
     term.backward();
     loss += term.item<double>();

@@ -1,0 +1,85 @@
+#pragma once
+
+// braid's decoder-only transformer. docs/models.md shows how to use it, and how to add a family.
+
+#include <braid/models/costs.h>
+#include <braid/models/families.h>
+#include <braid/nn/layer.h>
+#include <braid/tensor_parallel/parallelize.h>
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+namespace braid {
+
+/// Llama 3.1's stretching of RoPE to a longer context: slow rotations become `factor` times slower, fast ones stay.
+struct RopeScaling {
+  double factor = 8;
+  double low_freq_factor = 1;
+  double high_freq_factor = 4;
+  int64_t original_seq_len = 8192;
+};
+
+/// One model: its sizes, its settings and its family.
+struct DecoderConfig {
+  int64_t vocab_size = 0;
+  int64_t dim = 0;
+  int64_t layers = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;  ///< 0 stands for `heads`.
+  int64_t head_dim = 0;  ///< 0 stands for `dim / heads`.
+  int64_t ffn_dim = 0;
+  double rope_theta = 500000;
+  std::optional<RopeScaling> rope_scaling;
+  double norm_eps = 1e-5;
+  bool tied_head = false;  ///< Whether `lm_head` uses the embedding's weight.
+  /// The row of the embedding that gets no gradient from the lookup, as with PyTorch's `padding_idx`.
+  std::optional<int64_t> padding_token;
+  /// The length of the sequences that the model will be given. Only the layers' costs depend on it.
+  int64_t seq_len = 0;
+  /// The longest sequence that the model was made for. A family with learned positions needs it, and cannot run a
+  /// longer sequence. A family with RoPE runs at any length.
+  int64_t max_positions = 0;
+  double embedding_dropout = 0;  ///< Applied after learned positions are added.
+  double attention_dropout = 0;  ///< Applied to the attention weights.
+  double residual_dropout = 0;   ///< Applied to the outputs of attention and of the MLP.
+  Family family = kLlamaFamily;
+
+  /// Whether any dropout probability is above 0. The model then reads the named input `kSampleKeys`.
+  bool has_dropout() const { return embedding_dropout > 0 || attention_dropout > 0 || residual_dropout > 0; }
+
+  /// Returns a copy with `kv_heads` and `head_dim` filled in. Throws a UsageError if the settings make no model.
+  DecoderConfig resolved() const;
+};
+
+/// The named input from which a decoder that ends in the loss reads its targets: integers, [batch, seq].
+inline constexpr const char* kTargets = "targets";
+
+/// What a decoder's last layer, `lm_head`, computes.
+enum class DecoderOutput : uint8_t {
+  /// The logits, [batch, seq, vocab_size].
+  Logits,
+  /// The sum of the cross-entropies of the named input `kTargets`, without those that are `ops::kIgnoreIndex`. The head
+  /// adds it to the loss (see `Layer::add_loss`), and holds only one chunk of the logits at a time. A head with a hook
+  /// holds all of the logits, because the hook is given them.
+  Loss,
+};
+
+/// Returns the model's deferred layers, which take tokens [batch, seq]: the embedding, learned positions if the family
+/// has them, the blocks, the final norm and `lm_head`. A pipeline may also cut a block, before `<block>.mlp`. A layer's
+/// `cost` is the FLOPs of one token's forward and backward pass.
+///
+/// Parameters have no values until `initialize` or `Parameter::assign`. Every embedding, norm and projection is a
+/// `Hookable` module, and so is each block's `core_attention` (see attention.h).
+Layers decoder_layers(const DecoderConfig& config, DecoderOutput output = DecoderOutput::Logits);
+
+/// Returns the model's plan for `parallelize`. Under that plan, a model that ends in logits returns this rank's classes
+/// only, for `parallel_cross_entropy`. A model that ends in the loss has the whole loss on every rank.
+Plan decoder_plan(const DecoderConfig& config, bool sequence_parallel = true);
+
+/// Returns the sizes and costs of the layers of a model that ends in the loss, with each block as its two parts. The
+/// first kind is the embedding. No layer is built.
+std::vector<LayerKind> decoder_costs(const DecoderConfig& config);
+
+}  // namespace braid

@@ -1,0 +1,146 @@
+// Puts the decoder's modules together as layers, and lists those layers' costs.
+
+#include <braid/models/decoder.h>
+
+#include "models/block.h"
+#include "models/embeddings.h"
+#include "models/head.h"
+#include "models/initialization.h"
+
+#include <algorithm>
+#include <memory>
+#include <numbers>
+
+namespace braid {
+namespace detail::decoder {
+namespace {
+
+bool learns_positions(const DecoderConfig& config) { return config.family.positions == Family::Positions::Learned; }
+
+/// Returns null for a family without RoPE.
+std::shared_ptr<ops::RopeTable> make_rope_table(const DecoderConfig& config) {
+  if (config.family.positions != Family::Positions::Rope) return nullptr;
+  std::vector<float> frequencies = ops::rope_frequencies(config.head_dim, config.rope_theta);
+  if (const auto& scaling = config.rope_scaling) {
+    for (float& frequency : frequencies) {
+      const double turns = static_cast<double>(scaling->original_seq_len) * frequency / (2 * std::numbers::pi);
+      const double kept = std::clamp(
+          (turns - scaling->low_freq_factor) / (scaling->high_freq_factor - scaling->low_freq_factor), 0.0, 1.0);
+      frequency = static_cast<float>(frequency * (kept + (1 - kept) / scaling->factor));
+    }
+  }
+  return std::make_shared<ops::RopeTable>(std::move(frequencies));
+}
+
+/// Returns the FLOPs of a token's forward and backward pass. Beside a matrix product, elementwise work does not count.
+double training_flops(const LayerCost& cost) {
+  return cost.product_flops > 0 ? 3 * (cost.product_flops + cost.attention_flops) : cost.elementwise_flops;
+}
+
+/// Makes the layers of one model. The layers share the builder, and with it the RoPE table and a tied weight.
+class LayerBuilder : public std::enable_shared_from_this<LayerBuilder> {
+ public:
+  explicit LayerBuilder(const DecoderConfig& config)
+      : config_(config.resolved()), settings_{.seq_len = config.seq_len}, rope_(make_rope_table(config_)) {}
+
+  Layers layers(DecoderOutput output) {
+    const Family::Names& names = config_.family.names;
+    Layers layers = {deferred(names.embedding, TokenEmbedding::cost(config_, settings_), [this] {
+      return std::make_shared<TokenEmbedding>(vocabulary_weight(embedding_init(config_)), config_.padding_token);
+    })};
+    if (learns_positions(config_)) layers.push_back(positions());
+    for (int64_t i = 0; i < config_.layers; ++i) {
+      layers.push_back(
+          block(i, BlockPart::Whole).set_parts({block(i, BlockPart::Attention), block(i, BlockPart::Mlp)}));
+    }
+    layers.push_back(
+        deferred(names.final_norm, Norm::cost(config_, settings_), [this] { return std::make_shared<Norm>(config_); }));
+    layers.push_back(head(output));
+    return layers;
+  }
+
+ private:
+  /// `build` may refer to this builder, which the layer keeps alive until it is built.
+  Layer deferred(std::string_view name, const LayerCost& cost, std::function<Layer::Body()> build) {
+    return Layer::deferred(std::string(name), [self = shared_from_this(), build = std::move(build)] { return build(); })
+        .set_cost(training_flops(cost));
+  }
+
+  Layer with_sample_keys(Layer layer) const { return config_.has_dropout() ? layer.read(kSampleKeys) : layer; }
+
+  Layer positions() {
+    return with_sample_keys(
+        deferred(config_.family.names.positions, PositionEmbedding::cost(config_, settings_), [this] {
+          const auto module = std::make_shared<PositionEmbedding>(config_);
+          return Layer::Body(module, [module](const Tensors& inputs) {
+            return Tensors{module->forward(inputs.at(0), inputs.size() > 1 ? inputs[1] : at::Tensor())};
+          });
+        }));
+  }
+
+  Layer block(int64_t index, BlockPart part) {
+    const auto build = [this, index, part] { return std::make_shared<Block>(config_, index, part, rope_); };
+    return with_sample_keys(deferred(block_name(config_, index, part), Block::cost(part, config_, settings_), build));
+  }
+
+  Layer head(DecoderOutput output) {
+    const bool ends_in_loss = output == DecoderOutput::Loss;
+    Layer layer = deferred("lm_head", Head::cost(config_, settings_), [this, ends_in_loss] {
+      const auto module = std::make_shared<Head>(vocabulary_weight(head_init(config_)));
+      return Layer::Body(module, [module, ends_in_loss](const Tensors& inputs) {
+        if (inputs.size() != (ends_in_loss ? 2 : 1)) {
+          throw UsageError("layer 'lm_head' takes the hidden states{}, but got {} tensors",
+                           ends_in_loss ? " and the targets" : "", inputs.size());
+        }
+        return Tensors{ends_in_loss ? module->loss(inputs[0], inputs[1]) : module->logits(inputs[0])};
+      });
+    });
+    return ends_in_loss ? layer.read(kTargets).add_loss() : layer;
+  }
+
+  /// Returns a weight for the embedding or the head. If the head is tied, both get the same one.
+  Parameter vocabulary_weight(const Init& init) {
+    if (tied_weight_) return *tied_weight_;
+    Parameter weight({config_.vocab_size, config_.dim}, init);
+    if (config_.tied_head) {
+      weight.set_name(fmt::format("{}.weight", config_.family.names.embedding));
+      tied_weight_ = weight;
+    }
+    return weight;
+  }
+
+  DecoderConfig config_;
+  CostSettings settings_;
+  std::shared_ptr<ops::RopeTable> rope_;
+  std::optional<Parameter> tied_weight_;
+};
+
+std::vector<LayerKind> layer_kinds(const DecoderConfig& config) {
+  const Family::Names& names = config.family.names;
+  std::vector<LayerKind> kinds;
+  const auto add_single = [&](std::string_view name, const auto& cost) {
+    kinds.push_back({.layers = {std::string(name)}, .cost = std::bind_front(cost, config)});
+  };
+  add_single(names.embedding, &TokenEmbedding::cost);
+  if (learns_positions(config)) add_single(names.positions, &PositionEmbedding::cost);
+  for (const BlockPart part : {BlockPart::Attention, BlockPart::Mlp}) {
+    kinds.push_back({.in_block = true, .cost = std::bind_front(&Block::cost, part, config)});
+    for (int64_t i = 0; i < config.layers; ++i) kinds.back().layers.push_back(block_name(config, i, part));
+  }
+  add_single(names.final_norm, &Norm::cost);
+  add_single("lm_head", &Head::cost);
+  return kinds;
+}
+
+}  // namespace
+}  // namespace detail::decoder
+
+Layers decoder_layers(const DecoderConfig& config, DecoderOutput output) {
+  return std::make_shared<detail::decoder::LayerBuilder>(config)->layers(output);
+}
+
+std::vector<LayerKind> decoder_costs(const DecoderConfig& config) {
+  return detail::decoder::layer_kinds(config.resolved());
+}
+
+}  // namespace braid

@@ -1,0 +1,47 @@
+#include <braid/models/decoder.h>
+
+#include <fmt/format.h>
+
+namespace braid {
+
+Plan decoder_plan(const DecoderConfig& config, bool sequence_parallel) {
+  const DecoderConfig model = config.resolved();
+  const Family::Names& names = model.family.names;
+  const Partition queries = query_heads(model.heads, model.kv_heads);
+  const Partition keys = key_value_heads(model.heads, model.kv_heads);
+  const Distribution stream = sequence_parallel ? sharded_sequence(1) : kReplicated;
+  const auto in_block = [&](std::string_view name) { return fmt::format("{}.*.{}", names.blocks, name); };
+  const auto in_attention = [&](std::string_view name) {
+    return fmt::format("{}.{}", in_block(names.attention), name);
+  };
+  const auto in_mlp = [&](std::string_view name) { return fmt::format("{}.{}", in_block("mlp"), name); };
+
+  Plan plan = {{in_attention("q_proj"), Colwise{queries}},
+               {in_attention("k_proj"), Colwise{keys}},
+               {in_attention("v_proj"), Colwise{keys}},
+               {in_attention("core_attention.dropout"), ShardedDropout{.dim = 1}},
+               {in_attention(names.attention_output), Rowwise{queries, stream}},
+               {in_mlp(names.mlp_up), Colwise()},
+               {in_mlp(names.mlp_down), Rowwise{.output = stream}},
+               {"lm_head", LossParallel()}};
+  if (model.family.activation == Family::Activation::SwiGlu) plan.emplace_back(in_mlp("gate_proj"), Colwise());
+  if (model.family.positions == Family::Positions::Learned) {
+    // Positions are added to the whole sequence, so the stream is sharded only after that.
+    plan.emplace_back(names.embedding, VocabularyParallel());
+    plan.emplace_back(names.positions, RedistributeOutput{kReplicated, stream});
+  } else {
+    plan.emplace_back(names.embedding, VocabularyParallel{stream});
+  }
+  if (!sequence_parallel) return plan;
+
+  for (const std::string& norm :
+       {in_block(names.attention_norm), in_block(names.mlp_norm), std::string(names.final_norm)}) {
+    plan.emplace_back(norm, SequenceParallel{.fixed_length = true});
+  }
+  for (const std::string& dropout : {in_attention("dropout"), in_mlp("dropout")}) {
+    plan.emplace_back(dropout, ShardedDropout{.dim = 1});
+  }
+  return plan;
+}
+
+}  // namespace braid

@@ -1,0 +1,76 @@
+#include "models/head.h"
+
+#include <braid/error.h>
+#include <braid/ops/ops.h>
+
+#include "models/cost_terms.h"
+#include "ops/dispatch.h"
+
+#include <ATen/ATen.h>
+#include <ATen/ceil_div.h>
+
+#include <algorithm>
+
+namespace braid::detail::decoder {
+namespace {
+
+/// `ops::cross_entropy` of logits that have only the classes of `shard`. As in `ops::linear_cross_entropy`, every rank
+/// gets the whole sum, and needs that sum's whole gradient.
+at::Tensor sharded_cross_entropy(const at::Tensor& logits, const at::Tensor& targets, const ops::ClassShard& shard) {
+  const at::Tensor indices = ops::detail::checked_indices("target", targets, shard.classes, ops::kIgnoreIndex);
+  const at::Tensor columns = indices - shard.first;
+  const at::Tensor own =
+      ops::softmax_terms(logits, columns.masked_fill((columns < 0) | (columns >= logits.size(-1)), ops::kIgnoreIndex));
+  const at::Tensor all = shard.all_gather(own.detach());
+  const at::Tensor logsumexp = all.select(-1, 0).logsumexp(0);
+  // Autograd does not see the gather. This term has the gradient that the loss has with respect to this rank's logits.
+  const at::Tensor surrogate = (own.select(-1, 0) - logsumexp).exp() - own.select(-1, 1);
+  const at::Tensor losses = logsumexp - all.select(-1, 1).sum(0) + (surrogate - surrogate.detach());
+  return losses.masked_fill(indices == ops::kIgnoreIndex, 0).sum();
+}
+
+/// Returns the length of the chunks into which `ops::linear_cross_entropy` cuts `tokens`.
+int64_t chunk_tokens(int64_t tokens, int64_t classes, bool on_gpu) {
+  const int64_t longest =
+      std::max({(int64_t{1} << 23) / classes, int64_t{on_gpu ? 1024 : 32}, std::min<int64_t>(tokens / 16, 1024)});
+  return at::ceil_div(tokens, at::ceil_div(tokens, longest));
+}
+
+}  // namespace
+
+at::Tensor Head::loss(const at::Tensor& x, const at::Tensor& targets) {
+  if (!shard && weight.size(0) != classes_) {
+    throw UsageError("lm_head computes the loss, but has only {} of its {} rows; give it the style LossParallel",
+                     weight.size(0), classes_);
+  }
+  if (!has_hooks()) return ops::linear_cross_entropy(x, weight, targets, shard);
+  return shard ? sharded_cross_entropy(logits(x), targets, *shard) : ops::cross_entropy(logits(x), targets);
+}
+
+// `ops::linear_cross_entropy` turns each chunk of logits but the last into gradients during forward. It keeps its
+// input, those gradients and the last chunk.
+LayerCost Head::cost(const DecoderConfig& config, const CostSettings& settings) {
+  const auto dim = static_cast<double>(config.dim);
+  const double classes = rank_share(config.vocab_size, settings);
+  const double weight = classes * dim;
+  const int64_t tokens = std::max<int64_t>(settings.microbatch * settings.seq_len, 1);
+  const int64_t chunk = chunk_tokens(tokens, config.vocab_size, settings.on_gpu);
+  const int64_t finished_tokens = (tokens - 1) / chunk * chunk;
+
+  const double per_token = 1 / static_cast<double>(tokens);
+  const double finished = static_cast<double>(finished_tokens) * per_token;
+  const double float32 = 4 / static_cast<double>(settings.element_bytes);
+  // The CPU may compute a bfloat16 model's logits in float32, and a GPU takes their softmax in float32.
+  const double logits = static_cast<double>(chunk) * classes * per_token;
+  const double kept = dim + (settings.on_gpu ? logits : float32 * logits) + (finished * float32 * dim) +
+                      (finished_tokens > 0 ? float32 * weight * per_token : 0);
+  return {.parameters = weight,
+          .tied_parameters = config.tied_head ? weight : 0,
+          .product_flops = 2 * weight,
+          .kept = {kept, kept, kept},
+          .temporary = settings.on_gpu ? 2 * float32 * logits : (float32 - 1) * 2 * weight * per_token,
+          .written = classes * float32,
+          .backward_done_in_forward = finished};
+}
+
+}  // namespace braid::detail::decoder

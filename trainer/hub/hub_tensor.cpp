@@ -1,0 +1,76 @@
+#include "hub/hub_tensor.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <numeric>
+
+namespace braid::train {
+namespace {
+
+/// Returns the parameter's elements as a view of `stored`: [groups, rows / groups, ...].
+at::Tensor grouped_view(const HubTensor& place, at::Tensor stored) {
+  if (place.stacked > 0) stored = stored.select(0, place.index);
+  if (place.transposed) stored = stored.t();
+  stored = stored.unflatten(0, {place.groups, -1});
+  if (place.part_rows.empty()) return stored;
+  const int64_t first = std::reduce(place.part_rows.begin(), place.part_rows.begin() + place.part);
+  return stored.narrow(1, first / place.groups, place.part_rows[place.part] / place.groups);
+}
+
+/// If the parameter is in one of the modules `parts`, moves its place into the module `fused`, which holds all of them.
+void place_in_fused_module(HubTensor& place, const std::string& fused, const std::vector<std::string_view>& parts,
+                           const std::vector<int64_t>& rows) {
+  for (size_t part = 0; part < parts.size() && !fused.empty(); ++part) {
+    const size_t at = place.name.find(fmt::format(".{}.", parts[part]));
+    if (at == std::string::npos) continue;
+    place.name.replace(at + 1, parts[part].size(), fused);
+    place.part_rows = rows;
+    place.part = part;
+    return;
+  }
+}
+
+}  // namespace
+
+std::vector<int64_t> HubTensor::stored_shape(at::IntArrayRef shape) const {
+  std::vector<int64_t> stored = shape.vec();
+  if (!part_rows.empty()) stored.front() = std::reduce(part_rows.begin(), part_rows.end());
+  if (transposed) std::swap(stored.front(), stored.back());
+  if (stacked > 0) stored.insert(stored.begin(), stacked);
+  return stored;
+}
+
+at::Tensor HubTensor::read(const at::Tensor& stored) const { return grouped_view(*this, stored).flatten(0, 1); }
+
+void HubTensor::write(const at::Tensor& stored, const at::Tensor& parameter) const {
+  grouped_view(*this, stored).copy_(parameter.unflatten(0, {groups, -1}));
+}
+
+HubTensor HubLayout::place(const DecoderConfig& model, const std::string& parameter) const {
+  if (parameter.starts_with("lm_head.")) return {.name = parameter};
+  const Family::Names& names = model.family.names;
+  const auto is_in = [&](std::string_view module) {
+    return parameter.find(fmt::format(".{}.", module)) != std::string::npos;
+  };
+  // `t()` leaves a bias as it is.
+  HubTensor place{.name = prefix + parameter, .transposed = transposed && (is_in(names.attention) || is_in("mlp"))};
+  const int64_t kv_rows = model.kv_heads * model.head_dim;
+  place_in_fused_module(place, qkv, {"q_proj", "k_proj", "v_proj"}, {model.heads * model.head_dim, kv_rows, kv_rows});
+  place_in_fused_module(place, gate_up, {"gate_proj", names.mlp_up}, {model.ffn_dim, model.ffn_dim});
+  return place;
+}
+
+std::optional<at::Tensor> HubTensorAssembler::add(const HubTensor& place, const at::Tensor& parameter) {
+  const std::vector<int64_t> shape = place.stored_shape(parameter.sizes());
+  // A parameter that is stored as it is needs no copy.
+  if (parameter.sizes() == at::IntArrayRef(shape) && !place.transposed) return parameter.contiguous();
+  Unfinished& entry = unfinished_[place.name];
+  if (!entry.stored.defined()) entry.stored = at::empty(shape, parameter.options());
+  place.write(entry.stored, parameter);
+  entry.written += parameter.numel();
+  if (entry.written < entry.stored.numel()) return std::nullopt;
+  return unfinished_.extract(place.name).mapped().stored;
+}
+
+}  // namespace braid::train

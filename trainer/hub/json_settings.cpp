@@ -1,0 +1,44 @@
+#include "hub/json_settings.h"
+
+#include <braid/error.h>
+
+#include <algorithm>
+
+namespace braid::train {
+
+int64_t JsonSettings::size(const char* key, std::optional<int64_t> fallback, int64_t most) const {
+  if (!has(key) && fallback) return *fallback;
+  const nlohmann::json value = get(key, nullptr);
+  if (!value.is_number_integer() || value < 1 || value > most) refuse(key, fmt::format("from 1 to {}", most));
+  return value.get<int64_t>();
+}
+
+double JsonSettings::number(const char* key, std::optional<double> fallback) const {
+  if (!has(key) && fallback) return *fallback;
+  if (!get(key, nullptr).is_number()) refuse(key, "a number");
+  return object[key].get<double>();
+}
+
+bool JsonSettings::flag(const char* key, bool fallback) const {
+  if (!get(key, fallback).is_boolean()) refuse(key, "true or false");
+  return get(key, fallback).get<bool>();
+}
+
+void JsonSettings::require(const char* key, const nlohmann::json& only) const {
+  if (get(key, only) != only) refuse(key, fmt::format("{} for braid", only.dump()));
+}
+
+void JsonSettings::refuse(const char* key, std::string_view expected) const {
+  throw UsageError("{} must be {}, but is {}", key, expected, has(key) ? object[key].dump() : "missing");
+}
+
+std::vector<std::string> JsonSettings::unknown(const std::vector<std::string>& harmless) const {
+  std::vector<std::string> keys;
+  for (const auto& item : object.items()) {
+    if (!item.value().is_null() && !asked_for.contains(item.key()) && std::ranges::count(harmless, item.key()) == 0)
+      keys.push_back(item.key());
+  }
+  return keys;
+}
+
+}  // namespace braid::train
