@@ -41,12 +41,22 @@ function(braid_use_torch target pch)
   target_precompile_headers(${target} REUSE_FROM ${pch})
 endfunction()
 
+# The include folder of the trainer and the program. It holds only a link to src/support, so they cannot include any
+# other private header of the library.
+set(support_only ${PROJECT_BINARY_DIR}/support-only)
+file(MAKE_DIRECTORY ${support_only})
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/src/support ${support_only}/support SYMBOLIC)
+
 # braid_library(<folder> [NO_TORCH] SOURCES ... [DEPENDS <public>...] [PRIVATE <private>...]) makes braid_<folder>.
 function(braid_library folder)
   cmake_parse_arguments(PARSE_ARGV 1 arg "NO_TORCH" "" "SOURCES;DEPENDS;PRIVATE")
   add_library(braid_${folder} STATIC ${arg_SOURCES})
+  set(private_headers ${support_only})
+  if(folder IN_LIST library_folders)
+    set(private_headers ${PROJECT_SOURCE_DIR}/src)
+  endif()
   target_include_directories(braid_${folder} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-                                                    $<INSTALL_INTERFACE:include> PRIVATE ${PROJECT_SOURCE_DIR}/src)
+                                                    $<INSTALL_INTERFACE:include> PRIVATE ${private_headers})
   target_compile_features(braid_${folder} PUBLIC cxx_std_20)
   target_link_libraries(braid_${folder} PUBLIC LibTorch::fmt Threads::Threads ${arg_DEPENDS} PRIVATE ${arg_PRIVATE})
   if(BRAID_FUZZ AND folder MATCHES "^(support|checkpoint|data|schedule|tokenizer)$")

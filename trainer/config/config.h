@@ -110,7 +110,6 @@ struct Config {
   std::vector<std::string> notices;
   bool from_torchtitan = false;
 
-  int64_t data_ranks() const { return parallel.data_ranks(); }
   /// The number of ranks to start. With parallel.auto, the degrees are not known until those ranks have planned.
   int64_t ranks() const { return parallel.auto_ranks > 0 ? parallel.auto_ranks : parallel.ranks(); }
 };

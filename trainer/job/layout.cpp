@@ -18,7 +18,9 @@ namespace braid::train {
 namespace {
 
 /// The samples of the data-parallel rank that has the most.
-int64_t largest_share(const Config& config) { return at::ceil_div(config.training.global_batch, config.data_ranks()); }
+int64_t largest_share(const Config& config) {
+  return at::ceil_div(config.training.global_batch, config.parallel.data_ranks());
+}
 
 schedule::Schedule generated_schedule(const Config& config) {
   const int64_t microbatches = at::ceil_div(largest_share(config), chosen_microbatch(config));
@@ -57,7 +59,7 @@ schedule::Schedule schedule_from_file(const Config& config) {
   const int64_t count = schedule.microbatches();
   if (count > share) {
     throw UsageError("'{}' has {} microbatches, but a rank has only {} samples; raise training.global_batch to {}",
-                     file, count, share, count * config.data_ranks());
+                     file, count, share, count * config.parallel.data_ranks());
   }
   const bool fixed = config.training.reproducible;
   const int64_t size = fixed ? chosen_microbatch(config) : config.training.microbatch;
