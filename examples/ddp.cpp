@@ -1,9 +1,9 @@
 // DDP on a convolutional net with batch norm. Only the four marked lines differ from a one-process program; the buffer
-// hook is optional.
+// hook and the check of the gradients are optional.
 //
 //   braid launch -n 2 -- example_ddp
 
-#include <braid/data_parallel/data_parallel.h>  // 1
+#include <braid/braid.h>  // 1
 
 #include <torch/torch.h>
 
@@ -30,6 +30,21 @@ struct Stripes : torch::data::Dataset<Stripes> {
   std::optional<size_t> size() const override { return 512; }
 };
 
+// Compares the gradients with those of one process that runs each rank's batch in turn.
+void check_gradients(const Net& net, const torch::data::Example<>& batch, const braid::Group& world) {
+  Net plain;
+  braid::gather_model(net, plain, world);
+  for (int rank = 0; rank < world.size(); ++rank) {
+    const braid::Tensors theirs = {batch.data.clone(), batch.target.clone()};
+    world.broadcast(theirs, rank).wait();
+    (nn::functional::cross_entropy(plain(theirs[0]), theirs[1]) / world.size()).backward();
+  }
+  const braid::GradientError worst =
+      braid::compare_gradients(braid::parameters(*net), braid::parameters(*plain), world).front();
+  if (worst.relative > 1e-5) throw braid::Error("the gradient of '{}' is off by {}", worst.name, worst.relative);
+  if (world.rank() == 0) fmt::print("the gradients agree with one process's within {:.0e}\n", worst.relative);
+}
+
 }  // namespace
 
 int main() {
@@ -53,6 +68,7 @@ int main() {
       optimizer.zero_grad();
       loss = nn::functional::cross_entropy(model(batch.data), batch.target);
       loss.backward();
+      if (optimizer.state().empty()) check_gradients(net, batch, world);
       optimizer.step();
     }
     if (world.rank() == 0) fmt::print("epoch {}: loss {:.4f}\n", epoch, loss.item<double>());

@@ -3,6 +3,8 @@
 //   braid launch -n 2 -- example_pipeline_tracer
 
 #include <braid/comm/init.h>
+#include <braid/nn/gather.h>
+#include <braid/nn/verify.h>
 #include <braid/pipeline/pipeline.h>
 #include <braid/pipeline/tracer.h>
 
@@ -24,6 +26,19 @@ struct NetImpl : nn::Module {
 };
 TORCH_MODULE(Net);
 
+// Compares the gradients with those of the whole model in one process. Each rank's `net` has only its own stage's
+// weights.
+void check_gradients(const Net& net, const braid::Pipeline& pipeline, const torch::Tensor& x,
+                     const braid::Group& world) {
+  Net plain;
+  braid::gather_model(net, plain, world);
+  torch::mse_loss(plain(x), x.sin()).backward();
+  const braid::GradientError worst =
+      braid::compare_gradients(pipeline.parameters(), braid::parameters(*plain), world).front();
+  if (worst.relative > 1e-5) throw braid::Error("the gradient of '{}' is off by {}", worst.name, worst.relative);
+  if (world.rank() == 0) fmt::print("the gradients agree with one process's within {:.0e}\n", worst.relative);
+}
+
 }  // namespace
 
 int main() {
@@ -41,6 +56,7 @@ int main() {
     const torch::Tensor x = torch::randn({32 + step % 3, 16});  // A new shape is traced anew.
     optimizer.zero_grad();
     const braid::StepResult result = pipeline.step({{x}, {x.sin()}});
+    if (step == 60) check_gradients(net, pipeline, x, world);
     optimizer.step();
     if (step % 20 == 1 && world.rank() == 0) fmt::print("step {}: loss {:.4f}\n", step, result.loss.item<double>());
   }

@@ -22,6 +22,17 @@ struct NetImpl : nn::Module {
 };
 TORCH_MODULE(Net);
 
+// Compares the gradients with those of the whole model in one process.
+void check_gradients(const braid::Layer& model, const torch::Tensor& x, const braid::Group& world) {
+  Net plain;
+  braid::copy_to_reference(model.parameters(), braid::parameters(*plain), world);
+  torch::mse_loss(plain(x), x.sin()).backward();
+  const braid::GradientError worst =
+      braid::compare_gradients(model.parameters(), braid::parameters(*plain), world).front();
+  if (worst.relative > 1e-5) throw braid::Error("the gradient of '{}' is off by {}", worst.name, worst.relative);
+  if (world.rank() == 0) fmt::print("the gradients agree with one process's within {:.0e}\n", worst.relative);
+}
+
 }  // namespace
 
 int main() {
@@ -30,7 +41,6 @@ int main() {
   braid::parallelize(model, world, {{"up", braid::Colwise()}, {"down", braid::Rowwise()}});
   torch::optim::Adam optimizer(braid::local_tensors(model.parameters()), 0.01);
 
-  Net plain;
   torch::manual_seed(0);  // Every rank takes the same inputs.
   for (int step = 1; step <= 60; ++step) {
     const torch::Tensor x = torch::randn({32, 16});
@@ -38,18 +48,8 @@ int main() {
     const torch::Tensor loss = torch::mse_loss(model({x})[0], x.sin());
     loss.backward();
 
-    if (step % 20 == 1) {
-      braid::copy_to_reference(model.parameters(), braid::parameters(*plain), world);
-      plain->zero_grad();
-      torch::mse_loss(plain(x), x.sin()).backward();
-      const braid::GradientError worst =
-          braid::compare_gradients(model.parameters(), braid::parameters(*plain), world)[0];
-      if (world.rank() == 0) {
-        fmt::print("step {}: loss {:.4f}; the worst gradient, of {}, is off by {:.0e}\n", step, loss.item<double>(),
-                   worst.name, worst.relative);
-      }
-      if (worst.relative > 1e-5) return 1;
-    }
+    if (step == 60) check_gradients(model, x, world);
     optimizer.step();
+    if (step % 20 == 1 && world.rank() == 0) fmt::print("step {}: loss {:.4f}\n", step, loss.item<double>());
   }
 }

@@ -22,8 +22,8 @@ namespace braid {
 class State {
  public:
   /// Adds parameters under their own names. Layers and modules add their buffers too, and a checkpoint holds the
-  /// buffers of the first replica, as DDP keeps those of rank 0. A rank passes over the stages of a pipeline that other
-  /// ranks run.
+  /// buffers of the first replica, as DDP keeps those of rank 0. Of layers and modules, a rank passes over the stages
+  /// that only other ranks of a pipeline run.
   State& add(const Parameters& parameters);
   State& add(const Layers& layers);
   State& add(const torch::nn::Module& module);
