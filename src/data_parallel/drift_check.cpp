@@ -2,6 +2,8 @@
 
 #include <braid/error.h>
 
+#include "support/checksum.h"
+
 #include <ATen/ATen.h>
 
 namespace braid::detail {
@@ -19,30 +21,37 @@ double rounding_of(at::ScalarType dtype) { return dtype == at::kBFloat16 || dtyp
 
 }  // namespace
 
+// The bytes are followed by their complements, so their maxima give the least and the greatest of each.
 at::Tensor DriftCheck::sample(const Parameters& parameters) {
-  constexpr double kShareOfChange = 1e-3;
   Parameters sampled;
   Tensors elements;
-  std::vector<double> roundings;
   for (const Parameter& parameter : parameters) {
     const at::Tensor& box = parameter.local();
     if (!box.requires_grad() || !box.is_floating_point() || box.numel() == 0) continue;
     sampled.push_back(parameter);
     elements.push_back(spread_elements(box.variable_data()).to(sampled.front().local().device()));
-    roundings.insert(roundings.end(), kSamples, rounding_of(box.scalar_type()));
   }
-  if (sampled.empty()) return at::zeros({2, 0}, at::kDouble);
-
-  const at::Tensor values = at::cat(elements).to(at::kCPU, at::kDouble);
-  const at::Tensor change = sampled == sampled_ ? values - values_ : values;
-  const at::Tensor slack = (values.abs() * at::tensor(roundings)) + (kShareOfChange * change.abs());
-  sampled_ = std::move(sampled);
+  const at::Tensor values = sampled.empty() ? at::zeros({0}, at::kDouble) : at::cat(elements).to(at::kCPU, at::kDouble);
+  changes_ = !sampled.empty() && sampled == sampled_ ? values - values_ : values;
   values_ = values;
-  return at::stack({change - slack, -(change + slack)});
+  sampled_ = std::move(sampled);
+
+  const auto hash = static_cast<int32_t>(hash_of({static_cast<const char*>(values.const_data_ptr()), values.nbytes()}));
+  return at::tensor({hash, ~hash}, at::kInt).view(at::kByte);
 }
 
 void DriftCheck::check(const at::Tensor& maxima, const Group& group) const {
-  const at::Tensor apart = (maxima[0] > -maxima[1]).nonzero();
+  constexpr double kShareOfChange = 1e-3;
+  const Tensors halves = maxima.chunk(2);
+  if (halves[0].equal(~halves[1])) return;
+
+  std::vector<double> roundings;
+  for (const Parameter& parameter : sampled_)
+    roundings.insert(roundings.end(), kSamples, rounding_of(parameter.local().scalar_type()));
+  const at::Tensor slack = (values_.abs() * at::tensor(roundings)) + (kShareOfChange * changes_.abs());
+  const at::Tensor bounds = at::stack({changes_ - slack, -(changes_ + slack)});
+  group.all_reduce(bounds, Reduce::Max).wait();
+  const at::Tensor apart = (bounds[0] > -bounds[1]).nonzero();
   if (apart.numel() == 0) return;
   throw UsageError(
       "the replicas on '{}' have different values of '{}'. Every rank must load the same weights and take the same "

@@ -6,20 +6,21 @@ namespace braid::detail {
 
 /// Notices replicas that update their weights differently, as they do when each rank's own loss drives a scheduler.
 ///
-/// Each rank samples a few elements of each parameter, and takes their change since the last check, give or take the
-/// rounding in which processors may differ. Replicas agree if those intervals overlap. The intervals travel in an
-/// all-reduce that DDP makes anyway.
+/// Each rank samples a few elements of each parameter, and a fingerprint of those travels in an all-reduce that DDP
+/// makes anyway. Only if the fingerprints differ do the ranks compare how the elements have changed since the last
+/// check, give or take the rounding in which processors may differ.
 class DriftCheck {
  public:
-  /// Returns this rank's intervals, of which the caller takes the maximum over the ranks.
+  /// Returns this rank's fingerprint, as bytes of which the caller takes the maximum over the ranks.
   at::Tensor sample(const Parameters& parameters);
 
-  /// Throws a UsageError that names a parameter, on every rank alike, if the replicas differ.
+  /// Throws a UsageError that names a parameter, on every rank alike, if the replicas differ. The call is collective.
   void check(const at::Tensor& maxima, const Group& group) const;
 
  private:
   Parameters sampled_;
   at::Tensor values_;
+  at::Tensor changes_;
 };
 
 }  // namespace braid::detail

@@ -57,6 +57,7 @@ ShardedParameter::ShardedParameter(Parameter parameter, const DataAxes& axes)
   add_placement(parameter_, {.group = axes.replicate});
   add_placement(parameter_, {.group = axes.shard, .sharded = true});
   state_of(parameter_).fully_sharded = true;
+  step_size_ = watch_step_size(shard_);
 }
 
 // The storage object outlives its memory, so the views that autograd has saved are valid again after the next gather.

@@ -17,6 +17,9 @@ class ShardedParameter {
 
   const Parameter& parameter() const { return parameter_; }
   bool trains() const { return state_of(parameter_).trains; }
+  /// The factor of a stock optimiser's last update of the shard, which must be the same on every rank.
+  float step_size() const { return static_cast<float>(*step_size_); }
+
   /// The padded and flat whole that the module's tensor is a view of. It has memory from `allocate` to `free`.
   const at::Tensor& whole() const { return whole_; }
   /// Returns this rank's part of the whole, in its dtype.
@@ -52,6 +55,7 @@ class ShardedParameter {
   // Stands in for the module's tensor and for its gradient while they are away, and throws when it is read.
   at::Tensor placeholder_;
   at::Tensor sharded_;
+  std::shared_ptr<const double> step_size_;
 };
 
 }  // namespace braid::detail

@@ -143,6 +143,9 @@ void Unit::start_exchange(Reduction kind) {
     present.push_back((scatter ? parameter.has_unsharded() : parameter.has_sharded()) ? 1 : 0);
     terms.push_back(scatter ? parameter.take_unsharded() : parameter.take_sharded());
   }
+  present.push_back(exchange_.members.empty() ? 0 : exchange_.members.front()->step_size());
+  const int summed = reduce_ == Reduce::Sum ? (scatter ? axes_.shard : axes_.replicate).size() : 1;
+  exchange_.step_size = present.back() * static_cast<float>(summed);
   const int64_t ranks = scatter ? axes_.shard.size() : 1;
   // On the CPU, where it can be read without waiting for a GPU.
   terms.push_back(at::tensor(present).repeat({ranks}));
@@ -159,12 +162,19 @@ void Unit::start_exchange(Reduction kind) {
 }
 
 void Unit::finish_exchange() {
-  const auto [members, results, done] = std::exchange(exchange_, {});
+  const auto [members, results, done, step_size] = std::exchange(exchange_, {});
   done.wait();
   const at::Tensor& present = results.back();
   for (size_t i = 0; i < members.size(); ++i) {
     if (present.const_data_ptr<float>()[i] > 0) members[i]->add_sharded(results[i]);
   }
+  constexpr float kRounding = 1e-3;
+  if (!(std::abs(present.const_data_ptr<float>()[members.size()] - step_size) > kRounding * std::abs(step_size)))
+    return;
+  throw UsageError(
+      "the ranks have updated their shards of '{}' with different learning rates; all-reduce a loss before it "
+      "drives a scheduler such as ReduceLROnPlateau",
+      members.front()->parameter().name());
 }
 
 void Unit::abandon() {

@@ -64,11 +64,13 @@ class Unit {
   enum class Values : uint8_t { Sharded, Gathering, Gathered };
   enum class Reduction : uint8_t { Idle, Scattering, AllReducing };
 
-  // A collective over the gradients of `members`. The last of its `results` counts the ranks that had each.
+  // A collective over the gradients of `members`. The last of its `results` counts the ranks that had each
+  // gradient, and then has the mean or the sum of their step sizes.
   struct Exchange {
     std::vector<ShardedParameter*> members;
     Tensors results;
     Future done;
+    float step_size = 0;  // What that last number is if all ranks have taken the same step as this one.
   };
 
   Accumulation on_these_axes(Accumulation how) const;

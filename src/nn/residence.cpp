@@ -1,11 +1,19 @@
 #include "nn/residence.h"
 
+#include <braid/error.h>
+
 #include "nn/parameter_state.h"
 
 #include <ATen/ATen.h>
 #include <fmt/format.h>
 
 namespace braid::detail {
+
+namespace {
+
+constexpr std::string_view kIsHidden = "is trained by another rank of the pipeline";
+
+}  // namespace
 
 // A parameter with a `local()` of its own can be used only through its layer, which checks the residence.
 void hide(const Parameter& parameter) {
@@ -29,11 +37,15 @@ bool is_remote(const at::Tensor& tensor) {
 
 std::string hidden_message(const Parameter& parameter) {
   return fmt::format(
-      "parameter '{}' is trained by another rank of the pipeline, so this rank does not have its value. To save, clone "
+      "parameter '{}' {}, so this rank does not have its value. To save, clone "
       "or run the whole model, copy it into a plain module with braid::gather_model. For an L1 or L2 penalty, use the "
       "optimiser's weight decay, or call backward on a penalty over Pipeline::parameters() after the step. To tie a "
       "weight, register it in the modules of both stages",
-      parameter.name());
+      parameter.name(), kIsHidden);
+}
+
+void rethrow_if_hidden(const c10::Error& error) {
+  if (error.msg().find(kIsHidden) != std::string::npos) throw UsageError("{}", error.msg());
 }
 
 }  // namespace braid::detail

@@ -19,4 +19,7 @@ bool is_remote(const at::Tensor& tensor);
 /// The error for a use of a hidden parameter.
 std::string hidden_message(const Parameter& parameter);
 
+/// Throws the error again as a UsageError, if LibTorch has thrown it for a read of a hidden parameter.
+void rethrow_if_hidden(const c10::Error& error);
+
 }  // namespace braid::detail

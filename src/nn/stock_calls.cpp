@@ -8,7 +8,9 @@
 
 #include <algorithm>
 #include <array>
+#include <mutex>
 #include <span>
+#include <unordered_map>
 
 namespace braid::detail {
 namespace {
@@ -49,14 +51,41 @@ void pass_mark_on(const c10::OperatorHandle& op, c10::Stack* stack) {
   add_dispatch_key(stack->back().toTensor(), kPartialGradientKey);
 }
 
-// Every stock optimiser adds the gradient, or its square, into its state in place.
-void refuse_loaded_state(const c10::OperatorHandle& op, c10::Stack* stack) {
-  const auto arguments = arguments_of(op, stack);
-  const at::Tensor& updated = arguments[0].toTensor();
-  if (!is_marked(arguments[1]) || updated.requires_grad() || !is_deserialized(updated)) return call_unmarked(op, stack);
+/// The step sizes that are being watched, by the memory of their shards.
+struct StepSizes {
+  std::mutex mutex;
+  std::unordered_map<const void*, double> by_storage;
+};
+
+StepSizes& step_sizes() {
+  static auto* const all = new StepSizes();  // A static model may outlive any destructor.
+  return *all;
+}
+
+void note_step_size(const at::Tensor& shard, const c10::IValue& factor) {
+  const std::scoped_lock lock(step_sizes().mutex);
+  const auto watched = step_sizes().by_storage.find(storage_id(shard));
+  if (watched != step_sizes().by_storage.end() && factor.isDouble()) watched->second = factor.toDouble();
+}
+
+[[noreturn]] void refuse_loaded_state() {
   throw UsageError(
       "the optimiser's state comes from torch::load, but each rank has only a part of the model, so that state may be "
       "another rank's; add the optimiser to a braid::State, and use braid::save_checkpoint and braid::load_checkpoint");
+}
+
+// Every stock optimiser adds the gradient, or its square, into its state in place. It then adds the gradient or that
+// state, times a step size, to the weight.
+void watch_update(const c10::OperatorHandle& op, c10::Stack* stack) {
+  const auto arguments = arguments_of(op, stack);
+  const at::Tensor& updated = arguments[0].toTensor();
+  if (is_marked(arguments[1]) && updated.has_storage()) {
+    const bool is_state = !updated.requires_grad() && updated.storage().unique();
+    if (is_state && is_deserialized(updated)) refuse_loaded_state();
+    if (is_state) add_dispatch_key(updated, kPartialGradientKey);
+    if (!is_state) note_step_size(updated, arguments.back());
+  }
+  call_unmarked(op, stack);
 }
 
 std::array<torch::Library, 2> intercept_stock_calls() {
@@ -68,8 +97,8 @@ std::array<torch::Library, 2> intercept_stock_calls() {
     aten.impl(name, CppFunction::makeFromBoxedFunction<&refuse_clipping>());
   aten.impl("dot", CppFunction::makeFromBoxedFunction<&refuse_dot_product>());
   for (const char* name : {"add.Tensor", "cat"}) aten.impl(name, CppFunction::makeFromBoxedFunction<&pass_mark_on>());
-  for (const char* name : {"add_.Tensor", "addcmul_", "lerp_.Scalar"}) {
-    aten.impl(name, CppFunction::makeFromBoxedFunction<&refuse_loaded_state>());
+  for (const char* name : {"add_.Tensor", "addcmul_", "addcdiv_", "lerp_.Scalar"}) {
+    aten.impl(name, CppFunction::makeFromBoxedFunction<&watch_update>());
   }
   return {std::move(others), std::move(aten)};
 }
@@ -106,6 +135,15 @@ void mark_partial_gradient(const Parameter& parameter) {
 
 void mark_gradient_if_sharded(const Parameter& parameter) {
   if (is_sharded(parameter)) mark_partial_gradient(parameter);
+}
+
+std::shared_ptr<const double> watch_step_size(const at::Tensor& shard) {
+  const std::scoped_lock lock(step_sizes().mutex);
+  // The deleter keeps the memory alive, so that no other tensor's gets its address.
+  return {&step_sizes().by_storage[storage_id(shard)], [shard](const double* /*step_size*/) {
+            const std::scoped_lock erasing(step_sizes().mutex);
+            step_sizes().by_storage.erase(storage_id(shard));
+          }};
 }
 
 void guard_serialization(const Layer& layer) {

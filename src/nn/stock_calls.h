@@ -15,6 +15,10 @@ void mark_partial_gradient(const Parameter& parameter);
 /// The same, if the parameter is sharded over several ranks.
 void mark_gradient_if_sharded(const Parameter& parameter);
 
+/// While the result lives, it holds the factor with which a stock optimiser has last added an update to `shard`, such
+/// as SGD's learning rate. It is 0 at first. The factor is seen only if the shard's gradient is marked.
+std::shared_ptr<const double> watch_step_size(const at::Tensor& shard);
+
 /// Makes `torch::save`, `torch::load` and `clone` throw for each module of the layer whose own parameters are not what
 /// one process would hold.
 void guard_serialization(const Layer& layer);

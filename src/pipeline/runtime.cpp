@@ -5,6 +5,7 @@
 
 #include "autograd/graph.h"
 #include "monitor/record.h"
+#include "nn/residence.h"
 #include "pipeline/batch_means.h"
 #include "pipeline/channel.h"
 #include "torch_internals/autograd.h"
@@ -260,7 +261,12 @@ class Runtime {
 
 StepResult run_program(const Program& program, const std::vector<Batch>& microbatches, const StepOptions& options) {
   const at::AutoGradMode gradients(program.trains);
-  return Runtime(program, microbatches, options).run();
+  try {
+    return Runtime(program, microbatches, options).run();
+  } catch (const c10::Error& error) {
+    rethrow_if_hidden(error);
+    throw;
+  }
 }
 
 }  // namespace braid::detail

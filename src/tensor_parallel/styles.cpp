@@ -1,6 +1,7 @@
 #include <braid/error.h>
 #include <braid/nn/dropout.h>
 #include <braid/nn/vocabulary_shard.h>
+#include <braid/ops/ops.h>
 #include <braid/tensor_parallel/styles.h>
 
 #include "nn/parameter_state.h"
@@ -109,7 +110,8 @@ void Rowwise::apply(const StyleSite& site) const {
     const at::Tensor held_back = std::exchange(*bias, {});
     const auto put_back = c10::make_scope_exit([&] { *bias = held_back; });
     const at::Tensor product = inner(x);
-    const at::Tensor addend = held_back.to(product.scalar_type()).expand_as(product);
+    const at::Tensor addend =
+        ops::add_bias(product.new_zeros({}).expand_as(product), held_back.to(product.scalar_type()));
     return redistribute(product, kPartial, output, group) + redistribute(addend, kReplicated, output, group);
   });
 }

@@ -247,7 +247,7 @@ TEST(Checkpoint, AValueThatDiffersBetweenRanksNeedsANameForEach) {
     const at::Tensor tensor = at::full({3}, count);
     for (const State& state : {State().add("own", count), State().add("own", text), State().add("own", tensor)}) {
       EXPECT_THAT([&] { save_checkpoint(state, folder / "saved", world); },
-                  throws("'own' differs between ranks 0 and 2", "rank in the name"));
+                  throws("'own' differs between ranks 0 and 2", "braid::per_rank"));
     }
     const State state = State().add(fmt::format("own.{}", world.rank()), count);
     save_checkpoint(state, folder / "saved", world);

@@ -110,6 +110,30 @@ TEST(StockCalls, ReplicasThatDriftApartAreRefused) {
   });
 }
 
+TEST(StockCalls, ShardsThatAreUpdatedAtDifferentRatesAreRefused) {
+  const auto train = [](bool adam, int slower_rank, const Group& world) {
+    const Mesh mesh(world, {{"replicate", 2}, {"shard", 2}});
+    const Layers layers = MlpStack(2)->as_layers();
+    const Tensors shards = local_tensors(fully_shard(layers, {mesh["replicate"], mesh["shard"]}).parameters());
+    std::unique_ptr<optim::Optimizer> optimizer =
+        std::make_unique<optim::SGD>(shards, optim::SGDOptions(0.01).momentum(0.9));
+    if (adam) optimizer = std::make_unique<optim::Adam>(shards, 0.01);
+    for (int step = 0; step < 5; ++step) {
+      if (step == 3 && world.rank() >= slower_rank) optimizer->param_groups()[0].options().set_lr(0.005);
+      optimizer->zero_grad();
+      loss_of(layers, part_of(random_batch(step), world)).backward();
+      optimizer->step();
+    }
+  };
+  for (const bool adam : {false, true}) {
+    on_ranks(4, std::bind_front(train, adam, 0));
+    for (const int slower_rank : {2, 3}) {
+      EXPECT_THAT([&] { on_ranks(4, std::bind_front(train, adam, slower_rank)); },
+                  throws("different learning rates", "ReduceLROnPlateau"));
+    }
+  }
+}
+
 TEST(StockCalls, APipelineHidesTheOtherRanksStages) {
   for (const bool traced : {false, true}) {
     const TempFolder folder;

@@ -189,6 +189,8 @@ TEST(FullyShard, DeferredLayersAreBuiltOneAtATimeAndEqualThoseOfOneProcess) {
       return Layers{Layer::deferred("a", build), Layer::deferred("b", build), Layer::deferred("c", build)};
     };
     const Twins twins(deferred, world, axes);
+    EXPECT_EQ(most_whole, 0);
+    twins.sharded.parameters();
     EXPECT_EQ(most_whole, 1);
     for (const Layers& model : {twins.plain, twins.layers}) initialize(parameters(model), 3);
     expect_values(twins.sharded.parameters(), parameters(twins.plain), /*tolerance=*/0);

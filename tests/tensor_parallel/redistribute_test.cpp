@@ -103,7 +103,7 @@ TEST(Dropout, AMaskDependsOnTheStreamTheSampleAndThePositionAlone) {
   EXPECT_FALSE(dropout(ones, sample_keys(2, 10, 6)).equal(whole));
   EXPECT_THAT([&] { dropout(ones, keys.slice(0, 1)); }, throws("key for each sample"));
 
-  dropout->set_locator([](const at::Tensor& /*part*/) { return std::vector<int64_t>{0, 3, 7}; });
+  dropout->set_locator([](at::IntArrayRef /*shape*/) { return std::vector<int64_t>{0, 3, 7}; });
   EXPECT_TRUE(dropout(ones.slice(1, 3).slice(2, 7), keys).equal(whole.slice(1, 3).slice(2, 7)));
   dropout->eval();
   EXPECT_TRUE(dropout(ones, at::Tensor()).equal(ones));

@@ -40,6 +40,12 @@ Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& sav
   TokenizerFiles tokenizer = named_tokenizer(config, model);
   if (saved) adopt_saved_model(*saved, config, model, origin, tokenizer);
   Layout layout = plan_layout(config, model);
+  if (layout.degrees.dp_shard == 1 &&
+      (config.parallel.accumulation == "reduced" || config.parallel.accumulation == "sharded" ||
+       config.parallel.reshard_after_forward == "true")) {
+    config.notices.emplace_back(
+        "parallel.accumulation and parallel.reshard_after_forward have no effect, since parallel.dp_shard is 1");
+  }
   Corpus corpus = Corpus::open(config, model, tokenizer, saved, cache);
 
   Job job{std::move(config), std::move(model), std::move(origin), std::move(layout), std::move(corpus)};
