@@ -22,7 +22,7 @@ translation_units() {
   local folder
   for folder in "${folders[@]}"; do
     sed -n 's/^ *"file": "\(.*\)",\?$/\1/p' build/compile_commands.json |
-      grep -F -e "$(realpath "$folder")" -e "$(realpath -m "build/$folder")" | grep -v '_pch\.[^/]*$'
+      grep -F -e "$(realpath "$folder")" -e "$(realpath -m "build/$folder")" | grep -vE '_pch(_base)?\.'
   done | sort -u
 }
 
@@ -33,11 +33,22 @@ check() {
   echo "lint: $1 took $((SECONDS - start)) s"
 }
 
+# clang-tidy cannot read a header that g++ has precompiled, and parses its text instead.
+tidy=(clang-tidy -p build --quiet --extra-arg=-Wno-ignored-gch)
+# tidy_scope.cpp makes clang-tidy several times as fast. It needs clang's headers, which only the conda route has.
+tools=$(dirname "$(command -v clang-tidy)")/..
+if [[ -d $tools/include/clang ]]; then
+  plugin=$tools/lib/braid_tidy_scope.so
+  [[ $plugin -nt scripts/tidy_scope.cpp ]] ||
+    "$tools/bin/clang++" -std=c++20 -Wall -Wextra -Werror -shared -fPIC scripts/tidy_scope.cpp -o "$plugin"
+  tidy+=(--load "$plugin")
+fi
+
 check clang-format clang-format --dry-run --Werror < <(files '\.(h|cpp)$')
 check "ruff check" ruff check --quiet < <(files '\.py$')
 check "ruff format" ruff format --quiet --diff < <(files '\.py$')
 check mypy python -m mypy --no-error-summary < <(files '\.py$' | grep -v ^tests/)
 check shellcheck shellcheck --external-sources --check-sourced < <(files '(^|/)run$|^scripts/lint\.sh$')
-check clang-tidy -n 1 -P "$(nproc)" clang-tidy -p build --quiet < <(translation_units)
+check clang-tidy -n 1 -P "$(nproc)" "${tidy[@]}" < <(translation_units)
 
 ((${#failed[@]} == 0)) || { printf 'lint: %s failed\n' "${failed[@]}" >&2 && exit 1; }
