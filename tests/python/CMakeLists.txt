@@ -9,6 +9,9 @@ option(BRAID_TEST_MODELS "Also run the tests that download pretrained models" OF
 # CTest starts the costliest tests first, so that no long one is left to run alone at the end.
 set(longest bench checkpoints clusters failures real_models stopping train)
 
+# Two tests run at once, so an OpenMP thread that spins while it waits takes a core from the other test.
+set(environment BRAID_BIN_DIR=${CMAKE_RUNTIME_OUTPUT_DIRECTORY} OMP_WAIT_POLICY=passive)
+
 file(GLOB files CONFIGURE_DEPENDS test_*.py)
 if(NOT BRAID_TEST_MODELS)
   list(FILTER files EXCLUDE REGEX real_models)
@@ -19,7 +22,7 @@ foreach(file IN LISTS files)
   set(name python.${subject})
   add_test(NAME ${name} COMMAND ${BRAID_PYTHON} -m pytest --quiet -p no:cacheprovider
                                 --junitxml=${reports}/${name}.xml ${file})
-  set_tests_properties(${name} PROPERTIES TIMEOUT ${timeout} ENVIRONMENT BRAID_BIN_DIR=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  set_tests_properties(${name} PROPERTIES TIMEOUT ${timeout} ENVIRONMENT "${environment}")
   if(subject IN_LIST longest)
     set_tests_properties(${name} PROPERTIES COST 1000)
   endif()
