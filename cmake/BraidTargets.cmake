@@ -25,20 +25,51 @@ if(BRAID_SANITIZE)
   endif()
 endif()
 
-# A target that only precompiles `headers`, for others to reuse.
-function(braid_precompile name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "HEADERS;DEPENDS")
+# A target that does nothing but precompile `headers`, with the flags that `libraries` bring.
+function(braid_add_pch_target name headers libraries)
   file(CONFIGURE OUTPUT ${name}.cpp CONTENT "")
   add_library(${name} OBJECT EXCLUDE_FROM_ALL ${CMAKE_CURRENT_BINARY_DIR}/${name}.cpp)
-  target_link_libraries(${name} PRIVATE LibTorch::torch Threads::Threads ${arg_DEPENDS})
-  target_precompile_headers(${name} PRIVATE <fmt/format.h> <fmt/ranges.h> <torch/torch.h>
-                            <torch/csrc/autograd/engine.h> <filesystem> <span> ${arg_HEADERS})
+  target_link_libraries(${name} PRIVATE ${libraries})
+  target_precompile_headers(${name} PRIVATE ${headers})
 endfunction()
+
+# braid_precompile(<name> [NO_TORCH] [HEADERS ...] [DEPENDS ...]) precompiles the standard library, fmt, nlohmann_json,
+# LibTorch and HEADERS. A target that reuses the result must be compiled with the same -O.
+function(braid_precompile name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "NO_TORCH" "" "HEADERS;DEPENDS")
+  set(headers <algorithm> <chrono> <filesystem> <fstream> <functional> <future> <map> <ranges> <set> <span> <thread>
+              <fmt/format.h> <fmt/ranges.h> <nlohmann/json.hpp> ${arg_HEADERS})
+  set(libraries LibTorch::fmt Threads::Threads found::headers ${arg_DEPENDS})
+  if(NOT arg_NO_TORCH)
+    list(APPEND headers <torch/torch.h> <torch/csrc/autograd/engine.h>)
+    list(APPEND libraries LibTorch::torch)
+  endif()
+  if(NOT CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+    braid_add_pch_target(${name} "${headers}" "${libraries}")
+  else()
+    # clang leaves the virtual functions of class templates out of a precompiled header, and each source then spends
+    # seconds on those of torch::nn. A second precompiled header, which includes the first, instantiates them for all.
+    braid_add_pch_target(${name}_base "${headers}" "${libraries}")
+    braid_add_pch_target(${name} ${PROJECT_SOURCE_DIR}/cmake/instantiations.h "${libraries}")
+    set(base ${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/${name}_base.dir/cmake_pch.hxx.pch)
+    set(source ${CMAKE_CURRENT_BINARY_DIR}/CMakeFiles/${name}.dir/cmake_pch.hxx.cxx)
+    set_source_files_properties(${source} PROPERTIES COMPILE_FLAGS "-Xclang -include-pch -Xclang \"${base}\""
+                                                     OBJECT_DEPENDS ${base})
+  endif()
+  add_dependencies(braid_precompiled_headers ${name})
+endfunction()
+add_custom_target(braid_precompiled_headers)
 braid_precompile(braid_pch)
+braid_precompile(braid_no_torch_pch NO_TORCH)
+
+function(braid_use_pch target pch)
+  target_link_libraries(${target} PRIVATE $<BUILD_INTERFACE:found::headers>)
+  target_precompile_headers(${target} REUSE_FROM ${pch})
+endfunction()
 
 function(braid_use_torch target pch)
   target_link_libraries(${target} PUBLIC LibTorch::torch)
-  target_precompile_headers(${target} REUSE_FROM ${pch})
+  braid_use_pch(${target} ${pch})
 endfunction()
 
 # The include folder of the trainer and the program. It holds only a link to src/support, so they cannot include any
@@ -64,6 +95,8 @@ function(braid_library folder)
     target_link_libraries(braid_${folder} PUBLIC $<$<NOT:$<BOOL:${arg_NO_TORCH}>>:LibTorch::torch>)
   elseif(NOT arg_NO_TORCH)
     braid_use_torch(braid_${folder} braid_pch)
+  elseif(NOT folder STREQUAL kernels) # The kernels have flags of their own, and include little.
+    braid_use_pch(braid_${folder} braid_no_torch_pch)
   endif()
   target_link_libraries(braid INTERFACE braid_${folder})
 endfunction()

@@ -33,7 +33,14 @@ find_package_handle_standard_args(
 if(LibTorch_FOUND AND NOT TARGET LibTorch::torch)
   add_library(LibTorch::fmt INTERFACE IMPORTED)
   target_include_directories(LibTorch::fmt INTERFACE ${LibTorch_INCLUDE_DIR})
-  target_compile_definitions(LibTorch::fmt INTERFACE FMT_HEADER_ONLY)
+  # conda's LibTorch comes with fmt compiled, which saves seconds on each source. The others have only its headers.
+  find_library(LibTorch_fmt_LIBRARY libfmt.so PATHS ${LibTorch_INCLUDE_DIR}/.. ${LibTorch_FALLBACK_ROOT}
+               PATH_SUFFIXES lib NO_DEFAULT_PATH)
+  if(LibTorch_fmt_LIBRARY)
+    target_link_libraries(LibTorch::fmt INTERFACE ${LibTorch_fmt_LIBRARY})
+  else()
+    target_compile_definitions(LibTorch::fmt INTERFACE FMT_HEADER_ONLY)
+  endif()
 
   # at::parallel_for is inline, and runs on one thread unless its caller is compiled with OpenMP.
   # Where LibTorch brings its own copy of GNU's runtime, a program must use that same one.

@@ -1,3 +1,2 @@
 braid_library(report NO_TORCH SOURCES chart.cpp events.cpp page.cpp run.cpp timeline.cpp trace.cpp
               DEPENDS braid_schedule braid_monitor)
-target_compile_options(braid_report PRIVATE -O1)
