@@ -33,7 +33,7 @@ def snapshot(folder):
 
 
 def lines_in(file):
-    return file.read_text().count("\n") if file.exists() else 0
+    return file.read_bytes().count(b"\n") if file.exists() else 0
 
 
 @pytest.fixture(scope="session")

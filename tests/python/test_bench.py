@@ -1,6 +1,11 @@
 """The benchmark is fair only if braid and the peer do the same work in every layout."""
 
+import multiprocessing
+import runpy
+import sys
+
 import pytest
+from conftest import read_metrics, wait_until
 
 from bench import runs
 from bench.workloads import LAYOUTS, WORKLOADS, Job, Setting, Workload, peer_settings
@@ -20,8 +25,38 @@ def first_weights(braid, tmp_path_factory):
     return folder / "model" / "model.safetensors"
 
 
-def curves(trainer, job):
-    return [step[key] for step in runs.run(trainer, job).metrics for key in ("loss", "grad_norm")]
+def curves(metrics):
+    return [step[key] for step in metrics for key in ("loss", "grad_norm")]
+
+
+@pytest.fixture
+def run_forked_peer(monkeypatch, tmp_path):
+    """run_forked_peer(job) returns the peer's metrics. The ranks are forks of a process that has imported PyTorch."""
+    for name, value in runs.ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["bench.peer_layouts", "torch._dynamo"])
+
+    def run(job):
+        runs.write_tokens(job, tmp_path)
+        ranks = [context.Process(target=run_module, args=command[2:]) for command in runs.peer(job, tmp_path)]
+        for rank in ranks:
+            rank.start()
+        try:
+            wait_until(lambda: any(rank.exitcode for rank in ranks) or not any(rank.is_alive() for rank in ranks), 120)
+            assert [rank.exitcode for rank in ranks] == [0] * len(ranks)
+        finally:
+            for rank in ranks:
+                rank.kill()
+        return read_metrics(tmp_path / "run")
+
+    return run
+
+
+def run_module(name, *arguments):
+    """Does what `python -m NAME ARGUMENTS` does."""
+    sys.argv[1:] = arguments
+    runpy.run_module(name, run_name="__main__")
 
 
 @pytest.mark.parametrize(
@@ -38,11 +73,13 @@ def curves(trainer, job):
     ],
     ids=str,
 )
-def test_the_peer_and_braid_train_alike_from_the_same_weights(first_weights, layout, setting):
+def test_the_peer_and_braid_train_alike_from_the_same_weights(first_weights, run_forked_peer, layout, setting):
     job = Job(TINY, LAYOUTS[layout], setting, steps=3, weights=first_weights)
-    ours = curves(runs.braid, job)
+    ours = curves(runs.run(runs.braid, job).metrics)
     assert len(ours) == 6
-    assert curves(runs.peer, job) == pytest.approx(ours, rel=1e-5)
+    # Importing PyTorch takes longer than the training, so only one layout starts the peer as the benchmark does.
+    theirs = runs.run(runs.peer, job).metrics if layout == "ddp" else run_forked_peer(job)
+    assert curves(theirs) == pytest.approx(ours, rel=1e-5)
 
 
 def test_every_split_holds_all_of_the_blocks():
