@@ -5,9 +5,9 @@
 
 #include "models/cost_terms.h"
 #include "ops/dispatch.h"
+#include "ops/loss_chunks.h"
 
 #include <ATen/ATen.h>
-#include <ATen/ceil_div.h>
 
 #include <algorithm>
 
@@ -29,13 +29,6 @@ at::Tensor sharded_cross_entropy(const at::Tensor& logits, const at::Tensor& tar
   return losses.masked_fill(indices == ops::kIgnoreIndex, 0).sum();
 }
 
-/// Returns the length of the chunks into which `ops::linear_cross_entropy` cuts `tokens`.
-int64_t chunk_tokens(int64_t tokens, int64_t classes, bool on_gpu) {
-  const int64_t longest =
-      std::max({(int64_t{1} << 23) / classes, int64_t{on_gpu ? 1024 : 32}, std::min<int64_t>(tokens / 16, 1024)});
-  return at::ceil_div(tokens, at::ceil_div(tokens, longest));
-}
-
 }  // namespace
 
 at::Tensor Head::loss(const at::Tensor& x, const at::Tensor& targets) {
@@ -54,7 +47,7 @@ LayerCost Head::cost(const DecoderConfig& config, const CostSettings& settings) 
   const double classes = rank_share(config.vocab_size, settings);
   const double weight = classes * dim;
   const int64_t tokens = std::max<int64_t>(settings.microbatch * settings.seq_len, 1);
-  const int64_t chunk = chunk_tokens(tokens, config.vocab_size, settings.on_gpu);
+  const int64_t chunk = ops::detail::loss_chunk_tokens(tokens, config.vocab_size, settings.on_gpu);
   const int64_t finished_tokens = (tokens - 1) / chunk * chunk;
 
   const double per_token = 1 / static_cast<double>(tokens);

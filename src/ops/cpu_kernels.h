@@ -10,7 +10,6 @@ namespace braid::ops::detail {
 class CpuKernels final : public Kernels {
  public:
   bool prefers_recomputing() const override { return true; }
-  int64_t min_product_rows() const override { return 32; }
   at::ScalarType product_dtype(at::ScalarType dtype) const override;
   void multiply(at::Tensor output, const at::Tensor& left, const at::Tensor& right,
                 const at::Tensor& addend) const override;

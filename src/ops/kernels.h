@@ -40,9 +40,6 @@ class Kernels {
   /// Whether formulas should recompute a result that is cheap or very wide, rather than keep it for backward.
   virtual bool prefers_recomputing() const { return false; }
 
-  /// The fewest rows with which a product against a large weight still runs at a useful speed.
-  virtual int64_t min_product_rows() const { return 1024; }
-
   /// The dtype to which `multiply` converts factors of `dtype`. A caller that reuses a factor can convert it once.
   virtual at::ScalarType product_dtype(at::ScalarType dtype) const { return dtype; }
 

@@ -14,6 +14,7 @@
 
 #include "ops/dispatch.h"
 #include "ops/kernels.h"
+#include "ops/loss_chunks.h"
 #include "ops/plain.h"
 #include "ops/recording.h"
 
@@ -26,17 +27,6 @@
 namespace braid::ops {
 namespace detail {
 namespace {
-
-/// The number of tokens in each chunk but the last. All ranks of a sharded vocabulary get the same number.
-int64_t chunk_tokens(const Kernels& kernels, int64_t tokens, int64_t classes) {
-  constexpr int64_t kSmallLogits = 1 << 23;
-  // Each chunk reads the whole weight twice, so longer chunks are faster. They may take this share of all the logits.
-  constexpr int64_t kShare = 16;
-  constexpr int64_t kLongEnough = 1024;
-  const int64_t limit =
-      std::max({kSmallLogits / classes, kernels.min_product_rows(), std::min(tokens / kShare, kLongEnough)});
-  return at::ceil_div(tokens, at::ceil_div(tokens, limit));
-}
 
 /// The targets as rows of this rank's weight, and kIgnoreIndex for those of other ranks.
 at::Tensor own_targets(const at::Tensor& targets, const ClassShard& shard, int64_t rows) {
@@ -110,7 +100,7 @@ at::Tensor chunked_loss(const Kernels& kernels, const at::Tensor& input, const a
   Recording recording("LinearCrossEntropyBackward", {input, weight});
   const int64_t tokens = targets.size(0);
   const int64_t classes = weight.size(0);
-  const int64_t length = chunk_tokens(kernels, tokens, shard ? shard->classes : classes);
+  const int64_t length = loss_chunk_tokens(tokens, shard ? shard->classes : classes, /*on_gpu=*/!input.is_cpu());
   const int64_t folded_rows = (tokens - 1) / length * length;
   const auto dtype = kernels.product_dtype(input.scalar_type());
   const auto rows = as_matrix(input).to(dtype).contiguous();

@@ -22,7 +22,8 @@ def test_a_command_prints_what_the_manual_shows(braid, command, output):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(r"(?<!\[)\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for target, anchor in re.findall(r"(?<!\[)\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         file = page.parent / target if target else page
         assert file.exists(), target
         headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else [""]
@@ -88,3 +89,9 @@ def test_only_torch_internals_names_the_private_interfaces_of_libtorch():
         for name in sorted(set(re.findall(private, file.read_text())))
     ]
     assert named == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    for name in re.findall(r"`((?:braid|include|src|trainer|tests)/[\w/]+\.(?:h|cpp|py))`", page.read_text()):
+        assert (ROOT / name).exists() or (ROOT / "include" / name).exists(), name

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <ATen/ceil_div.h>
+
+#include <algorithm>
+#include <cstdint>
+
+namespace braid::ops::detail {
+
+/// The number of tokens in each chunk of `linear_cross_entropy` but the last. `classes` is the size of the whole
+/// vocabulary, so that all ranks of a sharded one get the same number.
+inline int64_t loss_chunk_tokens(int64_t tokens, int64_t classes, bool on_gpu) {
+  constexpr int64_t kSmallLogits = 1 << 23;
+  // Each chunk reads the whole weight twice, so longer chunks are faster. They may take this share of all the logits.
+  constexpr int64_t kShare = 16;
+  constexpr int64_t kLongEnough = 1024;
+  // With fewer rows, a product against a large weight no longer runs at a useful speed.
+  const int64_t fewest = on_gpu ? 1024 : 32;
+  const int64_t limit = std::max({kSmallLogits / classes, fewest, std::min(tokens / kShare, kLongEnough)});
+  return at::ceil_div(tokens, at::ceil_div(tokens, limit));
+}
+
+}  // namespace braid::ops::detail
