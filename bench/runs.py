@@ -87,7 +87,8 @@ def peer(job: Job, folder: Path) -> list[list[str]]:
 
 def own_text() -> str:
     """braid's code and docs, as a corpus."""
-    sources = sorted(path for name in ("braid", "docs", "tests") for path in (ROOT / name).rglob("*"))
+    folders = ("include", "src", "trainer", "docs", "tests")
+    sources = sorted(path for name in folders for path in (ROOT / name).rglob("*"))
     return "".join(path.read_text() for path in sources if path.suffix in (".h", ".cpp", ".md", ".py"))
 
 

@@ -5,9 +5,11 @@
 #include "run/commands.h"
 #include "support/choices.h"
 #include "support/console.h"
+#include "support/cores.h"
 
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <sstream>
 
 namespace {
@@ -55,5 +57,13 @@ int run(int argc, char** argv) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  return braid::run_program([=] { return run(argc, argv); });
+  const int status = braid::run_program([=] { return run(argc, argv); });
+#ifdef BRAID_SANITIZED  // The leak check runs at exit.
+  return status;
+#else
+  // LibTorch's static destructors only free memory, and would take a quarter of a short command's time.
+  std::fflush(nullptr);
+  braid::detail::remove_openmp_note();
+  std::_Exit(status);
+#endif
 }

@@ -50,5 +50,9 @@ check "ruff format" ruff format --quiet --diff < <(files '\.py$')
 check mypy python -m mypy --no-error-summary < <(files '\.py$' | grep -v ^tests/)
 check shellcheck shellcheck --external-sources --check-sourced < <(files '(^|/)run$|^scripts/lint\.sh$')
 check clang-tidy -n 1 -P "$(nproc)" "${tidy[@]}" < <(translation_units)
+# The build has no compile command for these two. The plugin is checked wherever it is used.
+json=$(sed -n 's/^nlohmann_INCLUDE_DIR:PATH=//p' build/CMakeCache.txt)
+check "clang-tidy of the build's own C++" -I{} clang-tidy --quiet ${plugin:+--load "$plugin"} {} -- -xc++ -std=c++20 \
+  -Wno-pragma-once-outside-header -idirafter "$json" < <(files "^cmake/.*\.h\$${plugin:+|^scripts/.*\.cpp\$}")
 
 ((${#failed[@]} == 0)) || { printf 'lint: %s failed\n' "${failed[@]}" >&2 && exit 1; }
