@@ -17,8 +17,9 @@ void add_generate(CLI::App& app) {
   command->add_option("-p,--prompt", options->prompt, "The text to continue");
   command->add_option("-n,--tokens,--max-new-tokens", options->tokens, "The most tokens to add (200)");
   command->add_option("--temperature", options->temperature, "0 always takes the likeliest token (0.8)");
-  command->add_option("--top-k", options->top_k, "Draw from so many of the likeliest; 0 for all (0)");
-  command->add_option("--top-p", options->top_p, "Draw from the likeliest that together have this chance (0.95)");
+  command->add_option("--top-k", options->top_k, "Sample from the k most likely tokens, or from all if k is 0 (0)");
+  command->add_option("--top-p", options->top_p,
+                      "Nucleus sampling: the probability that the candidate tokens add up to (0.95)");
   command->add_option("--seed", options->seed, "The seed of the sampling (0)");
   add_path(*command, "--tokenizer", options->tokenizer, "A tokenizer.json or its folder, in place of the model's");
   command->callback([source, options, command] {

@@ -62,7 +62,7 @@ int main() {
   });
 
   torch::optim::Adam optimizer(model->parameters(), 0.01);
-  for (int epoch = 1; epoch <= 4; ++epoch) {
+  for (int epoch = 1; epoch <= 8; ++epoch) {
     torch::Tensor loss;
     for (const auto& batch : *loader) {
       optimizer.zero_grad();

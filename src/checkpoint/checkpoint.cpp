@@ -25,8 +25,11 @@ WantedBox wanted_box(const State::Entry& entry, const StoredTensor& saved) {
 void check_entry(const std::string& name, const State::Entry& entry, const TensorStore& store) {
   const auto found = store.tensors().find(name);
   if (found == store.tensors().end() || (!found->second.defined() && !entry.set && entry.get().defined())) {
-    throw UsageError("the checkpoint '{}' lacks '{}'; load into the state that was saved", store.folder().string(),
-                     name);
+    throw UsageError("the checkpoint '{}' lacks '{}'; load into the state that was saved{}", store.folder().string(),
+                     name,
+                     name.find(".rank") == std::string::npos
+                         ? ""
+                         : ", or leave per_rank values out on another number of ranks, with LoadOptions::allow_unread");
   }
   if (!found->second.defined() || (entry.set && !entry.like)) return;
   const at::Tensor own = entry.get();

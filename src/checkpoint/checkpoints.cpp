@@ -97,8 +97,8 @@ std::vector<int64_t> Checkpoints::steps(const std::filesystem::path& root) {
 
 std::optional<int64_t> Checkpoints::resume(const State& state, const DamageHandler& on_damage) {
   wait();
-  const std::filesystem::path& root = impl_->root;
-  const Group& world = impl_->world;
+  const std::filesystem::path& root = impl().root;
+  const Group& world = impl().world;
   std::istringstream listing(text_from_rank_zero(world, [&] { return fmt::to_string(fmt::join(steps(root), " ")); }));
   std::vector<DamagedCheckpoint> damage;
   for (int64_t step = 0; listing >> step;) {
@@ -110,7 +110,7 @@ std::optional<int64_t> Checkpoints::resume(const State& state, const DamageHandl
       });
       load_checkpoint(state, path, world);
     } catch (const DamagedCheckpoint& error) {
-      impl_->damaged.insert(step);
+      impl().damaged.insert(step);
       const DamagedCheckpoint named("checkpoint {} is damaged: {}", path.filename().string(), error.what());
       damage.push_back(named);
       continue;
@@ -130,7 +130,7 @@ std::optional<int64_t> Checkpoints::resume(const State& state, const DamageHandl
 void Checkpoints::save(const State& state, int64_t step) {
   if (step < 0) throw UsageError("the step of a checkpoint must be 0 or more, but is {}", step);
   wait();
-  Impl& impl = *impl_;
+  Impl& impl = this->impl();
   run_on_rank_zero(impl.world, [&] { impl.refuse_later_steps(step); });
   const auto write = [&impl, step](detail::Share share) {
     run_on_rank_zero(impl.background, [&] { impl.clear_the_way(step); });
@@ -143,16 +143,21 @@ void Checkpoints::save(const State& state, int64_t step) {
 }
 
 void Checkpoints::wait() {
-  if (impl_->saving.valid()) impl_->saving.get();
+  if (impl().saving.valid()) impl().saving.get();
+}
+
+Checkpoints::Impl& Checkpoints::impl() const {
+  if (!impl_) throw UsageError("these Checkpoints have been moved from; use the object that they were moved to");
+  return *impl_;
 }
 
 bool Checkpoints::busy() const {
-  return impl_->saving.valid() && impl_->saving.wait_for(std::chrono::seconds(0)) == std::future_status::timeout;
+  return impl().saving.valid() && impl().saving.wait_for(std::chrono::seconds(0)) == std::future_status::timeout;
 }
 
 void Checkpoints::set_root(std::filesystem::path root) {
   wait();
-  impl_->root = std::move(root);
+  impl().root = std::move(root);
 }
 
 void Checkpoints::Impl::refuse_later_steps(int64_t step) const {

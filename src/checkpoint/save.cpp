@@ -51,6 +51,17 @@ class Writers {
     }
   }
 
+  /// Throws unless some rank has offered each of the tensors.
+  void expect(const std::vector<std::string>& names) const {
+    for (const std::string& name : names) {
+      if (tensors_.contains(name)) continue;
+      throw UsageError(
+          "'{}' belongs to another rank of a pipeline, and no rank's state has it; add the same layers on "
+          "every rank, and save over the group of all ranks",
+          name);
+    }
+  }
+
   /// Chooses a writer for every box. Returns the names of the tensors of which each rank writes its box.
   std::vector<std::vector<std::string>> assign() {
     std::vector<std::vector<std::string>> names(loads_.size());
@@ -144,18 +155,23 @@ Share::Share(const State& state, const Group& world, bool copy) : mode_(static_c
   NamedTensors own;
   Manifest offer;  // Its annotations are the checksums of the compared entries.
   std::string offer_text;
+  std::string left_to_others;
   run_on_all_ranks(world, [&] {
     for (const auto& [name, entry] : state.entries()) {
       offer.tensors[name] = describe(name, entry, own[name] = entry.get());
       if (entry.compared && world.size() > 1) offer.annotations[name] = checksum_of_value(own[name]);
     }
     offer_text = offer.to_json();
+    left_to_others = nlohmann::json(state.left_to_others(world)).dump();
   });
 
   const std::vector<std::string> offers = gather_text(world, offer_text);
+  const std::vector<std::string> expectations = gather_text(world, left_to_others);
   std::vector<std::string> assignments;
   run_on_rank_zero(world, [&] {
     Writers writers(offers);
+    for (const std::string& names : expectations)
+      writers.expect(nlohmann::json::parse(names).get<std::vector<std::string>>());
     for (const auto& names : writers.assign()) assignments.push_back(nlohmann::json(names).dump());
     manifest_ = {.tensors = writers.tensors(), .annotations = state.annotations()};
   });

@@ -1,6 +1,7 @@
 #include <braid/checkpoint/state.h>
 
 #include "nn/layer_state.h"
+#include "nn/parameter_state.h"
 #include "nn/replicas.h"
 #include "nn/residence.h"
 #include "torch_internals/tensor.h"
@@ -183,31 +184,66 @@ State& State::set_permissions(std::filesystem::perms permissions) {
   return *this;
 }
 
+// A new pipeline's own parameters may still be on the ranks that trained them last. Loading those is right, and saving
+// them throws.
+bool State::Owner::is_on_other_ranks() const {
+  return detail::is_remote(tensor) && (!named_directly || detail::find_state(tensor)->local_pipeline.expired());
+}
+
+void State::set_owner(const std::string& prefix, const Parameter& parameter) {
+  for (auto entry = entries_.lower_bound(prefix); entry != entries_.end() && entry->first.starts_with(prefix);
+       ++entry) {
+    owners_[entry->first] = {parameter.tensor(), /*named_directly=*/true};
+  }
+}
+
 std::map<std::string, State::Entry> State::entries() const {
   std::map<std::string, Entry> present = entries_;
-  for (const auto& [name, tensor] : model_tensors_) {
-    if (detail::is_remote(tensor)) present.erase(name);
+  for (const auto& [name, owner] : owners_) {
+    if (owner.is_on_other_ranks()) present.erase(name);
   }
   return present;
+}
+
+std::vector<std::string> State::left_to_others(const Group& world) const {
+  for (const Group& pipeline : pipelines_) {
+    for (int rank = 0; rank < pipeline.size(); ++rank) {
+      if (world.includes(pipeline, rank)) continue;
+      throw UsageError(
+          "the state has layers that rank {} of the pipeline on '{}' runs; save over the group of all ranks", rank,
+          pipeline.name());
+    }
+  }
+  std::vector<std::string> names;
+  for (const auto& [name, owner] : owners_) {
+    if (owner.is_on_other_ranks()) names.push_back(name);
+  }
+  return names;
 }
 
 State& State::add(const Parameters& parameters) {
   for (const Parameter& parameter : parameters) {
     add(parameter.name(), {.get = [parameter] { return parameter.local(); }, .like = parameter});
+    owners_[parameter.name()] = {parameter.tensor(), /*named_directly=*/true};
   }
   return *this;
 }
 
 State& State::add_model(const Parameters& parameters, const NamedTensors& buffers) {
-  for (const Parameter& parameter : parameters) model_tensors_[parameter.name()] = parameter.tensor();
+  add(parameters);
+  for (const Parameter& parameter : parameters) owners_[parameter.name()] = {parameter.tensor()};
   for (const auto& [name, buffer] : buffers) {
     add(name, Entry{[own = buffer] { return own; }});
-    model_tensors_[name] = buffer;
+    owners_[name] = {buffer};
   }
-  return add(parameters);
+  return *this;
 }
 
 State& State::add(const Layers& layers) {
+  for (const Layer& layer : layers) {
+    const std::optional<Group> pipeline = detail::runs_only_on_others(layer);
+    if (pipeline && std::ranges::count(pipelines_, *pipeline) == 0) pipelines_.push_back(*pipeline);
+  }
   const Layers built_here = detail::without_remote_layers(layers);
   return add_model(parameters(built_here), detail::named_buffers(built_here));
 }
@@ -227,6 +263,7 @@ State& State::add(Optimizer& optimizer, const std::string& prefix) {
     add(name + "step", slot.steps);
     const auto find_fields = [&optimizer, &slot] { return optimizer.numeric_options(slot.parameter); };
     add(name + "options", options_entry(name + "options", find_fields, loaders));
+    set_owner(name, slot.parameter);
   }
   return *this;
 }
@@ -248,6 +285,7 @@ State& State::add(optim::Optimizer& optimizer, const Parameters& parameters, con
       add_stock_state(*this, optimizer, groups[group].options(), found->second, own);
       const auto find_fields = [&groups, group] { return fields_of(groups[group].options()); };
       add(own + "options", options_entry(own + "options", find_fields, loaders));
+      set_owner(own, found->second);
     }
   }
   return *this;

@@ -45,11 +45,10 @@ ShardedParameter::ShardedParameter(Parameter parameter, const DataAxes& axes)
   whole_ = resident ? shard_ : at::empty({ranks * shard_.numel()}, values.options().dtype(dtype));
   tensor.set_data(unpadded(whole_, tensor.sizes()));
   placeholder_ = throwing_placeholder(
-      tensor,
-      fmt::format(
-          "parameter '{}' is sharded; call its module through the braid::Layer, give the optimiser "
-          "braid::local_tensors of the parameters, and copy whole values into a plain module with braid::gather_model",
-          parameter_.name()));
+      tensor, fmt::format("parameter '{}' is sharded; call its module through the braid::Layer, give the optimiser or "
+                          "a penalty braid::local_tensors of the parameters, clip with braid::clip_gradient_norm, and "
+                          "copy whole values into a plain module with braid::gather_model",
+                          parameter_.name()));
   tensor.mutable_grad() = placeholder_;
   free();
 
@@ -57,12 +56,19 @@ ShardedParameter::ShardedParameter(Parameter parameter, const DataAxes& axes)
   add_placement(parameter_, {.group = axes.replicate});
   add_placement(parameter_, {.group = axes.shard, .sharded = true});
   state_of(parameter_).fully_sharded = true;
+  state_of(parameter_).working_storage = {};
   step_size_ = watch_step_size(shard_);
 }
 
 // The storage object outlives its memory, so the views that autograd has saved are valid again after the next gather.
 at::Tensor ShardedParameter::allocate() {
-  if (whole_.is_same(shard_)) return shard_;
+  if (whole_.is_same(shard_)) {
+    if (parameter_.tensor().is_alias_of(shard_)) return shard_;
+    throw UsageError(
+        "torch::load or to() has parted '{}' from its shard; load and cast the model before fully_shard, or use "
+        "braid::load_checkpoint",
+        parameter_.name());
+  }
   const at::Storage& storage = whole_.storage();
   storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
   set_storage(parameter_.tensor(), storage);

@@ -84,6 +84,7 @@ detail::BuiltLayer LayerState::build_copy() const {
 
   const NewTensors new_tensors;
   BuiltLayer copy = with_names(*this, build());
+  copy.deferred = true;
   copy.captured = braid::parameters(*copy.module, copy.prefix);
   std::erase_if(copy.captured, [&](const Parameter& parameter) { return new_tensors.contains(parameter.tensor()); });
   return copy;
@@ -93,14 +94,17 @@ void detail::listen(const Layer& layer, std::shared_ptr<StepHooks> hooks) {
   state_of(layer).listeners.push_back(std::move(hooks));
 }
 
+std::optional<Group> detail::runs_only_on_others(const Layer& layer) {
+  const LayerState& state = state_of(layer);
+  if (layer.is_built() || !std::ranges::all_of(state.local_pipelines, &std::weak_ptr<const Group>::expired)) return {};
+  for (const auto& pipeline : state.remote_pipelines) {
+    if (const auto group = pipeline.lock()) return *group;
+  }
+  return {};
+}
+
 Layers detail::without_remote_layers(Layers layers) {
-  std::erase_if(layers, [](const Layer& layer) {
-    const auto any_lives = [](const auto& tokens) {
-      return !std::ranges::all_of(tokens, &std::weak_ptr<const void>::expired);
-    };
-    return !layer.is_built() && any_lives(state_of(layer).remote_pipelines) &&
-           !any_lives(state_of(layer).local_pipelines);
-  });
+  std::erase_if(layers, [](const Layer& layer) { return runs_only_on_others(layer).has_value(); });
   return layers;
 }
 

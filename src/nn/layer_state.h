@@ -15,6 +15,7 @@ struct BuiltLayer {
   std::string prefix;
   /// The parameters that existed before the module was built, and that other deferred layers may thus hold too.
   Parameters captured;
+  bool deferred = false;
 };
 
 /// What the copies of a `Layer` share.
@@ -35,10 +36,9 @@ struct LayerState : std::enable_shared_from_this<LayerState> {
   Parameters parameters;
   std::vector<std::shared_ptr<StepHooks>> listeners;
 
-  /// Live pipelines that run the layer on this rank, and on other ranks. Each is a token that expires with its
-  /// pipeline.
-  std::vector<std::weak_ptr<const void>> local_pipelines;
-  std::vector<std::weak_ptr<const void>> remote_pipelines;
+  /// The groups of the pipelines that run the layer on this rank, and on other ranks. Each expires with its pipeline.
+  std::vector<std::weak_ptr<const Group>> local_pipelines;
+  std::vector<std::weak_ptr<const Group>> remote_pipelines;
 
   /// Runs `build`, without changing the layer.
   BuiltLayer build_copy() const;
@@ -46,6 +46,9 @@ struct LayerState : std::enable_shared_from_this<LayerState> {
 
 /// Has the layer tell `hooks` of its calls, and of the events of a schedule that runs it.
 void listen(const Layer& layer, std::shared_ptr<StepHooks> hooks);
+
+/// The group of a live pipeline that runs a deferred layer on other ranks, if this rank has no need to build the layer.
+std::optional<Group> runs_only_on_others(const Layer& layer);
 
 /// The layers, less the deferred ones that this rank has not built because a pipeline runs them on other ranks.
 Layers without_remote_layers(Layers layers);

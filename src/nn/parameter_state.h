@@ -38,11 +38,14 @@ struct ParameterState : GradientListener {
   bool trains = true;  ///< The `requires_grad` on which `local` and the module's tensor last agreed.
 
   Precision precision;
+  at::Storage working_storage;  ///< The memory of the module's tensor, if that is a cast of the master weight.
+  int working_users = 0;        ///< The module's tensor has that memory while this is above 0, and throws otherwise.
   bool fully_sharded = false;
   at::Tensor unsharded_gradient;  ///< Under FSDP, the sum of this rank's gradients that no reduction has taken yet.
 
   Residence residence = Residence::Everywhere;
   std::weak_ptr<const void> remote_pipeline;  ///< Lives as long as a pipeline that has the tensor only on other ranks.
+  std::weak_ptr<const void> local_pipeline;   ///< Lives as long as a pipeline that has the tensor on this rank.
   std::optional<Group> tie;                   ///< The ranks of a pipeline that all train the tensor.
 
   std::function<void()> on_gradient;  ///< Called after backward has added to the gradient. `DataParallel` sets it.

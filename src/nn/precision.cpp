@@ -1,8 +1,10 @@
 // A parameter with a `Precision` is two tensors: the master weight, which the optimiser updates, and the working copy,
 // which the module computes with. A layer refreshes its working copies before it runs, and the gradient of each use of
-// a working copy is diverted into the master's gradient. FSDP takes both jobs over: it gathers the working copy from
-// the masters' shards, and reduces the gradients.
+// a working copy is diverted into the master's gradient. Outside the layer's forward and backward a working copy may be
+// out of date, so reading it throws. FSDP takes these jobs over: it gathers the working copy from the masters' shards,
+// and reduces the gradients.
 
+#include "autograd/backward_end.h"
 #include "nn/exact_sums.h"
 #include "nn/layer_state.h"
 #include "nn/master_weights.h"
@@ -11,6 +13,7 @@
 #include "torch_internals/autograd.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 
 #include <unordered_set>
 
@@ -18,19 +21,29 @@ namespace braid {
 namespace detail {
 namespace {
 
-/// While the working copy has this as its gradient, an optimiser that was given the module's parameters throws. A
+/// The working copy has this as its gradient, so that an optimiser that was given the module's parameters throws. A
 /// `zero_grad` on the module removes it, which is how that call is noticed.
-void block_working_gradient(const Parameter& parameter) {
-  parameter.tensor().mutable_grad() = throwing_placeholder(
-      parameter.tensor(), fmt::format("parameter '{}' has a master weight; give the optimiser braid::local_tensors of "
-                                      "the parameters, and call the module through its braid::Layer",
-                                      parameter.name()));
+at::Tensor placeholder_for(const Parameter& parameter) {
+  return throwing_placeholder(
+      parameter.tensor(),
+      fmt::format("parameter '{}' has a master weight; call its module through the braid::Layer, give "
+                  "the optimiser braid::local_tensors of the parameters, and copy its value into a "
+                  "plain module with braid::gather_model",
+                  parameter.name()));
 }
 
 void follow_zero_grad(const Parameter& parameter) {
-  if (parameter.tensor().grad().defined()) return;
+  if (parameter.tensor().grad().defined() || state_of(parameter).fully_sharded) return;
   parameter.local().mutable_grad().reset();
-  block_working_gradient(parameter);
+  parameter.tensor().mutable_grad() = placeholder_for(parameter);
+}
+
+void add_working_user(const Parameter& parameter, int change) {
+  ParameterState& state = state_of(parameter);
+  if (!state.working_storage || state.fully_sharded) return;
+  state.working_users += change;
+  set_storage(parameter.tensor(),
+              state.working_users > 0 ? state.working_storage : placeholder_for(parameter).storage());
 }
 
 void make_master_weight(const Parameter& parameter, const Precision& precision) {
@@ -47,10 +60,14 @@ void make_master_weight(const Parameter& parameter, const Precision& precision) 
   if (dtype == tensor.scalar_type() && precision.exact_terms == 0) return;
   const at::Tensor master = tensor.variable_data().requires_grad_(tensor.requires_grad());
   share_version(master, tensor);
-  if (dtype != tensor.scalar_type()) tensor.set_data(at::empty_like(master, dtype));
+  if (dtype != tensor.scalar_type()) {
+    tensor.set_data(at::empty_like(master, dtype));
+    state.working_storage = tensor.storage();
+  }
   keep_box(parameter, master);
   state.precision = precision;
-  block_working_gradient(parameter);
+  tensor.mutable_grad() = placeholder_for(parameter);
+  add_working_user(parameter, 0);
 }
 
 struct GradientSink : Node {
@@ -60,7 +77,7 @@ struct GradientSink : Node {
   Tensors apply(Tensors&& gradients) override {
     if (!gradients[0].defined()) return Tensors(1);
     ParameterState& state = state_of(parameter);
-    if (!state.fully_sharded) follow_zero_grad(parameter);
+    follow_zero_grad(parameter);
     add_gradient(parameter, gradients[0]);
     state(parameter.tensor());
     return Tensors(1);
@@ -70,23 +87,31 @@ struct GradientSink : Node {
 };
 
 /// The master weights of one layer.
-class MasterWeights : public StepHooks {
+class MasterWeights : public StepHooks, public std::enable_shared_from_this<MasterWeights> {
  public:
-  MasterWeights(const Parameters& parameters, const Precision& precision) : compute_dtype_(precision.compute_dtype) {
+  MasterWeights(const Parameters& parameters, const Precision& precision, std::shared_ptr<Parameters> model)
+      : compute_dtype_(precision.compute_dtype), model_(std::move(model)) {
     for (const Parameter& parameter : parameters) {
       if (state_of(parameter).precision == precision) parameters_.emplace(id_of(parameter.tensor()), parameter);
     }
   }
 
   Tensors forward(const Layer::Forward& inner, Tensors inputs) {
+    if (backward_end_.abandoned()) hold(in_backward_, false);
+    add_users(1);
+    const auto done = c10::make_scope_exit([this] { add_users(-1); });
     // An optimiser may write through `data()`, which counts no version. Only a schedule says that none has run.
-    if (!std::exchange(fresh_, scheduled_)) refresh();
+    if (!std::exchange(fresh_, in_schedule_)) refresh();
     for (at::Tensor& input : inputs) {
       if (compute_dtype_ && input.defined() && input.is_floating_point()) input = input.to(*compute_dtype_);
     }
     const uint64_t first_node = next_sequence_number();
     Tensors outputs = inner(std::move(inputs));
     divert_gradients(outputs, first_node);
+    for (const at::Tensor& output : outputs) {
+      if (in_schedule_ || !output.defined() || !output.grad_fn()) continue;
+      output.grad_fn()->add_pre_hook(std::make_unique<OutputHook>(shared_from_this()));
+    }
     return outputs;
   }
 
@@ -94,8 +119,29 @@ class MasterWeights : public StepHooks {
   void end_step() override { set_scheduled(false); }
 
  private:
+  /// Makes the working copies readable from the layer's backward to the end of the whole backward.
+  struct OutputHook : NodePreHook {
+    explicit OutputHook(std::shared_ptr<MasterWeights> weights) : weights(std::move(weights)) {}
+
+    Tensors operator()(const Tensors& gradients) override {
+      weights->hold(weights->in_backward_, true);
+      weights->backward_end_.request();
+      return gradients;
+    }
+
+    std::shared_ptr<MasterWeights> weights;
+  };
+
+  void add_users(int change) const {
+    for (const auto& [id, parameter] : parameters_) add_working_user(parameter, change);
+  }
+
+  void hold(bool& reason, bool holds) const {
+    if (std::exchange(reason, holds) != holds) add_users(holds ? 1 : -1);
+  }
+
   void set_scheduled(bool scheduled) {
-    scheduled_ = scheduled;
+    hold(in_schedule_, scheduled);
     fresh_ = false;
   }
 
@@ -103,9 +149,10 @@ class MasterWeights : public StepHooks {
     for (const auto& [id, parameter] : parameters_) {
       if (state_of(parameter).fully_sharded) continue;
       follow_freezing(parameter);
-      follow_zero_grad(parameter);
-      if (parameter.tensor().is_alias_of(parameter.local())) continue;
-      parameter.tensor().variable_data().copy_(parameter.local().variable_data());
+      // The `zero_grad` has reached layers that may not run now, too.
+      if (!parameter.tensor().grad().defined()) std::ranges::for_each(*model_, follow_zero_grad);
+      if (state_of(parameter).working_storage)
+        parameter.tensor().variable_data().copy_(parameter.local().variable_data());
     }
   }
 
@@ -142,8 +189,11 @@ class MasterWeights : public StepHooks {
 
   std::unordered_map<TensorId, Parameter> parameters_;
   std::optional<at::ScalarType> compute_dtype_;
-  bool scheduled_ = false;
+  std::shared_ptr<Parameters> model_;  // The master weights of all layers that got their precision with this one.
+  bool in_schedule_ = false;
+  bool in_backward_ = false;
   bool fresh_ = false;  // Whether the working copies have been refreshed in the schedule's present step.
+  BackwardEnd backward_end_{[this](bool /*intact*/) { hold(in_backward_, false); }};
 };
 
 }  // namespace
@@ -156,10 +206,14 @@ void check_precision(const Precision& precision) {
   if (precision.exact_terms < 0) throw UsageError("exact_terms must be 0 or more, but is {}", precision.exact_terms);
 }
 
-void apply_precision(Layer& layer, const Parameters& parameters, const Precision& precision) {
+void apply_precision(Layer& layer, const Parameters& parameters, const Precision& precision,
+                     const std::shared_ptr<Parameters>& model) {
   if (precision == Precision()) return;
-  for (const Parameter& parameter : parameters) make_master_weight(parameter, precision);
-  const auto weights = std::make_shared<MasterWeights>(layer.parameters(), precision);
+  for (const Parameter& parameter : parameters) {
+    make_master_weight(parameter, precision);
+    if (state_of(parameter).precision == precision) model->push_back(parameter);
+  }
+  const auto weights = std::make_shared<MasterWeights>(layer.parameters(), precision, model);
   listen(layer, weights);
   layer.wrap(
       [weights](Layer::Forward inner) { return std::bind_front(&MasterWeights::forward, weights, std::move(inner)); });
@@ -184,9 +238,10 @@ void add_gradient(const Parameter& parameter, const at::Tensor& term) {
 void set_precision(const Layers& layers, const Precision& precision) {
   detail::check_precision(precision);
   if (precision == Precision()) return;
+  const auto model = std::make_shared<Parameters>();
   for (Layer layer : layers) {
-    layer.when_built([precision](Layer& built) {
-      detail::apply_precision(built, built.parameters(), precision);
+    layer.when_built([precision, model](Layer& built) {
+      detail::apply_precision(built, built.parameters(), precision, model);
       detail::guard_serialization(built);
     });
   }

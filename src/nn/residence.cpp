@@ -13,21 +13,31 @@ namespace {
 
 constexpr std::string_view kIsHidden = "is trained by another rank of the pipeline";
 
+thread_local uint64_t reveals = 0;
+
 }  // namespace
 
-// A parameter with a `local()` of its own can be used only through its layer, which checks the residence.
+// FSDP's shards can be used only through their layer, which checks the residence.
 void hide(const Parameter& parameter) {
   ParameterState& state = state_of(parameter);
-  if (std::exchange(state.residence, Residence::Elsewhere) == Residence::Elsewhere || state.local.defined()) return;
-  set_storage(parameter.tensor(), throwing_placeholder(parameter.tensor(), hidden_message(parameter)).storage());
+  if (std::exchange(state.residence, Residence::Elsewhere) == Residence::Elsewhere || state.fully_sharded) return;
+  const at::Storage nothing = throwing_placeholder(parameter.local(), hidden_message(parameter)).storage();
+  if (!state.working_storage) set_storage(parameter.tensor(), nothing);
+  set_storage(parameter.local(), nothing);
 }
 
 void reveal(const Parameter& parameter) {
   ParameterState& state = state_of(parameter);
   if (state.residence != Residence::Elsewhere) return;
   state.residence = Residence::Everywhere;
-  if (!state.local.defined()) parameter.tensor().set_data(at::empty_like(parameter.tensor()));
+  ++reveals;
+  if (state.fully_sharded) return;
+  const at::Tensor memory = at::empty_like(parameter.local());
+  if (!state.working_storage) parameter.tensor().set_data(memory);
+  parameter.local().set_data(memory);
 }
+
+uint64_t reveal_count() { return reveals; }
 
 bool is_remote(const at::Tensor& tensor) {
   const ParameterState* const state = find_state(tensor);

@@ -13,6 +13,9 @@ void hide(const Parameter& parameter);
 /// Gives a hidden parameter memory again, which the caller fills. Does nothing to any other parameter.
 void reveal(const Parameter& parameter);
 
+/// How many parameters this thread has revealed.
+uint64_t reveal_count();
+
 /// Whether a parameter or a buffer belongs to other ranks' stages of a pipeline, and to none of this rank's.
 bool is_remote(const at::Tensor& tensor);
 

@@ -8,7 +8,7 @@
 
 namespace braid::detail {
 
-std::shared_ptr<Ownership> Ownership::of(const Program& program, const std::shared_ptr<const void>& pipeline) {
+std::shared_ptr<Ownership> Ownership::of(const Program& program, const std::shared_ptr<const Group>& pipeline) {
   auto self = std::make_shared<Ownership>();
   self->pipeline_ = pipeline;
   for (size_t stage = 0; stage < program.stages.size(); ++stage) {
@@ -16,13 +16,13 @@ std::shared_ptr<Ownership> Ownership::of(const Program& program, const std::shar
     for (const Layer& layer : program.stages[stage].layers) {
       LayerState& state = state_of(layer);
       auto& pipelines = own ? state.local_pipelines : state.remote_pipelines;
-      std::erase_if(pipelines, std::mem_fn(&std::weak_ptr<const void>::expired));
+      std::erase_if(pipelines, std::mem_fn(&std::weak_ptr<const Group>::expired));
       pipelines.push_back(pipeline);
       self->layers_.push_back({state.weak_from_this(), own});
       self->own_layers_to_build_ += own ? 1 : 0;
     }
   }
-  self->looked_into_unbuilt_ = program.group.size() == 1;  // One rank builds every layer anyway.
+  self->is_whole_model_ = std::ranges::all_of(self->layers_, &WatchedLayer::own);
   for (size_t index = 0; index < self->layers_.size(); ++index) {
     const auto layer = self->layers_[index].state.lock();
     // Not through `Layer::when_built`, since watching is no transformation and leaves the layer its parts.
@@ -39,8 +39,11 @@ void Ownership::on_built(size_t index) {
   if (pipeline_.expired() && (own || !diverged_)) return;
 
   const auto is_unnamed = [](const Parameter& parameter) { return state_of(parameter).explicit_name.empty(); };
-  if (std::ranges::any_of(layer->built.captured, is_unnamed) && !std::exchange(looked_into_unbuilt_, true)) {
-    add_captured_tensors_of_unbuilt_layers();
+  if (!is_whole_model_) {
+    // A layer that was never deferred is known on every rank, so only the layers before it can surprise.
+    if (own && !layer->built.deferred && std::ranges::any_of(layer->parameters, is_unnamed))
+      look_into_unbuilt_layers(index);
+    if (std::ranges::any_of(layer->built.captured, is_unnamed)) look_into_unbuilt_layers(layers_.size());
   }
 
   layer->parameters = parameters(*layer->built.module, layer->built.prefix);
@@ -52,8 +55,9 @@ void Ownership::on_built(size_t index) {
 
 // Each copy is dropped at once, so this takes the memory of one layer. A copy's buffers stay unknown, and need not be
 // known: a buffer is never tied.
-void Ownership::add_captured_tensors_of_unbuilt_layers() {
-  for (size_t index = 0; index < layers_.size(); ++index) {
+void Ownership::look_into_unbuilt_layers(size_t end) {
+  while (looked_into_ < end) {
+    const size_t index = looked_into_++;
     const auto layer = layers_[index].state.lock();
     if (!layer || !layer->build) continue;
     for (const Parameter& parameter : layer->build_copy().captured) add(parameter, index, /*is_buffer=*/false);
@@ -67,10 +71,11 @@ Ownership::Member& Ownership::add(const Parameter& tensor, size_t layer, bool is
   member.own |= layers_[layer].own;
 
   ParameterState& state = state_of(tensor);
-  state.remote_pipeline = member.own ? std::weak_ptr<const void>() : pipeline_;
+  state.remote_pipeline = member.own ? std::weak_ptr<const Group>() : pipeline_;
   if (member.own) {
-    state.on_fill = [weak = weak_from_this()] {
-      if (const auto self = weak.lock()) self->on_fill();
+    state.local_pipeline = pipeline_;
+    state.on_fill = [weak = weak_from_this(), index = place->second] {
+      if (const auto self = weak.lock()) self->on_fill(index);
     };
   } else if (diverged_) {
     disown(member);
@@ -84,20 +89,22 @@ bool Ownership::is_tied_on_purpose(const Member& member) const {
 
 // Loading a checkpoint changes only the ranks' own members, as a step does. What an earlier pipeline has trained here
 // is kept until this one has fetched it.
-void Ownership::on_fill() {
-  if (pipeline_.expired() || own_layers_to_build_ > 0 || std::exchange(diverged_, true)) return;
-  for (const Member& member : members_) {
-    if (!member.own && state_of(member.tensor).residence == Residence::Everywhere) disown(member);
+void Ownership::on_fill(size_t member) {
+  if (pipeline_.expired() || is_whole_model_) return;
+  state_of(members_[member].tensor).residence = Residence::Here;
+  if (own_layers_to_build_ > 0 || std::exchange(reveals_, reveal_count()) == reveal_count()) return;
+  diverged_ = true;
+  for (const Member& other : members_) {
+    if (!other.own && state_of(other.tensor).residence == Residence::Everywhere) disown(other);
   }
 }
 
 void Ownership::claim() {
   diverged_ = true;
-  const bool is_whole_model = std::ranges::all_of(layers_, &WatchedLayer::own);
   for (const Member& member : members_) {
     Residence& residence = state_of(member.tensor).residence;
     if (!member.own) disown(member);
-    if (member.own && !is_whole_model && residence == Residence::Everywhere) residence = Residence::Here;
+    if (member.own && !is_whole_model_ && residence == Residence::Everywhere) residence = Residence::Here;
   }
 }
 

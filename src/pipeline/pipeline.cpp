@@ -9,6 +9,7 @@
 #include "support/choices.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <set>
@@ -49,33 +50,39 @@ struct Pipeline::State : std::enable_shared_from_this<State> {
   std::vector<std::string> values_read;  // By any layer of the model.
   std::shared_ptr<detail::Ownership> ownership;
   detail::TieGroups tie_groups;
-  bool connected = false;  // Whether this is the last pipeline to have run on its group.
+  bool trained_last = false;  // Whether this is the last pipeline to have trained on its group.
+  bool can_evaluate = false;  // Whether every rank has the values of its stages without fetching any.
 
-  // Not in the constructor, which builds no layer. Pipelines may share parameters, so each connects again after
-  // another.
-  void connect() {
-    if (connected) return;
-    detail::connect_parameters(*ownership, training.group, tie_groups);
+  // Not in the constructor, which builds no layer. Pipelines may share parameters, so each connects again after another
+  // has trained. Returns the tensors that an evaluation has only borrowed.
+  std::vector<detail::Ownership::Member> connect(bool trains) {
+    if (trains ? trained_last : can_evaluate) return {};
+    auto fetched = detail::connect_parameters(*ownership, training.group, trains, tie_groups);
     connect_neighbours(training.group, training.placement);
-    thread_local std::vector<std::weak_ptr<State>> last_to_run;
-    std::erase_if(last_to_run, [this](const std::weak_ptr<State>& weak) {
+    if (!trains && fetched) return std::move(*fetched);
+
+    thread_local std::vector<std::weak_ptr<State>> connected;
+    std::erase_if(connected, [&](const std::weak_ptr<State>& weak) {
       const auto other = weak.lock();
-      if (other && other->training.group == training.group) other->connected = false;
-      return !other || !other->connected;
+      if (trains && other && other->training.group == training.group) other->trained_last = other->can_evaluate = false;
+      return !other || !other->can_evaluate;
     });
-    last_to_run.push_back(weak_from_this());
-    connected = true;
+    connected.push_back(weak_from_this());
+    trained_last = trains;
+    can_evaluate = true;
+    return {};
   }
 
   StepResult run(const detail::Program& program, const std::vector<Batch>& data, const StepOptions& options) {
     check(data, options);
     const Parameters own = braid::parameters(layers);
-    connect();
-    ownership->claim();
+    const auto give_back = c10::make_scope_exit(
+        [borrowed = connect(program.trains)] { std::ranges::for_each(borrowed, detail::Ownership::disown); });
+    if (program.trains) ownership->claim();
     if (program.trains) detail::begin_partial_sums(own);
     StepResult result = detail::run_program(program, data, options);
     if (program.trains) detail::finish_partial_sums(own);
-    if (program.group.size() > 1) std::ranges::for_each(own, detail::mark_partial_gradient);
+    if (program.trains && program.group.size() > 1) std::ranges::for_each(own, detail::mark_partial_gradient);
 
     // The other ranks need not have been given the loss function.
     const at::Tensor has_loss = at::scalar_tensor(result.loss.defined(), at::kBool);
@@ -134,7 +141,7 @@ Pipeline::Pipeline(Stages stages, const schedule::Schedule& schedule, Group grou
     }
   }
   state_->values_read.assign(values_read.begin(), values_read.end());
-  state_->ownership = detail::Ownership::of(state_->training, state_);
+  state_->ownership = detail::Ownership::of(state_->training, {state_, &state_->training.group});
 }
 
 Pipeline::Pipeline(const Stages& stages, std::string_view schedule, int microbatches, const Group& group, Loss loss)

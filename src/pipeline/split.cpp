@@ -43,6 +43,13 @@ Stages split(const Layers& layers, const std::vector<std::string>& points) {
   for (const std::string& point : points) {
     const auto first = std::ranges::find(names, point) - names.begin();
     if (first == std::ssize(names)) {
+      const auto whole = std::ranges::find(layers, point.substr(0, point.rfind('.')), &Layer::name);
+      if (whole != layers.end() && whole->parts().empty()) {
+        throw UsageError(
+            "split point '{}' is inside layer '{}', which has no parts; a layer loses its parts when it is "
+            "built or transformed, so split first, or cut between whole layers",
+            point, whole->name());
+      }
       throw UsageError("split point '{}' is not a layer of the model; {}", point, detail::suggest(point, names));
     }
     if (first <= firsts.back()) {

@@ -91,23 +91,31 @@ void fetch(const Parameter& tensor, const std::vector<Copy>& copies, const Copy&
   for (const Copy& copy : copies) {
     if (copy.residence != Residence::Elsewhere) continue;
     if (group.rank() == source.rank) group.send(tensor.local(), copy.rank).wait();
-    if (group.rank() == copy.rank) tensor.fill([&](const at::Tensor& box) { group.recv(box, source.rank).wait(); });
+    if (group.rank() != copy.rank) continue;
+    reveal(tensor);
+    group.recv(tensor.local().variable_data(), source.rank).wait();
+    state_of(tensor).has_value = true;
   }
 }
 
 }  // namespace
 
-void connect_parameters(const Ownership& ownership, const Group& group, TieGroups& groups) {
+std::optional<std::vector<Ownership::Member>> connect_parameters(const Ownership& ownership, const Group& group,
+                                                                 bool trains, TieGroups& groups) {
+  std::optional<std::vector<Ownership::Member>> fetched;
   const CopiesByName all = list_copies(ownership, group);
   std::map<std::vector<int>, std::vector<std::string>> tied;
   for (const auto& [name, copies] : all) {
     source_of(name, copies);  // Every rank throws before any has begun to send.
+    if (std::ranges::count(copies, Residence::Elsewhere, &Copy::residence) > 0) fetched.emplace();
     if (std::vector<int> ranks = holders_of(name, copies); ranks.size() > 1) tied[std::move(ranks)].push_back(name);
   }
 
   std::map<std::string, Parameter> listed;
   for (const Ownership::Member& member : ownership.members()) {
     if (is_listed(member)) listed.emplace(member.tensor.name(), member.tensor);
+    if (member.own && state_of(member.tensor).residence == Residence::Elsewhere) fetched->push_back(member);
+    if (!trains) continue;
     if (const auto tie = std::exchange(state_of(member.tensor).tie, {})) remove_placement(member.tensor, *tie);
   }
   for (const auto& [name, tensor] : listed) {
@@ -122,11 +130,12 @@ void connect_parameters(const Ownership& ownership, const Group& group, TieGroup
     Tensors values;
     for (const std::string& name : names) {
       const Parameter& parameter = listed.at(name);
-      add_placement(parameter, {.group = state_of(parameter).tie.emplace(tie->second), .partial = true});
+      if (trains) add_placement(parameter, {.group = state_of(parameter).tie.emplace(tie->second), .partial = true});
       values.push_back(parameter.local());
     }
     tie->second.broadcast(values, 0).wait();
   }
+  return fetched;
 }
 
 }  // namespace braid::detail

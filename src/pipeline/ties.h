@@ -10,11 +10,14 @@ namespace braid::detail {
 using TieGroups = std::map<std::vector<int>, Group>;
 
 /// Brings the ranks' tensors in line with a pipeline's stages, before the pipeline's first step, and again after
-/// another pipeline has run. The call is collective.
+/// another pipeline has trained. The call is collective.
 ///
 /// A tensor that another rank has trained under an earlier pipeline is fetched from that rank. A weight that several
-/// ranks hold becomes replicated over them, with a partial gradient, in place of any tie that it had. It gets the value
-/// that it has on the first of those ranks.
-void connect_parameters(const Ownership& ownership, const Group& group, TieGroups& groups);
+/// ranks hold gets the value that it has on the first of them. If the pipeline `trains`, that weight becomes replicated
+/// over those ranks, with a partial gradient, in place of any tie that it had.
+///
+/// Returns this rank's members that it has fetched. Returns nothing if no rank has fetched any.
+std::optional<std::vector<Ownership::Member>> connect_parameters(const Ownership& ownership, const Group& group,
+                                                                 bool trains, TieGroups& groups);
 
 }  // namespace braid::detail

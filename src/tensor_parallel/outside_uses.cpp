@@ -67,7 +67,9 @@ void collect_inside(const Node& output, const Edges& inputs, Nodes& inside) {
 
 void refuse_edge_into(const Model& model, const Nodes& inside, const Edge& edge) {
   if (const at::Tensor* leaf = leaf_of(edge.function.get())) {
-    const auto found = model.parameters.find(id_of(*leaf));
+    const auto found = std::ranges::find_if(model.parameters, [leaf](const auto& item) {
+      return item.second.tensor().is_same(*leaf) || item.second.local().is_same(*leaf);
+    });
     if (found == model.parameters.end()) return;
     throw UsageError(
         "the loss uses '{}' outside its tensor-parallel model, which would give a wrong gradient; move that use into "

@@ -99,7 +99,7 @@ class Planner {
     bool found = false;
     for (const auto& item : layer.module().named_modules()) {
       const std::string name = detail::qualified_name(layer.prefix(), item.key());
-      names.push_back(name);
+      if (!name.empty()) names.push_back(name);
       if (behind(rest, item.key()) != "") continue;
       found = true;
       const auto wrap = [&](const Hookable::Hook& hook) {

@@ -38,7 +38,13 @@ void wrap_first(const StyleSite& site, std::function<at::Tensor(const Inner& inn
 Parameter matrix_of(const StyleSite& site, std::string_view style) {
   const auto own = site.module.named_parameters();
   const size_t expected = own.contains("bias") ? 2 : 1;
-  if (!own.contains("weight") || own["weight"].dim() != 2 || own.size() != expected) {
+  if (own.contains("weight") && own["weight"].dim() != 2) {
+    throw UsageError(
+        "{} needs a matrix 'weight', but that of '{}' has {} dimensions; leave the module out of the plan, or write a "
+        "style for it",
+        style, site.name, own["weight"].dim());
+  }
+  if (!own.contains("weight") || own.size() != expected) {
     throw UsageError("{} needs a module with a matrix 'weight' and at most a 'bias', but '{}' has the parameters [{}]",
                      style, site.name, fmt::join(own.keys(), ", "));
   }

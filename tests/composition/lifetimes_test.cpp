@@ -190,6 +190,9 @@ TEST(Lifetimes, AnObjectThatWasMovedFromSaysSo) {
   auto wrapper = std::make_unique<DataParallel<>>(layers, Group());
   const Pipeline new_pipeline = std::move(*pipeline);
   const DataParallel<> new_wrapper = std::move(*wrapper);
+  auto checkpoints = std::make_unique<Checkpoints>("unused", Group());
+  const Checkpoints new_checkpoints = std::move(*checkpoints);
+  EXPECT_THAT([&] { checkpoints->wait(); }, throws("moved from"));
   EXPECT_THAT([&] { pipeline->step(random_batch(0)); }, throws("moved from"));
   EXPECT_THAT([&] { wrapper->forward(random_batch(0).inputs); }, throws("moved from"));
 }

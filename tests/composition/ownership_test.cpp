@@ -7,6 +7,7 @@
 #include "tests/helpers/mlp.h"
 #include "tests/helpers/parity.h"
 #include "tests/helpers/ranks.h"
+#include "tests/helpers/temp_folder.h"
 
 namespace braid::test {
 namespace {
@@ -59,6 +60,56 @@ TEST(Ownership, ATensorThatTwoDeferredLayersCaptureIsTied) {
     pipeline.step(random_batch(0));
     expect_gradients(pipeline.parameters(), parameters(reference), world);
     EXPECT_EQ(layers[1].is_built(), world.rank() == 1);
+  });
+}
+
+TEST(Ownership, ADeferredLayerAndABuiltOneMayShareATensor) {
+  on_ranks(2, [](const Group& world) {
+    const Layers reference = tied_model(0);
+    loss_of(reference, random_batch(0)).backward();
+    for (const int built : {0, 1}) {
+      const at::Tensor tied = 0.4 * random({kWidth, kWidth}, 99);
+      Stages stages;
+      for (const int i : {0, 1}) {
+        const std::string& name = reference[i].name();
+        stages.push_back({i == built ? Layer(name, product_with(tied))
+                                     : Layer::deferred(name, [tied] { return product_with(tied); })});
+      }
+      Pipeline pipeline(stages, "1F1B", 2, world, squared_error);
+      pipeline.step(random_batch(0));
+      expect_gradients(pipeline.parameters(), parameters(reference), world);
+    }
+  });
+}
+
+TEST(Ownership, APipelineThatOnlyEvaluatesTakesNoWeightsFromTheOneThatTrains) {
+  const TempFolder folder;
+  save_checkpoint(State().add(*MlpStack(3, /*seed=*/1)), folder / "first");
+  on_ranks(2, [&](const Group& world) {
+    MlpStack net(3);
+    const Layers layers = net->as_layers();
+    Pipeline training(split(layers, {"layers.2"}), "1F1B", 2, world, squared_error);
+    Pipeline evaluation(split(layers, {"layers.1"}), "GPipe", 2, world, squared_error);
+    const Batch batch = random_batch(0);
+    EXPECT_TRUE(close(evaluation.evaluate(batch).loss, torch::mse_loss(net(batch.inputs[0]), batch.targets[0])));
+
+    load_checkpoint(State().add(layers), folder / "first", world);
+    const Layers reference = MlpStack(3, /*seed=*/1)->as_layers();
+    for (int step = 0; step < 2; ++step) {
+      training.step(batch);
+      loss_of(reference, batch).backward();
+      EXPECT_TRUE(close(evaluation.evaluate(batch).loss, loss_of(reference, batch)));
+      descend(training.parameters());
+      descend(parameters(reference));
+    }
+    save_checkpoint(State().add(training.layers()), folder / "second", world);
+    const MlpStack loaded(3);
+    load_checkpoint(State().add(*loaded), folder / "second");
+    expect_values(parameters(*loaded), parameters(reference));
+
+    evaluation.step(batch);
+    EXPECT_THAT([&] { save_checkpoint(State().add(training.layers()), folder / "third", world); },
+                throws("'layers.1.", "no rank's state has it"));
   });
 }
 

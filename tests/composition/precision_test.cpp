@@ -65,9 +65,26 @@ TEST(Precision, MasterWeightsGetTheGradientsOfACastModel) {
       expect_gradients(model.parameters(), parameters(*cast), /*tolerance=*/0);
       optimizer.step();
     }
+    EXPECT_THAT([&] { net(random_batch(0).inputs[0].to(at::kBFloat16)); },
+                throws<c10::Error>("through the braid::Layer"));
+    net->zero_grad();
+    forward({layers[0]}, random_batch(0).inputs)[0].sum().backward();
+    EXPECT_FALSE(layers[1].parameters()[0].local().grad().defined());
     std::ostringstream file;
     EXPECT_THAT([&] { torch::save(net, file); }, throws("gather_model"));
     EXPECT_THAT([&] { torch::optim::SGD(net->parameters(), 0.1).step(); }, throws<c10::Error>("local_tensors"));
+  });
+}
+
+TEST(Precision, APipelineHidesTheOtherRanksMasterWeights) {
+  on_ranks(2, [](const Group& world) {
+    const Layers layers = MlpStack(2)->as_layers();
+    set_precision(layers, {.compute_dtype = at::kBFloat16});
+    Pipeline(balance(layers, 2), "ZB-H1", 2, world, [](const Tensors& y, const Tensors&) {
+      return y[0].mean();
+    }).step(random_batch(0));
+    EXPECT_THAT([&] { layers[1 - world.rank()].parameters()[0].local().sum(); }, throws<c10::Error>("another rank"));
+    EXPECT_EQ(State().add(parameters(layers)).entries().size(), layers[world.rank()].parameters().size());
   });
 }
 

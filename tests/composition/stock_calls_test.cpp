@@ -175,6 +175,60 @@ TEST(StockCalls, AStateOfAllLayersBuildsAndSavesOnlyTheRanksOwn) {
   });
 }
 
+TEST(StockCalls, AnOptimiserOverTheWholeModuleResumesTwiceInAPipeline) {
+  const TempFolder folder;
+  on_ranks(2, [&](const Group& world) {
+    const MlpStack reference(2);
+    optim::Adam unbroken(reference->parameters(), 0.01);
+    for (int64_t step = 1; step <= 3; ++step) {
+      const MlpStack net(2);
+      Pipeline pipeline(balance(net->as_layers(), 2), "1F1B", 2, world, squared_error);
+      optim::Adam optimizer(net->parameters(), 0.01);
+      const State state = State().add(*net).add(optimizer, parameters(*net));
+      Checkpoints checkpoints(folder / "run", world);
+      checkpoints.resume(state);
+      pipeline.step(random_batch(step));
+      optimizer.step();
+      checkpoints.save(state, step);
+
+      unbroken.zero_grad();
+      loss_of(reference->as_layers(), random_batch(step)).backward();
+      unbroken.step();
+      expect_values(pipeline.parameters(), parameters(*reference), world, 1e-4);
+    }
+  });
+}
+
+TEST(StockCalls, OneRankOfAPipelineCannotSaveTheModelAlone) {
+  const TempFolder folder;
+  on_ranks(2, [&](const Group& world) {
+    for (const bool deferred : {false, true}) {
+      const Layers layers = tied_model(2, deferred);
+      const Pipeline pipeline(balance(layers, 2), "1F1B", 2, world, squared_error);
+      EXPECT_THAT([&] { save_checkpoint(State().add(layers), folder / "half"); }, throws("the group of all ranks"));
+    }
+  });
+}
+
+TEST(StockCalls, LoadingIntoAShardOfOneRankIsRefused) {
+  MlpStack net(1);
+  const Layers layers = net->as_layers();
+  fully_shard(layers, Group());
+  load(net, saved(MlpStack(1, /*seed=*/1)));
+  EXPECT_THAT([&] { loss_of(layers, random_batch(0)); }, throws("torch::load", "before fully_shard"));
+}
+
+TEST(StockCalls, APenaltyOnMasterWeightsIsRefusedUnderTensorParallelism) {
+  on_ranks(2, [](const Group& world) {
+    const Layers layers = MlpStack(1)->as_layers();
+    parallelize(layers, world, mlp_plan());
+    set_precision(layers, {.compute_dtype = at::kBFloat16});
+    const at::Tensor penalty = parameters(layers)[0].local().square().sum();
+    const at::Tensor loss = forward(layers, random_batch(0).inputs)[0].sum() + penalty;
+    EXPECT_THAT([&] { loss.backward(); }, throws("'layers.0.norm.weight' outside its tensor-parallel model"));
+  });
+}
+
 TEST(StockCalls, ATensorParallelModuleRefusesToBeSavedLoadedOrCloned) {
   on_ranks(2, [](const Group& world) {
     Clonable net;

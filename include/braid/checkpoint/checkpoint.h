@@ -80,6 +80,8 @@ class Checkpoints {
 
  private:
   struct Impl;
+  Impl& impl() const;
+
   std::unique_ptr<Impl> impl_;  // A save in the background refers to this, and so outlasts a move.
 };
 

@@ -22,8 +22,8 @@ namespace braid {
 class State {
  public:
   /// Adds parameters under their own names. Layers and modules add their buffers too, and a checkpoint holds the
-  /// buffers of the first replica, as DDP keeps those of rank 0. Of layers and modules, a rank passes over the stages
-  /// that only other ranks of a pipeline run.
+  /// buffers of the first replica, as DDP keeps those of rank 0. Each rank of a pipeline saves and loads only its own
+  /// stages.
   State& add(const Parameters& parameters);
   State& add(const Layers& layers);
   State& add(const torch::nn::Module& module);
@@ -75,13 +75,27 @@ class State {
   std::filesystem::perms permissions() const { return permissions_; }
   /// The entries that this rank saves and loads.
   std::map<std::string, Entry> entries() const;
+
+  /// The names of the entries that this rank leaves to other ranks of a pipeline. Throws a UsageError if it leaves them
+  /// whole layers, and `world` lacks some of those ranks.
+  std::vector<std::string> left_to_others(const Group& world) const;
   const std::map<std::string, std::string>& annotations() const { return annotations_; }
 
  private:
+  /// The parameter or buffer to which an entry belongs.
+  struct Owner {
+    at::Tensor tensor;
+    bool named_directly = false;  // Otherwise the tensor has come with its layer or module.
+
+    bool is_on_other_ranks() const;
+  };
+
+  void set_owner(const std::string& prefix, const Parameter& parameter);
   State& add_model(const Parameters& parameters, const NamedTensors& buffers);
 
   std::map<std::string, Entry> entries_;
-  NamedTensors model_tensors_;  // The entries that layers and modules have added.
+  std::map<std::string, Owner> owners_;
+  std::vector<Group> pipelines_;  // The groups that run the deferred layers which this rank has left out.
   std::map<std::string, std::string> annotations_;
   std::filesystem::perms permissions_{0666};
 };

@@ -75,9 +75,9 @@ class Layer {
   Layer& set_parts(std::vector<Layer> parts);
   bool is_part() const;
 
-  /// Named values reach a layer past the layers before it. A layer gets the values that it reads after its other
-  /// inputs, and returns the values that it writes after its other outputs. A value that no earlier layer writes is a
-  /// named input of the batch.
+  /// Named values are skip connections, and side inputs such as masks. A layer gets the values that it reads after its
+  /// other inputs, and returns the values that it writes after its other outputs. A value that no earlier layer writes
+  /// is a named input of the batch.
   const std::vector<std::string>& reads() const;
   const std::vector<std::string>& writes() const;
   Layer& read(std::string value);
@@ -93,7 +93,7 @@ class Layer {
   const Parameters& parameters() const;
   Tensors operator()(Tensors inputs) const;
 
-  /// The text before the names in the module: the layer's name, or nothing if those names are global.
+  /// The prefix of the parameters' names: the layer's name, or nothing if the names in the module are global.
   std::string prefix() const;
 
   /// Calls `transform` at once if the layer is built, and otherwise as soon as it is. Every transformation goes through

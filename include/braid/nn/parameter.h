@@ -37,10 +37,11 @@ struct Placement {
   bool repeated = false;  ///< Although the axis is `sharded`, a lower rank holds this rank's box too.
 };
 
-/// A module's parameter, with its name and its place in the whole model: its global shape, the box of it that this rank
-/// keeps, and its placement on each axis. Initialisation, clipping, optimisers and checkpoints work from these alone.
+/// A module's parameter, with its name and its place in the whole model: its global shape, this rank's *box*, and its
+/// placement on each axis. The box is the local shard, as `DTensor.to_local()` gives it: a rectangular part of the
+/// whole parameter. Initialisation, clipping, optimisers and checkpoints work from these alone.
 ///
-/// A `Parameter` is a handle, as a tensor is. The place belongs to the tensor, and so all handles to it agree on that.
+/// A `Parameter` is a handle, as a tensor is. All handles to one tensor share its shape, box and placements.
 class Parameter {
  public:
   /// A handle to `tensor`, which calls it `name`. Making a handle changes nothing for any other handle.

@@ -12,8 +12,8 @@ struct Precision {
   /// dtype, and so does its gradient.
   std::optional<at::ScalarType> compute_dtype;
 
-  /// Above 0, each gradient is a sum that no order of its terms changes. `exact_terms` is the most terms that such a
-  /// sum has: one for each use of the parameter in each microbatch of each rank. The gradients are doubles until
+  /// If positive, gradients have the same bits in any order of summation. Set it to at least the uses of a parameter in
+  /// a forward pass, times the microbatches of a step, times the ranks. The gradients are doubles until
   /// `round_exact_gradients`, and data parallelism must reduce them with `Reduce::Sum`.
   int64_t exact_terms = 0;
 

@@ -32,7 +32,8 @@ struct StepOptions {
 struct StepResult {
   /// The loss of the batch, times `loss_scale`, as a double on every rank. It is undefined if the model has no loss.
   at::Tensor loss;
-  /// Each microbatch's own loss, on the rank of the last stage.
+  /// Each microbatch's loss, on the rank of the last stage. With `Loss::Mean`, a cross-entropy in it is divided by the
+  /// microbatch's share of the whole batch's valid targets.
   Tensors losses;
   /// The model's outputs for the whole batch, on the rank of the last stage, if `keep_outputs` is set.
   Tensors outputs;
