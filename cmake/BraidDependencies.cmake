@@ -1,4 +1,4 @@
-# The small libraries that braid's own needs. Each is found, or else fetched.
+# The small libraries that braid's own needs. ICU must be installed. Each of the others is found, or else fetched.
 
 include(FetchContent)
 
@@ -19,6 +19,8 @@ if(NOT xxhash_INCLUDE_DIR)
 endif()
 add_library(found::headers INTERFACE IMPORTED GLOBAL)
 target_include_directories(found::headers INTERFACE ${nlohmann_INCLUDE_DIR} ${xxhash_INCLUDE_DIR})
+
+find_package(ICU REQUIRED COMPONENTS uc GLOBAL)
 
 find_package(hwy 1.0.3 QUIET CONFIG)
 if(NOT TARGET hwy::hwy)

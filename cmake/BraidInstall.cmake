@@ -13,6 +13,8 @@ install(DIRECTORY include/braid DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/braid)
 get_filename_component(torch_root ${LibTorch_INCLUDE_DIR} DIRECTORY)
+get_filename_component(icu_root ${ICU_INCLUDE_DIR} DIRECTORY)
+string(REGEX MATCH "^[0-9]+" icu_version ${ICU_VERSION})
 configure_package_config_file(cmake/braidConfig.cmake.in braidConfig.cmake INSTALL_DESTINATION ${package})
 write_basic_package_version_file(braidConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(EXPORT braidTargets NAMESPACE braid:: DESTINATION ${package})
@@ -22,7 +24,8 @@ install(FILES ${PROJECT_BINARY_DIR}/braidConfig.cmake ${PROJECT_BINARY_DIR}/brai
 if(BRAID_CLI)
   # It looks for its shared libraries beside itself, and then where they were when it was built.
   set(places $ORIGIN/../${CMAKE_INSTALL_LIBDIR})
-  foreach(library IN ITEMS ${LibTorch_torch_cpu_LIBRARY} ${LibTorch_cudart_LIBRARY} ${pcre2-8_LIBRARY} ${zstd_LIBRARY})
+  foreach(library IN ITEMS ${LibTorch_torch_cpu_LIBRARY} ${LibTorch_cudart_LIBRARY} ${pcre2-8_LIBRARY} ${zstd_LIBRARY}
+                           ${ICU_UC_LIBRARIES})
     get_filename_component(place ${library} DIRECTORY)
     list(APPEND places ${place})
   endforeach()

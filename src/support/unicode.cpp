@@ -1,71 +1,97 @@
-// The decoding and encoding are ICU's. Only its inline macros are used, so a program that links braid needs no ICU.
-
 #include "support/unicode.h"
 
-#include <unicode/utf16.h>
+#include <braid/error.h>
+
+#include <unicode/ucnv.h>
+#include <unicode/ucnv_cb.h>
 #include <unicode/utf8.h>
 
 #include <array>
+#include <utility>
 
 namespace braid::detail {
+namespace {
+
+/// ICU's name for the encoding whose byte-order mark `bytes` begin with. Empty if they begin with none.
+std::string_view marked_encoding(std::string_view bytes) {
+  UErrorCode status = U_ZERO_ERROR;
+  const char* const name =
+      ucnv_detectUnicodeSignature(bytes.data(), std::min<size_t>(bytes.size(), 4), nullptr, &status);
+  return name == nullptr ? "" : name;
+}
+
+/// Passes half of a surrogate pair on as such, where ICU would hide it behind a replacement character.
+void keep_lone_surrogate(const void* /*context*/, UConverterToUnicodeArgs* arguments, const char* /*bytes*/,
+                         int32_t /*length*/, UConverterCallbackReason /*reason*/, UErrorCode* status) {
+  if (*status != U_ILLEGAL_CHAR_FOUND) return;
+  constexpr UChar kLoneSurrogate = 0xDC00;
+  *status = U_ZERO_ERROR;
+  ucnv_cbToUWriteUChars(arguments, &kLoneSurrogate, 1, 0, status);
+}
+
+}  // namespace
 
 Character first_character(std::string_view text) {
   if (text.empty()) return {};
   Character character;
-  U8_NEXT(text, character.bytes, text.size(), character.code);
+  U8_NEXT(text, character.bytes, text.size(), character.code);  // NOLINT(bugprone-inc-dec-in-conditions)
   return character.code < 0 ? Character() : character;
 }
 
-bool has_utf16_mark(std::string_view bytes) { return bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF"); }
+bool has_utf16_mark(std::string_view bytes) { return marked_encoding(bytes).starts_with("UTF-16"); }
+
+/// ICU's streaming conversion from UTF-16, whose mark gives its byte order, to UTF-8.
+struct TextDecoder::Conversion {
+  Conversion() {
+    UErrorCode status = U_ZERO_ERROR;
+    from.adoptInstead(ucnv_open("UTF-16", &status));
+    to.adoptInstead(ucnv_open("UTF-8", &status));
+    ucnv_setToUCallBack(from.getAlias(), keep_lone_surrogate, nullptr, nullptr, nullptr, &status);
+    ucnv_setSubstChars(to.getAlias(), "\xFF", 1, &status);
+    if (U_FAILURE(status)) throw Error("ICU cannot convert UTF-16: {}", u_errorName(status));
+  }
+
+  /// Returns false if the last block ends within a character.
+  bool run(std::string_view block, bool is_last, std::string& text) {
+    const char* source = block.empty() ? "" : block.data();
+    const char* const end = source + block.size();
+    std::array<char, 1 << 14> output;
+    UErrorCode status = U_BUFFER_OVERFLOW_ERROR;
+    while (status == U_BUFFER_OVERFLOW_ERROR) {
+      char* target = output.data();
+      status = U_ZERO_ERROR;
+      ucnv_convertEx(to.getAlias(), from.getAlias(), &target, output.data() + output.size(), &source, end, pivot.data(),
+                     &pivot_source, &pivot_target, pivot.data() + pivot.size(), /*reset=*/0, is_last ? 1 : 0, &status);
+      text.append(output.data(), target);
+    }
+    return U_SUCCESS(status);
+  }
+
+  icu::LocalUConverterPointer from;
+  icu::LocalUConverterPointer to;
+  std::array<UChar, 1 << 12> pivot{};
+  UChar* pivot_source = pivot.data();
+  UChar* pivot_target = pivot.data();
+};
 
 void TextDecoder::decode(std::string_view block, bool is_last, std::string& text) {
-  if (encoding_ == Encoding::Utf8) {
-    text += block;
-    return;
+  std::string first;
+  if (start_) {
+    constexpr size_t kLongestMark = 4;
+    if (start_->append(block).size() < kLongestMark && !is_last) return;
+    block = first = *std::exchange(start_, std::nullopt);
+    if (has_utf16_mark(block)) conversion_ = std::make_shared<Conversion>();
+    if (marked_encoding(block) == "UTF-8") block.remove_prefix(kUtf8Mark.size());
   }
-  pending_ += block;
-  if (encoding_ == Encoding::Undecided) {
-    if (pending_.size() < kUtf8Mark.size() && !is_last) return;
-    read_mark();
-  }
-  if (encoding_ != Encoding::Utf8) return convert_utf16(is_last, text);
-  text += pending_;
-  pending_ = std::string();
-}
-
-void TextDecoder::read_mark() {
-  if (has_utf16_mark(pending_)) {
-    encoding_ = pending_.front() == '\xFE' ? Encoding::Utf16BigEndian : Encoding::Utf16LittleEndian;
-    pending_.erase(0, 2);
-  } else {
-    encoding_ = Encoding::Utf8;
-    if (pending_.starts_with(kUtf8Mark)) pending_.erase(0, kUtf8Mark.size());
-  }
-}
-
-void TextDecoder::convert_utf16(bool is_last, std::string& text) {
-  const size_t high = encoding_ == Encoding::Utf16BigEndian ? 0 : 1;
-  std::u16string units(pending_.size() / 2, u'\0');
-  for (size_t i = 0; i < units.size(); ++i)
-    units[i] =
-        (static_cast<uint8_t>(pending_[(2 * i) + high]) << 8) | static_cast<uint8_t>(pending_[(2 * i) + 1 - high]);
-  if (!is_last && !units.empty() && U16_IS_LEAD(units.back())) units.pop_back();
-  pending_.erase(0, 2 * units.size());
-
-  for (size_t at = 0; at < units.size();) {
-    UChar32 code = 0;
-    U16_NEXT(units, at, units.size(), code);
-    std::array<uint8_t, U8_MAX_LENGTH> bytes{};
-    size_t length = 0;
-    U8_APPEND_UNSAFE(bytes, length, code);
-    text.append(bytes.begin(), bytes.begin() + length);
-  }
+  if (!conversion_) text += block;
+  if (conversion_) cut_short_ = !conversion_->run(block, is_last, text);
 }
 
 std::string decode_text(std::string_view bytes) {
   std::string text;
-  TextDecoder().decode(bytes, /*is_last=*/true, text);
-  return text;
+  TextDecoder decoder;
+  decoder.decode(bytes, /*is_last=*/true, text);
+  return decoder.is_cut_short() ? text + '\xFF' : text;
 }
 
 }  // namespace braid::detail

@@ -2,6 +2,8 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -24,7 +26,7 @@ bool has_utf16_mark(std::string_view bytes);
 /// Turns the bytes of a text file into UTF-8, a block at a time. Every reader of text uses this class.
 ///
 /// Only a byte-order mark decides the encoding, and the mark is dropped. UTF-16 is converted, and half of a surrogate
-/// pair becomes three bytes that are not valid UTF-8. Any other bytes stay as they are. The checksums of stored runs
+/// pair becomes a byte that is not valid UTF-8. Any other bytes stay as they are. The checksums of stored runs
 /// depend on these rules.
 class TextDecoder {
  public:
@@ -32,17 +34,15 @@ class TextDecoder {
   /// the block `is_last`.
   void decode(std::string_view block, bool is_last, std::string& text);
 
-  /// After the last block: whether the file was UTF-16 with an odd number of bytes.
-  bool is_cut_short() const { return !pending_.empty(); }
+  /// After the last block: whether the file was UTF-16 that ends within a character.
+  bool is_cut_short() const { return cut_short_; }
 
  private:
-  enum class Encoding : uint8_t { Undecided, Utf8, Utf16LittleEndian, Utf16BigEndian };
+  struct Conversion;
 
-  void read_mark();
-  void convert_utf16(bool is_last, std::string& text);
-
-  Encoding encoding_ = Encoding::Undecided;
-  std::string pending_;
+  std::optional<std::string> start_ = "";  // The first bytes, until there are enough to tell the mark.
+  std::shared_ptr<Conversion> conversion_;
+  bool cut_short_ = false;
 };
 
 /// What a `TextDecoder` makes of a whole file.

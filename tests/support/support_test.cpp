@@ -34,9 +34,9 @@ TEST(Files, TextIsTheSameHoweverItWasSaved) {
 TEST(TextDecoder, GivesTheSameTextInBlocksOfAnySize) {
   for (const auto& [bytes, expected] : {
            std::pair("\xFF\xFE\xE9\0\x3D\xD8\0\xDE"sv, "é😀"sv),
-           {"\xFE\xFF\xD8\x3D\0z\xD8\x3D"sv, "\xED\xA0\xBDz\xED\xA0\xBD"sv},  // Halves of surrogate pairs.
-           {"\xEF\xBB\xBF\xEF\xBB\xBFz"sv, "\xEF\xBB\xBFz"sv},                // Only the first mark is dropped.
-           {"+/v8 \xFF"sv, "+/v8 \xFF"sv},                                    // The mark of UTF-7 is plain text.
+           {"\xFE\xFF\0a\xD8\x3D\0z\xDE\0"sv, "a\xFFz\xFF"sv},  // Halves of surrogate pairs.
+           {"\xEF\xBB\xBF\xEF\xBB\xBFz"sv, "\xEF\xBB\xBFz"sv},  // Only the first mark is dropped.
+           {"+/v8 \xFF"sv, "+/v8 \xFF"sv},                      // The mark of UTF-7 is plain text.
            {"\xEF"sv, "\xEF"sv},
        }) {
     for (size_t block = 1; block <= bytes.size(); ++block) {

@@ -75,7 +75,7 @@ schedule::Schedule schedule_from_file(const Config& config) {
 
 std::vector<std::string> choose_split_points(const Config& config, const Layers& layers, int stages) {
   if (stages > std::ssize(layers)) {
-    const int64_t each = at::ceil_div<int64_t>(stages, config.parallel.pp);
+    const auto each = at::ceil_div<int64_t>(stages, config.parallel.pp);
     throw UsageError(
         "parallel.pp = {} needs {} stages with this schedule, but the model has only {} layers, embedding, "
         "norm and head included; lower it to {}",
