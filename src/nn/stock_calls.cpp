@@ -88,7 +88,8 @@ void watch_update(const c10::OperatorHandle& op, c10::Stack* stack) {
   call_unmarked(op, stack);
 }
 
-std::array<torch::Library, 2> intercept_stock_calls() {
+// At start-up, so that the ranks that a launcher forks share the dispatcher's tables.
+const std::array<torch::Library, 2> kInterception = [] {
   using torch::CppFunction;
   torch::Library others(torch::Library::IMPL, "_", kPartialGradientKey, __FILE__, __LINE__);
   others.fallback(CppFunction::makeFallthrough());
@@ -100,8 +101,8 @@ std::array<torch::Library, 2> intercept_stock_calls() {
   for (const char* name : {"add_.Tensor", "addcmul_", "addcdiv_", "lerp_.Scalar"}) {
     aten.impl(name, CppFunction::makeFromBoxedFunction<&watch_update>());
   }
-  return {std::move(others), std::move(aten)};
-}
+  return std::array{std::move(others), std::move(aten)};
+}();
 
 /// LibTorch asks each child whether it is serialisable, both to save and to load its parent. `clone` refuses a module
 /// that has gained a child.
@@ -128,7 +129,6 @@ bool is_sharded(const Parameter& parameter) {
 }  // namespace
 
 void mark_partial_gradient(const Parameter& parameter) {
-  static const auto at_first_use = intercept_stock_calls();
   const at::Tensor& gradient = parameter.local().grad();
   if (gradient.defined()) add_dispatch_key(gradient, kPartialGradientKey);
 }
