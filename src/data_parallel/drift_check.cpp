@@ -56,8 +56,7 @@ void DriftCheck::check(const at::Tensor& maxima, const Group& group) const {
   throw UsageError(
       "the replicas on '{}' have different values of '{}'. Every rank must load the same weights and take the same "
       "update: all-reduce a loss before it drives a scheduler such as ReduceLROnPlateau. If the replicas are meant to "
-      "differ, as "
-      "under an Embedding's max_norm, set DataParallelOptions::check_replicas to false",
+      "differ, as under an Embedding's max_norm, set DataParallelOptions::check_replicas to false",
       group.name(), sampled_[apart[0].item<int64_t>() / kSamples].name());
 }
 

@@ -50,8 +50,7 @@ void detail::add_exactly(at::Tensor& sum, const at::Tensor& term, int64_t terms,
   if (!floats.isfinite().all().item<bool>()) return;
   throw Error(
       "a microbatch's gradient of '{}' has an element of {:g}, but exact sums of {} terms overflow unless each is "
-      "below "
-      "{:g}; lower the learning rate, or scale the loss down",
+      "below {:g}; lower the learning rate, or scale the loss down",
       name, floats.abs().max().item<double>(), terms, limit);
 }
 
