@@ -17,7 +17,7 @@ inline const Plan& mlp_plan() {
 }
 
 inline at::Tensor squared_error(const Tensors& outputs, const Tensors& targets) {
-  return torch::mse_loss(outputs[0], targets[0]);
+  return torch::mse_loss(outputs[0].to(targets[0].dtype()), targets[0]);
 }
 
 inline Batch random_batch(uint64_t seed, int64_t samples = 8) {
