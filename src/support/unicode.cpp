@@ -15,8 +15,8 @@ namespace {
 /// ICU's name for the encoding whose byte-order mark `bytes` begin with. Empty if they begin with none.
 std::string_view marked_encoding(std::string_view bytes) {
   UErrorCode status = U_ZERO_ERROR;
-  const char* const name =
-      ucnv_detectUnicodeSignature(bytes.data(), std::min<size_t>(bytes.size(), 4), nullptr, &status);
+  const std::string_view mark = bytes.substr(0, 4);
+  const char* const name = ucnv_detectUnicodeSignature(mark.data(), mark.size(), nullptr, &status);
   return name == nullptr ? "" : name;
 }
 

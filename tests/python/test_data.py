@@ -28,9 +28,7 @@ def awkward_text(seed, pieces):
 
 
 def prose_and_code():
-    return "".join(
-        path.read_text() for pattern in ("docs/*.md", "src/nn/*.cpp") for path in sorted(ROOT.glob(pattern))
-    )
+    return "".join(path.read_text() for pattern in ("docs/*.md", "src/nn/*.cpp") for path in sorted(ROOT.glob(pattern)))
 
 
 def train_tokenizer(style):
