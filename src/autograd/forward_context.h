@@ -12,6 +12,16 @@
 
 namespace braid::detail {
 
+class BatchMeans;
+
+/// Which of a step's cross-entropies comes next, for the `BatchMeans` that gives each its divisor.
+struct NextMean {
+  BatchMeans* means = nullptr;  ///< Null outside a step, and in a step that leaves cross-entropies as they are.
+  int microbatch = 0;
+  int caller = 0;
+  int call = 0;
+};
+
 /// braid's own thread-local modes. A mode that a forward pass reads belongs here, so that recomputation restores it.
 struct ForwardModes {
   bool plain_operators = false;  ///< An `ops::PlainScope` is open.
@@ -19,6 +29,7 @@ struct ForwardModes {
   bool in_forward = false;       ///< A `ForwardScope` is open.
   /// The whole length of a `sharded_sequence`, once the running forward has learned it.
   std::optional<int64_t> sequence_length;
+  NextMean next_mean;
 };
 
 ForwardModes& forward_modes();

@@ -22,15 +22,20 @@ constexpr size_t kClassWeights = 2;
 constexpr size_t kReduction = 3;
 constexpr size_t kIgnored = 4;
 
-thread_local BatchMeans* running_means = nullptr;
-
-template <c10::BoxedKernel::BoxedKernelFunction* Kernel>
+template <c10::BoxedKernel::BoxedKernelFunction_withDispatchKeys* Kernel>
 std::array<torch::Library, 2> intercept_loss_operators() {
   torch::Library others(torch::Library::IMPL, "_", kBatchMeansKey, __FILE__, __LINE__);
   others.fallback(torch::CppFunction::makeFallthrough());
   torch::Library losses(torch::Library::IMPL, "aten", kBatchMeansKey, __FILE__, __LINE__);
   for (const char* name : kLossOperators) losses.impl(name, torch::CppFunction::makeFromBoxedFunction<Kernel>());
   return {std::move(others), std::move(losses)};
+}
+
+Tensors tensors_of(const Batch& batch) {
+  Tensors all = batch.targets;
+  for (const auto& [name, tensor] : batch.named) all.push_back(tensor);
+  all.insert(all.end(), batch.inputs.begin(), batch.inputs.end());
+  return all;
 }
 
 /// What a mean over `targets` divides by, as a double on their device.
@@ -52,35 +57,40 @@ bool are_equal(const Tensors& totals) {
 [[noreturn]] void refuse_mean(std::string_view finding) {
   throw UsageError(
       "{}, so the microbatches' losses may not add up to the batch's. For a mean over the valid targets, give "
-      "cross_entropy the labels of Batch::targets and fixed class weights, or return the sum with StepOptions::loss "
-      "= Sum and loss_scale = 1 / the batch's count. For a mean over the samples, set StepOptions::loss = SampleMean",
+      "cross_entropy fixed class weights and labels from the batch, such as Batch::targets, or return the sum with "
+      "StepOptions::loss = Sum and loss_scale = 1 / the batch's count. For a mean over the samples, set "
+      "StepOptions::loss = SampleMean",
       finding);
 }
 
 }  // namespace
 
 at::Tensor BatchMeans::Source::in(const Batch& microbatch) const {
-  const at::Tensor& targets = microbatch.targets.at(index);
+  const at::Tensor targets = tensors_of(microbatch).at(index);
   return shifted ? targets.slice(-1, 1) : targets;
 }
 
-at::Tensor BatchMeans::run(int microbatch, double share, c10::function_ref<at::Tensor()> loss) {
-  if (microbatches_.size() == 1) return loss();
+void BatchMeans::run(int caller, int microbatch, double share, c10::function_ref<void()> function) {
+  if (microbatches_.size() == 1) return function();
   static const auto at_first_use = intercept_loss_operators<&intercept>();
-  microbatch_ = microbatch;
   shares_[microbatch] = share;
-  calls_ = 0;
-  const auto stop = c10::make_scope_exit([outer = std::exchange(running_means, this)] { running_means = outer; });
+  ran_loss_function_ |= caller == kLossFunction;
+  NextMean& next = forward_modes().next_mean;
+  const auto stop =
+      c10::make_scope_exit([&, outer = std::exchange(next, {this, microbatch, caller})] { next = outer; });
   const WithDispatchKey intercepting(kBatchMeansKey);
-  return loss();
+  function();
 }
 
-void BatchMeans::intercept(const c10::OperatorHandle& op, c10::Stack* stack) {
+void BatchMeans::intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
+  // The tracer records the call as it is, with this key still on, so the call comes here again when it is replayed.
+  if (tracing()) return op.redispatchBoxed(keys.remove(kBatchMeansKey), stack);
   const WithoutDispatchKey only_the_outermost(kBatchMeansKey);
+  NextMean& next = forward_modes().next_mean;
   const auto arguments = std::span(*stack).last(op.schema().arguments().size());
   const at::Tensor targets = arguments[kTargets].toTensor();
   // Floating targets are probabilities, whose mean is over the samples.
-  if (running_means == nullptr || arguments[kReduction].toInt() != at::Reduction::Mean || targets.is_floating_point()) {
+  if (next.means == nullptr || arguments[kReduction].toInt() != at::Reduction::Mean || targets.is_floating_point()) {
     return op.callBoxed(stack);
   }
   const at::Tensor class_weights = arguments[kClassWeights].toOptional<at::Tensor>().value_or(at::Tensor());
@@ -88,15 +98,17 @@ void BatchMeans::intercept(const c10::OperatorHandle& op, c10::Stack* stack) {
   arguments[kReduction] = static_cast<int64_t>(at::Reduction::None);
   op.callBoxed(stack);
   const at::Tensor losses = stack->back().toTensor();
-  stack->back() =
-      (losses.sum(at::kDouble) / running_means->divisor(targets, class_weights, ignored)).to(losses.scalar_type());
+  const at::Tensor divisor = next.means->divisor(next, targets, class_weights, ignored);
+  stack->back() = (losses.sum(at::kDouble) / divisor).to(losses.scalar_type());
+  ++next.call;
 }
 
-at::Tensor BatchMeans::divisor(const at::Tensor& targets, const at::Tensor& class_weights, int64_t ignored) {
+at::Tensor BatchMeans::divisor(const NextMean& mean, const at::Tensor& targets, const at::Tensor& class_weights,
+                               int64_t ignored) {
   const at::NoGradGuard no_grad;
-  const double share = shares_.at(microbatch_);
-  Tensors& totals = totals_[calls_++];
-  const std::optional<Source> source = source_of(targets, ignored);
+  const double share = shares_.at(mean.microbatch);
+  Tensors& totals = totals_[{mean.caller, mean.call}];
+  const std::optional<Source> source = source_of(microbatches_[mean.microbatch], targets, ignored);
   if (!source) return totals.emplace_back(weight_of(targets, class_weights, ignored) / share) * share;
 
   at::Tensor& whole = whole_[*source];
@@ -108,24 +120,25 @@ at::Tensor BatchMeans::divisor(const at::Tensor& targets, const at::Tensor& clas
   return totals.emplace_back(weight_of(whole, class_weights, ignored)) * share;
 }
 
-std::optional<BatchMeans::Source> BatchMeans::source_of(const at::Tensor& targets, int64_t ignored) const {
-  const Batch& own = microbatches_[microbatch_];
+std::optional<BatchMeans::Source> BatchMeans::source_of(const Batch& microbatch, const at::Tensor& targets,
+                                                        int64_t ignored) {
+  const Tensors own = tensors_of(microbatch);
   std::vector<Source> candidates;
-  for (size_t index = 0; index < own.targets.size(); ++index) {
-    if (own.targets[index].defined()) candidates.push_back({index, /*shifted=*/false});
-    if (own.targets[index].defined() && own.targets[index].dim() > 1) candidates.push_back({index, /*shifted=*/true});
+  for (size_t index = 0; index < own.size(); ++index) {
+    if (own[index].defined()) candidates.push_back({index, /*shifted=*/false});
+    if (own[index].defined() && own[index].dim() > 1) candidates.push_back({index, /*shifted=*/true});
   }
-  const auto is_as_long = [&](const Source& source) { return source.in(own).numel() == targets.numel(); };
+  const auto is_as_long = [&](const Source& source) { return source.in(microbatch).numel() == targets.numel(); };
   for (const Source& source : candidates) {
-    const at::Tensor view = source.in(own);
+    const at::Tensor view = source.in(microbatch);
     if (is_as_long(source) && view.is_alias_of(targets) && view.storage_offset() == targets.storage_offset())
       return source;
   }
-  // The loss function may have made a copy: in another order or dtype, or without the ignored targets.
+  // The caller may have made a copy: in another order or dtype, or without the ignored targets.
   std::ranges::stable_partition(candidates, is_as_long);
   const at::Tensor classes = sorted_classes(targets, ignored);
   for (const Source& source : candidates) {
-    const at::Tensor view = source.in(own);
+    const at::Tensor view = source.in(microbatch);
     if (view.is_floating_point() && !is_as_long(source)) continue;
     if (sorted_classes(view.to(targets.options()), ignored).equal(classes)) return source;
   }
@@ -133,10 +146,11 @@ std::optional<BatchMeans::Source> BatchMeans::source_of(const at::Tensor& target
 }
 
 void BatchMeans::check() const {
-  if (totals_.empty() && !shares_.empty()) check_loss_without_a_mean();
+  if (ran_loss_function_ && !totals_.contains({kLossFunction, 0})) check_loss_without_a_mean();
   for (const auto& [call, totals] : totals_) {
-    if (!are_equal(totals))
-      refuse_mean("the loss function's cross-entropy has targets or class weights of its own making");
+    if (are_equal(totals)) continue;
+    refuse_mean(fmt::format("a cross-entropy in {} has targets or class weights that are not the batch's",
+                            call.first == kLossFunction ? "the loss function" : fmt::format("stage {}", call.first)));
   }
 }
 

@@ -160,11 +160,15 @@ class Runtime {
     if (message.share == 0 && all_samples_ > 0) {
       message.share = static_cast<double>(samples_[microbatch]) / static_cast<double>(all_samples_);
     }
-    Tensors outputs = program_.stages[stage].forward(
-        stage == 0 ? batch.inputs : each_defined(message.tensors, writable_alias), batch.named);
+    const double share = message.share > 0 ? message.share : 1.0 / static_cast<double>(microbatches_.size());
+    Tensors outputs;
+    with_batch_means(stage, microbatch, share, [&] {
+      outputs = program_.stages[stage].forward(
+          stage == 0 ? batch.inputs : each_defined(message.tensors, writable_alias), batch.named);
+    });
 
     if (stage == last_stage()) {
-      outputs = {finish(microbatch, std::move(outputs), message.share)};
+      outputs = {finish(microbatch, std::move(outputs), share)};
     } else {
       mailbox_[{stage + 1, false, microbatch}] = {each_defined(outputs, new_leaf), message.share};
     }
@@ -182,7 +186,6 @@ class Runtime {
     }
     Finished& finished = finished_[microbatch];
     if (options_.keep_outputs) finished.outputs = each_defined(outputs, std::mem_fn(&at::Tensor::detach));
-    if (share == 0) share = 1.0 / static_cast<double>(microbatches_.size());
     if (program_.loss) {
       const at::Tensor term = call_loss_function(microbatch, outputs, share);
       loss = loss.defined() ? loss + term : term;
@@ -194,13 +197,18 @@ class Runtime {
   }
 
   at::Tensor call_loss_function(int microbatch, const Tensors& outputs, double share) {
-    const auto call = [&] { return program_.loss(outputs, microbatches_[microbatch].targets); };
-    const at::Tensor loss = options_.loss == StepOptions::Loss::Mean ? means_.run(microbatch, share, call) : call();
+    at::Tensor loss;
+    with_batch_means(BatchMeans::kLossFunction, microbatch, share,
+                     [&] { loss = program_.loss(outputs, microbatches_[microbatch].targets); });
     if (!loss.defined() || loss.numel() != 1) {
       throw UsageError("the loss function must return one number, but returned {}; take its mean or its sum",
                        loss.defined() ? fmt::format("a tensor of shape {}", loss.sizes().vec()) : "nothing");
     }
     return loss.reshape({});
+  }
+
+  void with_batch_means(int caller, int microbatch, double share, c10::function_ref<void()> function) {
+    options_.loss == StepOptions::Loss::Mean ? means_.run(caller, microbatch, share, function) : function();
   }
 
   Tensors output_gradients(int stage, int microbatch) {

@@ -10,7 +10,7 @@ namespace braid::detail {
 
 /// On while the tracer records a forward.
 inline constexpr c10::DispatchKey kTracerKey = c10::DispatchKey::DeferredInit;
-/// On while a pipeline's loss function runs.
+/// On while a stage or the loss function of a pipeline runs, if its loss is a mean.
 inline constexpr c10::DispatchKey kBatchMeansKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 /// Carried by a gradient that is only one rank's part of the model's.
 inline constexpr c10::DispatchKey kPartialGradientKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;

@@ -1,4 +1,6 @@
+#include <braid/nn/recompute.h>
 #include <braid/pipeline/pipeline.h>
+#include <braid/pipeline/tracer.h>
 
 #include "tests/helpers/errors.h"
 #include "tests/helpers/mlp.h"
@@ -76,6 +78,63 @@ TEST(PipelineLoss, EachTermOfASumKeepsItsOwnDivisor) {
   expect_one_process([](const Tensors& y, const Tensors& t) {
     return token_loss(y[0], t[0]) + token_loss(-y[0], t[1]) + token_loss(y[0], (t[1] + 1) % kClasses) +
            functional::cross_entropy(y[0].select(1, 0), at::full_like(y[0].select(1, 0), 0.1)) + y[0].square().mean();
+  });
+}
+
+/// Two MLPs, each of which adds the mean cross-entropy of its own output to the loss.
+Layers classifiers(const std::function<at::Tensor(const at::Tensor& labels)>& relabel = std::identity()) {
+  Layers layers = MlpStack(2)->as_layers();
+  for (Layer& layer : layers) {
+    layer.read("labels").add_loss().wrap([relabel](const Layer::Forward& mlp) {
+      return [mlp, relabel](const Tensors& x) {
+        const at::Tensor logits = mlp({x[0]})[0];
+        return Tensors{logits, token_loss(logits, relabel(x[1]))};
+      };
+    });
+  }
+  return layers;
+}
+
+TEST(PipelineLoss, AMeanCrossEntropyInALayerIsOverTheWholeBatch) {
+  on_ranks(2, [](const Group& world) {
+    const Batch labelled = labelled_batch(-100, 0);
+    const Batch batch = {.inputs = labelled.inputs, .named = {{"labels", labelled.targets[0]}}};
+    const Layers reference = classifiers();
+    const at::Tensor loss = forward(reference, batch.inputs, NamedTensors(batch.named))[1];
+    loss.backward();
+    for (const Recompute mode : {Recompute::None, Recompute::Selective, Recompute::Full}) {
+      Pipeline pipeline(balance(classifiers(), 2), "ZB-H1", 3, world);
+      recompute(pipeline.layers(), mode);
+      EXPECT_TRUE(close(pipeline.evaluate(batch).loss, loss));
+      EXPECT_TRUE(close(pipeline.step(batch).loss, loss));
+      expect_gradients(pipeline.parameters(), parameters(reference), world);
+    }
+
+    Pipeline masking({classifiers([](const at::Tensor& labels) { return labels.masked_fill(labels > 4, -100); })},
+                     "1F1B", 3, Group());
+    EXPECT_THAT([&] { masking.step(batch); }, throws("a cross-entropy in stage 0", "SampleMean"));
+  });
+}
+
+TEST(PipelineLoss, ATracedModelMayReturnItsOwnMeanCrossEntropy) {
+  on_ranks(2, [](const Group& world) {
+    const Batch labelled = labelled_batch(-100, 0);
+    const Batch batch = {.inputs = {labelled.inputs[0], labelled.targets[0]}};
+    const auto with_loss = [](MlpStack net) {
+      return Layer::Body(net.ptr(), [net](const Tensors& x) mutable {
+        const at::Tensor loss = token_loss(net(x[0]), x[1]);
+        pipe_split();
+        return Tensors{2 * loss};
+      });
+    };
+    const MlpStack reference(2);
+    const at::Tensor loss = with_loss(reference).forward(batch.inputs)[0];
+    loss.backward();
+
+    Pipeline pipeline(trace(with_loss(MlpStack(2)), batch.inputs), "1F1B", 3, world,
+                      [](const Tensors& y, const Tensors&) { return y[0]; });
+    EXPECT_TRUE(close(pipeline.step(batch).loss, loss));
+    expect_gradients(pipeline.parameters(), parameters(*reference), world);
   });
 }
 
