@@ -66,12 +66,6 @@ bool Buckets::fits(const Slot& slot) {
          slot.view.device() == box.device() && slot.view.sizes() == box.sizes();
 }
 
-// Sampling weights on a GPU makes the host wait for it.
-bool Buckets::checks_drift() const {
-  constexpr int64_t kIntervalOnGpus = 100;
-  return options_.check_replicas && group_.size() > 1 && (group_.device().is_cpu() || step_ % kIntervalOnGpus == 0);
-}
-
 void Buckets::lay_out() {
   buckets_.clear();
   guessing_ = true;
@@ -166,7 +160,7 @@ void Buckets::finish() {
     if (slots_[i].view.defined() && slots_[i].parameter.local().grad().defined()) fate[i] = Late;
   }
   Tensors maxima = {fates};
-  if (checks_drift()) {
+  if (options_.check_replicas && drift_.is_due(group_)) {
     Parameters parameters;
     for (const Slot& slot : slots_) parameters.push_back(slot.parameter);
     maxima.push_back(drift_.sample(parameters));

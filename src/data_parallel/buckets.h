@@ -52,7 +52,6 @@ class Buckets {
   };
 
   static bool fits(const Slot& slot);
-  bool checks_drift() const;
   void lay_out();
   void allocate(Bucket& bucket);
   void send_next();

@@ -10,6 +10,7 @@ namespace braid::detail {
 namespace {
 
 constexpr int64_t kSamples = 4;
+constexpr int kHashBits = 32;
 
 /// Elements from all over the tensor, without a copy if it is dense.
 at::Tensor spread_elements(const at::Tensor& tensor) {
@@ -21,7 +22,13 @@ double rounding_of(at::ScalarType dtype) { return dtype == at::kBFloat16 || dtyp
 
 }  // namespace
 
-// The bytes are followed by their complements, so their maxima give the least and the greatest of each.
+// Sampling weights on a GPU makes the host wait for it.
+bool DriftCheck::is_due(const Group& group) {
+  constexpr int64_t kIntervalOnGpus = 100;
+  return group.size() > 1 && (group.device().is_cpu() || reductions_++ % kIntervalOnGpus == 0);
+}
+
+// The bits of a hash are followed by their complements. The ranks differ if any bit is then set in both halves.
 at::Tensor DriftCheck::sample(const Parameters& parameters) {
   Parameters sampled;
   Tensors elements;
@@ -36,14 +43,18 @@ at::Tensor DriftCheck::sample(const Parameters& parameters) {
   values_ = values;
   sampled_ = std::move(sampled);
 
-  const auto hash = static_cast<int32_t>(hash_of({static_cast<const char*>(values.const_data_ptr()), values.nbytes()}));
-  return at::tensor({hash, ~hash}, at::kInt).view(at::kByte);
+  const uint64_t hash = hash_of({static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
+  std::vector<uint8_t> bits;
+  for (const uint64_t half : {hash, ~hash}) {
+    for (int bit = 0; bit < kHashBits; ++bit) bits.push_back((half >> bit) & 1U);
+  }
+  return at::tensor(bits);
 }
 
-void DriftCheck::check(const at::Tensor& maxima, const Group& group) const {
+void DriftCheck::check(const at::Tensor& fingerprints, const Group& group) const {
   constexpr double kShareOfChange = 1e-3;
-  const Tensors halves = maxima.chunk(2);
-  if (halves[0].equal(~halves[1])) return;
+  const Tensors halves = fingerprints.chunk(2);
+  if (!halves[0].logical_and(halves[1]).any().item<bool>()) return;
 
   std::vector<double> roundings;
   for (const Parameter& parameter : sampled_)
@@ -56,7 +67,7 @@ void DriftCheck::check(const at::Tensor& maxima, const Group& group) const {
   throw UsageError(
       "the replicas on '{}' have different values of '{}'. Every rank must load the same weights and take the same "
       "update: all-reduce a loss before it drives a scheduler such as ReduceLROnPlateau. If the replicas are meant to "
-      "differ, as under an Embedding's max_norm, set DataParallelOptions::check_replicas to false",
+      "differ, as under an Embedding's max_norm, use DataParallel with check_replicas = false",
       group.name(), sampled_[apart[0].item<int64_t>() / kSamples].name());
 }
 

@@ -154,6 +154,9 @@ void Unit::start_exchange(Reduction kind) {
     exchange_.results.push_back(ranks == 1 ? term : term.new_empty({term.numel() / ranks}));
   }
   if (!scatter) {
+    // A single shard's gradient is whole, and so lacks the mark by which a step size is seen.
+    if (axes_.shard.size() == 1 && drift_.is_due(axes_.replicate))
+      terms.push_back(exchange_.fingerprints = fingerprint());
     exchange_.done = axes_.replicate.all_reduce(terms, reduce_);
   } else if (ranks > 1) {
     exchange_.done = axes_.shard.reduce_scatter(exchange_.results, terms, reduce_);
@@ -161,13 +164,20 @@ void Unit::start_exchange(Reduction kind) {
   reduction_ = kind;
 }
 
+at::Tensor Unit::fingerprint() {
+  Parameters replicated;
+  for (const ShardedParameter& parameter : parameters_) replicated.push_back(parameter.parameter());
+  return drift_.sample(replicated).to(at::kFloat);
+}
+
 void Unit::finish_exchange() {
-  const auto [members, results, done, step_size] = std::exchange(exchange_, {});
+  const auto [members, results, done, step_size, fingerprints] = std::exchange(exchange_, {});
   done.wait();
   const at::Tensor& present = results.back();
   for (size_t i = 0; i < members.size(); ++i) {
     if (present.const_data_ptr<float>()[i] > 0) members[i]->add_sharded(results[i]);
   }
+  if (fingerprints.defined()) drift_.check(fingerprints, axes_.replicate);
   constexpr float kRounding = 1e-3;
   if (!(std::abs(present.const_data_ptr<float>()[members.size()] - step_size) > kRounding * std::abs(step_size)))
     return;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "data_parallel/drift_check.h"
 #include "data_parallel/sharded_parameter.h"
 #include "torch_internals/autograd.h"
 
@@ -70,13 +71,15 @@ class Unit {
     std::vector<ShardedParameter*> members;
     Tensors results;
     Future done;
-    float step_size = 0;  // What that last number is if all ranks have taken the same step as this one.
+    float step_size = 0;      // What that last number is if all ranks have taken the same step as this one.
+    at::Tensor fingerprints;  // Reduced with the gradients, if `drift_` compares the replicas' weights.
   };
 
   Accumulation on_these_axes(Accumulation how) const;
   void start_gather();
   uint64_t version() const;
   void start_exchange(Reduction kind);
+  at::Tensor fingerprint();
   void finish_exchange();
 
   std::vector<ShardedParameter> parameters_;
@@ -93,6 +96,7 @@ class Unit {
   bool scatter_due_ = false;
   Accumulation target_ = Accumulation::Reduced;  // Of the last reduction. After `Sharded`, an all-reduce is due.
   Exchange exchange_;
+  DriftCheck drift_;
 };
 
 }  // namespace braid::detail

@@ -134,6 +134,21 @@ TEST(StockCalls, ShardsThatAreUpdatedAtDifferentRatesAreRefused) {
   }
 }
 
+TEST(StockCalls, SingleShardsThatDriftApartAreRefused) {
+  const auto train = [](int slower_rank, const Group& world) {
+    const Layers layers = MlpStack(2)->as_layers();
+    optim::Adam optimizer(local_tensors(fully_shard(layers, {world, Group()}).parameters()), 0.01);
+    for (int step = 0; step < 5; ++step) {
+      if (step == 3 && world.rank() >= slower_rank) optimizer.param_groups()[0].options().set_lr(0.005);
+      optimizer.zero_grad();
+      loss_of(layers, part_of(random_batch(step), world)).backward();
+      optimizer.step();
+    }
+  };
+  on_ranks(2, std::bind_front(train, 0));
+  EXPECT_THAT([&] { on_ranks(2, std::bind_front(train, 1)); }, throws("values of 'layers.", "ReduceLROnPlateau"));
+}
+
 TEST(StockCalls, APipelineHidesTheOtherRanksStages) {
   for (const bool traced : {false, true}) {
     const TempFolder folder;

@@ -28,7 +28,7 @@ TEST(DataParallel, MatchesHandAveragedGradientsWithOneAllReduceForEachBucket) {
           loss_of(model(rows(world.rank(), step))).backward();
           // Three buckets, a byte for each of the 18 parameters that says whether it was used, and the weights'
           // fingerprint.
-          const CommCounter::Tally expected{.count = 3 + 1, .bytes = (3 * kMlpBytes) + 18 + 8};
+          const CommCounter::Tally expected{.count = 3 + 1, .bytes = (3 * kMlpBytes) + 18 + 64};
           EXPECT_EQ(counter.total(), world.size() > 1 ? expected : CommCounter::Tally());
           EXPECT_EQ(all_reduces(counter), counter.total().count);
         }

@@ -21,7 +21,7 @@ TEST(GradientHooks, SixteenBitsHalveTheTraffic) {
       DataParallel ddp(model, world, {.gradient_hook = hook});
       const CommCounter counter;
       loss_of(model(rows(world.rank(), 0))).backward();
-      EXPECT_EQ(counter.total(), (CommCounter::Tally{.count = 2, .bytes = (kMlpBytes / 2) + 6 + 8}));
+      EXPECT_EQ(counter.total(), (CommCounter::Tally{.count = 2, .bytes = (kMlpBytes / 2) + 6 + 64}));
       expect_gradients(ddp.parameters(), parameters(*reference), tolerance);
     }
   });
@@ -62,7 +62,7 @@ TEST(PowerSgd, IsExactAtFirstAndForGradientsOfItsRank) {
     const CommCounter counter;
     EXPECT_TRUE(close(compressed.reduce(rank_one(world.rank())), (rank_one(0) + rank_one(1)) / 2, 1e-4));
     EXPECT_TRUE(close(compressed.vector.grad(), (rank_one(0) + rank_one(1))[0] / 2));
-    EXPECT_EQ(counter.total(), (CommCounter::Tally{.count = 3, .bytes = (4 * ((2 * (20 + 24)) + 24)) + 2 + 8}));
+    EXPECT_EQ(counter.total(), (CommCounter::Tally{.count = 3, .bytes = (4 * ((2 * (20 + 24)) + 24)) + 2 + 64}));
   });
 }
 
