@@ -16,7 +16,7 @@
 
 namespace braid {
 
-Parameter::Parameter(at::Tensor tensor, std::string name) : tensor_(std::move(tensor)), name_(std::move(name)) {
+Parameter::Parameter(at::Tensor tensor) : tensor_(std::move(tensor)) {
   if (!tensor_.defined()) throw UsageError("an undefined tensor cannot be a parameter");
   auto& listener = detail::gradient_listener(tensor_);
   if (!listener) listener = std::make_unique<detail::ParameterState>();

@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <concepts>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -45,7 +46,11 @@ struct Placement {
 class Parameter {
  public:
   /// A handle to `tensor`, which calls it `name`. Making a handle changes nothing for any other handle.
-  explicit Parameter(at::Tensor tensor, std::string name = "");
+  explicit Parameter(at::Tensor tensor);
+  // A template, since g++ 12 would otherwise also read a scalar's `Parameter({}, {.mean = 1, .std = 0})` as this call.
+  Parameter(at::Tensor tensor, const std::convertible_to<std::string> auto& name) : Parameter(std::move(tensor)) {
+    name_ = name;
+  }
 
   /// A new parameter whose memory stays untouched until `initialize` or `assign` fills the box that this rank keeps.
   Parameter(at::IntArrayRef shape, const Init& init);
