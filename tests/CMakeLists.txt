@@ -3,6 +3,8 @@ find_package(GTest REQUIRED)
 # Tests spend their time in the library, so they are compiled for speed of compilation.
 add_compile_options(-O0)
 include_directories(.. ../src ../trainer)
+# Also for targets that are no tests: without its definitions, g++ refuses the precompiled headers.
+link_libraries(GTest::gmock)
 braid_precompile(braid_test_pch HEADERS <gtest/gtest.h> <gmock/gmock.h> DEPENDS GTest::gmock)
 braid_precompile(braid_no_torch_test_pch NO_TORCH HEADERS <gtest/gtest.h> <gmock/gmock.h> DEPENDS GTest::gmock)
 
@@ -25,7 +27,7 @@ endif()
 function(braid_test folder)
   cmake_parse_arguments(PARSE_ARGV 1 arg "NO_TORCH" "" "SOURCES;DEPENDS")
   add_executable(${folder}_test ${arg_SOURCES})
-  target_link_libraries(${folder}_test PRIVATE GTest::gmock GTest::gtest_main ${arg_DEPENDS})
+  target_link_libraries(${folder}_test PRIVATE GTest::gtest_main ${arg_DEPENDS})
   if(arg_NO_TORCH)
     braid_use_pch(${folder}_test braid_no_torch_test_pch)
   else()

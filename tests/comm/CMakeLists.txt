@@ -3,7 +3,6 @@ braid_test(comm SOURCES conformance_test.cpp control_test.cpp failure_test.cpp p
 
 foreach(program early_leaver faulty_rank)
   add_executable(${program} ${program}.cpp)
-  # GoogleTest for its definitions alone, without which g++ refuses the precompiled header.
-  target_link_libraries(${program} PRIVATE braid_comm braid_launch GTest::gmock)
+  target_link_libraries(${program} PRIVATE braid_comm braid_launch)
   braid_use_torch(${program} braid_test_pch)
 endforeach()
