@@ -45,8 +45,10 @@ struct Placement {
 /// A `Parameter` is a handle, as a tensor is. All handles to one tensor share its shape, box and placements.
 class Parameter {
  public:
-  /// A handle to `tensor`, which calls it `name`. Making a handle changes nothing for any other handle.
+  /// A handle to `tensor`. Making a handle changes nothing for any other handle.
   explicit Parameter(at::Tensor tensor);
+
+  /// A handle that calls the tensor `name`.
   // A template, since g++ 12 would otherwise also read a scalar's `Parameter({}, {.mean = 1, .std = 0})` as this call.
   Parameter(at::Tensor tensor, const std::convertible_to<std::string> auto& name) : Parameter(std::move(tensor)) {
     name_ = name;
