@@ -1,29 +1,39 @@
 # The conda route: everything, the compiler included, comes pinned from conda-forge.
 
 python_env=$deps/conda-python
+python=$python_env/bin/python
 
 [[ -n $conda ]] || die "BRAID_ROUTE is 'conda', but none of micromamba, mamba and conda is on the PATH"
 [[ -z ${LibTorch_ROOT-} ]] || die "the conda route brings its own LibTorch; unset LibTorch_ROOT or BRAID_ROUTE"
 
 [[ -z ${BRAID_TORCH-} && $preset != cuda ]] || die "BRAID_TORCH and the cuda preset need PyPI's torch; unset BRAID_ROUTE"
 
+# create_environment NAME PINS [OPTION...]
 create_environment() {
   local specs
-  mapfile -t specs < <(pinned "$1")
-  say "installing scripts/pins/$1.txt into $deps/$1 (up to a few minutes)"
+  mapfile -t specs <<< "$2"
+  say "installing $deps/$1 (up to a few minutes)"
   rm -rf "${deps:?}/$1"
-  "$conda" create --yes --quiet --prefix "$deps/$1" --override-channels --channel conda-forge "${specs[@]}"
+  "$conda" create --yes --quiet --prefix "$deps/$1" --override-channels --channel conda-forge "${@:3}" "${specs[@]}"
 }
 
-provide_environment() { ensure "$deps/$1/run.stamp" "$(pinned "$1")" create_environment "$1"; }
+provide_environment() { ensure "$deps/$1/run.stamp" "$2" create_environment "$@"; }
 
 provide_toolchain() {
   local prefix=$deps/conda-build
-  provide_environment conda-build
-  toolchain=$(pinned conda-build)
+  toolchain=$(pinned conda-build && pinned conda-libraries)
+  provide_environment conda-build "$toolchain"
   PATH=$prefix/bin:$PATH
   cmake_args+=("-DCMAKE_CXX_COMPILER=$prefix/bin/clang++" "-DCMAKE_PREFIX_PATH=$prefix"
     -DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=mold)
 }
 
-provide_python() { provide_environment conda-python; }
+provide_python() {
+  provide_environment conda-python "$(pinned conda-python)"
+  provide_tensorboard
+}
+
+gather_libraries() {
+  libraries=$deps/conda-libraries
+  provide_environment conda-libraries "$(pinned conda-libraries)" --no-deps
+}

@@ -1,15 +1,18 @@
 # Sourced by ./run, which sets $root. Chooses a route to the dependencies, and configures and builds with them.
 #
-# A route is a file that defines $python_env and two functions:
+# A route is a file that defines $python_env, its $python, and these functions:
 #   provide_toolchain  installs a compiler, CMake, Ninja, LibTorch and the libraries. It extends PATH and $cmake_args,
 #                      and sets $toolchain to a text that changes whenever they do.
 #   provide_python     installs $python_env, for the tests, the linters and the benchmark.
+#   gather_libraries   installs the libraries alone, for a bundle, and sets $libraries to their prefix. The bundle route
+#                      has no such function.
 
 deps=$root/.deps
 preset=${BRAID_PRESET:-default}
 build=$root/build
 [[ $preset == default || $preset == dev ]] || build+=-$preset
 pins=$root/scripts/pins
+bundle=$root/bundle/libraries.tar.gz
 cmake_args=()
 
 say() { echo "run: $*" >&2; }
@@ -34,6 +37,25 @@ pip_install() {
   "$1/bin/python" -m pip install --disable-pip-version-check --no-compile --requirement <(pinned "$2")
 }
 
+provide_tensorboard() {
+  ensure "$python_env/tensorboard.stamp" "$(pinned pip-tensorboard)" pip_install "$python_env" pip-tensorboard
+}
+
+# The folder of a module of python3, which is not imported. Empty if there is no such module.
+module_folder() {
+  python3 -c 'import importlib.util, os, sys; print(os.path.dirname(importlib.util.find_spec(sys.argv[1]).origin))' \
+    "$1" 2> /dev/null || true
+}
+
+# use_libtorch FOLDER LIBRARIES: builds with the machine's compiler against that LibTorch. LIBRARIES is a text that
+# changes whenever the other libraries do.
+use_libtorch() {
+  [[ -f $1/lib/libtorch_cpu.so ]] || die "'$1' has no lib/libtorch_cpu.so. LibTorch_ROOT should be an" \
+    "unpacked LibTorch archive, a conda environment, or the torch folder of a Python installation"
+  toolchain="$2 $("${CXX:-c++}" --version) $(stat -L -c %s,%Y "$1/lib/libtorch_cpu.so")"
+  cmake_args+=("-DLibTorch_ROOT=$(realpath "$1")")
+}
+
 configure() {
   say "configuring $build"
   # Installed headers keep their old dates, so Ninja would not see that they changed. Without its log it builds all.
@@ -55,7 +77,7 @@ compile() {
     cmake_args+=("-DCMAKE_CXX_COMPILER_LAUNCHER=$launcher")
   fi
   read -ra extra <<< "${BRAID_CMAKE_ARGS-}"
-  cmake_args+=("-DBRAID_PYTHON=$python_env/bin/python" "${extra[@]}")
+  cmake_args=("-DBRAID_PYTHON=$python" "${cmake_args[@]}" "${extra[@]}")
   ensure "$build/CMakeFiles/run.stamp" "${cmake_args[*]} $toolchain" configure
 
   cd "$root" || exit
@@ -63,19 +85,20 @@ compile() {
     --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(build_jobs)}" ${1+--target "$@"} < /dev/null | sed -u '/Re-checking globbed directories/d; /^ninja: no work to do/d' >&2
 }
 
-# prepare [--python] [TARGET...]: installs and builds, one process at a time. Writes nothing to standard output.
-prepare() {
-  local installer=
+lock_checkout() {
   mkdir -p "$deps"
   exec 9> "$deps/lock"
   flock -n 9 || { say "waiting for another ./run in this checkout" && flock 9; }
+}
+
+# prepare [--python] [TARGET...]: installs and builds, one process at a time. Writes nothing to standard output.
+prepare() {
+  local installer=
+  lock_checkout
   provide_toolchain
-  if [[ $1 == --python ]]; then
+  if [[ ${1-} == --python ]]; then
     # Beside the compilers, which do not need it.
-    {
-      provide_python
-      ensure "$python_env/tensorboard.stamp" "$(pinned pip-tensorboard)" pip_install "$python_env" pip-tensorboard
-    } &
+    provide_python &
     installer=$!
     shift
   fi
@@ -84,10 +107,27 @@ prepare() {
   exec 9>&-
 }
 
+write_bundle() {
+  lock_checkout
+  gather_libraries
+  mkdir -p "$root/bundle"
+  tar --create --gzip --file "$bundle.partial" --directory "$libraries" --exclude=share/doc --exclude=share/man \
+    --exclude='libicu*.a' --exclude='libicui18n.*' include lib share
+  mv "$bundle.partial" "$bundle"
+  say "wrote $bundle, $(du -h "$bundle" | cut -f 1). Copy the checkout with bundle/, and without .deps/ and build*/"
+}
+
+# Whether this is a copy with a bundle and a PyTorch, in which no other route has been set up.
+is_offline_copy() {
+  [[ -f $bundle && -z ${BRAID_TORCH-} ]] && ! grep -qsxF "$root" "$deps"/{conda-build,venv*}/run.stamp &&
+    [[ -n ${LibTorch_ROOT:-$(module_folder torch)} ]]
+}
+
 [[ $OSTYPE == linux* ]] || die "braid runs on Linux only"
 conda=$(type -P micromamba mamba conda "${MAMBA_EXE-}" "${CONDA_EXE-}" | sed -n 1p) || true
 route=system
 [[ -n $conda && -z ${LibTorch_ROOT-}${BRAID_TORCH-} && $preset != cuda && $HOSTTYPE == x86_64 ]] && route=conda
+[[ ${1-} != bundle ]] && is_offline_copy && route=bundle
 case ${BRAID_ROUTE:-$route} in
   conda)
     # shellcheck source=scripts/conda.sh
@@ -97,5 +137,10 @@ case ${BRAID_ROUTE:-$route} in
     # shellcheck source=scripts/system.sh
     source "$root/scripts/system.sh"
     ;;
-  *) die "BRAID_ROUTE is '$BRAID_ROUTE'; the choices are conda and system" ;;
+  bundle)
+    [[ ${1-} != bundle ]] || die "a bundle is made on the conda or the system route; unset BRAID_ROUTE"
+    # shellcheck source=scripts/bundle.sh
+    source "$root/scripts/bundle.sh"
+    ;;
+  *) die "BRAID_ROUTE is '$BRAID_ROUTE'; the choices are conda, system and bundle" ;;
 esac

@@ -2,6 +2,7 @@
 # torch unless LibTorch_ROOT names another. Only a missing compiler or Python needs root.
 
 python_env=$deps/venv${BRAID_TORCH:+-$BRAID_TORCH}
+python=$python_env/bin/python
 
 install_as_root() {
   local sudo=()
@@ -31,13 +32,19 @@ unpack_libraries() {
   rm -rf "$state"
 }
 
-provide_libraries() {
+gather_libraries() {
   local packages
+  have apt-get || die "a bundle is made with apt-get or from conda-forge; put micromamba on the PATH, and run again"
   mapfile -t packages < <(pinned debian)
-  # On another distribution the libraries are the user's to install, and CMake names any that is missing.
-  have apt-get && ! dpkg -s "${packages[@]}" &> /dev/null || return 0
+  libraries=$deps/debian/usr
   ensure "$deps/debian/run.stamp" "${packages[*]}" unpack_libraries "${packages[@]}"
-  cmake_args+=("-DCMAKE_PREFIX_PATH=$deps/debian/usr")
+}
+
+provide_libraries() {
+  # On another distribution the libraries are the user's to install, and CMake names any that is missing.
+  have apt-get && ! pinned debian | xargs dpkg -s &> /dev/null || return 0
+  gather_libraries
+  cmake_args+=("-DCMAKE_PREFIX_PATH=$libraries")
 }
 
 create_venv() {
@@ -60,13 +67,11 @@ provide_toolchain() {
     provide_venv "$python_env" pip-torch
     torch=$(echo "$python_env"/lib/python3*/site-packages/torch)
   fi
-  [[ -f $torch/lib/libtorch_cpu.so ]] || die "'$torch' has no lib/libtorch_cpu.so. LibTorch_ROOT should be an" \
-    "unpacked LibTorch archive, a conda environment, or the torch folder of a Python installation"
-  toolchain="$(pinned debian) $("${CXX:-c++}" --version) $(stat -L -c %s,%Y "$torch/lib/libtorch_cpu.so")"
-  cmake_args+=("-DLibTorch_ROOT=$(realpath "$torch")")
+  use_libtorch "$torch" "$(pinned debian)"
 }
 
 provide_python() {
   provide_venv "$python_env" pip-torch
   ensure "$python_env/tools.stamp" "$(pinned pip-tools)" pip_install "$python_env" pip-tools
+  provide_tensorboard
 }
