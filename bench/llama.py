@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -95,6 +94,8 @@ def llama(workload: Workload) -> nn.Sequential:
 
 def load_weights(model: nn.Sequential, file: Path) -> None:
     """Takes every weight from a file that has Hugging Face's names."""
+    from safetensors.torch import load_file  # A GPU's machine may have nothing but PyTorch.
+
     head = len(model) - 1
     renamings = {
         "model.embed_tokens.": "0.",

@@ -22,7 +22,7 @@ class Workload:
     seq_len: int
     global_batch: int
     microbatch: int = 1
-    tied: bool = False  # braid's alone
+    tied: bool = False  # of the peers, only that of gpu.py ties
 
     @property
     def parameters(self) -> int:

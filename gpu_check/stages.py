@@ -1,0 +1,121 @@
+"""The stages, and the checks of each."""
+
+import json
+import math
+import signal
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from gpu_check.jobs import AXES, LAYOUTS, Jobs
+from gpu_check.machine import ROOT, Machine
+from gpu_check.runner import Body, CheckError, Runner, Trial
+
+PROGRAMS = {"braid_cli": "braid", "device_test": "device_test", "device_gpu_test": "device_gpu_test"}
+
+
+def jobs_at_once(machine: Machine) -> int:
+    return min(max(machine.cores // 4, 1), 4)
+
+
+def build(machine: Machine, runner: Runner) -> None:
+    def compile_programs(trial: Trial) -> None:
+        if not (ROOT / "bundle").exists():
+            trial.run(ROOT / "run", "bundle")
+        output = trial.run(ROOT / "run", "build", *PROGRAMS, BRAID_ROUTE="bundle")
+        machine.programs = Path(output.splitlines()[-1])
+        trial.run(machine.programs / "braid", "--version")
+
+    runner.run([("braid and its device tests", compile_programs)], seconds_each=math.inf)
+
+
+def cases_of(program: Path, variables: dict[str, str]) -> list[tuple[str, Body]]:
+    """Each case gets a process, since an error on a GPU spoils it for the rest of the process."""
+
+    def run(case: str, trial: Trial) -> None:
+        if "[  PASSED  ] 1 test" not in trial.run(program, f"--gtest_filter={case}", **variables):
+            raise CheckError("the test skipped itself")
+
+    cases, suite = [], ""
+    for line in subprocess.check_output([program, "--gtest_list_tests"], text=True).splitlines():
+        suite = line if line.endswith(".") else suite
+        cases += [suite + line.strip()] * line.startswith("  ")
+    where = "mock" if variables else "GPU"
+    return [(f"{case} on the {where}", partial(run, case)) for case in cases]
+
+
+def tests(machine: Machine, runner: Runner) -> None:
+    on_gpus = cases_of(machine.programs / "device_gpu_test", {}) if machine.gpus else []
+    on_the_mock = cases_of(machine.programs / "device_test", {"CUDA_VISIBLE_DEVICES": ""})
+    runner.run(on_gpus + on_the_mock, seconds_each=200, at_once=jobs_at_once(machine))
+
+
+def layouts(machine: Machine, runner: Runner) -> None:
+    jobs = Jobs(machine)
+    checks: list[tuple[str, Body]] = [(layout, partial(jobs.verify, layout)) for layout in LAYOUTS]
+    checks += [("resuming in another layout", jobs.resume_in_another_layout), ("braid plan", jobs.plan)]
+    runner.run(checks, seconds_each=150, at_once=jobs_at_once(machine))
+
+
+def nccl(machine: Machine, runner: Runner) -> None:
+    jobs = Jobs(machine, across=True)
+    checks: list[tuple[str, Body]] = [
+        (layout, partial(jobs.verify, layout)) for layout in LAYOUTS if "parallel." in layout
+    ]
+    faults = {"a rank is killed": signal.SIGKILL, "a rank stalls": signal.SIGSTOP}
+    checks[2:2] = [(name, partial(jobs.lose_a_rank, fault)) for name, fault in faults.items()]
+    # Ranks that share a GPU take turns on it, and a kernel of NCCL's spins through its whole turn.
+    runner.run(checks, seconds_each=120, at_once=min(jobs_at_once(machine), 2))
+
+
+def sanitizer(machine: Machine, runner: Runner) -> None:
+    if not machine.gpus or not machine.sanitizer:
+        runner.stage.subject = "compute-sanitizer " + ("is not installed" if machine.gpus else "needs a GPU")
+        runner.skip("compute-sanitizer", runner.stage.subject)
+        return
+    chosen = [AXES[0], AXES[1], "parallel.pp=2 parallel.dp_shard=2 training.dtype=bfloat16"]
+    runner.run([(layout, partial(Jobs(machine).sanitize, layout)) for layout in chosen], seconds_each=400, at_once=3)
+
+
+def benchmark(machine: Machine, runner: Runner) -> None:
+    found: dict[str, list[dict[str, float]]] = {"braid": [], "PyTorch": []}
+
+    def measure(side: str, microbatch: int, trial: Trial) -> None:
+        options = [f"--device={machine.device}", f"--microbatch={microbatch}"]
+        options += [f"--braid={machine.programs / 'braid'}"] * (side == "braid")
+        cache = machine.programs.parent / "inductor"
+        output = trial.run(sys.executable, "-m", "bench.gpu", *options, TORCHINDUCTOR_CACHE_DIR=str(cache))
+        figures = next(line for line in reversed(output.splitlines()) if line.startswith("{"))
+        found[side].append(json.loads(figures) | {"microbatch": microbatch})
+
+    sizes = [4, 2] if machine.gpus else [4]
+    runner.run(
+        [(f"{side}, microbatch {size}", partial(measure, side, size)) for size in sizes for side in found],
+        seconds_each=240,
+    )
+    best = {side: max(runs, key=lambda run: run["tokens_per_second"]) for side, runs in found.items() if runs}
+    for side, run in best.items():
+        runner.stage.figures.append(
+            f"{side:8} {run['tokens_per_second']:9,.0f} tokens/s  {run['tflops']:6.3g} TFLOP/s  "
+            f"{run['peak_memory_mb']:7,.0f} MB  microbatch {run['microbatch']}"
+        )
+    if len(best) == len(found):
+        speed, memory = (best["braid"][key] / best["PyTorch"][key] for key in ("tokens_per_second", "peak_memory_mb"))
+        runner.stage.figures.append(f"braid has {speed:.2f} times PyTorch's tokens/s, in {memory:.2f} times its memory")
+
+
+# Each stage's function, and what it runs with a GPU and without one.
+STAGES: dict[str, tuple[Callable[[Machine, Runner], None], str, str]] = {
+    "build": (build, "from the bundle, against this PyTorch", "from the bundle, against this PyTorch"),
+    "tests": (tests, "the device tests, on the GPU and on the mock", "the device tests, on the mock"),
+    "layouts": (layouts, "every axis and schedule against one process", "every axis and schedule, on the CPU"),
+    "nccl": (nccl, "the same through NCCL, and a lost rank", "the same through Gloo in place of NCCL, and a lost rank"),
+    "sanitizer": (sanitizer, "short runs under compute-sanitizer's memcheck", "compute-sanitizer"),
+    "benchmark": (
+        benchmark,
+        "the 1B flavour in bfloat16, beside PyTorch",
+        "a tiny model on the CPU, which says nothing of GPUs",
+    ),
+}

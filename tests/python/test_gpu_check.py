@@ -1,0 +1,168 @@
+"""./run bundle, and ./run gpu-check as it behaves without a GPU."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import ROOT
+
+from chaos.hosts import obstacle
+from gpu_check.machine import Machine
+from gpu_check.results import Results
+from gpu_check.runner import Runner
+from gpu_check.stages import STAGES
+
+# A test program whose cases pass, but for one that crashes and 25 that fail.
+DEVICE_TEST = """#!/bin/sh
+case $1 in
+  --gtest_list_tests) printf 'Suite.\\n  Crashes\\n'; seq -f '  Fails%g' 25; echo '  Passes' ;;
+  *Crashes) kill -SEGV $$ ;;
+  *Fails*) echo 'test.cpp:1: Failure'; exit 1 ;;
+  *) echo '[  PASSED  ] 1 test.' ;;
+esac
+"""
+
+
+def write_script(path, text):
+    path.write_text(text)
+    path.chmod(0o755)
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    """A copy of the checkout, with nothing installed or built."""
+    ignored = shutil.ignore_patterns(".*", "build", "build-*", "bundle", "runs", "__pycache__")
+    return shutil.copytree(ROOT, tmp_path / "copy", ignore=ignored)
+
+
+@pytest.fixture
+def variables():
+    """Those of a shell in which python3 has PyTorch."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("BRAID_", "LibTorch_"))}
+    return kept | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": ""}
+
+
+@pytest.fixture
+def gpu_check(checkout, bin_dir, variables, tmp_path):
+    """Runs the check in the copy. Its build is a script that offers the built braid, and DEVICE_TEST."""
+    programs = tmp_path / "built" / "bin"
+    programs.mkdir(parents=True)
+    (programs / "braid").symlink_to(bin_dir / "braid")
+    for name in ("device_test", "device_gpu_test"):
+        write_script(programs / name, DEVICE_TEST)
+    (checkout / "run").rename(checkout / "real-run")
+    write_script(checkout / "run", f"#!/bin/sh\necho {programs}\n")
+
+    def run(*arguments, status):
+        command = [checkout / "real-run", "gpu-check", *arguments]
+        process = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+        assert process.returncode == status, process.stdout + process.stderr
+        return process
+
+    return run
+
+
+@pytest.mark.timeout(600)
+def test_a_copy_with_the_bundle_builds_without_a_network(checkout, variables, tmp_path):
+    if obstacle():
+        pytest.skip(obstacle())
+    subprocess.run([checkout / "run", "bundle"], env=variables, check=True)
+    assert sum(file.stat().st_size for file in (checkout / "bundle").iterdir()) < 40e6
+    shutil.rmtree(checkout / ".deps")
+    moved = checkout.rename(tmp_path / "elsewhere")
+
+    # Configuring finds every library. A test without LibTorch shows that they link and load, in little time.
+    quick = {"BRAID_CMAKE_ARGS": "-DCMAKE_CXX_FLAGS_RELEASE=-O0", "PATH": f"{tmp_path}/bin:{variables['PATH']}"}
+    (tmp_path / "bin").mkdir()
+    write_script(tmp_path / "bin" / "micromamba", "#!/bin/sh\nexit 1\n")
+    command = ["unshare", "--net", moved / "run", "build", "tokenizer_test"]
+    programs = subprocess.check_output(command, env=variables | quick, text=True).strip()
+    subprocess.run([f"{programs}/tokenizer_test"], check=True)
+    found = (Path(programs).parent / "CMakeCache.txt").read_text()
+    for library in (
+        "hwy_DIR",
+        "simdjson_DIR",
+        "GTest_DIR",
+        "zstd_LIBRARY",
+        "yaml-cpp_LIBRARY",
+        "ICU_UC_LIBRARY_RELEASE",
+    ):
+        assert f"={moved}/.deps/bundle/" in next(line for line in found.splitlines() if line.startswith(f"{library}:"))
+
+
+@pytest.mark.timeout(800)
+def test_the_check_goes_on_after_failures_and_leaves_one_screen(gpu_check, tmp_path):
+    process = gpu_check("out", status=1)
+    summary = (tmp_path / "out" / "summary.txt").read_text()
+    assert process.stdout.endswith(summary)
+    assert len(list((tmp_path / "out").iterdir())) == 8
+    assert len(summary.splitlines()) <= 24
+    assert summary.startswith("NO GPU")
+    verdicts = {line.split()[0]: line.split()[1] for line in summary.splitlines()[2:8]}
+    assert verdicts == dict.fromkeys(STAGES, "passed") | {"tests": "FAILED", "sanitizer": "skipped"}
+    assert "FAILED 1/27" in summary
+    assert "tests.log: Suite.Crashes on the mock: exit status -11" in summary
+    assert "times PyTorch's tokens/s" in summary
+
+
+def test_a_stage_runs_alone_and_joins_the_results_of_the_same_programs(gpu_check, tmp_path):
+    def stages():
+        return set(json.loads((tmp_path / "out" / "results.json").read_text())["stages"])
+
+    gpu_check("out", "tests", status=1)
+    assert "nccl       not run" in gpu_check("out", "Sanitizer", status=0).stdout
+    assert stages() == {"build", "tests", "sanitizer"}
+    write_script(tmp_path / "built" / "bin" / "device_test", DEVICE_TEST + "# rebuilt")
+    gpu_check("out", "sanitizer", status=0)
+    assert stages() == {"build", "sanitizer"}
+    assert not (tmp_path / "out" / "tests.log").exists()
+
+
+def test_a_failed_build_ends_the_check_with_its_cause(gpu_check, checkout):
+    write_script(checkout / "run", "#!/bin/sh\necho 'x.cpp:1: error: too old'; echo 'ninja: stopped'; exit 1\n")
+    output = gpu_check("out", status=1).stdout
+    assert "x.cpp:1: error: too old" in output.splitlines()[-1]
+    assert "tests      not run" in output
+
+
+def test_bad_arguments_are_refused_and_no_file_of_the_users_is_replaced(gpu_check, tmp_path):
+    assert "the choices are build, tests" in gpu_check("out", "test", status=2).stderr
+    assert "name the folder" in gpu_check("tests", status=2).stderr
+    (tmp_path / "summary.txt").write_text("mine")
+    assert "is not from gpu-check" in gpu_check(".", status=2).stderr
+    assert (tmp_path / "summary.txt").read_text() == "mine"
+
+
+def test_a_check_that_hangs_is_ended_with_all_that_it_started(tmp_path):
+    runner = Runner(Results(tmp_path, ["tests"], []), "tests", "", seconds=1)
+    started = []
+
+    def hang(trial):
+        with trial.start("sh", "-c", "sleep 100 & wait") as process:
+            started.append(process)
+            process.wait()
+
+    runner.run([("first", hang), ("second", hang)], seconds_each=100)
+    assert [check.detail for check in runner.stage.checks] == [
+        "it ran out of time",
+        "the stage had no time left for it",
+    ]
+    assert started[0].family() == []
+
+
+def test_every_rank_runs_under_the_sanitizer_whose_findings_count(bin_dir, tmp_path):
+    class PretendGpu(Machine):
+        device = "cpu"
+
+    script = '#!/bin/sh\nshift 2; "$@" && echo ERROR SUMMARY: 0 errors\n[ "$RANK" != 3 ]\n'
+    write_script(tmp_path / "sanitizer", script)
+    runner = Runner(Results(tmp_path, ["sanitizer"], []), "sanitizer", "", seconds=200)
+    STAGES["sanitizer"][0](PretendGpu("", ["one"], 2, str(tmp_path / "sanitizer"), bin_dir), runner)
+    outcomes = {check.name: check.outcome for check in runner.stage.checks}
+    assert (
+        [name for name in outcomes if outcomes[name] != "passed"] == [name for name in outcomes if "pp=2" in name] != []
+    )
