@@ -24,12 +24,15 @@ def obstacle() -> str:
 
 
 class Hosts:
-    """host0, host1... at 10.77.0.1, 10.77.0.2... on one switch. Nothing is left of them after the `with`."""
+    """host0, host1... at 10.77.0.1, 10.77.0.2... on one switch. Nothing is left of them after the `with`.
 
-    def __init__(self, count: int) -> None:
+    That is their eth0. With more `interfaces`, eth1 is at 10.77.1.1, 10.77.1.2... on a switch of its own, and so on.
+    """
+
+    def __init__(self, count: int, interfaces: int = 1) -> None:
         self._keepers: list[psutil.Popen] = []
         self._pids: list[int] = []
-        self.count = count
+        self.count, self.interfaces = count, interfaces
 
     def __enter__(self) -> Self:
         try:
@@ -53,22 +56,25 @@ class Hosts:
             while [child.name() for child in keeper.children()] != ["cat"]:
                 time.sleep(0.002)
             self._pids.append(keeper.children()[0].pid)
-        self._ip(self.count, "link add switch up type bridge")
+        for net in range(self.interfaces):
+            self._ip(self.count, f"link add switch{net} up type bridge")
+            for host in range(self.count):
+                self._ip(
+                    self.count,
+                    f"link add port{net}-{host} type veth peer name eth{net} netns {self._pids[host]}",
+                    f"link set port{net}-{host} master switch{net} up",
+                )
+                self._ip(host, f"address add {self.address(host, net)}/24 dev eth{net}", f"link set eth{net} up")
         for host in range(self.count):
-            self._ip(
-                self.count,
-                f"link add port{host} type veth peer name eth0 netns {self._pids[host]}",
-                f"link set port{host} master switch up",
-            )
-            self._ip(host, "link set lo up", f"address add {self.address(host)}/24 dev eth0", "link set eth0 up")
+            self._ip(host, "link set lo up")
             subprocess.run([*self.on(host), "hostname", f"host{host}"], check=True)
 
     def _ip(self, host: int, *commands: str) -> None:
         subprocess.run([*self.on(host), "ip", "-batch", "-"], input="\n".join(commands) + "\n", text=True, check=True)
 
     @staticmethod
-    def address(host: int) -> str:
-        return f"10.77.0.{host + 1}"
+    def address(host: int, net: int = 0) -> str:
+        return f"10.77.{net}.{host + 1}"
 
     def on(self, host: int) -> list[str]:
         """What to put before a command to run it there."""
@@ -76,8 +82,8 @@ class Hosts:
 
     def set_link(self, host: int, *, up: bool) -> None:
         """Packets vanish at the switch, so the host itself sees no change."""
-        self._ip(self.count, f"link set port{host} {'master switch' if up else 'nomaster'}")
+        self._ip(self.count, f"link set port0-{host} {'master switch0' if up else 'nomaster'}")
 
-    def bytes_sent(self, host: int) -> int:
+    def bytes_sent(self, host: int, interface: str = "eth0") -> int:
         devices = Path(f"/proc/{self._pids[host]}/net/dev").read_text()
-        return int(devices.partition("eth0:")[2].split()[8])
+        return int(devices.partition(f"{interface}:")[2].split()[8])

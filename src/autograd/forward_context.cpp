@@ -52,12 +52,13 @@ ForwardContext::ForwardContext(const Tensors& inputs, const Tensors& buffers, c1
     const at::Generator& generator = at::globalContext().defaultGenerator(device);
     generators_.emplace_back(generator, state_of(generator));
   }
-  // Batch norm updates its statistics without counting a new version, so only their values can tell.
   for (const at::Tensor& buffer : buffers) buffers_.emplace_back(buffer, buffer.detach().clone());
 
   forward();
   std::erase_if(generators_, [](const auto& noted) { return state_of(noted.first).equal(noted.second); });
-  std::erase_if(buffers_, [](const auto& noted) { return noted.first.equal(noted.second); });
+  // Batch norm updates its statistics without counting a new version, so only their values can tell. Comparing values
+  // on a GPU would make the host wait for it, so there every copy is kept.
+  std::erase_if(buffers_, [](const auto& noted) { return noted.first.is_cpu() && noted.first.equal(noted.second); });
 }
 
 void ForwardContext::restore(c10::function_ref<void()> forward) const {

@@ -50,8 +50,8 @@ class ForwardScope {
 /// the random generators, and the module's buffers.
 class ForwardContext {
  public:
-  /// Runs `forward`, and saves the context in which it began. The context keeps a copy of only those generators and
-  /// buffers that `forward` has changed.
+  /// Runs `forward`, and saves the context in which it began. The context keeps a copy of the buffers on a GPU, and
+  /// of those generators and other buffers that `forward` has changed.
   ForwardContext(const Tensors& inputs, const Tensors& buffers, c10::function_ref<void()> forward);
 
   /// Runs `forward` in the saved context, and then puts the present context back.

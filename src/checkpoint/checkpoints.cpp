@@ -51,13 +51,15 @@ struct Checkpoints::Impl {
 
   void refuse_later_steps(int64_t step) const;
   void clear_the_way(int64_t step);
-  void remove_old(int64_t step) const;
+  void remove_old(int64_t step);
+  void remove_or_warn(std::filesystem::path doomed);
 
   std::filesystem::path root;
   Group world;
   Group background;
   CheckpointOptions options;
   std::set<int64_t> damaged;
+  std::set<std::filesystem::path> not_removed;
   std::future<void> saving;  // Last, so that it ends before what it uses.
 };
 
@@ -173,7 +175,7 @@ void Checkpoints::Impl::refuse_later_steps(int64_t step) const {
 
 void Checkpoints::Impl::clear_the_way(int64_t step) {
   for (const std::filesystem::path& entry : entries_of(root)) {
-    if (entry.filename().string().starts_with(".step-") && entry.extension() == ".partial") remove_all(entry);
+    if (entry.filename().string().starts_with(".step-") && entry.extension() == ".partial") remove_or_warn(entry);
   }
   for (const int64_t passed_over : std::exchange(damaged, {})) detail::replace_file(damage_note(root, passed_over), "");
   if (!exists(damage_note(root, step))) return;
@@ -183,16 +185,29 @@ void Checkpoints::Impl::clear_the_way(int64_t step) {
   remove(damage_note(root, step));
 }
 
-void Checkpoints::Impl::remove_old(int64_t step) const {
+// A folder that cannot be removed costs disk space, and is no reason to end the run. On NFS it may only be open on
+// another host.
+void Checkpoints::Impl::remove_or_warn(std::filesystem::path doomed) {
+  const std::filesystem::path leaving = doomed.extension() == ".partial" ? doomed : detail::partial_name(doomed);
+  try {
+    // Under another name first, so that a crash leaves no half of a checkpoint.
+    if (doomed != leaving) detail::rename_durably(doomed, leaving);
+    remove_all(doomed = leaving);
+  } catch (const std::exception& error) {
+    if (!not_removed.insert(doomed).second) return;
+    const auto* const from_system = dynamic_cast<const std::filesystem::filesystem_error*>(&error);
+    detail::notice("warning: the old checkpoint '{}' could not be removed, and each save will try again: {}",
+                   doomed.string(), from_system != nullptr ? from_system->code().message() : error.what());
+  }
+}
+
+void Checkpoints::Impl::remove_old(int64_t step) {
   int64_t newer = 0;
   for (const int64_t old : steps(root)) {
     if (options.keep == 0 || old > step || exists(damage_note(root, old))) continue;
     if (!exists(folder(root, old) / detail::kManifestFile) || ++newer <= options.keep) continue;
     if (!is_only_a_checkpoint(folder(root, old))) continue;
-    // Under another name first, so that a crash leaves no half of a checkpoint.
-    const std::filesystem::path leaving = detail::partial_name(folder(root, old));
-    detail::rename_durably(folder(root, old), leaving);
-    remove_all(leaving);
+    remove_or_warn(folder(root, old));
   }
 }
 

@@ -156,6 +156,8 @@ Share::Share(const State& state, const Group& world, bool copy) : mode_(static_c
   Manifest offer;  // Its annotations are the checksums of the compared entries.
   std::string offer_text;
   std::string left_to_others;
+  // On GPUs, this is where a rank learns at the latest that its state comes from collectives that did not match.
+  if (!world.device().is_cpu()) world.barrier().wait();
   run_on_all_ranks(world, [&] {
     for (const auto& [name, entry] : state.entries()) {
       offer.tensors[name] = describe(name, entry, own[name] = entry.get());

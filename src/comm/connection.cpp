@@ -9,6 +9,7 @@
 #include "comm/rendezvous.h"
 #include "comm/shm/segment.h"
 #include "comm/shm/transport.h"
+#include "support/place.h"
 
 #include <algorithm>
 #include <map>
@@ -147,10 +148,11 @@ Group join(const std::shared_ptr<Session>& session) {
   session->record = Record::of_this_thread();
   if (session->hosts.empty()) session->hosts = find_hosts(session->rank, exchange);
   // Ranks in containers of their own may see the same GPUs, and ranks of one host may each be shown others.
-  const bool on_gpus = session->options.device == at::kCUDA;
-  const auto firsts = exchange(on_gpus ? gpu_uuid({at::kCUDA, 0}) : "");
+  const bool on_gpus = session->options.device != at::kCPU;
+  const auto firsts = exchange(on_gpus ? gpu_uuid({session->options.device, 0}) : "");
   session->take_device(std::count(firsts.begin(), firsts.begin() + session->rank, firsts[session->rank]));
-  if (on_gpus) session->gpus = exchange(gpu_uuid(session->device));
+  // NCCL accepts ranks on one GPU if it takes them to be on different hosts.
+  if (on_gpus) session->gpus = exchange(gpu_uuid(session->device) + variable("NCCL_HOSTID"));
   return connect(roster, "world", exchange);
 }
 

@@ -32,6 +32,7 @@ Future start_on(Transport& transport, at::Device device, const Connection& conne
   const Record::Entry entry = record->begin(connection.group_log, to_string(request.operation), peer);
   const Timeline::Scope starting(Timeline::Kind::Communication, [&] { return entry.describe(); });
   use_stand_ins(request, device);
+  request.entry = entry;
   return Future([record, entry, done = transport.start(std::move(request))] {
     const Timeline::Scope finishing(Timeline::Kind::Communication, [&] { return entry.describe(); });
     const Record::Waiting waiting(*record, entry);
@@ -49,22 +50,24 @@ void copy_each(const Tensors& outputs, const Tensors& inputs) {
 }
 
 Future dispatch(const Connection& connection, Request request) {
-  if (!connection.device_transport) return start_on(*connection.transport, at::kCPU, connection, std::move(request));
+  const Session& session = *connection.roster.session;
+  session.communicators->throw_if_aborted();
+  const auto start_on_host =
+      std::bind_front(start_on, std::ref(*connection.transport), at::kCPU, std::cref(connection));
+  if (!connection.device_transport) return start_on_host(std::move(request));
 
   Request on_device = request;
   for (const auto list : {&Request::outputs, &Request::inputs}) {
     std::erase_if(on_device.*list, [](const at::Tensor& tensor) { return tensor.is_cpu(); });
     std::erase_if(request.*list, [](const at::Tensor& tensor) { return !tensor.is_cpu(); });
   }
-  std::vector<Future> parts;
-  if (!is_empty(request) || is_empty(on_device)) {
-    parts.push_back(start_on(*connection.transport, at::kCPU, connection, std::move(request)));
-  }
-  if (!is_empty(on_device)) {
-    parts.push_back(
-        start_on(*connection.device_transport, connection.roster.session->device, connection, std::move(on_device)));
-  }
-  return Future::all(std::move(parts));
+  if (is_empty(on_device)) return start_on_host(std::move(request));
+  const auto start_on_device = [&] {
+    return start_on(*connection.device_transport, session.device, connection, std::move(on_device));
+  };
+  if (is_empty(request)) return start_on_device();
+  const Future on_host = start_on_host(std::move(request));
+  return Future::of_parts(on_host, start_on_device());
 }
 
 }  // namespace braid::detail

@@ -9,6 +9,7 @@ struct Future::State {
   std::mutex mutex;
   std::function<void()> block;
   std::exception_ptr failure;
+  Future device_part;
 };
 
 Future::Future(std::function<void()> block) : state_(std::make_shared<State>()) { state_->block = std::move(block); }
@@ -47,6 +48,14 @@ Future Future::all(std::vector<Future> futures) {
     }
     if (first) std::rethrow_exception(first);
   });
+}
+
+Future Future::device_part() const { return state_ && state_->device_part.state_ ? state_->device_part : *this; }
+
+Future Future::of_parts(const Future& on_host, const Future& on_device) {
+  Future both = all({on_host, on_device});
+  both.state_->device_part = on_device;
+  return both;
 }
 
 }  // namespace braid

@@ -143,7 +143,10 @@ Future Group::all_to_all(const at::Tensor& output, const at::Tensor& input, at::
   return issue(std::move(request));
 }
 
-Future Group::barrier() const { return issue({.operation = Operation::Barrier}); }
+Future Group::barrier() const {
+  if (connection_) connection_->roster.session->communicators->confirm();
+  return issue({.operation = Operation::Barrier});
+}
 
 Future Group::send(const at::Tensor& tensor, int peer) const { return send_batch(tensor, peer); }
 

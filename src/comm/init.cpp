@@ -4,7 +4,8 @@
 
 #include "comm/connection.h"
 #include "comm/meeting.h"
-#include "monitor/monitor.h"
+#include "comm/nccl/environment.h"
+#include "support/console.h"
 #include "support/cores.h"
 #include "support/network.h"
 #include "support/place.h"
@@ -35,7 +36,7 @@ void check_options(const InitOptions& options) {
     throw UsageError("the device is {}, but must be cpu or cuda", c10::DeviceTypeName(options.device, true));
   }
   if (options.device == at::kCUDA && !cuda_available()) throw UsageError("the device is cuda, but {}", why_no_gpu());
-  if (!options.interface.empty()) detail::address_of_interface(options.interface);
+  detail::addresses_of_interfaces(options.interface);
   if (options.backend == Backend::Nccl && options.device != at::kCUDA) {
     throw UsageError("the nccl backend needs the device cuda");
   }
@@ -60,6 +61,14 @@ void start_threads(int wanted, int share) {
   if (threads > 1) at::ones({2 * at::internal::GRAIN_SIZE}, at::kByte);
 }
 
+void point_out_torchruns_default(int share) {
+  if (detail::starter() != detail::Starter::Torchrun || variable("OMP_NUM_THREADS") != "1" || share == 1) return;
+  detail::notice(
+      "each rank computes on 1 of its {0} cores, because torchrun sets OMP_NUM_THREADS=1 unless you have set it; start "
+      "torchrun with OMP_NUM_THREADS={0}",
+      share);
+}
+
 }  // namespace
 
 Group init(const InitOptions& options) {
@@ -76,6 +85,7 @@ Group init(const InitOptions& options) {
 
   if (place.size > 1) {
     detail::meet(place, session);
+    if (options.device != at::kCPU) detail::configure_nccl(session->address, options.interface);
   } else {
     session->take_device(0);
   }
@@ -83,16 +93,16 @@ Group init(const InitOptions& options) {
   const int neighbours = ranks_sharing_cores(world);
   if (place.size > 1) {
     const detail::Starter starter = detail::starter();
-    const bool one_terminal = starter == detail::Starter::Mpirun || starter == detail::Starter::Slurm;
+    const bool one_terminal = starter != detail::Starter::Variables && starter != detail::Starter::Torchrun;
     // This also keeps rank 0, and with it the store, alive until every rank has joined.
-    session->monitor =
-        detail::Monitor::start({place.rank, session->hosts, session->options.timeout, one_terminal, session->record},
-                               session->address, std::bind_front(&Group::all_gather_text, world));
+    session->start_monitor(one_terminal, std::bind_front(&Group::all_gather_text, world));
   }
 
   const int cores = detail::usable_cores();
   session->may_spin = neighbours <= cores;
-  start_threads(options.threads, std::max(1, cores / neighbours));
+  const int share = std::max(1, cores / neighbours);
+  start_threads(options.threads, share);
+  if (world.rank() == 0 && options.threads == 0 && options.device == at::kCPU) point_out_torchruns_default(share);
   return world;
 }
 

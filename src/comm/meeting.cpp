@@ -28,6 +28,8 @@ constexpr const char* kLoopback = "127.0.0.1";
 /// What Debian and Ubuntu resolve a host's own name to, whichever address the other hosts know it by.
 constexpr const char* kOwnNameOnDebian = "127.0.1.1";
 
+constexpr std::chrono::seconds kConnectPatience{2};
+
 struct StoreServer {
   StorePointer store;
   std::string address;
@@ -81,34 +83,77 @@ StoreServer serve_store(Session& session, const std::string& address, int port) 
                                         bound_address, bound_port};
 }
 
-StorePointer reach_store(Session& session, const std::string& host, int port) {
-  const Addresses addresses = resolve(host, port);
-  Descriptor probe;
-  if (!poll_until(session,
-                  [&] { return static_cast<bool>(probe = connect_to(*addresses, std::chrono::seconds(2))); })) {
-    session.time_out(fmt::format("rank 0 to listen on {}:{}", host, port));
+/// Looks for a listener on each of `hosts` but the first, one at each call. Rank 0 is nearly always on the first and
+/// merely late, so a large job's ranks do not begin this search at once.
+class HostSearch {
+ public:
+  HostSearch(const std::vector<std::string>& hosts, int port) : hosts_(hosts), port_(port) {}
+
+  /// Returns a connection, and the name of its host in `found`. Returns none if this call's host does not answer.
+  Descriptor try_next(std::string& found) {
+    if (hosts_.size() == 1 || RunningClock::now() < start_) return Descriptor();
+    const std::string& host = hosts_[1 + (tries_++ % (hosts_.size() - 1))];
+    try {
+      Descriptor probe = connect_to(*resolve(host, port_), kConnectPatience);
+      if (probe) found = host;
+      return probe;
+    } catch (const UsageError&) {
+      return Descriptor();  // Only the name of rank 0's host needs to resolve.
+    }
   }
-  return open_store(session, connected_to(probe), port, Descriptor());
+
+ private:
+  const std::vector<std::string>& hosts_;
+  int port_;
+  RunningClock::time_point start_ = RunningClock::now() + std::chrono::seconds(2);
+  size_t tries_ = 0;
+};
+
+/// Returns the store that listens on one of `hosts`, and that host.
+std::pair<StorePointer, std::string> reach_store(Session& session, const std::vector<std::string>& hosts, int port) {
+  std::string host = hosts.front();
+  const Addresses addresses = resolve(host, port);
+  HostSearch search(hosts, port);
+  Descriptor probe;
+  const auto connects = [&] {
+    return (probe = connect_to(*addresses, kConnectPatience)) || (probe = search.try_next(host));
+  };
+  if (!poll_until(session, connects)) {
+    session.time_out(fmt::format("rank 0 to listen on {}:{}{}", host, port,
+                                 hosts.size() > 1 ? ", or on another host of the step" : ""));
+  }
+  return {open_store(session, connected_to(probe), port, Descriptor()), host};
 }
 
-/// Where rank 0 waits for the others, who look for it at `host`.
-std::string meeting_address(const std::string& host, const Place& place, const std::string& interface) {
+/// Where rank 0 waits for the others, who look for it at `host`. `named` has the addresses of the named interfaces.
+std::string meeting_address(const std::string& host, const Place& place, const std::vector<std::string>& named) {
   std::string address = numeric_address(host);
   if (is_loopback(host) || !is_loopback(address)) return address;
   // A name that stands for loopback here may stand for any address of this host on the others.
   const bool others_elsewhere = place.spread == Place::Spread::SeveralHosts || address == kOwnNameOnDebian ||
-                                (!interface.empty() && !is_loopback(address_of_interface(interface)));
+                                !std::ranges::all_of(named, is_loopback);
   return others_elsewhere ? any_address_like(address) : address;
 }
 
-/// The address at which the other ranks can reach this one. Collective.
-std::string agree_on_address(const Roster& job, const std::string& host, const std::string& interface) {
-  std::string own = interface.empty() ? address_towards(host) : address_of_interface(interface);
+/// Gives the session the addresses at which the other ranks can reach this one. Collective.
+void agree_on_addresses(const Roster& job, const std::string& host, const std::vector<std::string>& named) {
+  Session& session = *job.session;
+  const std::string own = named.empty() ? address_towards(host) : named.front();
   const auto all = exchange_in_store(job, "addresses", own);
-  if (std::ranges::count(all, own) == std::ssize(all)) return kLoopback;
+  if (std::ranges::count(all, own) == std::ssize(all)) {
+    session.address = kLoopback;
+    return;
+  }
   // On rank 0's own host, its name often stands for a loopback address.
   const auto elsewhere = std::ranges::find_if_not(all, is_loopback);
-  return interface.empty() && is_loopback(own) && elsewhere != all.end() ? address_towards(*elsewhere) : own;
+  session.address = named.empty() && is_loopback(own) && elsewhere != all.end() ? address_towards(*elsewhere) : own;
+
+  const auto counts = exchange_in_store(job, "interfaces", std::to_string(std::max<size_t>(named.size(), 1)));
+  if (const auto odd = std::ranges::adjacent_find(counts, std::not_equal_to()); odd != counts.end()) {
+    throw UsageError("rank {} is given {} network interfaces, but rank {} is given {}; name as many on every host",
+                     odd - counts.begin(), *odd, odd - counts.begin() + 1, *std::next(odd));
+  }
+  if (named.size() > 1) session.further_addresses.assign(named.begin() + 1, named.end());
 }
 
 /// Moves the job to a store at rank 0's address, unless `first`, which only rank 0 has, is there. Collective.
@@ -120,7 +165,8 @@ void move_store(const Roster& job, const std::string& prefix, const std::optiona
       exchange_in_store(job, "store", second ? fmt::format("{} {}", second->port, second->address) : "").front();
   if (place.empty()) return;
   session.store = c10::make_intrusive<c10d::PrefixStore>(
-      prefix, second ? second->store : reach_store(session, place.substr(place.find(' ') + 1), std::stoi(place)));
+      prefix,
+      second ? second->store : reach_store(session, {place.substr(place.find(' ') + 1)}, std::stoi(place)).first);
   exchange_in_store(job, "moved", "");
   if (first) store_servers().erase(first->port);
 }
@@ -128,26 +174,31 @@ void move_store(const Roster& job, const std::string& prefix, const std::optiona
 }  // namespace
 
 void meet(const Place& place, const std::shared_ptr<Session>& session) {
-  // torchrun's agent hosts the store itself, and keeps it across restarts. A process may also join more than once.
+  // torchrun's agent hosts the store itself, and keeps it across restarts.
   const bool agent_serves = variable("TORCHELASTIC_USE_AGENT_STORE") == "True";
-  static std::atomic<int> joins = 0;
-  const std::string prefix = fmt::format("braid/{}/{}", variable("TORCHELASTIC_RESTART_COUNT"), joins++);
-  const std::string host = place.spread == Place::Spread::OneHost && !agent_serves ? kLoopback : place.address;
-  const std::string interface =
-      session->options.interface.empty() ? variable("GLOO_SOCKET_IFNAME") : session->options.interface;
+  const auto hosts =
+      place.spread == Place::Spread::OneHost && !agent_serves ? std::vector<std::string>{kLoopback} : place.addresses;
+  const std::vector<std::string> named = addresses_of_interfaces(
+      session->options.interface.empty() ? variable("GLOO_SOCKET_IFNAME") : session->options.interface);
 
   // Rank 0 has two connections to each rank, and a store's server needs a dozen files for itself.
   require_open_files(place.rank == 0 ? (2 * place.size) + 14 : 8);
   require_threads(2);
   std::optional<StoreServer> server;
+  std::string host = hosts.front();
   if (place.rank == 0 && !agent_serves) {
-    server = serve_store(*session, meeting_address(host, place, interface), place.port);
+    server = serve_store(*session, meeting_address(host, place, named), place.port);
+    session->store = server->store;
+  } else {
+    std::tie(session->store, host) = reach_store(*session, hosts, place.port);
   }
-  session->store =
-      c10::make_intrusive<c10d::PrefixStore>(prefix, server ? server->store : reach_store(*session, host, place.port));
+  // A process may join more than once.
+  static std::atomic<int> joins = 0;
+  const std::string prefix = agent_serves ? agree_on_attempt(whole_job(session)) : fmt::format("braid/{}", joins++);
+  session->store = c10::make_intrusive<c10d::PrefixStore>(prefix, session->store);
   claim_rank(*session);
   try {
-    session->address = agree_on_address(whole_job(session), host, interface);
+    agree_on_addresses(whole_job(session), host, named);
   } catch (const Error& error) {
     if (!server || is_loopback(host) || !is_loopback(server->address)) throw;
     throw Error(

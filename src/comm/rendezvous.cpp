@@ -2,6 +2,8 @@
 
 #include <braid/error.h>
 
+#include <sstream>
+
 namespace braid::detail {
 namespace {
 
@@ -29,6 +31,36 @@ bool poll_until(const Session& session, const std::function<bool()>& ready) {
   return true;
 }
 
+// torchrun's count of restarts will not do, since a host does not count a restart that another host has caused. So rank
+// 0 numbers the attempt. The others may still find an earlier attempt's number in the store. Each therefore draws a
+// ticket, and believes only a number that comes with a count of tickets which includes its own, since only a live rank
+// 0 can have written that.
+std::string agree_on_attempt(const Roster& job) {
+  Session& session = *job.session;
+  const auto add = [&](const char* key, int64_t value) {
+    return ask_store(session, [key, value](c10d::Store& store) { return store.add(key, value); });
+  };
+  const int64_t number = add(job.rank == 0 ? "braid/attempts" : "braid/tickets", 1);
+  int64_t attempt = number;
+  const auto offer = [&] {
+    ask_store(session, [text = fmt::format("{} {}", attempt, add("braid/tickets", 0))](c10d::Store& store) {
+      store.set("braid/offer", text);
+    });
+  };
+  const auto is_offered = [&] {
+    int64_t tickets = 0;
+    std::istringstream(ask_store(
+        session,
+        [](c10d::Store& store) { return store.check({"braid/offer"}) ? store.get_to_str("braid/offer") : ""; })) >>
+        attempt >> tickets;
+    return tickets >= number;
+  };
+  if (job.rank != 0 && !poll_until(session, is_offered)) session.time_out("rank 0 to join the job");
+  std::string prefix = fmt::format("braid/attempt-{}", attempt);
+  exchange_in_store(job, prefix + "/present", "", kToJoin, job.rank == 0 ? offer : std::function<void()>());
+  return prefix;
+}
+
 void claim_rank(Session& session) {
   const std::string size = std::to_string(session.size);
   const std::vector<uint8_t> agreed = ask_store(session, [rank = session.rank, size](c10d::Store& store) {
@@ -44,7 +76,7 @@ void claim_rank(Session& session) {
 }
 
 std::vector<std::string> exchange_in_store(const Roster& roster, const std::string& key, const std::string& text,
-                                           const std::string& purpose) {
+                                           const std::string& purpose, const std::function<void()>& meanwhile) {
   Session& session = *roster.session;
   std::vector<std::string> keys(roster.size());
   for (int rank = 0; rank < roster.size(); ++rank) keys[rank] = fmt::format("{}/{}", key, rank);
@@ -53,7 +85,11 @@ std::vector<std::string> exchange_in_store(const Roster& roster, const std::stri
   };
 
   ask_store(session, [own = keys[roster.rank], text](c10d::Store& store) { store.set(own, text); });
-  if (!poll_until(session, [&] { return are_set(keys); })) {
+  const auto have_all_come = [&] {
+    if (meanwhile) meanwhile();
+    return are_set(keys);
+  };
+  if (!poll_until(session, have_all_come)) {
     std::vector<int> missing;
     for (int rank = 0; rank < roster.size(); ++rank) {
       if (!are_set({keys[rank]})) missing.push_back(rank);

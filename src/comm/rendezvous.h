@@ -41,13 +41,21 @@ auto call_with_timeout(Session& session, const std::string& awaited, Call call) 
   return result.get();
 }
 
+/// Returns a prefix for the job's keys, which no earlier attempt has used, in a store that outlives the ranks.
+/// Collective.
+std::string agree_on_attempt(const Roster& job);
+
 /// Throws a UsageError if another process has this rank, or is in a job of another size.
 void claim_rank(Session& session);
 
+inline constexpr const char* kToJoin = "to join the job";
+
 /// Trades one text among the ranks of `roster` through the store, under a `key` that is used only once. If ranks do not
-/// come in time, the error says that they were awaited for `purpose`.
+/// come in time, the error says that they were awaited for `purpose`. `meanwhile` is called again and again until
+/// they have come.
 std::vector<std::string> exchange_in_store(const Roster& roster, const std::string& key, const std::string& text,
-                                           const std::string& purpose = "to join the job");
+                                           const std::string& purpose = kToJoin,
+                                           const std::function<void()>& meanwhile = nullptr);
 
 /// The first line of an error from LibTorch, without the source location and the stack that come with it.
 std::string plain_message(const std::exception& error);

@@ -26,17 +26,24 @@ void Session::take_device(int64_t place) {
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
 }
 
+void Session::start_monitor(bool one_terminal, const Monitor::Exchange& exchange) {
+  const auto abort = [doomed = communicators](const Diagnosis& diagnosis) { doomed->abort(diagnosis.message()); };
+  monitor = Monitor::start({rank, hosts, options.timeout, one_terminal, record, abort}, address, exchange);
+}
+
 RunningClock::time_point Session::deadline() const {
   return RunningClock::now() + std::chrono::duration_cast<RunningClock::duration>(options.timeout);
 }
 
 void Session::throw_if_aborted() const {
   if (const Diagnosis* diagnosis = monitor ? monitor->diagnosis() : nullptr) throw Error("{}", diagnosis->message());
+  communicators->throw_if_aborted();
   if (aborted) throw Error("rank {} was stopped because another rank failed", rank);
 }
 
 bool Session::abandoning() const {
-  return aborted || (monitor && monitor->diagnosis() != nullptr) || std::uncaught_exceptions() > 0;
+  return aborted || communicators->aborted() || (monitor && monitor->diagnosis() != nullptr) ||
+         std::uncaught_exceptions() > 0;
 }
 
 void Session::fail(Alarm::Kind kind, const std::string& message) {
@@ -46,7 +53,9 @@ void Session::fail(Alarm::Kind kind, const std::string& message) {
     std::this_thread::sleep_for(kWatchInterval);
   }
   const std::string position = record->status().position;
-  throw Error("{}{}", message, position.empty() ? "" : fmt::format(" ({})", position));
+  const std::string cause = position.empty() ? message : fmt::format("{} ({})", message, position);
+  communicators->abort(cause);
+  throw Error("{}", cause);
 }
 
 void Session::time_out(const std::string& awaited) {

@@ -2,6 +2,7 @@
 
 #include <braid/comm/init.h>
 
+#include "comm/nccl/communicators.h"
 #include "monitor/diagnosis.h"
 #include "support/running_clock.h"
 
@@ -14,14 +15,9 @@
 #include <string>
 #include <vector>
 
-namespace c10d {
-class Backend;
-}
-
 namespace braid::detail {
 
 class Monitor;
-struct Roster;
 
 /// How often a sleeping rank looks for a dead peer, an abort or the end of its timeout.
 constexpr std::chrono::milliseconds kWatchInterval{50};
@@ -44,12 +40,13 @@ struct Session {
   c10::intrusive_ptr<c10d::Store> store;
   /// Where this rank listens for the others.
   std::string address = "127.0.0.1";
-  /// For each rank, the first rank of its host and, on GPUs, the UUID of its GPU.
+  /// The addresses of any further interfaces that the user has named, over which Gloo spreads its collectives.
+  std::vector<std::string> further_addresses;
+  /// For each rank, the first rank of its host and, on GPUs, what NCCL knows its GPU by.
   std::vector<int> hosts;
   std::vector<std::string> gpus;
   at::Device device = at::kCPU;
-  /// For a device that NCCL cannot use: makes a group's backend, which has a key of its own in the store.
-  std::function<c10::intrusive_ptr<c10d::Backend>(const Roster&, const std::string& key)> stand_in_for_nccl;
+  const std::shared_ptr<Communicators> communicators = std::make_shared<Communicators>();
 
   std::shared_ptr<Record> record = Record::of_this_thread();
   /// The monitor is null during the rendezvous, and when the ranks are threads.
@@ -67,6 +64,9 @@ struct Session {
   /// the thread's.
   void take_device(int64_t place);
 
+  /// Connects the ranks' monitors through `exchange`, which trades one text among all of them. Collective.
+  void start_monitor(bool one_terminal, const std::function<std::vector<std::string>(const std::string&)>& exchange);
+
   /// When a wait that starts now times out.
   RunningClock::time_point deadline() const;
 
@@ -74,7 +74,7 @@ struct Session {
   /// Whether pending operations are to be left unfinished, because this rank is failing.
   bool abandoning() const;
 
-  /// Tells the job that this rank cannot continue, and throws an Error with the first cause.
+  /// Tells the job that this rank cannot continue, aborts its communicators, and throws an Error with the first cause.
   [[noreturn]] void fail(Alarm::Kind kind, const std::string& message);
   [[noreturn]] void time_out(const std::string& awaited);
 

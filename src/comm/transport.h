@@ -46,6 +46,8 @@ struct Request {
   /// agree.
   std::optional<Header> stands_for;
   std::shared_ptr<const Tag> tag;
+  /// The operation in the rank's record.
+  Record::Entry entry;
 };
 
 constexpr bool is_transfer(Operation operation) { return operation == Operation::Send || operation == Operation::Recv; }

@@ -2,6 +2,7 @@
 
 #include <braid/error.h>
 
+#include "comm/static_graph.h"
 #include "nn/parameter_state.h"
 
 #include <ATen/ATen.h>
@@ -147,29 +148,35 @@ void Buckets::send_next() {
   sent_.push_back(options_.gradient_hook(bucket.contents));
 }
 
-void Buckets::finish() {
-  const at::NoGradGuard no_grad;
-  while (sent_.size() < buckets_.size()) send_next();
-
-  // The greatest over the ranks says what became of a parameter's gradient.
-  enum Fate : uint8_t { None, Sent, Late };
-  const at::Tensor fates = at::zeros({std::ssize(slots_)}, at::kByte);
+at::Tensor Buckets::own_fates() const {
+  at::Tensor fates = at::zeros({std::ssize(slots_)}, at::kByte);
   auto* const fate = fates.mutable_data_ptr<uint8_t>();
   for (size_t i = 0; i < slots_.size(); ++i) {
     if (slots_[i].view.defined()) fate[i] = slots_[i].sent ? Sent : None;
     if (slots_[i].view.defined() && slots_[i].parameter.local().grad().defined()) fate[i] = Late;
   }
-  Tensors maxima = {fates};
-  if (options_.check_replicas && drift_.is_due(group_)) {
-    Parameters parameters;
-    for (const Slot& slot : slots_) parameters.push_back(slot.parameter);
-    maxima.push_back(drift_.sample(parameters));
-  }
-  if (!buckets_.empty()) sent_.push_back(group_.all_reduce(maxima, Reduce::Max));
+  return fates;
+}
+
+void Buckets::finish() {
+  const at::NoGradGuard no_grad;
+  while (sent_.size() < buckets_.size()) send_next();
+
+  at::Tensor fates = own_fates();
+  Tensors maxima;
+  // The first reduction of a layout is unlike the later ones, which know how often each gradient arrives.
+  if (guessing_ || !StaticGraph::recall(fmt::format("the gradients for '{}'", group_.name()), fates, fates))
+    maxima.push_back(fates);
+  Parameters parameters;
+  for (const Slot& slot : slots_) parameters.push_back(slot.parameter);
+  const at::Tensor fingerprints = options_.check_replicas ? drift_.sample(parameters, group_) : at::Tensor();
+  if (fingerprints.defined()) maxima.push_back(fingerprints);
+  if (!buckets_.empty() && !maxima.empty()) sent_.push_back(group_.all_reduce(maxima, Reduce::Max));
   started_ = false;
   ++step_;
   Future::all(std::exchange(sent_, {})).wait();
 
+  const auto* const fate = fates.const_data_ptr<uint8_t>();
   std::vector<size_t> late;
   for (size_t i = 0; i < slots_.size(); ++i) {
     if (fate[i] == Late) late.push_back(i);
@@ -182,7 +189,7 @@ void Buckets::finish() {
     slot.expected = std::max({guessing_ ? 0 : slot.expected, slot.arrivals, fate[i] == None ? 0 : 1});
   }
   guessing_ = false;
-  if (maxima.size() > 1) drift_.check(maxima[1], group_);
+  if (fingerprints.defined()) drift_.check(fingerprints, group_);
 }
 
 void Buckets::add_late_gradients(const std::vector<size_t>& slots) {

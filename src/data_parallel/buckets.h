@@ -51,10 +51,14 @@ class Buckets {
     size_t incomplete = 0;  // The number of slots that expect more.
   };
 
+  /// The greatest over the ranks says what became of a parameter's gradient in a reduction.
+  enum Fate : uint8_t { None, Sent, Late };
+
   static bool fits(const Slot& slot);
   void lay_out();
   void allocate(Bucket& bucket);
   void send_next();
+  at::Tensor own_fates() const;
   void add_late_gradients(const std::vector<size_t>& slots);
 
   Group group_;

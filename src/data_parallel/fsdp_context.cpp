@@ -26,9 +26,10 @@ std::vector<ShardedLayer::Ptr> FsdpContext::layers() const {
 
 void FsdpContext::reduce(const std::shared_ptr<Unit>& unit, Accumulation how, bool overlap) {
   if (!unit->has_reduction_due(how)) return;
-  advance();
+  if (!unit->is_light()) advance();
   unit->reduce(how);
   if (std::ranges::find(in_flight_, unit) == in_flight_.end()) in_flight_.push_back(unit);
+  unchecked_.push_back(unit);
   if (!overlap) wait_for_reductions();
 }
 
@@ -40,6 +41,7 @@ void FsdpContext::advance() {
 
 void FsdpContext::wait_for_reductions() {
   while (!in_flight_.empty()) advance();
+  for (const auto& unit : std::exchange(unchecked_, {})) unit->check_step_sizes();
 }
 
 void FsdpContext::expect_end_of_backward() {
@@ -53,6 +55,7 @@ void FsdpContext::recover() {
 
 void FsdpContext::abandon() {
   in_flight_.clear();
+  unchecked_.clear();
   for (const auto& layer : layers()) layer->abandon();
 }
 

@@ -18,7 +18,8 @@ class FsdpContext {
   /// Those that are alive, oldest first.
   std::vector<ShardedLayer::Ptr> layers() const;
 
-  /// Starts the unit's reduction, once each in flight has moved on by one collective. Without `overlap`, finishes it.
+  /// Starts the unit's reduction, once each in flight has moved on by one collective, unless the unit is light. Without
+  /// `overlap`, finishes it.
   void reduce(const std::shared_ptr<Unit>& unit, Accumulation how, bool overlap);
   /// Finishes the reductions in flight.
   void wait_for_reductions();
@@ -34,6 +35,7 @@ class FsdpContext {
 
   std::vector<std::weak_ptr<ShardedLayer>> layers_;
   ShardedLayer::Units in_flight_;
+  ShardedLayer::Units unchecked_;  // Those that have begun a reduction since `wait_for_reductions`.
   BackwardEnd end_{[this](bool intact) { end_of_backward(intact); }};
 };
 

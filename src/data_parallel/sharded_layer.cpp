@@ -38,10 +38,21 @@ void ShardedLayer::hold() {
   for (const auto& unit : units_) unit->acquire();
 }
 
-void ShardedLayer::gather(const std::weak_ptr<ShardedLayer>& upcoming) {
+ShardedLayer::Ptr ShardedLayer::neighbour(Direction direction) const {
+  if (direction == Direction::None) return nullptr;
+  const Ptr layer = (direction == Direction::Forward ? next_ : previous_).lock();
+  return layer && (direction == Direction::Forward || layer->has_backward_) ? layer : nullptr;
+}
+
+void ShardedLayer::gather(Direction prefetch) {
   hold();
   // A schedule that keeps its stages gathered does its own prefetching, with UNSHARD.
-  if (const Ptr layer = upcoming.lock(); layer && overlap_ && (!scheduled() || reshards())) layer->hold();
+  if (overlap_ && (!scheduled() || reshards())) {
+    for (Ptr layer = neighbour(prefetch); layer; layer = layer->neighbour(prefetch)) {
+      layer->hold();
+      if (!std::ranges::all_of(layer->units_, &Unit::is_light)) break;
+    }
+  }
   for (const auto& unit : units_) unit->wait();
 }
 
@@ -57,11 +68,11 @@ Tensors ShardedLayer::forward(const Layer::Forward& inner, Tensors inputs) {
 
   // Recomputed as part of a larger layer, whose node hands over the gradients: that layer's exit is this one's too.
   if (in_backward()) {
-    begin_call_backward({});
+    begin_call_backward(Direction::None);
     return call(inner, std::move(inputs));
   }
 
-  gather(next_);
+  gather(Direction::Forward);
   bool recorded = false;
   const auto reshard = c10::make_scope_exit([&] {
     if (reshards() || !(recorded || scheduled())) release();
@@ -91,19 +102,16 @@ void ShardedLayer::close() {
   for (const auto& unit : units_) unit->end_backward();
 }
 
-void ShardedLayer::enter_backward() {
-  const Ptr previous = previous_.lock();
-  begin_call_backward(previous && previous->has_backward_ ? previous : Ptr());
-}
+void ShardedLayer::enter_backward() { begin_call_backward(Direction::Backward); }
 
-void ShardedLayer::begin_call_backward(const std::weak_ptr<ShardedLayer>& upcoming) {
+void ShardedLayer::begin_call_backward(Direction prefetch) {
   if (whole_pass()) return;
   if (step_) {
     step_->entered = true;
   } else {
     context_->expect_end_of_backward();
   }
-  gather(upcoming);
+  gather(prefetch);
   open();
 }
 
@@ -177,7 +185,7 @@ void ShardedLayer::begin_backward(Pass pass, bool last) {
   step_->entered = false;
   if (last) finish();
   if (whole_pass()) {
-    gather();
+    gather(Direction::None);
     open();
   }
   for (const Ptr& layer : nested_) layer->begin_backward(pass, last);

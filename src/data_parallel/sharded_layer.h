@@ -60,12 +60,17 @@ class ShardedLayer : public StepHooks, public std::enable_shared_from_this<Shard
     bool entered = false;  // In this pass.
   };
 
+  enum class Direction : uint8_t { None, Forward, Backward };
+
   bool reshards() const { return reshard_after_forward_.value_or(!scheduled()); }
   bool whole_pass() const { return step_ && step_->pass != Pass::Full; }
   Tensors call(const Layer::Forward& inner, Tensors inputs) const;
-  void begin_call_backward(const std::weak_ptr<ShardedLayer>& upcoming);
+  /// The layer that runs next in that direction, if there is one.
+  Ptr neighbour(Direction direction) const;
+  void begin_call_backward(Direction prefetch);
   void hold();
-  void gather(const std::weak_ptr<ShardedLayer>& upcoming = {});
+  /// Gathers this layer, and starts to gather the next ones, up to the first that is not light.
+  void gather(Direction prefetch);
   void release();
   void open();
   void close();

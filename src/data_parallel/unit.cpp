@@ -24,6 +24,10 @@ bool Unit::trains() const {
   return std::ranges::any_of(parameters_, &ShardedParameter::trains);
 }
 
+bool Unit::is_light() const {
+  return std::ranges::all_of(parameters_, [](const auto& one) { return one.parameter().shape().size() < 2; });
+}
+
 bool Unit::backs(const at::Tensor& tensor) const {
   return tensor.has_storage() &&
          std::ranges::any_of(parameters_, [&](const auto& parameter) { return tensor.is_alias_of(parameter.whole()); });
@@ -143,6 +147,7 @@ void Unit::start_exchange(Reduction kind) {
     present.push_back((scatter ? parameter.has_unsharded() : parameter.has_sharded()) ? 1 : 0);
     terms.push_back(scatter ? parameter.take_unsharded() : parameter.take_sharded());
   }
+  exchange_.has_all = std::ranges::count(present, 0) == 0;
   present.push_back(exchange_.members.empty() ? 0 : exchange_.members.front()->step_size());
   const int summed = reduce_ == Reduce::Sum ? (scatter ? axes_.shard : axes_.replicate).size() : 1;
   exchange_.step_size = present.back() * static_cast<float>(summed);
@@ -155,8 +160,8 @@ void Unit::start_exchange(Reduction kind) {
   }
   if (!scatter) {
     // A single shard's gradient is whole, and so lacks the mark by which a step size is seen.
-    if (axes_.shard.size() == 1 && drift_.is_due(axes_.replicate))
-      terms.push_back(exchange_.fingerprints = fingerprint());
+    if (axes_.shard.size() == 1) exchange_.fingerprints = fingerprint();
+    if (exchange_.fingerprints.defined()) terms.push_back(exchange_.fingerprints);
     exchange_.done = axes_.replicate.all_reduce(terms, reduce_);
   } else if (ranks > 1) {
     exchange_.done = axes_.shard.reduce_scatter(exchange_.results, terms, reduce_);
@@ -167,25 +172,34 @@ void Unit::start_exchange(Reduction kind) {
 at::Tensor Unit::fingerprint() {
   Parameters replicated;
   for (const ShardedParameter& parameter : parameters_) replicated.push_back(parameter.parameter());
-  return drift_.sample(replicated).to(at::kFloat);
+  const at::Tensor bits = drift_.sample(replicated, axes_.replicate);
+  return bits.defined() ? bits.to(at::kFloat) : bits;
 }
 
 void Unit::finish_exchange() {
-  const auto [members, results, done, step_size, fingerprints] = std::exchange(exchange_, {});
-  done.wait();
-  const at::Tensor& present = results.back();
-  for (size_t i = 0; i < members.size(); ++i) {
-    if (present.const_data_ptr<float>()[i] > 0) members[i]->add_sharded(results[i]);
+  Exchange exchange = std::exchange(exchange_, {});
+  // A rank that has every gradient need not wait to hear which the others have.
+  (exchange.has_all ? exchange.done.device_part() : exchange.done).wait();
+  const at::Tensor counts = exchange.results.back();
+  for (size_t i = 0; i < exchange.members.size(); ++i) {
+    if (exchange.has_all || counts.const_data_ptr<float>()[i] > 0)
+      exchange.members[i]->add_sharded(exchange.results[i]);
   }
-  if (fingerprints.defined()) drift_.check(fingerprints, axes_.replicate);
-  constexpr float kRounding = 1e-3;
-  if (!(std::abs(present.const_data_ptr<float>()[members.size()] - step_size) > kRounding * std::abs(step_size)))
-    return;
-  throw UsageError(
-      "the ranks have updated their shards of '{}' with different learning rates; all-reduce a loss before it "
-      "drives a scheduler such as ReduceLROnPlateau",
-      members.front()->parameter().name());
+  if (exchange.fingerprints.defined()) drift_.check(exchange.fingerprints, axes_.replicate);
+  // The step size is 0 under braid's own optimisers. On GPUs, comparing it would make the host wait for the others.
+  if (exchange.members.empty() || (exchange.step_size == 0 && !exchange.results.front().is_cpu())) return;
+  step_size_checks_.push_back(
+      exchange.done.then([counts, own = exchange.step_size, name = exchange.members.front()->parameter().name()] {
+        constexpr float kRounding = 1e-3;
+        if (!(std::abs(counts.const_data_ptr<float>()[counts.numel() - 1] - own) > kRounding * std::abs(own))) return;
+        throw UsageError(
+            "the ranks have updated their shards of '{}' with different learning rates; all-reduce a loss before it "
+            "drives a scheduler such as ReduceLROnPlateau",
+            name);
+      }));
 }
+
+void Unit::check_step_sizes() { Future::all(std::exchange(step_size_checks_, {})).wait(); }
 
 void Unit::abandon() {
   follow_zero_grad();
@@ -193,6 +207,7 @@ void Unit::abandon() {
   target_ = Accumulation::Reduced;
   scatter_due_ = false;
   backward_users_ = 0;
+  step_size_checks_.clear();
   for (ShardedParameter& parameter : parameters_) parameter.discard();
   std::exchange(exchange_, {}).done.wait();
 }

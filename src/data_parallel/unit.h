@@ -26,6 +26,9 @@ class Unit {
   ShardedParameter* find(const at::Tensor& tensor);
   /// Whether any parameter is not frozen.
   bool trains() const;
+  /// Whether the unit has no matrix, as a norm has none. Such a unit takes next to no memory, and its layer computes
+  /// too briefly to hide another unit's collective.
+  bool is_light() const;
   /// Whether the tensor would lose its memory with the gathered parameters.
   bool backs(const at::Tensor& tensor) const;
 
@@ -47,6 +50,8 @@ class Unit {
   void reduce(Accumulation how);
   /// Waits for the collective in flight and starts the next. Returns whether there is one.
   bool advance();
+  /// Throws a UsageError if a reduction since the last call has shown that the ranks take steps of different sizes.
+  void check_step_sizes();
   /// Forgets the gradients that have not reached the shards, after a backward that threw.
   void abandon();
 
@@ -71,6 +76,7 @@ class Unit {
     std::vector<ShardedParameter*> members;
     Tensors results;
     Future done;
+    bool has_all = false;     // Whether this rank had the gradient of every member.
     float step_size = 0;      // What that last number is if all ranks have taken the same step as this one.
     at::Tensor fingerprints;  // Reduced with the gradients, if `drift_` compares the replicas' weights.
   };
@@ -96,6 +102,7 @@ class Unit {
   bool scatter_due_ = false;
   Accumulation target_ = Accumulation::Reduced;  // Of the last reduction. After `Sharded`, an all-reduce is due.
   Exchange exchange_;
+  std::vector<Future> step_size_checks_;
   DriftCheck drift_;
 };
 

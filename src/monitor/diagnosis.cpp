@@ -40,12 +40,15 @@ class Diagnose {
     if (wait.operation.empty()) return {};
     if (wait.peer >= 0) return {wait.peer};
     std::vector<int> late;
+    // A host runs ahead of its GPU, so a member may have called the collective and yet be stuck in an earlier one.
+    std::vector<int> held_up;
     for (const auto& [other, status] : evidence_.ranks) {
       const auto entered = status.entered.find(wait.group);
       if (other == rank || entered == status.entered.end()) continue;
       if (entered->second < wait.number || is_silent(other)) late.push_back(other);
+      if (!status.wait.operation.empty() && status.wait.group != wait.group) held_up.push_back(other);
     }
-    return late;
+    return late.empty() ? held_up : late;
   }
 
   Diagnosis blame() const {

@@ -239,6 +239,7 @@ void Monitor::decide(Diagnosis diagnosis, bool by_first_rank) {
   prints_diagnosis_ = speaker == setup_.rank || (speaker == std::ssize(setup_.hosts) && diagnosis.rank == setup_.rank);
   diagnosis_ = std::move(diagnosis);
 
+  setup_.before_reporting(diagnosis_);
   if (prints_diagnosis_) send_report({Report::Kind::Diagnosis, diagnosis_});
   for (auto& [rank, peer] : peers_) {
     if (setup_.rank == 0 && peer.wire) peer.wire->send({{"diagnosis", diagnosis_}});

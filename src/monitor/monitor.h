@@ -24,6 +24,8 @@ class Monitor {
     std::chrono::duration<double> timeout{};
     bool one_terminal = false;  ///< Whether the output of all hosts comes together.
     std::shared_ptr<const Record> record;
+    /// Called in the monitor's thread when the job has failed, before this rank tells anyone why.
+    std::function<void(const Diagnosis&)> before_reporting;
   };
 
   /// Trades one text among all ranks.

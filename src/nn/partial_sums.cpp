@@ -29,10 +29,13 @@ Future sum_gradients(const Group& group, Parameters parameters) {
     terms.push_back(gradient.defined() ? gradient : at::zeros_like(parameter.local(), gradient_dtype(parameter)));
   }
   terms.push_back(at::tensor(has_gradient));
-  return group.all_reduce(terms).then([parameters, terms] {
+  const Future summed = group.all_reduce(terms);
+  // A rank that has every gradient need not wait to hear which the others have.
+  const bool has_all = std::ranges::count(has_gradient, 0) == 0;
+  return (has_all ? summed.device_part() : summed).then([parameters, terms, has_all] {
     const auto* ranks_with_gradient = terms.back().const_data_ptr<int32_t>();
     for (size_t i = 0; i < parameters.size(); ++i) {
-      if (ranks_with_gradient[i] > 0) parameters[i].local().mutable_grad() = terms[i];
+      if (has_all || ranks_with_gradient[i] > 0) parameters[i].local().mutable_grad() = terms[i];
     }
   });
 }

@@ -6,6 +6,7 @@
 #include "ops/dispatch.h"
 #include "ops/kernels.h"
 #include "ops/plain.h"
+#include "torch_internals/tensor.h"
 
 #include <ATen/ATen.h>
 #include <torch/library.h>
@@ -26,9 +27,11 @@ void adamw_op(const at::Tensor& param, const at::Tensor& grad, const at::Tensor&
   const bool in_place = param.scalar_type() == at::kFloat && param.is_contiguous() && exp_avg.is_contiguous() &&
                         exp_avg_sq.is_contiguous();
   const Kernels* kernels = kernels_for({param, exp_avg, exp_avg_sq});
-  if (in_place && kernels != nullptr && kernels == kernels_for(grad))
-    return kernels->adamw(param, grad, exp_avg, exp_avg_sq, step);
-  plain::adamw(param, grad, exp_avg, exp_avg_sq, step);
+  if (!in_place || kernels == nullptr || kernels != kernels_for(grad))
+    return plain::adamw(param, grad, exp_avg, exp_avg_sq, step);
+  kernels->adamw(param, grad, exp_avg, exp_avg_sq, step);
+  // No fused kernel does so, LibTorch's included. Autograd and FSDP see from the version that a weight has changed.
+  for (const at::Tensor& written : {param, exp_avg, exp_avg_sq}) braid::detail::bump_version(written);
 }
 
 at::Tensor sum_of_squares_op(const at::Tensor& tensor) {

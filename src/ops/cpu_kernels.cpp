@@ -226,7 +226,6 @@ void CpuKernels::adamw(const at::Tensor& param, const at::Tensor& grad, const at
     const int64_t at = run * kFlatRun;
     cpu::adamw(values + at, grads[0] + at, means + at, squares + at, factors, std::min(kFlatRun, grads.width() - at));
   });
-  for (const at::Tensor& written : {param, exp_avg, exp_avg_sq}) braid::detail::bump_version(written);
 }
 
 }  // namespace braid::ops::detail

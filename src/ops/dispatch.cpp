@@ -70,8 +70,14 @@ at::Tensor checked_indices(std::string_view what, const at::Tensor& indices, int
     throw UsageError("{}s must be integers, but are {}", what, c10::toString(indices.scalar_type()));
   }
   auto result = indices.to(at::kLong).contiguous();
-  // Reading them from another device would stall it, and its own kernels check them.
-  if (!result.is_cpu()) return result;
+  // Reading the indices from another device would stall it, so that device checks them. Its lookups cannot be relied
+  // on for that: under tensor parallelism, every rank takes a wrong index for another rank's.
+  if (!result.is_cpu()) {
+    const at::Tensor valid = (ignored ? result.masked_fill(result == *ignored, 0) : result);
+    at::_assert_async((valid.clamp(0, count - 1) == valid).all(),
+                      fmt::format("a {} is outside the vocabulary, which runs from 0 to {}", what, count - 1));
+    return result;
+  }
   for (const int64_t index : std::span(result.const_data_ptr<int64_t>(), result.numel())) {
     if ((index < 0 || index >= count) && index != ignored) {
       throw UsageError("{} {} is outside the vocabulary, which runs from 0 to {}", what, index, count - 1);

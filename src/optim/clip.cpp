@@ -30,16 +30,20 @@ void check_holds_all_shards(const Parameters& parameters, const Group& world) {
 
 }  // namespace
 
-double gradient_norm(const Parameters& parameters, const Group& world) {
+at::Tensor squared_gradient_norm(const Parameters& parameters, const Group& world) {
   check_holds_all_shards(parameters, world);
-  const at::Tensor squares = at::zeros({}, at::dtype(at::kDouble).device(world.device()));
+  at::Tensor squares = at::zeros({}, at::dtype(at::kDouble).device(world.device()));
   for (const Parameter& parameter : parameters) {
     const at::Tensor& gradient = parameter.local().grad();
     if (gradient.defined() && parameter.is_primary(world))
       squares.add_(ops::sum_of_squares(gradient).to(squares.device()));
   }
   world.all_reduce(squares).wait();
-  return std::sqrt(squares.item<double>());
+  return squares;
+}
+
+double gradient_norm(const Parameters& parameters, const Group& world) {
+  return std::sqrt(squared_gradient_norm(parameters, world).item<double>());
 }
 
 double clip_factor(double norm, double max_norm) {

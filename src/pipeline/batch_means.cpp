@@ -3,6 +3,7 @@
 #include <braid/ops/ops.h>
 
 #include "torch_internals/dispatch_modes.h"
+#include "torch_internals/tensor.h"
 
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>
@@ -70,6 +71,11 @@ at::Tensor BatchMeans::Source::in(const Batch& microbatch) const {
   return shifted ? targets.slice(-1, 1) : targets;
 }
 
+bool BatchMeans::Basis::gives_same_total(const Basis& other) const {
+  return source && source == other.source && ignored == other.ignored && class_weights.is_same(other.class_weights) &&
+         weights_version == other.weights_version;
+}
+
 void BatchMeans::run(int caller, int microbatch, double share, c10::function_ref<void()> function) {
   if (microbatches_.size() == 1) return function();
   static const auto at_first_use = intercept_loss_operators<&intercept>();
@@ -107,8 +113,11 @@ at::Tensor BatchMeans::divisor(const NextMean& mean, const at::Tensor& targets, 
                                int64_t ignored) {
   const at::NoGradGuard no_grad;
   const double share = shares_.at(mean.microbatch);
-  Tensors& totals = totals_[{mean.caller, mean.call}];
   const std::optional<Source> source = source_of(microbatches_[mean.microbatch], targets, ignored);
+  const Basis basis{source, ignored, class_weights, class_weights.defined() ? version_of(class_weights) : 0};
+  auto& [totals, first, may_differ] =
+      totals_.try_emplace({mean.caller, mean.call}, Totals{.first = basis}).first->second;
+  may_differ |= !basis.gives_same_total(first);
   if (!source) return totals.emplace_back(weight_of(targets, class_weights, ignored) / share) * share;
 
   at::Tensor& whole = whole_[*source];
@@ -148,7 +157,7 @@ std::optional<BatchMeans::Source> BatchMeans::source_of(const Batch& microbatch,
 void BatchMeans::check() const {
   if (ran_loss_function_ && !totals_.contains({kLossFunction, 0})) check_loss_without_a_mean();
   for (const auto& [call, totals] : totals_) {
-    if (are_equal(totals)) continue;
+    if (!totals.may_differ || are_equal(totals.values)) continue;
     refuse_mean(fmt::format("a cross-entropy in {} has targets or class weights that are not the batch's",
                             call.first == kLossFunction ? "the loss function" : fmt::format("stage {}", call.first)));
   }

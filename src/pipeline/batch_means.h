@@ -46,6 +46,22 @@ class BatchMeans {
     auto operator<=>(const Source&) const = default;
   };
 
+  /// All that a divisor depends on, if its targets are the batch's.
+  struct Basis {
+    std::optional<Source> source;
+    int64_t ignored = 0;
+    at::Tensor class_weights;
+    int64_t weights_version = 0;
+
+    bool gives_same_total(const Basis& other) const;
+  };
+  /// What the microbatches have taken for the batch's divisor in one call of one caller.
+  struct Totals {
+    Tensors values;
+    Basis first;
+    bool may_differ = false;  // Only then are the values compared, which makes the host wait for a GPU.
+  };
+
   static void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack);
   static std::optional<Source> source_of(const Batch& microbatch, const at::Tensor& targets, int64_t ignored);
   at::Tensor divisor(const NextMean& mean, const at::Tensor& targets, const at::Tensor& class_weights, int64_t ignored);
@@ -55,8 +71,7 @@ class BatchMeans {
   std::map<int, double> shares_;  // Of the microbatches that have run.
   bool ran_loss_function_ = false;
   std::map<Source, at::Tensor> whole_;  // The targets of all microbatches, joined.
-  // For each caller and call, what the microbatches have taken for the batch's divisor.
-  std::map<std::pair<int, int>, Tensors> totals_;
+  std::map<std::pair<int, int>, Totals> totals_;
 };
 
 }  // namespace braid::detail

@@ -2,6 +2,7 @@
 #include <braid/schedule/generators.h>
 #include <braid/schedule/passes.h>
 
+#include "comm/static_graph.h"
 #include "nn/partial_sums.h"
 #include "nn/stock_calls.h"
 #include "pipeline/runtime.h"
@@ -29,8 +30,8 @@ schedule::Schedule generate_for(const Stages& stages, std::string_view name, int
 
 /// NCCL connects two ranks at their first transfer, and blocks until both have come to it. In this order no pair waits
 /// for another forever.
-void connect_neighbours(const Group& group, const std::vector<int>& placement) {
-  if (group.device().is_cpu()) return;
+void connect_adjacent_ranks(const Group& group, const std::vector<int>& placement) {
+  if (group.backend() != Backend::Nccl) return;
   for (size_t stage = 1; stage < placement.size(); ++stage) {
     const int from = placement[stage - 1];
     const int to = placement[stage];
@@ -45,6 +46,8 @@ void connect_neighbours(const Group& group, const std::vector<int>& placement) {
 struct Pipeline::State : std::enable_shared_from_this<State> {
   detail::Program training;
   detail::Program evaluation;
+  detail::StaticGraph training_graph;
+  detail::StaticGraph evaluation_graph;
   int microbatches = 0;
   Layers layers;
   std::vector<std::string> values_read;  // By any layer of the model.
@@ -58,7 +61,7 @@ struct Pipeline::State : std::enable_shared_from_this<State> {
   std::vector<detail::Ownership::Member> connect(bool trains) {
     if (trains ? trained_last : can_evaluate) return {};
     auto fetched = detail::connect_parameters(*ownership, training.group, trains, tie_groups);
-    connect_neighbours(training.group, training.placement);
+    connect_adjacent_ranks(training.group, training.placement);
     if (!trains && fetched) return std::move(*fetched);
 
     thread_local std::vector<std::weak_ptr<State>> connected;
@@ -78,6 +81,8 @@ struct Pipeline::State : std::enable_shared_from_this<State> {
     const Parameters own = braid::parameters(layers);
     const auto give_back = c10::make_scope_exit(
         [borrowed = connect(program.trains)] { std::ranges::for_each(borrowed, detail::Ownership::disown); });
+    detail::StaticGraph* const graph = &program == &training ? &training_graph : &evaluation_graph;
+    const detail::StaticGraph::Step step(options.static_graph ? graph : nullptr);
     if (program.trains) ownership->claim();
     if (program.trains) detail::begin_partial_sums(own);
     StepResult result = detail::run_program(program, data, options);
@@ -88,8 +93,10 @@ struct Pipeline::State : std::enable_shared_from_this<State> {
     const at::Tensor has_loss = at::scalar_tensor(result.loss.defined(), at::kBool);
     const at::Tensor loss = at::zeros({}, at::dtype(at::kDouble).device(program.group.device()));
     if (result.loss.defined()) loss.copy_(result.loss);
-    program.group.broadcast({loss, has_loss}, program.placement.back()).wait();
-    if (has_loss.is_nonzero()) result.loss = loss;
+    const Future shared = program.group.broadcast({loss, has_loss}, program.placement.back());
+    const bool must_have_loss = program.trains || program.adds_loss();
+    (must_have_loss ? shared.device_part() : shared).wait();
+    if (must_have_loss || has_loss.is_nonzero()) result.loss = loss;
     return result;
   }
 

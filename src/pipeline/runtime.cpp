@@ -123,9 +123,9 @@ class Runtime {
       case Kind::SendBackward:
         return peer(stage - 1).channel.send(take({stage - 1, true, microbatch}));
       case Kind::RecvForward:
-        return peer(stage - 1).expected.push_back({stage, false, microbatch});
+        return expect(peer(stage - 1), {stage, false, microbatch});
       case Kind::RecvBackward:
-        return peer(stage + 1).expected.push_back({stage, true, microbatch});
+        return expect(peer(stage + 1), {stage, true, microbatch});
       case Kind::Unshard:
         return notify(stage, &StepHooks::unshard);
       case Kind::Reshard:
@@ -144,7 +144,14 @@ class Runtime {
     return peers_.try_emplace(rank, Peer{.channel = Channel(program_.group, rank)}).first->second;
   }
 
-  // A RECV only says which message comes next: it is read when an action needs it, or one behind it.
+  // NCCL's receive is posted here, where the schedule has proved it safe, and then overlaps the next actions. Later,
+  // the sender's kernel would stay on its GPU, and block any call there that waits for an idle device. The other
+  // backends move data with the cores that compute, so for them a message is read only when an action needs it.
+  void expect(Peer& sender, const Address& address) const {
+    sender.expected.push_back(address);
+    if (program_.group.backend() == Backend::Nccl) sender.channel.post();
+  }
+
   Message take(const Address& address) {
     while (!mailbox_.contains(address)) {
       Peer& sender = peer(address.stage + (address.backward ? 1 : -1));

@@ -13,7 +13,7 @@ namespace {
 // Takes the compute actions of all ranks in the order in which they end, with equal costs and short transfers, and
 // appends each SEND and its RECV to their two lists at the same moment. Both ends of a link thus agree on the order,
 // and a RECV is posted before the action that its rank is running when the data is sent, so the transfer can overlap
-// it.
+// it. Since all transfers are in one global order, the result also runs if each of them blocks its rank.
 Schedule with_transfers(const Schedule& schedule, const detail::Index& index) {
   std::vector<TimedAction> by_end;
   for (const auto& actions : detail::play(schedule, index, {StageCosts{.transfer = 0.125}})) {

@@ -150,6 +150,28 @@ class Player {
   std::map<std::tuple<int, int, Kind>, Link> links_;
 };
 
+/// Whether the schedule ends even if every SEND and RECV blocks its rank until the other end has come to it.
+bool runs_with_blocking_transfers(const Schedule& schedule, const Index& index) {
+  std::vector<std::deque<Action>> transfers;
+  for (const auto& actions : schedule.ranks) {
+    std::ranges::copy_if(actions, std::back_inserter(transfers.emplace_back()), is_transfer, &Action::kind);
+  }
+  std::deque<int> awake(transfers.size());
+  std::iota(awake.begin(), awake.end(), 0);
+  for (; !awake.empty(); awake.pop_front()) {
+    const int rank = awake.front();
+    if (transfers[rank].empty()) continue;
+    const Action other_end = counterpart(transfers[rank].front());
+    const int peer = index.rank(other_end.stage);
+    if (transfers[peer].front() != other_end) continue;
+    for (const int end : {rank, peer}) {
+      transfers[end].pop_front();
+      awake.push_back(end);
+    }
+  }
+  return std::ranges::all_of(transfers, [](const auto& left) { return left.empty(); });
+}
+
 }  // namespace
 
 std::vector<std::vector<TimedAction>> play(const Schedule& schedule, const Index& index,
@@ -161,11 +183,12 @@ void drop_blocking_transfers(Schedule& schedule) {
   const Index index = check_lists(schedule);
   try {
     play(schedule, index, {StageCosts{}});
+    if (runs_with_blocking_transfers(schedule, index)) return;
   } catch (const Fault&) {
     play(schedule, index, {StageCosts{}}, Queues::Separate);
-    for (auto& actions : schedule.ranks) {
-      std::erase_if(actions, [](const Action& action) { return is_transfer(action.kind); });
-    }
+  }
+  for (auto& actions : schedule.ranks) {
+    std::erase_if(actions, [](const Action& action) { return is_transfer(action.kind); });
   }
 }
 

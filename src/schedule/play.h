@@ -20,8 +20,8 @@ enum class Queues : uint8_t {
 std::vector<std::vector<TimedAction>> play(const Schedule& schedule, const Index& index,
                                            const std::vector<StageCosts>& costs, Queues queues = Queues::Shared);
 
-/// Does what `check` does, but a schedule that runs only with separate queues passes too, and loses all of its
-/// transfers.
+/// Does what `check` does, but a schedule that runs only with separate queues passes too. Such a schedule loses all
+/// of its transfers, and so does one that would deadlock if each SEND and RECV blocked its rank.
 void drop_blocking_transfers(Schedule& schedule);
 
 /// The entry of `costs` for a stage.

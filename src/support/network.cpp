@@ -8,7 +8,7 @@
 
 #include <algorithm>
 #include <climits>
-#include <map>
+#include <sstream>
 #include <tuple>
 
 namespace braid::detail {
@@ -20,6 +20,31 @@ std::pair<std::string, int> numeric(const sockaddr* address) {
   getnameinfo(address, address->sa_family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6), host.data(),
               host.size(), port.data(), port.size(), NI_NUMERICHOST | NI_NUMERICSERV);
   return {host.data(), std::stoi(port.data())};
+}
+
+/// Each interface with each of its numeric addresses. Those of version 4 come first.
+std::vector<std::pair<std::string, std::string>> interface_addresses() {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) throw Error("cannot list the network interfaces: {}", system_reason());
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
+  std::vector<std::pair<std::string, std::string>> all;
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
+      if (entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == family)
+        all.emplace_back(entry->ifa_name, numeric(entry->ifa_addr).first);
+    }
+  }
+  return all;
+}
+
+std::string address_of_interface(std::string_view name) {
+  std::vector<std::string> names;
+  for (const auto& [interface, address] : interface_addresses()) {
+    if (interface == name) return address;
+    if (std::ranges::count(names, interface) == 0) names.push_back(interface);
+  }
+  throw UsageError("host '{}' has no network interface '{}' with an address; {}", host_name(), name,
+                   suggest(name, names));
 }
 
 }  // namespace
@@ -103,22 +128,21 @@ std::string address_towards(const std::string& host) {
   throw UsageError("this host has no route to '{}'. Check MASTER_ADDR", host);
 }
 
-std::string address_of_interface(const std::string& name) {
-  ifaddrs* list = nullptr;
-  if (getifaddrs(&list) != 0) throw Error("cannot list the network interfaces: {}", system_reason());
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
-  std::map<std::string, std::string> addresses;
-  std::vector<std::string> names;
-  for (const int family : {AF_INET, AF_INET6}) {
-    for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
-      if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != family) continue;
-      if (addresses.emplace(entry->ifa_name, numeric(entry->ifa_addr).first).second)
-        names.emplace_back(entry->ifa_name);
-    }
+std::vector<std::string> addresses_of_interfaces(const std::string& names) {
+  std::vector<std::string> addresses;
+  std::istringstream list(names);
+  for (std::string name; std::getline(list >> std::ws, name, ',');) {
+    name.erase(name.find_last_not_of(' ') + 1);
+    if (!name.empty()) addresses.push_back(address_of_interface(name));
   }
-  if (addresses.contains(name)) return addresses[name];
-  throw UsageError("host '{}' has no network interface '{}' with an address; {}", host_name(), name,
-                   suggest(name, names));
+  return addresses;
+}
+
+std::string interface_of_address(const std::string& address) {
+  for (const auto& [interface, own] : interface_addresses()) {
+    if (own == address) return interface;
+  }
+  throw Error("host '{}' has no network interface with the address {}", host_name(), address);
 }
 
 std::string host_name() {

@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
 namespace braid::detail {
 
@@ -35,8 +36,12 @@ std::string connected_to(const Descriptor& socket);
 /// The numeric address from which this host would reach `host`. It sends nothing.
 std::string address_towards(const std::string& host);
 
-/// The numeric address of a network interface. Throws a UsageError that lists those that have one.
-std::string address_of_interface(const std::string& name);
+/// The numeric address of each network interface in a list such as "eth0,eth1". For an interface without an address,
+/// the call throws a UsageError that lists those that have one.
+std::vector<std::string> addresses_of_interfaces(const std::string& names);
+
+/// The network interface that has a numeric address of this host.
+std::string interface_of_address(const std::string& address);
 
 std::string host_name();
 

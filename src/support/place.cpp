@@ -3,6 +3,9 @@
 #include <braid/error.h>
 
 #include "support/checksum.h"
+#include "support/slurm.h"
+
+#include <sys/socket.h>
 
 #include <charconv>
 #include <climits>
@@ -14,9 +17,11 @@ namespace {
 std::string required_variable(const char* name) {
   std::string value = variable(name);
   if (!value.empty()) return value;
+  const Starter by = starter();
   throw UsageError("{} is not set. {}", name,
-                   starter() == Starter::Mpirun
-                       ? "On several hosts, pass the host of rank 0 as in: mpirun -x MASTER_ADDR=HOST"
+                   by == Starter::Mpirun ? "On several hosts, pass the host of rank 0 as in: mpirun -x MASTER_ADDR=HOST"
+                   : by == Starter::Hydra
+                       ? "On several hosts, pass the host of rank 0 as in: mpirun -genv MASTER_ADDR HOST"
                        : "A rank needs RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT; `braid launch` sets them");
 }
 
@@ -30,8 +35,13 @@ int integer_variable(const char* name, int least, int most) {
   return value;
 }
 
+/// Scripts for PyTorch often set WORLD_SIZE, and leave the rank to the launcher's own variable.
 Place read_place(const char* rank, const char* size) {
-  const int ranks = integer_variable(size, 1, INT_MAX);
+  const int ranks = integer_variable(variable(size).empty() ? "WORLD_SIZE" : size, 1, INT_MAX);
+  if (!variable("WORLD_SIZE").empty() && integer_variable("WORLD_SIZE", 1, INT_MAX) != ranks) {
+    throw UsageError("WORLD_SIZE is {}, but the launcher has started {} ranks, as {} says; unset WORLD_SIZE",
+                     variable("WORLD_SIZE"), ranks, size);
+  }
   return {integer_variable(rank, 0, ranks - 1), ranks};
 }
 
@@ -53,16 +63,38 @@ Place place_by_variables() {
 Place place_under_mpirun() {
   Place place = read_place("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE");
   place.spread = spread_if(variable("OMPI_COMM_WORLD_LOCAL_SIZE") == std::to_string(place.size));
-  if (place.spread == Place::Spread::OneHost) place.address = "127.0.0.1";
+  if (place.spread == Place::Spread::OneHost) place.addresses = {"127.0.0.1"};
   place.port = port_of_job(variable("PMIX_NAMESPACE") + variable("OMPI_MCA_ess_base_jobid"));
+  return place;
+}
+
+/// Hydra gives a job no number. On one host, the process at the other end of PMI_FD stands for it.
+Place place_under_hydra() {
+  Place place = read_place("PMI_RANK", "PMI_SIZE");
+  if (const std::string here = variable("MPI_LOCALNRANKS"); !here.empty())
+    place.spread = spread_if(here == std::to_string(place.size));
+  ucred proxy{};
+  if (place.spread == Place::Spread::OneHost) {
+    place.addresses = {"127.0.0.1"};
+    socklen_t length = sizeof proxy;
+    if (!variable("PMI_FD").empty())
+      getsockopt(integer_variable("PMI_FD", 0, INT_MAX), SOL_SOCKET, SO_PEERCRED, &proxy, &length);
+  }
+  place.port = port_of_job(fmt::format("{} {} {}", proxy.pid, variable("SLURM_JOB_ID"), variable("PBS_JOBID")));
   return place;
 }
 
 Place place_under_slurm() {
   Place place = read_place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
-  const bool one_host = variable("SLURM_STEP_NUM_NODES") == "1";
-  place.spread = spread_if(one_host);
-  place.address = one_host ? "127.0.0.1" : first_slurm_host(variable("SLURM_STEP_NODELIST"));
+  if (const std::string nodes = variable("SLURM_STEP_NUM_NODES"); !nodes.empty())
+    place.spread = spread_if(nodes == "1");
+  if (place.spread == Place::Spread::OneHost) {
+    place.addresses = {"127.0.0.1"};
+  } else if (place.rank == 0 && !variable("SLURMD_NODENAME").empty()) {
+    place.addresses = {variable("SLURMD_NODENAME")};
+  } else {
+    place.addresses = slurm_step_hosts();
+  }
   place.port = port_of_job(variable("SLURM_JOB_ID") + "." + variable("SLURM_STEP_ID"));
   return place;
 }
@@ -76,37 +108,29 @@ std::string variable(const char* name) {
 
 // Launchers nest, as torchrun does in srun, so the innermost is asked first.
 Starter starter() {
-  const auto several = [](const char* name) { return !variable(name).empty() && variable(name) != "1"; };
-  if (!variable("RANK").empty() || !variable("WORLD_SIZE").empty()) {
-    return variable("TORCHELASTIC_RUN_ID").empty() ? Starter::Variables : Starter::Torchrun;
-  }
+  const auto is_set = [](const char* name) { return !variable(name).empty(); };
+  const auto several = [&](const char* name) { return is_set(name) && variable(name) != "1"; };
+  if (is_set("RANK")) return is_set("TORCHELASTIC_RUN_ID") ? Starter::Torchrun : Starter::Variables;
   if (several("OMPI_COMM_WORLD_SIZE")) return Starter::Mpirun;
-  return several("SLURM_STEP_NUM_TASKS") ? Starter::Slurm : Starter::Nobody;
+  const bool is_slurm_task = is_set("SLURM_PROCID") && !in_slurm_shell();
+  const bool slurm_has_ranks = is_slurm_task && (several("SLURM_STEP_NUM_TASKS") || several("WORLD_SIZE"));
+  // srun sets PMI_SIZE too, with --mpi=pmi2. Hydra starts its own processes through srun, and sets MPI_LOCALNRANKS.
+  if (several("PMI_SIZE") && (is_set("MPI_LOCALNRANKS") || !slurm_has_ranks)) return Starter::Hydra;
+  if (slurm_has_ranks) return Starter::Slurm;
+  return is_set("WORLD_SIZE") ? Starter::Variables : Starter::Nobody;
 }
 
 Place Place::from_environment() {
   const Starter by = starter();
   if (by == Starter::Nobody) return {};
   Place place = by == Starter::Mpirun  ? place_under_mpirun()
+                : by == Starter::Hydra ? place_under_hydra()
                 : by == Starter::Slurm ? place_under_slurm()
                                        : place_by_variables();
   if (place.size == 1) return place;
-  if (place.address.empty() || !variable("MASTER_ADDR").empty()) place.address = required_variable("MASTER_ADDR");
+  if (place.addresses.empty() || !variable("MASTER_ADDR").empty()) place.addresses = {required_variable("MASTER_ADDR")};
   if (place.port == 0 || !variable("MASTER_PORT").empty()) place.port = integer_variable("MASTER_PORT", 1, USHRT_MAX);
   return place;
-}
-
-std::string first_slurm_host(std::string_view list) {
-  std::string host;
-  for (size_t at = 0; at < list.size() && list[at] != ','; ++at) {
-    if (list[at] != '[') {
-      host += list[at];
-      continue;
-    }
-    host += list.substr(at + 1, list.find_first_of("-,]", at) - at - 1);
-    at = std::min(list.find(']', at), list.size());
-  }
-  return host;
 }
 
 }  // namespace braid::detail

@@ -3,6 +3,7 @@
 #include <braid/tensor_parallel/redistribute.h>
 
 #include "autograd/forward_context.h"
+#include "comm/static_graph.h"
 #include "tensor_parallel/collectives.h"
 #include "torch_internals/autograd.h"
 
@@ -209,9 +210,13 @@ at::Tensor detail::stack_over_ranks(const Group& group, const at::Tensor& own) {
 }
 
 std::vector<int64_t> detail::exchange_lengths(int64_t length, const Group& group) {
-  Lengths lengths;
-  for (const std::string& text : group.all_gather_text(std::to_string(length))) lengths.push_back(std::stoll(text));
-  return lengths;
+  at::Tensor all = at::empty({group.size()}, at::kLong);
+  if (!StaticGraph::recall(fmt::format("the lengths of the shards on '{}'", group.name()), at::tensor(length), all)) {
+    std::ranges::transform(group.all_gather_text(std::to_string(length)), all.mutable_data_ptr<int64_t>(),
+                           [](const std::string& text) { return std::stoll(text); });
+  }
+  const auto* const first = all.const_data_ptr<int64_t>();
+  return {first, first + group.size()};
 }
 
 at::Tensor detail::redistribute_gradient(const at::Tensor& part, Distribution from, Distribution to,

@@ -29,6 +29,9 @@ std::unique_ptr<GradientListener>& gradient_listener(const at::Tensor& tensor);
 /// Counts a write to the tensor's memory that autograd has not seen.
 void bump_version(const at::Tensor& tensor);
 
+/// The tensor's version. An inference tensor has none, and counts as unchanged.
+inline int64_t version_of(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
+
 /// Makes a write to either tensor count as a new version of both.
 void share_version(const at::Tensor& tensor, const at::Tensor& with);
 

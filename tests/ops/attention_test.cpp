@@ -3,9 +3,9 @@
 #include <braid/ops/ops.h>
 #include <braid/ops/rope_table.h>
 
-#include "tests/device/mock.h"
 #include "tests/helpers/errors.h"
 #include "tests/helpers/parity.h"
+#include "tests/mock/mock.h"
 #include "tests/ops/peak_bytes.h"
 
 #include <optional>
@@ -80,7 +80,7 @@ TEST(Attention, EqualsAMaskedSoftmaxWithRandomOptions) {
         EXPECT_TRUE(close(actual[i].cpu(), expected[i], 2e-6)) << i << " on " << device;
     };
     expect_naive(at::kCPU);
-    expect_naive(at::Device(mock_device(), 0));
+    expect_naive(at::Device(mock::kDevice, 0));
     const ops::PlainScope plain;
     expect_naive(at::kCPU);
   }

@@ -7,8 +7,8 @@
 
 #include "kernels/cpu/targets.h"
 #include "ops/cpu_kernels.h"
-#include "tests/device/mock.h"
 #include "tests/helpers/parity.h"
+#include "tests/mock/mock.h"
 
 #include <hwy/targets.h>
 
@@ -22,7 +22,7 @@ using Operator = std::function<at::Tensor(const Tensors&)>;
 
 // The autograd engine learns of devices only before its first backward.
 struct WithMockDevice : ::testing::Environment {
-  void SetUp() override { mock_device(); }
+  void SetUp() override { mock::reset(); }
 };
 [[maybe_unused]] const auto* const kWithMockDevice = ::testing::AddGlobalTestEnvironment(new WithMockDevice);
 
@@ -43,9 +43,11 @@ Tensors differentiate(const Operator& op, const Tensors& values, at::Device devi
     inputs.push_back(values[i].to(dtype).to(device).detach());
     if ((wanted >> i & 1U) != 0) leaves.push_back(inputs.back().requires_grad_());
   }
-  const int reads = reads_from_mock();
+  mock::take_timeline(0);
   const at::Tensor output = op(inputs);
-  EXPECT_EQ(reads_from_mock(), reads) << "the host waited for the device";
+  const mock::Timeline timeline = mock::take_timeline(0);
+  EXPECT_EQ(timeline.host_waits.size(), std::ranges::count(timeline.launches, "upload", &mock::Launch::name))
+      << "the host waited for the device, other than to upload the test's own tensors";
   const bool fused = output.grad_fn()->name().ends_with("Backward");  // ATen's end in a digit.
   if (device.is_cpu()) {
     EXPECT_EQ(fused, dtype != at::kDouble) << output.grad_fn()->name();
@@ -83,7 +85,7 @@ class Kernels : public ::testing::TestWithParam<int64_t> {
   void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
   void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
 
-  static at::Device device() { return GetParam() == kOtherDevice ? at::Device(mock_device(), 0) : at::kCPU; }
+  static at::Device device() { return GetParam() == kOtherDevice ? at::Device(mock::kDevice, 0) : at::kCPU; }
 
   /// In both dtypes, and with each input as the only one that needs a gradient.
   static void expect_plain(const Operator& op, const Tensors& values) {

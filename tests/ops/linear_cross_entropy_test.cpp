@@ -3,10 +3,10 @@
 #include <braid/nn/backward.h>
 #include <braid/ops/ops.h>
 
-#include "tests/device/mock.h"
 #include "tests/helpers/errors.h"
 #include "tests/helpers/parity.h"
 #include "tests/helpers/ranks.h"
+#include "tests/mock/mock.h"
 #include "tests/ops/peak_bytes.h"
 
 #include <c10/util/ScopeExit.h>
@@ -128,13 +128,14 @@ TEST_P(LinearCrossEntropy, SumsOverUnevenShardsOfWhichOneIsEmpty) {
 
 TEST(LinearCrossEntropyOnOtherDevices, WorksInChunksWithoutWaitingForTheDevice) {
   const Head head(2049, 4100);
-  const at::Device device(mock_device(), 0);
+  const at::Device device(mock::kDevice, 0);
   for (const auto dtype : {at::kFloat, at::kBFloat16}) {
     const Tensors leaves{head.input.detach().to(device, dtype).requires_grad_(),
                          head.weight.detach().to(device, dtype).requires_grad_()};
-    const int reads = reads_from_mock();
-    const at::Tensor actual = ops::linear_cross_entropy(leaves[0], leaves[1], head.targets.to(device));
-    EXPECT_EQ(reads_from_mock(), reads);
+    const at::Tensor targets = head.targets.to(device);
+    mock::take_timeline(0);
+    const at::Tensor actual = ops::linear_cross_entropy(leaves[0], leaves[1], targets);
+    EXPECT_TRUE(mock::take_timeline(0).host_waits.empty());
     (Head::kUpstream * actual).backward();
     const double tolerance = dtype == at::kFloat ? 1e-5 : 1e-2;
     EXPECT_TRUE(close(actual.cpu(), head.loss, tolerance));

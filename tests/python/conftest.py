@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from chaos.hosts import Hosts, obstacle
 from chaos.jobs import Job
 from chaos.jobs import wait_until as wait_until
 
@@ -105,3 +106,23 @@ def start_job(small_job, tmp_path):
             return job
 
         yield start
+
+
+@pytest.fixture(scope="module")
+def hosts():
+    if obstacle():
+        pytest.skip(obstacle())
+    with Hosts(3) as made:
+        yield made
+
+
+@pytest.fixture
+def assert_trains_alike(braid, small_job, tmp_path):
+    """Checks the run's losses against one process's."""
+
+    def check(*options):
+        found = losses(read_metrics(tmp_path / "run"))
+        braid(*small_job[1:], *options, "--job.output", tmp_path / "alone", "--training.steps", len(found), status=0)
+        assert found == pytest.approx(losses(read_metrics(tmp_path / "alone")), abs=1e-5, rel=0)
+
+    return check

@@ -1,62 +1,14 @@
-"""One job file under each cluster launcher, and on several hosts, beside the same job in one process."""
+"""One job file on several hosts, beside the same job in one process."""
 
-import os
-import shutil
-import socket
 import subprocess
-import sys
 from contextlib import ExitStack, suppress
 
 import pytest
-from conftest import lines_in, losses, read_metrics, wait_until
+from clusters import FOUR_RANKS, STEPS, after_some_steps, finish, messages
+from conftest import wait_until
 
 from chaos.hosts import Hosts, obstacle
 from chaos.jobs import Job
-
-STEPS = ["--training.steps=6"]
-FOUR_RANKS = ["--parallel.pp=2", "--parallel.dp_shard=2"]
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
-
-
-def needs(*programs):
-    missing = [program for program in programs if not shutil.which(program)]
-    return pytest.mark.skipif(bool(missing), reason=f"{', '.join(missing)} is not installed")
-
-
-@pytest.fixture(scope="module")
-def hosts():
-    if obstacle():
-        pytest.skip(obstacle())
-    with Hosts(3) as made:
-        yield made
-
-
-@pytest.fixture
-def assert_trains_alike(braid, small_job, tmp_path):
-    """Checks the run's losses against one process's."""
-
-    def check(*options):
-        found = losses(read_metrics(tmp_path / "run"))
-        braid(*small_job[1:], *options, "--job.output", tmp_path / "alone", "--training.steps", len(found), status=0)
-        assert found == pytest.approx(losses(read_metrics(tmp_path / "alone")), abs=1e-5, rel=0)
-
-    return check
-
-
-def finish(job):
-    with job:
-        assert set(job.wait(120)) == {0}, job.stderr
-        assert job.stdout.count("done in") == 1
-
-
-def after_some_steps(job, tmp_path):
-    wait_until(lambda: lines_in(tmp_path / "run" / "metrics.jsonl") > 2 or not job.running(), 120)
-    assert job.running(), job.stderr
-    return job.ranks()
-
-
-def messages(job):
-    return [line for line in job.stderr.splitlines() if line.startswith("braid:")]
 
 
 @pytest.mark.parametrize(
@@ -163,62 +115,39 @@ def test_ranks_started_by_hand_restart_together(hosts, small_job, tmp_path, asse
     assert_trains_alike()
 
 
-def test_torchrun_restarts_through_its_agents_store(small_job, tmp_path, assert_trains_alike):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-    launcher = [*TORCHRUN, *meeting, "--nproc-per-node=4", "--max-restarts=1"]
-    with Job([*launcher, *small_job, *FOUR_RANKS, "--training.steps=1000000", "--checkpoint.interval=1"]) as job:
+def test_gloo_spreads_its_traffic_over_a_list_of_interfaces(small_job, assert_trains_alike):
+    if obstacle():
+        pytest.skip(obstacle())
+    with Hosts(2, interfaces=2) as hosts:
+        job = ["env", "GLOO_SOCKET_IFNAME=eth0,eth1", *small_job, *STEPS, "--parallel.dp_shard=2", "--model.dim=64"]
+        finish(Job(job, hosts, [0, 1]))
+        assert min(hosts.bytes_sent(1, interface) for interface in ("eth0", "eth1")) > 20_000
+        script = 'exec "$@" --parallel.interface=eth0$([ $RANK = 1 ] && echo ,eth1)'
+        with Job(["sh", "-c", script, "sh", *small_job, "--parallel.pp=2"], hosts, [0, 1]) as uneven:
+            assert 0 not in uneven.wait()
+            assert "rank 0 is given 1 network interfaces, but rank 1 is given 2" in uneven.stderr
+    assert_trains_alike("--model.dim=64")
+
+
+def test_hosts_without_a_shared_file_system_are_named_before_the_first_step(hosts, small_job, tmp_path):
+    (tmp_path / "run").mkdir()
+    script = 'mount -t tmpfs own "$0" && exec "$@"'
+    with Job(
+        ["unshare", "--mount", "sh", "-c", script, tmp_path / "run", *small_job, "--parallel.pp=2"], hosts, [0, 1]
+    ) as job:
+        assert job.wait() == [2, 2]
+        assert "of rank 1, on host 'host1', is not the folder that rank 0 has on host 'host0'" in job.stderr
+        assert "loss" not in job.stdout
+
+
+def test_a_run_folder_on_nfs_has_one_writer(hosts, bin_dir, small_job, tmp_path):
+    on_nfs = ["env", f"LD_PRELOAD={bin_dir}/libnfs_locks.so", *small_job]
+    with Job([*on_nfs, "--training.steps=1000000", "--parallel.pp=3"], hosts, [0, 1, 2]) as job:
         ranks = after_some_steps(job, tmp_path)
-        assert ranks[0].environ()["TORCHELASTIC_USE_AGENT_STORE"] == "True"
-        ranks[2].kill()
-        wait_until(lambda: "Resuming" in job.stdout or not job.running())
-        job.ranks()[0].terminate()
-        assert job.wait() == [0], job.stderr
-        (message,) = messages(job)
-        assert "rank 2 has died" in message
-    assert_trains_alike()
-
-
-def test_torchrun_on_two_hosts(hosts, small_job, assert_trains_alike):
-    launcher = [*TORCHRUN, "--nnodes=2", "--nproc-per-node=2", f"--master-addr={hosts.address(0)}"]
-    with Job([*hosts.on(1), *launcher, "--node-rank=1", *small_job, *STEPS, *FOUR_RANKS]) as second:
-        finish(Job([*hosts.on(0), *launcher, "--node-rank=0", *small_job, *STEPS, *FOUR_RANKS]))
-        assert second.wait() == [0]
-    assert_trains_alike()
-
-
-@needs("mpirun")
-def test_mpirun(small_job, assert_trains_alike):
-    launcher = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--mca", "oob_tcp_if_include", "lo", "-n", 4]
-    finish(Job([*launcher, *small_job, *STEPS, *FOUR_RANKS]))
-    assert_trains_alike()
-    with Job([*launcher, *small_job, "--parallel.pp=3"]) as job:
-        assert job.wait() == [2]
-        assert len(messages(job)) == 1
-
-
-@needs("srun", "slurmctld", "slurmd", "munged")
-def test_srun_on_a_cluster_of_one_node(hosts, small_job, tmp_path, assert_trains_alike):
-    (tmp_path / "key").write_bytes(os.urandom(64))
-    (tmp_path / "key").chmod(0o600)
-    settings = {
-        "ClusterName": "test",
-        "SlurmctldHost": "host0(127.0.0.1)",
-        "AuthInfo": f"socket={tmp_path}/munge",
-        "ProctrackType": "proctrack/linuxproc",
-        "SlurmdParameters": "config_overrides",
-        "NodeName": "host0 NodeAddr=127.0.0.1 CPUs=4",
-        "PartitionName": "all Nodes=host0 Default=YES",
-    } | {key: tmp_path / key for key in ("StateSaveLocation", "SlurmdSpoolDir", "SlurmctldPidFile", "SlurmdPidFile")}
-    (tmp_path / "slurm.conf").write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
-    there = [*hosts.on(0), "env", f"SLURM_CONF={tmp_path}/slurm.conf"]
-    munge = [f"--{option}={tmp_path}/{name}" for option, name in {"socket": "munge", "key-file": "key"}.items()]
-    munge += [f"--{name}-file={tmp_path}/{name}" for name in ("pid", "seed")]
-    with ExitStack() as daemons:
-        daemons.enter_context(Job([*there, "munged", "--foreground", "--force", *munge]))
-        wait_until((tmp_path / "munge").exists)
-        for daemon in ("slurmctld", "slurmd"):
-            daemons.enter_context(Job([*there, daemon, "-D"]))
-        wait_until(lambda: "idle " in subprocess.run([*there, "sinfo"], capture_output=True, text=True).stdout)
-        finish(Job([*there, "srun", "--ntasks=4", *small_job, *STEPS, *FOUR_RANKS]))
-    assert_trains_alike()
+        assert len(list((tmp_path / "run" / "tokens").iterdir())) == 1
+        with Job([*hosts.on(1), *on_nfs, *STEPS]) as second:
+            assert second.wait() == [2]
+            assert "another job is running" in second.stderr
+        ranks[0].terminate()
+        assert job.wait() == [0, 0, 0], job.stderr
+    assert not (tmp_path / "run" / ".braid-lock").exists()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from conftest import lines_in, losses, read_metrics, saved_steps, wait_until
 
+from chaos.hosts import obstacle
 from chaos.jobs import Job
 
 
@@ -121,3 +122,18 @@ def test_a_finished_run_catches_up_on_its_last_validation(run_job, tmp_path):
     assert "validation  loss" not in run_job("--validation.path job.toml").stdout
     ours, expected = (read_metrics(tmp_path / run)[-1]["validation_loss"] for run in ("run", "unbroken"))
     assert ours == expected
+
+
+def test_an_old_checkpoint_that_cannot_be_removed_is_a_warning(run_job, small_job, tmp_path):
+    if obstacle():
+        pytest.skip(obstacle())
+    run_job("--training.steps=1")
+    pinned = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" "$0" && exec "$@"']
+    options = ["--training.steps=5", "--checkpoint.interval=1", "--checkpoint.keep=1"]
+    with Job([*pinned, tmp_path / "run/checkpoints/step-1/manifest.json", *small_job, *options]) as job:
+        assert job.wait() == [0], job.stderr
+        (warning,) = job.stderr.splitlines()
+    assert "could not be removed" in warning
+    assert saved_steps(tmp_path / "run") == [5]
+    run_job("--training.steps=6 --checkpoint.keep=1")
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-6"]

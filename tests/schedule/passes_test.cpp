@@ -25,6 +25,16 @@ TEST(Compile, AddsNoTransferWithinARankAndNoReductionWithoutGradients) {
   EXPECT_EQ(compiled_csv("0F0,1F0"), "0UNSHARD,0F0,0RESHARD,1UNSHARD,1F0,1RESHARD\n");
 }
 
+TEST(Compile, PlacesTransfersAnewIfBlockingOnesWouldDeadlock) {
+  // Rank 1 posts its receive of a gradient before it has sent what that gradient is of.
+  const Schedule early = parse_csv(
+      "0F0,0SEND_F0,0RECV_B0,0B0\n"
+      "1RECV_B0,1RECV_F0,1F0,1SEND_F0,1B0,1SEND_B0\n"
+      "2RECV_F0,2F0,2B0,2SEND_B0",
+      "test");
+  EXPECT_EQ(to_csv(compile(early)), compiled_csv("0F0,0B0\n1F0,1B0\n2F0,2B0"));
+}
+
 TEST(Compile, AddsOnlyWhatIsMissing) {
   EXPECT_EQ(compiled_csv("0UNSHARD,0F0,0RESHARD,0UNSHARD,0B0"),
             "0UNSHARD,0F0,0RESHARD,0UNSHARD,0B0,0REDUCE_GRAD,0RESHARD\n");

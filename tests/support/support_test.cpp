@@ -1,7 +1,7 @@
 #include "support/arena.h"
 #include "support/choices.h"
 #include "support/files.h"
-#include "support/place.h"
+#include "support/slurm.h"
 #include "support/unicode.h"
 #include "tests/helpers/errors.h"
 #include "tests/helpers/temp_folder.h"
@@ -61,11 +61,13 @@ TEST(Files, ErrorsNameTheFileAndTheCause) {
   EXPECT_THAT([&] { write_file(folder / "no" / "file", ""); }, test::throws("no/file", "No such file"));
 }
 
-TEST(Place, FindsTheFirstHostOfASlurmList) {
-  EXPECT_EQ(braid::detail::first_slurm_host("node7"), "node7");
-  EXPECT_EQ(braid::detail::first_slurm_host("a-1,b"), "a-1");
-  EXPECT_EQ(braid::detail::first_slurm_host("gpu[003-007,012],other[1-2]"), "gpu003");
-  EXPECT_EQ(braid::detail::first_slurm_host("rack[2,4]-node[10-11]"), "rack2-node10");
+TEST(Slurm, AListOfHostsIsExpanded) {
+  using ::testing::ElementsAre;
+  EXPECT_THAT(expand_slurm_hosts("node7"), ElementsAre("node7"));
+  EXPECT_THAT(expand_slurm_hosts("a-1,b"), ElementsAre("a-1", "b"));
+  EXPECT_THAT(expand_slurm_hosts("gpu[009-010,012],other[9-10]"),
+              ElementsAre("gpu009", "gpu010", "gpu012", "other9", "other10"));
+  EXPECT_THAT(expand_slurm_hosts("r[2,4]-n[10-11]"), ElementsAre("r2-n10", "r2-n11", "r4-n10", "r4-n11"));
 }
 
 TEST(Arena, BlocksNeverOverlapAndARepeatedStepTakesNothingNew) {

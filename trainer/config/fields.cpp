@@ -194,7 +194,7 @@ std::vector<Field> parallel_fields(decltype(Config::parallel)& parallel) {
     choice_field("parallel.backend", &parallel.backend, "auto", {"auto", "shm", "gloo", "nccl"},
         "The communication backend"),
     {"parallel.interface", &parallel.interface, "",
-        "The network interface for traffic between hosts. Default: the interface that leads to rank 0"},
+        "The network interface for traffic between hosts, or several with commas. Default: the interface that leads to rank 0"},
     {"parallel.threads", &parallel.threads, "0",
         "The number of intra-op threads of each rank; 0 divides the cores among the ranks", {0, 1024}},
     {"parallel.timeout", &parallel.timeout, "300",

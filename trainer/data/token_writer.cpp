@@ -48,8 +48,9 @@ bool braid_wrote_mask_of(const fs::path& tokens) {
 }
 
 /// A writer holds this lock on its partial file for as long as it lives. Empty if another process has the lock.
+/// NFS locks only a file that is open for writing.
 detail::Descriptor lock_partial(const fs::path& partial) {
-  detail::Descriptor file(open(partial.c_str(), O_RDONLY | O_CLOEXEC));
+  detail::Descriptor file(open(partial.c_str(), O_RDWR | O_CLOEXEC));
   return file && flock(file.get(), LOCK_EX | LOCK_NB) == 0 ? std::move(file) : detail::Descriptor();
 }
 

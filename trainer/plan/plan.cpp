@@ -67,10 +67,7 @@ void check_plan(const Config& config) {
 
 int64_t ranks_to_plan_with(const Config& config) {
   if (!config.plan.hardware.empty()) return 1;
-  // CUDA itself must not be asked before the ranks start.
-  int64_t gpus = 0;
-  while (built_with_cuda() && config.job.device != "cpu" && std::filesystem::exists(fmt::format("/dev/nvidia{}", gpus)))
-    ++gpus;
+  const int64_t gpus = config.job.device == "cpu" ? 0 : gpu_count_before_fork();
   return std::min<int64_t>(config.parallel.auto_ranks, gpus > 0 ? gpus : detail::usable_cores());
 }
 

@@ -21,12 +21,6 @@
 namespace braid::train {
 namespace {
 
-double reduced(double value, const Group& group, Reduce reduce) {
-  const at::Tensor tensor = at::scalar_tensor(value, at::kDouble);
-  group.all_reduce(tensor, reduce).wait();
-  return tensor.item<double>();
-}
-
 double peak_bytes(at::Device device) {
   if (!device.is_cuda()) return detail::peak_resident_bytes();
   return static_cast<double>(
@@ -72,6 +66,7 @@ Trainer::Trainer(const Job& job, const Group& world)
     : job_(job),
       mesh_(job.layout.make_mesh(world)),
       data_ranks_(Layout::data_group(mesh_)),
+      loader_(job, job.corpus.training, data_ranks_),
       model_(apply_layout(job.config, job.model, job.layout, mesh_)),
       parameters_(model_.pipeline.parameters()),
       optimizer_(parameters_, adamw_options(job.config, 1)) {}
@@ -89,32 +84,22 @@ State Trainer::state() {
   return state;
 }
 
-double Trainer::count_targets(const std::vector<Batch>& microbatches) const {
-  int64_t count = 0;
-  for (const Batch& microbatch : microbatches) count += valid_targets(microbatch);
-  return reduced(static_cast<double>(count), data_ranks_, Reduce::Sum);
-}
-
-double Trainer::sum_losses(const StepResult& result) const {
+at::Tensor Trainer::sum_losses(const StepResult& result) const {
   // Doubles add multiples of this exactly, and so in any order. A microbatch's loss of 1 or more is one already.
   constexpr double kGrid = 0x1p-23;
-  double sum = 0;
-  if (mesh_["tp"].rank() == 0 && !result.losses.empty()) {
-    sum = at::stack(result.losses).to(at::kDouble).div(kGrid).round().sum().item<double>() * kGrid;
-  }
-  return reduced(sum, mesh_.world(), Reduce::Sum);
+  at::Tensor sum = mesh_["tp"].rank() == 0 && !result.losses.empty()
+                       ? at::stack(result.losses).to(at::kDouble).div(kGrid).round().sum() * kGrid
+                       : at::zeros({}, at::dtype(at::kDouble).device(mesh_.world().device()));
+  mesh_.world().all_reduce(sum).wait();
+  return sum;
 }
 
-std::vector<Batch> Trainer::on_device(std::vector<Batch> microbatches) const {
-  const at::Device device = mesh_.world().device();
-  const auto move = [device](at::Tensor& tensor) {
-    tensor = (device.is_cuda() ? tensor.pin_memory() : tensor).to(device, /*non_blocking=*/true);
-  };
-  for (Batch& microbatch : microbatches) {
-    std::ranges::for_each(microbatch.inputs, move);
-    for (auto& [name, tensor] : microbatch.named) move(tensor);
-  }
-  return microbatches;
+std::pair<double, double> Trainer::read_loss_and_norm(const StepResult& result) const {
+  const at::Tensor loss = sum_losses(result);
+  if (job_.config.training.reproducible)
+    return {loss.item<double>(), round_exact_gradients(parameters_, mesh_.world())};
+  const at::Tensor both = at::stack({loss, squared_gradient_norm(parameters_, mesh_.world())}).cpu();
+  return {both[0].item<double>(), std::sqrt(both[1].item<double>())};
 }
 
 std::string Trainer::first_parameter(const std::function<bool(const AdamW::Slot&)>& is_bad) {
@@ -153,29 +138,26 @@ void Trainer::check_state_is_finite() {
 
 std::optional<double> Trainer::validate(Interruptions& interruptions) {
   const Config& config = job_.config;
-  const data::Samples& samples = job_.corpus.validation.value();
+  BatchLoader loader(job_, job_.corpus.validation.value(), data_ranks_);
   const int64_t count = job_.corpus.validation_samples;
   double loss = 0;
   double targets = 0;
   for (const Layer& layer : model_.pipeline.layers()) layer.module().eval();
   for (int64_t done = 0; done < count; done += config.training.global_batch) {
     const Range batch{done, std::min(config.training.global_batch, count - done)};
-    std::vector<Batch> microbatches;
-    interruptions.guard([&] { microbatches = read_microbatches(job_, samples, batch, data_ranks_); });
+    interruptions.guard([&] { loader.read(batch); });
     interruptions.agree();
     if (interruptions.stopping()) break;
-    targets += count_targets(microbatches);
-    loss +=
-        sum_losses(model_.pipeline.evaluate_microbatches(on_device(microbatches), {.loss = StepOptions::Loss::Sum}));
+    const LoadedBatch loaded = loader.take(batch);
+    targets += static_cast<double>(loaded.targets);
+    loss += sum_losses(model_.pipeline.evaluate_microbatches(loaded.microbatches, {.loss = StepOptions::Loss::Sum}))
+                .item<double>();
   }
   for (const Layer& layer : model_.pipeline.layers()) layer.module().train();
   return interruptions.stopping() ? std::nullopt : std::optional(loss / targets);
 }
 
-void Trainer::read_next_batch() {
-  next_batch_ =
-      read_microbatches(job_, job_.corpus.training, {cursor_, job_.config.training.global_batch}, data_ranks_);
-}
+void Trainer::read_next_batch() { loader_.read(next_batch()); }
 
 Metrics Trainer::step(const std::function<void()>& inspect) {
   using Seconds = std::chrono::duration<double>;
@@ -185,20 +167,20 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
   const Config& config = job_.config;
   note_step(++steps_);
 
-  if (next_batch_.empty()) read_next_batch();
-  const std::vector<Batch> microbatches = std::exchange(next_batch_, {});
+  const auto [microbatches, counted] = loader_.take(next_batch());
   cursor_ += config.training.global_batch;
-  const double counted = count_targets(microbatches);
-  const double targets = std::max(counted, 1.0);
+  const auto targets = static_cast<double>(std::max<int64_t>(counted, 1));
   const StepResult result = model_.pipeline.step_microbatches(
-      on_device(microbatches), {.loss = StepOptions::Loss::Sum, .loss_scale = 1 / targets});
+      microbatches, {.loss = StepOptions::Loss::Sum, .loss_scale = 1 / targets, .static_graph = true});
+  // A GPU is still busy with the step here.
+  if (steps_ < config.training.steps) loader_.prefetch(next_batch());
 
   Metrics metrics{.step = steps_, .has_targets = counted > 0};
   {
     const Timeline::Scope span(Timeline::Kind::Compute, "update");
-    metrics.grad_norm =
-        (config.training.reproducible ? round_exact_gradients : gradient_norm)(parameters_, mesh_.world());
-    metrics.loss = sum_losses(result) / targets;
+    const auto [loss, norm] = read_loss_and_norm(result);
+    metrics.loss = loss / targets;
+    metrics.grad_norm = norm;
     if (inspect) inspect();
     if (!std::isfinite(metrics.loss) || !std::isfinite(metrics.grad_norm)) refuse_step(metrics);
     optimizer_.options() = adamw_options(config, steps_);

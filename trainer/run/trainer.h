@@ -3,6 +3,7 @@
 #include <braid/checkpoint/state.h>
 
 #include "job/job.h"
+#include "run/batch_loader.h"
 #include "run/interruptions.h"
 #include "run/metrics.h"
 
@@ -33,8 +34,8 @@ class Trainer {
   /// Makes the next step begin at that sample.
   void seek(int64_t cursor) { cursor_ = cursor; }
 
-  /// Reads this rank's samples of the next step, which otherwise reads them itself. It calls no collective, and changes
-  /// nothing if it throws.
+  /// Throws if this rank cannot read its samples of the next step. It calls no collective, and changes nothing if it
+  /// throws.
   void read_next_batch();
 
   /// Takes one step of training. `inspect` is called while the parameters have their gradients, before clipping. A step
@@ -49,10 +50,11 @@ class Trainer {
   std::optional<double> validate(Interruptions& interruptions);
 
  private:
-  /// Counts the valid targets of the global batch, of which this rank has `microbatches`. Collective.
-  double count_targets(const std::vector<Batch>& microbatches) const;
-  double sum_losses(const StepResult& result) const;
-  std::vector<Batch> on_device(std::vector<Batch> microbatches) const;
+  Range next_batch() const { return {cursor_, job_.config.training.global_batch}; }
+  /// The sum of all ranks' losses, on the device. Collective.
+  at::Tensor sum_losses(const StepResult& result) const;
+  /// The sum of the losses and the gradient's norm. This is the one place in a step where the host waits for its GPU.
+  std::pair<double, double> read_loss_and_norm(const StepResult& result) const;
   /// The name of the model's first parameter for which `is_bad` holds on any rank. Empty if there is none.
   std::string first_parameter(const std::function<bool(const AdamW::Slot&)>& is_bad);
   [[noreturn]] void refuse_step(const Metrics& metrics);
@@ -60,12 +62,12 @@ class Trainer {
   const Job& job_;
   Mesh mesh_;
   Group data_ranks_;
+  BatchLoader loader_;
   DistributedModel model_;
   Parameters parameters_;
   AdamW optimizer_;
   int64_t steps_ = 0;
   int64_t cursor_ = 0;
-  std::vector<Batch> next_batch_;
 };
 
 }  // namespace braid::train

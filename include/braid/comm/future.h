@@ -46,6 +46,12 @@ class Future {
   /// Returns a future that waits for every one of `futures`, in order, and then throws the first failure, if any.
   [[nodiscard]] static Future all(std::vector<Future> futures);
 
+  /// Internal. Of a collective over tensors on both the GPU and the CPU, the part for those on the GPU, for which the
+  /// host waits for no other rank. Of any other future, the whole.
+  [[nodiscard]] Future device_part() const;
+  /// Internal. Returns the future of such a collective.
+  [[nodiscard]] static Future of_parts(const Future& on_host, const Future& on_device);
+
  private:
   struct State;
   std::shared_ptr<State> state_;

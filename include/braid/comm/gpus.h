@@ -14,6 +14,10 @@ bool built_with_cuda();
 /// The number of GPUs that this process can use. It is 0 if braid was built without CUDA.
 int gpu_count();
 
+/// `gpu_count`, as a child process finds it. A process that has started CUDA cannot fork ranks that use CUDA, so call
+/// this function to choose the number of ranks for `fork_ranks`.
+int gpu_count_before_fork();
+
 /// The reason why `gpu_count` is 0, as a clause for an error message.
 inline std::string why_no_gpu() {
   return built_with_cuda() ? "this host has no GPU that CUDA can use" : "this braid was built without BRAID_CUDA=ON";

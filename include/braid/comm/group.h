@@ -33,7 +33,7 @@ class Group {
   /// Shm, Gloo or Nccl. A group of one needs none, and says Auto.
   Backend backend() const;
   /// Where this rank computes. Tensors may be there or on the CPU, alike on all ranks. Waiting for an operation of
-  /// NCCL's blocks the host only until the peers have called it too, and makes the current stream wait for the rest.
+  /// NCCL's makes the current stream wait, and not the host. If the ranks disagree in it, a later call throws.
   at::Device device() const { return device_; }
 
   /// Whether both are handles to one group. All groups of one are equal.
@@ -61,7 +61,8 @@ class Group {
   Future all_to_all(const at::Tensor& output, const at::Tensor& input, at::IntArrayRef output_splits = {},
                     at::IntArrayRef input_splits = {}) const;
 
-  /// Done once every rank has called it.
+  /// Done once every rank has called it. With NCCL, the call first waits until the other ranks are known to agree in
+  /// every operation that this rank has waited for.
   Future barrier() const;
 
   /// The n-th send to a peer meets that peer's n-th receive from this rank, which has the same size in bytes. Neither

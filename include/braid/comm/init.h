@@ -18,14 +18,14 @@ struct InitOptions {
   /// The type of device to compute on. With at::kCUDA, each rank of a host takes the host's next GPU, which
   /// `Group::device` returns.
   at::DeviceType device = at::kCPU;
-  /// The network interface for traffic between hosts. Default: GLOO_SOCKET_IFNAME, or else the interface that leads to
-  /// rank 0.
+  /// The network interface for traffic between hosts, or several with commas between them. Default: GLOO_SOCKET_IFNAME,
+  /// or else the interface that leads to rank 0.
   std::string interface = {};
 };
 
 /// Joins the job that this process was started in, and returns the group of all its ranks, named "world", as
 /// `init_process_group` does. The variables RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe the job, or else the
-/// variables of mpirun or srun. Without any of them, the job is this one process.
+/// variables of mpirun (Open MPI, MPICH or Intel MPI) or srun. Without any of them, the job is this one process.
 Group init(const InitOptions& options = {});
 
 /// Whether `init` can be given at::kCUDA: braid was built for CUDA, and there is a GPU.

@@ -9,4 +9,10 @@ namespace braid {
 /// and data parallelism.
 void to_device(const Layers& layers, at::Device device);
 
+/// Replaces each of `tensors` by a copy on `device`, which may be used once the future has been waited for. A copy from
+/// the CPU to a GPU goes through pinned memory, on a stream of its own, so it overlaps the work that is enqueued, and
+/// waiting for it holds up only the current stream. Waiting for a copy to the CPU holds up the host until the GPU has
+/// come to that copy.
+Future copy_async(Tensors& tensors, at::Device device);
+
 }  // namespace braid

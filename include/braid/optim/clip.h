@@ -8,6 +8,9 @@ namespace braid {
 /// over `world`, whose ranks together hold the model. Each rank passes the parameters that it has.
 double gradient_norm(const Parameters& parameters, const Group& world);
 
+/// The square of `gradient_norm`, as a double on the device of `world`, for which the host does not wait.
+at::Tensor squared_gradient_norm(const Parameters& parameters, const Group& world);
+
 /// The factor that brings a gradient of `norm` down to at most `max_norm`.
 double clip_factor(double norm, double max_norm);
 

@@ -27,6 +27,10 @@ struct StepOptions {
   BatchSplit split;           ///< How `step` and `evaluate` cut their batch into microbatches.
   bool keep_outputs = false;  ///< Whether the step returns the model's outputs.
   std::vector<Merge> merge;   ///< How the microbatches' outputs are merged, with `keep_outputs`.
+  /// A promise that this step has the shapes and the graph of the pipeline's first step with this option, as with DDP's
+  /// `static_graph`. The hosts then tell each other no shapes, and so can run ahead of their GPUs. A rank that finds a
+  /// difference throws. All ranks of the job set the option alike.
+  bool static_graph = false;
 };
 
 struct StepResult {

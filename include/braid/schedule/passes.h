@@ -10,8 +10,9 @@ namespace braid::schedule {
 /// A schedule without transfers gets a SEND and a RECV wherever adjacent stages are on different ranks. A stage
 /// without FSDP's actions gets an UNSHARD before its first compute action, a RESHARD after its last, and, if the
 /// schedule trains, a REDUCE_GRAD after its last B or W. Actions that the schedule has already stay in place, except
-/// for transfers that PyTorch can run but that could block under the rules of `check`: then all transfers are placed
-/// anew.
+/// for transfers that could deadlock if each blocked its rank until the other end came to it: then all transfers are
+/// placed anew. On a GPU any transfer may block in that way, since CUDA waits for an idle device to load a kernel or to
+/// free memory.
 Schedule compile(Schedule schedule);
 
 /// Returns a schedule for evaluation: the forward actions of `schedule`, with the same placement and microbatches. The

@@ -36,7 +36,7 @@ std::vector<Call> start_reductions(c10d::Backend& backend, const Request& reques
     if (as_integers) input = as_ordered_integers(input, request.reduce);
     at::Tensor output = scatter ? result.flat().view(input.scalar_type()) : input;
 
-    Call& call = calls.emplace_back();
+    Call& call = calls.emplace_back(Call{.input = input});
     if (scatter) {
       c10d::ReduceScatterOptions options;
       options.reduceOp = op;
@@ -57,9 +57,10 @@ std::vector<Call> start_reductions(c10d::Backend& backend, const Request& reques
 }
 
 /// Starts an operation that only moves bytes. Returns null if there are none.
-c10::intrusive_ptr<c10d::Work> start_movement(c10d::Backend& backend, const Request& request, const Packed& result) {
+c10::intrusive_ptr<c10d::Work> start_movement(c10d::Backend& backend, const Request& request, const Packed& result,
+                                              const at::Tensor& packed_input) {
   Tensors output{result.flat()};
-  Tensors input{Packed(request.inputs, 1, at::kByte).pack()};
+  Tensors input{packed_input};
   if (request.operation == Operation::AllToAll) {
     auto output_bytes = request.output_bytes;
     auto input_bytes = request.input_bytes;
@@ -82,9 +83,10 @@ std::vector<Call> start_calls(c10d::Backend& backend, const Request& request) {
     return start_reductions(backend, request);
   }
   const Packed result(request.outputs, request.operation == Operation::AllGather ? backend.getSize() : 1, at::kByte);
-  auto work = start_movement(backend, request, result);
+  const at::Tensor input = Packed(request.inputs, 1, at::kByte).pack();
+  auto work = start_movement(backend, request, result, input);
   if (!work) return {};
-  return {{std::move(work), [result] { result.unpack(); }}};
+  return {{std::move(work), [result] { result.unpack(); }, input}};
 }
 
 }  // namespace braid::detail

@@ -13,6 +13,7 @@ namespace braid::detail {
 struct Call {
   c10::intrusive_ptr<c10d::Work> work;
   std::function<void()> unpack;
+  at::Tensor input;  ///< The packed input, which must outlive the wait for `work`.
 };
 
 /// Starts the calls that carry out `request`: one for each dtype of a reduction, and otherwise one, on packed bytes.

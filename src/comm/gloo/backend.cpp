@@ -26,13 +26,16 @@ void survive_broken_pipes() {
 c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const Roster& roster, const std::string& key) {
   Session& session = *roster.session;
   // A connection to each member, and the threads that serve them, with a few files of their own.
-  require_open_files(roster.size() + 6);
-  require_threads(4);
+  const auto interfaces = 1 + static_cast<int>(session.further_addresses.size());
+  require_open_files(interfaces * (roster.size() + 6));
+  require_threads(3 + interfaces);
   survive_broken_pipes();
-  const auto connect = [store = session.store, address = session.address, key, rank = roster.rank,
-                        size = roster.size()] {
+  const auto connect = [store = session.store, address = session.address, further = session.further_addresses, key,
+                        rank = roster.rank, size = roster.size()] {
     const auto options = c10d::ProcessGroupGloo::Options::create(kNeverTimeOut);
     options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(address));
+    for (const std::string& other : further)
+      options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(other));
     return c10::make_intrusive<c10d::ProcessGroupGloo>(c10::make_intrusive<c10d::PrefixStore>(key, store), rank, size,
                                                        options);
   };

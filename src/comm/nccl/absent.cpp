@@ -12,7 +12,7 @@ double gpu_memory(at::Device /*device*/) { return 0; }
 
 std::string gpu_uuid(at::Device /*device*/) { return ""; }
 
-c10::intrusive_ptr<c10d::Backend> detail::make_nccl_backend(const Roster& /*roster*/, const std::string& /*key*/) {
+detail::BackendPointer detail::make_nccl_backend(const Roster& /*roster*/, const std::string& /*key*/) {
   throw UsageError("this braid was built without NCCL; build it with BRAID_CUDA=ON");
 }
 

@@ -1,7 +1,5 @@
 #include "comm/nccl/backend.h"
 
-#include "support/network.h"
-
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <fmt/format.h>
@@ -31,12 +29,8 @@ std::string gpu_uuid(at::Device device) {
   return fmt::format("{:02x}", fmt::join(std::vector<uint8_t>(std::begin(bytes), std::end(bytes)), ""));
 }
 
-c10::intrusive_ptr<c10d::Backend> detail::make_nccl_backend(const Roster& roster, const std::string& key) {
+detail::BackendPointer detail::make_nccl_backend(const Roster& roster, const std::string& key) {
   const Session& session = *roster.session;
-  const std::string interface = is_loopback(session.address) ? "lo" : session.options.interface;
-  if (!interface.empty()) setenv("NCCL_SOCKET_IFNAME", ("=" + interface).c_str(), /*replace=*/0);
-  // c10d would abort a process whose watchdog has been silent for eight minutes, as a suspended one's is.
-  setenv("TORCH_NCCL_ENABLE_MONITORING", "0", /*replace=*/0);
   const auto options = c10d::ProcessGroupNCCL::Options::create();
   options->timeout = kNeverTimeOut;
   options->group_name = key;

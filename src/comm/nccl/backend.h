@@ -7,13 +7,11 @@
 
 #include "comm/session.h"
 
-#include <torch/csrc/distributed/c10d/Backend.hpp>
-
 #include <string>
 
 namespace braid::detail {
 
 /// NCCL connects the ranks at the first operation, through the session's store under `key`.
-c10::intrusive_ptr<c10d::Backend> make_nccl_backend(const Roster& roster, const std::string& key);
+BackendPointer make_nccl_backend(const Roster& roster, const std::string& key);
 
 }  // namespace braid::detail

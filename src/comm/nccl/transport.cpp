@@ -1,6 +1,7 @@
 // An operation is enqueued whole, packing and unpacking included, on a stream of its lane that first waits for the
-// caller's. Waiting for its future makes the waiter's stream wait in turn, so the host never waits for the GPU. The
-// hosts compare headers meanwhile, so a rank that is late or disagrees is named as it is on a CPU.
+// caller's. Waiting for its future makes the waiter's stream wait in turn, so the host waits neither for the GPU nor
+// for another rank. The hosts compare their calls beside the operation, and a difference fails the session from the
+// thread that finds it.
 //
 // NCCL runs all transfers between two ranks on one stream, where a send blocks until it is received. Each direction has
 // a backend of its own, so that two ranks can both send before they receive.
@@ -24,31 +25,29 @@
 namespace braid::detail {
 namespace {
 
-/// Keeps an operation's tensors from the allocator until the caller's stream has waited for it. Telling the allocator
-/// of the lane's stream would do too, but then a host that runs ahead could use none of that memory again.
-class Enqueued {
+/// Keeps an operation's tensors from the allocator until the stream that started it has waited for it. Telling the
+/// allocator of the lane's stream would do too, but then a host that runs ahead could use none of that memory again.
+class HeldTensors {
  public:
-  Enqueued(Request request, c10::Stream lane) : request_(std::move(request)), lane_(lane) { done_->record(lane); }
-  Enqueued(const Enqueued&) = delete;
-  Enqueued& operator=(const Enqueued&) = delete;
+  HeldTensors(Request request, c10::Stream caller, c10::Stream lane)
+      : request_(std::move(request)), caller_(caller), lane_(lane) {}
+  HeldTensors(const HeldTensors&) = delete;
+  HeldTensors& operator=(const HeldTensors&) = delete;
 
-  ~Enqueued() {
+  ~HeldTensors() {
     for (const Tensors* tensors : {&request_.outputs, &request_.inputs, &request_.finished}) {
       for (const at::Tensor& tensor : *tensors) record_stream(tensor, lane_);
     }
   }
 
-  const std::shared_ptr<c10::Event>& done() const { return done_; }
-
-  void join() {
-    done_->block(current_stream(lane_.device()));
-    request_ = {};
+  void note_wait(c10::Stream waiter) {
+    if (waiter == caller_) request_ = {};
   }
 
  private:
   Request request_;
+  const c10::Stream caller_;
   const c10::Stream lane_;
-  const std::shared_ptr<c10::Event> done_ = std::make_shared<c10::Event>(lane_.device_type());
 };
 
 class NcclTransport final : public Transport, public std::enable_shared_from_this<NcclTransport> {
@@ -57,58 +56,72 @@ class NcclTransport final : public Transport, public std::enable_shared_from_thi
       : roster_(std::move(roster)), key_(std::move(key)), host_(std::move(host)), device_(roster_.session->device) {}
 
   ~NcclTransport() override {
-    for (const auto& [name, backend] : backends_) {
-      if (roster_.session->abandoning()) {
-        // One communicator's abort may block until another's has come, and a failing rank must get to say why.
-        std::thread(std::packaged_task<void()>([doomed = backend] { doomed->abort(); })).detach();
-      } else {
-        backend->shutdown();
-      }
+    Session& session = *roster_.session;
+    const Watchdog::Left left = watchdog_.drain();
+    if (left == Watchdog::Left::Work) {
+      session.communicators->abort(
+          fmt::format("rank {} has left an operation of group '{}' unfinished", session.rank, roster_.name));
+      return;
+    }
+    std::vector<BackendPointer> backends;
+    for (const auto& [name, backend] : backends_) backends.push_back(backend);
+    // A shutdown may wait for the other ranks.
+    if (left == Watchdog::Left::UnwantedReceives || session.abandoning()) {
+      abort_together(backends);
+    } else {
+      for (const BackendPointer& backend : backends) backend->shutdown();
     }
   }
 
   Future start(Request request) override {
     const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
     const std::scoped_lock lock(mutex_);
-    const Future agreed = compare_calls(request);
     const LaneKey lane = lane_of(request);
-    // NCCL connects ranks at their first operation, and blocks until all of them have come.
-    if (connected_.insert(lane.second).second) lane == kCollectives ? agreed.wait() : connect(request.peer);
-
-    const std::string name =
-        fmt::format("{}{} in group '{}'", to_string(request.operation),
-                    lane == kCollectives ? "" : " with " + roster_.describe(std::vector{request.peer}), roster_.name);
-    const std::shared_ptr<Enqueued> enqueued = enqueue(std::move(request));
-    watchdog_.watch(enqueued->done(), name);
-    return agreed.then([self = shared_from_this(), enqueued] { enqueued->join(); });
+    // NCCL connects ranks at their first operation, and blocks without a timeout until all of them have come.
+    const bool is_first = connected_.insert(lane.second).second;
+    if (is_first && lane != kCollectives) connect(request.peer, request.entry);
+    const Future comparison = compare_calls(request);
+    if (is_first && lane == kCollectives) comparison.wait();
+    return enqueue(std::move(request), comparison);
   }
 
  private:
+  void join(const Launch& launch, HeldTensors& held) {
+    roster_.session->throw_if_aborted();
+    const c10::Stream waiter = current_stream(device_);
+    launch.done.block(waiter);
+    held.note_wait(waiter);
+    watchdog_.note_wait(launch);
+  }
+
   Future compare_calls(const Request& request) {
     const Header header = Header::of(request);
     if (is_transfer(request.operation)) {
-      return host_->start({.operation = request.operation, .peer = request.peer, .stands_for = header});
+      const Future compared =
+          host_->start({.operation = request.operation, .peer = request.peer, .stands_for = header});
+      // The receiver compares.
+      return request.operation == Operation::Recv ? compared : Future();
     }
     if (request.operation != Operation::AllToAll) return host_->start({.stands_for = header});
 
     const std::vector<int64_t> one_each(roster_.size(), sizeof(int64_t));
     const at::Tensor coming = at::empty({roster_.size()}, at::kLong);
-    const Future traded = host_->start({.operation = Operation::AllToAll,
-                                        .outputs = {coming},
-                                        .inputs = {at::tensor(request.input_bytes)},
-                                        .output_bytes = one_each,
-                                        .input_bytes = one_each});
-    return traded.then([roster = roster_, coming, expected = request.output_bytes, number = ++all_to_alls_] {
+    const auto compare = [roster = roster_, coming, expected = request.output_bytes, number = request.entry.number] {
       for (int peer = 0; peer < roster.size(); ++peer) {
         Header::of_part(expected[peer])
-            .expect(Header::of_part(coming[peer].item<int64_t>()), peer, roster, Operation::AllToAll, number);
+            .expect(Header::of_part(coming.const_data_ptr<int64_t>()[peer]), peer, roster, Operation::AllToAll, number);
       }
-    });
+    };
+    return host_->start({.operation = Operation::AllToAll,
+                         .outputs = {coming},
+                         .inputs = {at::tensor(request.input_bytes)},
+                         .output_bytes = one_each,
+                         .input_bytes = one_each,
+                         .finish = compare});
   }
 
   /// Both directions, and in one order on both ranks, whichever direction they use later.
-  void connect(int peer) {
-    // NCCL would wait for the peer without a timeout.
+  void connect(int peer, const Record::Entry& entry) {
     const auto [low, high] = std::minmax(roster_.rank, peer);
     const Roster pair{roster_.session,
                       roster_.name,
@@ -117,24 +130,33 @@ class NcclTransport final : public Transport, public std::enable_shared_from_thi
     exchange_in_store(pair, fmt::format("{}/nccl/{}-{}", key_, low, high), "",
                       fmt::format("to begin its first transfer in group '{}'", roster_.name));
     const at::Tensor token = at::zeros({1}, device_);
-    const Request send{.operation = Operation::Send, .inputs = {token}, .peer = peer};
-    const Request receive{.operation = Operation::Recv, .outputs = {at::empty_like(token)}, .peer = peer};
-    enqueue(roster_.rank < peer ? send : receive);
-    enqueue(roster_.rank < peer ? receive : send);
+    const Request send{.operation = Operation::Send, .inputs = {token}, .peer = peer, .entry = entry};
+    const Request receive{
+        .operation = Operation::Recv, .outputs = {at::empty_like(token)}, .peer = peer, .entry = entry};
+    enqueue(roster_.rank < peer ? send : receive, {}).wait();
+    enqueue(roster_.rank < peer ? receive : send, {}).wait();
   }
 
-  std::shared_ptr<Enqueued> enqueue(Request request) {
-    const c10::Stream stream = stream_of(lane_of(request));
+  Future enqueue(Request request, const Future& comparison) {
+    const c10::Stream caller = current_stream(device_);
+    const c10::Stream lane = stream_of(lane_of(request));
     c10::Event ready(device_.type());
-    ready.record(current_stream(device_));
-    ready.block(stream);
-    const c10::StreamGuard on_lane(stream);
+    ready.record(caller);
+    ready.block(lane);
+
+    const c10::StreamGuard on_lane(lane);
     for (const Call& call : start_calls(backend_for(request), request)) {
       call.work->wait();
       call.unpack();
     }
     if (request.finish) request.finish();
-    return std::make_shared<Enqueued>(std::move(request), stream);
+    const auto launch = std::make_shared<Launch>(request, device_.type(), comparison);
+    launch->done.record(lane);
+    watchdog_.watch(launch);
+    return Future(
+        [self = shared_from_this(), launch, held = std::make_shared<HeldTensors>(std::move(request), caller, lane)] {
+          self->join(*launch, *held);
+        });
   }
 
   c10::Stream stream_of(const LaneKey& lane) {
@@ -147,9 +169,9 @@ class NcclTransport final : public Transport, public std::enable_shared_from_thi
     const bool upward = (request.operation == Operation::Send) == (request.peer > roster_.rank);
     const std::string name = !is_transfer(request.operation) ? "all" : upward ? "up" : "down";
     if (!backends_.contains(name)) {
-      const auto& stand_in = roster_.session->stand_in_for_nccl;
-      const std::string key = fmt::format("{}/nccl/{}", key_, name);
-      backends_.emplace(name, stand_in ? stand_in(roster_, key) : make_nccl_backend(roster_, key));
+      const BackendPointer backend = make_nccl_backend(roster_, fmt::format("{}/nccl/{}", key_, name));
+      roster_.session->communicators->add(backend);
+      backends_.emplace(name, backend);
     }
     return *backends_.at(name);
   }
@@ -160,9 +182,8 @@ class NcclTransport final : public Transport, public std::enable_shared_from_thi
   const at::Device device_;
   std::mutex mutex_;
   std::set<int> connected_;  // Peers, and -1 for the whole group.
-  uint64_t all_to_alls_ = 0;
   std::map<LaneKey, c10::Stream> streams_;
-  std::map<std::string, c10::intrusive_ptr<c10d::Backend>> backends_;
+  std::map<std::string, BackendPointer> backends_;
   Watchdog watchdog_{roster_.session};
 };
 

@@ -60,8 +60,6 @@ struct Trace {
   std::vector<std::pair<at::Tensor, int64_t>> constants;
 };
 
-inline int64_t version_of(const at::Tensor& tensor) { return tensor.is_inference() ? 0 : tensor._version(); }
-
 /// `value` with `function` applied to each defined tensor, those in lists too.
 template <typename Function>
 c10::IValue map_tensors(const c10::IValue& value, const Function& function) {

@@ -1,0 +1,76 @@
+#include "support/slurm.h"
+
+#include <braid/error.h>
+
+#include "support/place.h"
+
+#include <algorithm>
+#include <charconv>
+#include <filesystem>
+#include <set>
+
+namespace braid::detail {
+namespace {
+
+/// Cuts `text` at the commas that are outside of brackets.
+std::vector<std::string_view> items_of(std::string_view text) {
+  std::vector<std::string_view> items;
+  while (!text.empty()) {
+    size_t end = text.find_first_of("[,");
+    while (end < text.size() && text[end] == '[') end = text.find_first_of("[,", text.find(']', end));
+    items.push_back(text.substr(0, end));
+    text.remove_prefix(end < text.size() ? end + 1 : text.size());
+  }
+  return items;
+}
+
+void expand_name(const std::string& done, std::string_view rest, std::vector<std::string>& names) {
+  const size_t open = rest.find('[');
+  const size_t close = rest.find(']', open);
+  if (close == std::string_view::npos) return names.push_back(done + std::string(rest));
+  for (const std::string_view range : items_of(rest.substr(open + 1, close - open - 1))) {
+    const std::string_view low = range.substr(0, range.find('-'));
+    const std::string_view high = range.substr(range.find('-') + 1);
+    int first = 0;
+    int last = -1;
+    std::from_chars(low.data(), low.data() + low.size(), first);
+    std::from_chars(high.data(), high.data() + high.size(), last);
+    for (int64_t number = first; number <= last; ++number)
+      expand_name(fmt::format("{}{}{:0{}}", done, rest.substr(0, open), number, low.size()), rest.substr(close + 1),
+                  names);
+  }
+}
+
+}  // namespace
+
+std::vector<std::string> expand_slurm_hosts(std::string_view list) {
+  std::vector<std::string> names;
+  for (const std::string_view item : items_of(list)) expand_name("", item, names);
+  return names;
+}
+
+std::vector<std::string> slurm_step_hosts() {
+  std::vector<std::string> hosts = expand_slurm_hosts(variable("SLURM_STEP_NODELIST"));
+  // The tasks of a heterogeneous job's step are numbered from the first component that the step runs on.
+  for (int component = 0;; ++component) {
+    std::string list = variable(fmt::format("SLURM_JOB_NODELIST_HET_GROUP_{}", component).c_str());
+    if (list.empty()) list = variable(fmt::format("SLURM_JOB_NODELIST_PACK_GROUP_{}", component).c_str());
+    if (list.empty()) return hosts;
+    const std::vector<std::string> names = expand_slurm_hosts(list);
+    const std::set<std::string> own(names.begin(), names.end());
+    const auto others =
+        std::ranges::stable_partition(hosts, [&](const std::string& host) { return own.contains(host); });
+    if (others.begin() != hosts.begin()) return hosts;
+  }
+}
+
+// A step that is started from that shell inherits SLURM_PTY_PORT, but its tasks read no terminal.
+bool in_slurm_shell() {
+  if (variable("SLURM_PTY_PORT").empty() || variable("SLURM_PROCID") != "0") return false;
+  const auto task = std::filesystem::path("/proc") / variable("SLURM_TASK_PID");
+  std::error_code unknown;
+  const std::string input = read_symlink(task / "fd/0", unknown);
+  return input.empty() || (input.starts_with("/dev/pts/") && !equivalent(task / "exe", "/proc/self/exe", unknown));
+}
+
+}  // namespace braid::detail

@@ -1,0 +1,185 @@
+// What fails on GPUs fails with its cause, and leaves no kernel behind.
+
+#include <braid/checkpoint/checkpoint.h>
+
+#include "comm/nccl/environment.h"
+#include "plan/command.h"
+#include "support/place.h"
+#include "tests/composition/fixture.h"
+#include "tests/device/mock_devices.h"
+#include "tests/helpers/errors.h"
+#include "tests/train/job_folder.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <latch>
+
+namespace braid::test {
+namespace {
+
+TEST(Nccl, IsChosenForRanksThatHaveAGpuEach) {
+  on_mock(2, [](const Group& world) { EXPECT_EQ(world.backend(), Backend::Nccl); });
+}
+
+TEST(Nccl, RanksThatDisagreeOnASizeAreToldAndTheirKernelsEnd) {
+  using Call = std::function<Future(const Group&, const at::Tensor&)>;
+  const std::vector<Call> calls = {
+      [](const Group& world, const at::Tensor& own) { return world.all_reduce(own); },
+      [](const Group& world, const at::Tensor& own) { return world.all_to_all(at::empty_like(own), own); },
+      [](const Group& world, const at::Tensor& own) {
+        return world.rank() == 0 ? world.send(own, 1) : world.recv(own, 0);
+      }};
+  for (const Call& call : calls) {
+    for (const bool is_first : {true, false}) {
+      const auto disagree = [&](const Group& world) {
+        if (!is_first) call(world, at::zeros({2}, world.device())).wait();
+        const at::Tensor own = at::zeros({2L + (2L * world.rank())}, world.device());
+        call(world, own).wait();
+        own.cpu();
+        world.barrier().wait();
+      };
+      EXPECT_THAT([&] { on_mock(2, disagree); }, throws<Error>("ranks disagree", "8 bytes"));
+      EXPECT_EQ(mock::unfinished_kernels(0) + mock::unfinished_kernels(1), 0);
+    }
+  }
+}
+
+TEST(Nccl, NoCheckpointHoldsTheResultOfCollectivesThatDidNotMatch) {
+  const TempFolder folder;
+  const auto mix_units = [&](const Group& world) {
+    const std::array units = {world.tagged("first"), world.tagged("second")};
+    const at::Tensor values = at::ones({4}, world.device());
+    const Group savers = world.split(0, "savers");
+    world.all_reduce(values).wait();
+    units.at(world.rank()).all_reduce(values).wait();
+    save_checkpoint(State().add("values", values), folder / "saved", savers);
+  };
+  EXPECT_THAT([&] { on_mock(2, mix_units); }, throws<Error>("ranks disagree", "'first'", "'second'"));
+  EXPECT_FALSE(exists(folder / "saved"));
+}
+
+/// Rank 2 stalls, so that rank 1's GPU is stuck in their group, and rank 0's in the collective behind that one. Returns
+/// the error that rank 0 gets once its host is free again.
+std::string error_after_a_stall(bool with_monitors) {
+  std::array<detail::Session*, 3> sessions{};
+  std::latch noticed(2);
+  std::string message;
+  const auto stall = [&](const Group& world) {
+    if (with_monitors) sessions.at(world.rank())->start_monitor(true, std::bind_front(&Group::all_gather_text, world));
+    const Group upper = world.split(world.rank() > 0 ? 1 : 0, "upper");
+    const Group lower = world.split(world.rank() < 2 ? 1 : 0, "lower");
+    const at::Tensor values = at::ones({4}, world.device());
+    for (const bool stalls : {false, true}) {
+      if (stalls && world.rank() == 2) return noticed.wait();
+      // So that rank 0, which is not waiting for the stalled rank itself, is the first to time out.
+      if (stalls && world.rank() == 1) std::this_thread::sleep_for(std::chrono::milliseconds(500));
+      upper.all_reduce(values).wait();
+      lower.all_reduce(values).wait();
+      values.cpu();
+    }
+    const auto leave = c10::make_scope_exit([&] { noticed.count_down(); });
+    EXPECT_EQ(mock::unfinished_kernels(world.rank()), 0);
+    try {
+      world.all_gather_text("what the aborted kernels have left must go nowhere");
+    } catch (const Error& error) {
+      if (world.rank() == 0) message = error.what();
+    }
+  };
+  on_mock(3, stall, {}, {.timeout = std::chrono::seconds(3), .prepare = [&](detail::Session& session) {
+                           sessions.at(session.rank) = &session;
+                         }});
+  return message;
+}
+
+TEST(Nccl, AnOperationThatIsStuckIsAbortedAndNamed) {
+  EXPECT_THAT(error_after_a_stall(false),
+              ::testing::HasSubstr("timed out after 3 s waiting for its GPU to finish all_reduce #2 of group 'lower'"));
+}
+
+TEST(Nccl, TheRankThatHoldsUpTheGpusIsNamed) {
+  EXPECT_THAT(error_after_a_stall(true), ::testing::StartsWith("rank 2 has stalled"));
+}
+
+TEST(Nccl, ARankThatNeverComesToTheFirstOperationIsNamed) {
+  for (const bool transfers : {false, true}) {
+    std::latch ended(1);
+    const auto stay_away = [&](const Group& world) {
+      if (world.rank() == 1) return ended.wait();
+      const auto leave = c10::make_scope_exit([&] { ended.count_down(); });
+      const at::Tensor values = at::ones({4}, world.device());
+      (transfers ? world.send(values, 1) : world.all_reduce(values)).wait();
+    };
+    EXPECT_THAT([&] { on_mock(2, stay_away, {}, {.timeout = std::chrono::seconds(1)}); },
+                throws<Error>("timed out after 1 s waiting for rank 1"));
+  }
+}
+
+TEST(Nccl, ARankThatThrowsAbortsWhatItHasInFlight) {
+  const auto give_up = [](const Group& world) {
+    const Group group = world.split(0, "inner");
+    const at::Tensor values = at::ones({4}, world.device());
+    group.all_reduce(values).wait();
+    if (world.rank() == 1) return world.barrier().wait();
+    group.all_reduce(values).wait();
+    throw std::logic_error("the program's own error");
+  };
+  EXPECT_THROW(on_mock(2, give_up), std::logic_error);
+  EXPECT_EQ(mock::unfinished_kernels(0), 0);
+}
+
+TEST(Nccl, AReceiveThatNobodyWantsDoesNotHoldUpTheEnd) {
+  on_mock(2, [](const Group& world) {
+    const at::Tensor values = at::ones({4}, world.device());
+    (world.rank() == 0 ? world.send(values, 1) : world.recv(values, 0)).wait();
+    if (world.rank() == 1) world.recv(values, 0);
+  });
+  EXPECT_EQ(mock::unfinished_kernels(1), 0);
+}
+
+TEST(Nccl, ListensOnLoopbackInAJobOnOneHostWhateverTheClusterSets) {
+  for (const char* name : {"NCCL_SOCKET_IFNAME", "NCCL_COMM_ID", "NCCL_NET"}) setenv(name, "the cluster's", 1);
+  detail::configure_nccl("192.0.2.1", "ib0");
+  EXPECT_EQ(detail::variable("NCCL_SOCKET_IFNAME"), "=ib0");
+  EXPECT_EQ(detail::variable("NCCL_NET"), "the cluster's");
+  detail::configure_nccl("127.0.0.1", "ib0");
+  EXPECT_EQ(detail::variable("NCCL_SOCKET_IFNAME"), "=lo");
+  EXPECT_EQ(detail::variable("NCCL_NET"), "Socket");
+  EXPECT_EQ(detail::variable("NCCL_COMM_ID"), "");
+}
+
+TEST(Gpus, AnIndexOutsideTheVocabularyIsTheSameErrorInAnyLayout) {
+  const DecoderConfig config{.vocab_size = 11, .dim = 8, .layers = 1, .heads = 2, .ffn_dim = 8};
+  for (const int ranks : {1, 2}) {
+    for (const auto& [token, target] : {std::pair(11, 0), {-1, 0}, {0, 11}, {0, -1}}) {
+      const auto run = [&](const Group& world) {
+        const Layers layers = decoder_layers(config, DecoderOutput::Loss);
+        parallelize(layers, world, decoder_plan(config));
+        to_device(layers, world.device());
+        initialize(parameters(layers), 0);
+        const auto filled = [&](int64_t value) {
+          return at::full({1, 4}, value, at::dtype(at::kLong).device(world.device()));
+        };
+        NamedTensors named = {{kTargets, filled(target)}};
+        forward(layers, {filled(token)}, named);
+        named.at(kAddedLoss).cpu();
+      };
+      EXPECT_THAT([&] { on_mock(ranks, run); },
+                  throws<std::exception>(token != 0 ? "a token" : "a target",
+                                         "outside the vocabulary, which runs from 0 to 10"));
+    }
+  }
+}
+
+TEST(Gpus, APlanCountsThoseThatAreVisibleWithoutStartingCuda) {
+  // In a process of its own, which has run no other test.
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto count = [] {
+    setenv("CUDA_VISIBLE_DEVICES", "4,5,7", 1);
+    const int64_t ranks = train::ranks_to_plan_with(JobFolder().load("--parallel.auto 64"));
+    std::_Exit(mock::has_started_cuda() ? 100 : static_cast<int>(ranks));
+  };
+  EXPECT_EXIT(count(), ::testing::ExitedWithCode(3), "");
+}
+
+}  // namespace
+}  // namespace braid::test
