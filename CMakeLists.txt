@@ -3,6 +3,11 @@ file(STRINGS include/braid/version.h version REGEX kVersion)
 string(REGEX MATCH "[0-9.]+" version "${version}")
 project(braid VERSION ${version} DESCRIPTION "Composable distributed training for C++" LANGUAGES CXX)
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "braid needs g++ 12 or later, but ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}. "
+                      "Load a newer compiler, or name one in CXX.")
+endif()
+
 option(BRAID_CLI "Build the trainer and the braid program" ${PROJECT_IS_TOP_LEVEL})
 option(BRAID_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(BRAID_INSTALL "Add rules to install braid" ${PROJECT_IS_TOP_LEVEL})

@@ -59,10 +59,11 @@ def checksum_of_programs(machine: Machine) -> str:
 
 def check(machine: Machine, results: Results, names: list[str]) -> bool:
     print(*machine.describe(), "build: compiling what is stale, which from cold takes minutes", sep="\n", flush=True)
-    is_built = run_stage("build", machine, results)
-    results.adopt_earlier_stages(checksum_of_programs(machine) if is_built else "")
-    outcomes = [run_stage(name, machine, results) for name in STAGES if is_built and name != "build" and name in names]
-    return is_built and all(outcomes)
+    if not run_stage("build", machine, results):
+        return False
+    results.note_programs(checksum_of_programs(machine))
+    outcomes = [run_stage(name, machine, results) for name in STAGES if name != "build" and name in names]
+    return all(outcomes)
 
 
 def main() -> int:

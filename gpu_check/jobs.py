@@ -79,7 +79,8 @@ class Jobs:
             raise CheckError(f"the resumed run has the losses {resumed}, and the whole one {whole}")
 
     def sanitize(self, layout: str, trial: Trial) -> None:
-        wrapper = (str(self.machine.sanitizer), "--tool=memcheck", "--error-exitcode=1")
+        # CUDA's libraries probe the driver with calls that may fail. LibTorch checks the calls that matter.
+        wrapper = (str(self.machine.sanitizer), "--tool=memcheck", "--report-api-errors=no", "--error-exitcode=1")
         # Without the cache, every tensor is an allocation of its own, whose bounds the sanitizer knows.
         command = self.command(trial, "train", f"{layout} model.layers=2 parallel.timeout=200", wrapper)
         output = trial.run(*command, PYTORCH_NO_CUDA_MEMORY_CACHING="1")

@@ -4,7 +4,7 @@ import json
 import textwrap
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 SCREEN_LINES = 24
 SCREEN_COLUMNS = 110
@@ -43,22 +43,27 @@ class Results:
     """The folder holds summary.txt, results.json, and a log for each stage.
 
     Both files are written after every check, so that a check that is killed leaves what it has. The stages that an
-    earlier call has left in the folder are kept if they are from the same machine and the same programs.
+    earlier call has left in the folder stay until a build shows them to be from other programs or another machine.
     """
 
     def __init__(self, folder: Path, names: list[str], machine: list[str]) -> None:
-        self.folder, self.names, self.machine = folder, names, machine
-        self.stages: dict[str, Stage] = {}
-        self.programs = ""
-        self._earlier = self._read_earlier()
+        self.folder, self.names, self._present_machine = folder, names, machine
+        earlier = self._read_earlier()
+        self.machine: list[str] = earlier.get("machine", machine)
+        self.programs: str = earlier.get("programs", "")
+        self.stages = {
+            name: Stage(**stage | {"checks": [Check(**check) for check in stage["checks"]]})
+            for name, stage in earlier.get("stages", {}).items()
+        }
+        self._earlier_build = self.stages.get("build")
 
-    def _read_earlier(self) -> dict[str, object]:
+    def _read_earlier(self) -> dict[str, Any]:
         self.folder.mkdir(parents=True, exist_ok=True)
         ours = [self.folder / "results.json", self.folder / "summary.txt", *map(self.log, self.names)]
         if not (present := [file for file in ours if file.exists()]):
             return {}
         try:
-            earlier: dict[str, object] = json.loads(ours[0].read_text())
+            earlier: dict[str, Any] = json.loads(ours[0].read_text())
             if earlier.keys() == {"machine", "programs", "stages"}:
                 return earlier
         except (OSError, ValueError, AttributeError):
@@ -68,17 +73,14 @@ class Results:
     def log(self, stage: str) -> Path:
         return self.folder / f"{stage}.log"
 
-    def adopt_earlier_stages(self, programs: str) -> None:
-        """`programs` is a checksum of what has now been built, or empty if the build has failed."""
-        self.programs = programs
-        stages = self._earlier.get("stages")
-        is_same = (self._earlier.get("machine"), self._earlier.get("programs")) == (self.machine, programs)
-        if programs and is_same and isinstance(stages, dict):
-            # An earlier build took the time that this one has been spared.
-            for name, stage in stages.items():
-                self.stages[name] = Stage(**stage | {"checks": [Check(**check) for check in stage["checks"]]})
-        for name in set(self.names) - set(self.stages):
-            self.log(name).unlink(missing_ok=True)
+    def note_programs(self, programs: str) -> None:
+        """`programs` is a checksum of what has now been built."""
+        if (self.machine, self.programs) != (self._present_machine, programs):
+            self.machine, self.programs, self.stages = self._present_machine, programs, {"build": self.stages["build"]}
+            for name in set(self.names) - {"build"}:
+                self.log(name).unlink(missing_ok=True)
+        elif self._earlier_build and self._earlier_build.count("passed"):
+            self.stages["build"] = self._earlier_build  # It has the time that this build was spared.
         self.write()
 
     def write(self) -> None:

@@ -12,11 +12,28 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from gpu_check.machine import ROOT
 from gpu_check.results import Check, Results, Stage
 
 
 class CheckError(Exception):
     pass
+
+
+def outside_any_launcher() -> dict[str, str]:
+    """The environment, without what would make a check's job one rank of the job that the check itself runs in."""
+    names = (
+        "RANK",
+        "WORLD_SIZE",
+        "LOCAL_RANK",
+        "LOCAL_WORLD_SIZE",
+        "MASTER_",
+        "TORCHELASTIC_",
+        "SLURM_",
+        "OMPI_",
+        "PMI_",
+    )
+    return {name: value for name, value in os.environ.items() if not name.startswith(names)}
 
 
 class Process:
@@ -27,7 +44,8 @@ class Process:
         with output.open("w") as file:
             self._popen = subprocess.Popen(
                 command,
-                env=os.environ | variables,
+                env=outside_any_launcher() | variables,
+                cwd=ROOT,
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=subprocess.STDOUT,
@@ -69,7 +87,7 @@ class Process:
 
 def telling_line(output: str) -> str:
     lines = [line.strip() for line in output.splitlines() if line.strip()]
-    signs = ("braid: ", "run: there is no", "error:", "Error", "exception", "Failure")
+    signs = ("braid: ", "run: there is no", "run: python3", "error:", "Error", "exception", "Failure")
     return next((line for line in lines if any(sign in line for sign in signs)), lines[-1] if lines else "no output")
 
 

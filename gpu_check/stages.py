@@ -23,7 +23,10 @@ def jobs_at_once(machine: Machine) -> int:
 def build(machine: Machine, runner: Runner) -> None:
     def compile_programs(trial: Trial) -> None:
         if not (ROOT / "bundle").exists():
-            trial.run(ROOT / "run", "bundle")
+            try:
+                trial.run(ROOT / "run", "bundle")
+            except CheckError:
+                raise CheckError("no bundle; run ./run bundle on a machine with a network") from None
         output = trial.run(ROOT / "run", "build", *PROGRAMS, BRAID_ROUTE="bundle")
         machine.programs = Path(output.splitlines()[-1])
         trial.run(machine.programs / "braid", "--version")
@@ -38,8 +41,11 @@ def cases_of(program: Path, variables: dict[str, str]) -> list[tuple[str, Body]]
         if "[  PASSED  ] 1 test" not in trial.run(program, f"--gtest_filter={case}", **variables):
             raise CheckError("the test skipped itself")
 
+    listing = subprocess.run([program, "--gtest_list_tests"], capture_output=True, text=True)
+    if listing.returncode:
+        return [(program.name, lambda trial: trial.run(program, "--gtest_list_tests"))]
     cases, suite = [], ""
-    for line in subprocess.check_output([program, "--gtest_list_tests"], text=True).splitlines():
+    for line in listing.stdout.splitlines():
         suite = line if line.endswith(".") else suite
         cases += [suite + line.strip()] * line.startswith("  ")
     where = "mock" if variables else "GPU"

@@ -3,15 +3,16 @@
 
 [[ -f $bundle ]] || die "there is no $bundle; run ./run bundle on a machine with a network, and copy bundle/ here"
 [[ -z ${BRAID_TORCH-} ]] || die "the bundle route takes the PyTorch of python3; unset BRAID_TORCH"
+python=$(command -v python3 || true)
+python_env=$(python3 -c 'import sys; print(sys.prefix)' 2> /dev/null || true)
 torch=${LibTorch_ROOT:-$(module_folder torch)}
 [[ -n $torch ]] || die "python3 has no PyTorch; activate an environment that has it, or set LibTorch_ROOT"
+# conda keeps LibTorch in the environment itself.
+[[ -n ${LibTorch_ROOT-} || -d $torch/include/torch ]] || torch=$python_env
 if [[ -z ${BRAID_PRESET-} && -f $torch/lib/libtorch_cuda.so ]]; then
   preset=cuda
   build=$root/build-cuda
 fi
-
-python=$(command -v python3 || true)
-python_env=$(python3 -c 'import sys; print(sys.prefix)' 2> /dev/null || true)
 
 unpack_bundle() {
   say "unpacking $bundle into $deps/bundle"

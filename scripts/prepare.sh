@@ -88,7 +88,8 @@ compile() {
 lock_checkout() {
   mkdir -p "$deps"
   exec 9> "$deps/lock"
-  flock -n 9 || { say "waiting for another ./run in this checkout" && flock 9; }
+  # Any other status is that of a file system without locks.
+  flock -n 9 2> /dev/null || (($? != 1)) || { say "waiting for another ./run in this checkout" && flock 9; }
 }
 
 # prepare [--python] [TARGET...]: installs and builds, one process at a time. Writes nothing to standard output.
@@ -117,17 +118,21 @@ write_bundle() {
   say "wrote $bundle, $(du -h "$bundle" | cut -f 1). Copy the checkout with bundle/, and without .deps/ and build*/"
 }
 
-# Whether this is a copy with a bundle and a PyTorch, in which no other route has been set up.
-is_offline_copy() {
-  [[ -f $bundle && -z ${BRAID_TORCH-} ]] && ! grep -qsxF "$root" "$deps"/{conda-build,venv*}/run.stamp &&
-    [[ -n ${LibTorch_ROOT:-$(module_folder torch)} ]]
-}
+# is_installed FOLDER...: whether any of these folders of .deps/ was installed for this checkout, and not copied into it.
+is_installed() { grep -qsxF "$root" "${@/%//run.stamp}"; }
 
 [[ $OSTYPE == linux* ]] || die "braid runs on Linux only"
 conda=$(type -P micromamba mamba conda "${MAMBA_EXE-}" "${CONDA_EXE-}" | sed -n 1p) || true
 route=system
 [[ -n $conda && -z ${LibTorch_ROOT-}${BRAID_TORCH-} && $preset != cuda && $HOSTTYPE == x86_64 ]] && route=conda
-[[ ${1-} != bundle ]] && is_offline_copy && route=bundle
+if [[ -f $bundle && ${1-} != bundle && -z ${BRAID_ROUTE-}${BRAID_TORCH-} ]] && ! is_installed "$deps"/{conda-build,venv*}; then
+  if [[ -n ${LibTorch_ROOT:-$(module_folder torch)} ]]; then
+    route=bundle
+  elif ! is_installed "$deps"/{conda-libraries,debian}; then
+    die "this checkout has a bundle, but python3 has no PyTorch. Activate an environment that has it, or set" \
+      "BRAID_ROUTE=$route to install from the network"
+  fi
+fi
 case ${BRAID_ROUTE:-$route} in
   conda)
     # shellcheck source=scripts/conda.sh

@@ -12,13 +12,16 @@
 namespace braid {
 namespace {
 
+at::Tensor pinned_copy(const at::Tensor& tensor) {
+  return at::empty(tensor.sizes(), at::dtype(tensor.dtype()).pinned_memory(true)).copy_(tensor, /*non_blocking=*/true);
+}
+
 Future download(Tensors& tensors, at::Device from) {
   for (at::Tensor& tensor : tensors) {
     if (tensor.is_cpu()) continue;
     if (tensor.device() != from)
       throw UsageError("copy_async takes the tensors of one GPU, but got {} and {}", from.str(), tensor.device().str());
-    tensor =
-        at::empty(tensor.sizes(), at::dtype(tensor.dtype()).pinned_memory(true)).copy_(tensor, /*non_blocking=*/true);
+    tensor = pinned_copy(tensor);
   }
   const auto copied = std::make_shared<c10::Event>(from.type());
   copied->record(detail::current_stream(from));
@@ -37,7 +40,8 @@ Future upload(Tensors& tensors, at::Device to) {
       continue;
     }
     const c10::StreamGuard on_stream(stream);
-    uploads.push_back(tensor = tensor.pin_memory().to(to, /*non_blocking=*/true));
+    // Also if the tensor is pinned itself, so that the caller may fill it again at once.
+    uploads.push_back(tensor = pinned_copy(tensor).to(to, /*non_blocking=*/true));
   }
   const auto copied = std::make_shared<c10::Event>(to.type());
   copied->record(stream);

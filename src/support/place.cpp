@@ -17,6 +17,9 @@ namespace {
 std::string required_variable(const char* name) {
   std::string value = variable(name);
   if (!value.empty()) return value;
+  if (in_batch_script() && std::string_view(name) == "RANK")
+    throw UsageError(
+        "WORLD_SIZE is set, but this is sbatch's script and no rank; start braid with srun, or unset WORLD_SIZE");
   const Starter by = starter();
   throw UsageError("{} is not set. {}", name,
                    by == Starter::Mpirun ? "On several hosts, pass the host of rank 0 as in: mpirun -x MASTER_ADDR=HOST"
@@ -112,7 +115,7 @@ Starter starter() {
   const auto several = [&](const char* name) { return is_set(name) && variable(name) != "1"; };
   if (is_set("RANK")) return is_set("TORCHELASTIC_RUN_ID") ? Starter::Torchrun : Starter::Variables;
   if (several("OMPI_COMM_WORLD_SIZE")) return Starter::Mpirun;
-  const bool is_slurm_task = is_set("SLURM_PROCID") && !in_slurm_shell();
+  const bool is_slurm_task = is_set("SLURM_PROCID") && !in_slurm_shell() && !in_batch_script();
   const bool slurm_has_ranks = is_slurm_task && (several("SLURM_STEP_NUM_TASKS") || several("WORLD_SIZE"));
   // srun sets PMI_SIZE too, with --mpi=pmi2. Hydra starts its own processes through srun, and sets MPI_LOCALNRANKS.
   if (several("PMI_SIZE") && (is_set("MPI_LOCALNRANKS") || !slurm_has_ranks)) return Starter::Hydra;

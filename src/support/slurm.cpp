@@ -64,6 +64,8 @@ std::vector<std::string> slurm_step_hosts() {
   }
 }
 
+bool in_batch_script() { return variable("ENVIRONMENT") == "BATCH" && variable("SLURM_STEP_ID").empty(); }
+
 // A step that is started from that shell inherits SLURM_PTY_PORT, but its tasks read no terminal.
 bool in_slurm_shell() {
   if (variable("SLURM_PTY_PORT").empty() || variable("SLURM_PROCID") != "0") return false;

@@ -13,6 +13,9 @@ std::vector<std::string> expand_slurm_hosts(std::string_view list);
 /// the other tasks nowhere which host that is in a heterogeneous step, or under `--distribution=arbitrary`.
 std::vector<std::string> slurm_step_hosts();
 
+/// Whether this process was started by the script of sbatch, and not through srun.
+bool in_batch_script();
+
 /// Whether this process was started from the shell of `srun --pty`, which has the variables of task 0 of a step whose
 /// other tasks run nothing.
 bool in_slurm_shell();

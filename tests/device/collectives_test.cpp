@@ -59,7 +59,7 @@ TEST_F(Device, AnAllToAllMayBeUneven) {
 
 TEST_F(Device, CopyAsyncGoesThereAndBack) {
   on_devices(1, [](const Group& world) {
-    const Tensors values = {random({3, 5}, 0).t(), at::arange(4), at::zeros({0})};
+    const Tensors values = {random({3, 5}, 0).t(), at::arange(4).expand({2, 4}), at::zeros({0})};
     Tensors copies = values;
     copy_async(copies, world.device()).wait();
     for (at::Tensor& copy : copies) {

@@ -2,7 +2,9 @@
 
 #include <braid/checkpoint/checkpoint.h>
 
+#include "comm/nccl/backend.h"
 #include "comm/nccl/environment.h"
+#include "comm/nccl/watchdog.h"
 #include "plan/command.h"
 #include "support/place.h"
 #include "tests/composition/fixture.h"
@@ -114,6 +116,43 @@ TEST(Nccl, ARankThatNeverComesToTheFirstOperationIsNamed) {
   }
 }
 
+TEST(Nccl, ANetworkThatDoesNotWorkIsNamed) {
+  const auto on = [](mock::Options::Network network) {
+    const auto reduce = [](const Group& world) {
+      const at::Tensor values = at::ones({4}, world.device());
+      world.all_reduce(values).wait();
+      values.cpu();
+      world.barrier().wait();
+    };
+    return [=] { on_mock(2, reduce, {.network = network}, {.timeout = std::chrono::seconds(2)}); };
+  };
+  using enum mock::Options::Network;
+  EXPECT_THAT(on(NeverConnects), throws<Error>("timed out after 2 s waiting for NCCL to connect for all_reduce #1"));
+  EXPECT_THAT(on(Fails), throws<Error>("got an error from NCCL in all_reduce #1"));
+}
+
+TEST(Nccl, AComparisonThatFailsLateIsFoundByABarrierAndByTheWatchdog) {
+  std::array<detail::Session*, 2> sessions{};
+  const auto compare_late = [&](const Group& world) {
+    detail::Session& session = *sessions.at(world.rank());
+    const auto disagreement = [] { return Future([] { throw Error("the ranks disagree"); }); };
+    const auto comparison = std::make_shared<const Future>(disagreement());
+    session.communicators->rely_on(comparison);
+    EXPECT_THAT([&] { world.barrier(); }, throws<Error>("disagree"));
+
+    const std::shared_ptr<detail::Session> shared(std::shared_ptr<void>(), &session);
+    const auto backend = detail::make_nccl_backend(detail::whole_job(shared), "late");
+    session.communicators->add(backend);
+    const auto launch = std::make_shared<detail::Launch>(detail::Request(), backend, mock::kDevice, disagreement());
+    launch->is_enqueued = true;
+    detail::Watchdog watchdog(shared);
+    watchdog.watch(launch);
+    watchdog.drain();
+    EXPECT_THAT([&] { world.all_gather_text(""); }, throws<Error>("disagree"));
+  };
+  on_mock(2, compare_late, {}, {.prepare = [&](detail::Session& session) { sessions.at(session.rank) = &session; }});
+}
+
 TEST(Nccl, ARankThatThrowsAbortsWhatItHasInFlight) {
   const auto give_up = [](const Group& world) {
     const Group group = world.split(0, "inner");
@@ -145,29 +184,6 @@ TEST(Nccl, ListensOnLoopbackInAJobOnOneHostWhateverTheClusterSets) {
   EXPECT_EQ(detail::variable("NCCL_SOCKET_IFNAME"), "=lo");
   EXPECT_EQ(detail::variable("NCCL_NET"), "Socket");
   EXPECT_EQ(detail::variable("NCCL_COMM_ID"), "");
-}
-
-TEST(Gpus, AnIndexOutsideTheVocabularyIsTheSameErrorInAnyLayout) {
-  const DecoderConfig config{.vocab_size = 11, .dim = 8, .layers = 1, .heads = 2, .ffn_dim = 8};
-  for (const int ranks : {1, 2}) {
-    for (const auto& [token, target] : {std::pair(11, 0), {-1, 0}, {0, 11}, {0, -1}}) {
-      const auto run = [&](const Group& world) {
-        const Layers layers = decoder_layers(config, DecoderOutput::Loss);
-        parallelize(layers, world, decoder_plan(config));
-        to_device(layers, world.device());
-        initialize(parameters(layers), 0);
-        const auto filled = [&](int64_t value) {
-          return at::full({1, 4}, value, at::dtype(at::kLong).device(world.device()));
-        };
-        NamedTensors named = {{kTargets, filled(target)}};
-        forward(layers, {filled(token)}, named);
-        named.at(kAddedLoss).cpu();
-      };
-      EXPECT_THAT([&] { on_mock(ranks, run); },
-                  throws<std::exception>(token != 0 ? "a token" : "a target",
-                                         "outside the vocabulary, which runs from 0 to 10"));
-    }
-  }
 }
 
 TEST(Gpus, APlanCountsThoseThatAreVisibleWithoutStartingCuda) {

@@ -131,17 +131,16 @@ bool fails_without(const std::string& wait, const Scenario& scenario) {
 }
 
 TEST(Waits, RemovingAnyOneMakesAProgramFail) {
-  const std::vector<Scenario> all = scenarios();
-  std::map<std::string, std::vector<const Scenario*>> users;
-  for (const Scenario& scenario : all) {
+  std::map<std::string, std::vector<Scenario>> users;
+  for (const Scenario& scenario : scenarios()) {
     SCOPED_TRACE(scenario.name);
     on_mock(scenario.ranks, scenario.body);
-    for (const std::string& wait : mock::report().waits) users[wait].push_back(&scenario);
+    for (const std::string& wait : mock::report().waits) users[wait].push_back(scenario);
   }
-  ASSERT_EQ(users[kDroppedFuture].size(), 1) << users[kDroppedFuture].back()->name;
+  ASSERT_EQ(users[kDroppedFuture].size(), 1) << users[kDroppedFuture].back().name;
   EXPECT_GE(users.size(), 40) << "the programs no longer come to the waits that they were written for";
   for (const auto& [wait, scenarios] : users) {
-    EXPECT_TRUE(std::ranges::any_of(scenarios, [&](const Scenario* one) { return fails_without(wait, *one); }))
+    EXPECT_TRUE(std::ranges::any_of(scenarios, std::bind_front(fails_without, wait)))
         << "nothing fails without: " << wait;
   }
 }

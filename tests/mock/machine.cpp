@@ -21,6 +21,11 @@ void Machine::reset(const Options& options) {
   meetings_.clear();
 }
 
+Options Machine::options() {
+  const Lock lock(mutex_);
+  return options_;
+}
+
 Report Machine::report() {
   const Lock lock(mutex_);
   return report_;
@@ -170,7 +175,9 @@ void Machine::meet_hosts(int gpu, const std::shared_ptr<Meeting>& meeting, const
   meeting->members.at(gpu).running = true;
   changed_.notify_all();
   block_host(lock, gpu, {purpose, {}, meeting}, [&] {
-    return aborted || std::ranges::all_of(meeting->members, [](const auto& member) { return member.second.running; });
+    const auto has_come = [](const auto& member) { return member.second.running; };
+    return aborted ||
+           (options_.network != Options::Network::NeverConnects && std::ranges::all_of(meeting->members, has_come));
   });
 }
 
@@ -248,7 +255,7 @@ bool Machine::try_run(int gpu, int stream) {
     Meeting::Member& self = meeting->members.at(gpu);
     self.running = true;
     const auto matches = [&](const auto& other) { return other.second.running && other.second.call == self.call; };
-    if (!std::ranges::all_of(meeting->members, matches)) return false;
+    if (options_.network != Options::Network::Works || !std::ranges::all_of(meeting->members, matches)) return false;
     meeting->carry_out();
     meeting->done = true;
   }
@@ -256,7 +263,8 @@ bool Machine::try_run(int gpu, int stream) {
   try {
     if (kernel.run && (meeting == nullptr || !meeting->done) && own.error.empty()) kernel.run();
   } catch (const std::exception& error) {
-    own.error = error.what();
+    fmt::print(stderr, "{}\n", error.what());
+    own.error = "device-side assert triggered";
   }
   ++own.finished[stream];
   own.streams[stream].queue.pop_front();

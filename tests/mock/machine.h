@@ -55,6 +55,7 @@ class Machine {
   static Machine& get();
 
   void reset(const Options& options);
+  Options options();
   Report report();
   Timeline take_timeline(int gpu);
   bool host_comes_to_a_wait(int gpu, std::chrono::seconds patience);
@@ -112,7 +113,7 @@ class Machine {
     std::array<int, 2> taken_from_pool{};
     Pools pools;
     Timeline timeline;
-    std::string error;  ///< Of a kernel. As in CUDA, every later call fails with it.
+    std::string error;  ///< Of a kernel, which has printed its cause. As in CUDA, every later call fails with it.
   };
   using Lock = std::unique_lock<std::mutex>;
 

@@ -29,13 +29,15 @@ std::optional<Block::Use> Block::in_use_at(const Clock& clock) const {
 
 std::shared_ptr<Block> Pools::take(int stream, size_t bytes, const Clock& finished) {
   auto& blocks = free_[{stream, bytes}];
-  const auto found =
-      std::find_if(blocks.rbegin(), blocks.rend(), [&](const auto& one) { return covers(finished, one.second); });
-  if (found == blocks.rend()) return nullptr;
-  auto [block, after] = std::move(*found);
-  blocks.erase(std::next(found).base());
-  std::erase_if(block->uses, [&after](const Block::Use& use) { return after[use.stream] >= use.number; });
-  return block;
+  for (size_t i = blocks.size(); i-- > 0;) {
+    const Clock after = blocks[i].second;
+    if (!covers(finished, after)) continue;
+    std::shared_ptr<Block> block = std::move(blocks[i].first);
+    blocks.erase(blocks.begin() + static_cast<ptrdiff_t>(i));
+    std::erase_if(block->uses, [&](const Block::Use& use) { return after[use.stream] >= use.number; });
+    return block;
+  }
+  return nullptr;
 }
 
 void Pools::give_back(std::shared_ptr<Block> block, const Clock& after) {

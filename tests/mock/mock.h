@@ -41,6 +41,10 @@ struct Options {
   bool every_launch_blocks = false;
   /// One of `Report::waits`, which then has no effect, as if it had been removed from the source.
   std::string removed_wait = {};
+
+  enum class Network : uint8_t { Works, NeverConnects, Fails };
+  /// On a network that `Fails`, NCCL connects, but no operation ends, and each backend reports an error.
+  Network network = Network::Works;
 };
 
 struct Report {

@@ -119,6 +119,11 @@ class Nccl : public c10d::Backend {
     return launch("recv", tensors[0].nbytes(), part, peer);
   }
 
+  c10d::ErrorType getError() override {
+    return Machine::get().options().network == mock::Options::Network::Fails ? c10d::ErrorType::COMM_ERROR
+                                                                             : c10d::ErrorType::SUCCESS;
+  }
+
   void abort() override {
     Machine::get().update([this] { *aborted_ = true; });
   }

@@ -111,7 +111,7 @@ class Call {
       Machine::get().launch(stream, kernel_);
       synchronize(stream);
     }
-    const bool is_idle = Machine::get().is_idle(stream);
+    const bool is_idle = Machine::get().is_idle(stream) && kernel_.name != "aten::_assert_async";
     const at::Tensor random_state =
         is_random() && !is_idle ? at::detail::getDefaultCPUGenerator().get_state() : at::Tensor();
     // Either the results themselves, or tensors of their shapes.
@@ -131,16 +131,19 @@ class Call {
  private:
   /// With a `random_state`, the operator draws the numbers that it would have drawn when it was launched.
   static c10::Stack run(const c10::OperatorHandle& op, c10::Stack stack, const at::Tensor& random_state = {}) {
-    // A kernel of the CPU's may resize an `out` argument on the way, which an alias would not allow.
+    // A kernel of the CPU's may resize an `out` argument on the way, which an alias would not allow. The results are
+    // taken from here, because LibTorch 2.11 loses them in a boxed call if there are several.
+    c10::Stack outs;
     for (size_t i = 0; i < stack.size(); ++i) {
-      if (op.schema().arguments()[i].is_out() && stack[i].isTensor()) stack[i] = stack[i].toTensor().new_empty({0});
+      if (op.schema().arguments()[i].is_out() && stack[i].isTensor())
+        outs.push_back(stack[i] = stack[i].toTensor().new_empty({0}));
     }
     at::Generator generator = at::detail::getDefaultCPUGenerator();
     const at::Tensor present_state = random_state.defined() ? generator.get_state() : at::Tensor();
     if (random_state.defined()) generator.set_state(random_state);
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
     if (random_state.defined()) generator.set_state(present_state);
-    return stack;
+    return outs.empty() ? stack : outs;
   }
 
   at::Tensor alias_of(const at::Tensor& tensor, bool writes) {

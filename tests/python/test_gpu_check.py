@@ -58,8 +58,9 @@ def gpu_check(checkout, bin_dir, variables, tmp_path):
     write_script(checkout / "run", f"#!/bin/sh\necho {programs}\n")
 
     def run(*arguments, status):
+        in_a_step = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2", "WORLD_SIZE": "2"}
         command = [checkout / "real-run", "gpu-check", *arguments]
-        process = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+        process = subprocess.run(command, cwd=tmp_path, env=variables | in_a_step, capture_output=True, text=True)
         assert process.returncode == status, process.stdout + process.stderr
         return process
 
@@ -83,6 +84,7 @@ def test_a_copy_with_the_bundle_builds_without_a_network(checkout, variables, tm
     programs = subprocess.check_output(command, env=variables | quick, text=True).strip()
     subprocess.run([f"{programs}/tokenizer_test"], check=True)
     found = (Path(programs).parent / "CMakeCache.txt").read_text()
+    assert f"LibTorch_INCLUDE_DIR:PATH={sys.prefix}/" in found
     for library in (
         "hwy_DIR",
         "simdjson_DIR",
@@ -96,6 +98,7 @@ def test_a_copy_with_the_bundle_builds_without_a_network(checkout, variables, tm
 
 @pytest.mark.timeout(800)
 def test_the_check_goes_on_after_failures_and_leaves_one_screen(gpu_check, tmp_path):
+    (tmp_path / "bench.py").write_text("raise SystemExit('a program of the user')")
     process = gpu_check("out", status=1)
     summary = (tmp_path / "out" / "summary.txt").read_text()
     assert process.stdout.endswith(summary)
@@ -122,11 +125,14 @@ def test_a_stage_runs_alone_and_joins_the_results_of_the_same_programs(gpu_check
     assert not (tmp_path / "out" / "tests.log").exists()
 
 
-def test_a_failed_build_ends_the_check_with_its_cause(gpu_check, checkout):
+def test_a_failed_build_ends_the_check_with_its_cause_and_keeps_earlier_results(gpu_check, checkout, tmp_path):
+    gpu_check("out", "sanitizer", status=0)
     write_script(checkout / "run", "#!/bin/sh\necho 'x.cpp:1: error: too old'; echo 'ninja: stopped'; exit 1\n")
     output = gpu_check("out", status=1).stdout
     assert "x.cpp:1: error: too old" in output.splitlines()[-1]
     assert "tests      not run" in output
+    assert "sanitizer  skipped" in output
+    assert (tmp_path / "out" / "sanitizer.log").exists()
 
 
 def test_bad_arguments_are_refused_and_no_file_of_the_users_is_replaced(gpu_check, tmp_path):
@@ -158,7 +164,7 @@ def test_every_rank_runs_under_the_sanitizer_whose_findings_count(bin_dir, tmp_p
     class PretendGpu(Machine):
         device = "cpu"
 
-    script = '#!/bin/sh\nshift 2; "$@" && echo ERROR SUMMARY: 0 errors\n[ "$RANK" != 3 ]\n'
+    script = '#!/bin/sh\nshift 3; "$@" && echo ERROR SUMMARY: 0 errors\n[ "$RANK" != 3 ]\n'
     write_script(tmp_path / "sanitizer", script)
     runner = Runner(Results(tmp_path, ["sanitizer"], []), "sanitizer", "", seconds=200)
     STAGES["sanitizer"][0](PretendGpu("", ["one"], 2, str(tmp_path / "sanitizer"), bin_dir), runner)

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 
 import pytest
 from clusters import FOUR_RANKS, STEPS, after_some_steps, finish, messages
-from conftest import saved_steps, wait_until
+from conftest import lines_in, saved_steps, wait_until
 
 from chaos.jobs import Job
 
@@ -124,6 +124,7 @@ def test_the_rank_may_come_from_a_launchers_own_variable(hosts, small_job, asser
     [
         ({"PMI_RANK": "0", "PMI_SIZE": "2", "MPI_LOCALNRANKS": "1"}, "mpirun -genv MASTER_ADDR HOST"),
         ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2", "WORLD_SIZE": "4"}, "the launcher has started 2 ranks"),
+        ({"SLURM_PROCID": "0", "ENVIRONMENT": "BATCH", "WORLD_SIZE": "2"}, "start braid with srun"),
     ],
 )
 def test_a_launchers_variables_that_do_not_suffice_are_refused(run_job, variables, words):
@@ -189,3 +190,15 @@ def test_a_job_runs_once_from_the_shell_of_srun(slurm, small_job, assert_trains_
     line = f"test -t 0 || exit 0; {prefix} {shlex.join(map(str, [*small_job, *STEPS, *FOUR_RANKS]))}; exit $?"
     finish(Job([*slurm, "script", "-qec", f"srun --nodes=1 --ntasks=4 --pty sh -c {shlex.quote(line)}", "/dev/null"]))
     assert_trains_alike()
+
+
+@needs(*SLURM, "sbatch", "scancel")
+@pytest.mark.parametrize(("start", "options"), [("srun", []), ("exec", ["--batch"])])
+def test_scancel_passes_on_the_signal_that_the_manual_gives(slurm, small_job, tmp_path, start, options):
+    line = f"{start} {shlex.join(map(str, small_job))} --training.steps=1000000 --parallel.pp=2"
+    sbatch = ["sbatch", "--parsable", "--nodes=1", "--ntasks=2", f"--output={tmp_path}/log", f"--wrap={line}"]
+    number = subprocess.check_output([*slurm, *sbatch], text=True).strip()
+    wait_until(lambda: lines_in(tmp_path / "run" / "metrics.jsonl") > 2)
+    subprocess.run([*slurm, "scancel", "--signal=USR1", *options, number], check=True)
+    wait_until(lambda: not subprocess.check_output([*slurm, "squeue", "--noheader"]))
+    assert len(saved_steps(tmp_path / "run")) == 1, (tmp_path / "log").read_text()

@@ -6,6 +6,21 @@
 #include <thread>
 
 namespace braid::detail {
+namespace {
+
+void end_together(const std::vector<BackendPointer>& backends, void (c10d::Backend::*end)(),
+                  std::chrono::seconds patience) {
+  const auto deadline = std::chrono::steady_clock::now() + patience;
+  std::vector<std::future<void>> endings;
+  for (const BackendPointer& backend : backends) {
+    std::packaged_task<void()> task([backend, end] { std::invoke(end, *backend); });
+    endings.push_back(task.get_future());
+    std::thread(std::move(task)).detach();
+  }
+  for (const std::future<void>& ending : endings) ending.wait_until(deadline);
+}
+
+}  // namespace
 
 void Communicators::add(const BackendPointer& backend) {
   const std::scoped_lock lock(aborting_);
@@ -49,14 +64,11 @@ void Communicators::confirm() {
 // An abort ends the kernels at once, and may then take long to free the communicator, which a failing rank can do
 // without.
 void abort_together(const std::vector<BackendPointer>& backends) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
-  std::vector<std::future<void>> aborts;
-  for (const BackendPointer& backend : backends) {
-    std::packaged_task<void()> task([backend] { backend->abort(); });
-    aborts.push_back(task.get_future());
-    std::thread(std::move(task)).detach();
-  }
-  for (const std::future<void>& abort : aborts) abort.wait_until(deadline);
+  end_together(backends, &c10d::Backend::abort, std::chrono::seconds(1));
+}
+
+void shut_down_together(const std::vector<BackendPointer>& backends) {
+  end_together(backends, &c10d::Backend::shutdown, std::chrono::seconds(10));
 }
 
 }  // namespace braid::detail

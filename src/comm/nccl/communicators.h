@@ -44,7 +44,9 @@ class Communicators {
   std::vector<std::weak_ptr<const Future>> comparisons_;
 };
 
-/// Aborts the backends all at once, since one abort may block until another has come. The call returns within a second.
+/// Each of these ends the backends all at once, since one may block until another has come. Neither throws, and each
+/// stops waiting after a while: an abort after a second, and a shutdown, which may wait for the other ranks, after ten.
 void abort_together(const std::vector<BackendPointer>& backends);
+void shut_down_together(const std::vector<BackendPointer>& backends);
 
 }  // namespace braid::detail

@@ -9,6 +9,12 @@ namespace braid::detail {
 void configure_nccl(const std::string& address, const std::string& interface) {
   // c10d would abort a process whose watchdog has been silent for eight minutes, as a suspended one's is.
   setenv("TORCH_NCCL_ENABLE_MONITORING", "0", /*replace=*/0);
+  // braid's watchdog ends a failed job, with its cause. c10d's would abort the process, and torchrun tells it to.
+  for (const char* name :
+       {"TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_RETHROW_CUDA_ERRORS", "TORCH_NCCL_BLOCKING_WAIT",
+        "TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"}) {
+    setenv(name, "0", /*replace=*/1);
+  }
 
   // NCCL listens on an interface of its own choice, which is never loopback. Clusters set these variables for all jobs,
   // and so they give way in a job on one host, whose data goes between the GPUs or through shared memory.

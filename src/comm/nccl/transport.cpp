@@ -65,19 +65,16 @@ class NcclTransport final : public Transport, public std::enable_shared_from_thi
     }
     std::vector<BackendPointer> backends;
     for (const auto& [name, backend] : backends_) backends.push_back(backend);
-    // A shutdown may wait for the other ranks.
-    if (left == Watchdog::Left::UnwantedReceives || session.abandoning()) {
-      abort_together(backends);
-    } else {
-      for (const BackendPointer& backend : backends) backend->shutdown();
-    }
+    const bool is_orderly = left == Watchdog::Left::Nothing && !session.abandoning();
+    is_orderly ? shut_down_together(backends) : abort_together(backends);
   }
 
   Future start(Request request) override {
     const at::AutoDispatchBelowADInplaceOrView unseen_by_autograd;
     const std::scoped_lock lock(mutex_);
     const LaneKey lane = lane_of(request);
-    // NCCL connects ranks at their first operation, and blocks without a timeout until all of them have come.
+    // NCCL connects ranks at their first operation, in a call that no abort can end. So the hosts meet before that
+    // call.
     const bool is_first = connected_.insert(lane.second).second;
     if (is_first && lane != kCollectives) connect(request.peer, request.entry);
     const Future comparison = compare_calls(request);
@@ -138,25 +135,31 @@ class NcclTransport final : public Transport, public std::enable_shared_from_thi
   }
 
   Future enqueue(Request request, const Future& comparison) {
+    const auto launch = std::make_shared<Launch>(request, backend_for(request), device_.type(), comparison);
+    // Already now, since NCCL blocks the host when it connects, which it does anew for each of its algorithms.
+    watchdog_.watch(launch);
     const c10::Stream caller = current_stream(device_);
     const c10::Stream lane = stream_of(lane_of(request));
-    c10::Event ready(device_.type());
-    ready.record(caller);
-    ready.block(lane);
-
-    const c10::StreamGuard on_lane(lane);
-    for (const Call& call : start_calls(backend_for(request), request)) {
-      call.work->wait();
-      call.unpack();
+    try {
+      c10::Event ready(device_.type());
+      ready.record(caller);
+      ready.block(lane);
+      const c10::StreamGuard on_lane(lane);
+      for (const Call& call : start_calls(*launch->backend, request)) {
+        call.work->wait();
+        call.unpack();
+      }
+      if (request.finish) request.finish();
+      launch->done.record(lane);
+      launch->is_enqueued = true;
+    } catch (const std::exception& error) {
+      // The peers' kernels wait for one that will not come.
+      roster_.session->communicators->abort(fmt::format("rank {} could not start {}: {}", roster_.session->rank,
+                                                        request.entry.describe(), plain_message(error)));
+      throw;
     }
-    if (request.finish) request.finish();
-    const auto launch = std::make_shared<Launch>(request, device_.type(), comparison);
-    launch->done.record(lane);
-    watchdog_.watch(launch);
-    return Future(
-        [self = shared_from_this(), launch, held = std::make_shared<HeldTensors>(std::move(request), caller, lane)] {
-          self->join(*launch, *held);
-        });
+    const auto held = std::make_shared<HeldTensors>(std::move(request), caller, lane);
+    return Future([self = shared_from_this(), launch, held] { self->join(*launch, *held); });
   }
 
   c10::Stream stream_of(const LaneKey& lane) {
@@ -165,7 +168,7 @@ class NcclTransport final : public Transport, public std::enable_shared_from_thi
     return streams_.at(lane);
   }
 
-  c10d::Backend& backend_for(const Request& request) {
+  BackendPointer backend_for(const Request& request) {
     const bool upward = (request.operation == Operation::Send) == (request.peer > roster_.rank);
     const std::string name = !is_transfer(request.operation) ? "all" : upward ? "up" : "down";
     if (!backends_.contains(name)) {
@@ -173,7 +176,7 @@ class NcclTransport final : public Transport, public std::enable_shared_from_thi
       roster_.session->communicators->add(backend);
       backends_.emplace(name, backend);
     }
-    return *backends_.at(name);
+    return backends_.at(name);
   }
 
   const Roster roster_;

@@ -4,6 +4,7 @@
 #include "torch_internals/device.h"
 
 #include <algorithm>
+#include <ranges>
 
 namespace braid::detail {
 
@@ -26,9 +27,11 @@ void Watchdog::watch(std::shared_ptr<const Launch> launch) {
 void Watchdog::note_wait(const Launch& launch) {
   session_->communicators->rely_on(launch.comparison);
   const std::scoped_lock lock(mutex_);
-  const auto found = std::find_if(pending_.rbegin(), pending_.rend(),
-                                  [&](const Pending& pending) { return pending.launch.get() == &launch; });
-  if (found != pending_.rend()) found->waiting.emplace(*session_->record, launch.entry);
+  for (Pending& pending : pending_ | std::views::reverse) {
+    if (pending.launch.get() != &launch) continue;
+    pending.waiting.emplace(*session_->record, launch.entry);
+    return;
+  }
 }
 
 Watchdog::Left Watchdog::drain() {
@@ -61,19 +64,33 @@ void Watchdog::run() {
   }
 }
 
+bool Watchdog::is_done(const Pending& pending) const {
+  const Launch& launch = *pending.launch;
+  session_->throw_if_aborted();
+  if (launch.backend->getError() != c10d::ErrorType::SUCCESS) {
+    session_->fail(Alarm::Kind::Loss,
+                   fmt::format("rank {} got an error from NCCL in {}; NCCL_DEBUG=WARN shows its cause", session_->rank,
+                               launch.entry.describe()));
+  }
+  const bool is_enqueued = launch.is_enqueued;
+  if (is_enqueued && launch.done.query()) {
+    // Every peer has called the operation, so its comparison is on the way.
+    launch.comparison->wait();
+    return true;
+  }
+  if (RunningClock::now() <= pending.deadline) return false;
+  session_->time_out(is_enqueued ? "its GPU to finish " + launch.entry.describe()
+                                 : fmt::format("NCCL to connect for {}; check NCCL_SOCKET_IFNAME and the firewall",
+                                               launch.entry.describe()));
+}
+
 // Only this thread erases from the list, so its iterators stay valid while the lock is released.
 void Watchdog::look(std::unique_lock<std::mutex>& lock) {
   for (auto pending = pending_.begin(); pending != pending_.end();) {
-    const Launch& launch = *pending->launch;
     lock.unlock();
-    session_->throw_if_aborted();
-    const bool is_done = launch.done.query();
-    // Every peer has called an operation that is done, so its comparison is on the way.
-    if (is_done) launch.comparison->wait();
-    if (!is_done && RunningClock::now() > pending->deadline)
-      session_->time_out("its GPU to finish " + launch.entry.describe());
+    const bool done = is_done(*pending);
     lock.lock();
-    pending = is_done ? pending_.erase(pending) : std::next(pending);
+    pending = done ? pending_.erase(pending) : std::next(pending);
   }
 }
 

@@ -12,23 +12,26 @@
 
 namespace braid::detail {
 
-/// An operation that has been enqueued on the GPU.
+/// An operation on the GPU.
 struct Launch {
-  Launch(const Request& request, c10::DeviceType device, Future agreed)
+  Launch(const Request& request, BackendPointer backend, c10::DeviceType device, Future agreed)
       : entry(request.entry),
         is_receive(request.operation == Operation::Recv),
+        backend(std::move(backend)),
         comparison(std::make_shared<const Future>(std::move(agreed))),
         done(device) {}
 
   Record::Entry entry;
   bool is_receive;
+  BackendPointer backend;
   /// The hosts' comparison of their calls, which runs beside the operation.
   std::shared_ptr<const Future> comparison;
   c10::Event done;
+  std::atomic<bool> is_enqueued = false;  ///< Set once `done` has been recorded.
 };
 
-/// Follows a group's operations until the GPU has finished them, and fails the session if one takes longer than the
-/// timeout. The watchdog has a thread, since the rank's own may be stuck in any call that waits for that GPU.
+/// Follows a group's operations until the GPU has finished them, and fails the session if one fails or takes longer
+/// than the timeout. The watchdog has a thread, since the rank's own may be stuck in any call that waits for that GPU.
 class Watchdog {
  public:
   explicit Watchdog(std::shared_ptr<Session> session) : session_(std::move(session)), thread_([this] { run(); }) {}
@@ -54,6 +57,7 @@ class Watchdog {
   };
 
   void run();
+  bool is_done(const Pending& pending) const;
   void look(std::unique_lock<std::mutex>& lock);
 
   const std::shared_ptr<Session> session_;
