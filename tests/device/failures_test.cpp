@@ -5,6 +5,7 @@
 #include "comm/nccl/backend.h"
 #include "comm/nccl/environment.h"
 #include "comm/nccl/watchdog.h"
+#include "monitor/monitor.h"
 #include "plan/command.h"
 #include "support/place.h"
 #include "tests/composition/fixture.h"
@@ -131,14 +132,15 @@ TEST(Nccl, ANetworkThatDoesNotWorkIsNamed) {
   EXPECT_THAT(on(Fails), throws<Error>("got an error from NCCL in all_reduce #1"));
 }
 
-TEST(Nccl, AComparisonThatFailsLateIsFoundByABarrierAndByTheWatchdog) {
+TEST(Nccl, AComparisonThatFailsLateIsFoundByASaveAndByTheWatchdog) {
+  const TempFolder folder;
   std::array<detail::Session*, 2> sessions{};
   const auto compare_late = [&](const Group& world) {
     detail::Session& session = *sessions.at(world.rank());
     const auto disagreement = [] { return Future([] { throw Error("the ranks disagree"); }); };
     const auto comparison = std::make_shared<const Future>(disagreement());
     session.communicators->rely_on(comparison);
-    EXPECT_THAT([&] { world.barrier(); }, throws<Error>("disagree"));
+    EXPECT_THAT([&] { save_checkpoint(State(), folder / "saved", world); }, throws<Error>("disagree"));
 
     const std::shared_ptr<detail::Session> shared(std::shared_ptr<void>(), &session);
     const auto backend = detail::make_nccl_backend(detail::whole_job(shared), "late");
@@ -164,6 +166,25 @@ TEST(Nccl, ARankThatThrowsAbortsWhatItHasInFlight) {
   };
   EXPECT_THROW(on_mock(2, give_up), std::logic_error);
   EXPECT_EQ(mock::unfinished_kernels(0), 0);
+}
+
+TEST(Nccl, ARankHasAbortedByTheTimeThatItMayReportItsFailure) {
+  std::array<detail::Session*, 2> sessions{};
+  std::latch reported(1);
+  const auto fail = [&](const Group& world) {
+    detail::Session& session = *sessions.at(world.rank());
+    session.start_monitor(true, std::bind_front(&Group::all_gather_text, world));
+    const at::Tensor values = at::ones({4}, world.device());
+    world.all_reduce(values).wait();
+    values.cpu();
+    if (world.rank() == 1) return reported.wait();
+    world.all_reduce(values).wait();
+    EXPECT_EQ(mock::unfinished_kernels(0), 1);
+    session.monitor->raise(detail::Alarm::Kind::Failure, "the program's own error");
+    EXPECT_EQ(mock::unfinished_kernels(0), 0);
+    reported.count_down();
+  };
+  on_mock(2, fail, {}, {.prepare = [&](detail::Session& session) { sessions.at(session.rank) = &session; }});
 }
 
 TEST(Nccl, AReceiveThatNobodyWantsDoesNotHoldUpTheEnd) {

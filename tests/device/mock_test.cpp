@@ -122,6 +122,21 @@ TEST(Mock, CollectivesOfTwoGroupsInOppositeOrdersAreADeadlock) {
               throws<std::runtime_error>("deadlock: nccl::all_reduce", "GPU 0", "GPU 1"));
 }
 
+TEST(Mock, ACycleThroughAWaitForAnotherHostIsDescribedOnceItHasTimedOut) {
+  const auto crosswise = [](const Group& world) {
+    const Group hosts = world.split(0, "hosts");
+    const at::Tensor values = at::ones({4}, world.device());
+    world.all_reduce(values).wait();
+    if (world.rank() == 1) hosts.barrier().wait();
+    world.all_reduce(values).wait();
+    values.cpu();
+    if (world.rank() == 0) hosts.barrier().wait();
+  };
+  EXPECT_THAT([&] { on_mock(2, crosswise, {}, {.timeout = std::chrono::seconds(2)}); }, throws<Error>("timed out"));
+  EXPECT_THAT(mock::report().stalls,
+              ::testing::ContainsRegex("host of GPU 0 .* nccl::all_reduce .* host of GPU 1 .it is busy"));
+}
+
 TEST(Mock, TensorsOfTheCpuDoNotMixWithItsOwn) {
   const auto mix = [](const Group& world) { at::ones({2}, world.device()).dot(at::ones({2})); };
   EXPECT_THAT([&] { on_mock(1, mix); }, throws<c10::Error>("got tensors of the CPU and of a GPU"));

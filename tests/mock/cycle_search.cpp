@@ -20,6 +20,14 @@ std::string CycleSearch::visit(StreamId waiter) {
   return "";
 }
 
+std::string CycleSearch::chain_from_host(int gpu) const {
+  std::string chain = describe({gpu, kHost});
+  std::set<StreamId> seen;
+  for (auto next = awaited_by({gpu, kHost}); !next.empty() && seen.insert(next[0]).second; next = awaited_by(next[0]))
+    chain += ", which waits for " + describe(next[0]);
+  return chain;
+}
+
 std::vector<StreamId> CycleSearch::awaited_by(StreamId waiter) const {
   const Machine::Gpu& gpu = machine_.gpus_[waiter.gpu];
   std::vector<StreamId> awaited;
@@ -43,7 +51,8 @@ std::vector<StreamId> CycleSearch::awaited_by(StreamId waiter) const {
 std::string CycleSearch::describe(StreamId waiter) const {
   const Machine::Gpu& gpu = machine_.gpus_[waiter.gpu];
   if (waiter.stream == kHost)
-    return fmt::format("the host of GPU {} ({})", waiter.gpu, gpu.host_wait.value_or(Machine::HostWait()).purpose);
+    return fmt::format("the host of GPU {} ({})", waiter.gpu,
+                       gpu.host_wait ? gpu.host_wait->purpose : "it is busy, or waits for another host");
   return fmt::format("{} on {} of GPU {}", gpu.streams[waiter.stream].queue.front().name,
                      describe_stream(waiter.stream), waiter.gpu);
 }

@@ -181,6 +181,16 @@ void Machine::meet_hosts(int gpu, const std::shared_ptr<Meeting>& meeting, const
   });
 }
 
+void Machine::abort(bool& aborted) {
+  update([&] {
+    const bool is_first = report_.stalls.empty();
+    for (int gpu = 0; is_first && gpu < kGpus; ++gpu) {
+      if (gpus_[gpu].host_wait) report_.stalls += CycleSearch(*this).chain_from_host(gpu) + "\n";
+    }
+    aborted = true;
+  });
+}
+
 void Machine::update(const std::function<void()>& change) {
   const Lock lock(mutex_);
   change();

@@ -83,6 +83,8 @@ class Machine {
   std::shared_ptr<Meeting> find_meeting(const std::string& name, const std::vector<int>& gpus);
   /// Blocks the host of `gpu` until those of all members have come, or `aborted` is set.
   void meet_hosts(int gpu, const std::shared_ptr<Meeting>& meeting, const std::string& purpose, const bool& aborted);
+  /// Sets a communicator's flag, which ends its kernels.
+  void abort(bool& aborted);
   /// Runs `change` under the lock, and then whatever kernels can run.
   void update(const std::function<void()>& change);
 
@@ -142,6 +144,8 @@ class CycleSearch {
 
   /// Describes a cycle that holds up the host of `gpu`. Empty if there is none.
   std::string from_host(int gpu) { return visit({gpu, kHost}); }
+  /// Describes a chain of waits from the host of `gpu`, which is in no cycle, up to a host that waits for no GPU.
+  std::string chain_from_host(int gpu) const;
 
  private:
   static constexpr int kHost = -1;

@@ -50,6 +50,9 @@ struct Options {
 struct Report {
   /// The first race or deadlock, after which every launch throws. Empty if there was none.
   std::string fault;
+  /// What each waiting host was waiting for when a communicator was first aborted. A cycle that runs through a wait
+  /// for another host is no `fault` that the mock can see, and shows here once it has timed out.
+  std::string stalls;
   /// A name for each of the program's waits that has had to do with a GPU: each call of `Future::wait`, by its address,
   /// and each kind of wait for an event or of `record_stream`.
   std::set<std::string> waits;

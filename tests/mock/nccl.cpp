@@ -124,9 +124,7 @@ class Nccl : public c10d::Backend {
                                                                              : c10d::ErrorType::SUCCESS;
   }
 
-  void abort() override {
-    Machine::get().update([this] { *aborted_ = true; });
-  }
+  void abort() override { Machine::get().abort(*aborted_); }
 
   void shutdown() override {
     for (const auto& [peer, communicator] : communicators_) {
