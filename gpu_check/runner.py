@@ -41,10 +41,11 @@ class Process:
 
     def __init__(self, command: list[str], variables: dict[str, str], output: Path, deadline: float) -> None:
         self._output, self._deadline = output, deadline
+        environment = outside_any_launcher() | variables
         with output.open("w") as file:
             self._popen = subprocess.Popen(
                 command,
-                env=outside_any_launcher() | variables,
+                env=environment,
                 cwd=ROOT,
                 stdin=subprocess.DEVNULL,
                 stdout=file,

@@ -57,6 +57,10 @@ Place place_by_variables() {
   Place place = read_place("RANK", "WORLD_SIZE");
   if (const std::string here = variable("LOCAL_WORLD_SIZE"); !here.empty()) {
     place.spread = spread_if(here == std::to_string(place.size));
+  } else if (place.rank == 0 && variable("SLURM_STEP_NUM_TASKS") == std::to_string(place.size) &&
+             integer_variable("SLURM_PROCID", 0, INT_MAX) != 0) {
+    throw UsageError("RANK is 0 in srun's task {}, as it is in every task if sbatch's script exports it; unset RANK",
+                     variable("SLURM_PROCID"));
   } else if (const std::string nodes = variable("SLURM_JOB_NUM_NODES"); !nodes.empty() && nodes != "1") {
     place.spread = Place::Spread::SeveralHosts;
   }

@@ -128,6 +128,8 @@ def test_a_stage_runs_alone_and_joins_the_results_of_the_same_programs(gpu_check
 def test_a_failed_build_ends_the_check_with_its_cause_and_keeps_earlier_results(gpu_check, checkout, tmp_path):
     gpu_check("out", "sanitizer", status=0)
     write_script(checkout / "run", "#!/bin/sh\necho 'x.cpp:1: error: too old'; echo 'ninja: stopped'; exit 1\n")
+    assert "run ./run bundle on a machine with a network" in gpu_check("out", status=1).stdout
+    (checkout / "bundle").mkdir()
     output = gpu_check("out", status=1).stdout
     assert "x.cpp:1: error: too old" in output.splitlines()[-1]
     assert "tests      not run" in output

@@ -125,6 +125,7 @@ def test_the_rank_may_come_from_a_launchers_own_variable(hosts, small_job, asser
         ({"PMI_RANK": "0", "PMI_SIZE": "2", "MPI_LOCALNRANKS": "1"}, "mpirun -genv MASTER_ADDR HOST"),
         ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2", "WORLD_SIZE": "4"}, "the launcher has started 2 ranks"),
         ({"SLURM_PROCID": "0", "ENVIRONMENT": "BATCH", "WORLD_SIZE": "2"}, "start braid with srun"),
+        ({"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "WORLD_SIZE": "2", "RANK": "0"}, "; unset RANK"),
     ],
 )
 def test_a_launchers_variables_that_do_not_suffice_are_refused(run_job, variables, words):
