@@ -24,12 +24,14 @@ install(FILES ${PROJECT_BINARY_DIR}/braidConfig.cmake ${PROJECT_BINARY_DIR}/brai
 if(BRAID_CLI)
   # It looks for its shared libraries beside itself, and then where they were when it was built.
   set(places $ORIGIN/../${CMAKE_INSTALL_LIBDIR})
-  foreach(library IN ITEMS ${LibTorch_torch_cpu_LIBRARY} ${LibTorch_cudart_LIBRARY} ${pcre2-8_LIBRARY} ${zstd_LIBRARY}
-                           ${ICU_UC_LIBRARIES})
+  foreach(library IN ITEMS ${LibTorch_torch_cpu_LIBRARY} ${LibTorch_cudart_LIBRARY} ${LibTorch_nvrtc_LIBRARIES}
+                           ${pcre2-8_LIBRARY} ${zstd_LIBRARY} ${ICU_UC_LIBRARIES})
     get_filename_component(place ${library} DIRECTORY)
     list(APPEND places ${place})
   endforeach()
   set_target_properties(braid_cli PROPERTIES INSTALL_RPATH "${places}" INSTALL_RPATH_USE_LINK_PATH ON)
+  # Otherwise CMake reserves room for that list with empty entries, which make the loader search the current folder.
+  set_target_properties(braid_cli PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
   install(TARGETS braid_cli)
   install(DIRECTORY configs DESTINATION ${CMAKE_INSTALL_DATADIR}/braid PATTERN quickstart.toml EXCLUDE)
 endif()

@@ -79,8 +79,9 @@ if(LibTorch_FOUND AND LibTorch_WITH_CUDA AND NOT TARGET LibTorch::cuda)
                                                  ${LibTorch_cudart_LIBRARY} LibTorch::torch)
   # PyPI's NVRTC opens this library by its name alone, and finds it only if it is loaded already, as it is in Python.
   get_filename_component(nvidia ${libraries}/../../nvidia ABSOLUTE)
-  file(GLOB builtins ${nvidia}/*/lib/libnvrtc-builtins.so.*)
-  if(builtins)
-    target_link_libraries(LibTorch::cuda INTERFACE -Wl,--push-state,--no-as-needed ${builtins} -Wl,--pop-state)
+  file(GLOB LibTorch_nvrtc_LIBRARIES ${nvidia}/*/lib/libnvrtc-builtins.so.*)
+  if(LibTorch_nvrtc_LIBRARIES)
+    target_link_libraries(LibTorch::cuda INTERFACE -Wl,--push-state,--no-as-needed ${LibTorch_nvrtc_LIBRARIES}
+                                                   -Wl,--pop-state)
   endif()
 endif()

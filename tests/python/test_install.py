@@ -37,6 +37,12 @@ def test_the_installed_program_trains(prefix, small_job, tmp_path):
     assert len(read_metrics(tmp_path / "run")) == 2
 
 
+def test_the_program_loads_no_library_from_the_current_folder(prefix, bin_dir, tmp_path):
+    (tmp_path / "libm.so.6").write_text("This is no library, so a program that loads it cannot start.")
+    for folder in (bin_dir, prefix / "bin"):
+        assert run(folder / "braid", "--version", cwd=tmp_path).startswith("braid ")
+
+
 def test_the_installed_headers_are_the_public_ones_and_include_no_others(prefix):
     def headers(folder):
         return {file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()}
