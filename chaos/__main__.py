@@ -188,6 +188,9 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=100, help="how many to inject (100)")
     parser.add_argument("--seed", type=int, default=0, help="decides the faults, their victims and the layouts (0)")
     options = parser.parse_args()
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        # Under nohup the jobs would ignore their hang-ups too. Unlike SIG_IGN, a handler is not inherited.
+        signal.signal(signal.SIGHUP, lambda *_: None)
     draw = random.Random(options.seed)
     kinds = [*FAULTS, *INTERRUPTIONS, *([] if obstacle() else PRIVILEGED_FAULTS)]
     if obstacle():
