@@ -164,12 +164,14 @@ def disturb(fault: str, run: Run, hosts: Hosts | None, draw: random.Random) -> f
     pause = draw.uniform(0, 0.1)
     print(f"{fault}, with {keys}", end=": ", flush=True)
 
+    # The job must not inherit an ignored signal, as SIGHUP is under nohup.
+    command = ["env", "--default-signal", *run.command(10**6, keys)]
     ends = os.pipe()
     output = ends[1] if fault == "close the output" else None
     with (
         open(ends[0], "rb") as reader,
         open(ends[1], "wb"),
-        Job(run.command(10**6, keys), spread, places, output) as job,
+        Job(command, spread, places, output) as job,
     ):
         wait_until(lambda: len(run.losses()) >= wanted or not job.running(), 120)
         time.sleep(pause)
@@ -188,9 +190,6 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=100, help="how many to inject (100)")
     parser.add_argument("--seed", type=int, default=0, help="decides the faults, their victims and the layouts (0)")
     options = parser.parse_args()
-    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
-        # Under nohup the jobs would ignore their hang-ups too. Unlike SIG_IGN, a handler is not inherited.
-        signal.signal(signal.SIGHUP, lambda *_: None)
     draw = random.Random(options.seed)
     kinds = [*FAULTS, *INTERRUPTIONS, *([] if obstacle() else PRIVILEGED_FAULTS)]
     if obstacle():
