@@ -5,7 +5,7 @@
 #include "run/commands.h"
 #include "support/choices.h"
 #include "support/console.h"
-#include "support/cores.h"
+#include "support/openmp_note.h"
 
 #include <csignal>
 #include <cstdio>

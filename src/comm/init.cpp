@@ -8,6 +8,7 @@
 #include "support/console.h"
 #include "support/cores.h"
 #include "support/network.h"
+#include "support/openmp_note.h"
 #include "support/place.h"
 #include "support/resource_limits.h"
 
@@ -73,8 +74,7 @@ void point_out_torchruns_default(int share) {
 
 Group init(const InitOptions& options) {
   check_options(options);
-  at::get_num_threads();  // OpenMP writes its note on first use.
-  detail::remove_openmp_note();
+  detail::start_openmp([] { at::get_num_threads(); });
   const detail::Place place = detail::Place::from_environment();
   const auto session = std::make_shared<detail::Session>();
   session->options = options;

@@ -6,7 +6,7 @@
 #include "monitor/monitor.h"
 #include "monitor/reports.h"
 #include "support/console.h"
-#include "support/cores.h"
+#include "support/openmp_note.h"
 #include "support/place.h"
 
 #include <cstdlib>

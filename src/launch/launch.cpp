@@ -5,6 +5,7 @@
 #include "support/console.h"
 #include "support/cores.h"
 #include "support/network.h"
+#include "support/openmp_note.h"
 #include "support/place.h"
 #include "support/signals.h"
 

@@ -2,7 +2,7 @@
 
 #include <braid/error.h>
 
-#include "support/cores.h"
+#include "support/openmp_note.h"
 
 #include <sys/prctl.h>
 #include <sys/wait.h>

@@ -3,7 +3,7 @@
 
 #include "launch/failure.h"
 #include "support/console.h"
-#include "support/cores.h"
+#include "support/openmp_note.h"
 #include "support/resource_limits.h"
 #include "support/signals.h"
 #include "support/unfinished.h"

@@ -2,10 +2,7 @@
 
 #include "support/cgroup.h"
 
-#include <fmt/format.h>
-
 #include <sched.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <climits>
@@ -34,10 +31,6 @@ int usable_cores() {
                         ? CPU_COUNT(&mask)
                         : static_cast<int>(std::thread::hardware_concurrency());
   return std::clamp(cores, 1, core_quota(own_cgroups("cpu")));
-}
-
-void remove_openmp_note(pid_t process) {
-  unlink(fmt::format("/dev/shm/__KMP_REGISTERED_LIB_{}_{}", process, getuid()).c_str());
 }
 
 }  // namespace braid::detail

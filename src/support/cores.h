@@ -1,7 +1,5 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <filesystem>
 #include <vector>
 
@@ -12,9 +10,5 @@ int usable_cores();
 
 /// The tightest CPU quota among the folders of some cgroups, in whole cores and at least 1. INT_MAX if there is none.
 int core_quota(const std::vector<std::filesystem::path>& cgroups);
-
-/// LLVM's and Intel's OpenMP note in /dev/shm that a process has used them, and one that is killed would leave the note
-/// behind.
-void remove_openmp_note(pid_t process = getpid());
 
 }  // namespace braid::detail

@@ -1,9 +1,12 @@
 #include <braid/comm/future.h>
+#include <braid/comm/init.h>
 
 #include "support/cgroup.h"
 #include "support/cores.h"
 #include "tests/helpers/errors.h"
 #include "tests/helpers/temp_folder.h"
+
+#include <unistd.h>
 
 #include <climits>
 #include <fstream>
@@ -48,6 +51,16 @@ TEST(Cores, QuotaIsTheTightestOfAGroupAndItsAncestors) {
   std::ofstream(root.path() / "cpu.cfs_quota_us") << "50000\n";
   std::ofstream(root.path() / "cpu.cfs_period_us") << "100000\n";
   EXPECT_EQ(detail::core_quota(detail::cgroup_levels(root.path(), "/pod/job")), 1);
+}
+
+TEST(Init, SurvivesAnEmptyOpenMpNoteWithItsProcessId) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // A new process, in which OpenMP has not started.
+  const auto start = [] {
+    std::ofstream(fmt::format("/dev/shm/__KMP_REGISTERED_LIB_{}_{}", getpid(), getuid())).close();
+    init();
+    std::_Exit(0);
+  };
+  EXPECT_EXIT(start(), testing::ExitedWithCode(0), "");
 }
 
 }  // namespace
