@@ -10,8 +10,6 @@
 #include "support/network.h"
 #include "support/resource_limits.h"
 
-#include <c10/util/Logging.h>
-#include <c10/util/ScopeExit.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
@@ -50,9 +48,6 @@ StorePointer open_store(Session& session, const std::string& address, int port, 
   options.waitWorkers = false;
   options.timeout = kNeverTimeOut;
   if (listener) options.masterListenFd = listener.release();
-  // It would warn on every rank of an address that has no name.
-  const auto restore = c10::make_scope_exit([level = FLAGS_caffe2_log_level] { FLAGS_caffe2_log_level = level; });
-  FLAGS_caffe2_log_level = std::max(FLAGS_caffe2_log_level, c10::GLOG_ERROR);
   try {
     return call_with_timeout(session, fmt::format("rank 0 to answer at {}:{}", address, port),
                              [=] { return c10::make_intrusive<c10d::TCPStore>(address, options); });

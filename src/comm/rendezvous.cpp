@@ -2,10 +2,24 @@
 
 #include <braid/error.h>
 
+#include <c10/util/Logging.h>
+
+#include <mutex>
 #include <sstream>
 
 namespace braid::detail {
 namespace {
+
+/// Counts the instances of NoTorchWarnings, which come and go in several threads, and sets LibTorch's log level.
+void count_quiet_calls(int change) {
+  static std::mutex mutex;
+  static int calls = 0;
+  static int users_level = 0;
+  const std::scoped_lock lock(mutex);
+  if (calls == 0) users_level = FLAGS_caffe2_log_level;
+  calls += change;
+  if (users_level == c10::GLOG_WARNING) FLAGS_caffe2_log_level = calls > 0 ? c10::GLOG_ERROR : users_level;
+}
 
 /// Returns what `use` makes of the session's store. Like a call with a timeout, `use` owns all else that it uses.
 template <typename Use>
@@ -20,6 +34,10 @@ auto ask_store(Session& session, Use use) {
 }
 
 }  // namespace
+
+NoTorchWarnings::NoTorchWarnings() { count_quiet_calls(1); }
+
+NoTorchWarnings::~NoTorchWarnings() { count_quiet_calls(-1); }
 
 bool poll_until(const Session& session, const std::function<bool()>& ready) {
   const auto deadline = session.deadline();

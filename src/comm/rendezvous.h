@@ -17,12 +17,25 @@ namespace braid::detail {
 /// retry only after half a second, and fill stderr when they time out.
 bool poll_until(const Session& session, const std::function<bool()>& ready);
 
+/// Holds back LibTorch's warnings while any instance exists, unless the user has chosen another log level. The store
+/// warns of each address that has no name, and prints a stack dump before it throws for a lost connection.
+class NoTorchWarnings {
+ public:
+  NoTorchWarnings();
+  NoTorchWarnings(const NoTorchWarnings&) = delete;
+  NoTorchWarnings& operator=(const NoTorchWarnings&) = delete;
+  ~NoTorchWarnings();
+};
+
 /// Returns the result of `call`, which may block inside LibTorch for as long as another rank is stalled. If that lasts
 /// for the session's timeout, this throws an Error that names what is `awaited`, and leaves the call behind in its
 /// thread. So `call` owns all that it uses.
 template <typename Call>
 auto call_with_timeout(Session& session, const std::string& awaited, Call call) {
-  std::packaged_task<decltype(call())()> task(std::move(call));
+  std::packaged_task<decltype(call())()> task([call = std::move(call)] {
+    const NoTorchWarnings quiet;
+    return call();
+  });
   auto result = task.get_future();
   std::thread thread(std::move(task));
   const auto leave_behind = c10::make_scope_exit([&] {

@@ -151,3 +151,13 @@ def test_a_run_folder_on_nfs_has_one_writer(hosts, bin_dir, small_job, tmp_path)
         ranks[0].terminate()
         assert job.wait() == [0, 0, 0], job.stderr
     assert not (tmp_path / "run" / ".braid-lock").exists()
+
+
+def test_a_rank_that_loses_the_store_while_it_joins_prints_one_line(hosts, small_job):
+    """Rank 2 never comes, so rank 0 gives up and takes the store with it."""
+    script = '[ $RANK = 2 ] || exec "$@" --parallel.timeout=$([ $RANK = 0 ] && echo 5 || echo 60)'
+    with Job(["sh", "-c", script, "sh", *small_job, "--parallel.pp=3"], hosts, [0, 1, 2]) as job:
+        assert job.wait() == [1, 1, 0]
+        first, second = sorted(job.stderr.splitlines())
+        assert first == "braid: rank 0 timed out after 5 s waiting for rank 2 to join the job"
+        assert second.startswith("braid: rank 1 lost the store, which rank 0 hosts, while joining the job")
