@@ -176,7 +176,7 @@ def disturb(fault: str, run: Run, hosts: Hosts | None, draw: random.Random) -> f
         wait_until(lambda: len(run.losses()) >= wanted or not job.running(), 120)
         time.sleep(pause)
         if not job.running():
-            raise AssertionError(f"the job has ended by itself\n{job.stderr}")
+            raise AssertionError(f"the job has ended by itself, with the statuses {job.wait()}\n{job.stderr}")
         if fault in INTERRUPTIONS:
             seconds = interrupt(fault, job, run, reader, draw)
         else:

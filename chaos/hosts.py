@@ -1,4 +1,4 @@
-"""Pretend hosts on one machine. Each has its own network, processes and name; they share the file system."""
+"""Pretend hosts on one machine. Each has its own network, processes, name and /dev/shm; they share the other files."""
 
 import functools
 import shutil
@@ -68,6 +68,7 @@ class Hosts:
         for host in range(self.count):
             self._ip(host, "link set lo up")
             subprocess.run([*self.on(host), "hostname", f"host{host}"], check=True)
+            subprocess.run([*self.on(host), "mount", "-t", "tmpfs", "shm", "/dev/shm"], check=True)
 
     def _ip(self, host: int, *commands: str) -> None:
         subprocess.run([*self.on(host), "ip", "-batch", "-"], input="\n".join(commands) + "\n", text=True, check=True)
@@ -83,6 +84,10 @@ class Hosts:
     def set_link(self, host: int, *, up: bool) -> None:
         """Packets vanish at the switch, so the host itself sees no change."""
         self._ip(self.count, f"link set port0-{host} {'master switch0' if up else 'nomaster'}")
+
+    def shm_folders(self) -> list[Path]:
+        """Each host's /dev/shm, as this machine sees it."""
+        return [Path(f"/proc/{pid}/root/dev/shm") for pid in self._pids[: self.count]]
 
     def bytes_sent(self, host: int, interface: str = "eth0") -> int:
         devices = Path(f"/proc/{self._pids[host]}/net/dev").read_text()
