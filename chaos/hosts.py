@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import time
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 import psutil
 
@@ -29,6 +29,8 @@ class Hosts:
     That is their eth0. With more `interfaces`, eth1 is at 10.77.1.1, 10.77.1.2... on a switch of its own, and so on.
     """
 
+    _running: ClassVar[set["Hosts"]] = set()
+
     def __init__(self, count: int, interfaces: int = 1) -> None:
         self._keepers: list[psutil.Popen] = []
         self._pids: list[int] = []
@@ -40,9 +42,11 @@ class Hosts:
         except BaseException:
             self.__exit__()
             raise
+        self._running.add(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._running.discard(self)
         for keeper in self._keepers:
             keeper.kill()
             keeper.wait()
@@ -85,9 +89,11 @@ class Hosts:
         """Packets vanish at the switch, so the host itself sees no change."""
         self._ip(self.count, f"link set port0-{host} {'master switch0' if up else 'nomaster'}")
 
-    def shm_folders(self) -> list[Path]:
-        """Each host's /dev/shm, as this machine sees it."""
-        return [Path(f"/proc/{pid}/root/dev/shm") for pid in self._pids[: self.count]]
+    @classmethod
+    def shm_entries(cls) -> set[Path]:
+        """What is in /dev/shm on this machine and on every running host, since a launcher may reach any of them."""
+        roots = ["/", *(f"/proc/{pid}/root" for hosts in cls._running for pid in hosts._pids[: hosts.count])]
+        return {entry for root in roots for entry in Path(root, "dev/shm").iterdir()}
 
     def bytes_sent(self, host: int, interface: str = "eth0") -> int:
         devices = Path(f"/proc/{self._pids[host]}/net/dev").read_text()

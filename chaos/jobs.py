@@ -43,8 +43,7 @@ class Job:
         output: int | None = None,
     ) -> None:
         self._output = output
-        self._shm_folders = hosts.shm_folders() if hosts else [Path("/dev/shm")]
-        self._shm_before = self._shm_entries()
+        self._shm_before = Hosts.shm_entries()
         self._family: set[psutil.Process] = set()
         self._folder = tempfile.TemporaryDirectory()
         self.starters: list[psutil.Popen] = []
@@ -60,9 +59,6 @@ class Job:
         with Path(self._folder.name, "out").open("a") as out, Path(self._folder.name, "err").open("a") as err:
             streams = {"stdout": self._output or out, "stderr": self._output or err}
             self.starters.append(psutil.Popen(command, env=os.environ | variables, stdin=subprocess.DEVNULL, **streams))
-
-    def _shm_entries(self) -> set[Path]:
-        return {entry for folder in self._shm_folders for entry in folder.iterdir()}
 
     def __enter__(self) -> Self:
         return self
@@ -117,7 +113,7 @@ class Job:
             raise TimeoutError(f"{error} for {[p for p in family if not has_ended(p)]}\n{self.stderr}") from None
         # OpenMP's notes have their process's number, which tells those of other programs.
         ours = {str(process.pid) for process in family}
-        for entry in self._shm_entries() - self._shm_before:
+        for entry in Hosts.shm_entries() - self._shm_before:
             if not entry.name.startswith("__KMP") or entry.name.split("_")[-2] in ours:
                 raise AssertionError(f"the job has left {entry}")
         return [starter.returncode for starter in self.starters]

@@ -161,3 +161,8 @@ def test_a_rank_that_loses_the_store_while_it_joins_prints_one_line(hosts, small
         first, second = sorted(job.stderr.splitlines())
         assert first == "braid: rank 0 timed out after 5 s waiting for rank 2 to join the job"
         assert second.startswith("braid: rank 1 lost the store, which rank 0 hosts, while joining the job")
+
+
+def test_shared_memory_that_a_launcher_leaves_on_a_host_is_noticed(hosts):
+    with Job([*hosts.on(1), "touch", "/dev/shm/forgotten"]) as job, pytest.raises(AssertionError, match="forgotten"):
+        job.wait()
