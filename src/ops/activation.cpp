@@ -1,4 +1,4 @@
-// `swiglu` and `gelu_tanh`.
+// `swiglu`, `geglu` and `gelu_tanh`.
 
 #include <braid/ops/ops.h>
 
@@ -14,17 +14,21 @@ namespace braid::ops {
 namespace detail {
 namespace {
 
-at::Tensor swiglu_op(const at::Tensor& gate_up) {
-  expect_layout("swiglu's input", gate_up, gate_up.dim() >= 1 && gate_up.size(-1) % 2 == 0, "[..., 2 * width]");
+template <Gate Activation>
+at::Tensor gated_op(const at::Tensor& gate_up) {
+  constexpr bool kIsSwiglu = Activation == Gate::Silu;
+  expect_layout(kIsSwiglu ? "swiglu's input" : "geglu's input", gate_up,
+                gate_up.dim() >= 1 && gate_up.size(-1) % 2 == 0, "[..., 2 * width]");
   const Kernels* kernels = kernels_for(gate_up);
-  if (kernels == nullptr) return plain::swiglu(gate_up);
-  Recording recording("SwigluBackward", gate_up);
+  if (kernels == nullptr) return plain::gated(Activation, gate_up);
+  Recording recording(kIsSwiglu ? "SwigluBackward" : "GegluBackward", gate_up);
   if (recording.records() && kernels->prefers_recomputing()) {
-    recording.output_recipe = recipe_from(gate_up, std::bind_front(&Kernels::swiglu, kernels));
+    recording.output_recipe = recipe_from(gate_up, std::bind_front(&Kernels::gated, kernels, Activation));
   }
-  return recording.finish(kernels->swiglu(gate_up), {gate_up}, [kernels](Backward& node, const at::Tensor& grad) {
-    return Gradients{kernels->swiglu_backward(grad, node.saved(0))};
-  });
+  const auto backward = [kernels](Backward& node, const at::Tensor& grad) {
+    return Gradients{kernels->gated_backward(Activation, grad, node.saved(0))};
+  };
+  return recording.finish(kernels->gated(Activation, gate_up), {gate_up}, backward);
 }
 
 at::Tensor gelu_tanh_op(const at::Tensor& input) {
@@ -37,14 +41,21 @@ at::Tensor gelu_tanh_op(const at::Tensor& input) {
 }
 
 TORCH_LIBRARY_FRAGMENT(braid, library) {
-  library.def("swiglu(Tensor gate_up) -> Tensor", swiglu_op);
+  library.def("swiglu(Tensor gate_up) -> Tensor", gated_op<Gate::Silu>);
+  library.def("geglu(Tensor gate_up) -> Tensor", gated_op<Gate::GeluTanh>);
   library.def("gelu_tanh(Tensor input) -> Tensor", gelu_tanh_op);
 }
 
 }  // namespace
 }  // namespace detail
 
-at::Tensor swiglu(const at::Tensor& gate_up) { return detail::dispatch<detail::swiglu_op>("braid::swiglu", gate_up); }
+at::Tensor swiglu(const at::Tensor& gate_up) {
+  return detail::dispatch<detail::gated_op<detail::Gate::Silu>>("braid::swiglu", gate_up);
+}
+
+at::Tensor geglu(const at::Tensor& gate_up) {
+  return detail::dispatch<detail::gated_op<detail::Gate::GeluTanh>>("braid::geglu", gate_up);
+}
 
 at::Tensor gelu_tanh(const at::Tensor& input) {
   return detail::dispatch<detail::gelu_tanh_op>("braid::gelu_tanh", input);

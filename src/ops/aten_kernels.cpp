@@ -36,15 +36,16 @@ Forward Kernels::norm(Norm kind, const at::Tensor& input, const at::Tensor& weig
     const auto [output, mean, rstd] = at::native_layer_norm(input, weight.sizes(), weight, if_defined(bias), kind.eps);
     return {output, {mean, rstd}};
   }
-  const auto [output, rstd] = at::_fused_rms_norm(input, weight.sizes(), weight, kind.eps);
-  return {output, {rstd}};
+  const at::Tensor gain = kind.gain(weight);
+  const auto [output, rstd] = at::_fused_rms_norm(input.to(gain.scalar_type()), gain.sizes(), gain, kind.eps);
+  return {output.to(input.scalar_type()), {rstd}};
 }
 
 std::array<at::Tensor, 3> Kernels::norm_backward(Norm kind, const at::Tensor& grad, const at::Tensor& input,
                                                  const at::Tensor& weight, const std::array<at::Tensor, 2>& state,
                                                  std::array<bool, 3> wanted) const {
   // LibTorch's kernels take the shapes of the weight's and the bias's gradients from a weight and a bias.
-  const at::Tensor scale = weight.defined() ? weight : input.new_ones({input.size(-1)});
+  const at::Tensor scale = kind.gain(weight.defined() ? weight : input.new_ones({input.size(-1)}));
   if (kind.centred) {
     // Only CUDA's kernel is known to sum the rows of a narrow dtype in float32.
     const auto operand = [](const at::Tensor& tensor) { return tensor.is_cuda() ? tensor : widen(tensor); };
@@ -53,25 +54,30 @@ std::array<at::Tensor, 3> Kernels::norm_backward(Norm kind, const at::Tensor& gr
                                        operand(state[1]), operand(scale), operand(scale), wanted);
     return {of_input, of_weight, of_bias};
   }
+  const auto as_wanted = [&](const at::Tensor& of_input, const at::Tensor& of_weight) {
+    return std::array<at::Tensor, 3>{wanted[0] ? of_input.to(grad.scalar_type()) : at::Tensor(),
+                                     wanted[1] ? of_weight.to(grad.scalar_type()) : at::Tensor()};
+  };
   // LibTorch has this kernel only for CUDA.
   if (input.is_cuda()) {
-    const auto [of_input, of_weight] =
-        at::_fused_rms_norm_backward(grad.contiguous(), input, scale.sizes(), state[0], scale, {wanted[0], wanted[1]});
-    return {of_input, of_weight};
+    const auto dtype = scale.scalar_type();
+    const auto [of_input, of_weight] = at::_fused_rms_norm_backward(
+        grad.to(dtype).contiguous(), input.to(dtype), scale.sizes(), state[0], scale, {wanted[0], wanted[1]});
+    return as_wanted(of_input, of_weight);
   }
   const auto normalised = widen(input) * state[0];
   const auto scaled = widen(grad) * scale;
   const auto of_input = (scaled - normalised * (scaled * normalised).mean(-1, /*keepdim=*/true)) * state[0];
-  const auto of_weight = as_matrix(grad * normalised).sum(0);
-  return {wanted[0] ? of_input.to(grad.scalar_type()) : at::Tensor(),
-          wanted[1] ? of_weight.to(grad.scalar_type()) : at::Tensor()};
+  return as_wanted(of_input, as_matrix(grad * normalised).sum(0));
 }
 
-at::Tensor Kernels::swiglu(const at::Tensor& gate_up) const { return plain::swiglu(gate_up); }
+at::Tensor Kernels::gated(Gate gate, const at::Tensor& gate_up) const { return plain::gated(gate, gate_up); }
 
-at::Tensor Kernels::swiglu_backward(const at::Tensor& grad, const at::Tensor& gate_up) const {
+at::Tensor Kernels::gated_backward(Gate gate, const at::Tensor& grad, const at::Tensor& gate_up) const {
   const auto halves = gate_up.chunk(2, -1);
-  return at::cat({at::silu_backward(grad * halves[1], halves[0]), grad * at::silu(halves[0])}, -1);
+  const auto of_gate = gate == Gate::Silu ? at::silu_backward(grad * halves[1], halves[0])
+                                          : at::gelu_backward(grad * halves[1], halves[0], "tanh");
+  return at::cat({of_gate, grad * plain::activate(gate, halves[0])}, -1);
 }
 
 at::Tensor Kernels::gelu_tanh(const at::Tensor& input) const { return at::gelu(input, "tanh"); }
@@ -86,7 +92,7 @@ at::Tensor Kernels::rope(const at::Tensor& input, const at::Tensor& table, bool 
 }
 
 bool Kernels::prefers_plain_attention(const Qkv& qkv, const AttentionOptions& options) const {
-  return plain::is_square_causal(qkv, options) && !options.dropout_mask.defined();
+  return plain::is_simply_causal(qkv, options);
 }
 
 Forward Kernels::attention(const Qkv& qkv, const AttentionOptions& options) const {
@@ -121,6 +127,10 @@ void Kernels::attention_backward(const at::Tensor& grad, const Qkv& qkv, const A
   }
 }
 
+at::Tensor Kernels::soft_cap(const at::Tensor& logits, double cap) const {
+  return logits.copy_(widen(logits).div_(cap).tanh_().mul_(cap));
+}
+
 at::Tensor Kernels::softmax_statistics(const at::Tensor& logits, const at::Tensor& targets) const {
   const auto columns = targets.unsqueeze(1);
   const auto max = widen(logits.amax(1, /*keepdim=*/true));
@@ -136,12 +146,14 @@ at::Tensor Kernels::sum_losses(const at::Tensor& statistics, const at::Tensor& t
 }
 
 at::Tensor Kernels::softmax_backward(const at::Tensor& logits, const at::Tensor& targets, const at::Tensor& statistics,
-                                     const at::Tensor& factors, bool may_overwrite) const {
+                                     const at::Tensor& factors, double cap, bool may_overwrite) const {
   const auto columns = targets.unsqueeze(1);
   const auto max = statistics.narrow(1, 0, 1);
+  const auto slopes = cap > 0 ? (1 - (widen(logits) / cap).square_()).clamp_min_(0) : at::Tensor();
   const auto grads = may_overwrite && logits.scalar_type() == at::kFloat ? logits.sub_(max) : logits - max;
   grads.exp_().mul_(factors.narrow(1, 0, 1) / statistics.narrow(1, 1, 1));
   grads.scatter_add_(1, columns.clamp_min(0), factors.narrow(1, 1, 1).masked_fill(columns == kIgnoreIndex, 0));
+  if (slopes.defined()) grads.mul_(slopes);
   return may_overwrite ? logits.copy_(grads) : grads.to(logits.scalar_type());
 }
 

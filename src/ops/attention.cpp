@@ -69,8 +69,8 @@ using Unpack = std::function<Qkv(at::TensorList)>;
 at::Tensor attend(at::TensorList inputs, const Unpack& unpack, const AttentionOptions& options, at::IntArrayRef shape) {
   const braid::detail::NoAutocastGuard no_autocast;
   const Qkv qkv = unpack(inputs);
-  // A tensor-parallel rank may be left without heads.
-  if (qkv[0].size(2) == 0) return qkv[2].narrow(1, 0, shape[1]).reshape(shape).clone();
+  // A tensor-parallel rank may be left without heads. Backward must still reach the collectives behind each input.
+  if (qkv[0].size(2) == 0) return (qkv[2].narrow(1, 0, shape[1]) + qkv[0].sum() + qkv[1].sum()).reshape(shape);
   const Kernels* kernels = kernels_for(inputs);
   if (kernels == nullptr || kernels->prefers_plain_attention(qkv, options))
     return plain::attention(qkv, options).reshape(shape);

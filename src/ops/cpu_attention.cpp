@@ -32,6 +32,8 @@ class AttentionTasks {
         value_(readable_heads(qkv[2])),
         table_(contiguous_if_defined(options.rope_table)),
         kept_(contiguous_if_defined(options.dropout_mask)),
+        window_(options.window > 0 ? std::min(options.window, query_.size(1)) : query_.size(1)),
+        soft_cap_(static_cast<float>(options.soft_cap)),
         scale_(static_cast<float>(plain::score_scale(query_, options))),
         kept_scale_(static_cast<float>(1 / (1 - options.dropout))),
         heads_(query_.size(2)),
@@ -83,17 +85,20 @@ class AttentionTasks {
   void for_each(const Body& body) const {
     const int64_t length = query_.size(1);
     const int64_t head_dim = query_.size(3);
-    parallel_each(query_.size(0) * heads_ / task_heads_, task_heads_ * length * length * head_dim, [&](int64_t task) {
+    parallel_each(query_.size(0) * heads_ / task_heads_, task_heads_ * length * window_ * head_dim, [&](int64_t task) {
       const int64_t sequence = task * task_heads_ / heads_;
       const int64_t head = task * task_heads_ % heads_;
       body({.length = length,
             .head_dim = head_dim,
             .heads = task_heads_,
             .rope_table = table_.defined() ? table_.const_data_ptr<float>() : nullptr,
+            .rotated = table_.defined() ? table_.size(1) : 0,
             .query = heads_from<const float>(query_, sequence, head),
             .key = heads_from<const float>(key_, sequence, head / sharing_),
             .value = heads_from<const float>(value_, sequence, head / sharing_),
+            .window = window_,
             .scale = scale_,
+            .soft_cap = soft_cap_,
             .kept = kept_.defined() ? kept_.const_data_ptr<bool>() + task * task_heads_ * length * length : nullptr,
             .kept_scale = kept_scale_},
            sequence, head);
@@ -101,6 +106,8 @@ class AttentionTasks {
   }
 
   at::Tensor query_, key_, value_, table_, kept_;
+  int64_t window_;
+  float soft_cap_;
   float scale_;
   float kept_scale_;
   int64_t heads_;
@@ -111,7 +118,7 @@ class AttentionTasks {
 }  // namespace
 
 Forward CpuKernels::attention(const Qkv& qkv, const AttentionOptions& options) const {
-  if (!plain::is_square_causal(qkv, options)) return Kernels::attention(qkv, options);
+  if (!plain::is_square(qkv, options)) return Kernels::attention(qkv, options);
   const auto output = at::empty(qkv[0].sizes(), at::kFloat);
   const auto normalisers = AttentionTasks(qkv, options).forward(output);
   return {output.to(qkv[0].scalar_type()), {normalisers}};
@@ -119,7 +126,7 @@ Forward CpuKernels::attention(const Qkv& qkv, const AttentionOptions& options) c
 
 void CpuKernels::attention_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOptions& options,
                                     const Forward& forward, const Qkv& grads) const {
-  if (!plain::is_square_causal(qkv, options)) return Kernels::attention_backward(grad, qkv, options, forward, grads);
+  if (!plain::is_square(qkv, options)) return Kernels::attention_backward(grad, qkv, options, forward, grads);
   AttentionTasks(qkv, options).backward(grad, forward.output, forward.state[0], grads);
 }
 

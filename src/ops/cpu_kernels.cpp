@@ -76,7 +76,7 @@ at::Tensor CpuKernels::embedding_backward(at::Tensor total, const at::Tensor& gr
 
 Forward CpuKernels::norm(Norm kind, const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) const {
   const Rows inputs(input);
-  const Rows weights(weight);
+  const Rows weights(kind.gain(weight));
   const Rows biases = bias.defined() ? Rows(bias) : Rows();
   const Rows outputs = Rows::blank(input, inputs.width());
   const auto eps = static_cast<float>(kind.eps);
@@ -97,7 +97,7 @@ std::array<at::Tensor, 3> CpuKernels::norm_backward(Norm kind, const at::Tensor&
   const int64_t count = grads.count();
   const int64_t width = grads.width();
   const int64_t runs = at::ceil_div(count, kRun);
-  const Rows weights = wanted[0] ? Rows(weight) : Rows();
+  const Rows weights = wanted[0] ? Rows(kind.gain(weight)) : Rows();
   const Rows grad_inputs = wanted[0] ? Rows::blank(grad, width) : Rows();
   const Rows partial_sums = wanted[1] ? Rows(at::zeros({runs, width}, at::kFloat)) : Rows();
   const auto kernel = kind.centred ? cpu::layer_norm_backward : cpu::rms_norm_backward;
@@ -112,18 +112,18 @@ std::array<at::Tensor, 3> CpuKernels::norm_backward(Norm kind, const at::Tensor&
           wanted[2] ? total(grads) : at::Tensor()};
 }
 
-at::Tensor CpuKernels::swiglu(const at::Tensor& gate_up) const {
+at::Tensor CpuKernels::gated(Gate gate, const at::Tensor& gate_up) const {
   const Rows pairs(gate_up);
   const Rows outputs = Rows::blank(gate_up, pairs.width() / 2);
-  pairs.for_each([&](int64_t row) { cpu::swiglu(pairs[row], outputs[row], outputs.width()); });
+  pairs.for_each([&](int64_t row) { cpu::gated(gate, pairs[row], outputs[row], outputs.width()); });
   return outputs.as(gate_up.scalar_type());
 }
 
-at::Tensor CpuKernels::swiglu_backward(const at::Tensor& grad, const at::Tensor& gate_up) const {
+at::Tensor CpuKernels::gated_backward(Gate gate, const at::Tensor& grad, const at::Tensor& gate_up) const {
   const Rows grads(grad);
   const Rows pairs(gate_up);
   const Rows results = Rows::blank(grad, pairs.width());
-  pairs.for_each([&](int64_t row) { cpu::swiglu_backward(grads[row], pairs[row], results[row], grads.width()); });
+  pairs.for_each([&](int64_t row) { cpu::gated_backward(gate, grads[row], pairs[row], results[row], grads.width()); });
   return results.as(grad.scalar_type());
 }
 
@@ -149,9 +149,16 @@ at::Tensor CpuKernels::rope(const at::Tensor& input, const at::Tensor& table, bo
   const int64_t length = input.size(1);
   const int64_t per_position = input.size(2);
   heads.for_each([&](int64_t row) {
-    cpu::rope(heads[row], angles[row / per_position % length], inverse ? -1 : 1, outputs[row], heads.width());
+    cpu::rope(heads[row], angles[row / per_position % length], angles.width(), inverse ? -1 : 1, outputs[row],
+              heads.width());
   });
   return outputs.as(input.scalar_type());
+}
+
+at::Tensor CpuKernels::soft_cap(const at::Tensor& logits, double cap) const {
+  const Rows rows(logits);
+  rows.for_each([&](int64_t row) { cpu::apply_soft_cap(rows[row], static_cast<float>(cap), rows.width()); });
+  return rows.as(logits.scalar_type());
 }
 
 at::Tensor CpuKernels::softmax_statistics(const at::Tensor& logits, const at::Tensor& targets) const {
@@ -179,7 +186,7 @@ at::Tensor CpuKernels::sum_losses(const at::Tensor& statistics, const at::Tensor
 }
 
 at::Tensor CpuKernels::softmax_backward(const at::Tensor& logits, const at::Tensor& targets,
-                                        const at::Tensor& statistics, const at::Tensor& factors,
+                                        const at::Tensor& statistics, const at::Tensor& factors, double cap,
                                         bool may_overwrite) const {
   const Rows rows(logits);
   const Rows normalisers(statistics);
@@ -188,12 +195,14 @@ at::Tensor CpuKernels::softmax_backward(const at::Tensor& logits, const at::Tens
   const auto* target = targets.const_data_ptr<int64_t>();
   rows.for_each([&](int64_t row) {
     const cpu::Normaliser normaliser{normalisers[row][0], normalisers[row][1]};
+    const bool has_target = target[row] != kIgnoreIndex;
+    const auto of_cap = static_cast<float>(has_target && cap > 0 ? rows[row][target[row]] / cap : 0);
     if (scales[row][0] == 0) {
       std::fill_n(grads[row], grads.width(), 0.0F);
     } else {
-      cpu::scaled_softmax(rows[row], normaliser, scales[row][0], grads[row], grads.width());
+      cpu::scaled_softmax(rows[row], normaliser, scales[row][0], static_cast<float>(cap), grads[row], grads.width());
     }
-    if (target[row] != kIgnoreIndex) grads[row][target[row]] += scales[row][1];
+    if (has_target) grads[row][target[row]] += scales[row][1] * std::max(1 - (of_cap * of_cap), 0.0F);
   });
   return grads.as(logits.scalar_type());
 }

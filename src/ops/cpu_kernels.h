@@ -20,8 +20,8 @@ class CpuKernels final : public Kernels {
   std::array<at::Tensor, 3> norm_backward(Norm kind, const at::Tensor& grad, const at::Tensor& input,
                                           const at::Tensor& weight, const std::array<at::Tensor, 2>& state,
                                           std::array<bool, 3> wanted) const override;
-  at::Tensor swiglu(const at::Tensor& gate_up) const override;
-  at::Tensor swiglu_backward(const at::Tensor& grad, const at::Tensor& gate_up) const override;
+  at::Tensor gated(Gate gate, const at::Tensor& gate_up) const override;
+  at::Tensor gated_backward(Gate gate, const at::Tensor& grad, const at::Tensor& gate_up) const override;
   at::Tensor gelu_tanh(const at::Tensor& input) const override;
   at::Tensor gelu_tanh_backward(const at::Tensor& grad, const at::Tensor& input) const override;
   at::Tensor rope(const at::Tensor& input, const at::Tensor& table, bool inverse) const override;
@@ -29,10 +29,11 @@ class CpuKernels final : public Kernels {
   Forward attention(const Qkv& qkv, const AttentionOptions& options) const override;
   void attention_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOptions& options,
                           const Forward& forward, const Qkv& grads) const override;
+  at::Tensor soft_cap(const at::Tensor& logits, double cap) const override;
   at::Tensor softmax_statistics(const at::Tensor& logits, const at::Tensor& targets) const override;
   at::Tensor sum_losses(const at::Tensor& statistics, const at::Tensor& targets) const override;
   at::Tensor softmax_backward(const at::Tensor& logits, const at::Tensor& targets, const at::Tensor& statistics,
-                              const at::Tensor& factors, bool may_overwrite) const override;
+                              const at::Tensor& factors, double cap, bool may_overwrite) const override;
   void adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq,
              const AdamWStep& step) const override;
   at::Tensor sum_of_squares(const at::Tensor& tensor) const override;

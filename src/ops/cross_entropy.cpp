@@ -23,7 +23,9 @@ at::Tensor checked_targets(const at::Tensor& logits, const at::Tensor& targets) 
 /// The logits' gradient, for a node that has saved the logits, the flat targets and the softmax's statistics.
 Gradients logits_backward(const Kernels& kernels, Backward& node, const at::Tensor& factors) {
   const auto logits = node.saved(0);
-  return {kernels.softmax_backward(as_matrix(logits), node.saved(1), node.saved(2), factors, /*may_overwrite=*/false)
+  return {kernels
+              .softmax_backward(as_matrix(logits), node.saved(1), node.saved(2), factors, /*cap=*/0,
+                                /*may_overwrite=*/false)
               .reshape(logits.sizes())};
 }
 

@@ -32,8 +32,13 @@ void expect_layout(std::string_view what, const at::Tensor& tensor, bool fits, s
 
 void check_rope_table(const at::Tensor& table, const at::Tensor& heads) {
   if (!table.defined()) return;
-  if (heads.size(3) % 2 != 0) throw UsageError("RoPE needs an even head size, but got {}", heads.size(3));
-  expect_shape("the RoPE table", table, {heads.size(1), heads.size(3)});
+  const bool fits = table.dim() == 2 && table.size(0) == heads.size(1) && table.size(1) > 0 && table.size(1) % 2 == 0 &&
+                    table.size(1) <= heads.size(3);
+  if (!fits) {
+    throw UsageError(
+        "the RoPE table must have {} rows and an even width of at most the head size, {}, but has shape {}",
+        heads.size(1), heads.size(3), table.sizes().vec());
+  }
   if (table.scalar_type() != at::kFloat || table.device() != heads.device()) {
     throw UsageError("the RoPE table must be Float on {}, but is {} on {}", heads.device().str(),
                      c10::toString(table.scalar_type()), table.device().str());

@@ -10,6 +10,8 @@
 #include <braid/ops/adamw.h>
 #include <braid/ops/ops.h>
 
+#include "kernels/cpu/kernels.h"
+
 #include <ATen/core/Tensor.h>
 
 #include <array>
@@ -25,7 +27,13 @@ using Qkv = std::array<at::Tensor, 3>;
 struct Norm {
   bool centred;  ///< True for LayerNorm, which subtracts the mean, and false for RMSNorm.
   double eps;
+  double weight_offset = 0;
+
+  /// Returns the factors of the normalised input: the weight itself, or its sum with the offset in at least float32.
+  at::Tensor gain(const at::Tensor& weight) const;
 };
+
+using cpu::Gate;
 
 /// A kernel's result, and up to two tensors that only the same device's backward kernel interprets.
 struct Forward {
@@ -65,8 +73,8 @@ class Kernels {
                                                   const at::Tensor& weight, const std::array<at::Tensor, 2>& state,
                                                   std::array<bool, 3> wanted) const;
 
-  virtual at::Tensor swiglu(const at::Tensor& gate_up) const;
-  virtual at::Tensor swiglu_backward(const at::Tensor& grad, const at::Tensor& gate_up) const;
+  virtual at::Tensor gated(Gate gate, const at::Tensor& gate_up) const;
+  virtual at::Tensor gated_backward(Gate gate, const at::Tensor& grad, const at::Tensor& gate_up) const;
   virtual at::Tensor gelu_tanh(const at::Tensor& input) const;
   virtual at::Tensor gelu_tanh_backward(const at::Tensor& grad, const at::Tensor& input) const;
 
@@ -84,6 +92,9 @@ class Kernels {
   virtual void attention_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOptions& options,
                                   const Forward& forward, const Qkv& grads) const;
 
+  /// Returns `cap * tanh(logits / cap)` for the contiguous matrix `logits`, whose memory the result may take.
+  virtual at::Tensor soft_cap(const at::Tensor& logits, double cap) const;
+
   /// Returns three float32 statistics for each row of the matrix `logits`: the row's maximum, the sum of
   /// `exp(logit - maximum)`, and the logit of the row's target, which is 0 for kIgnoreIndex.
   virtual at::Tensor softmax_statistics(const at::Tensor& logits, const at::Tensor& targets) const;
@@ -92,9 +103,10 @@ class Kernels {
   virtual at::Tensor sum_losses(const at::Tensor& statistics, const at::Tensor& targets) const;
 
   /// Returns `a * softmax(row) + b * one_hot(target)` for each row of `logits`, where (a, b) is that row of the float32
-  /// `factors`. With `may_overwrite`, the result may take the memory of the logits.
+  /// `factors`. With a positive `cap`, the logits are a result of `soft_cap`, and the result is multiplied by that
+  /// function's slope. With `may_overwrite`, the result may take the memory of the logits.
   virtual at::Tensor softmax_backward(const at::Tensor& logits, const at::Tensor& targets, const at::Tensor& statistics,
-                                      const at::Tensor& factors, bool may_overwrite) const;
+                                      const at::Tensor& factors, double cap, bool may_overwrite) const;
 
   /// The parameter and the moments are contiguous float32.
   virtual void adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& exp_avg,

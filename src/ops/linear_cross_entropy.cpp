@@ -96,7 +96,7 @@ Gradients head_backward(const Kernels& kernels, Backward& node, const at::Tensor
 }
 
 at::Tensor chunked_loss(const Kernels& kernels, const at::Tensor& input, const at::Tensor& weight,
-                        const at::Tensor& targets, const std::optional<ClassShard>& shard) {
+                        const at::Tensor& targets, const std::optional<ClassShard>& shard, double soft_cap) {
   Recording recording("LinearCrossEntropyBackward", {input, weight});
   const int64_t tokens = targets.size(0);
   const int64_t classes = weight.size(0);
@@ -117,14 +117,15 @@ at::Tensor chunked_loss(const Kernels& kernels, const at::Tensor& input, const a
     const auto chunk = [&](const at::Tensor& all) { return all.slice(0, first, first + length); };
     logits = buffer.slice(0, 0, tokens - first);
     multiply_classes(kernels, logits, chunk(rows), matrix.t());
+    if (classes > 0 && soft_cap > 0) logits = kernels.soft_cap(logits, soft_cap);
     const auto own = chunk(statistics);
     classes > 0 ? own.copy_(kernels.softmax_statistics(logits, chunk(columns))) : own.select(1, 0).fill_(-INFINITY);
     if (shard) own.copy_(combine_statistics(own, *shard));
     if (!recording.records()) continue;
 
     if (classes > 0) {
-      logits =
-          kernels.softmax_backward(logits, chunk(columns), own, loss_factors(chunk(targets)), /*may_overwrite=*/true);
+      logits = kernels.softmax_backward(logits, chunk(columns), own, loss_factors(chunk(targets)), soft_cap,
+                                        /*may_overwrite=*/true);
     }
     if (first == folded_rows) break;
     if (of_input.defined()) multiply_classes(kernels, chunk(of_input), logits, matrix);
@@ -137,7 +138,7 @@ at::Tensor chunked_loss(const Kernels& kernels, const at::Tensor& input, const a
 }
 
 at::Tensor head_loss(at::Tensor input, at::Tensor weight, const at::Tensor& targets,
-                     const std::optional<ClassShard>& shard) {
+                     const std::optional<ClassShard>& shard, double soft_cap) {
   expect_layout("linear_cross_entropy's input", input, input.dim() >= 1, "[..., dim]");
   expect_layout("linear_cross_entropy's weight", weight, weight.dim() == 2, "[classes, dim]");
   expect_shape("linear_cross_entropy's weight", weight, {weight.size(0), input.size(-1)});
@@ -147,6 +148,8 @@ at::Tensor head_loss(at::Tensor input, at::Tensor weight, const at::Tensor& targ
                      shard->first, shard->classes);
   }
   if (shard && !shard->all_gather) throw UsageError("linear_cross_entropy's shard has no all_gather function; set one");
+  if (!(soft_cap >= 0 && std::isfinite(soft_cap)))
+    throw UsageError("linear_cross_entropy's soft_cap must be positive and finite, or 0 for none, but is {}", soft_cap);
   const auto indices =
       checked_indices("target", targets, shard ? shard->classes : weight.size(0), kIgnoreIndex).flatten();
 
@@ -156,26 +159,29 @@ at::Tensor head_loss(at::Tensor input, at::Tensor weight, const at::Tensor& targ
   // A rank without classes must run the same collectives as the others.
   const Kernels* kernels = kernels_for({input, shard && weight.size(0) == 0 ? at::Tensor() : weight});
   if (kernels != nullptr && indices.device() == input.device())
-    return chunked_loss(*kernels, input, weight, indices, shard);
-  const auto logits = at::linear(as_matrix(input), weight);
+    return chunked_loss(*kernels, input, weight, indices, shard, soft_cap);
+  const auto logits = plain::soft_cap(at::linear(as_matrix(input), weight), soft_cap);
   return shard ? plain_sharded_loss(logits, indices, *shard) : plain::cross_entropy(logits, indices);
 }
 
-at::Tensor linear_cross_entropy_op(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& targets) {
-  return head_loss(input, weight, targets, {});
+at::Tensor linear_cross_entropy_op(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& targets,
+                                   double soft_cap) {
+  return head_loss(input, weight, targets, {}, soft_cap);
 }
 
 TORCH_LIBRARY_FRAGMENT(braid, library) {
-  library.def("linear_cross_entropy(Tensor input, Tensor weight, Tensor targets) -> Tensor", linear_cross_entropy_op);
+  library.def("linear_cross_entropy(Tensor input, Tensor weight, Tensor targets, float soft_cap) -> Tensor",
+              linear_cross_entropy_op);
 }
 
 }  // namespace
 }  // namespace detail
 
 at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& targets,
-                                const std::optional<ClassShard>& shard) {
-  if (shard) return detail::head_loss(input, weight, targets, shard);
-  return detail::dispatch<detail::linear_cross_entropy_op>("braid::linear_cross_entropy", input, weight, targets);
+                                const std::optional<ClassShard>& shard, double soft_cap) {
+  if (shard) return detail::head_loss(input, weight, targets, shard, soft_cap);
+  return detail::dispatch<detail::linear_cross_entropy_op>("braid::linear_cross_entropy", input, weight, targets,
+                                                           soft_cap);
 }
 
 }  // namespace braid::ops

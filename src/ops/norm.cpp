@@ -12,6 +12,11 @@
 
 namespace braid::ops {
 namespace detail {
+
+at::Tensor Norm::gain(const at::Tensor& weight) const {
+  return weight_offset == 0 ? weight : widen(weight) + weight_offset;
+}
+
 namespace {
 
 at::Tensor normalise(const Kernels* kernels, Norm kind, const at::Tensor& input, const at::Tensor& weight,
@@ -35,12 +40,12 @@ at::Tensor normalise(const Kernels* kernels, Norm kind, const at::Tensor& input,
   return recording.finish(output, {input, weight, state[0], state[1]}, backward);
 }
 
-at::Tensor rms_norm_op(const at::Tensor& input, const at::Tensor& weight, double eps) {
+at::Tensor rms_norm_op(const at::Tensor& input, const at::Tensor& weight, double eps, double weight_offset) {
   expect_layout("rms_norm's input", input, input.dim() >= 1, "[..., dim]");
   expect_shape("rms_norm's weight", weight, input.size(-1));
   const Kernels* kernels = kernels_for({input, weight});
-  if (kernels == nullptr) return plain::rms_norm(input, weight, eps);
-  return normalise(kernels, {.centred = false, .eps = eps}, input, weight, {});
+  const Norm kind{.centred = false, .eps = eps, .weight_offset = weight_offset};
+  return kernels == nullptr ? plain::rms_norm(kind, input, weight) : normalise(kernels, kind, input, weight, {});
 }
 
 at::Tensor layer_norm_op(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& optional_bias,
@@ -56,15 +61,15 @@ at::Tensor layer_norm_op(const at::Tensor& input, const at::Tensor& weight, cons
 }
 
 TORCH_LIBRARY_FRAGMENT(braid, library) {
-  library.def("rms_norm(Tensor input, Tensor weight, float eps) -> Tensor", rms_norm_op);
+  library.def("rms_norm(Tensor input, Tensor weight, float eps, float weight_offset) -> Tensor", rms_norm_op);
   library.def("layer_norm(Tensor input, Tensor weight, Tensor? bias, float eps) -> Tensor", layer_norm_op);
 }
 
 }  // namespace
 }  // namespace detail
 
-at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double eps) {
-  return detail::dispatch<detail::rms_norm_op>("braid::rms_norm", input, weight, eps);
+at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double eps, double weight_offset) {
+  return detail::dispatch<detail::rms_norm_op>("braid::rms_norm", input, weight, eps, weight_offset);
 }
 
 at::Tensor layer_norm(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias, double eps) {

@@ -42,32 +42,45 @@ at::Tensor linear(const at::Tensor& input, at::TensorList weights, const at::Ten
   return residual.defined() ? output + residual : output;
 }
 
-at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double eps) {
+at::Tensor rms_norm(Norm kind, const at::Tensor& input, const at::Tensor& weight) {
   const auto wide = widen(input);
-  return (wide * at::rsqrt(wide.square().mean(-1, /*keepdim=*/true) + eps) * weight).to(input.scalar_type());
+  return (wide * at::rsqrt(wide.square().mean(-1, /*keepdim=*/true) + kind.eps) * kind.gain(weight))
+      .to(input.scalar_type());
 }
 
-at::Tensor swiglu(const at::Tensor& gate_up) {
+at::Tensor activate(Gate gate, const at::Tensor& input) {
+  return gate == Gate::Silu ? at::silu(input) : at::gelu(input, "tanh");
+}
+
+at::Tensor gated(Gate gate, const at::Tensor& gate_up) {
   const auto halves = gate_up.chunk(2, -1);
-  return at::silu(halves[0]) * halves[1];
+  return activate(gate, halves[0]) * halves[1];
+}
+
+at::Tensor soft_cap(const at::Tensor& input, double cap) {
+  return cap > 0 ? ((widen(input) / cap).tanh() * cap).to(input.scalar_type()) : input;
 }
 
 at::Tensor rope(const at::Tensor& input, const at::Tensor& table) {
-  const auto halves = input.chunk(2, -1);
+  const int64_t half = table.size(1) / 2;
+  const auto parts = input.split_with_sizes({half, half, input.size(3) - (2 * half)}, -1);
   const auto cos_sin = table.detach().unsqueeze(1).chunk(2, -1);
-  const auto first = halves[0] * cos_sin[0] - halves[1] * cos_sin[1];
-  const auto second = halves[1] * cos_sin[0] + halves[0] * cos_sin[1];
-  return at::cat({first, second}, -1).to(input.scalar_type());
+  const auto first = parts[0] * cos_sin[0] - parts[1] * cos_sin[1];
+  const auto second = parts[1] * cos_sin[0] + parts[0] * cos_sin[1];
+  return at::cat({first, second, parts[2]}, -1).to(input.scalar_type());
 }
 
 double score_scale(const at::Tensor& query, const AttentionOptions& options) {
   return options.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))));
 }
 
-bool is_square_causal(const Qkv& qkv, const AttentionOptions& options) {
-  const int64_t length = qkv[0].size(1);
-  return qkv[1].size(1) == length && qkv[2].size(3) == qkv[0].size(3) && !options.segments.defined() &&
-         (options.window == 0 || options.window >= length) && options.soft_cap == 0;
+bool is_square(const Qkv& qkv, const AttentionOptions& options) {
+  return qkv[1].size(1) == qkv[0].size(1) && qkv[2].size(3) == qkv[0].size(3) && !options.segments.defined();
+}
+
+bool is_simply_causal(const Qkv& qkv, const AttentionOptions& options) {
+  return is_square(qkv, options) && (options.window == 0 || options.window >= qkv[0].size(1)) &&
+         options.soft_cap == 0 && !options.dropout_mask.defined();
 }
 
 Qkv rotate(const Qkv& qkv, const AttentionOptions& options) {
@@ -104,9 +117,8 @@ at::Tensor attend_chunk(const Qkv& parts, const QueryChunk& chunk, const Attenti
   const auto by_head = [&](const at::Tensor& shared) {
     return (group == 1 ? shared : shared.repeat_interleave(group, 2)).transpose(1, 2);
   };
-  at::Tensor scores = widen(parts[0].transpose(1, 2).matmul(by_head(parts[1]).mT())) * scale;
-  if (options.soft_cap > 0) scores = (scores / options.soft_cap).tanh() * options.soft_cap;
-  at::Tensor weights = scores.masked_fill(~visible, -INFINITY).softmax(-1);
+  const at::Tensor scores = widen(parts[0].transpose(1, 2).matmul(by_head(parts[1]).mT())) * scale;
+  at::Tensor weights = soft_cap(scores, options.soft_cap).masked_fill(~visible, -INFINITY).softmax(-1);
   if (options.dropout_mask.defined()) {
     const auto kept = options.dropout_mask.narrow(2, chunk.query, chunk.queries).narrow(3, chunk.key, chunk.keys);
     weights = weights * kept / (1 - options.dropout);
@@ -117,7 +129,7 @@ at::Tensor attend_chunk(const Qkv& parts, const QueryChunk& chunk, const Attenti
 at::Tensor attention(const Qkv& qkv, const AttentionOptions& options) {
   const Qkv rotated = rotate(qkv, options);
   const double scale = score_scale(qkv[0], options);
-  if (is_square_causal(qkv, options) && !options.dropout_mask.defined()) return fused_attention(rotated, {}, scale);
+  if (is_simply_causal(qkv, options)) return fused_attention(rotated, {}, scale);
   std::vector<at::Tensor> outputs;
   for (const QueryChunk& chunk : query_chunks(qkv[0].size(1), options)) {
     const Qkv parts{chunk.part(rotated, 0), chunk.part(rotated, 1), chunk.part(rotated, 2)};

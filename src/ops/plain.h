@@ -12,8 +12,11 @@
 namespace braid::ops::detail::plain {
 
 at::Tensor linear(const at::Tensor& input, at::TensorList weights, const at::Tensor& bias, const at::Tensor& residual);
-at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double eps);
-at::Tensor swiglu(const at::Tensor& gate_up);
+at::Tensor rms_norm(Norm kind, const at::Tensor& input, const at::Tensor& weight);
+at::Tensor activate(Gate gate, const at::Tensor& input);
+at::Tensor gated(Gate gate, const at::Tensor& gate_up);
+/// Returns `cap * tanh(input / cap)`, or the input itself if the cap is 0.
+at::Tensor soft_cap(const at::Tensor& input, double cap);
 at::Tensor rope(const at::Tensor& input, const at::Tensor& table);
 at::Tensor attention(const Qkv& qkv, const AttentionOptions& options);
 at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets);
@@ -25,9 +28,13 @@ void adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& ex
 
 double score_scale(const at::Tensor& query, const AttentionOptions& options);
 
-/// Whether query i sees exactly the keys 0 to i, with uncapped scores, and query, key and value have one length and one
-/// width. Fused kernels compute this case.
-bool is_square_causal(const Qkv& qkv, const AttentionOptions& options);
+/// Whether query, key and value have one length and one width, and there are no segments. The CPU's kernel computes
+/// this case.
+bool is_square(const Qkv& qkv, const AttentionOptions& options);
+
+/// Whether the attention `is_square`, and query i weighs exactly the keys 0 to i by the softmax of their uncapped
+/// scores. LibTorch's fused kernels compute this case.
+bool is_simply_causal(const Qkv& qkv, const AttentionOptions& options);
 
 /// Applies the options' RoPE table, if there is one, to the query and the key.
 Qkv rotate(const Qkv& qkv, const AttentionOptions& options);

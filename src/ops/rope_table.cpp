@@ -6,36 +6,44 @@
 #include <ATen/ATen.h>
 #include <c10/core/InferenceMode.h>
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
 namespace braid::ops {
 
-std::vector<float> rope_frequencies(int64_t head_dim, double theta) {
-  if (head_dim <= 0 || head_dim % 2 != 0 || !(theta > 0)) {
-    throw UsageError("RoPE needs a positive, even head size and a positive theta, but got {} and {}", head_dim, theta);
+std::vector<float> rope_frequencies(int64_t rotary_dim, double theta) {
+  if (rotary_dim <= 0 || rotary_dim % 2 != 0 || !(theta > 0)) {
+    throw UsageError("RoPE needs a positive, even number of elements to rotate and a positive theta, but got {} and {}",
+                     rotary_dim, theta);
   }
   // In float32 throughout, as published models were trained.
   std::vector<float> frequencies;
-  for (int64_t i = 0; i < head_dim; i += 2) {
+  for (int64_t i = 0; i < rotary_dim; i += 2) {
     frequencies.push_back(1 /
-                          std::pow(static_cast<float>(theta), static_cast<float>(i) / static_cast<float>(head_dim)));
+                          std::pow(static_cast<float>(theta), static_cast<float>(i) / static_cast<float>(rotary_dim)));
   }
   return frequencies;
 }
 
-RopeTable::RopeTable(std::vector<float> frequencies) : frequencies_(std::move(frequencies)) {}
+RopeTable::RopeTable(std::vector<float> frequencies, double magnitude, std::optional<LongSequences> long_sequences)
+    : frequencies_(std::move(frequencies)), magnitude_(magnitude), long_sequences_(std::move(long_sequences)) {}
 
 at::Tensor RopeTable::rows(int64_t length, at::Device device) {
   // The table outlives the mode that it was made in: one made for inference must also serve training.
   const c10::InferenceMode training(false);
   const braid::detail::NoTracingGuard untraced;
   const std::scoped_lock lock(mutex_);
-  if (!table_.defined() || table_.size(0) < length || table_.device() != device) {
-    const auto angles = at::arange(length, at::kFloat).unsqueeze(1) * at::tensor(frequencies_, at::kFloat);
-    table_ = at::cat({angles.cos(), angles.sin()}, 1).to(device);
+  const bool is_long = long_sequences_ && length > long_sequences_->beyond;
+  at::Tensor& table = tables_[is_long ? 1 : 0];
+  if (!table.defined() || table.size(0) < length || table.device() != device) {
+    // Decoding asks for one more row each time, so the table at least doubles.
+    const int64_t rows = table.defined() && table.size(0) < length ? std::max(length, 2 * table.size(0)) : length;
+    const auto frequencies = at::tensor(is_long ? long_sequences_->frequencies : frequencies_, at::kFloat);
+    const auto angles = at::arange(rows, at::kFloat).unsqueeze(1) * frequencies;
+    table = at::cat({angles.cos(), angles.sin()}, 1).mul_(magnitude_).to(device);
   }
-  return table_.narrow(0, 0, length);
+  return table.narrow(0, 0, length);
 }
 
 }  // namespace braid::ops

@@ -48,7 +48,8 @@ TEST(Attention, EqualsAMaskedSoftmaxWithRandomOptions) {
     ops::AttentionOptions options;
     if (sometimes()) options.query_offset = below(50);
     const int64_t keys = options.query_offset + queries + (below(5) == 0 ? 9 : 0);
-    if (sometimes()) options.rope_table = ops::RopeTable(ops::rope_frequencies(head_dim, 100)).rows(keys, at::kCPU);
+    const int64_t rotated = std::max<int64_t>(head_dim - (trial % 2 * 4), 2);
+    if (sometimes()) options.rope_table = ops::RopeTable(ops::rope_frequencies(rotated, 100)).rows(keys, at::kCPU);
     if (sometimes()) options.segments = (random({batch, keys}, trial) > 1.5).cumsum(1);
     if (sometimes()) options.window = 2 + below(keys);
     if (sometimes()) options.scale = 0.2;
@@ -100,7 +101,9 @@ TEST(Attention, TakesItsOptionsInThePackedLayout) {
 TEST(Attention, NeedsMemoryLinearInTheLengthWhereNoFusedKernelServes) {
   const auto peak = [](int64_t length) {
     const at::Tensor qkv = random({1, length, 24}, 1).requires_grad_();
-    return peak_bytes([&] { ops::packed_attention(qkv, 1, 1, {.soft_cap = 2}).sum().backward(); });
+    return peak_bytes([&] {
+      ops::packed_attention(qkv, 1, 1, {.segments = at::zeros({1, length}, at::kLong), .soft_cap = 2}).sum().backward();
+    });
   };
   const int64_t shorter = peak(512);
   EXPECT_GT(shorter, 0);

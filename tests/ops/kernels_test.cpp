@@ -148,8 +148,10 @@ TEST_P(Kernels, Embedding) {
 
 TEST_P(Kernels, RmsNorm) {
   for (const int64_t width : {2, 15, 16, 67, 1100}) {
-    expect_plain([](const Tensors& x) { return ops::rms_norm(x[0], x[1], 0.01); },
-                 {random({3, width, 23}, 1).transpose(1, 2), random({width}, 2)});
+    for (const double offset : {0, 1}) {
+      expect_plain([=](const Tensors& x) { return ops::rms_norm(x[0], x[1], 0.01, offset); },
+                   {random({3, width, 23}, 1).transpose(1, 2), random({width}, 2)});
+    }
   }
 }
 
@@ -169,18 +171,21 @@ TEST_P(Kernels, GeluTanh) {
   }
 }
 
-TEST_P(Kernels, Swiglu) {
+TEST_P(Kernels, SwigluAndGeglu) {
   for (const int64_t width : {1, 15, 16, 67, 1100}) {
     for (const double scale : {1, 60}) {
-      expect_plain([](const Tensors& x) { return ops::swiglu(x[0]); }, {scale * random({3, 23, 2 * width}, 1)});
+      for (const auto gated : {ops::swiglu, ops::geglu})
+        expect_plain([=](const Tensors& x) { return gated(x[0]); }, {scale * random({3, 23, 2 * width}, 1)});
     }
   }
 }
 
 TEST_P(Kernels, Rope) {
-  for (const int64_t head_dim : {2, 16, 22, 64}) {
-    expect_plain([&](const Tensors& x) { return ops::rope(x[0], rope_table(7, head_dim, x[0].device())); },
-                 {random({2, 3, 7, head_dim}, 1).transpose(1, 2)});
+  for (const int64_t rotated : {2, 16, 22, 64}) {
+    for (const int64_t head_dim : {rotated, rotated + 5}) {
+      expect_plain([&](const Tensors& x) { return ops::rope(x[0], rope_table(7, rotated, x[0].device())); },
+                   {random({2, 3, 7, head_dim}, 1).transpose(1, 2)});
+    }
   }
 }
 
@@ -212,6 +217,29 @@ TEST_P(Kernels, Attention) {
   const at::Tensor odd = random({1, 9, 5, 2}, 1).transpose(2, 3);
   expect_plain([](const Tensors& x) { return ops::attention(x[0], x[0], x[0]); }, {odd});
   expect_plain([](const Tensors& x) { return ops::packed_attention(x[0], 2, 1); }, {random({2, 1, 12}, 1)});
+}
+
+TEST_P(Kernels, AttentionWithAWindowASoftCapAndAPartialRope) {
+  const Tensors qkv{random({1, 210, 4 * 20}, 1)};
+  // Windows on each side of the widths of the kernel's tiles.
+  for (const int64_t window : {2, 15, 16, 17, 63, 64, 65, 81, 150}) {
+    const auto attend = [&](const Tensors& x) {
+      const double cap = std::array{0.0, 1.5, 50.0}.at(window % 3);
+      return ops::packed_attention(
+          x[0], 2, 1, {.rope_table = rope_table(210, 12, x[0].device()), .window = window, .soft_cap = cap});
+    };
+    expect_plain_on(device(), attend, qkv, at::kFloat, ~0U);
+  }
+}
+
+TEST_P(Kernels, LinearCrossEntropyWithASoftCap) {
+  const at::Tensor targets = indices_below(67, {40}).masked_fill(at::arange(40) % 6 == 1, ops::kIgnoreIndex);
+  for (const double cap : {1.5, 30.0}) {
+    const auto loss = [&](const Tensors& x) {
+      return ops::linear_cross_entropy(x[0], x[1], targets.to(x[0].device()), {}, cap);
+    };
+    expect_plain(loss, {random({40, 9}, 1), 0.5 * random({67, 9}, 2)});
+  }
 }
 
 TEST_P(Kernels, AttentionWithScoresThatOverflowAnExponential) {

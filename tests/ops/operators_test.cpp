@@ -147,7 +147,7 @@ TEST_F(Operators, RefuseArgumentsThatDoNotFit) {
   EXPECT_THAT([&] { ops::embedding(norm, weight); }, throws("must be integers", "Float"));
   EXPECT_THAT([&] { ops::rms_norm(heads, norm, 0); }, throws("rms_norm's weight", "[8]"));
   EXPECT_THAT([&] { ops::swiglu(at::ones(3)); }, throws("2 * width"));
-  EXPECT_THAT([&] { ops::rope(heads, at::ones({3, 8})); }, throws("RoPE table", "[4, 8]"));
+  EXPECT_THAT([&] { ops::rope(heads, at::ones({3, 8})); }, throws("RoPE table", "4 rows", "[3, 8]"));
   EXPECT_THAT([&] { ops::attention(heads, two, two); }, throws("3 heads", "2 key"));
   EXPECT_THAT([&] { ops::packed_attention(heads[0], 1, 1); }, throws("qkv", "[4, 3, 8]"));
   EXPECT_THAT([&] { ops::cross_entropy(norm, at::full({}, -1, at::kLong)); }, throws("target -1"));

@@ -59,8 +59,9 @@ at::Tensor add_bias(const at::Tensor& input, const at::Tensor& bias);
 /// goes straight to its `.grad`, as in `linear`. The row `padding_row` gets no gradient, like PyTorch's `padding_idx`.
 at::Tensor embedding(const at::Tensor& tokens, const at::Tensor& weight, std::optional<int64_t> padding_row = {});
 
-/// Returns `input / sqrt(mean(input^2) + eps) * weight`, with the mean over the last dimension.
-at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double eps);
+/// Returns `input / sqrt(mean(input^2) + eps) * (weight + weight_offset)`, with the mean over the last dimension. The
+/// offset, which is 1 in Gemma, is added in at least float32.
+at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double eps, double weight_offset = 0);
 
 /// PyTorch's `layer_norm` over the last dimension. The bias may be undefined.
 at::Tensor layer_norm(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias, double eps);
@@ -68,17 +69,21 @@ at::Tensor layer_norm(const at::Tensor& input, const at::Tensor& weight, const a
 /// Returns `silu(gate) * up`, where `gate_up` [..., 2 * width] is the concatenation of `gate` and `up`.
 at::Tensor swiglu(const at::Tensor& gate_up);
 
+/// `swiglu` with `gelu_tanh` in place of `silu`.
+at::Tensor geglu(const at::Tensor& gate_up);
+
 /// PyTorch's `gelu` with `approximate="tanh"`.
 at::Tensor gelu_tanh(const at::Tensor& input);
 
-/// Applies rotary position embeddings to `input` [batch, seq, heads, head_dim]. Elements i and i + head_dim / 2 of a
-/// head rotate as a pair, which is Hugging Face's convention. `table` is float32 [seq, head_dim], as RopeTable makes
-/// it: a position's row holds the cosines of its angles, and then their sines.
+/// Applies rotary position embeddings to the first `rotary_dim` elements of each head of `input` [batch, seq, heads,
+/// head_dim]. Elements i and i + rotary_dim / 2 rotate as a pair, which is Hugging Face's convention. `table` is
+/// float32 [seq, rotary_dim], as RopeTable makes it: a position's row holds the cosines of its angles, and then their
+/// sines.
 at::Tensor rope(const at::Tensor& input, const at::Tensor& table);
 
 /// Says which keys a query sees, besides the causal rule, and how their scores become weights.
 struct AttentionOptions {
-  /// A RoPE table with a row for each key, [key_seq, head_dim]. If it is defined, queries and keys are rotated first.
+  /// A RoPE table with a row for each key, [key_seq, rotary_dim]. If it is defined, queries and keys are rotated first.
   at::Tensor rope_table = {};
   /// The position of the first query among the keys. When decoding, this is the number of cached tokens.
   int64_t query_offset = 0;
@@ -101,9 +106,10 @@ struct AttentionOptions {
 /// `value` [batch, key_seq, kv_heads, value_dim]. Returns [batch, seq, heads, value_dim]. Each run of heads / kv_heads
 /// query heads shares one key and value head. `key_seq` must be at least `query_offset + seq`.
 ///
-/// Memory is linear in the sequence's length. The CPU kernel takes RoPE, a scale and dropout. With any other option,
-/// or with values of their own width, LibTorch's kernels run on one chunk of queries at a time, and their results may
-/// depend on the number of threads. A plain form that runs in chunks keeps every chunk's scores for its backward pass.
+/// Memory is linear in the sequence's length, and a window's time is that of the keys inside it. With segments, with
+/// more keys than queries, or with values of their own width, the CPU runs LibTorch's kernels on one chunk of queries
+/// at a time, and their results may depend on the number of threads. Other devices also do so for a window, a soft cap
+/// or dropout. A plain form that runs in chunks keeps every chunk's scores for its backward pass.
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const AttentionOptions& options = {});
 
@@ -126,8 +132,10 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets);
 /// With a `shard`, `weight` holds some rows of the whole vocabulary's weight, and the call is collective. Every rank
 /// passes the same input and targets, gets the whole sum, and needs that sum's whole gradient. The gradient of the
 /// input is then this rank's term of a sum over the ranks. A trace cannot record the sharded form.
+///
+/// If `soft_cap` is positive, a logit x becomes `soft_cap * tanh(x / soft_cap)`.
 at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& targets,
-                                const std::optional<ClassShard>& shard = {});
+                                const std::optional<ClassShard>& shard = {}, double soft_cap = 0);
 
 /// Returns the two terms of each row's cross-entropy, as [..., 2] in at least float32. The first is the row's
 /// `logsumexp`. The second is the logit of the row's target, or 0 if the target is kIgnoreIndex.

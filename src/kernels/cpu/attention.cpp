@@ -8,7 +8,8 @@
 //   backward   S = K Q'    P = 2^(S - max)     dS = P * (V dO' - rowsum(dO * O))
 //              dV += P dO     dK += dS Q     dQ' += K' dS
 //
-// Dropout multiplies P, once the softmax has summed it, and V dO' by the same factors.
+// Dropout multiplies P, once the softmax has summed it, and V dO' by the same factors. A soft cap is applied to S, and
+// its slope multiplies dS. Under a sliding window, the tiles that no query sees are left out.
 //
 // Q is multiplied by log2(e) and the scale as it is read. The division by the softmax's sum is applied to O and to dO,
 // which are far smaller than P. Rotation happens on the way in and out, and the copies are padded with zeros to
@@ -20,6 +21,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <limits>
 #include <numbers>
 #include <vector>
 
@@ -52,7 +54,10 @@ struct Run {
 class Workspace {
  public:
   explicit Workspace(const Attention& problem)
-      : head_dim_(problem.head_dim), width_(padded(problem.head_dim)), rope_table_(problem.rope_table) {}
+      : head_dim_(problem.head_dim),
+        width_(padded(problem.head_dim)),
+        rope_table_(problem.rope_table),
+        rotated_(problem.rotated) {}
 
   int64_t width() const { return width_; }
 
@@ -87,7 +92,7 @@ class Workspace {
  private:
   HWY_INLINE void copy_head(const float* from, float* to, int64_t position, float direction, float scale) const {
     if (direction != 0 && rope_table_ != nullptr) {
-      rotate(from, rope_table_ + position * head_dim_, direction, scale, to, head_dim_);
+      rotate(from, rope_table_ + position * rotated_, rotated_, direction, scale, to, head_dim_);
     } else {
       for_slices(head_dim_, [&](Slice at) BRAID_SIMD { at.store(at.load(from) * splat(scale), to); });
     }
@@ -98,6 +103,7 @@ class Workspace {
   int64_t head_dim_;
   int64_t width_;
   const float* rope_table_;
+  int64_t rotated_;
   std::vector<Floats> buffers_;
 };
 
@@ -107,35 +113,61 @@ struct Tile {
   int64_t keys;
   int64_t query;
   int64_t queries;
-  bool on_diagonal;  // Its first key and its first query are one position.
+  int64_t lead;  // How many positions its first query lies after its first key.
 };
 
-/// The tiles that a block of queries can see. The diagonal is a staircase of thin ones, so little of them is masked.
+/// The tiles that a block of queries can see. The keys that all of those queries see come in wide tiles. The diagonal
+/// and the far edge of the window are staircases of thin tiles, so little of them is masked.
 template <typename Body>
-HWY_INLINE void for_tiles(Run block, const Body& body) {
-  const int64_t queries = padded(block.count);
-  for (int64_t key = 0; key < block.first; key += kBlock) body(Tile{key, kBlock, 0, queries, false});
-  for (int64_t step = 0; step < queries; step += kSide)
-    body(Tile{block.first + step, kSide, step, queries - step, true});
+HWY_INLINE void for_tiles(Run block, int64_t window, const Body& body) {
+  const int64_t end = block.first + padded(block.count);
+  int64_t key = std::max<int64_t>(block.first - window + 1, 0) / kSide * kSide;
+  while (key < end) {
+    const bool all_see = key < block.first && block.first + block.count - key <= window;
+    const int64_t keys = all_see ? std::min(kBlock, block.first - key) : kSide;
+    const int64_t first = std::max(key, block.first);
+    const int64_t last = std::min(end, padded(key + keys - 1 + window));
+    body(Tile{key, keys, first - block.first, last - first, first - key});
+    key += keys;
+  }
 }
 
-void compute_scores(ByQuery scores, ByPosition keys, ByQuery queries, Tile tile, int64_t width) {
-  multiply<Write::Assign>(scores, keys.from(tile.key), queries.from(0, tile.query), {tile.keys, tile.queries, width});
-  if (!tile.on_diagonal) return;
-  for (int64_t query = 0; query < kSide; query += kLanes) {
-    const Vec position = hn::Iota(kTag, static_cast<float>(query));
-    for (int64_t key = query + 1; key < kSide; ++key) {
-      float* at = scores.at(key, query);
-      store(hn::IfThenElse(position < splat(static_cast<float>(key)), splat(kMinusInfinity), load(at)), at);
+void cap_scores(ByQuery scores, Tile tile, SoftCap soft_cap) {
+  for (int64_t key = 0; key < tile.keys; ++key) {
+    for (int64_t column = 0; column < tile.queries; column += kLanes)
+      store(soft_cap(load(scores.at(key, column))), scores.at(key, column));
+  }
+}
+
+/// Hides each key from the queries before it, and from those that have left it behind their window.
+void mask_scores(ByQuery scores, Tile tile, int64_t window) {
+  for (int64_t column = 0; column < tile.queries; column += kLanes) {
+    const int64_t lead = tile.lead + column;
+    if (lead >= tile.keys - 1 && lead + kLanes <= window) continue;
+    const Vec lane = hn::Iota(kTag, 0);
+    for (int64_t key = 0; key < tile.keys; ++key) {
+      const auto hidden =
+          hn::Or(lane < splat(static_cast<float>(key - lead)), lane >= splat(static_cast<float>(key - lead + window)));
+      store(hn::IfThenElse(hidden, splat(kMinusInfinity), load(scores.at(key, column))), scores.at(key, column));
     }
   }
+}
+
+/// The problem's soft cap, for scores that have been multiplied by log2(e).
+SoftCap cap_of(const Attention& problem) { return SoftCap(problem.soft_cap * kLog2e); }
+
+void compute_scores(ByQuery scores, ByPosition keys, ByQuery queries, Tile tile, const Attention& problem) {
+  multiply<Write::Assign>(scores, keys.from(tile.key), queries.from(0, tile.query),
+                          {tile.keys, tile.queries, padded(problem.head_dim)});
+  if (problem.soft_cap > 0) cap_scores(scores, tile, cap_of(problem));
+  mask_scores(scores, tile, problem.window);
 }
 
 /// Fills a tile with the factors that dropout gives its weights.
 void read_dropout(ByQuery factors, const Attention& problem, Run block, Tile tile) {
   std::fill_n(factors.data, tile.keys * kBlock, 0.0F);
   const int64_t keys = std::min(tile.keys, problem.length - tile.key);
-  for (int64_t query = tile.query; query < block.count; ++query) {
+  for (int64_t query = tile.query; query < std::min(block.count, tile.query + tile.queries); ++query) {
     const bool* kept = problem.kept + (block.head * problem.length + block.first + query) * problem.length + tile.key;
     for (int64_t key = 0; key < keys; ++key) {
       *factors.at(key, query - tile.query) = static_cast<float>(kept[key]) * problem.kept_scale;
@@ -196,10 +228,11 @@ void attention(const Attention& problem, const Heads<float>& output, Normaliser*
       std::fill_n(outputs.data, width * kBlock, 0.0F);
       alignas(64) PerQuery sums{};
       alignas(64) PerQuery maxima;
-      maxima.fill(kMinusInfinity);
+      // Finite, because a window may hide all of a query's first tile, and the difference of two infinities is NaN.
+      maxima.fill(std::numeric_limits<float>::lowest());
 
-      for_tiles(block, [&](Tile tile) BRAID_SIMD {
-        compute_scores(scores, keys, queries, tile, width);
+      for_tiles(block, problem.window, [&](Tile tile) BRAID_SIMD {
+        compute_scores(scores, keys, queries, tile, problem);
         update_softmax(scores, outputs, maxima, sums, tile, width);
         if (problem.kept != nullptr) {
           read_dropout(dropout, problem, block, tile);
@@ -237,16 +270,18 @@ void normalise_gradients(ByPosition grads, ByPosition outputs, const Normaliser*
 }
 
 /// Turns S into P, and V dO' into dS.
-void softmax_backward(ByQuery scores, ByQuery grad_scores, const PerQuery& maxima, const PerQuery& overlaps,
-                      Tile tile) {
+void softmax_backward(ByQuery scores, ByQuery grad_scores, const PerQuery& maxima, const PerQuery& overlaps, Tile tile,
+                      SoftCap soft_cap) {
   for (int64_t column = 0; column < tile.queries; column += kLanes) {
     const Vec max = load(&maxima[tile.query + column]);
     const Vec overlap = load(&overlaps[tile.query + column]);
     HWY_UNROLL(4)
     for (int64_t key = 0; key < tile.keys; ++key) {
-      const Vec weight = exp2(load(scores.at(key, column)) - max);
+      const Vec score = load(scores.at(key, column));
+      const Vec weight = exp2(score - max);
+      const Vec grad = weight * (load(grad_scores.at(key, column)) - overlap);
       store(weight, scores.at(key, column));
-      store(weight * (load(grad_scores.at(key, column)) - overlap), grad_scores.at(key, column));
+      store(soft_cap.cap > 0 ? grad * soft_cap.slope(score) : grad, grad_scores.at(key, column));
     }
   }
 }
@@ -288,15 +323,15 @@ void attention_backward(const Attention& problem, const Heads<const float>& outp
       transpose(grad_outputs, grad_output_rows, padded(block.count), width);
       std::fill_n(grad_queries.data, width * kBlock, 0.0F);
 
-      for_tiles(block, [&](Tile tile) BRAID_SIMD {
-        compute_scores(scores, keys, queries, tile, width);
+      for_tiles(block, problem.window, [&](Tile tile) BRAID_SIMD {
+        compute_scores(scores, keys, queries, tile, problem);
         multiply<Write::Assign>(grad_scores, values.from(tile.key), grad_outputs.from(0, tile.query),
                                 {tile.keys, tile.queries, width});
         if (problem.kept != nullptr) {
           read_dropout(dropout, problem, block, tile);
           apply_dropout(grad_scores, dropout, tile);
         }
-        softmax_backward(scores, grad_scores, maxima, overlaps, tile);
+        softmax_backward(scores, grad_scores, maxima, overlaps, tile, cap_of(problem));
         if (problem.kept != nullptr) apply_dropout(scores, dropout, tile);
         const Sides by_key{tile.keys, width, tile.queries};
         if (grads.value.data != nullptr) {

@@ -34,12 +34,19 @@ void gelu_tanh_backward(const float* grad, const float* input, float* grad_input
 /// Writes the sum of `rows` rows, which lie `stride` apart. The order of the terms depends on `rows` alone.
 void sum_rows(const float* input, int64_t rows, int64_t stride, float* output, int64_t size);
 
-/// `gate_up` and its gradient have 2 * `size` elements.
-void swiglu(const float* gate_up, float* output, int64_t size);
-void swiglu_backward(const float* grad, const float* gate_up, float* grad_gate_up, int64_t size);
+/// The activation of a gated MLP's gate.
+enum class Gate : uint8_t { Silu, GeluTanh };
 
-/// Rotates one head by its position's row of the RoPE table: forwards if `direction` is 1, and back if it is -1.
-void rope(const float* input, const float* table, float direction, float* output, int64_t size);
+/// `gate_up` and its gradient have 2 * `size` elements.
+void gated(Gate gate, const float* gate_up, float* output, int64_t size);
+void gated_backward(Gate gate, const float* grad, const float* gate_up, float* grad_gate_up, int64_t size);
+
+/// Rotates the first `rotated` elements of one head by its position's row of the RoPE table: forwards if `direction`
+/// is 1, and back if it is -1.
+void rope(const float* input, const float* table, int64_t rotated, float direction, float* output, int64_t size);
+
+/// Turns each logit x into `cap * tanh(x / cap)`.
+void apply_soft_cap(float* logits, float cap, int64_t size);
 
 /// What softmax needs to know of a row: its element i is exp(x[i] - max) / sum.
 struct Normaliser {
@@ -47,7 +54,8 @@ struct Normaliser {
   float sum;
 };
 Normaliser normaliser(const float* logits, int64_t size);
-void scaled_softmax(const float* logits, Normaliser normaliser, float scale, float* output, int64_t size);
+/// With a positive `cap`, the logits are results of `apply_soft_cap`, and each output is multiplied by the cap's slope.
+void scaled_softmax(const float* logits, Normaliser normaliser, float scale, float cap, float* output, int64_t size);
 
 /// An AdamW step, with all that is the same for every element worked out.
 struct AdamWFactors {
@@ -118,9 +126,12 @@ struct Attention {
   int64_t length;
   int64_t head_dim;
   int64_t heads;
-  const float* rope_table;  ///< [length, head_dim], or null.
+  const float* rope_table;  ///< [length, rotated], or null.
+  int64_t rotated;          ///< How many leading elements of a head RoPE rotates.
   Heads<const float> query, key, value;
+  int64_t window;    ///< How many positions a query sees at most, its own included.
   float scale;       ///< The factor of the scores.
+  float soft_cap;    ///< The bound of the scaled scores, or 0 for none.
   const bool* kept;  ///< [heads, length, length]: the weights that dropout keeps. Null for no dropout.
   float kept_scale;  ///< The factor of the kept weights.
 };

@@ -138,43 +138,66 @@ HWY_INLINE Vec sigmoid(Vec x) {
 constexpr float kGeluLinear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
 constexpr float kGeluCubic = 0.044715F * kGeluLinear;
 
-HWY_INLINE Vec gelu_gate(Vec x) { return sigmoid(x * hn::MulAdd(x * x, splat(kGeluCubic), splat(kGeluLinear))); }
+// Each activation is x * sigmoid(u(x)). These give u and its derivative.
+struct Silu {
+  static HWY_INLINE Vec inner(Vec x) { return x; }
+  static HWY_INLINE Vec inner_slope(Vec /*x*/) { return splat(1); }
+};
+struct Gelu {
+  static HWY_INLINE Vec inner(Vec x) { return x * hn::MulAdd(x * x, splat(kGeluCubic), splat(kGeluLinear)); }
+  static HWY_INLINE Vec inner_slope(Vec x) { return hn::MulAdd(x * x, splat(3 * kGeluCubic), splat(kGeluLinear)); }
+};
 
 void gelu_tanh(const float* input, float* output, int64_t size) {
   for_slices(size, [&](Slice at) BRAID_SIMD {
     const Vec x = at.load(input);
-    at.store(x * gelu_gate(x), output);
+    at.store(x * sigmoid(Gelu::inner(x)), output);
   });
 }
 
 void gelu_tanh_backward(const float* grad, const float* input, float* grad_input, int64_t size) {
   for_slices(size, [&](Slice at) BRAID_SIMD {
     const Vec x = at.load(input);
-    const Vec open = gelu_gate(x);
-    const Vec slope = hn::MulAdd(x * x, splat(3 * kGeluCubic), splat(kGeluLinear));
-    at.store(at.load(grad) * open * hn::MulAdd(x * (splat(1) - open), slope, splat(1)), grad_input);
+    const Vec open = sigmoid(Gelu::inner(x));
+    at.store(at.load(grad) * open * hn::MulAdd(x * (splat(1) - open), Gelu::inner_slope(x), splat(1)), grad_input);
   });
 }
 
-void swiglu(const float* gate_up, float* output, int64_t size) {
+template <typename Activation>
+void gated_by(const float* gate_up, float* output, int64_t size) {
   for_slices(size, [&](Slice at) BRAID_SIMD {
     const Vec gate = at.load(gate_up);
-    at.store(gate * sigmoid(gate) * at.load(gate_up + size), output);
+    at.store(gate * sigmoid(Activation::inner(gate)) * at.load(gate_up + size), output);
   });
 }
 
-void swiglu_backward(const float* grad, const float* gate_up, float* grad_gate_up, int64_t size) {
+template <typename Activation>
+void gated_by_backward(const float* grad, const float* gate_up, float* grad_gate_up, int64_t size) {
   for_slices(size, [&](Slice at) BRAID_SIMD {
     const Vec gate = at.load(gate_up);
-    const Vec open = sigmoid(gate);
+    const Vec open = sigmoid(Activation::inner(gate));
     const Vec passed = at.load(grad) * open;
-    at.store(passed * at.load(gate_up + size) * hn::MulAdd(gate, splat(1) - open, splat(1)), grad_gate_up);
+    const Vec slope = hn::MulAdd(gate * Activation::inner_slope(gate), splat(1) - open, splat(1));
+    at.store(passed * at.load(gate_up + size) * slope, grad_gate_up);
     at.store(passed * gate, grad_gate_up + size);
   });
 }
 
-void rope(const float* input, const float* table, float direction, float* output, int64_t size) {
-  rotate(input, table, direction, 1, output, size);
+void gated(Gate gate, const float* gate_up, float* output, int64_t size) {
+  (gate == Gate::Silu ? gated_by<Silu> : gated_by<Gelu>)(gate_up, output, size);
+}
+
+void gated_backward(Gate gate, const float* grad, const float* gate_up, float* grad_gate_up, int64_t size) {
+  (gate == Gate::Silu ? gated_by_backward<Silu> : gated_by_backward<Gelu>)(grad, gate_up, grad_gate_up, size);
+}
+
+void rope(const float* input, const float* table, int64_t rotated, float direction, float* output, int64_t size) {
+  rotate(input, table, rotated, direction, 1, output, size);
+}
+
+void apply_soft_cap(float* logits, float cap, int64_t size) {
+  const SoftCap soft_cap(cap);
+  for_slices(size, [&](Slice at) BRAID_SIMD { at.store(soft_cap(at.load(logits)), logits); });
 }
 
 Normaliser normaliser(const float* logits, int64_t size) {
@@ -187,11 +210,15 @@ Normaliser normaliser(const float* logits, int64_t size) {
   return {hn::GetLane(max), static_cast<float>(sum)};
 }
 
-void scaled_softmax(const float* logits, Normaliser normaliser, float scale, float* output, int64_t size) {
+void scaled_softmax(const float* logits, Normaliser normaliser, float scale, float cap, float* output, int64_t size) {
   const Vec max = splat(normaliser.max);
   const Vec factor = splat(scale / normaliser.sum);
-  for_slices(size,
-             [&](Slice at) BRAID_SIMD { at.store(exp2((at.load(logits) - max) * splat(kLog2e)) * factor, output); });
+  const SoftCap soft_cap(cap);
+  for_slices(size, [&](Slice at) BRAID_SIMD {
+    const Vec logit = at.load(logits);
+    const Vec scaled = exp2((logit - max) * splat(kLog2e)) * factor;
+    at.store(cap > 0 ? scaled * soft_cap.slope(logit) : scaled, output);
+  });
 }
 
 void adamw(float* param, const float* grad, float* exp_avg, float* exp_avg_sq, AdamWFactors factors, int64_t size) {
@@ -252,25 +279,30 @@ void gelu_tanh_backward(const float* grad, const float* input, float* grad_input
   HWY_DYNAMIC_DISPATCH(gelu_tanh_backward)(grad, input, grad_input, size);
 }
 
-HWY_EXPORT(swiglu);
-void swiglu(const float* gate_up, float* output, int64_t size) { HWY_DYNAMIC_DISPATCH(swiglu)(gate_up, output, size); }
+HWY_EXPORT(gated);
+void gated(Gate gate, const float* gate_up, float* output, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(gated)(gate, gate_up, output, size);
+}
 
-HWY_EXPORT(swiglu_backward);
-void swiglu_backward(const float* grad, const float* gate_up, float* grad_gate_up, int64_t size) {
-  HWY_DYNAMIC_DISPATCH(swiglu_backward)(grad, gate_up, grad_gate_up, size);
+HWY_EXPORT(gated_backward);
+void gated_backward(Gate gate, const float* grad, const float* gate_up, float* grad_gate_up, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(gated_backward)(gate, grad, gate_up, grad_gate_up, size);
 }
 
 HWY_EXPORT(rope);
-void rope(const float* input, const float* table, float direction, float* output, int64_t size) {
-  HWY_DYNAMIC_DISPATCH(rope)(input, table, direction, output, size);
+void rope(const float* input, const float* table, int64_t rotated, float direction, float* output, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(rope)(input, table, rotated, direction, output, size);
 }
+
+HWY_EXPORT(apply_soft_cap);
+void apply_soft_cap(float* logits, float cap, int64_t size) { HWY_DYNAMIC_DISPATCH(apply_soft_cap)(logits, cap, size); }
 
 HWY_EXPORT(normaliser);
 Normaliser normaliser(const float* logits, int64_t size) { return HWY_DYNAMIC_DISPATCH(normaliser)(logits, size); }
 
 HWY_EXPORT(scaled_softmax);
-void scaled_softmax(const float* logits, Normaliser normaliser, float scale, float* output, int64_t size) {
-  HWY_DYNAMIC_DISPATCH(scaled_softmax)(logits, normaliser, scale, output, size);
+void scaled_softmax(const float* logits, Normaliser normaliser, float scale, float cap, float* output, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(scaled_softmax)(logits, normaliser, scale, cap, output, size);
 }
 
 HWY_EXPORT(adamw);

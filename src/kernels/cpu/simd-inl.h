@@ -87,6 +87,36 @@ HWY_INLINE Vec exp2(Vec x) {
   return hn::IfThenZeroElse(x < splat(-64), fit * power);
 }
 
+/// tanh(x), to a few units in the last place.
+HWY_INLINE Vec tanh(Vec x) {
+  // Near 0, the exponential form would subtract nearly equal numbers. This is a minimax fit on [-1/2, 1/2].
+  const Vec square = x * x;
+  Vec fit = splat(0.0172569885F);
+  for (const float coefficient : {-0.0530529496F, 0.133259873F, -0.333331484F})
+    fit = hn::MulAdd(fit, square, splat(coefficient));
+  const Vec near_zero = hn::MulAdd(fit * square, x, x);
+  const auto is_near_zero = square < splat(0.25F);
+  if (hn::AllTrue(kTag, is_near_zero)) return near_zero;
+  const Vec decayed = exp2(hn::Abs(x) * splat(-2 * kLog2e));
+  return hn::IfThenElse(is_near_zero, near_zero, hn::CopySign((splat(1) - decayed) / (splat(1) + decayed), x));
+}
+
+/// `cap * tanh(x / cap)`, which keeps scores and logits between -cap and cap.
+struct SoftCap {
+  explicit SoftCap(float cap) : cap(cap), inverse(cap > 0 ? 1 / cap : 0) {}
+
+  HWY_INLINE Vec operator()(Vec x) const { return tanh(x * splat(inverse)) * splat(cap); }
+
+  /// The derivative at the x that gave `capped`. It is 0 for a masked score, which is minus infinity.
+  HWY_INLINE Vec slope(Vec capped) const {
+    const Vec ratio = capped * splat(inverse);
+    return hn::Max(hn::NegMulAdd(ratio, ratio, splat(1)), splat(0));
+  }
+
+  float cap;
+  float inverse;
+};
+
 /// Rotates pairs [begin, end) of a head, `Lanes(tag)` at a time, and scales them.
 template <typename D>
 HWY_INLINE void rotate_pairs(D tag, const float* input, const float* table, float direction, float scale, float* output,
@@ -102,13 +132,14 @@ HWY_INLINE void rotate_pairs(D tag, const float* input, const float* table, floa
 }
 
 /// `scale` times the result of `rope`. Eight lanes, so that half of a small head still fills a vector.
-HWY_INLINE void rotate(const float* input, const float* table, float direction, float scale, float* output,
-                       int64_t size) {
+HWY_INLINE void rotate(const float* input, const float* table, int64_t rotated, float direction, float scale,
+                       float* output, int64_t size) {
   constexpr hn::CappedTag<float, 8> kWide;
-  const int64_t half = size / 2;
+  const int64_t half = rotated / 2;
   const int64_t whole = half - half % static_cast<int64_t>(hn::MaxLanes(kWide));
   rotate_pairs(kWide, input, table, direction, scale, output, half, 0, whole);
   rotate_pairs(hn::CappedTag<float, 1>(), input, table, direction, scale, output, half, whole, half);
+  for (int64_t i = rotated; i < size; ++i) output[i] = input[i] * scale;
 }
 
 }  // namespace braid::ops::cpu::HWY_NAMESPACE
