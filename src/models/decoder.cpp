@@ -7,9 +7,8 @@
 #include "models/head.h"
 #include "models/initialization.h"
 
-#include <algorithm>
+#include <map>
 #include <memory>
-#include <numbers>
 
 namespace braid {
 namespace detail::decoder {
@@ -17,19 +16,8 @@ namespace {
 
 bool learns_positions(const DecoderConfig& config) { return config.family.positions == Family::Positions::Learned; }
 
-/// Returns null for a family without RoPE.
-std::shared_ptr<ops::RopeTable> make_rope_table(const DecoderConfig& config) {
-  if (config.family.positions != Family::Positions::Rope) return nullptr;
-  std::vector<float> frequencies = ops::rope_frequencies(config.head_dim, config.rope_theta);
-  if (const auto& scaling = config.rope_scaling) {
-    for (float& frequency : frequencies) {
-      const double turns = static_cast<double>(scaling->original_seq_len) * frequency / (2 * std::numbers::pi);
-      const double kept = std::clamp(
-          (turns - scaling->low_freq_factor) / (scaling->high_freq_factor - scaling->low_freq_factor), 0.0, 1.0);
-      frequency = static_cast<float>(frequency * (kept + (1 - kept) / scaling->factor));
-    }
-  }
-  return std::make_shared<ops::RopeTable>(std::move(frequencies));
+LayerCost final_norm_cost(const DecoderConfig& config, const CostSettings& settings) {
+  return Norm::input_cost(config, settings);
 }
 
 /// Returns the FLOPs of a token's forward and backward pass. Beside a matrix product, elementwise work does not count.
@@ -37,24 +25,28 @@ double training_flops(const LayerCost& cost) {
   return cost.product_flops > 0 ? 3 * (cost.product_flops + cost.attention_flops) : cost.elementwise_flops;
 }
 
-/// Makes the layers of one model. The layers share the builder, and with it the RoPE table and a tied weight.
+/// Makes the layers of one model. The layers share the builder, and with it the RoPE tables and a tied weight.
 class LayerBuilder : public std::enable_shared_from_this<LayerBuilder> {
  public:
   explicit LayerBuilder(const DecoderConfig& config)
-      : config_(config.resolved()), settings_{.seq_len = config.seq_len}, rope_(make_rope_table(config_)) {}
+      : config_(config.resolved()), settings_{.seq_len = config.seq_len} {
+    if (learns_positions(config_)) return;
+    rope_ = config_.rope().make_table(config_.rotary_dim());
+    sliding_rope_ = config_.sliding_rope ? config_.sliding_rope->make_table(config_.rotary_dim()) : rope_;
+  }
 
   Layers layers(DecoderOutput output) {
     const Family::Names& names = config_.family.names;
     Layers layers = {deferred(names.embedding, TokenEmbedding::cost(config_, settings_), [this] {
-      return std::make_shared<TokenEmbedding>(vocabulary_weight(embedding_init(config_)), config_.padding_token);
+      return std::make_shared<TokenEmbedding>(config_, vocabulary_weight(embedding_init(config_)));
     })};
     if (learns_positions(config_)) layers.push_back(positions());
     for (int64_t i = 0; i < config_.layers; ++i) {
       layers.push_back(
           block(i, BlockPart::Whole).set_parts({block(i, BlockPart::Attention), block(i, BlockPart::Mlp)}));
     }
-    layers.push_back(
-        deferred(names.final_norm, Norm::cost(config_, settings_), [this] { return std::make_shared<Norm>(config_); }));
+    layers.push_back(deferred(names.final_norm, final_norm_cost(config_, settings_),
+                              [this] { return std::make_shared<Norm>(config_, config_.dim); }));
     layers.push_back(head(output));
     return layers;
   }
@@ -79,14 +71,17 @@ class LayerBuilder : public std::enable_shared_from_this<LayerBuilder> {
   }
 
   Layer block(int64_t index, BlockPart part) {
-    const auto build = [this, index, part] { return std::make_shared<Block>(config_, index, part, rope_); };
-    return with_sample_keys(deferred(block_name(config_, index, part), Block::cost(part, config_, settings_), build));
+    std::shared_ptr<ops::RopeTable> rope;
+    if (config_.rope_blocks[index]) rope = config_.sliding_blocks[index] ? sliding_rope_ : rope_;
+    const auto build = [this, index, part, rope] { return std::make_shared<Block>(config_, index, part, rope); };
+    const LayerCost cost = Block::cost(config_, index, part, settings_);
+    return with_sample_keys(deferred(block_name(config_, index, part), cost, build));
   }
 
   Layer head(DecoderOutput output) {
     const bool ends_in_loss = output == DecoderOutput::Loss;
     Layer layer = deferred("lm_head", Head::cost(config_, settings_), [this, ends_in_loss] {
-      const auto module = std::make_shared<Head>(vocabulary_weight(head_init(config_)));
+      const auto module = std::make_shared<Head>(config_, vocabulary_weight(head_init(config_)));
       return Layer::Body(module, [module, ends_in_loss](const Tensors& inputs) {
         if (inputs.size() != (ends_in_loss ? 2 : 1)) {
           throw UsageError("layer 'lm_head' takes the hidden states{}, but got {} tensors",
@@ -112,6 +107,7 @@ class LayerBuilder : public std::enable_shared_from_this<LayerBuilder> {
   DecoderConfig config_;
   CostSettings settings_;
   std::shared_ptr<ops::RopeTable> rope_;
+  std::shared_ptr<ops::RopeTable> sliding_rope_;
   std::optional<Parameter> tied_weight_;
 };
 
@@ -124,10 +120,15 @@ std::vector<LayerKind> layer_kinds(const DecoderConfig& config) {
   add_single(names.embedding, &TokenEmbedding::cost);
   if (learns_positions(config)) add_single(names.positions, &PositionEmbedding::cost);
   for (const BlockPart part : {BlockPart::Attention, BlockPart::Mlp}) {
-    kinds.push_back({.in_block = true, .cost = std::bind_front(&Block::cost, part, config)});
-    for (int64_t i = 0; i < config.layers; ++i) kinds.back().layers.push_back(block_name(config, i, part));
+    std::map<int64_t, size_t> kind_by_window;
+    for (int64_t i = 0; i < config.layers; ++i) {
+      const int64_t window = part == BlockPart::Attention ? config.window_of(i) : 0;
+      const auto [kind, is_new] = kind_by_window.emplace(window, kinds.size());
+      if (is_new) kinds.push_back({.in_block = true, .cost = std::bind_front(&Block::cost, config, i, part)});
+      kinds[kind->second].layers.push_back(block_name(config, i, part));
+    }
   }
-  add_single(names.final_norm, &Norm::cost);
+  add_single(names.final_norm, &final_norm_cost);
   add_single("lm_head", &Head::cost);
   return kinds;
 }

@@ -24,7 +24,12 @@ Plan decoder_plan(const DecoderConfig& config, bool sequence_parallel) {
                {in_mlp(names.mlp_up), Colwise()},
                {in_mlp(names.mlp_down), Rowwise{.output = stream}},
                {"lm_head", LossParallel()}};
-  if (model.family.activation == Family::Activation::SwiGlu) plan.emplace_back(in_mlp("gate_proj"), Colwise());
+  if (model.family.has_gated_mlp()) plan.emplace_back(in_mlp("gate_proj"), Colwise());
+  // The norms of single heads and of the branches' outputs need no style: each runs on the rows that its rank has.
+  if (model.family.qk_norm == Family::QkNorm::AllHeads) {
+    plan.emplace_back(in_attention("q_norm"), ShardedRmsNorm{queries, model.norm_eps});
+    plan.emplace_back(in_attention("k_norm"), ShardedRmsNorm{keys, model.norm_eps});
+  }
   if (model.family.positions == Family::Positions::Learned) {
     // Positions are added to the whole sequence, so the stream is sharded only after that.
     plan.emplace_back(names.embedding, VocabularyParallel());

@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 
+#include <algorithm>
 #include <utility>
 
 namespace braid {
@@ -33,8 +34,14 @@ at::Tensor Decoding::attend(const void* site, const at::Tensor& query, const at:
   if (rope != nullptr) options.rope_table = rope->rows(key_seq, query.device());
   if (innermost_decoding == nullptr) return ops::attention(query, key, value, options);
   auto& [keys, values] = innermost_decoding->cache_[site];
-  return ops::attention(query, append_to_cache(keys, position(), key), append_to_cache(values, position(), value),
-                        options);
+  // The keys behind the first query's window are not even rotated.
+  const int64_t first = options.window > 0 ? std::max<int64_t>(options.query_offset - options.window + 1, 0) : 0;
+  options.query_offset -= first;
+  if (options.rope_table.defined()) options.rope_table = options.rope_table.slice(0, first);
+  if (options.segments.defined()) options.segments = options.segments.slice(1, first);
+  if (options.dropout_mask.defined()) options.dropout_mask = options.dropout_mask.slice(3, first);
+  return ops::attention(query, append_to_cache(keys, position(), key).slice(1, first),
+                        append_to_cache(values, position(), value).slice(1, first), options);
 }
 
 at::Tensor Decoding::attend(const void* site, const at::Tensor& qkv, int64_t heads, int64_t kv_heads,

@@ -9,13 +9,24 @@
 
 #include <ATen/ATen.h>
 
+#include <cmath>
+
 namespace braid::detail::decoder {
 
+TokenEmbeddingImpl::TokenEmbeddingImpl(const DecoderConfig& config, const Parameter& weight)
+    : Weighted(weight),
+      padding_token_(config.padding_token),
+      scales_by_dim_(config.family.scales_embedding),
+      multiplier_(config.embedding_multiplier) {}
+
 at::Tensor TokenEmbeddingImpl::forward(const at::Tensor& tokens) const {
-  if (!padding_token_) return ops::embedding(tokens, weight);
   // Under tensor parallelism, the padding row may be another rank's.
-  const int64_t row = *padding_token_ - (shard ? shard->first : 0);
-  return ops::embedding(tokens, weight, row >= 0 && row < weight.size(0) ? std::optional(row) : std::nullopt);
+  const int64_t row = padding_token_ ? *padding_token_ - (shard ? shard->first : 0) : -1;
+  at::Tensor rows =
+      ops::embedding(tokens, weight, row >= 0 && row < weight.size(0) ? std::optional(row) : std::nullopt);
+  // A tensor, unlike a number, is rounded to the weight's dtype.
+  if (scales_by_dim_) rows = rows * rows.new_full({}, std::sqrt(static_cast<double>(weight.size(1))));
+  return multiplier_ == 1 ? rows : rows * multiplier_;
 }
 
 LayerCost TokenEmbeddingImpl::cost(const DecoderConfig& config, const CostSettings& settings) {

@@ -15,8 +15,7 @@ namespace braid::detail::decoder {
 
 class TokenEmbeddingImpl : public Weighted, public VocabularyShard {
  public:
-  TokenEmbeddingImpl(const Parameter& weight, std::optional<int64_t> padding_token)
-      : Weighted(weight), padding_token_(padding_token) {}
+  TokenEmbeddingImpl(const DecoderConfig& config, const Parameter& weight);
 
   at::Tensor forward(const at::Tensor& tokens) const;
 
@@ -24,6 +23,8 @@ class TokenEmbeddingImpl : public Weighted, public VocabularyShard {
 
  private:
   std::optional<int64_t> padding_token_;
+  bool scales_by_dim_;
+  double multiplier_;
 };
 using TokenEmbedding = HookedImpl<TokenEmbeddingImpl>;
 

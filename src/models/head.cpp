@@ -6,6 +6,7 @@
 #include "models/cost_terms.h"
 #include "ops/dispatch.h"
 #include "ops/loss_chunks.h"
+#include "ops/plain.h"
 
 #include <ATen/ATen.h>
 
@@ -31,12 +32,19 @@ at::Tensor sharded_cross_entropy(const at::Tensor& logits, const at::Tensor& tar
 
 }  // namespace
 
+Head::Head(const DecoderConfig& config, const Parameter& weight)
+    : Linear(weight), classes_(config.vocab_size), divisor_(config.logit_divisor), soft_cap_(config.logit_soft_cap) {}
+
+at::Tensor Head::logits(const at::Tensor& x) {
+  return ops::detail::plain::soft_cap(project(divided(x), this), soft_cap_);
+}
+
 at::Tensor Head::loss(const at::Tensor& x, const at::Tensor& targets) {
   if (!shard && weight.size(0) != classes_) {
     throw UsageError("lm_head computes the loss, but has only {} of its {} rows; give it the style LossParallel",
                      weight.size(0), classes_);
   }
-  if (!has_hooks()) return ops::linear_cross_entropy(x, weight, targets, shard);
+  if (!has_hooks()) return ops::linear_cross_entropy(divided(x), weight, targets, shard, soft_cap_);
   return shard ? sharded_cross_entropy(logits(x), targets, *shard) : ops::cross_entropy(logits(x), targets);
 }
 

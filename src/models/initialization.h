@@ -31,7 +31,10 @@ inline Init head_init(const DecoderConfig& config) {
 }
 
 inline Init embedding_init(const DecoderConfig& config) {
-  return initializes_as_gpt2(config) || config.tied_head ? head_init(config) : Init{.std = 1};
+  if (initializes_as_gpt2(config) || config.tied_head) return head_init(config);
+  // The residual stream starts with a variance of 1.
+  const double scale = config.family.scales_embedding ? std::sqrt(static_cast<double>(config.dim)) : 1;
+  return {.std = 1 / (scale * config.embedding_multiplier)};
 }
 
 }  // namespace braid::detail::decoder

@@ -1,33 +1,41 @@
 #include "models/norm.h"
 
+#include <braid/nn/parameter.h>
 #include <braid/ops/ops.h>
 
 #include "models/cost_terms.h"
 
 namespace braid::detail::decoder {
 
-NormImpl::NormImpl(const DecoderConfig& config)
-    : Weighted(Parameter({config.dim}, {.mean = 1}), /*has_bias=*/config.family.norm == Family::Norm::LayerNorm),
-      kind_(config.family.norm),
-      eps_(config.norm_eps) {}
-
-at::Tensor NormImpl::forward(const at::Tensor& x) const {
-  if (kind_ == Family::Norm::RmsNorm) return ops::rms_norm(x, weight, eps_);
-  return ops::layer_norm(x, weight, bias, eps_);
+NormImpl::NormImpl(const DecoderConfig& config, int64_t width) : kind_(config.family.norm), eps_(config.norm_eps) {
+  const Init unit_gain{.mean = kind_ == Family::Norm::OffsetRmsNorm ? 0.0 : 1.0};
+  weight_ = register_parameter("weight", Parameter({width}, unit_gain).tensor());
+  if (kind_ == Family::Norm::LayerNorm) bias_ = register_parameter("bias", Parameter({width}, Init()).tensor());
 }
 
-LayerCost NormImpl::cost(const DecoderConfig& config, const CostSettings& settings) {
+at::Tensor NormImpl::forward(const at::Tensor& x) const {
+  if (!weight_.defined()) return x;
+  if (kind_ == Family::Norm::LayerNorm) return ops::layer_norm(x, weight_, bias_, eps_);
+  return ops::rms_norm(x, weight_, eps_, /*weight_offset=*/kind_ == Family::Norm::OffsetRmsNorm ? 1 : 0);
+}
+
+LayerCost NormImpl::cost(const DecoderConfig& config, double width, double elements) {
+  return {.parameters = config.family.norm == Family::Norm::LayerNorm ? 2 * width : width,
+          .elementwise_flops = 12 * elements,
+          .kept = {elements, 0, 0},
+          .temporary = elements,
+          .written = elements};
+}
+
+LayerCost NormImpl::input_cost(const DecoderConfig& config, const CostSettings& settings, bool has_norm) {
   const auto dim = static_cast<double>(config.dim);
-  const double input = stream_share(config, settings);
-  const bool is_rms = config.family.norm == Family::Norm::RmsNorm;
+  if (!has_norm) return {.kept = {dim, 0, 0}};
   // On the CPU the next projection computes RMSNorm's output again, unless that output has been gathered.
   const bool is_gathered = settings.tp > 1 && settings.sequence_parallel;
-  const double output = is_rms && !settings.on_gpu && !is_gathered ? 0 : dim;
-  return {.parameters = is_rms ? dim : 2 * dim,
-          .elementwise_flops = 12 * dim,
-          .kept = {input + output, 0, 0},
-          .temporary = dim,
-          .written = dim};
+  const bool is_recomputed = config.family.norm != Family::Norm::LayerNorm && !settings.on_gpu && !is_gathered;
+  LayerCost norm = cost(config, dim, dim);
+  norm.kept[0] = stream_share(config, settings) + (is_recomputed ? 0 : dim);
+  return norm;
 }
 
 }  // namespace braid::detail::decoder

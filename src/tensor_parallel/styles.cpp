@@ -154,6 +154,30 @@ void SequenceParallel::apply(const StyleSite& site) const {
   redistribute_around(site, {input_is_sharded ? shard : kReplicated, shard}, {shard, kReplicated});
 }
 
+// The module divides by the root mean square of this rank's features, and the hook corrects that divisor.
+void ShardedRmsNorm::apply(const StyleSite& site) const {
+  const auto parameters = site.module.named_parameters();
+  if (parameters.size() != 1 || !parameters.contains("weight") || parameters["weight"].dim() != 1) {
+    throw UsageError("ShardedRmsNorm needs a module whose only parameter is a vector 'weight', but '{}' has [{}]",
+                     site.name, fmt::join(parameters.keys(), ", "));
+  }
+  if (!(eps > 0)) throw UsageError("ShardedRmsNorm needs the positive eps of '{}', but has {}", site.name, eps);
+  const Parameter weight(parameters["weight"], detail::qualified_name(site.name, "weight"));
+  const int64_t features = weight.shape()[0];
+  const Range own = site.shard(weight, 0, partition);
+  if (site.group.size() == 1) return;
+
+  // Ranks may share a key head, whose squares count once.
+  bool counts = true;
+  for (int rank = 0; rank < site.group.rank(); ++rank) counts &= partition(features, rank, site.group.size()) != own;
+  wrap_first(site, [=, eps = eps, group = site.group](const Inner& inner, const at::Tensor& x) {
+    const at::Tensor squares = ops::detail::widen(x).square().sum(-1, /*keepdim=*/true);
+    const at::Tensor own_mean = squares / std::max<int64_t>(own.length, 1);
+    const at::Tensor whole_mean = redistribute(squares * (counts ? 1 : 0), kPartial, kReplicated, group) / features;
+    return (inner(x) * ((own_mean + eps) / (whole_mean + eps)).sqrt()).to(x.scalar_type());
+  });
+}
+
 void ShardedDropout::apply(const StyleSite& site) const {
   auto* const dropout = dynamic_cast<DropoutImpl*>(&site.module);
   if (dropout == nullptr) {

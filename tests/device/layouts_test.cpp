@@ -44,6 +44,14 @@ TEST_F(Device, EveryAxisGivesThePlainGradients) {
   }
 }
 
+TEST_F(Device, EveryKindOfFamilyGivesThePlainGradients) {
+  for (const std::string family : {"gemma2", "gemma3_text", "olmo3"}) {
+    const std::string model = "--model.layers 2 --model.sliding_window 3 --model.architecture " + family;
+    expect_plain_steps(model + " --parallel.pp 2 --parallel.tp 2 --training.recompute selective");
+    expect_plain_steps(model + " --parallel.dp_shard 2 --training.dtype bfloat16");
+  }
+}
+
 TEST_F(Device, EveryScheduleGivesThePlainGradients) {
   for (const std::string& name : schedule::names())
     expect_plain_steps("--training.global_batch 8 --parallel.pp 4 --parallel.schedule " + name);

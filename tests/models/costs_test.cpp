@@ -61,10 +61,11 @@ TEST(Costs, ABlockKeepsWhatItReportsUnderEachKindOfRecomputation) {
     config.seq_len = 64;
     for (const Recompute mode : {Recompute::None, Recompute::Selective, Recompute::Full}) {
       double reported = 0;
-      for (const LayerKind& kind : decoder_costs(config)) {
-        if (kind.in_block) reported += kind.cost({.seq_len = 64, .microbatch = 4}).kept.at(static_cast<size_t>(mode));
-      }
       const Layer block = decoder_layers(config).end()[-3];
+      for (const LayerKind& kind : decoder_costs(config)) {
+        if (kind.layers.back().starts_with(block.name()))
+          reported += kind.cost({.seq_len = 64, .microbatch = 4}).kept.at(static_cast<size_t>(mode));
+      }
       recompute(block, mode);
       with_values({block});
       EXPECT_NEAR(measure_kept(block, config, 4), reported, 0.02 * reported)
@@ -124,6 +125,10 @@ TEST(Costs, ABlockCostsSixFlopsForEachWeightAndForEachKeyAndValueThatATokenSees)
   EXPECT_EQ(layers[1].cost(), attention + mlp);
   EXPECT_EQ(layers.back().cost(), 6 * 54 * 67);
   EXPECT_TRUE(std::ranges::none_of(layers, &Layer::is_built));
+
+  // The first 20 tokens see 10 keys on average, and the other 80 see 20 each.
+  config.sliding_window = 20;
+  EXPECT_EQ(decoder_layers(config)[1].cost(), attention + mlp - (6 * 2 * 54 * (50 - 18)));
 }
 
 }  // namespace

@@ -30,7 +30,7 @@ TEST(Decoder, FusedGradientsEqualPlainOnes) {
   tied.tied_head = true;
   tied.head_dim = 16;
   tied.rope_scaling = RopeScaling{.original_seq_len = 32};
-  for (const DecoderConfig& config : {kOddLlama, tied, kOddGpt2, kOddBiased}) {
+  for (const DecoderConfig& config : {kOddLlama, tied, kOddGpt2, kOddBiased, kOddGemma, kOddOlmo}) {
     SCOPED_TRACE(config.family.name);
     expect_gradients(accumulate(with_values(decoder_layers(config))),
                      plain_gradients(with_values(decoder_layers(config))));
@@ -62,6 +62,47 @@ TEST(Decoder, AKeyBiasHasAGradientOnlyWithRope) {
   };
   EXPECT_FALSE(gradient_of(kOddGpt2, "h.0.attn.k_proj.bias").defined());
   EXPECT_GT(gradient_of(kOddBiased, "layers.0.self_attn.k_proj.bias").norm().item<double>(), 1e-3);
+}
+
+TEST(Decoder, UnderTensorParallelismHasTheGradientsOfOneProcess) {
+  for (const int ranks : {2, 4}) {
+    on_ranks(ranks, [](const Group& world) {
+      for (const DecoderConfig& config : {kOddGemma, kOddOlmo}) {
+        for (const bool sequence_parallel : {false, true}) {
+          SCOPED_TRACE(config.family.name);
+          const Layers layers = with_values(decoder_layers(config, DecoderOutput::Loss));
+          parallelize(layers, world, decoder_plan(config, sequence_parallel));
+          expect_gradients(accumulate(layers), plain_gradients(with_values(decoder_layers(config))));
+        }
+      }
+    });
+  }
+}
+
+TEST(Decoder, ASlidingBlockForgetsTheTokensBehindItsWindow) {
+  DecoderConfig config = kOddLlama;
+  config.sliding_window = 5;
+  const Layers layers = with_values(decoder_layers(config));
+  const at::Tensor tokens = some_tokens(1, 30, 1);
+  const at::Tensor other = tokens.clone();
+  other[0][10] = (tokens[0][10] + 1) % 67;
+  const at::Tensor changed = forward(layers, {tokens})[0].ne(forward(layers, {other})[0]).any(2).flatten();
+  // Each of the two blocks carries the change four positions further.
+  EXPECT_TRUE(at::equal(changed.nonzero().flatten(), at::arange(10, 19)));
+}
+
+TEST(Decoder, RefusesSettingsThatDoNotFitItsBlocksOrHeads) {
+  const auto with = [](const auto& change) {
+    DecoderConfig config = kOddLlama;
+    change(config);
+    return [config] { decoder_layers(config); };
+  };
+  EXPECT_THAT(with([](auto& config) { config.rope_blocks = {true}; }), throws("rope_blocks", "2 layers"));
+  EXPECT_THAT(with([](auto& config) { config.sliding_blocks = {true, false}; }), throws("sliding_blocks", "lacks"));
+  EXPECT_THAT(with([](auto& config) { config.rotary_fraction = 0.5; }), throws("even", "but is 3"));
+  EXPECT_THAT(with([](auto& config) { config.logit_soft_cap = -1; }), throws("logit_soft_cap"));
+  const RopeScaling too_few{.type = RopeScaling::Type::LongRope, .short_factor = {1, 2}};
+  EXPECT_THAT(with([&](auto& config) { config.rope_scaling = too_few; }), throws("short_factor", "3 pairs", "has 2"));
 }
 
 TEST(Gpt2, HasItsOwnLayerAndParameterNames) {

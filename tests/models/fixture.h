@@ -39,7 +39,43 @@ inline const DecoderConfig kOddBiased{.vocab_size = 67,
                                       .attention_dropout = 0.2,
                                       .family = {.name = "Biased", .qkv_bias = true, .mlp_bias = true}};
 
-inline const std::vector<DecoderConfig> kOddDecoders = {kOddLlama, kOddGpt2, kOddBiased};
+/// Norms on both sides and on each head, GeGLU, both soft caps, and a window with a RoPE of its own in block 0.
+inline const DecoderConfig kOddGemma{
+    .vocab_size = 67,
+    .dim = 22,
+    .layers = 2,
+    .heads = 6,
+    .kv_heads = 2,
+    .head_dim = 10,
+    .ffn_dim = 35,
+    .rope_scaling = RopeScaling{.type = RopeScaling::Type::Yarn, .original_seq_len = 16},
+    .tied_head = true,
+    .family = kGemma3Family,
+    .sliding_window = 7,
+    .sliding_blocks = {true, false},
+    .sliding_rope = Rope{.theta = 30},
+    .attention_scale = 0.4,
+    .attention_soft_cap = 2,
+    .logit_soft_cap = 3};
+
+/// Norms on the outputs and over all heads, every multiplier, and a partial RoPE in block 0 alone. Of four ranks, three
+/// share the key head, and one has no head.
+inline const DecoderConfig kOddOlmo{.vocab_size = 67,
+                                    .dim = 22,
+                                    .layers = 2,
+                                    .heads = 3,
+                                    .kv_heads = 1,
+                                    .head_dim = 9,
+                                    .ffn_dim = 35,
+                                    .residual_dropout = 0.1,
+                                    .family = kOlmo2Family,
+                                    .rope_blocks = {true, false},
+                                    .rotary_fraction = 0.7,
+                                    .embedding_multiplier = 3,
+                                    .residual_multiplier = 0.4,
+                                    .logit_divisor = 1.5};
+
+inline const std::vector<DecoderConfig> kOddDecoders = {kOddLlama, kOddGpt2, kOddBiased, kOddGemma, kOddOlmo};
 
 /// Gives every parameter, and so also every bias, values that depend only on its name.
 inline Layers with_values(const Layers& layers) {

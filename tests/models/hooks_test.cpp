@@ -65,7 +65,7 @@ TEST(Hooks, OnEachOfGpt2sProjectionsRunAndReachTheGradients) {
 }
 
 TEST(Hooks, OnAttentionSeeQueriesKeysAndValues) {
-  for (const DecoderConfig& config : kOddDecoders) {
+  for (const DecoderConfig& config : {kOddLlama, kOddGpt2, kOddBiased}) {
     const DecoderConfig sizes = config.resolved();
     const std::string attention = fmt::format("{}.1.{}", sizes.family.names.blocks, sizes.family.names.attention);
     for (const size_t changed : {0, 1, 2}) {

@@ -108,11 +108,12 @@ std::vector<StageCosts> Estimator::price(const std::vector<StageParts>& stages) 
 }
 
 Estimator::RankCosts Estimator::price_rank(const StageParts& parts, double microbatch_seconds) const {
-  LayerCost block;
+  LayerCost block;  // The mean of the model's blocks.
   for (size_t kind = 0; kind < parts.size(); ++kind) {
     if (!model_.layer_kinds[kind].in_block) continue;
-    block.parameters += layer_costs_[kind].parameters;
-    block.kept[0] += layer_costs_[kind].kept[0];
+    const double share = as_double(std::ssize(model_.layer_kinds[kind].layers)) / as_double(model_.decoder.layers);
+    block.parameters += share * layer_costs_[kind].parameters;
+    block.kept[0] += share * layer_costs_[kind].kept[0];
   }
   const bool has_embedding = parts.front() > 0;
   double parameters = 0;

@@ -6,7 +6,8 @@
 #include <braid/ops/rope_table.h>
 
 #include <memory>
-#include <string_view>
+#include <optional>
+#include <string>
 
 namespace braid {
 
@@ -14,10 +15,17 @@ namespace braid {
 /// module of its own so that a hook, or a style in a plan, can see and replace the queries, keys and values.
 class CoreAttentionImpl : public torch::nn::Module {
  public:
-  /// `rope` may be null. `dropout` is the probability of dropping an attention weight, and `dropout_stream` is the
-  /// stream of the child module `dropout`, which draws the mask.
-  explicit CoreAttentionImpl(std::shared_ptr<ops::RopeTable> rope, double dropout = 0,
-                             std::string_view dropout_stream = {});
+  struct Settings {
+    std::shared_ptr<ops::RopeTable> rope;  ///< Null for attention without RoPE.
+    // These three are those of `ops::AttentionOptions`.
+    int64_t window = 0;
+    std::optional<double> scale;
+    double soft_cap = 0;
+    double dropout = 0;          ///< The probability of dropping an attention weight.
+    std::string dropout_stream;  ///< The stream of the child module `dropout`, which draws the mask.
+  };
+
+  explicit CoreAttentionImpl(Settings settings);
 
   /// `query` is [batch, seq, heads, head_dim], and so is the result. `key` and `value` are [batch, key_seq, kv_heads,
   /// head_dim], and the queries stand at the last `seq` of those positions. Without dropout, `sample_keys` may be
@@ -26,13 +34,13 @@ class CoreAttentionImpl : public torch::nn::Module {
                      const at::Tensor& sample_keys) const;
 
  protected:
-  /// Returns the options that apply dropout to the weights of `heads` x `seq` queries over `key_seq` new keys.
-  ops::AttentionOptions dropout_options(int64_t batch, int64_t heads, int64_t seq, int64_t key_seq,
-                                        const at::Tensor& sample_keys) const;
-  ops::RopeTable* rope() const { return rope_.get(); }
+  /// Returns the options for `heads` x `seq` queries over `key_seq` new keys, with a new mask if there is dropout.
+  ops::AttentionOptions options(int64_t batch, int64_t heads, int64_t seq, int64_t key_seq,
+                                const at::Tensor& sample_keys) const;
+  ops::RopeTable* rope() const { return settings_.rope.get(); }
 
  private:
-  std::shared_ptr<ops::RopeTable> rope_;
+  Settings settings_;
   Dropout dropout_;
 };
 

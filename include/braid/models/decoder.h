@@ -4,6 +4,7 @@
 
 #include <braid/models/costs.h>
 #include <braid/models/families.h>
+#include <braid/models/rope.h>
 #include <braid/nn/layer.h>
 #include <braid/tensor_parallel/parallelize.h>
 
@@ -12,14 +13,6 @@
 #include <vector>
 
 namespace braid {
-
-/// Llama 3.1's stretching of RoPE to a longer context: slow rotations become `factor` times slower, fast ones stay.
-struct RopeScaling {
-  double factor = 8;
-  double low_freq_factor = 1;
-  double high_freq_factor = 4;
-  int64_t original_seq_len = 8192;
-};
 
 /// One model: its sizes, its settings and its family.
 struct DecoderConfig {
@@ -46,10 +39,32 @@ struct DecoderConfig {
   double residual_dropout = 0;   ///< Applied to the outputs of attention and of the MLP.
   Family family = kLlamaFamily;
 
+  /// How many positions a query of a sliding block sees, its own included. 0 means that no block slides.
+  int64_t sliding_window = 0;
+  std::vector<bool> sliding_blocks;  ///< For each block, whether it slides. Default: the family's pattern.
+  std::vector<bool> rope_blocks;     ///< For each block, whether it has RoPE. Default: the family's pattern.
+  std::optional<Rope> sliding_rope;  ///< The RoPE of sliding blocks, if it is not `rope()`.
+  double rotary_fraction = 1;        ///< The share of a head's elements, from its start, that RoPE rotates.
+
+  std::optional<double> attention_scale;  ///< The factor of attention's scores. Default: 1 / sqrt(head_dim).
+  /// With a cap c above 0, a score or a logit x becomes c * tanh(x / c).
+  double attention_soft_cap = 0;
+  double logit_soft_cap = 0;
+  double embedding_multiplier = 1;
+  double residual_multiplier = 1;  ///< Multiplies the outputs of attention and of the MLP.
+  double logit_divisor = 1;
+
+  Rope rope() const { return {rope_theta, rope_scaling}; }
+  /// How many elements of a head RoPE rotates. The config must be resolved.
+  int64_t rotary_dim() const { return static_cast<int64_t>(static_cast<double>(head_dim) * rotary_fraction); }
+  /// The sliding window of a block, or 0 if it has none. The config must be resolved.
+  int64_t window_of(int64_t block) const { return sliding_blocks.at(block) ? sliding_window : 0; }
+
   /// Whether any dropout probability is above 0. The model then reads the named input `kSampleKeys`.
   bool has_dropout() const { return embedding_dropout > 0 || attention_dropout > 0 || residual_dropout > 0; }
 
-  /// Returns a copy with `kv_heads` and `head_dim` filled in. Throws a UsageError if the settings make no model.
+  /// Returns a copy with `kv_heads`, `head_dim` and the lists of blocks filled in. Throws a UsageError if the settings
+  /// make no model.
   DecoderConfig resolved() const;
 };
 
@@ -79,7 +94,7 @@ Layers decoder_layers(const DecoderConfig& config, DecoderOutput output = Decode
 Plan decoder_plan(const DecoderConfig& config, bool sequence_parallel = true);
 
 /// Returns the sizes and costs of the layers of a model that ends in the loss, with each block as its two parts. The
-/// first kind is the embedding. No layer is built.
+/// first kind is the embedding, and sliding attention is a kind of its own. No layer is built.
 std::vector<LayerKind> decoder_costs(const DecoderConfig& config);
 
 }  // namespace braid

@@ -12,7 +12,8 @@
 namespace braid {
 
 /// A KV cache for generation. While a `Decoding` exists, the decoders on its thread take each input as the continuation
-/// of the inputs before it, so each token is computed once.
+/// of the inputs before it, so each token is computed once. LongRoPE changes every position's rotation when a sequence
+/// outgrows `original_seq_len`, so a model that has it needs a new `Decoding` at that length.
 class Decoding {
  public:
   Decoding();

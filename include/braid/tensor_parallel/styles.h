@@ -91,6 +91,16 @@ struct SequenceParallel {
   void apply(const StyleSite& site) const;
 };
 
+/// An RMSNorm whose input is the output of a `Colwise` module with the same partition keeps that part of its `weight`.
+/// The ranks sum one number for each row, so that the mean of the squares is over all features. `eps` is the norm's
+/// own.
+struct ShardedRmsNorm {
+  Partition partition = even_part;
+  double eps = 0;
+
+  void apply(const StyleSite& site) const;
+};
+
 /// A `braid::Dropout` whose input is a shard along `dim` draws that part of the whole tensor's mask.
 struct ShardedDropout {
   int64_t dim = 1;

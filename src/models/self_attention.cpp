@@ -1,0 +1,118 @@
+#include "models/self_attention.h"
+
+#include <braid/error.h>
+
+#include "autograd/tape.h"
+#include "models/cost_terms.h"
+#include "models/initialization.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+
+namespace braid::detail::decoder {
+namespace {
+
+/// Returns the most of `heads` that `partition` gives to a rank.
+double most_heads(const Partition& partition, int64_t heads, const CostSettings& settings) {
+  const auto ranks = static_cast<int>(settings.tp);
+  int64_t most = 0;
+  for (int rank = 0; rank < ranks; ++rank) most = std::max(most, partition(heads, rank, ranks).length);
+  return static_cast<double>(most);
+}
+
+/// Returns how many keys a token sees, on average over a sequence.
+double mean_keys_seen(int64_t window, int64_t seq_len) {
+  if (window == 0 || window >= seq_len) return static_cast<double>(seq_len) / 2;
+  const auto most = static_cast<double>(window);
+  return most - (most * most / (2 * static_cast<double>(seq_len)));
+}
+
+/// The cost of `q_norm` and `k_norm`, over the `elements` of a token's queries and keys on this rank.
+LayerCost qk_norm_cost(const DecoderConfig& config, const CostSettings& settings, double elements) {
+  const Family::QkNorm kind = config.family.qk_norm;
+  if (kind == Family::QkNorm::None) return {};
+  const double weights = kind == Family::QkNorm::AllHeads ? elements : 2 * static_cast<double>(config.head_dim);
+  LayerCost cost = Norm::cost(config, weights, elements);
+  // `ShardedRmsNorm` also keeps each norm's output before it is corrected.
+  if (kind == Family::QkNorm::AllHeads && settings.tp > 1) cost.kept[0] += elements;
+  return cost;
+}
+
+}  // namespace
+
+SelfAttention::SelfAttention(const DecoderConfig& config, int64_t block, const std::shared_ptr<ops::RopeTable>& rope)
+    : family_name_(config.family.name), qk_norm_(config.family.qk_norm), head_dim_(config.head_dim) {
+  const Family& family = config.family;
+  const std::string name = block_name(config, block);
+  const int64_t width = config.heads * head_dim_;
+  const int64_t kv_width = config.kv_heads * head_dim_;
+  query_ = add_linear("q_proj", config.dim, width, kUsualInit, family.qkv_bias);
+  key_ = add_linear("k_proj", config.dim, kv_width, kUsualInit, family.qkv_bias);
+  value_ = add_linear("v_proj", config.dim, kv_width, kUsualInit, family.qkv_bias);
+  // Unless RoPE, a norm or a cap comes between, the key's bias adds the same number to all of a query's scores, which
+  // softmax ignores.
+  key_->bias_has_no_effect = rope == nullptr && qk_norm_ == Family::QkNorm::None && config.attention_soft_cap == 0;
+  if (qk_norm_ != Family::QkNorm::None) {
+    const bool each_head = qk_norm_ == Family::QkNorm::EachHead;
+    query_norm_ = register_module("q_norm", std::make_shared<Norm>(config, each_head ? head_dim_ : width));
+    key_norm_ = register_module("k_norm", std::make_shared<Norm>(config, each_head ? head_dim_ : kv_width));
+  }
+  const CoreAttention::Settings core{.rope = rope,
+                                     .window = config.window_of(block),
+                                     .scale = config.attention_scale,
+                                     .soft_cap = config.attention_soft_cap,
+                                     .dropout = config.attention_dropout,
+                                     .dropout_stream = name + ".attn"};
+  core_ = register_module("core_attention", std::make_shared<CoreAttention>(core));
+  set_output(add_linear(family.names.attention_output, width, config.dim, residual_init(config, block),
+                        family.attention_output_bias),
+             config.residual_dropout, name + ".resid");
+}
+
+at::Tensor SelfAttention::hidden(const at::Tensor& x, const at::Tensor& sample_keys) const {
+  if (x.dim() != 3) {
+    throw UsageError("{} takes a batch of sequences, [batch, seq], but got {} dimensions", family_name_, x.dim() - 1);
+  }
+  // Under tensor parallelism, the weights hold only some of the model's heads.
+  const int64_t heads = query_->weight.size(0) / head_dim_;
+  const int64_t kv_heads = key_->weight.size(0) / head_dim_;
+  const at::Tensor qkv = project(x, {query_, key_, value_});
+  if (qk_norm_ == Family::QkNorm::None) return core_->forward_packed(qkv, heads, kv_heads, head_dim_, sample_keys);
+
+  const auto parts =
+      qkv.unflatten(2, {heads + (2 * kv_heads), head_dim_}).split_with_sizes({heads, kv_heads, kv_heads}, 2);
+  const auto normalise = [&](Norm& norm, const at::Tensor& part) {
+    return qk_norm_ == Family::QkNorm::EachHead ? norm.forward(part) : norm.forward(part.flatten(2)).view_as(part);
+  };
+  // In this order on every rank, because each norm may be a collective.
+  const at::Tensor query = normalise(*query_norm_, parts[0]);
+  const at::Tensor key = normalise(*key_norm_, parts[1]);
+  return core_->forward(query, key, parts[2], sample_keys).flatten(2);
+}
+
+LayerCost SelfAttention::cost(const DecoderConfig& config, int64_t block, const CostSettings& settings) {
+  const auto head_dim = static_cast<double>(config.head_dim);
+  const double heads = most_heads(query_heads(config.heads, config.kv_heads), config.heads, settings);
+  const double queries = heads * head_dim;
+  const double keys = most_heads(key_value_heads(config.heads, config.kv_heads), config.kv_heads, settings) * head_dim;
+  const double qkv = queries + (2 * keys);
+  const double rotated = settings.on_gpu ? qkv : 0;
+  // Dropout's mask has a byte for each attention weight. A GPU also keeps the weights, before and after dropout.
+  const double per_weight = (1 / static_cast<double>(settings.element_bytes)) + (settings.on_gpu ? 2 : 0);
+  const double weights = config.attention_dropout > 0 ? per_weight * heads * static_cast<double>(settings.seq_len) : 0;
+  // Attention keeps its output, and two float32 statistics of each head's softmax.
+  const double results = queries + (2 * heads * 4 / static_cast<double>(settings.element_bytes));
+  const LayerCost inputs = input_cost(config, qkv, config.family.qkv_bias);
+  const bool tapes_qkv = settings.on_gpu || ops::detail::is_worth_taping(config.dim, static_cast<int64_t>(qkv));
+  // Two products, each over the keys that a token sees.
+  const LayerCost core{.attention_flops = 4 * queries * mean_keys_seen(config.window_of(block), settings.seq_len),
+                       .kept = {qkv + rotated + results + weights, (tapes_qkv ? qkv : 0) + results, 0},
+                       .temporary = qkv + queries + static_cast<double>(config.dim) + weights,
+                       .written = qkv + rotated + queries + weights,
+                       .recomputed_flops = tapes_qkv ? 0 : inputs.product_flops};
+  return inputs + qk_norm_cost(config, settings, queries + keys) + core +
+         output_cost(config, settings, queries, config.family.attention_output_bias);
+}
+
+}  // namespace braid::detail::decoder

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <braid/models/attention.h>
+
+#include "models/branch.h"
+#include "models/norm.h"
+
+#include <memory>
+#include <string>
+
+namespace braid::detail::decoder {
+
+class SelfAttention : public Branch {
+ public:
+  /// `rope` is null for a block without RoPE.
+  SelfAttention(const DecoderConfig& config, int64_t block, const std::shared_ptr<ops::RopeTable>& rope);
+
+  static LayerCost cost(const DecoderConfig& config, int64_t block, const CostSettings& settings);
+
+ private:
+  at::Tensor hidden(const at::Tensor& x, const at::Tensor& sample_keys) const override;
+
+  std::string family_name_;
+  Family::QkNorm qk_norm_;
+  int64_t head_dim_;
+  Linear* query_;
+  Linear* key_;
+  Linear* value_;
+  std::shared_ptr<Norm> query_norm_;
+  std::shared_ptr<Norm> key_norm_;
+  std::shared_ptr<CoreAttention> core_;
+};
+
+}  // namespace braid::detail::decoder
