@@ -154,6 +154,16 @@ def test_a_file_of_2026_with_options_of_both_generations(train, tmp_path):
     assert (tmp_path / "run" / "checkpoints" / "step-10").exists()
 
 
+@pytest.mark.parametrize("text", [OF_2024, OF_0_1, OF_2026], ids=["2024", "0.1", "0.2"])
+def test_the_local_batch_is_one_microbatch_and_version_0_2_scales_rope(braid, train, tmp_path, text):
+    train(text, f"--training.steps 1 --training.seq_len 600 {SMALL}")
+    assert resolved(tmp_path)["training"]["microbatch"] == (3 if text == OF_2026 else 2)
+    braid("export", "run", "out", cwd=tmp_path, status=0)
+    scaling = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+    exported = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert exported["rope_scaling"] == (scaling | {"rope_type": "llama3"} if text == OF_2026 else None)
+
+
 def test_the_remaining_ranks_are_the_launchers_and_each_has_a_local_batch(train, bin_dir, tmp_path):
     train(OF_2026, "--training.steps 1", before=["launch", "-n", 2, "--", bin_dir / "braid"])
     job = resolved(tmp_path)

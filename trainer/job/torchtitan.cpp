@@ -124,6 +124,9 @@ class Translator : private TorchtitanSettings {
     for (size_t i = 0; const char* key : {"dim", "layers", "heads", "kv_heads", "ffn", "vocabulary"}) {
       set(fmt::format("model.{}", key), sizes.at(i++));
     }
+    // Since version 0.2, every flavour has Llama 3.1's scaling.
+    const bool is_other_model = has("model.flavour") || has("model.config") || has("model.architecture");
+    if (!before_02() && !is_other_model) set("model.rope_scaling", "llama3");
   }
 
   /// Returns the value of data.tokenizer.
@@ -193,7 +196,11 @@ class Translator : private TorchtitanSettings {
       return set("parallel.schedule_file", csv.string(), key("schedule_csv"));
     }
     if (counts("schedule")) set("parallel.schedule", get<std::string>(key("schedule"), "1F1B"), key("schedule"));
-    if (!counts("microbatch_size")) return;
+    if (!counts("microbatch_size")) {
+      // Without a pipeline, the local batch runs in one pass. A planned layout has other data ranks than the file's.
+      if (!has("parallel.auto")) set("training.microbatch", local_batch);
+      return;
+    }
     const int64_t pieces = count("experimental.pipeline_parallel_microbatches", of_2024() ? pp : local_batch);
     set("training.microbatch", count(key("microbatch_size"), (local_batch + pieces - 1) / pieces),
         key("microbatch_size"));
