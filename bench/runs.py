@@ -59,7 +59,7 @@ def braid(job: Job, folder: Path) -> list[list[str]]:
     sizes = {key: getattr(workload, key) for key in ("dim", "layers", "heads", "kv_heads", "ffn", "vocabulary")}
     sections: dict[str, dict[str, object]] = {
         "job": {"output": "run", "device": job.device},
-        "model": {**sizes, "tie_embeddings": workload.tied, "rope_theta": ROPE_THETA},
+        "model": {**sizes, "tie_embeddings": workload.tied, "rope_theta": ROPE_THETA, **job.model_keys},
         "checkpoint": {"interval": 0},
         "trace": {"steps": []},
         "data": {"path": "tokens.npy", "shuffle": False},

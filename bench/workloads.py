@@ -1,6 +1,6 @@
 """What is measured: the models, the layouts, and the settings that each side may choose from."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 CORES = 2
@@ -81,6 +81,7 @@ class Job:
     weights: Path | None = None  # the peer's alone: the model.safetensors of `braid export` to start from
     warm_up: int = 2
     device: str = "cpu"
+    model_keys: dict[str, object] = field(default_factory=dict)  # braid's alone: more keys of the section `model`
 
 
 WORKLOADS = {
