@@ -23,6 +23,9 @@ AXES = [
     "parallel.dp_replicate=2 parallel.dp_shard=2",
     "parallel.tp=2 parallel.sequence_parallel=false",
     "parallel.tp=2 parallel.sequence_parallel=true model.architecture=gpt2 model.dropout=0.1",
+    "parallel.tp=2 model.architecture=olmo3 model.sliding_window=9 model.rope_scaling=yarn",
+    "parallel.dp_shard=2 model.architecture=gemma2 model.sliding_window=9",
+    "training.dtype=bfloat16 model.architecture=gemma3_text model.sliding_window=9",
     "parallel.pp=2 parallel.split_mode=tracer",
     "parallel.pp=2 parallel.dp_shard=2 parallel.tp=2 model.tie_embeddings=true",
 ]

@@ -30,7 +30,7 @@ provide_toolchain() {
 
 provide_python() {
   provide_environment conda-python "$(pinned conda-python)"
-  provide_tensorboard
+  provide_readers
 }
 
 gather_libraries() {

@@ -34,11 +34,14 @@ ensure() {
 
 pip_install() {
   say "installing scripts/pins/$2.txt into $1"
-  "$1/bin/python" -m pip install --disable-pip-version-check --no-compile --requirement <(pinned "$2")
+  "$1/bin/python" -m pip install --disable-pip-version-check --no-compile --requirement <(pinned "$2") "${@:3}"
 }
 
-provide_tensorboard() {
+# The programs with which the tests read what braid writes.
+provide_readers() {
   ensure "$python_env/tensorboard.stamp" "$(pinned pip-tensorboard)" pip_install "$python_env" pip-tensorboard
+  ensure "$python_env/transformers4.stamp" "$(pinned pip-transformers4)" \
+    pip_install "$python_env" pip-transformers4 --no-deps --upgrade --target "$python_env/transformers4"
 }
 
 # The folder of a module of python3, which is not imported. Empty if there is no such module.

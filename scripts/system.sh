@@ -73,5 +73,5 @@ provide_toolchain() {
 provide_python() {
   provide_venv "$python_env" pip-torch
   ensure "$python_env/tools.stamp" "$(pinned pip-tools)" pip_install "$python_env" pip-tools
-  provide_tensorboard
+  provide_readers
 }

@@ -257,9 +257,9 @@ def test_a_bad_job_is_refused_before_it_starts(refusal, options, words):
 @pytest.mark.parametrize(
     ("changes", "word"),
     [
-        ({"model_type": "mistral"}, "model_type"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ({"model_type": "falcon"}, "model_type"),
+        ({"attention_bias": True}, "q_proj.bias"),
+        ({"rope_scaling": {"rope_type": "dynamic"}}, "dynamic"),
         ({"hidden_size": None}, "hidden_size"),
         ({"intermediate_size": 71}, "layers.0.mlp.gate_proj.weight"),
         ({"num_hidden_layers": 5}, "lacks the tensor 'layers.4."),

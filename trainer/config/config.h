@@ -28,9 +28,9 @@ struct Config {
   } job{};
 
   struct {
-    Path path;
+    Path path, config;
     std::string architecture, flavour, rope_scaling;
-    int64_t dim, layers, heads, kv_heads, head_dim, ffn, vocabulary, positions;
+    int64_t dim, layers, heads, kv_heads, head_dim, ffn, vocabulary, positions, sliding_window;
     double rope_theta, rope_factor, norm_eps, dropout;
     bool tie_embeddings;
   } model{};

@@ -86,8 +86,10 @@ struct Tokens::Parts {
     const uint64_t largest = array.layout.type.largest(bytes);
     if (std::cmp_less(largest, vocabulary)) return largest;
     const auto [token, at] = first_outside(array, bytes, vocabulary);
-    throw UsageError("'{}' has the token {} at position {}, but the model's vocabulary runs from 0 to {}",
-                     array.file->path().string(), token, position + at, vocabulary - 1);
+    throw UsageError(
+        "'{}' has the token {} at position {}, but the model's vocabulary runs from 0 to {}; use the model's "
+        "tokenizer, or raise model.vocabulary to add rows for new tokens",
+        array.file->path().string(), token, position + at, vocabulary - 1);
   }
 
   /// Returns the mask in `bytes`, which `array` has from `position` on, as bytes of 0 and 1.

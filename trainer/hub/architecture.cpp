@@ -2,7 +2,7 @@
 
 #include <braid/schedule/schedule.h>
 
-#include "hub/rope_settings.h"
+#include "hub/rope_scaling.h"
 
 #include <fmt/ranges.h>
 
@@ -20,11 +20,9 @@ constexpr std::array kDropoutSettings = {std::pair(&SettingNames::embedding_drop
                                          std::pair(&SettingNames::attention_dropout, &DecoderConfig::attention_dropout),
                                          std::pair(&SettingNames::residual_dropout, &DecoderConfig::residual_dropout)};
 
-bool has_rope(const Architecture& row) { return row.defaults.family.positions == Family::Positions::Rope; }
-
-bool has_dropout_settings(const Architecture& row) {
-  return std::ranges::any_of(kDropoutSettings, [&](const auto& entry) { return row.names.*entry.first != nullptr; });
-}
+/// For these settings, null means that the model has no such thing. For the others it stands for the default.
+constexpr std::array<std::string_view, 5> kNullMeansNone = {
+    "num_key_value_heads", "sliding_window", "attn_logit_softcapping", "final_logit_softcapping", "pad_token_id"};
 
 void put_setting(nlohmann::json& settings, const char* name, const nlohmann::json& value) {
   if (name != nullptr) settings[name] = value;
@@ -39,34 +37,37 @@ nlohmann::json shape_settings(const Architecture& row, const DecoderConfig& mode
   put_setting(shape, row.names.kv_heads, model.kv_heads);
   put_setting(shape, row.names.head_dim, model.head_dim);
   put_setting(shape, row.names.ffn_dim, model.ffn_dim);
-  if (!has_rope(row)) put_setting(shape, row.names.max_positions, model.max_positions);
+  if (!row.has_rope()) put_setting(shape, row.names.max_positions, model.max_positions);
   return shape;
 }
 
-/// Fills in the model's `adjustable` and `settings`.
+/// Fills in the model's `adjustable`, and writes all that braid uses into its `settings`.
 void record_settings(const Architecture& row, Model& model) {
   const DecoderConfig& decoder = model.decoder;
-  model.settings = model.shape;
-  model.settings["architectures"] = nlohmann::json::array({row.transformers_class});
-  model.settings[row.names.max_positions] = decoder.max_positions;
-  model.settings[row.names.norm_eps] = model.adjustable["model.norm_eps"] = decoder.norm_eps;
-  if (has_rope(row)) {
-    model.settings.update(rope_settings(decoder));
-    model.adjustable.update(adjustable_rope_settings(decoder));
-  }
+  for (const ModelOption& option : row.options) option.write(decoder, model.adjustable);
   const nlohmann::json padding = decoder.padding_token ? nlohmann::json(*decoder.padding_token) : nlohmann::json();
-  put_setting(model.settings, row.names.padding_token, padding);
   put_setting(model.adjustable, row.names.padding_token, padding);
-
-  if (!has_dropout_settings(row)) return;
   nlohmann::json dropouts;
   for (const auto& [name, value] : kDropoutSettings) put_setting(dropouts, row.names.*name, decoder.*value);
-  model.settings.update(dropouts);
+
+  nlohmann::json& settings = model.settings;
+  for (const std::string& alias : row.aliases()) settings.erase(alias);
+  for (const nlohmann::json& part : {model.shape, model.adjustable, dropouts}) {
+    if (part.is_object()) settings.update(part);
+  }
+  settings["architectures"] = nlohmann::json::array({row.transformers_class});
+  settings[row.names.max_positions] = decoder.max_positions;
+  settings[row.names.norm_eps] = model.adjustable["model.norm_eps"] = decoder.norm_eps;
   const bool all_equal = std::count(dropouts.begin(), dropouts.end(), dropouts.front()) == std::ssize(dropouts);
   model.adjustable["model.dropout"] = all_equal ? dropouts.front() : dropouts;
+  if (!row.has_rope()) return;
+  if (auto notice = write_rope_settings(row.rope, decoder, settings)) model.notices.push_back(std::move(*notice));
+  model.adjustable.update(adjustable_rope_settings(decoder));
 }
 
-Model describe_model(const Architecture& row, DecoderConfig decoder, const Config& job) {
+/// `settings` is the config.json that the model's own is made from.
+Model describe_model(const Architecture& row, DecoderConfig decoder, const nlohmann::json& settings,
+                     const Config& job) {
   for (const auto& [name, value] : kDropoutSettings) {
     if (row.names.*name != nullptr && job.given.contains("model.dropout")) decoder.*value = job.model.dropout;
   }
@@ -82,9 +83,11 @@ Model describe_model(const Architecture& row, DecoderConfig decoder, const Confi
                                          decoder.family.name, decoder.layers, decoder.dim, decoder.heads, kv_heads,
                                          decoder.ffn_dim, decoder.vocab_size),
               .vocabulary = decoder.vocab_size,
+              .stored_vocabulary = decoder.vocab_size,
               .context = decoder.max_positions,
-              .context_is_limit = !has_rope(row),
-              .shape = shape_settings(row, decoder)};
+              .context_is_limit = !row.has_rope(),
+              .shape = shape_settings(row, decoder),
+              .settings = settings};
   model.parameter_count = parameter_count(model.layer_kinds);
   record_settings(row, model);
   return model;
@@ -92,24 +95,53 @@ Model describe_model(const Architecture& row, DecoderConfig decoder, const Confi
 
 DecoderConfig read_sizes(const Architecture& row, const JsonSettings& settings) {
   constexpr int64_t kLargestSize = 1 << 24;
+  constexpr int64_t kLlamaContext = 2048;
   const SettingNames& names = row.names;
-  const bool has_default_sizes = row.defaults.dim > 0;
-  const auto or_default = [&](int64_t value) { return has_default_sizes ? std::optional(value) : std::nullopt; };
-  const auto aliased = [&](const char* SettingNames::* name, std::optional<int64_t> fallback, int64_t most) {
+  const auto aliased = [&](const char* SettingNames::* name, int64_t most, std::optional<int64_t> fallback = {}) {
     return settings.size(SettingNames().*name, settings.size(names.*name, fallback, most), most);
   };
 
-  DecoderConfig model = row.defaults;
-  model.vocab_size = settings.size("vocab_size", or_default(model.vocab_size));
-  model.dim = aliased(&SettingNames::dim, or_default(model.dim), kLargestSize);
-  model.layers = aliased(&SettingNames::layers, or_default(model.layers), schedule::kMaxStages);
-  model.heads = aliased(&SettingNames::heads, or_default(model.heads), kLargestSize);
-  if (names.kv_heads != nullptr) model.kv_heads = settings.size(names.kv_heads, model.kv_heads);
-  if (names.head_dim != nullptr) model.head_dim = settings.size(names.head_dim, model.head_dim);
-  model.ffn_dim = settings.size(names.ffn_dim, or_default(model.ffn_dim));
+  DecoderConfig model{.family = row.family};
+  model.vocab_size = settings.size("vocab_size");
+  model.dim = aliased(&SettingNames::dim, kLargestSize);
+  model.layers = aliased(&SettingNames::layers, schedule::kMaxStages);
+  model.heads = aliased(&SettingNames::heads, kLargestSize);
+  if (names.kv_heads != nullptr) model.kv_heads = settings.size(names.kv_heads, 0);
+  if (names.head_dim != nullptr) model.head_dim = settings.size(names.head_dim, 0);
+  model.ffn_dim = row.defaults.contains(names.ffn_dim) ? settings.size(names.ffn_dim, 0) : settings.size(names.ffn_dim);
   model.max_positions =
-      aliased(&SettingNames::max_positions, model.max_positions, has_rope(row) ? int64_t{1} << 31 : kLargestSize);
+      aliased(&SettingNames::max_positions, row.has_rope() ? int64_t{1} << 31 : kLargestSize, kLlamaContext);
   return model;
+}
+
+/// Reads what a family has besides its sizes.
+void read_options(const Architecture& row, const JsonSettings& settings, DecoderConfig& model) {
+  for (const auto& [name, value] : kDropoutSettings) {
+    if (row.names.*name != nullptr) model.*value = settings.number(row.names.*name, 0);
+  }
+  for (const ModelOption& option : row.options) option.read(settings, model);
+}
+
+/// As in torch.nn.Embedding, a negative index counts from the end of the `stored` rows.
+void read_padding_token(const char* name, const JsonSettings& settings, int64_t stored, DecoderConfig& model) {
+  const nlohmann::json padding = settings.get(name, nullptr);
+  if (padding.is_number_integer() && padding >= -std::min(stored, model.vocab_size) && padding < model.vocab_size) {
+    model.padding_token = padding.get<int64_t>() + (padding < 0 ? std::min(stored, model.vocab_size) : 0);
+  } else if (!padding.is_null()) {
+    settings.without_effect.push_back(fmt::format("{} ({} is no row of the embedding)", name, padding.dump()));
+  }
+}
+
+/// The config.json of a model that starts from keys, before its sizes are known.
+nlohmann::json settings_from_keys(const Architecture& row, const Config& job) {
+  nlohmann::json settings = row.defaults;
+  settings.update({{"bos_token_id", nullptr}, {"eos_token_id", nullptr}});
+  if (!job.given.contains("model.sliding_window")) return settings;
+  const int64_t window = job.model.sliding_window;
+  settings["sliding_window"] = window > 0 ? nlohmann::json(window) : nlohmann::json();
+  if (settings.contains("use_sliding_window")) settings["use_sliding_window"] = true;
+  if (settings.contains("max_window_layers")) settings["max_window_layers"] = 0;
+  return settings;
 }
 
 }  // namespace
@@ -118,31 +150,29 @@ std::vector<std::string> Architecture::own_keys() const {
   std::vector<std::string> keys;
   if (names.kv_heads != nullptr) keys.emplace_back("model.kv_heads");
   if (names.head_dim != nullptr) keys.emplace_back("model.head_dim");
-  if (has_rope(*this)) {
+  if (defaults.contains("sliding_window")) keys.emplace_back("model.sliding_window");
+  if (has_rope()) {
     keys.insert(keys.end(), {"model.rope_theta", "model.rope_scaling", "model.rope_factor"});
   } else {
     keys.emplace_back("model.positions");
   }
-  if (has_dropout_settings(*this)) keys.emplace_back("model.dropout");
   return keys;
 }
 
 std::vector<std::string> Architecture::aliases() const {
   std::vector<std::string> all;
-  if (has_rope(*this)) all = {"rope_parameters", "original_max_position_embeddings"};
   for (const auto name : kAliasedSizes) {
     if (const std::string usual = SettingNames().*name; usual != names.*name) all.push_back(usual);
   }
   return all;
 }
 
-Model Architecture::from_keys(const Config& job) const {
+Model Architecture::from_keys(const Config& job, const Flavour* flavour) const {
   const auto& keys = job.model;
-  DecoderConfig model{.vocab_size = 256, .tied_head = defaults.tied_head};
-  for (const auto& [name, value] : kDropoutSettings) model.*value = defaults.*value;
-  const auto flavour = std::ranges::find(flavours, keys.flavour, &Flavour::name);
-  if (flavour != flavours.end()) model = flavour->config;
-  model.family = defaults.family;
+  JsonSettings settings{settings_from_keys(*this, job)};
+  DecoderConfig model{.vocab_size = 256, .tied_head = settings.flag("tie_word_embeddings", false)};
+  if (flavour != nullptr) model = flavour->config;
+  model.family = family;
   if (model.max_positions == 0) model.max_positions = job.training.seq_len;
 
   const auto apply = [&job](const char* key, auto& setting, const auto& value) {
@@ -158,39 +188,51 @@ Model Architecture::from_keys(const Config& job) const {
   apply("model.positions", model.max_positions, keys.positions);
   apply("model.norm_eps", model.norm_eps, keys.norm_eps);
   apply("model.tie_embeddings", model.tied_head, keys.tie_embeddings);
-  if (has_rope(*this)) apply_rope_keys(job, RopeScaling().original_seq_len, model);
-  return describe_model(*this, model, job);
+  read_options(*this, settings, model);
+  model.attention_scale.reset();  // transformers' default suits only its default head size.
+  if (has_rope()) {
+    if (rope == RopeForm::Gemma3) model.sliding_rope = Rope();
+    if (rope == RopeForm::Olmo3) model.sliding_rope = Rope{.theta = model.rope_theta};
+    apply_rope_keys(rope, job, RopeScaling().original_seq_len, model);
+  }
+
+  if (!settings.has("sliding_window") && defaults.contains("sliding_window"))
+    settings.object["sliding_window"] = defaults["sliding_window"];
+  if (settings.has(kOriginalContext)) settings.object[kOriginalContext] = model.max_positions;
+  Model described = describe_model(*this, model, settings.object, job);
+  if (keys.sliding_window > 0 && std::ranges::count(described.decoder.sliding_blocks, true) == 0) {
+    throw UsageError("model.sliding_window is set, but a {} of {} layers has no sliding layer; remove it", name,
+                     model.layers);
+  }
+  return described;
 }
 
-Model Architecture::from_settings(const JsonSettings& settings, const Config& job) const {
+Model Architecture::from_settings(JsonSettings& settings, const Config& job) const {
+  for (const auto& item : defaults.items()) {
+    nlohmann::json& value = *settings.object.emplace(item.key(), item.value()).first;
+    if (value.is_null() && std::ranges::count(kNullMeansNone, item.key()) == 0) value = item.value();
+  }
   for (const auto& [name, values] : fixed) {
     if (std::ranges::count(values, settings.get(name, values.front())) == 0) settings.require(name, values.front());
   }
   DecoderConfig decoder = read_sizes(*this, settings);
-  decoder.norm_eps = settings.number(names.norm_eps, decoder.norm_eps);
-  decoder.tied_head = settings.flag("tie_word_embeddings", decoder.tied_head);
-  for (const auto& [name, value] : kDropoutSettings) {
-    if (names.*name != nullptr) decoder.*value = settings.number(names.*name, decoder.*value);
-  }
-  std::vector<std::string> unused;
-  if (has_rope(*this)) {
-    unused = read_rope_settings(settings, decoder);
-    apply_rope_keys(job, decoder.max_positions, decoder);
-  }
-
-  // As in torch.nn.Embedding, a negative index counts from the end.
-  const nlohmann::json padding =
-      names.padding_token != nullptr ? settings.get(names.padding_token, nullptr) : nlohmann::json();
-  if (padding.is_number_integer() && padding >= -decoder.vocab_size && padding < decoder.vocab_size) {
-    decoder.padding_token = (padding.get<int64_t>() + decoder.vocab_size) % decoder.vocab_size;
-  } else if (!padding.is_null()) {
-    unused.push_back(fmt::format("{} ({} is no row of the embedding)", names.padding_token, padding.dump()));
+  const int64_t stored_vocabulary = decoder.vocab_size;
+  if (job.given.contains("model.vocabulary")) decoder.vocab_size = job.model.vocabulary;
+  decoder.norm_eps = settings.number(names.norm_eps, 1e-6);
+  decoder.tied_head = settings.flag("tie_word_embeddings", false);
+  read_options(*this, settings, decoder);
+  if (names.padding_token != nullptr) read_padding_token(names.padding_token, settings, stored_vocabulary, decoder);
+  if (has_rope()) {
+    read_rope_settings(rope, settings, decoder);
+    apply_rope_keys(rope, job, decoder.max_positions, decoder);
   }
 
-  Model model = describe_model(*this, decoder, job);
-  if (decoder.padding_token) model.settings[names.padding_token] = padding;
-  if (!unused.empty())
-    model.notices.push_back(fmt::format("these settings of config.json have no effect: {}", fmt::join(unused, ", ")));
+  Model model = describe_model(*this, decoder, settings.object, job);
+  model.stored_vocabulary = stored_vocabulary;
+  if (!settings.without_effect.empty()) {
+    model.notices.push_back(
+        fmt::format("these settings of config.json have no effect: {}", fmt::join(settings.without_effect, ", ")));
+  }
   return model;
 }
 

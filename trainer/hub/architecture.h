@@ -5,6 +5,8 @@
 
 #include "hub/json_settings.h"
 #include "hub/model.h"
+#include "hub/model_options.h"
+#include "hub/rope_settings.h"
 
 #include <string>
 #include <utility>
@@ -24,11 +26,11 @@ struct SettingNames {
   const char* norm_eps = "rms_norm_eps";
   const char* padding_token = "pad_token_id";
   const char* embedding_dropout = nullptr;
-  const char* attention_dropout = nullptr;
+  const char* attention_dropout = "attention_dropout";
   const char* residual_dropout = nullptr;
 };
 
-/// A model that `model.flavour` can name. It has its architecture's family, whatever `config.family` says.
+/// A shape that `model.flavour` can name. `config.family` is not used.
 struct Flavour {
   std::string name;
   DecoderConfig config;
@@ -37,27 +39,33 @@ struct Flavour {
 struct Architecture {
   std::string name;                ///< The value of `model.architecture`, and of `model_type` in config.json.
   std::string transformers_class;  ///< The value of `architectures` in config.json.
-  /// The family, and transformers' defaults for settings that a config.json leaves out. If these have no `dim`, a
-  /// config.json must give the sizes.
-  DecoderConfig defaults;
+  Family family;
+  /// transformers' defaults for the settings that a config.json leaves out, where they differ from Llama's. A
+  /// config.json must give the sizes that are not here.
+  nlohmann::json defaults = nlohmann::json::object();
   int64_t ffn_per_dim = 3;  ///< The MLP's width in multiples of `dim`, when nothing else gives it.
   SettingNames names;
+  RopeForm rope = RopeForm::Usual;
+  std::vector<ModelOption> options;
   HubLayout tensors;
   /// The settings of config.json that braid implements only some values of, with those values.
   std::vector<std::pair<const char*, std::vector<nlohmann::json>>> fixed;
   std::vector<std::string> harmless;  ///< The settings of config.json that change nothing in training.
+  /// The `model_type` of the multimodal models whose `text_config` is this architecture's, if there are any.
+  std::string multimodal_name;
   std::vector<Flavour> flavours;
 
+  bool has_rope() const { return family.positions == Family::Positions::Rope; }
   /// Returns those `model` keys of a job that apply to this architecture, but not to every one.
   std::vector<std::string> own_keys() const;
-  /// Returns the names under which a config.json may give settings that braid writes under another name.
+  /// Returns Llama's names of the sizes that have other names here. transformers reads both, and prefers Llama's.
   std::vector<std::string> aliases() const;
 
-  /// Returns the model that the job's `model` keys describe.
-  Model from_keys(const Config& job) const;
-  /// Returns the model of a config.json, with the job's changes to RoPE and dropout. The result's `settings` are only
-  /// those that braid uses, with the values that it uses.
-  Model from_settings(const JsonSettings& settings, const Config& job) const;
+  /// Returns the model that the job's `model` keys describe. Those keys change the flavour's shape, if there is one.
+  Model from_keys(const Config& job, const Flavour* flavour) const;
+  /// Returns the model of a config.json, with the job's changes to its vocabulary, RoPE and dropout. The settings that
+  /// are left out of `settings` are added to it.
+  Model from_settings(JsonSettings& settings, const Config& job) const;
 };
 
 const std::vector<Architecture>& architectures();

@@ -2,6 +2,7 @@
 
 #include <braid/checkpoint/safetensors.h>
 
+#include "hub/end_tokens.h"
 #include "hub/export_folder.h"
 #include "hub/weights.h"
 #include "support/console.h"
@@ -87,7 +88,8 @@ std::vector<std::filesystem::path> source_files(const Model& model, const Stored
 void export_model(const std::filesystem::path& source, const std::filesystem::path& destination,
                   const std::string& dtype) {
   ExportFolder::check_is_free(destination);
-  const Model model = open_model(source);
+  Model model = open_model(source);
+  if (model.folder_is_checkpoint) name_end_token(model, model.tokenizer);
   StoredWeights weights(model);
   for (const std::string& line : model.notices) detail::write_notice(line);
   for (const std::string& line : tokenizer_notices(model.tokenizer)) detail::write_notice(line);

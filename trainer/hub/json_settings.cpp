@@ -3,13 +3,15 @@
 #include <braid/error.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace braid::train {
 
 int64_t JsonSettings::size(const char* key, std::optional<int64_t> fallback, int64_t most) const {
   if (!has(key) && fallback) return *fallback;
   const nlohmann::json value = get(key, nullptr);
-  if (!value.is_number_integer() || value < 1 || value > most) refuse(key, fmt::format("from 1 to {}", most));
+  const bool is_whole = value.is_number() && std::floor(value.get<double>()) == value.get<double>();
+  if (!is_whole || value < 1 || value > most) refuse(key, fmt::format("from 1 to {}", most));
   return value.get<int64_t>();
 }
 
@@ -17,6 +19,12 @@ double JsonSettings::number(const char* key, std::optional<double> fallback) con
   if (!has(key) && fallback) return *fallback;
   if (!get(key, nullptr).is_number()) refuse(key, "a number");
   return object[key].get<double>();
+}
+
+std::vector<double> JsonSettings::numbers(const char* key) const {
+  const nlohmann::json list = get(key, nullptr);
+  if (!list.is_array() || !std::ranges::all_of(list, &nlohmann::json::is_number)) refuse(key, "a list of numbers");
+  return list.get<std::vector<double>>();
 }
 
 bool JsonSettings::flag(const char* key, bool fallback) const {

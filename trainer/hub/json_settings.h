@@ -15,7 +15,8 @@ namespace braid::train {
 /// a setting that is missing or unfit.
 struct JsonSettings {
   nlohmann::json object;
-  mutable std::set<std::string> asked_for;  ///< The keys that have been looked up.
+  mutable std::set<std::string> asked_for;          ///< The keys that have been looked up.
+  mutable std::vector<std::string> without_effect;  ///< The settings that a reader has found to have no effect.
 
   bool has(const char* key) const {
     asked_for.insert(key);
@@ -27,6 +28,7 @@ struct JsonSettings {
 
   int64_t size(const char* key, std::optional<int64_t> fallback = {}, int64_t most = 1 << 24) const;
   double number(const char* key, std::optional<double> fallback = {}) const;
+  std::vector<double> numbers(const char* key) const;
   bool flag(const char* key, bool fallback) const;
   /// Refuses the setting unless it is absent or has the value `only`, which is the only one that braid implements.
   void require(const char* key, const nlohmann::json& only) const;

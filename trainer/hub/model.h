@@ -22,6 +22,7 @@ struct Model {
 
   std::string description;
   int64_t vocabulary = 0;
+  int64_t stored_vocabulary = 0;  ///< The tokens that the weights in `folder` have, before model.vocabulary adds some.
   double parameter_count = 0;
   int64_t context = 0;            ///< The longest sequence that the model was made for.
   bool context_is_limit = false;  ///< Whether the model cannot run a longer sequence at all.
@@ -38,7 +39,8 @@ struct Model {
   /// The Hugging Face folder or the checkpoint with the weights. Empty if the model starts from the seed.
   std::filesystem::path folder;
   bool folder_is_checkpoint = false;
-  TokenizerFiles tokenizer;  ///< Empty if the model comes without a tokenizer.
+  bool is_part_of_multimodal = false;  ///< Whether `folder` also has a vision tower.
+  TokenizerFiles tokenizer;            ///< Empty if the model comes without a tokenizer.
 
   /// Returns a new copy of the model's layers, without values.
   Layers layers(DecoderOutput output = DecoderOutput::Logits) const { return decoder_layers(decoder, output); }
@@ -49,8 +51,11 @@ struct Model {
   /// Whether the layer with that name is a transformer block or a part of one, and so worth recomputing.
   bool is_block(const std::string& layer) const { return layer_kinds[kind_of(layer)].in_block; }
 
+  bool has_longrope() const {
+    return decoder.rope_scaling && decoder.rope_scaling->type == RopeScaling::Type::LongRope;
+  }
   /// Records in `context` and `settings` that the model has been trained on sequences of `length`, if that is more than
-  /// before. Does nothing to a model whose context is a limit.
+  /// before. Does nothing to a model whose context is a limit, or with LongRoPE, whose numbers depend on the context.
   void raise_context(int64_t length);
 };
 
@@ -70,7 +75,8 @@ std::vector<std::string> flavour_names();
 Model make_model(const Config& config);
 
 /// The model of a Hugging Face folder, a name in its local cache, a checkpoint, or a run's newest valid checkpoint.
-/// `config` may change RoPE and dropout. Throws a UsageError for a folder that is more than one of these.
+/// `config` may change its vocabulary, RoPE and dropout. Throws a UsageError for a folder that is more than one of
+/// these.
 Model open_model(const std::filesystem::path& path, const Config& config = {});
 
 }  // namespace braid::train

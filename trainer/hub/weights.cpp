@@ -9,27 +9,27 @@
 namespace braid::train {
 namespace {
 
-// Folders differ in whether they have the prefix of the model with its head.
+// Folders differ in which modules they have around the decoder: none, one with the head, or a multimodal model.
 std::string without_prefix(const std::string& name) {
-  for (const std::string_view prefix : {"model.", "transformer."}) {
-    if (name.starts_with(prefix)) return name.substr(prefix.size());
+  for (const std::string_view prefix : {"model.", "transformer.", "language_model."}) {
+    if (name.starts_with(prefix)) return without_prefix(name.substr(prefix.size()));
   }
   return name;
 }
 
 /// Building even one layer of a model that is far too large may fail, so this looks only at the number of parameters. A
 /// smaller difference is left to the comparison of each tensor, which can name one.
-void refuse_far_larger_model(const Model& model, const TensorStore& store) {
+void refuse_far_larger_model(const Model& model, double parameters, const TensorStore& store) {
   constexpr double kHarmlessExcess = 1 << 26;
   double stored = 0;
   for (const auto& [name, tensor] : store.tensors())
     stored += static_cast<double>(c10::multiply_integers(tensor.shape));
-  if (model.parameter_count <= (2 * stored) + kHarmlessExcess) return;
+  if (parameters <= (2 * stored) + kHarmlessExcess) return;
   throw UsageError(
       "the config.json of '{}' describes {:.0f} parameters (a {}), but its weights have only {:.0f}; use the "
       "config.json "
       "that was saved with them",
-      model.folder.string(), model.parameter_count, model.description, stored);
+      model.folder.string(), parameters, model.description, stored);
 }
 
 /// The stored tensors' names, by their names without a prefix.
@@ -44,15 +44,29 @@ std::map<std::string, std::string> names_in(const TensorStore& store) {
   return names;
 }
 
+/// Returns `weight` with `rows` rows, of which the new ones are the mean of the others. A new token's logit then stays
+/// below the largest of the old ones, so the model's predictions hardly change.
+at::Tensor with_rows(const at::Tensor& weight, int64_t rows) {
+  if (weight.size(0) == rows) return weight;
+  constexpr int64_t kRowsAtOnce = 1024;
+  const at::Tensor sum = at::zeros({weight.size(1)}, at::kDouble);
+  for (const at::Tensor& part : weight.split(kRowsAtOnce)) sum.add_(part.sum(0, /*keepdim=*/false, at::kDouble));
+  const at::Tensor mean = (sum / weight.size(0)).to(weight.scalar_type());
+  return at::cat({weight, mean.expand({rows - weight.size(0), -1})});
+}
+
 }  // namespace
 
 StoredWeights::StoredWeights(const Model& model) : store_(model.folder) {
-  refuse_far_larger_model(model, store_);
+  DecoderConfig decoder = model.decoder;
+  decoder.vocab_size = model.stored_vocabulary;
+  decoder.padding_token.reset();
+  refuse_far_larger_model(model, parameter_count(decoder_costs(decoder)), store_);
   std::map<std::string, std::string> stored_names = names_in(store_);
   auto unclaimed = stored_names;
 
   // One layer at a time, since the whole model may not even fit in the address space that a process is granted.
-  for (Layers layers = model.layers(); !layers.empty(); layers.erase(layers.begin())) {
+  for (Layers layers = decoder_layers(decoder); !layers.empty(); layers.erase(layers.begin())) {
     for (const Parameter& parameter : layers.front().parameters()) {
       HubTensor place = model.folder_is_checkpoint ? HubTensor{parameter.name()} : model.hub_tensor(parameter.name());
       std::string wanted = without_prefix(place.name);
@@ -88,6 +102,9 @@ void StoredWeights::check_nothing_else(const Model& model, std::map<std::string,
   for (const auto& [name, stored] : unclaimed) {
     // Old folders also hold RoPE's frequencies and causal masks, which follow from config.json.
     if (name.ends_with("rotary_emb.inv_freq") || name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias"))
+      continue;
+    if (model.is_part_of_multimodal &&
+        (name.starts_with("vision_tower.") || name.starts_with("multi_modal_projector.")))
       continue;
     throw UsageError("'{}' has the tensor '{}', for which its config.json has no place", model.folder.string(), name);
   }
@@ -132,7 +149,8 @@ std::vector<std::string> weights_notices(const std::filesystem::path& folder) {
 void give_first_weights(const Model& model, uint64_t seed, const Parameters& parameters) {
   if (model.folder.empty()) return initialize(parameters, seed);
   StoredWeights weights(model);
-  for (const Parameter& parameter : parameters) parameter.assign(weights.read(parameter.name()));
+  for (const Parameter& parameter : parameters)
+    parameter.assign(with_rows(weights.read(parameter.name()), parameter.shape()[0]));
 }
 
 }  // namespace braid::train

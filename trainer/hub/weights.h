@@ -36,7 +36,7 @@ class StoredWeights {
 /// narrowed. Nothing for weights that cannot be read, of which StoredWeights tells.
 std::vector<std::string> weights_notices(const std::filesystem::path& folder);
 
-/// Fills the parameters from the model's folder, or from the seed.
+/// Fills the parameters from the model's folder, or from the seed. Adds the rows of tokens that the folder lacks.
 void give_first_weights(const Model& model, uint64_t seed, const Parameters& parameters);
 
 }  // namespace braid::train

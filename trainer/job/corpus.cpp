@@ -64,7 +64,13 @@ class TokenSource {
     }
     if (tokenizer_.empty()) adopt(byte_tokenizer_files());
     const data::PrepareOptions options{json_fields(config_), require_fields, config_.data.add_bos, rules_, tokenizer_};
-    return tokenise_text(role, inputs, options, [this] { return make_tokenizer(); }, model_.vocabulary, cache_);
+    TokenSet set = tokenise_text(role, inputs, options, [this] { return make_tokenizer(); }, cache_);
+    if (set.digest.largest < model_.vocabulary) return set;
+    const Tokenizer tokenizer = make_tokenizer();
+    throw UsageError(
+        "the text has the token {} ({:?}), but the model's vocabulary runs from 0 to {}; set model.vocabulary to {}{}",
+        set.digest.largest, tokenizer.decode(set.digest.largest), model_.vocabulary - 1, tokenizer.size(),
+        model_.folder.empty() ? "" : ", which adds rows for the tokenizer's new tokens");
   }
 
   TokenSet open_tokens(const std::vector<data::Input>& inputs) {
@@ -103,13 +109,14 @@ class TokenSource {
   Tokenizer make_tokenizer() const {
     Tokenizer tokenizer = naming_key("data.tokenizer", [&] { return Tokenizer(tokenizer_, tokenizer_origin()); });
     // A folder's files may add tokens, such as one for padding, for which its model has no row. They do no harm unless
-    // the text has them, and then the tokens' own check refuses it.
+    // the text has them, which `open_text` refuses.
     int64_t needed = tokenizer.size();
     while (!model_.folder.empty() && tokenizer.is_added(needed - 1)) --needed;
     if (needed <= model_.vocabulary || tokenizer_ == byte_tokenizer_files()) return tokenizer;
-    throw UsageError("the tokenizer has {} tokens, but the model only {}; {}", tokenizer.size(), model_.vocabulary,
-                     model_.folder.empty() ? fmt::format("set model.vocabulary to {}", tokenizer.size())
-                                           : "use the tokenizer that the model was trained with");
+    throw UsageError("the tokenizer has {} tokens, but the model only {}; {}set model.vocabulary to {}",
+                     tokenizer.size(), model_.vocabulary,
+                     model_.folder.empty() ? "" : "use the tokenizer that the model was trained with, or ",
+                     tokenizer.size());
   }
 
   const Config& config_;

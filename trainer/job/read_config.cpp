@@ -19,10 +19,11 @@ bool displaces(std::string_view option, std::string_view key) {
   using Keys = std::set<std::string_view>;
   static const Keys sizes = {"model.architecture", "model.dim",      "model.layers", "model.heads",
                              "model.kv_heads",     "model.head_dim", "model.ffn"};
-  static const Keys rest_of_shape = {"model.flavour", "model.vocabulary", "model.positions", "model.norm_eps",
-                                     "model.tie_embeddings"};
-  if (option == "model.path") return sizes.contains(key) || rest_of_shape.contains(key);
-  if (option == "model.flavour") return sizes.contains(key) || key == "model.path";
+  static const Keys rest_of_shape = {"model.flavour",  "model.vocabulary",     "model.positions",
+                                     "model.norm_eps", "model.tie_embeddings", "model.sliding_window"};
+  const auto is_source = [](std::string_view name) { return name == "model.path" || name == "model.config"; };
+  if (is_source(option)) return sizes.contains(key) || rest_of_shape.contains(key) || (is_source(key) && key != option);
+  if (option == "model.flavour") return sizes.contains(key) || is_source(key);
   if (option == "validation.path") return key == "validation.fraction";
   if (option == "validation.fraction") return key == "validation.path";
   if (option == "parallel.schedule_file") return key == "parallel.schedule";

@@ -12,6 +12,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
+/// Text is tokenised for no model in particular.
+constexpr int64_t kAnyVocabulary = INT32_MAX;
+
 /// A name that changes with whatever the token file depends on, and not with the paths of its inputs.
 std::string token_file_name(const std::string& role, const std::vector<data::Input>& inputs,
                             const data::PrepareOptions& options, RunCache& cache) {
@@ -30,11 +33,11 @@ std::string token_file_name(const std::string& role, const std::vector<data::Inp
 }
 
 /// The cache's token file, unless it has gone or been changed since it was made.
-std::optional<TokenSet> open_if_intact(const std::string& name, int64_t vocabulary, RunCache& cache) {
+std::optional<TokenSet> open_if_intact(const std::string& name, RunCache& cache) {
   const nlohmann::json made = cache.find_tokens(name);
   if (made.is_null()) return std::nullopt;
   try {
-    TokenSet set = open_token_files({cache.token_file(name)}, vocabulary, data::Rules::Current, cache);
+    TokenSet set = open_token_files({cache.token_file(name)}, kAnyVocabulary, data::Rules::Current, cache);
     if (set.digest.checksum != made.at("checksum").get<std::string>()) return std::nullopt;
     made.at("ends").get_to(set.ends);
     made.at("notices").get_to(set.notices);
@@ -70,19 +73,19 @@ TokenSet open_token_files(const std::vector<fs::path>& files, int64_t vocabulary
 
 TokenSet tokenise_text(const std::string& role, const std::vector<data::Input>& inputs,
                        const data::PrepareOptions& options, const std::function<Tokenizer()>& make_tokenizer,
-                       int64_t vocabulary, RunCache& cache) {
+                       RunCache& cache) {
   const std::string name = token_file_name(role, inputs, options, cache);
-  if (std::optional<TokenSet> cached = open_if_intact(name, vocabulary, cache)) return std::move(*cached);
+  if (std::optional<TokenSet> cached = open_if_intact(name, cache)) return std::move(*cached);
 
   cache.make_tokens(name, [&] {
     const data::Prepared prepared = data::prepare(inputs, make_tokenizer(), options, cache.token_file(name));
     // `prepare` watches each file only while it reads that one.
     if (token_file_name(role, inputs, options, cache) != name)
       throw Error("a file changed between its hashing and its tokenising; run the job again once the data is complete");
-    const TokenSet set = open_token_files({cache.token_file(name)}, vocabulary, data::Rules::Current, cache);
+    const TokenSet set = open_token_files({cache.token_file(name)}, kAnyVocabulary, data::Rules::Current, cache);
     return nlohmann::json{{"checksum", set.digest.checksum}, {"ends", prepared.ends}, {"notices", prepared.notices}};
   });
-  return open_if_intact(name, vocabulary, cache).value();
+  return open_if_intact(name, cache).value();
 }
 
 }  // namespace braid::train

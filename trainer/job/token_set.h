@@ -25,6 +25,6 @@ TokenSet open_token_files(const std::vector<std::filesystem::path>& files, int64
 /// of the token file, and `make_tokenizer` is called only if there is text to tokenise.
 TokenSet tokenise_text(const std::string& role, const std::vector<data::Input>& inputs,
                        const data::PrepareOptions& options, const std::function<Tokenizer()>& make_tokenizer,
-                       int64_t vocabulary, RunCache& cache);
+                       RunCache& cache);
 
 }  // namespace braid::train

@@ -1,0 +1,23 @@
+#pragma once
+
+// The ids of the tokens that begin and end a text, in a model's config.json and generation_config.json.
+
+#include "hub/model.h"
+
+namespace braid::train {
+
+/// Returns the model's generation_config.json, or what transformers takes from config.json if there is no such file.
+nlohmann::json generation_settings(const Model& model);
+
+/// Returns the ids in an `eos_token_id`, which is null, a number or a list.
+std::vector<int64_t> token_ids(const nlohmann::json& setting);
+
+/// For a model that is about to be trained with another tokenizer than its own: removes the ids that stand for other
+/// tokens in `replacement`.
+void forget_replaced_tokens(Model& model, const TokenizerFiles& replacement);
+
+/// For a model that has been trained on the documents of `tokenizer`: makes both files name the token that ends those
+/// documents, and any missing `bos_token_id`. Generation still stops at the end tokens that the model had before.
+void name_end_token(Model& model, const TokenizerFiles& tokenizer);
+
+}  // namespace braid::train
