@@ -25,7 +25,7 @@ if(BRAID_CLI)
   # It looks for its shared libraries beside itself, and then where they were when it was built.
   set(places $ORIGIN/../${CMAKE_INSTALL_LIBDIR})
   foreach(library IN ITEMS ${LibTorch_torch_cpu_LIBRARY} ${LibTorch_cudart_LIBRARY} ${LibTorch_nvrtc_LIBRARIES}
-                           ${pcre2-8_LIBRARY} ${zstd_LIBRARY} ${ICU_UC_LIBRARIES})
+                           ${onig_LIBRARY} ${zstd_LIBRARY} ${ICU_UC_LIBRARIES})
     get_filename_component(place ${library} DIRECTORY)
     list(APPEND places ${place})
   endforeach()

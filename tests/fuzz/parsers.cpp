@@ -61,7 +61,9 @@ void parse_tokenizer(std::string_view bytes) {
   const Tokenizer tokenizer({{kTokenizerFile, std::string(bytes)}});
   std::vector<int32_t> tokens = tokenizer.prefix();
   tokenizer.encode("ab abab 12 <s> a\xC3\xA9", tokens);
-  for (const int32_t token : tokens) tokenizer.decode(token);
+  DecodeStream text(tokenizer);
+  for (const int32_t token : tokens) text.add(token);
+  text.finish();
 }
 
 void parse_schedule(std::string_view bytes) { schedule::simulate(schedule::parse_csv(bytes, "input")); }
@@ -74,9 +76,14 @@ std::string valid_tokenizer() {
   json["model"]["vocab"]["ab"] = 256;
   json["model"]["merges"] = {"a b"};
   json["added_tokens"] = nlohmann::json::parse(R"([{"id": 257, "content": "<s>", "lstrip": true}])");
-  json["normalizer"] = {{"type", "NFC"}};
+  json["model"]["byte_fallback"] = true;
+  json["normalizer"] = nlohmann::json::parse(R"({"type": "Sequence", "normalizers": [{"type": "NFC"},
+      {"type": "Prepend", "prepend": "_"}, {"type": "Replace", "pattern": {"String": "1"}, "content": "2"}]})");
+  json["decoder"] = nlohmann::json::parse(R"({"type": "Sequence", "decoders": [{"type": "ByteFallback"},
+      {"type": "ByteLevel"}, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]})");
   json["pre_tokenizer"] = nlohmann::json::parse(R"({"type": "Sequence", "pretokenizers": [
       {"type": "Split", "pattern": {"Regex": "\\p{L}+|\\s+"}, "behavior": "Isolated", "invert": false},
+      {"type": "Metaspace", "replacement": "_", "prepend_scheme": "first", "split": true},
       {"type": "Digits", "individual_digits": true}, {"type": "ByteLevel", "add_prefix_space": false}]})");
   json["post_processor"] = nlohmann::json::parse(R"({"type": "TemplateProcessing",
       "single": [{"SpecialToken": {"id": "<s>"}}, {"Sequence": {"id": "A"}}], "special_tokens": {"<s>": {"ids": [257]}}})");

@@ -2,29 +2,15 @@
 
 import gzip
 import json
-import random
 import struct
 
 import numpy as np
 import pytest
 import zstandard
 from conftest import ROOT, losses, read_metrics
+from tokenizer_kinds import LLAMA3_WORDS, awkward_text
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
-
-LLAMA3_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"  # noqa: E501
-PIECES = [
-    *("the", "The", " cat", "'s", "'LL", "n't", "1234567", "3.14"),
-    *("²", "Ⅷ", "٣", "x_y", "->", "//", "{}", "...", "é", "e\u0301"),
-    *("日本語", "한국어", "ไทย", "Привет", "👍🏽", "👨\u200d👩\u200d👧", "\ufeff", "\x01", "\x7f", "\x1c", "\xad"),
-    *(" ", " ", "  ", "\t", "\n", "\n\n", "\r\n", "\r", "\x0b"),
-    *("\x85", "\xa0", "\u180e", "\u2003", "\u2028", "\u3000", "\u200b"),
-    *("<|endoftext|>", "<|end", "<mask>", "[sep]", "word", "two words", "two words more"),
-]  # fmt: skip
-
-
-def awkward_text(seed, pieces):
-    return "start" + "".join(random.Random(seed).choices(PIECES, k=pieces))
 
 
 def prose_and_code():
@@ -145,11 +131,14 @@ def test_bad_data_is_named_and_the_old_output_stays(prepare, tmp_path, name, con
 @pytest.mark.parametrize(
     ("part", "value", "word"),
     [
-        ("normalizer", {"type": "Lowercase"}, "Lowercase"),
-        ("pre_tokenizer", {"type": "Metaspace"}, "Metaspace"),
+        ("normalizer", {"type": "Precompiled"}, "Precompiled"),
+        ("pre_tokenizer", {"type": "UnicodeScripts"}, "UnicodeScripts"),
+        ("pre_tokenizer", {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "last"}, "prepend_scheme is last"),
+        ("pre_tokenizer", {"type": "Split", "pattern": {"Regex": "(a"}, "behavior": "Removed"}, "(a cannot be compiled"),
+        ("decoder", {"type": "CTC"}, "CTC"),
         ("post_processor", {"type": "BertProcessing"}, "BertProcessing"),
         ("model", {"type": "Unigram", "vocab": [["a", -1.0]]}, "Unigram"),
-        ("model", {"type": "BPE", "vocab": {"a": 0}, "merges": [], "byte_fallback": True}, "byte_fallback"),
+        ("model", {"type": "BPE", "vocab": {"a": 0}, "merges": [], "dropout": 0.1}, "dropout"),
         ("model", [], "not a tokenizer.json"),
     ],
 )

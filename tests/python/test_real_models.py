@@ -8,7 +8,8 @@ import pytest
 import torch
 from conftest import ROOT, read_metrics
 from huggingface_hub import snapshot_download
-from test_data import awkward_text, prose_and_code
+from test_data import prose_and_code
+from tokenizer_kinds import awkward_text
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 

@@ -21,9 +21,9 @@ void DocumentEncoder::begin() {
   last_.reset();
 }
 
-void DocumentEncoder::append(std::string_view text) {
+void DocumentEncoder::append(std::string_view text, TextPart part) {
   tokens_.clear();
-  encode(text);
+  encode(text, part);
   if (!tokens_.empty()) write(tokens_, /*trained_on=*/true);
 }
 
@@ -58,9 +58,9 @@ void DocumentEncoder::end(Ending ending) {
 
 bool DocumentEncoder::is_in_opening(int32_t token) const { return std::ranges::count(opening_, token) > 0; }
 
-void DocumentEncoder::encode(std::string_view text) {
+void DocumentEncoder::encode(std::string_view text, TextPart part) {
   const int64_t before = tokenizer_.dropped_bytes();
-  tokenizer_.encode(text, tokens_);
+  tokenizer_.encode(text, tokens_, part);
   dropped_bytes_ += tokenizer_.dropped_bytes() - before;
 }
 
@@ -72,9 +72,9 @@ size_t DocumentEncoder::tokens_within(std::string_view prompt) const {
   tokenizer_.encode(prompt, alone);
   auto [next, different] = std::ranges::mismatch(tokens_, alone);
   std::string tail;
-  for (; different != alone.end(); ++different) tail += tokenizer_.decode(*different);
-  for (std::string_view rest = tail; next != tokens_.end() && rest.starts_with(tokenizer_.decode(*next)); ++next)
-    rest.remove_prefix(tokenizer_.decode(*next).size());
+  for (; different != alone.end(); ++different) tail += tokenizer_.bytes_of(*different);
+  for (std::string_view rest = tail; next != tokens_.end() && rest.starts_with(tokenizer_.bytes_of(*next)); ++next)
+    rest.remove_prefix(tokenizer_.bytes_of(*next).size());
   return next - tokens_.begin();
 }
 
@@ -87,7 +87,7 @@ void DocumentEncoder::write(std::span<const int32_t> tokens, bool trained_on) {
   writer_.append(tokens, trained_on);
   if (!trained_on) return;
   const auto is_white_space = [this](int32_t token) {
-    return tokenizer_.decode(token).find_first_not_of(" \t\r\n") == std::string_view::npos &&
+    return tokenizer_.bytes_of(token).find_first_not_of(" \t\r\n") == std::string_view::npos &&
            token != tokenizer_.end_of_text();
   };
   while (!tokens.empty() && is_white_space(tokens.back())) tokens = tokens.first(tokens.size() - 1);

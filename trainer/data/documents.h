@@ -26,7 +26,7 @@ class DocumentEncoder {
 
   void begin();
   /// Each text but the last has to end at a `Tokenizer::last_safe_cut`.
-  void append(std::string_view text);
+  void append(std::string_view text, TextPart part = TextPart::First);
   /// Tokenises the two as one text. Each token that holds any of the completion is trained on, and no earlier one.
   void append_pair(std::string_view prompt, std::string_view completion);
   void end(Ending ending);
@@ -37,7 +37,7 @@ class DocumentEncoder {
 
  private:
   bool is_in_opening(int32_t token) const;
-  void encode(std::string_view text);
+  void encode(std::string_view text, TextPart part = TextPart::First);
   size_t tokens_within(std::string_view prompt) const;
   void write(std::span<const int32_t> tokens, bool trained_on);
 

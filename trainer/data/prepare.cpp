@@ -116,9 +116,10 @@ class Preparation {
       skip_lines(text.substr(0, *start));
       refuse_word();
     };
+    TextPart part = TextPart::First;
     const auto find_cut = [&](std::string_view text) {
       check_words(text);
-      return tokenizer_.last_safe_cut(text);
+      return tokenizer_.last_safe_cut(text, part);
     };
     const auto take = [&](std::string_view text) {
       check_words(text);
@@ -128,7 +129,8 @@ class Preparation {
         refuse(fmt::format("byte 0x{:02X} is not UTF-8; convert the file, for instance with iconv",
                            static_cast<uint8_t>(text[*invalid])));
       }
-      encoder_.append(text);
+      encoder_.append(text, part);
+      if (!text.empty()) part = TextPart::Later;
     };
     ++prepared_.documents;
     encoder_.begin();

@@ -6,7 +6,6 @@
 #include "run/commands.h"
 #include "support/console.h"
 #include "tokenizer/tokenizer.h"
-#include "tokenizer/unicode.h"
 
 #include <ATen/ATen.h>
 #include <ATen/CPUGeneratorImpl.h>
@@ -62,30 +61,16 @@ class Continuation {
   int64_t seen_ = 0;
 };
 
-/// Writes text that comes in pieces to standard output: as it is, but `printable` on a terminal.
-class GeneratedText {
- public:
-  void add(std::string_view bytes) {
-    waiting_ += bytes;
-    // A token may end inside a character, which would be shown as an escape if it did not wait for its other bytes.
-    constexpr size_t kLongestCharacter = 4;
-    size_t ready = waiting_.size();
-    const size_t tail = detail::first_invalid_utf8(waiting_).value_or(ready);
-    if (on_terminal_ && ready - tail < kLongestCharacter && !bytes.ends_with('\n')) ready = tail;
-    const std::string text = waiting_.substr(0, ready);
-    waiting_.erase(0, ready);
-    detail::write_output(on_terminal_ ? detail::printable(text) : text);
-    detail::check_output();
-  }
-
- private:
-  bool on_terminal_ = isatty(STDOUT_FILENO) != 0;
-  std::string waiting_;
-};
+/// Writes decoded text to standard output: as it is, but `printable` on a terminal.
+void print_text(std::string_view text) {
+  static const bool kOnTerminal = isatty(STDOUT_FILENO) != 0;
+  detail::write_output(kOnTerminal ? detail::printable(text) : text);
+  detail::check_output();
+}
 
 Tokenizer tokenizer_for(const Model& model, const GenerateOptions& options) {
   const bool is_own = options.tokenizer.empty();
-  if (is_own && !model.tokenizer.contains(kTokenizerFile))
+  if (is_own && model.tokenizer.empty())
     throw UsageError("'{}' comes without a tokenizer.json; pass --tokenizer", model.folder.string());
   const TokenizerFiles files = is_own ? model.tokenizer : read_tokenizer_files(options.tokenizer);
   Tokenizer tokenizer(files, is_own ? model.folder / kTokenizerFile : std::filesystem::path(options.tokenizer));
@@ -113,7 +98,7 @@ std::vector<int32_t> prompt_tokens(const std::string& prompt, const Tokenizer& t
 
   if (const int32_t largest = std::ranges::max(tokens); largest >= model.vocabulary) {
     throw UsageError("the prompt has the token {} ('{}'), but the model has only {} tokens; use the model's tokenizer",
-                     largest, tokenizer.decode(largest), model.vocabulary);
+                     largest, tokenizer.bytes_of(largest), model.vocabulary);
   }
   return tokens;
 }
@@ -154,17 +139,20 @@ void generate(const std::filesystem::path& source, const GenerateOptions& option
   const at::NoGradGuard no_grad;
   Continuation continuation(model, weights);
   const at::Generator generator = at::make_generator<at::CPUGeneratorImpl>(options.seed);
-  GeneratedText text;
-  text.add(options.prompt);
+  // The tokens that `prompt_tokens` has put before the prompt's own are not printed.
+  DecodeStream text(tokenizer);
+  std::vector<int32_t> typed;
+  tokenizer.encode(options.prompt, typed);
+  for (const int32_t token : typed) print_text(text.add(token));
   for (int64_t i = 0; i < options.tokens; ++i) {
     const at::Tensor logits = continuation.next_logits(tokens).slice(0, 0, tokenizer.size());
     if (!logits.isfinite().all().item<bool>())
       throw UsageError("the model of '{}' gives logits that are not finite; check its weights", model.folder.string());
     tokens.push_back(draw_token(logits, options, generator));
     if (stops.contains(tokens.back())) break;
-    text.add(tokenizer.decode(tokens.back()));
+    print_text(text.add(tokens.back()));
   }
-  text.add("\n");
+  print_text(text.finish() + "\n");
   if (continuation.has_forgotten())
     detail::notice("the text outgrew the model's context of {} tokens, so the model saw only its end", model.context);
 }

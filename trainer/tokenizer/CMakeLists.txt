@@ -1,7 +1,7 @@
-braid_find_library(pcre2-8 pcre2.h)
-braid_find_library(utf8proc utf8proc.h)
+braid_find_library(onig oniguruma.h)
 
 braid_library(tokenizer NO_TORCH
-              SOURCES added_tokens.cpp bpe.cpp companions.cpp definition.cpp digest.cpp files.cpp splitter.cpp
-                      tokenizer.cpp unicode.cpp
-              DEPENDS braid_support PRIVATE found::pcre2-8 found::utf8proc)
+              SOURCES added_tokens.cpp bpe.cpp companions.cpp cuts.cpp decoder.cpp definition.cpp digest.cpp encoder.cpp
+                      files.cpp normalizer.cpp pattern.cpp piece.cpp pre_tokenizer.cpp settings.cpp tokenizer.cpp
+                      unicode.cpp word_patterns.cpp
+              DEPENDS braid_support PRIVATE found::onig ICU::uc)

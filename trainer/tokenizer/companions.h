@@ -12,6 +12,26 @@
 namespace braid::detail {
 
 inline constexpr const char* kTokenizerSettingsFile = "tokenizer_config.json";
+inline constexpr const char* kRolesFile = "special_tokens_map.json";
+inline constexpr const char* kAddedTokensFile = "added_tokens.json";
+inline constexpr const char* kGpt2EndOfText = "<|endoftext|>";
+
+/// An empty object if there is no such file. Errors name the file in `folder`.
+nlohmann::json parse_file(const TokenizerFiles& files, const char* name, const std::filesystem::path& folder = {});
+
+/// The roles of a special_tokens_map.json in the form that tokenizer_config.json takes: each token is its text.
+nlohmann::json without_flags(nlohmann::json roles);
+
+/// The added tokens that tokenizer_config.json or added_tokens.json lists, each with the id that it states, in order of
+/// those.
+std::vector<nlohmann::json> listed_tokens(const TokenizerFiles& files, const char* file,
+                                          const std::filesystem::path& folder = {});
+
+/// The entry of `added_tokens` with that content, or null.
+nlohmann::json find_added(const nlohmann::json& added_tokens, const nlohmann::json& content);
+
+/// The class that a tokenizer_config.json names, without "Fast". GPT-2's own file names none.
+std::string tokenizer_class(const nlohmann::json& settings);
 
 /// Merges into tokenizer.json the tokens and settings that transformers takes from its companions, and into
 /// tokenizer_config.json the roles that special_tokens_map.json gives. Makes the tokenizer.json of GPT-2's vocab.json
@@ -31,8 +51,7 @@ auto naming_file(const std::filesystem::path& file, const Read& read) {
     return read();
   } catch (const nlohmann::json::exception& error) {
     const std::string_view message = error.what();
-    const bool is_companion = file.filename() == kTokenizerSettingsFile || file.filename() == "added_tokens.json" ||
-                              file.filename() == "special_tokens_map.json";
+    const bool is_companion = file.filename() == kTokenizerSettingsFile || file.filename() == kAddedTokensFile || file.filename() == kRolesFile;
     throw UsageError("'{}' is not a {}:{}", file.string(), is_companion ? file.filename().string() : kTokenizerFile,
                      message.substr(message.find(']') + 1));
   }

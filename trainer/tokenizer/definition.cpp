@@ -2,6 +2,8 @@
 
 #include <braid/error.h>
 
+#include "support/unicode.h"
+
 #include <algorithm>
 #include <map>
 
@@ -45,6 +47,26 @@ std::vector<nlohmann::json> steps_of(const nlohmann::json& definition, const cha
   std::vector<nlohmann::json> steps;
   append_steps(definition.value(key, nlohmann::json()), steps);
   return steps;
+}
+
+void refuse_choice(std::string_view setting, std::string_view value, std::string_view choices) {
+  throw UsageError("its {} is {}, and braid has only {}", setting, value, choices);
+}
+
+std::string character_of(const nlohmann::json& step, const char* key) {
+  std::string value = step.at(key);
+  if (!value.empty() && first_character(value).bytes == value.size()) return value;
+  throw UsageError("its {} has {} = {}, which is not one character", step.value("type", ""), key, step[key].dump());
+}
+
+PrependScheme prepend_scheme_of(const nlohmann::json& metaspace) {
+  const bool adds_none = metaspace.value("add_prefix_space", nlohmann::json()) == false;
+  const std::string scheme = metaspace.value("prepend_scheme", adds_none ? "never" : "always");
+  if (scheme == "never") return PrependScheme::Never;
+  if (scheme != "always" && scheme != "first")
+    refuse_choice("Metaspace's prepend_scheme", scheme, "always, first and never");
+  if (adds_none) throw UsageError("its Metaspace has add_prefix_space = false, but the prepend_scheme {}", scheme);
+  return scheme == "first" ? PrependScheme::First : PrependScheme::Always;
 }
 
 nlohmann::json added_tokens_of(const nlohmann::json& definition) {

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace braid::detail {
@@ -19,6 +20,16 @@ int32_t token_number(const nlohmann::json& json);
 
 /// The steps of the normalizer, pre_tokenizer, post_processor or decoder that `key` names, without their Sequences.
 std::vector<nlohmann::json> steps_of(const nlohmann::json& definition, const char* key);
+
+/// Throws the UsageError for a `setting` whose `value` is none of the `choices`.
+[[noreturn]] void refuse_choice(std::string_view setting, std::string_view value, std::string_view choices);
+
+/// A setting of a step that must be one character. Throws a UsageError if it is not.
+std::string character_of(const nlohmann::json& step, const char* key);
+
+/// Before which pieces a Metaspace step puts its replacement. Older files say it with `add_prefix_space`.
+enum class PrependScheme : uint8_t { Always, First, Never };
+PrependScheme prepend_scheme_of(const nlohmann::json& metaspace);
 
 /// The `added_tokens` in order of id, with every field filled in. The ids are those of the `tokenizers` package, which
 /// ignores the stated ones: a token has its id in the vocabulary, or else the next free one. Of two entries with the

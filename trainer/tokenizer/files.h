@@ -2,6 +2,8 @@
 
 // A tokenizer's files, as they travel from a Hugging Face folder through a checkpoint into an export.
 
+#include <nlohmann/json_fwd.hpp>
+
 #include <filesystem>
 #include <map>
 #include <string>
@@ -42,7 +44,8 @@ std::vector<std::string> tokenizer_notices(const TokenizerFiles& files);
 TokenizerFiles with_begin_of_text(TokenizerFiles files);
 
 /// The files with a tokenizer_config.json under which transformers 4 and 5 give the token ids that braid gives. The
-/// files of a tokenizer that braid cannot run are returned as they are.
-TokenizerFiles for_transformers(TokenizerFiles files);
+/// files of a tokenizer that braid cannot run are returned as they are. `model_config` is the config.json that
+/// will lie beside them. Its `model_type` bears on the tokenizer's class, and it may gain a `tokenizer_class`.
+TokenizerFiles for_transformers(TokenizerFiles files, nlohmann::json* model_config = nullptr);
 
 }  // namespace braid

@@ -2,19 +2,19 @@
 
 #include <braid/error.h>
 
-#include <utf8proc.h>
+#include <unicode/bytestream.h>
+#include <unicode/normalizer2.h>
+#include <unicode/uchar.h>
+#include <unicode/uniset.h>
+#include <unicode/utf8.h>
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
+#include <charconv>
 #include <memory>
 
 namespace braid::detail {
 namespace {
-
-const utf8proc_uint8_t* unsigned_bytes(std::string_view text) {
-  return reinterpret_cast<const utf8proc_uint8_t*>(text.data());
-}
 
 // Printable bytes stand for themselves, and the others take the code points from 256 on.
 constexpr std::array<int32_t, 256> kByteCharacters = [] {
@@ -26,11 +26,30 @@ constexpr std::array<int32_t, 256> kByteCharacters = [] {
   return codes;
 }();
 
+void append_character(std::string& text, int32_t code) {
+  std::array<uint8_t, kLongestCharacter> bytes{};
+  size_t length = 0;
+  U8_APPEND_UNSAFE(bytes, length, code);
+  text.append(reinterpret_cast<const char*>(bytes.data()), length);
+}
+
+bool has_category(int32_t code, uint32_t categories) { return (U_GET_GC_MASK(code) & categories) != 0; }
+
+/// The characters of a set in ICU's syntax. The tables with which `tokenizers` normalises and finds punctuation are
+/// those of old versions of Unicode, and `age` picks the characters that a version had.
+std::unique_ptr<const icu::UnicodeSet> character_set(const char16_t* pattern) {
+  UErrorCode status = U_ZERO_ERROR;
+  auto set = std::make_unique<icu::UnicodeSet>(icu::UnicodeString(pattern), status);
+  if (U_FAILURE(status)) throw Error("ICU cannot make a set of characters: {}", u_errorName(status));
+  set->freeze();
+  return set;
+}
+
 }  // namespace
 
 Character last_character(std::string_view text) {
   size_t start = text.empty() ? 0 : text.size() - 1;
-  while (start > 0 && (text[start] & 0xC0) == 0x80) --start;
+  while (start > 0 && text.size() - start < kLongestCharacter && is_inside_character(text[start])) --start;
   return first_character(text.substr(start));
 }
 
@@ -43,33 +62,69 @@ std::optional<size_t> first_invalid_utf8(std::string_view text) {
   return std::nullopt;
 }
 
-bool is_white_space(int32_t code) {
-  const utf8proc_category_t category = code < 0 ? UTF8PROC_CATEGORY_CN : utf8proc_category(code);
-  return (code >= '\t' && code <= '\r') || code == 0x85 ||
-         (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
+std::string take_characters(std::string& bytes, bool is_last) {
+  const auto* data = reinterpret_cast<const uint8_t*>(bytes.data());
+  int64_t length = std::ssize(bytes);
+  if (!is_last) U8_TRUNCATE_IF_INCOMPLETE(data, 0, length);
+  std::string text;
+  for (int64_t at = 0; at < length;) {
+    int32_t code = 0;
+    U8_NEXT_OR_FFFD(data, at, length, code);
+    append_character(text, code);
+  }
+  bytes.erase(0, length);
+  return text;
 }
+
+bool is_white_space(int32_t code) { return u_isUWhiteSpace(code) != 0; }
+bool is_number(int32_t code) { return has_category(code, U_GC_N_MASK); }
+bool is_combining_mark(int32_t code) { return has_category(code, U_GC_M_MASK); }
 
 bool is_word_character(int32_t code) {
-  const utf8proc_category_t category = code < 0 ? UTF8PROC_CATEGORY_CN : utf8proc_category(code);
-  return (category >= UTF8PROC_CATEGORY_LU && category <= UTF8PROC_CATEGORY_NL) || category == UTF8PROC_CATEGORY_PC;
+  return u_isUAlphabetic(code) != 0 || has_category(code, U_GC_M_MASK | U_GC_ND_MASK | U_GC_PC_MASK) ||
+         u_hasBinaryProperty(code, UCHAR_JOIN_CONTROL) != 0;
 }
 
-std::string composed(std::string_view text) {
-  utf8proc_uint8_t* result = nullptr;
-  const auto options = static_cast<utf8proc_option_t>(UTF8PROC_STABLE | UTF8PROC_COMPOSE);
-  const auto length = utf8proc_map(unsigned_bytes(text), std::ssize(text), &result, options);
-  const std::unique_ptr<void, void (*)(void*)> owner(result, std::free);
-  if (length < 0) throw Error("cannot normalise text: {}", utf8proc_errmsg(length));
-  return {reinterpret_cast<const char*>(result), static_cast<size_t>(length)};
+bool is_punctuation(int32_t code) {
+  // U+166D and U+111C9 were punctuation in Unicode 8.
+  static const auto kPunctuation = character_set(uR"([[[:P:]&[:age=8.0:]] [[:S:]&[:ASCII:]] \u166D \U000111C9])");
+  return kPunctuation->contains(code) != 0;
+}
+
+std::string in_normal_form(std::string_view text, NormalForm form) {
+  static const auto kNormalized = character_set(u"[:age=9.0:]");
+  if (text.size() > INT32_MAX) throw UsageError("it cannot normalise a text of over 2 GiB at once");
+  const bool is_canonical = form == NormalForm::Nfc || form == NormalForm::Nfd;
+  const bool composes = form == NormalForm::Nfc || form == NormalForm::Nfkc;
+  UErrorCode status = U_ZERO_ERROR;
+  const icu::Normalizer2* normalizer = icu::Normalizer2::getInstance(
+      nullptr, is_canonical ? "nfc" : "nfkc", composes ? UNORM2_COMPOSE : UNORM2_DECOMPOSE, status);
+  std::string result;
+  icu::StringByteSink<std::string> sink(&result);
+  if (U_SUCCESS(status)) {
+    icu::FilteredNormalizer2(*normalizer, *kNormalized)
+        .normalizeUTF8(0, {text.data(), static_cast<int32_t>(text.size())}, sink, nullptr, status);
+  }
+  if (U_FAILURE(status)) throw Error("ICU cannot normalise text: {}", u_errorName(status));
+  return result;
+}
+
+std::string in_lower_case(std::string_view text) {
+  constexpr int32_t kCapitalDottedI = 0x130;  // The one character whose lower case is two.
+  constexpr int32_t kDotAbove = 0x307;
+  std::string result;
+  while (!text.empty()) {
+    const Character character = first_character(text);
+    append_character(result, u_tolower(character.code));
+    if (character.code == kCapitalDottedI) append_character(result, kDotAbove);
+    text.remove_prefix(character.bytes);
+  }
+  return result;
 }
 
 std::string spell_bytes(std::string_view bytes) {
   std::string spelling;
-  for (const char byte : bytes) {
-    std::array<utf8proc_uint8_t, 4> encoded{};
-    const auto length = utf8proc_encode_char(kByteCharacters[static_cast<uint8_t>(byte)], encoded.data());
-    spelling.append(encoded.begin(), encoded.begin() + length);
-  }
+  for (const char byte : bytes) append_character(spelling, kByteCharacters[static_cast<uint8_t>(byte)]);
   return spelling;
 }
 
@@ -83,6 +138,15 @@ std::optional<std::string> spelled_bytes(std::string_view spelling) {
     spelling.remove_prefix(character.bytes);
   }
   return bytes;
+}
+
+std::string spell_fallback(char byte) { return fmt::format("<0x{:02X}>", static_cast<uint8_t>(byte)); }
+
+std::optional<char> fallback_byte(std::string_view spelling) {
+  if (spelling.size() != 6 || !spelling.starts_with("<0x") || !spelling.ends_with('>')) return std::nullopt;
+  uint8_t byte = 0;
+  if (std::from_chars(&spelling[3], &spelling[5], byte, 16).ptr != &spelling[5]) return std::nullopt;
+  return static_cast<char>(byte);
 }
 
 }  // namespace braid::detail
