@@ -133,8 +133,16 @@ def test_bad_data_is_named_and_the_old_output_stays(prepare, tmp_path, name, con
     [
         ("normalizer", {"type": "Precompiled"}, "Precompiled"),
         ("pre_tokenizer", {"type": "UnicodeScripts"}, "UnicodeScripts"),
-        ("pre_tokenizer", {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "last"}, "prepend_scheme is last"),
-        ("pre_tokenizer", {"type": "Split", "pattern": {"Regex": "(a"}, "behavior": "Removed"}, "(a cannot be compiled"),
+        (
+            "pre_tokenizer",
+            {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "last"},
+            "prepend_scheme is last",
+        ),
+        (
+            "pre_tokenizer",
+            {"type": "Split", "pattern": {"Regex": "(a"}, "behavior": "Removed"},
+            "(a cannot be compiled",
+        ),
         ("decoder", {"type": "CTC"}, "CTC"),
         ("post_processor", {"type": "BertProcessing"}, "BertProcessing"),
         ("model", {"type": "Unigram", "vocab": [["a", -1.0]]}, "Unigram"),

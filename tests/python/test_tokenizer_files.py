@@ -5,12 +5,15 @@ import random
 
 import numpy as np
 import pytest
+import torch
+from tokenizer_kinds import family_tokenizer, hard_text
 from tokenizers import Regex, Tokenizer, decoders, models, trainers
 from tokenizers import pre_tokenizers as pre
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 WORDS = ["the", "cat", "sat", "on", "a", "mat", "1234", '"', "é", "\n"]
 SAMPLE = "the cat 1234 <|endoftext|> sat <new> on <pad> a <extra> mat <s>"
+SHAPE = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 JOB = """
 job.output = "run"
 model.path = "model"
@@ -44,8 +47,7 @@ def write(folder, files):
 @pytest.fixture
 def model(tmp_path):
     """The folder of a model that has no tokenizer yet."""
-    shape = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    LlamaForCausalLM(LlamaConfig(vocab_size=420, **shape)).save_pretrained(tmp_path / "model")
+    LlamaForCausalLM(LlamaConfig(vocab_size=420, **SHAPE)).save_pretrained(tmp_path / "model")
     (tmp_path / "job.toml").write_text(JOB)
     (tmp_path / "text").write_text(SAMPLE * 3)
     return tmp_path / "model"
@@ -102,6 +104,10 @@ def companions(size):
             },
         },
         "roles": {"tokenizer_config.json": PLAIN | {"pad_token": "<pad>", "bos_token": "<s>", "image_token": "<new>"}},
+        "named extra_special_tokens": {
+            "tokenizer_config.json": PLAIN | {"extra_special_tokens": {"image_token": "<new>", "boi_token": "<extra>"}}
+        },
+        "listed extra_special_tokens": {"tokenizer_config.json": PLAIN | {"extra_special_tokens": ["<s>", "<new>"]}},
         "a list beats the older files": {
             "tokenizer_config.json": PLAIN | {"added_tokens_decoder": listed},
             "added_tokens.json": {"<s>": size + 1},
@@ -150,6 +156,48 @@ def test_an_export_gives_the_trained_tokens_whatever_class_the_source_names(brai
     assert exported.eos_token == "<|endoftext|>"
 
 
+@pytest.mark.parametrize(
+    ("family", "settings", "notice"),
+    [
+        ("llama2", {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "legacy": False}, "legacy to false"),
+        ("mistral", {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": True, "legacy": False}, ""),
+        ("gemma", {"tokenizer_class": "GemmaTokenizer", "bos_token": "<s>", "add_bos_token": True}, ""),
+        ("deepseek", {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}, ""),
+    ],
+)
+def test_an_export_keeps_a_familys_tokens(braid, model, family, settings, notice):
+    tokenizer = family_tokenizer(family)
+    tokenizer.save(str(model / "tokenizer.json"))
+    write(model, {"tokenizer_config.json": settings | {"chat_template": "{{ bos_token }}{{ messages[0].content }}"}})
+    errors = braid("export", "model", "out", status=0, cwd=model.parent).stderr
+    assert notice in errors if notice else "tokenizer_config.json" not in errors
+    exported = AutoTokenizer.from_pretrained(model.parent / "out")
+    text = hard_text(random.Random(0), 2000)
+    assert exported(text).input_ids == tokenizer.encode(text).ids
+    assert exported.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == "<s>a"
+    # llama.cpp's converter takes these two from the file.
+    written = json.loads((model.parent / "out" / "tokenizer_config.json").read_text())
+    assert written["add_bos_token"] == (family != "deepseek")
+    assert written["add_prefix_space"] == (family in ("llama2", "mistral"))
+
+
+@pytest.mark.parametrize("family", ["llama2", "gemma", "llama3"])
+def test_generate_prints_what_tokenizers_decodes(braid, tmp_path, family):
+    tokenizer = family_tokenizer(family)
+    torch.manual_seed(0)
+    config = LlamaConfig(vocab_size=tokenizer.get_vocab_size(), initializer_range=0.5, eos_token_id=None, **SHAPE)
+    model = LlamaForCausalLM(config)
+    model.save_pretrained(tmp_path)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    write(tmp_path, {"tokenizer_config.json": PLAIN | {"eos_token": "<never>"}})
+    prompt = " the 🦜<unk> cat"
+    tokens = model.generate(torch.tensor([tokenizer.encode(prompt).ids]), do_sample=False, max_new_tokens=60)[0]
+    expected = tokenizer.decode(tokens[1:].tolist(), skip_special_tokens=False) + "\n"
+    assert "\ufffd" in expected
+    text = braid("generate", tmp_path, "--prompt", prompt, "--temperature=0", "-n", 60, status=0).stdout
+    assert text == expected.replace("\r\n", "\n").replace("\r", "\n")
+
+
 def test_every_file_reaches_the_export_and_generation_config_stays_the_models(braid, model, tmp_path):
     carried = {
         "tokenizer.model": bytes(range(256)),
@@ -179,6 +227,13 @@ def test_a_tokenizer_that_braid_cannot_run_is_exported_as_it_is(braid, model, tm
     braid("train", "job.toml", "--data.path=tokens.npy", status=0, cwd=tmp_path)
     braid("export", "run", "out", status=0, cwd=tmp_path)
     assert {name: (tmp_path / "out" / name).read_bytes() for name in files} == files
+
+
+def test_a_folder_with_only_a_sentencepiece_model_is_told_how_to_get_a_tokenizer_json(braid, model, tmp_path):
+    write(model, {"tokenizer.model": b"\xff\x00"})
+    for command in (["train", "job.toml"], ["generate", "model"]):
+        errors = braid(*command, status=2, cwd=tmp_path).stderr
+        assert all(words in errors for words in ("tokenizer.model", "tokenizer.json", "save_pretrained")), errors
 
 
 def test_an_added_token_that_the_model_lacks_is_refused_only_if_the_text_has_it(braid, model, tmp_path):

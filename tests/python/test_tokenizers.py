@@ -78,12 +78,14 @@ def test_a_cut_that_has_to_be_tested_adds_no_space(compare, steps):
         {"normalizers": [norm.NFC()]},
         {"normalizers": [norm.NFKD(), norm.Lowercase()]},
         {"pre_tokenizers": [pre.Punctuation("removed"), pre.WhitespaceSplit()]},
+        {"pre_tokenizers": [pre.Digits(), pre.Whitespace(), pre.Metaspace()]},
     ],
-    ids=["nfc", "nfkd", "punctuation"],
+    ids=["nfc", "nfkd", "punctuation", "words"],
 )
 def test_characters_that_are_newer_than_the_tables_of_tokenizers_stay_as_they_are(compare, steps):
-    # Each has a decomposition, a combining class or a category that Unicode 9 lacks or had otherwise.
+    # Each has a decomposition, a combining class or a category that an older Unicode lacks or had otherwise.
     text = "\u32ff \U00011935\U00011930 a\u1df9\u0301\u0323 \U0001fbf1 \u2e43 \u2e52 \u166d \U000111c9 \ua7f2 \u2e42"
+    text += " \ua7ce a\u088f 1\U00011de0"
     compare(build(random.Random(0), byte_fallback=True, **steps), [text])
 
 
@@ -128,7 +130,7 @@ def prepare(braid, tmp_path):
 @pytest.mark.parametrize("family", ["llama2", "mistral"])
 def test_a_document_of_several_blocks_gets_one_space_before_it(prepare, family):
     tokenizer = family_tokenizer(family)
-    text = hard_text(random.Random(3), 350_000).replace("<s>", "")
+    text = hard_text(random.Random(3), 350_000).replace("<s>", "").replace("\0", "")
     assert len(text.encode()) > 1.2 * 2**20
     assert prepare(tokenizer, "text", text) == tokenizer.encode(text).ids
 

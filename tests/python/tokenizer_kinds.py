@@ -16,7 +16,7 @@ PIECES = [
     *("<|endoftext|>", "<|end", "<mask>", "[sep]", "word", "two words", "two words more"),
 ]  # fmt: skip
 MORE_PIECES = [
-    *(" ", " ", " on", " a mat", "\nThe", "▁", "▁▁", "<s>", "</s>", "<0x41>", "<unk>", "Ġ", "\0", "\ufffd", "##", "-"),
+    *(" ", " ", " on", " a mat", "\nThe", "7\x01", "▁", "▁▁", "<s>", "</s>", "<0x41>", "<unk>", "Ġ", "\0", "\ufffd", "##", "-"),
     *("ΟΔΟΣ", "İ", "ǅ", "ﬁ", "㈱", "\u1112\u1161\u11ab", "a\u0323\u0307", "\u0307\u0323", "\u212b", "Ⓐ", "、々", "かな"),
 ]  # fmt: skip
 UNSEEN = ["ß", "鬱", "𝒳", "🦜", "ŋŋ", "\x02"]  # noqa: RUF001
@@ -156,7 +156,9 @@ def random_tokenizer(rng):
         *[lambda: metaspace(pre.Metaspace), lambda: pre.ByteLevel(add_prefix_space=flip(), use_regex=flip())] * 3,
         lambda: pre.Digits(flip()),
         lambda: pre.Punctuation(rng.choice(BEHAVIORS)),
-        lambda: rng.choice([pre.Whitespace(), pre.WhitespaceSplit(), pre.BertPreTokenizer(), pre.CharDelimiterSplit("e")]),
+        lambda: rng.choice(
+            [pre.Whitespace(), pre.WhitespaceSplit(), pre.BertPreTokenizer(), pre.CharDelimiterSplit("e")]
+        ),
     )
     decoder = some(
         4,

@@ -3,6 +3,7 @@
 #include "tests/helpers/errors.h"
 #include "tests/helpers/temp_folder.h"
 #include "tokenizer/tokenizer.h"
+#include "tokenizer/word_patterns.h"
 
 #include <nlohmann/json.hpp>
 
@@ -79,6 +80,35 @@ TEST(TokenizerFiles, ABrokenCompanionIsNamed) {
     detail::write_file(folder / name, text);
     EXPECT_THAT([&] { read_tokenizer_files(folder.path()); }, throws((folder / name).string()));
   }
+}
+
+json exported_settings(const TokenizerFiles& files, json& model_config) {
+  return json::parse(for_transformers(files, &model_config).at("tokenizer_config.json"));
+}
+
+TEST(ForTransformers, NamesTheClassWhereEachReaderLooksForIt) {
+  const TokenizerFiles files = patched(R"({"added_tokens": [{"id": 257, "content": "<|endoftext|>"}]})");
+  json llama = {{"model_type", "llama"}};
+  EXPECT_EQ(exported_settings(files, llama)["tokenizer_class"], "PreTrainedTokenizerFast");
+  json phi = {{"model_type", "phi3"}};
+  EXPECT_EQ(exported_settings(files, phi)["tokenizer_class"], "GPT2Tokenizer");
+
+  json qwen = {{"model_type", "qwen2"}};
+  json own = json::parse(files.at(kTokenizerFile));
+  const json words = {{"type", "Split"}, {"pattern", {{"Regex", detail::kQwen2Pattern}}}, {"behavior", "Isolated"}};
+  own["pre_tokenizer"] = {{"type", "Sequence"}, {"pretokenizers", {words, own["pre_tokenizer"]}}};
+  own["normalizer"] = {{"type", "NFC"}};
+  EXPECT_TRUE(exported_settings({{kTokenizerFile, own.dump()}}, qwen).contains("tokenizer_class"));
+  EXPECT_FALSE(qwen.contains("tokenizer_class"));
+  EXPECT_FALSE(exported_settings(files, qwen).contains("tokenizer_class"));
+  EXPECT_EQ(qwen["tokenizer_class"], "PreTrainedTokenizerFast");
+}
+
+TEST(ForTransformers, WritesAListOfSpecialTokensAsVersion4ReadsIt) {
+  json config = json::object();
+  const json settings = exported_settings(patched("{}", R"({"extra_special_tokens": ["<s>"]})"), config);
+  EXPECT_FALSE(settings.contains("extra_special_tokens"));
+  EXPECT_EQ(settings["additional_special_tokens"], json::array({"<s>"}));
 }
 
 TEST(Tokenizer, KnowsABeginOfTextThatItDoesNotAdd) {

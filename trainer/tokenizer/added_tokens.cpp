@@ -45,7 +45,8 @@ void AddedTokens::split(const Piece& piece, std::vector<int32_t>& tokens, const 
   const std::string_view text = piece.text;
   size_t done = 0;
   for (size_t at = 0; longest_ > 0 && at < text.size();) {
-    const auto [token, bytes] = first_bytes_[static_cast<uint8_t>(text[at])] ? longest_starting(text.substr(at)) : Match();
+    const auto [token, bytes] =
+        first_bytes_[static_cast<uint8_t>(text[at])] ? longest_starting(text.substr(at)) : Match();
     size_t start = at;
     at += token == nullptr ? 1 : bytes;
     if (token == nullptr || token->stays_text) continue;

@@ -41,7 +41,9 @@ std::vector<json> tokens_with_roles(const ordered_json& settings) {
 /// `settings` with its keys, and those of `extra_special_tokens`, in the order that the companions have. New tokens get
 /// their ids in that order.
 ordered_json in_order_of_files(const json& settings, const TokenizerFiles& files) {
-  const auto parse = [&files](const char* name) { return ordered_json::parse(files.contains(name) ? files.at(name) : "{}"); };
+  const auto parse = [&files](const char* name) {
+    return ordered_json::parse(files.contains(name) ? files.at(name) : "{}");
+  };
   ordered_json ordered = parse(kTokenizerSettingsFile);
   if (!settings.contains("added_tokens_decoder")) ordered.update(parse(kRolesFile));
   for (const auto& item : settings.items()) {
@@ -64,8 +66,8 @@ json gpt2_definition(const TokenizerFiles& files, const std::filesystem::path& f
 void merge_added_tokens(json& definition, const json& settings, const TokenizerFiles& files,
                         const std::filesystem::path& folder) {
   const bool has_list = settings.contains("added_tokens_decoder");
-  const std::vector<json> with_roles =
-      naming_file(folder / kTokenizerSettingsFile, [&] { return tokens_with_roles(in_order_of_files(settings, files)); });
+  const std::vector<json> with_roles = naming_file(
+      folder / kTokenizerSettingsFile, [&] { return tokens_with_roles(in_order_of_files(settings, files)); });
   json& tokens = definition["added_tokens"] = added_tokens_of(definition);
   std::set<std::string> known;
   std::set<std::string> special;
@@ -103,8 +105,7 @@ json without_flags(json roles) {
   return roles;
 }
 
-std::vector<json> listed_tokens(const TokenizerFiles& files, const char* file,
-                                const std::filesystem::path& folder) {
+std::vector<json> listed_tokens(const TokenizerFiles& files, const char* file, const std::filesystem::path& folder) {
   const json contents = parse_file(files, file, folder);
   std::vector<json> tokens;
   naming_file(folder / file, [&] {

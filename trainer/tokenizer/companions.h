@@ -51,7 +51,8 @@ auto naming_file(const std::filesystem::path& file, const Read& read) {
     return read();
   } catch (const nlohmann::json::exception& error) {
     const std::string_view message = error.what();
-    const bool is_companion = file.filename() == kTokenizerSettingsFile || file.filename() == kAddedTokensFile || file.filename() == kRolesFile;
+    const bool is_companion = file.filename() == kTokenizerSettingsFile || file.filename() == kAddedTokensFile ||
+                              file.filename() == kRolesFile;
     throw UsageError("'{}' is not a {}:{}", file.string(), is_companion ? file.filename().string() : kTokenizerFile,
                      message.substr(message.find(']') + 1));
   }

@@ -21,7 +21,7 @@ std::vector<int32_t> trial_tokens(Encoder& encoder, std::string_view text, bool 
 }
 
 bool is_known_word_start(std::string_view text, size_t at) {
-  return is_space_before_word(text, at) || is_start_of_line(text, at);
+  return is_space_before_word(text, at) || is_end_of_ascii_word(text, at) || is_start_of_line(text, at);
 }
 
 /// Whether `at` is worth testing with `holds_locally`.

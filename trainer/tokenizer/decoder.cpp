@@ -70,14 +70,15 @@ Decoder::Step strip_decoder(const nlohmann::json& step, bool fragments) {
 
 // The suffix that ends a word becomes a space, except in the last spelling.
 Decoder::Step suffix_decoder(const nlohmann::json& step) {
-  return [suffix = Pattern::literal(step.at("suffix")), held = Spellings()](Spellings& spellings,
-                                                                            bool is_last) mutable {
-    spellings.insert(spellings.begin(), held.begin(), held.end());
-    if (spellings.empty()) return;
-    held = {spellings.back()};
-    for (std::string& spelling : spellings) replace_all(spelling, suffix, &spelling == &spellings.back() ? "" : " ");
-    if (!is_last) spellings.pop_back();
-  };
+  return
+      [suffix = Pattern::literal(step.at("suffix")), held = Spellings()](Spellings& spellings, bool is_last) mutable {
+        spellings.insert(spellings.begin(), held.begin(), held.end());
+        if (spellings.empty()) return;
+        held = {spellings.back()};
+        for (std::string& spelling : spellings)
+          replace_all(spelling, suffix, &spelling == &spellings.back() ? "" : " ");
+        if (!is_last) spellings.pop_back();
+      };
 }
 
 }  // namespace

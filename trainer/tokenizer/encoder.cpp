@@ -2,7 +2,6 @@
 
 #include "tokenizer/definition.h"
 #include "tokenizer/unicode.h"
-#include "tokenizer/word_patterns.h"
 
 namespace braid::detail {
 
@@ -32,7 +31,7 @@ std::optional<size_t> Encoder::first_invalid(std::string_view text) const {
 
 void Encoder::encode(std::string_view text, bool continues, std::vector<int32_t>& tokens) {
   const PieceSink encode_plain = [&](const Piece& plain) {
-    pre_tokenizer.has_word_pattern() ? encode_between_spaces(plain, tokens) : encode_words(plain, tokens);
+    pre_tokenizer.has_word_pattern() ? encode_spans(plain, tokens) : encode_words(plain, tokens);
   };
   raw_tokens.split({text, continues ? 0 : first_character(text).bytes, continues}, tokens, [&](const Piece& piece) {
     if (normalizer.empty()) return normalized_tokens.split(piece, tokens, encode_plain);
@@ -44,22 +43,21 @@ void Encoder::encode_words(const Piece& piece, std::vector<int32_t>& tokens) {
   pre_tokenizer.split(piece, [&](const Piece& word) { model.encode(word.text, tokens); });
 }
 
-// A regular expression costs far more than a look-up. Under a word pattern, the text from one space to the next has the
+// A regular expression costs far more than a look-up. Under a word pattern, the text between two boundaries has the
 // same tokens wherever it stands, and most such spans have been seen before.
-void Encoder::encode_between_spaces(const Piece& piece, std::vector<int32_t>& tokens) {
+void Encoder::encode_spans(const Piece& piece, std::vector<int32_t>& tokens) {
   for (size_t start = 0, end = 0; start < piece.text.size(); start = end) {
-    ++end;
-    while (end < piece.text.size() && !is_space_before_word(piece.text, end)) ++end;
+    end = pre_tokenizer.next_word_boundary(piece.text, start);
     const Piece span = piece.slice(start, end);
     const bool is_ordinary = span.leading_bytes == 0 && !span.continues;
-    if (const std::vector<int32_t>* known = is_ordinary ? between_spaces_.find(span.text) : nullptr) {
+    if (const std::vector<int32_t>* known = is_ordinary ? spans_.find(span.text) : nullptr) {
       for (const int32_t token : *known) tokens.push_back(token);
       continue;
     }
     const size_t first = tokens.size();
     const int64_t dropped = model.dropped_bytes;
     encode_words(span, tokens);
-    if (is_ordinary && model.dropped_bytes == dropped) between_spaces_.add(span.text, std::span(tokens).subspan(first));
+    if (is_ordinary && model.dropped_bytes == dropped) spans_.add(span.text, std::span(tokens).subspan(first));
   }
 }
 

@@ -28,9 +28,9 @@ struct Encoder {
 
  private:
   void encode_words(const Piece& piece, std::vector<int32_t>& tokens);
-  void encode_between_spaces(const Piece& piece, std::vector<int32_t>& tokens);
+  void encode_spans(const Piece& piece, std::vector<int32_t>& tokens);
 
-  TokenCache between_spaces_;
+  TokenCache spans_;
 };
 
 /// `Tokenizer::last_safe_cut`, in cuts.cpp.

@@ -96,6 +96,7 @@ void PreTokenizer::add_split(const Pattern& pattern, const std::string& behavior
 
 void PreTokenizer::add_byte_level(const nlohmann::json& step, bool is_last) {
   if (step.value("add_prefix_space", false)) {
+    adds_spaces_ = true;
     steps_.emplace_back([](const Piece& piece, const PieceSink& next) {
       EditedPiece spaced(piece);
       if (!piece.text.starts_with(' ')) spaced.prepend(" ");
@@ -119,12 +120,20 @@ void PreTokenizer::add_metaspace(const nlohmann::json& step) {
                           const Piece& piece, const PieceSink& next) {
     EditedPiece edited(piece);
     edited.replace(space, replacement);
-    const bool prepends = scheme == PrependScheme::Always || (scheme == PrependScheme::First && piece.leading_bytes > 0);
+    const bool prepends =
+        scheme == PrependScheme::Always || (scheme == PrependScheme::First && piece.leading_bytes > 0);
     if (prepends && !edited.view().text.starts_with(replacement)) edited.prepend(replacement);
     next(edited.view());
   });
   if (const auto split = step.value("split", nlohmann::json()); split.is_null() || split.get<bool>())
     add_split(Pattern::literal(replacement), "MergedWithNext");
+}
+
+size_t PreTokenizer::next_word_boundary(std::string_view text, size_t start) const {
+  for (size_t at = start + 1; at < text.size(); ++at) {
+    if (is_space_before_word(text, at) || (!adds_spaces_ && is_end_of_ascii_word(text, at))) return at;
+  }
+  return text.size();
 }
 
 void PreTokenizer::split_from(size_t step, const Piece& piece, const PieceSink& sink) const {

@@ -25,6 +25,9 @@ class PreTokenizer {
 
   /// Whether the words are those of a word pattern (word_patterns.h), or parts of them.
   bool has_word_pattern() const { return has_word_pattern_; }
+  /// Under a word pattern: the next place after `start`, or else the end, at which `text` can be split in two as if
+  /// each side were a piece of its own.
+  size_t next_word_boundary(std::string_view text, size_t start) const;
   /// Whether what happens between two characters depends only on their neighbours.
   bool is_local() const { return is_local_; }
 
@@ -41,6 +44,7 @@ class PreTokenizer {
   bool gives_bytes_ = false;
   bool reads_characters_ = false;
   bool has_word_pattern_ = false;
+  bool adds_spaces_ = false;
   bool is_local_ = true;
 };
 

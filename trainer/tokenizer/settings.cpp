@@ -29,11 +29,11 @@ json settings_implied_by(const json& definition) {
   json implied = {
       {"add_bos_token", !frame.prefix.empty()}, {"add_eos_token", !frame.suffix.empty()}, {"add_prefix_space", false}};
   for (const json& step : detail::steps_of(definition, "normalizer")) {
-    if (step["type"] == "Prepend") implied["add_prefix_space"] = implied["legacy"] = true;
+    if (step.at("type") == "Prepend") implied["add_prefix_space"] = implied["legacy"] = true;
   }
   for (const json& step : detail::steps_of(definition, "pre_tokenizer")) {
-    if (step["type"] == "ByteLevel" && step.value("add_prefix_space", false)) implied["add_prefix_space"] = true;
-    if (step["type"] != "Metaspace" || detail::prepend_scheme_of(step) == detail::PrependScheme::Never) continue;
+    if (step.at("type") == "ByteLevel" && step.value("add_prefix_space", false)) implied["add_prefix_space"] = true;
+    if (step.at("type") != "Metaspace" || detail::prepend_scheme_of(step) == detail::PrependScheme::Never) continue;
     implied["add_prefix_space"] = true;
     implied.emplace("legacy", detail::prepend_scheme_of(step) == detail::PrependScheme::Always);
   }
@@ -93,7 +93,7 @@ void name_class(const TokenizerFiles& files, const json& definition, json& setti
 
   // llama.cpp tells Phi-4's byte-level tokenizer from Phi-3's by this name. For this type of model, both versions of
   // transformers run tokenizer.json under it.
-  const auto is_byte_level = [](const json& step) { return step["type"] == "ByteLevel"; };
+  const auto is_byte_level = [](const json& step) { return step.at("type") == "ByteLevel"; };
   if (model_type == "phi3" && std::ranges::any_of(detail::steps_of(definition, "pre_tokenizer"), is_byte_level) &&
       !find_added(detail::added_tokens_of(definition), detail::kGpt2EndOfText).is_null()) {
     settings["tokenizer_class"] = "GPT2Tokenizer";
@@ -127,10 +127,7 @@ void add_notices_of_ids(const TokenizerFiles& files, const json& definition, std
   }
 }
 
-}  // namespace
-
-std::vector<std::string> tokenizer_notices(const TokenizerFiles& files) {
-  if (!runnable(files)) return {};
+std::vector<std::string> disagreements(const TokenizerFiles& files) {
   const json definition = parse_file(files, kTokenizerFile);
   const json settings = parse_file(files, kTokenizerSettingsFile);
   std::vector<std::string> notices;
@@ -148,6 +145,18 @@ std::vector<std::string> tokenizer_notices(const TokenizerFiles& files) {
     notices.emplace_back("tokenizer_config.json lists fast_tokenizer_files, but braid follows tokenizer.json");
   add_notices_of_ids(files, definition, notices);
   return notices;
+}
+
+}  // namespace
+
+// braid overrules nothing in a tokenizer that it cannot run. That is asked last, because loading one can take seconds.
+std::vector<std::string> tokenizer_notices(const TokenizerFiles& files) {
+  try {
+    const auto notices = detail::naming_file(kTokenizerFile, [&] { return disagreements(files); });
+    return notices.empty() || runnable(files) ? notices : std::vector<std::string>();
+  } catch (const UsageError&) {
+    return {};
+  }
 }
 
 TokenizerFiles with_begin_of_text(TokenizerFiles files) {

@@ -33,7 +33,8 @@ auto naming_tokenizer(const std::filesystem::path& origin, const Use& use) {
 /// Undoes the ways in which a tokenizer's steps spell text.
 class Unspeller {
  public:
-  explicit Unspeller(const Json& definition) : falls_back_(definition.at("model").value("byte_fallback", Json()) == true) {
+  explicit Unspeller(const Json& definition)
+      : falls_back_(definition.at("model").value("byte_fallback", Json()) == true) {
     for (const Json& step : detail::steps_of(definition, "normalizer")) {
       if (step["type"] == "Replace" && step["pattern"].value("String", "") == " ") add_space(step["content"]);
     }
@@ -122,8 +123,9 @@ Tokenizer::Tokenizer(const TokenizerFiles& files, const std::filesystem::path& o
   }
   const Json definition = detail::parse_json_object(files.at(kTokenizerFile), origin);
   parts_ = detail::naming_file(origin, [&] {
-    return naming_tokenizer(
-        origin, [&] { return std::make_shared<Parts>(definition, detail::added_tokens_of(definition), files, origin); });
+    return naming_tokenizer(origin, [&] {
+      return std::make_shared<Parts>(definition, detail::added_tokens_of(definition), files, origin);
+    });
   });
 }
 

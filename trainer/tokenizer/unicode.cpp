@@ -35,8 +35,16 @@ void append_character(std::string& text, int32_t code) {
 
 bool has_category(int32_t code, uint32_t categories) { return (U_GET_GC_MASK(code) & categories) != 0; }
 
-/// The characters of a set in ICU's syntax. The tables with which `tokenizers` normalises and finds punctuation are
-/// those of old versions of Unicode, and `age` picks the characters that a version had.
+// The tables of `tokenizers` are those of Unicode 8 for punctuation, 9 for normal forms, and 16 for the rest. To each
+// table, a character that came later is unassigned.
+bool is_in_unicode_16(int32_t code) {
+  if (code < 0x80) return true;
+  UVersionInfo age{};
+  u_charAge(code, age);
+  return age[0] <= 16;
+}
+
+/// The characters of a set in ICU's syntax.
 std::unique_ptr<const icu::UnicodeSet> character_set(const char16_t* pattern) {
   UErrorCode status = U_ZERO_ERROR;
   auto set = std::make_unique<icu::UnicodeSet>(icu::UnicodeString(pattern), status);
@@ -77,12 +85,13 @@ std::string take_characters(std::string& bytes, bool is_last) {
 }
 
 bool is_white_space(int32_t code) { return u_isUWhiteSpace(code) != 0; }
-bool is_number(int32_t code) { return has_category(code, U_GC_N_MASK); }
+bool is_number(int32_t code) { return has_category(code, U_GC_N_MASK) && is_in_unicode_16(code); }
 bool is_combining_mark(int32_t code) { return has_category(code, U_GC_M_MASK); }
 
 bool is_word_character(int32_t code) {
-  return u_isUAlphabetic(code) != 0 || has_category(code, U_GC_M_MASK | U_GC_ND_MASK | U_GC_PC_MASK) ||
-         u_hasBinaryProperty(code, UCHAR_JOIN_CONTROL) != 0;
+  return is_in_unicode_16(code) &&
+         (u_isUAlphabetic(code) != 0 || has_category(code, U_GC_M_MASK | U_GC_ND_MASK | U_GC_PC_MASK) ||
+          u_hasBinaryProperty(code, UCHAR_JOIN_CONTROL) != 0);
 }
 
 bool is_punctuation(int32_t code) {
@@ -115,7 +124,7 @@ std::string in_lower_case(std::string_view text) {
   std::string result;
   while (!text.empty()) {
     const Character character = first_character(text);
-    append_character(result, u_tolower(character.code));
+    append_character(result, is_in_unicode_16(character.code) ? u_tolower(character.code) : character.code);
     if (character.code == kCapitalDottedI) append_character(result, kDotAbove);
     text.remove_prefix(character.bytes);
   }

@@ -8,8 +8,9 @@
 namespace braid::detail {
 namespace {
 
-// In each of these, a space is the first character of a match or lies in a match of white space alone. Only white space
-// looks ahead, and nothing looks behind.
+// In each of these, a space is the first character of a match or lies in a match of white space alone. After a
+// letter or digit, the only other ASCII character that a match can take is an apostrophe. Only white space looks ahead,
+// and nothing looks behind.
 constexpr std::array kWordPatterns = {
     kGpt2Pattern, kQwen2Pattern,
     // Llama 3, SmolLM3, OLMo 2 and Phi-4.
@@ -30,6 +31,10 @@ constexpr std::array kWordPatterns = {
 // DeepSeek-V3's numbers, and its Chinese and Japanese.
 constexpr std::array kRunPatterns = {R"(\p{N}{1,3})", "[\u4E00-\u9FA5\u3040-\u309F\u30A0-\u30FF]+"};
 
+bool is_ascii_letter_or_digit(char byte) {
+  return ((byte | 0x20) >= 'a' && (byte | 0x20) <= 'z') || (byte >= '0' && byte <= '9');
+}
+
 bool ends_with_other_than_white_space(std::string_view text) {
   if (text.empty()) return false;
   return (text.back() > ' ' && text.back() <= '~') || !is_white_space(last_character(text).code);
@@ -47,6 +52,12 @@ bool is_run_pattern(std::string_view regex) { return std::ranges::count(kRunPatt
 
 bool is_space_before_word(std::string_view text, size_t at) {
   return text[at] == ' ' && ends_with_other_than_white_space(text.substr(0, at));
+}
+
+bool is_end_of_ascii_word(std::string_view text, size_t at) {
+  const char next = text[at];
+  return !is_ascii_letter_or_digit(next) && ((next >= ' ' && next <= '~' && next != '\'') || next == '\n') && at > 0 &&
+         is_ascii_letter_or_digit(text[at - 1]);
 }
 
 bool is_start_of_line(std::string_view text, size_t at) {
