@@ -77,7 +77,7 @@ std::string take_characters(std::string& bytes, bool is_last) {
   std::string text;
   for (int64_t at = 0; at < length;) {
     int32_t code = 0;
-    U8_NEXT_OR_FFFD(data, at, length, code);
+    U8_NEXT_OR_FFFD(data, at, length, code);  // NOLINT(bugprone-inc-dec-in-conditions): within ICU's macro.
     append_character(text, code);
   }
   bytes.erase(0, length);
