@@ -33,6 +33,10 @@ CLI::Option* add_path(CLI::App& command, const std::string& name, Target& target
   });
 }
 
+inline CLI::Option* add_revision(CLI::App& command) {
+  return command.add_option("--revision")->description("The branch, tag or commit of a name on the hub (main)");
+}
+
 CLI::App* add_job_command(CLI::App& app, const JobCommand& job);
 
 /// `arguments` is the whole command line, from which the launched program gets its own untouched.

@@ -3,6 +3,7 @@
 #include <braid/error.h>
 
 #include "commands.h"
+#include "hub/locate.h"
 #include "job/run_outputs.h"
 #include "support/console.h"
 
@@ -27,7 +28,8 @@ void run_prepare(PrepareArguments arguments) {
   };
   const data::Listing listing = data::find_inputs({arguments.inputs.begin(), arguments.inputs.end()}, {is_output});
   TokenizerFiles& files = arguments.options.tokenizer_files;
-  files = arguments.tokenizer.empty() ? byte_tokenizer_files() : read_tokenizer_files(arguments.tokenizer);
+  files = arguments.tokenizer.empty() ? byte_tokenizer_files()
+                                      : read_tokenizer_files(train::locate_tokenizer(arguments.tokenizer));
   const Tokenizer tokenizer(files, arguments.tokenizer);
   if (arguments.options.add_bos) files = with_begin_of_text(files);
   std::error_code error;
@@ -56,7 +58,7 @@ void add_prepare(CLI::App& app) {
   add_path(*command, "input", arguments->inputs, "Text or JSON Lines, also in gzip or zstd: files, folders or patterns")
       ->required();
   add_path(*command, "-t,--tokenizer", arguments->tokenizer,
-           "A tokenizer.json, or its folder. Default: the bytes are the tokens");
+           "A tokenizer.json, its folder, or a name on the hub. Default: the bytes are the tokens");
   add_path(*command, "-o,--output", arguments->output, "The .npy file to write")->required();
   command->add_option("--text-field", fields.text, "The field that holds a document. Default: text");
   command->add_option("--prompt-field", fields.prompt,

@@ -2,14 +2,15 @@ find_package(CLI11 REQUIRED)
 find_package(tomlplusplus REQUIRED)
 
 include_directories(.)
-foreach(folder tokenizer report data)
+foreach(folder tokenizer download report data)
   add_subdirectory(${folder})
 endforeach()
 
 file(GLOB first_half CONFIGURE_DEPENDS config/*.cpp hub/*.cpp plan/*.cpp)
 file(GLOB second_half CONFIGURE_DEPENDS job/*.cpp run/*.cpp)
 braid_library(train SOURCES ${first_half} ${second_half}
-              DEPENDS braid_checkpoint braid_data braid_data_parallel braid_models braid_pipeline braid_report
+              DEPENDS braid_checkpoint braid_data braid_data_parallel braid_download braid_models braid_pipeline
+                      braid_report
               PRIVATE CLI11::CLI11 tomlplusplus::tomlplusplus)
 # Two unity sources, which two cores compile at once.
 set_target_properties(braid_train PROPERTIES UNITY_BUILD_MODE GROUP)

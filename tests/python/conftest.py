@@ -17,6 +17,14 @@ ROOT = Path(__file__).resolve().parents[2]
 DEVICE = os.environ.get("BRAID_TEST_DEVICE", "cpu")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def offline():
+    """A missing path may look like a model's name, for which braid would ask the real hub."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        yield
+
+
 def read_metrics(run):
     return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 

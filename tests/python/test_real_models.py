@@ -3,11 +3,12 @@
 import subprocess
 import sys
 
+import httpx
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, read_metrics
-from huggingface_hub import snapshot_download
+from conftest import ROOT, losses, read_metrics
+from huggingface_hub import model_info, snapshot_download
 from test_data import prose_and_code
 from tokenizer_kinds import awkward_text
 from tokenizers import Tokenizer
@@ -17,6 +18,11 @@ DOWNLOAD = """
 import sys, huggingface_hub
 huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*")
 """
+
+
+@pytest.fixture(scope="session")
+def offline():
+    """Replaces the fixture that keeps every other test away from the hub."""
 
 
 @pytest.fixture(scope="module", params=["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
@@ -29,6 +35,30 @@ def name(request):
     except subprocess.TimeoutExpired:
         pytest.skip("the download failed: it took more than 200 s")
     return request.param
+
+
+def test_one_command_fine_tunes_a_model_by_name_on_an_empty_cache(braid, tmp_path):
+    name, cache = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "cache"
+    try:
+        model_info(name, timeout=30)
+    except (OSError, httpx.HTTPError) as error:
+        pytest.skip(f"the download failed: {error}")
+    options = [
+        "--data.path",
+        ROOT / "docs" / "*.md",
+        "--job.output",
+        tmp_path / "run",
+        "--training.steps=3",
+        "--checkpoint.interval=0",
+    ]
+    braid(
+        "train", ROOT / "configs" / "finetune.toml", *options, status=0, env={"HF_HUB_CACHE": str(cache)}, timeout=280
+    )
+    # A model that knew no English would have a loss of 10.8.
+    assert [loss < 6 for loss in losses(read_metrics(tmp_path / "run"))] == [True] * 3
+    assert [path.name for path in cache.rglob("*.safetensors")] == ["model.safetensors"]
+    AutoModelForCausalLM.from_pretrained(name, cache_dir=cache, local_files_only=True)
+    assert AutoTokenizer.from_pretrained(name, cache_dir=cache, local_files_only=True).chat_template
 
 
 def tokenizer_file(name):

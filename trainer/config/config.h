@@ -14,6 +14,15 @@ namespace braid::train {
 /// The subfolder of job.output that holds the checkpoints.
 inline constexpr const char* kCheckpointsFolder = "checkpoints";
 
+/// A model or a tokenizer that a job names on the Hugging Face hub. Its name is empty if the job gives a path.
+struct HubSource {
+  std::string name;
+  std::string revision;  ///< The branch, tag or commit that the run was first given.
+  std::string commit;
+  bool from_checkpoint = false;  ///< Whether the checkpoint that the job resumes stands in for it.
+  std::filesystem::path folder;  ///< Its snapshot in the Hugging Face cache, or that checkpoint.
+};
+
 /// The settings of a job. Their defaults, limits and meanings are in fields.cpp. A choice holds its listed spelling,
 /// and a key without a default is zero or empty unless it is `given`.
 struct Config {
@@ -29,6 +38,7 @@ struct Config {
 
   struct {
     Path path, config;
+    std::string revision;
     std::string architecture, flavour, rope_scaling;
     int64_t dim, layers, heads, kv_heads, head_dim, ffn, vocabulary, positions, sliding_window;
     double rope_theta, rope_factor, norm_eps, dropout;
@@ -110,6 +120,14 @@ struct Config {
   std::vector<std::string> notices;
   bool from_torchtitan = false;
 
+  /// What model.path and data.tokenizer name on the hub, once `with_hub_inputs` has found it.
+  struct Hub {
+    HubSource model, tokenizer;
+  } hub;
+  /// Where the model and the tokenizer are on this host.
+  Path model_path() const { return hub.model.name.empty() ? model.path : hub.model.folder; }
+  Path tokenizer_path() const { return hub.tokenizer.name.empty() ? data.tokenizer : hub.tokenizer.folder; }
+
   /// The number of ranks to start. With parallel.auto, the degrees are not known until those ranks have planned.
   int64_t ranks() const { return parallel.auto_ranks > 0 ? parallel.auto_ranks : parallel.ranks(); }
 };
@@ -130,6 +148,9 @@ Config from_toml(std::string_view text, const Config::Path& origin);
 std::map<std::string, std::string> shared_settings(Config config);
 /// The settings that a resumed run must keep, as text by key: those that are `OnResume::Compared`.
 std::map<std::string, std::string> compared_settings(Config config);
+/// The given settings that shape the model or the tokenizer, as text by key: those that are `OnResume::ByContent`,
+/// other than model.revision. The text of a path is left out.
+std::map<std::string, std::string> content_settings(Config config);
 
 /// Every key with its default and meaning: for `--help`, and as the page docs/keys.md.
 std::string describe_keys(const ModelChoices& models);

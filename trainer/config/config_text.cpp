@@ -89,6 +89,15 @@ std::map<std::string, std::string> compared_settings(Config config) {
   return settings;
 }
 
+std::map<std::string, std::string> content_settings(Config config) {
+  std::map<std::string, std::string> settings;
+  for (const Field& field : fields(config)) {
+    if (field.on_resume != OnResume::ByContent || is_unset(field, config) || field.key == "model.revision") continue;
+    settings[field.key] = field.holds_paths() ? "" : value_text(field, config);
+  }
+  return settings;
+}
+
 std::string describe_keys(const ModelChoices& models) {
   Config config;
   std::string text;

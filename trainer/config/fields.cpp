@@ -47,7 +47,9 @@ std::vector<Field> job_fields(decltype(Config::job)& job) {
 std::vector<Field> model_fields(decltype(Config::model)& model, const ModelChoices& models) {
   return {
     by_content({"model.path", &model.path, "",
-        "The model to start from, with its shape and weights: a Hugging Face folder, a name in the Hugging Face cache, or a run's folder"}),
+        "The model to start from, with its shape and weights: a Hugging Face folder, a name on the Hugging Face hub, or a run's folder"}),
+    by_content({"model.revision", &model.revision, "",
+        "The branch, tag or commit of a model.path that is a name on the hub. Default: main"}),
     by_content({"model.config", &model.config, "",
         "A Hugging Face config.json, or its folder, whose model is trained from scratch"}),
     by_content(choice_field("model.flavour", &model.flavour, "", models.flavours,
@@ -92,7 +94,7 @@ std::vector<Field> data_fields(decltype(Config::data)& data) {
     by_content({"data.path", &data.path, "",
         "The training data: files, folders or patterns of text, JSON Lines or tokens"}),
     by_content({"data.tokenizer", &data.tokenizer, "",
-        "The tokenizer: a tokenizer.json or its folder. Default: the model's tokenizer, or the one recorded in the token files, or else one token for each byte"}),
+        "The tokenizer: a tokenizer.json, its folder, or a model's name on the Hugging Face hub. Default: the model's tokenizer, or the one recorded in the token files, or else one token for each byte"}),
     by_content({"data.text_field", &data.text_field, "",
         "The field of a JSON Lines record that holds a document. Default: text"}),
     by_content({"data.prompt_field", &data.prompt_field, "",

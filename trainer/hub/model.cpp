@@ -1,6 +1,5 @@
 #include <braid/checkpoint/checkpoint.h>
 
-#include "hub/hub_cache.h"
 #include "hub/model_description.h"
 #include "hub/weights.h"
 #include "support/console.h"
@@ -72,7 +71,7 @@ void refuse_shape_keys(const Config& config, const std::string& source) {
   const std::set<std::string> allowed = {
       source, "model.vocabulary", "model.dropout", "model.rope_theta", "model.rope_scaling", "model.rope_factor"};
   for (const std::string& key : config.given) {
-    if (!key.starts_with("model.") || allowed.contains(key)) continue;
+    if (!key.starts_with("model.") || key == "model.revision" || allowed.contains(key)) continue;
     throw UsageError("{} cannot be set with {}, whose config.json gives the shape; remove one of them", key, source);
   }
 }
@@ -85,7 +84,7 @@ Model model_of_config_key(const Config& config) {
 }
 
 Model model_of_path_key(const Config& config) {
-  Model model = open_model(config.model.path, config);
+  Model model = open_model(config.model_path(), config);
   if (model.vocabulary < model.stored_vocabulary) {
     throw UsageError("the model has {} tokens, and model.vocabulary = {} can only add to them; remove that key",
                      model.stored_vocabulary, model.vocabulary);
@@ -128,9 +127,13 @@ void Model::raise_context(int64_t length) {
   settings["max_position_embeddings"] = context = length;
 }
 
-Model open_model(const std::filesystem::path& path, const Config& config) {
+void check_config_file(const std::filesystem::path& file, const Config& config) {
+  refuse_shape_keys(config, "model.path");
+  model_from_settings(read_json(file), file, config);
+}
+
+Model open_model(const std::filesystem::path& folder, const Config& config) {
   std::error_code absent;
-  const std::filesystem::path folder = !exists(path, absent) && is_hub_name(path) ? cached_hub_folder(path) : path;
   refuse_adapter(folder);
   const bool is_hub_folder = exists(folder / "config.json", absent);
   for (const auto& root : {folder / kCheckpointsFolder, folder}) {

@@ -74,9 +74,11 @@ std::vector<std::string> flavour_names();
 /// The model that the `model` keys describe. Throws a UsageError if they describe none.
 Model make_model(const Config& config);
 
-/// The model of a Hugging Face folder, a name in its local cache, a checkpoint, or a run's newest valid checkpoint.
-/// `config` may change its vocabulary, RoPE and dropout. Throws a UsageError for a folder that is more than one of
-/// these.
-Model open_model(const std::filesystem::path& path, const Config& config = {});
+/// Throws a UsageError unless braid can run the model of that config.json with the keys of `config`.
+void check_config_file(const std::filesystem::path& file, const Config& config);
+
+/// The model of a Hugging Face folder, a checkpoint, or a run's newest valid checkpoint.
+/// `config` may change its vocabulary, RoPE and dropout. Throws a UsageError for a folder that is more than one of these.
+Model open_model(const std::filesystem::path& folder, const Config& config = {});
 
 }  // namespace braid::train

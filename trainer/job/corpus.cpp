@@ -103,7 +103,7 @@ class TokenSource {
   }
 
   Config::Path tokenizer_origin() const {
-    return config_.data.tokenizer.empty() ? model_.folder / kTokenizerFile : config_.data.tokenizer;
+    return config_.data.tokenizer.empty() ? model_.folder / kTokenizerFile : config_.tokenizer_path();
   }
 
   Tokenizer make_tokenizer() const {

@@ -11,8 +11,15 @@
 namespace braid::train {
 namespace {
 
-Model fitting_model(const Config& config) {
-  Model model = make_model(config);
+/// The run whose checkpoint stands in for a model or a tokenizer on the hub.
+const SavedRun& standing_in(const std::optional<SavedRun>& saved, const HubSource& source) {
+  if (saved) return *saved;
+  throw UsageError("the checkpoint '{}' is damaged; restore it, or set another job.output", source.folder.string());
+}
+
+Model fitting_model(const Config& config, const std::optional<SavedRun>& saved) {
+  Model model = config.hub.model.from_checkpoint ? standing_in(saved, config.hub.model).model : make_model(config);
+  if (config.hub.model.from_checkpoint) model.raise_context(config.training.seq_len);
   if (model.context_is_limit && config.training.seq_len > model.context) {
     throw UsageError("training.seq_len is {}, but the model has {} positions; lower it to that",
                      config.training.seq_len, model.context);
@@ -21,9 +28,10 @@ Model fitting_model(const Config& config) {
 }
 
 /// The tokenizer of data.tokenizer, or else the model's own. Empty if there is neither.
-TokenizerFiles named_tokenizer(Config& config, const Model& model) {
+TokenizerFiles named_tokenizer(Config& config, const Model& model, const std::optional<SavedRun>& saved) {
   if (config.data.tokenizer.empty()) return model.tokenizer;
-  TokenizerFiles files = naming_key("data.tokenizer", [&] { return read_tokenizer_files(config.data.tokenizer); });
+  if (config.hub.tokenizer.from_checkpoint) return standing_in(saved, config.hub.tokenizer).model.tokenizer;
+  TokenizerFiles files = naming_key("data.tokenizer", [&] { return read_tokenizer_files(config.tokenizer_path()); });
   if (!model.tokenizer.empty() && !same_vocabulary(files, model.tokenizer))
     config.notices.emplace_back("data.tokenizer gives other tokens than the tokenizer of model.path, and replaces it");
   for (const std::string& notice : tokenizer_notices(files)) config.notices.push_back("data.tokenizer: " + notice);
@@ -36,9 +44,11 @@ Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& sav
   check_settings(config);
   if (!saved || !keeps_lr_schedule(config, *saved))
     std::ranges::move(check_lr_schedule(config), std::back_inserter(config.notices));
-  Model model = fitting_model(config);
-  std::string origin = naming_key("model.path", [&] { return origin_of(model, cache); });
-  TokenizerFiles tokenizer = named_tokenizer(config, model);
+  Model model = fitting_model(config, saved);
+  std::string origin = config.hub.model.from_checkpoint
+                           ? standing_in(saved, config.hub.model).origin
+                           : naming_key("model.path", [&] { return origin_of(model, cache); });
+  TokenizerFiles tokenizer = named_tokenizer(config, model, saved);
   if (saved) adopt_saved_model(*saved, config, model, origin, tokenizer);
   Layout layout = plan_layout(config, model);
   if (layout.degrees.dp_shard == 1 &&

@@ -38,19 +38,6 @@ void check_same(const Facts& own, const Group& world) {
   throw UsageError("rank {} has settings that rank 0 does not know; run the same braid on all", odd - all.begin());
 }
 
-/// Collective. Runs `work`, which calls no collective, while the ranks keep telling each other that they are alive.
-void without_timeout(const Group& world, const std::function<void()>& work) {
-  if (world.size() == 1) return work();
-  std::future<void> working = std::async(std::launch::async, work);
-  for (bool all_done = false; !all_done;) {
-    const at::Tensor busy =
-        at::tensor(int32_t{working.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready});
-    world.all_reduce(busy).wait();
-    all_done = busy.item<int32_t>() == 0;
-  }
-  run_on_all_ranks(world, [&] { working.get(); });
-}
-
 /// Waits for a few seconds, in which a network file system may still show an older state.
 bool appears(const Config::Path& file) {
   for (int attempt = 0; attempt < 20; ++attempt) {
@@ -91,6 +78,18 @@ Group join_job(const Config& config) {
   facts["job.device"] = world.device().is_cpu() ? "cpu" : "cuda";
   check_same(facts, world);
   return world;
+}
+
+void without_timeout(const Group& world, const std::function<void()>& work) {
+  if (world.size() == 1) return work();
+  std::future<void> working = std::async(std::launch::async, work);
+  for (bool all_done = false; !all_done;) {
+    const at::Tensor busy =
+        at::tensor(int32_t{working.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready});
+    world.all_reduce(busy).wait();
+    all_done = busy.item<int32_t>() == 0;
+  }
+  run_on_all_ranks(world, [&] { working.get(); });
 }
 
 void check_shared_output(const Config& config, const Group& world) {

@@ -9,6 +9,10 @@ namespace braid::train {
 /// Joins the ranks of the job, as its keys say. Throws a UsageError on all if they were given different settings.
 Group join_job(const Config& config);
 
+/// Collective. Runs `work`, which calls no collective, while the ranks keep telling each other that they are alive.
+/// If it throws on any rank, every rank throws.
+void without_timeout(const Group& world, const std::function<void()>& work);
+
 /// Collective. Throws a UsageError on all ranks unless each sees, at its own job.output, the folder that rank 0 holds.
 void check_shared_output(const Config& config, const Group& world);
 

@@ -30,6 +30,12 @@ bool displaces(std::string_view option, std::string_view key) {
   return option == "parallel.schedule" && key == "parallel.schedule_file";
 }
 
+/// Whether `option` chooses another model than the job `file` names, so that the file's model.revision does not apply.
+bool replaces_model(const Setting& option, const Config& file) {
+  if (option.key == "model.path") return !file.model.path.empty() && file.model.path != option.text;
+  return option.key == "model.flavour";
+}
+
 /// Reads the job file only if `job_file_text` is not given.
 Config load(std::vector<std::string> arguments, const std::optional<std::string>& job_file_text) {
   Config config{.arguments = arguments};
@@ -56,7 +62,8 @@ Config load(std::vector<std::string> arguments, const std::optional<std::string>
 
   for (const Setting& option : overrides) {
     std::erase_if(settings, [&](const Setting& setting) {
-      const bool is_displaced = displaces(option.key, setting.key);
+      const bool is_displaced =
+          displaces(option.key, setting.key) || (setting.key == "model.revision" && replaces_model(option, file_alone));
       if (is_displaced) config.displaced[option.key].insert(setting.key);
       return is_displaced;
     });
@@ -78,7 +85,9 @@ Config load_config(std::vector<std::string> arguments) { return load(std::move(a
 Config with_options(const Config& config, const std::vector<std::string>& options) {
   std::vector<std::string> arguments = config.arguments;
   arguments.insert(arguments.end(), options.begin(), options.end());
-  return load(std::move(arguments), config.job_file_text);
+  Config extended = load(std::move(arguments), config.job_file_text);
+  extended.hub = config.hub;
+  return extended;
 }
 
 ModelChoices model_choices() { return {architecture_names(), flavour_names()}; }

@@ -19,7 +19,7 @@ using Texts = std::vector<std::string>;
 /// tokens that the files beside it add.
 bool has_saved_tokenizer(const SavedRun& saved, const Config& config, const Model& model, TokenizerFiles tokenizer) {
   if (same_vocabulary(tokenizer, saved.model.tokenizer)) return true;
-  Config::Path file = config.data.tokenizer.empty() ? model.folder : config.data.tokenizer;
+  Config::Path file = config.data.tokenizer.empty() ? model.folder : config.tokenizer_path();
   if (is_directory(file)) file /= kTokenizerFile;
   if (!is_regular_file(file)) return false;
   tokenizer[kTokenizerFile] = detail::read_text(file);

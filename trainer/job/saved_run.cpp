@@ -3,6 +3,7 @@
 #include <braid/checkpoint/checkpoint.h>
 
 #include "hub/weights.h"
+#include "job/hub_inputs.h"
 #include "job/migration.h"
 #include "job/run_folder.h"
 #include "support/checksum.h"
@@ -70,6 +71,7 @@ std::string origin_of(const Model& model, RunCache& cache) {
 void annotate_with_settings(State& state, const Config& config) {
   state.annotate(kSettingsAnnotation, to_toml(config));
   state.annotate(kOptionsAnnotation, nlohmann::json(config.overridden).dump());
+  annotate_with_hub_inputs(state, config);
 }
 
 }  // namespace braid::train

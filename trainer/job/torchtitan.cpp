@@ -4,6 +4,7 @@
 
 #include "config/torchtitan_settings.h"
 #include "data/inputs.h"
+#include "hub/locate.h"
 #include "hub/model.h"
 #include "support/place.h"
 #include "tokenizer/tokenizer.h"
@@ -120,7 +121,8 @@ class Translator : private TorchtitanSettings {
         {"70B", {8192, 80, 64, 8, 28672, 128256}},
         {"405B", {16384, 126, 128, 8, 53248, 128256}}};
     auto sizes = flavours.at(choice("model.flavor", {"debugmodel", "8B", "70B", "405B"}));
-    if (before_02() && !tokenizer.empty()) sizes.back() = Tokenizer(read_tokenizer_files(tokenizer), tokenizer).size();
+    if (before_02() && !tokenizer.empty())
+      sizes.back() = Tokenizer(read_tokenizer_files(locate_tokenizer(tokenizer)), tokenizer).size();
     for (size_t i = 0; const char* key : {"dim", "layers", "heads", "kv_heads", "ffn", "vocabulary"}) {
       set(fmt::format("model.{}", key), sizes.at(i++));
     }
@@ -145,7 +147,11 @@ class Translator : private TorchtitanSettings {
     // Every version begins each document with the BOS token, if the tokenizer has one.
     TokenizerFiles files;
     if (!tokenizer.empty()) {
-      files = read_tokenizer_files(tokenizer);
+      files = read_tokenizer_files(locate_tokenizer(tokenizer));
+    } else if (is_on_hub(weights)) {
+      const Config::Path folder =
+          download::fetch({weights, download::Need::Tokenizer, get<std::string>("model.revision", "")});
+      if (has_tokenizer(folder)) files = read_tokenizer_files(folder);
     } else if (!weights.empty()) {
       files = open_model(weights).tokenizer;
     }

@@ -5,6 +5,7 @@
 #include <braid/ops/allocator.h>
 
 #include "job/check.h"
+#include "job/hub_inputs.h"
 #include "job/join.h"
 #include "job/read_config.h"
 #include "plan/command.h"
@@ -62,7 +63,7 @@ void print_as_table(const Model& model, const Config& config, const Machine& mac
 void check_plan(const Config& config) {
   if (config.parallel.auto_ranks == 0) throw UsageError("a plan needs the number of ranks; add --ranks N");
   if (!config.plan.memory.empty()) parse_bytes("plan.memory", config.plan.memory);
-  make_model(config);
+  make_model(with_hub_inputs(config, Purpose::Plan));
 }
 
 int64_t ranks_to_plan_with(const Config& config) {
@@ -75,7 +76,7 @@ void plan(const Config& config, bool as_json) {
   check_plan(config);
   ops::use_caching_allocator();
   const Group world = config.plan.hardware.empty() ? join_job(config) : Group();
-  const Model model = make_model(config);
+  const Model model = make_model(with_hub_inputs(config, Purpose::Plan, world));
   const Machine machine = machine_for(model, config, world);
   if (world.rank() != 0) return;
   for (const std::string& notice : config.notices) detail::write_notice(notice);

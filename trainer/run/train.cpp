@@ -1,5 +1,6 @@
 #include <braid/ops/allocator.h>
 
+#include "job/hub_inputs.h"
 #include "job/join.h"
 #include "job/resume.h"
 #include "job/run_outputs.h"
@@ -23,14 +24,14 @@ Job open_run(const Config& config, RunCache& cache, std::optional<int64_t> step 
 void check_local_run(const Config& config) {
   const RunFolder folder(config.job.output);
   RunCache cache(folder);
-  check_memory(open_run(without_planned_layout(config), cache));
+  check_memory(open_run(without_planned_layout(with_hub_inputs(config, Purpose::Resume)), cache));
   cache.commit();
 }
 
 void train(const Config& settings) {
   ops::use_caching_allocator();
   const Group world = join_job(settings);
-  const Config config = with_planned_layout(settings, world);
+  const Config config = with_planned_layout(with_hub_inputs(settings, Purpose::Resume, world), world);
   std::optional<RunFolder> folder;
   std::optional<RunCache> cache;
   if (world.rank() == 0) {

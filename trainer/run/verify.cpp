@@ -4,6 +4,7 @@
 
 #include "hub/weights.h"
 #include "job/batches.h"
+#include "job/hub_inputs.h"
 #include "job/join.h"
 #include "job/run_folder.h"
 #include "plan/plan.h"
@@ -108,12 +109,12 @@ StepComparison Verifier::step() {
 }
 
 void check_local_job(const Config& config) {
-  check_memory(open_for_verifying(without_planned_layout(config), Group()));
+  check_memory(open_for_verifying(without_planned_layout(with_hub_inputs(config, Purpose::Start)), Group()));
 }
 
 void verify(const Config& config) {
   const Group world = join_job(config);
-  const Job job = open_for_verifying(with_planned_layout(config, world), world);
+  const Job job = open_for_verifying(with_planned_layout(with_hub_inputs(config, Purpose::Start, world), world), world);
   const bool prints = world.rank() == 0;
   const double tolerance = config.verify.tolerance > 0          ? config.verify.tolerance
                            : config.training.dtype == "float32" ? 1e-4

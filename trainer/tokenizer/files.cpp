@@ -21,25 +21,6 @@ namespace fs = std::filesystem;
 constexpr const char* kPlainSettings = R"({"tokenizer_class": "PreTrainedTokenizerFast"})";
 constexpr const char* kTemplatesFolder = "additional_chat_templates";
 
-bool is_tokenizer_file(const fs::path& path) {
-  constexpr std::array kNames = {"tokenizer.json",
-                                 "tokenizer_config.json",
-                                 "special_tokens_map.json",
-                                 "added_tokens.json",
-                                 "chat_template.jinja",
-                                 "chat_template.json",
-                                 "vocab.json",
-                                 "merges.txt",
-                                 "vocab.txt",
-                                 "tekken.json",
-                                 "spiece.model",
-                                 "sentencepiece.bpe.model",
-                                 "tiktoken.model"};
-  if (path.has_parent_path()) return path.parent_path() == kTemplatesFolder && path.extension() == ".jinja";
-  const std::string name = path;
-  return std::ranges::count(kNames, name) > 0 || name.starts_with("tokenizer.model") || name.ends_with(".tiktoken");
-}
-
 /// The paths, relative to `folder`, of the tokenizer's files in it.
 std::vector<std::string> tokenizer_files_in(const fs::path& folder) {
   std::vector<std::string> names;
@@ -67,6 +48,25 @@ std::string from_hexadecimal(const nlohmann::json& digits, const fs::path& origi
 }
 
 }  // namespace
+
+bool is_tokenizer_file(const fs::path& path) {
+  constexpr std::array kNames = {"tokenizer.json",
+                                 "tokenizer_config.json",
+                                 "special_tokens_map.json",
+                                 "added_tokens.json",
+                                 "chat_template.jinja",
+                                 "chat_template.json",
+                                 "vocab.json",
+                                 "merges.txt",
+                                 "vocab.txt",
+                                 "tekken.json",
+                                 "spiece.model",
+                                 "sentencepiece.bpe.model",
+                                 "tiktoken.model"};
+  if (path.has_parent_path()) return path.parent_path() == kTemplatesFolder && path.extension() == ".jinja";
+  const std::string name = path;
+  return std::ranges::count(kNames, name) > 0 || name.starts_with("tokenizer.model") || name.ends_with(".tiktoken");
+}
 
 bool has_tokenizer(const fs::path& folder) { return !tokenizer_files_in(folder).empty(); }
 

@@ -23,6 +23,9 @@ inline constexpr const char* kTokenizerFile = "tokenizer.json";
 /// result's tokenizer.json. Throws a UsageError if there is no tokenizer, or if a file cannot be read.
 TokenizerFiles read_tokenizer_files(const std::filesystem::path& path);
 
+/// Whether `path`, which is relative to a model's folder, is that of a tokenizer's file or of a chat template.
+bool is_tokenizer_file(const std::filesystem::path& path);
+
 /// Whether `folder` has any of the files that transformers reads a tokenizer from.
 bool has_tokenizer(const std::filesystem::path& folder);
 
