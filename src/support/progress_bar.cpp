@@ -49,7 +49,11 @@ ProgressBar::ProgressBar(std::string_view task, int64_t total)
     : task_(printable(task)), total_(total), terminal_(can_rewrite_lines(STDERR_FILENO)) {}
 
 ProgressBar::~ProgressBar() {
-  if (terminal_ && shown_ != start_) std::fputs("\r\x1b[K", stderr);
+  if (shown_ != start_) clear_line();
+}
+
+void ProgressBar::clear_line() {
+  if (can_rewrite_lines(STDERR_FILENO)) std::fputs("\r\x1b[K", stderr);
 }
 
 void ProgressBar::show(int64_t done) {

@@ -31,6 +31,8 @@ class ProgressBar {
   ~ProgressBar();
 
   void show(int64_t done);
+  /// Makes room for a message, if a bar is on the terminal. The next `show` draws the bar again.
+  static void clear_line();
 
  private:
   using Clock = std::chrono::steady_clock;

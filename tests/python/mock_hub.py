@@ -116,7 +116,7 @@ class Hub:
         is_api = parts[0] == "api"
         owner, name, kind, revision, *path = parts[2:] if is_api else parts
         if is_api and kind not in self.api:
-            return Reply(404)
+            return refusal(404, "RepoNotFound")
         if f"{owner}/{name}" != self.name:
             return refusal(401, "RepoNotFound")
         if (commit := self.refs.get(revision, revision)) not in self.commits:

@@ -195,7 +195,20 @@ def test_a_model_that_cannot_run_is_refused_before_its_other_files(run, hub, fil
     assert {request.file for request in hub.downloads()} <= {"config.json"}
 
 
-def test_revisions(run, hub, files, sharded, cache):
+def test_a_torchtitan_job_takes_a_name(run, hub, sharded, cache, tmp_path):
+    (tmp_path / "titan.toml").write_text(
+        "job.dump_folder = 'run'\nmodel.flavor = 'debugmodel'\ncheckpoint.enable = true\n"
+        "training = {local_batch_size = 2, seq_len = 8}"
+    )
+    hub.publish(sharded, "v2")
+    job = f"train titan.toml --data.path text --model.path {NAME} --model.revision v2"
+    run(f"{job} --training.steps 2")
+    assert "checkpoint of step 2" in run(f"{job} --training.steps 3")
+    assert cached(cache, "v2") == sharded
+    assert len(list((cache / ENTRY / "snapshots").iterdir())) == 1
+
+
+def test_a_revision_is_a_branch_or_a_commit_of_a_name(run, hub, files, sharded, cache):
     commit = hub.publish(sharded, "refs/pr/1")
     run("train job.toml --model.revision refs/pr/1")
     assert cached(cache, "refs/pr/1") == sharded
@@ -216,6 +229,9 @@ def test_a_snapshot_of_huggingface_hub_is_completed_at_its_own_commit(run, hub, 
     calls = [f"snapshot_download('{NAME}', allow_patterns=['config.json', '{WEIGHTS}'])"]
     if not listed:
         calls = [f"hf_hub_download('{NAME}', '{file}')" for file in ("config.json", WEIGHTS)]
+    # huggingface_hub takes another port of the same host for a part of the hub.
+    headers = {"X-Repo-Commit": hub.refs["main"], "ETag": etag_of(WEIGHTS, files[WEIGHTS])}
+    spoil_weights(hub, headers=headers)
     subprocess.run([sys.executable, "-c", ";".join(["from huggingface_hub import *", *calls])], check=True, timeout=60)
     hub.publish(sharded)
     run(f"export {NAME} out", HF_HUB_OFFLINE="1")
@@ -386,7 +402,7 @@ def test_a_model_that_cannot_fit_on_the_disk_is_refused(run, hub):
     assert hub.downloads(WEIGHTS) == []
 
 
-def test_ctrl_c_clears_no_part_and_a_terminal_shows_a_bar(run, hub, files, cache, bin_dir):
+def test_a_terminal_shows_a_bar_and_ctrl_c_leaves_a_part_to_resume(run, hub, files, cache, bin_dir):
     def tamper(request, reply):
         if request.server == "cdn":
             time.sleep(0.2)

@@ -104,6 +104,7 @@ class Download {
   void fetch_batch(const std::vector<RemoteFile>& files) {
     for (const RemoteFile& file : files) {
       const detail::Descriptor lock = take_lock(cache_, file.etag, [&] {
+        detail::ProgressBar::clear_line();
         detail::notice("waiting for another program that downloads {} of {}", file.path, request_.name);
       });
       download_blob(repository_, file, cache_.blobs(), [&](int64_t added) {

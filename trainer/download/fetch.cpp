@@ -57,7 +57,9 @@ class CachedSnapshot {
 
 std::string download_unless_offline(const Request& request, const ModelCache& cache, Patience patience) {
   if (const std::string variable = offline_variable(); !variable.empty())
-    throw Unavailable("{0} forbids a download; unset {0}, or fill the cache on a machine with a network", variable);
+    throw Unavailable(
+        "{0} forbids a download; unset {0}, or fill the cache where there is a network, as with: hf download {1}",
+        variable, request.name);
   return download_files(request, cache, patience);
 }
 

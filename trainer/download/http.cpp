@@ -77,7 +77,7 @@ struct Exchange {
 };
 
 /// libcurl's own detailed message is left out, because it may quote a proxy's password.
-[[noreturn]] void throw_failure(CURLcode code, const std::string& origin, Seconds timeout) {
+[[noreturn]] void throw_failure(CURLcode code, const std::string& origin, Seconds timeout, bool connected) {
   const std::string scheme = origin.substr(0, origin.find(':'));
   const bool has_proxy =
       std::ranges::any_of(std::array{"all_proxy", "ALL_PROXY", scheme == "http" ? "http_proxy" : "https_proxy",
@@ -88,21 +88,18 @@ struct Exchange {
     throw UsageError("the certificate of {} cannot be verified; set SSL_CERT_FILE to a file with that of its authority",
                      place);
   }
-  TransientError failure(code == CURLE_ABORTED_BY_CALLBACK
-                             ? fmt::format("{} sent nothing for {:g} s", place, timeout.count())
-                             : fmt::format("the connection to {} failed ({})", place, curl_easy_strerror(code)));
-  failure.connected =
-      code != CURLE_COULDNT_RESOLVE_HOST && code != CURLE_COULDNT_RESOLVE_PROXY && code != CURLE_COULDNT_CONNECT;
-  throw failure;  // NOLINT(misc-throw-by-value-catch-by-reference): its members are set first
+  throw TransientError(code == CURLE_ABORTED_BY_CALLBACK
+                           ? fmt::format("{} sent nothing for {:g} s", place, timeout.count())
+                           : fmt::format("the connection to {} failed ({})", place, curl_easy_strerror(code)),
+                       connected);
 }
 
 void check_not_busy(const Response& response) {
   const auto status = response.status;
   if (status != 408 && status != 429 && (status < 500 || status == 501)) return;
-  TransientError failure(
-      fmt::format("{} answered {}{}", origin_of(response.url), status, status == 429 ? " (too many requests)" : ""));
-  if (const auto seconds = response.number("retry-after")) failure.retry_after = Seconds(*seconds);
-  throw failure;  // NOLINT(misc-throw-by-value-catch-by-reference): its members are set first
+  throw TransientError(
+      fmt::format("{} answered {}{}", origin_of(response.url), status, status == 429 ? " (too many requests)" : ""),
+      /*connected=*/true, response.number("retry-after"));
 }
 
 /// Calls `send` with `url` and then with each URL that a response redirects to, until `is_enough` accepts one.
@@ -220,7 +217,9 @@ Response HttpClient::send(const std::string& url, int64_t offset, Seconds timeou
     curl_easy_setopt(curl, option, &exchange);
   const CURLcode code = curl_easy_perform(curl);
   if (exchange.sink_error) std::rethrow_exception(exchange.sink_error);
-  if (code != CURLE_OK) throw_failure(code, origin, timeout);
+  long request_bytes = 0;
+  curl_easy_getinfo(curl, CURLINFO_REQUEST_SIZE, &request_bytes);
+  if (code != CURLE_OK) throw_failure(code, origin, timeout, /*connected=*/request_bytes > 0);
   curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &exchange.response.status);
   check_not_busy(exchange.response);
   return std::move(exchange.response);

@@ -22,7 +22,7 @@ struct Response {
   bool succeeded() const { return status >= 200 && status < 300; }
 
   std::string url;  ///< It may hold a signature or a password, so a message shows only its `origin_of`.
-  long status = 0;  // NOLINT(google-runtime-int): libcurl's type
+  long status = 0;
   std::map<std::string, std::string> headers;
 };
 

@@ -88,9 +88,6 @@ Repository::Page Repository::get_json(const std::string& url) {
       if (body.append(bytes).size() > kLargest) throw UsageError("{} sends a list of files without an end", origin_);
     });
   });
-  if (const std::string code = response.header("x-error-code");
-      !response.succeeded() && !is_absent_file(response) && !code.empty())
-    explain_refusal(response);
   return {std::move(response), Json::parse(body, nullptr, /*allow_exceptions=*/false)};
 }
 
@@ -125,11 +122,13 @@ std::string Repository::find_commit() {
   }
   if (std::string commit = text_of(member(info.body, "sha")); !commit.empty()) return commit;
 
+  // A refusal may only mean that the server lacks the API, so a file has the last word.
   Response response = head(revision_, kConfigFile);
   if (is_absent_file(response) && !response.headers.contains("x-repo-commit"))
     response = head(revision_, kTokenizerFile);
   if (response.headers.contains("x-repo-commit")) return response.header("x-repo-commit");
-  if (is_absent_file(response)) explain_refusal(response);
+  if (is_absent_file(response))
+    explain_refusal(info.response.headers.contains("x-error-code") ? info.response : response);
   return is_commit_hash(revision_) ? revision_ : "";
 }
 

@@ -41,7 +41,7 @@ class Repository {
  private:
   struct Page {
     Response response;
-    nlohmann::json body;  ///< Null or discarded if the server lacks this part of the API.
+    nlohmann::json body;  ///< Discarded if the server refuses, or lacks this part of the API.
   };
 
   Response with_retries(const std::function<Response()>& attempt);

@@ -1,6 +1,7 @@
 #include "download/retry.h"
 
 #include "support/console.h"
+#include "support/progress_bar.h"
 
 #include <algorithm>
 #include <thread>
@@ -14,7 +15,10 @@ bool Retries::wait_after(const TransientError& failure) {
   if (failures_ == most_) return false;
   const Seconds wait = std::min(failure.retry_after.value_or(kFirstWait * (1 << failures_)), kLongestWait);
   ++failures_;
-  if (wait >= kWorthMentioning) detail::notice("{}; trying again in {:.0f} s", failure.what(), wait.count());
+  if (wait >= kWorthMentioning) {
+    detail::ProgressBar::clear_line();
+    detail::notice("{}; trying again in {:.0f} s", failure.what(), wait.count());
+  }
   std::this_thread::sleep_for(wait);
   return true;
 }

@@ -4,6 +4,7 @@
 
 #include "download/environment.h"
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -12,9 +13,10 @@ namespace braid::download {
 /// A failure of the network or of a server that another attempt may not meet.
 class TransientError : public Error {
  public:
-  explicit TransientError(const std::string& reason) : Error("{}", reason) {}
+  explicit TransientError(const std::string& reason, bool connected = true, std::optional<int64_t> retry_after = {})
+      : Error("{}", reason), connected(connected), retry_after(retry_after) {}
 
-  bool connected = true;               ///< Whether there was a connection at all.
+  bool connected;                      ///< Whether there was a connection at all.
   std::optional<Seconds> retry_after;  ///< How long the server has asked to be left alone.
 };
 
