@@ -3,8 +3,8 @@
 #include "commands.h"
 #include "hub/locate.h"
 #include "run/commands.h"
-#include "support/console.h"
 
+#include <cmath>
 #include <memory>
 
 namespace braid::cli {
@@ -13,6 +13,7 @@ void add_generate(CLI::App& app) {
   const auto source = std::make_shared<std::string>();
   const auto options = std::make_shared<train::GenerateOptions>();
   CLI::App* command = app.add_subcommand("generate", "Sample text from a model");
+  command->footer("A setting in the model's generation_config.json replaces the default in brackets.");
   add_path(*command, "source", *source, "A run's folder, a checkpoint, a Hugging Face folder, or a name on the hub")
       ->required();
   const CLI::Option* revision = add_revision(*command);
@@ -22,19 +23,19 @@ void add_generate(CLI::App& app) {
   command->add_option("--top-k", options->top_k, "Sample from the k most likely tokens, or from all if k is 0 (0)");
   command->add_option("--top-p", options->top_p,
                       "Nucleus sampling: the probability that the candidate tokens add up to (0.95)");
+  command->add_option("--repetition-penalty", options->repetition_penalty,
+                      "A penalty above 1 makes the tokens that are already in the text less likely (1)");
   command->add_option("--seed", options->seed, "The seed of the sampling (0)");
   add_path(*command, "--tokenizer", options->tokenizer,
            "A tokenizer.json, its folder or a name on the hub, in place of the model's");
-  command->callback([source, options, command, revision] {
-    if (options->tokens < 0 || options->top_k < 0 || !(options->temperature >= 0)) {
+  command->callback([source, options, revision] {
+    if (options->tokens.value_or(0) < 0 || options->top_k.value_or(0) < 0 || !(options->temperature.value_or(0) >= 0)) {
       throw UsageError("--tokens, --top-k and --temperature must be 0 or more");
     }
-    if (!(options->top_p > 0 && options->top_p <= 1))
-      throw UsageError("--top-p must be above 0 and at most 1, not {}", options->top_p);
-    for (const char* name : {"--top-k", "--top-p", "--seed"}) {
-      if (options->temperature == 0 && command->count(name) > 0)
-        detail::notice("{} has no effect, because --temperature 0 always takes the likeliest token", name);
-    }
+    if (const double top_p = options->top_p.value_or(1); !(top_p > 0 && top_p <= 1))
+      throw UsageError("--top-p must be above 0 and at most 1, not {}", top_p);
+    if (const double penalty = options->repetition_penalty.value_or(1); !(penalty > 0 && std::isfinite(penalty)))
+      throw UsageError("--repetition-penalty must be above 0, not {}", penalty);
     options->tokenizer = train::locate_tokenizer(options->tokenizer);
     train::generate(train::locate_model(*source, revision->as<std::string>()), *options);
   });

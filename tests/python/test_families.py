@@ -1,4 +1,4 @@
-"""Every family against transformers: from a checkpoint and from scratch, in training, in an export and in generation."""
+"""Every family against transformers: from a checkpoint and from scratch, in training and in an export."""
 
 import json
 import os

@@ -274,11 +274,11 @@ def always_predict(folder, token):
 def test_generate_stops_at_the_models_own_end_tokens_and_names_what_it_does_not_follow(run, folder):
     always_predict(folder, 257)
     assert run("generate model -p x -n 2 --temperature 0") == "x<b><b>\n"
-    edit(folder / "model" / "generation_config.json", eos_token_id=[256, 257], repetition_penalty=2)
+    edit(folder / "model" / "generation_config.json", eos_token_id=[256, 257], num_beams=2)
     edit(folder / "model" / "config.json", max_position_embeddings=2)
     output = run("generate model -p xyz --temperature 0 --top-k 3")
     assert output.startswith("xyz\n")
-    assert all(words in output for words in ("repetition_penalty", "--top-k has no effect", "context of 2"))
+    assert all(words in output for words in ("num_beams", "--top-k has no effect", "context of 2"))
 
 
 def test_generate_refuses_tokens_that_the_model_lacks_and_weights_that_are_not_finite(braid, run, folder):

@@ -216,7 +216,11 @@ def test_every_file_reaches_the_export_and_generation_config_stays_the_models(br
     braid("export", "run", "out", status=0, cwd=tmp_path)
     for name in [*carried, "tokenizer.json", "vocab.json", "merges.txt"]:
         assert (tmp_path / "out" / name).read_bytes() == (other / name).read_bytes(), name
-    assert json.loads((tmp_path / "out" / "generation_config.json").read_text()) == {"do_sample": True, "top_k": 7}
+    assert json.loads((tmp_path / "out" / "generation_config.json").read_text()) == {
+        "do_sample": True,
+        "top_k": 7,
+        "eos_token_id": 0,
+    }
     assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template.keys() == {"default", "tools"}
 
 

@@ -1,7 +1,5 @@
 #include "hub/end_tokens.h"
 
-#include "tokenizer/tokenizer.h"
-
 #include <algorithm>
 
 namespace braid::train {
@@ -54,7 +52,7 @@ void forget_replaced_tokens(Model& model, const TokenizerFiles& replacement) {
     for (const char* key : {kBeginId, kEndIds}) {
       if (!settings.contains(key)) continue;
       std::vector<int64_t> ids = token_ids(settings[key]);
-      if (std::erase_if(ids, [&](int64_t id) { return before->decode(id) != after->decode(id); }) > 0)
+      if (std::erase_if(ids, [&](int64_t id) { return before->spelling(id) != after->spelling(id); }) > 0)
         settings[key] = ids_as_setting(ids);
     }
   };
@@ -62,15 +60,13 @@ void forget_replaced_tokens(Model& model, const TokenizerFiles& replacement) {
   if (model.settings.contains(kGenerationSettings)) forget_in(model.settings[kGenerationSettings]);
 }
 
-void name_end_token(Model& model, const TokenizerFiles& tokenizer) {
-  const std::optional<Tokenizer> runnable = if_runnable(tokenizer);
-  if (!runnable) return;
+void name_end_token(Model& model, const Tokenizer& tokenizer) {
   nlohmann::json& settings = model.settings;
   nlohmann::json generation = generation_settings(model);
   const auto has_row = [&](std::optional<int32_t> token) { return token && *token < model.vocabulary; };
-  if (const auto begin = runnable->begin_of_text(); has_row(begin) && settings[kBeginId].is_null())
+  if (const auto begin = tokenizer.begin_of_text(); has_row(begin) && settings[kBeginId].is_null())
     settings[kBeginId] = generation[kBeginId] = *begin;
-  if (const auto end = runnable->end_of_text(); has_row(end)) {
+  if (const auto end = tokenizer.end_of_text(); has_row(end)) {
     // llama.cpp takes only a single id from config.json.
     if (std::ranges::count(token_ids(settings[kEndIds]), *end) == 0) settings[kEndIds] = *end;
     if (std::vector<int64_t> ids = token_ids(generation[kEndIds]); std::ranges::count(ids, *end) == 0) {
@@ -81,6 +77,10 @@ void name_end_token(Model& model, const TokenizerFiles& tokenizer) {
     }
   }
   if (!generation.empty()) settings[kGenerationSettings] = std::move(generation);
+}
+
+void name_end_token(Model& model) {
+  if (const std::optional<Tokenizer> tokenizer = if_runnable(model.tokenizer)) name_end_token(model, *tokenizer);
 }
 
 }  // namespace braid::train

@@ -3,6 +3,7 @@
 // The ids of the tokens that begin and end a text, in a model's config.json and generation_config.json.
 
 #include "hub/model.h"
+#include "tokenizer/tokenizer.h"
 
 namespace braid::train {
 
@@ -18,6 +19,8 @@ void forget_replaced_tokens(Model& model, const TokenizerFiles& replacement);
 
 /// For a model that has been trained on the documents of `tokenizer`: makes both files name the token that ends those
 /// documents, and any missing `bos_token_id`. Generation still stops at the end tokens that the model had before.
-void name_end_token(Model& model, const TokenizerFiles& tokenizer);
+void name_end_token(Model& model, const Tokenizer& tokenizer);
+/// The same for the model's own tokenizer. Does nothing if braid cannot run that.
+void name_end_token(Model& model);
 
 }  // namespace braid::train

@@ -89,7 +89,7 @@ void export_model(const std::filesystem::path& source, const std::filesystem::pa
                   const std::string& dtype) {
   ExportFolder::check_is_free(destination);
   Model model = open_model(source);
-  if (model.folder_is_checkpoint) name_end_token(model, model.tokenizer);
+  if (model.folder_is_checkpoint) name_end_token(model);
   StoredWeights weights(model);
   for (const std::string& line : model.notices) detail::write_notice(line);
   for (const std::string& line : tokenizer_notices(model.tokenizer)) detail::write_notice(line);
@@ -100,8 +100,8 @@ void export_model(const std::filesystem::path& source, const std::filesystem::pa
                 : dtype == "float16" ? at::kHalf
                                      : at::kBFloat16,
                 folder);
-  for (const auto& [name, bytes] : for_transformers(model.tokenizer)) folder.write(name, bytes);
   nlohmann::json settings = model.settings;
+  for (const auto& [name, bytes] : for_transformers(model.tokenizer, &settings)) folder.write(name, bytes);
   if (settings[kGenerationSettings].is_object())
     folder.write(kGenerationFile, settings[kGenerationSettings].dump(2) + "\n");
   settings.erase(kGenerationSettings);

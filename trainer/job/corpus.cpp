@@ -69,7 +69,7 @@ class TokenSource {
     const Tokenizer tokenizer = make_tokenizer();
     throw UsageError(
         "the text has the token {} ({:?}), but the model's vocabulary runs from 0 to {}; set model.vocabulary to {}{}",
-        set.digest.largest, tokenizer.decode(set.digest.largest), model_.vocabulary - 1, tokenizer.size(),
+        set.digest.largest, tokenizer.spelling(set.digest.largest), model_.vocabulary - 1, tokenizer.size(),
         model_.folder.empty() ? "" : ", which adds rows for the tokenizer's new tokens");
   }
 

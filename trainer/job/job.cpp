@@ -19,7 +19,7 @@ const SavedRun& standing_in(const std::optional<SavedRun>& saved, const HubSourc
 
 Model fitting_model(const Config& config, const std::optional<SavedRun>& saved) {
   Model model = config.hub.model.from_checkpoint ? standing_in(saved, config.hub.model).model : make_model(config);
-  if (config.hub.model.from_checkpoint) model.raise_context(config.training.seq_len);
+  if (config.hub.model.from_checkpoint) model.raise_context(model.decoder.seq_len = config.training.seq_len);
   if (model.context_is_limit && config.training.seq_len > model.context) {
     throw UsageError("training.seq_len is {}, but the model has {} positions; lower it to that",
                      config.training.seq_len, model.context);

@@ -33,7 +33,7 @@ bool displaces(std::string_view option, std::string_view key) {
 /// Whether `option` chooses another model than the job `file` names, so that the file's model.revision does not apply.
 bool replaces_model(const Setting& option, const Config& file) {
   if (option.key == "model.path") return !file.model.path.empty() && file.model.path != option.text;
-  return option.key == "model.flavour";
+  return option.key == "model.flavour" || option.key == "model.config";
 }
 
 /// Reads the job file only if `job_file_text` is not given.

@@ -4,6 +4,8 @@
 
 #include "config/config.h"
 
+#include <optional>
+
 namespace braid::train {
 
 /// Throws a UsageError unless the job can run on this host alone. Starts no rank.
@@ -21,13 +23,15 @@ void verify(const Config& config);
 /// The version of braid, and what it was built with.
 std::string describe_build();
 
+/// An option that is not set takes its value from the model's generation_config.json.
 struct GenerateOptions {
   std::string prompt;
-  int64_t tokens = 200;
-  double temperature = 0.8;
-  int64_t top_k = 0;
-  double top_p = 0.95;
-  uint64_t seed = 0;
+  std::optional<int64_t> tokens;
+  std::optional<double> temperature;
+  std::optional<int64_t> top_k;
+  std::optional<double> top_p;
+  std::optional<double> repetition_penalty;
+  std::optional<uint64_t> seed;
   std::string tokenizer;
 };
 

@@ -1,36 +1,28 @@
 #include <braid/models/decoding.h>
 #include <braid/nn/dropout.h>
 
-#include "hub/json_settings.h"
+#include "hub/end_tokens.h"
 #include "hub/weights.h"
 #include "run/commands.h"
+#include "run/sampler.h"
 #include "support/console.h"
 #include "tokenizer/tokenizer.h"
 
 #include <ATen/ATen.h>
-#include <ATen/CPUGeneratorImpl.h>
-#include <fmt/ranges.h>
 
 #include <unistd.h>
 
 #include <algorithm>
-#include <set>
+#include <utility>
 
 namespace braid::train {
 namespace {
-
-int32_t draw_token(const at::Tensor& logits, const GenerateOptions& options, const at::Generator& generator) {
-  if (options.temperature == 0) return logits.argmax().item<int32_t>();
-  const auto [best, tokens] = logits.topk(options.top_k > 0 ? std::min(options.top_k, logits.numel()) : logits.numel());
-  const at::Tensor chances = ((best - best[0]).to(at::kDouble) / options.temperature).softmax(0);
-  const at::Tensor nucleus = chances.masked_fill(chances.cumsum(0) - chances >= options.top_p, 0);
-  return tokens[nucleus.multinomial(1, false, generator).item<int64_t>()].item<int32_t>();
-}
 
 /// A model that continues one sequence.
 class Continuation {
  public:
   Continuation(const Model& model, StoredWeights& weights) : layers_(model.layers()), context_(model.context) {
+    if (model.has_longrope()) short_rope_length_ = model.decoder.rope_scaling->original_seq_len;
     for (const Parameter& parameter : parameters(layers_)) parameter.assign(weights.read(parameter.name()));
     for (const Layer& layer : layers_) layer.module().eval();
   }
@@ -40,6 +32,9 @@ class Continuation {
   at::Tensor next_logits(const std::vector<int32_t>& tokens) {
     if (!decoding_ || std::ssize(tokens) - first_ > context_) {
       seen_ = first_ = std::max<int64_t>(std::ssize(tokens) - (decoding_ ? (context_ + 1) / 2 : context_), 0);
+      decoding_.emplace();
+    } else if (seen_ - first_ == short_rope_length_) {
+      seen_ = first_;
       decoding_.emplace();
     }
     const at::Tensor fresh = at::tensor(at::ArrayRef(tokens).slice(seen_), at::kLong).unsqueeze(0);
@@ -56,6 +51,8 @@ class Continuation {
  private:
   Layers layers_;
   int64_t context_;
+  /// Beyond this length LongRoPE rotates every position otherwise, so the KV cache is computed again.
+  std::optional<int64_t> short_rope_length_;
   std::optional<Decoding> decoding_;
   int64_t first_ = 0;
   int64_t seen_ = 0;
@@ -75,10 +72,6 @@ Tokenizer tokenizer_for(const Model& model, const GenerateOptions& options) {
   const TokenizerFiles files = is_own ? model.tokenizer : read_tokenizer_files(options.tokenizer);
   Tokenizer tokenizer(files, is_own ? model.folder / kTokenizerFile : std::filesystem::path(options.tokenizer));
   for (const std::string& line : tokenizer_notices(files)) detail::write_notice(line);
-  if (model.vocabulary > tokenizer.size()) {
-    detail::notice("the model has {} tokens and the tokenizer only {}, so the others are never drawn", model.vocabulary,
-                   tokenizer.size());
-  }
   return tokenizer;
 }
 
@@ -103,56 +96,50 @@ std::vector<int32_t> prompt_tokens(const std::string& prompt, const Tokenizer& t
   return tokens;
 }
 
-/// The tokenizer's end of text, and the model's `eos_token_id`s. Those count only if they are added tokens: a model
-/// that was trained with another tokenizer than its first keeps ids that now stand for ordinary text.
-std::set<int64_t> stop_tokens(const Model& model, const Tokenizer& tokenizer) {
-  std::set<int64_t> stops;
-  if (tokenizer.end_of_text()) stops.insert(*tokenizer.end_of_text());
-  const JsonSettings settings{model.settings};
-  const JsonSettings generation{settings.get(kGenerationSettings, nullptr)};
-  for (const nlohmann::json& id : generation.get("eos_token_id", settings.get("eos_token_id", nullptr))) {
-    if (id.is_number_integer() && tokenizer.is_added(id.get<int64_t>())) stops.insert(id.get<int64_t>());
+Sampler sampler_for(const Model& model, const GenerateOptions& options, int64_t prompt_length) {
+  try {
+    return {generation_settings(model), options, prompt_length};
+  } catch (const UsageError& error) {
+    throw UsageError("{}: {}", (model.folder / kGenerationFile).string(), error.what());
   }
-  return stops;
-}
-
-void name_unused_generation_settings(const Model& model) {
-  const JsonSettings generation{model.settings.value(kGenerationSettings, nlohmann::json())};
-  const auto unused = generation.unknown({"_from_model_config", "transformers_version", "bos_token_id", "eos_token_id",
-                                          "pad_token_id", "use_cache", "output_attentions", "output_hidden_states"});
-  if (unused.empty()) return;
-  detail::notice("generate follows its own options, and not these settings of {}: {}", kGenerationFile,
-                 fmt::join(unused, ", "));
 }
 
 }  // namespace
 
 void generate(const std::filesystem::path& source, const GenerateOptions& options) {
-  const Model model = open_model(source);
+  Model model = open_model(source);
   StoredWeights weights(model);
   const Tokenizer tokenizer = tokenizer_for(model, options);
+  if (model.folder_is_checkpoint || !options.tokenizer.empty()) name_end_token(model, tokenizer);
   std::vector<int32_t> tokens = prompt_tokens(options.prompt, tokenizer, model);
-  const std::set<int64_t> stops = stop_tokens(model, tokenizer);
-  for (const std::string& line : model.notices) detail::write_notice(line);
-  name_unused_generation_settings(model);
+  Sampler sampler = sampler_for(model, options, std::ssize(tokens));
+  for (const auto* lines : {&std::as_const(model).notices, &sampler.notices()})
+    std::ranges::for_each(*lines, detail::write_notice);
 
   const at::NoGradGuard no_grad;
   Continuation continuation(model, weights);
-  const at::Generator generator = at::make_generator<at::CPUGeneratorImpl>(options.seed);
+  DecodeStream stream(tokenizer);
+  std::string text;
+  const auto show = [&](int32_t token) {
+    const std::string piece = stream.add(token);
+    print_text(piece);
+    text += piece;
+    return piece.size();
+  };
   // The tokens that `prompt_tokens` has put before the prompt's own are not printed.
-  DecodeStream text(tokenizer);
   std::vector<int32_t> typed;
   tokenizer.encode(options.prompt, typed);
-  for (const int32_t token : typed) print_text(text.add(token));
-  for (int64_t i = 0; i < options.tokens; ++i) {
-    const at::Tensor logits = continuation.next_logits(tokens).slice(0, 0, tokenizer.size());
+  std::ranges::for_each(typed, show);
+  while (sampler.has_room(std::ssize(tokens))) {
+    const at::Tensor logits = continuation.next_logits(tokens);
     if (!logits.isfinite().all().item<bool>())
       throw UsageError("the model of '{}' gives logits that are not finite; check its weights", model.folder.string());
-    tokens.push_back(draw_token(logits, options, generator));
-    if (stops.contains(tokens.back())) break;
-    print_text(text.add(tokens.back()));
+    tokens.push_back(sampler.draw(logits, tokens));
+    if (sampler.is_end(tokens.back())) break;
+    const size_t fresh = show(tokens.back());
+    if (sampler.reaches_stop_string(text, fresh)) break;
   }
-  print_text(text.finish() + "\n");
+  print_text(stream.finish() + "\n");
   if (continuation.has_forgotten())
     detail::notice("the text outgrew the model's context of {} tokens, so the model saw only its end", model.context);
 }
