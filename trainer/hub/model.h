@@ -78,7 +78,8 @@ Model make_model(const Config& config);
 void check_config_file(const std::filesystem::path& file, const Config& config);
 
 /// The model of a Hugging Face folder, a checkpoint, or a run's newest valid checkpoint.
-/// `config` may change its vocabulary, RoPE and dropout. Throws a UsageError for a folder that is more than one of these.
+/// `config` may change its vocabulary, RoPE and dropout. Throws a UsageError for a folder that is more than one of
+/// these.
 Model open_model(const std::filesystem::path& folder, const Config& config = {});
 
 }  // namespace braid::train

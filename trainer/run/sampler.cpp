@@ -67,7 +67,8 @@ Sampler::Sampler(const nlohmann::json& settings, const GenerateOptions& options,
   end_tokens_ = token_ids(own.get("eos_token_id", nullptr));
   suppressed_tokens_ = token_ids(own.get("suppress_tokens", nullptr));
   for (const nlohmann::json& text : own.get("stop_strings", nullptr)) {
-    if (!text.is_string() || text == "") own.refuse("stop_strings", "a string, or a list of strings");
+    if (!text.is_string() || text.get<std::string>().empty())
+      own.refuse("stop_strings", "a string, or a list of strings");
     stop_strings_.push_back(text.get<std::string>());
   }
 
