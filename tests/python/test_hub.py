@@ -1,6 +1,7 @@
 """Models and tokenizers by name, from a hub on loopback."""
 
 import fcntl
+import hashlib
 import json
 import os
 import pty
@@ -547,3 +548,31 @@ def test_nothing_from_the_server_leaves_the_cache(run, hub, files, sharded, cach
         "redirect": "neither http",
     }.get(field, "") in message
     assert list(tmp_path.rglob("escaped*")) == []
+
+
+@pytest.mark.parametrize("etag", [lambda body: "5f3a-40", lambda body: hashlib.sha1(body).hexdigest()])
+def test_a_mirrors_own_etags_keep_files_of_one_size_apart(run, hub, files, cache, etag):
+    twins = files | {"chat_template.jinja": b"{{ one }}", "additional_chat_templates/tool_use.jinja": b"{{ two }}"}
+    hub.publish(twins)
+    hub.api = {"revision"}
+
+    def tamper(request, reply):
+        if request.file.endswith(".jinja"):
+            reply.headers["ETag"] = etag(reply.body)
+
+    hub.tamper = tamper
+    run()
+    assert cached(cache) == twins
+
+
+def test_a_tokenizer_of_a_vocabulary_and_merges_is_used_offline_once_downloaded(run, hub, files):
+    vocabulary = json.dumps(json.loads(files["tokenizer.json"])["model"]["vocab"]).encode()
+    hub.publish({"config.json": files["config.json"], "vocab.json": vocabulary, "merges.txt": b"#version: 0.2\n"})
+    run(f"prepare text --tokenizer {NAME} --output first.npy")
+    assert "warning" not in run(f"prepare text --tokenizer {NAME} --output second.npy", HF_HUB_OFFLINE="1")
+
+
+def test_a_cached_tokenizer_that_may_lack_its_settings_gets_a_warning(run, hub, cache):
+    huggingface_hub.hf_hub_download(NAME, "tokenizer.json", cache_dir=cache, endpoint=hub.url)
+    assert "without tokenizer_config.json" in run(f"prepare text --tokenizer {NAME} --output a.npy", HF_HUB_OFFLINE="1")
+    assert "has only some files" in run(status=2, HF_HUB_OFFLINE="1")

@@ -51,6 +51,12 @@ def test_a_familys_tokens_and_text_are_those_of_tokenizers(compare, family):
     assert reply["encoded"][0]["cuts"] > 100
 
 
+def test_a_long_run_of_combining_marks_is_put_in_order(compare):
+    # U+07FD is newer than the tables of `tokenizers`, and so ends a run.
+    marks = "".join(random.Random(0).choices("\u0301\u0323\u0344\u0f71\u05b0\u07fd", [50, 50, 9, 9, 9, 1], k=3000))
+    compare(family_tokenizer("qwen2"), ["a" + marks + " b", "e" + "\u0301\u0323" * 100_000], block=1 << 20)
+
+
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_random_steps_give_the_tokens_and_text_of_tokenizers(compare, seed):
     rng = random.Random(seed)

@@ -45,11 +45,16 @@ class Part {
     }
   }
 
-  /// The SHA-256 of the bytes on the disk, or else their git blob SHA-1.
-  std::string hash(bool sha256) const {
+  /// Whether `etag` is the SHA-256 of the bytes on the disk, their git blob SHA-1, or their plain SHA-1.
+  bool has_hash(const std::string& etag) const {
+    if (is_hexadecimal(etag, 64)) return hash(EVP_sha256()) == etag;
+    return hash(EVP_sha1(), fmt::format("blob {}{}", size_, '\0')) == etag || hash(EVP_sha1()) == etag;
+  }
+
+  /// The hash of `header` followed by the bytes on the disk.
+  std::string hash(const EVP_MD* algorithm, std::string_view header = "") const {
     const std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> context(EVP_MD_CTX_new(), EVP_MD_CTX_free);
-    if (EVP_DigestInit(context.get(), sha256 ? EVP_sha256() : EVP_sha1()) != 1) throw Error("OpenSSL failed to start");
-    const std::string header = sha256 ? "" : fmt::format("blob {}{}", size_, '\0');
+    if (EVP_DigestInit(context.get(), algorithm) != 1) throw Error("OpenSSL failed to start");
     EVP_DigestUpdate(context.get(), header.data(), header.size());
     std::vector<char> block(1 << 20);
     for (int64_t offset = 0, count = 1; count > 0; offset += count) {
@@ -120,13 +125,10 @@ bool complete(Part& part, Repository& repository, const RemoteFile& file,
       }
     }
   }
-  return part.size() == file.size.value_or(part.size()) &&
-         (!has_hash(file) || part.hash(is_hexadecimal(file.etag, 64)) == file.etag);
+  return part.size() == file.size.value_or(part.size()) && (!file.has_hash() || part.has_hash(file.etag));
 }
 
 }  // namespace
-
-bool has_hash(const RemoteFile& file) { return is_hexadecimal(file.etag, 64) || is_hexadecimal(file.etag, 40); }
 
 int64_t bytes_to_download(const RemoteFile& file, const fs::path& blobs) {
   if (!file.size || is_in(file, blobs)) return 0;

@@ -7,9 +7,6 @@
 
 namespace braid::download {
 
-/// Whether the file's ETag is a hash that its bytes can be checked against.
-bool has_hash(const RemoteFile& file);
-
 /// The number of the file's bytes that are not in `blobs` yet. 0 if its size is unknown.
 int64_t bytes_to_download(const RemoteFile& file, const std::filesystem::path& blobs);
 

@@ -12,7 +12,9 @@
 namespace braid::download {
 namespace {
 
-std::string megabytes(int64_t bytes) { return fmt::format("{:.1f} MB", static_cast<double>(bytes) / 1e6); }
+std::string megabytes(int64_t bytes) {
+  return fmt::format("{:.1f} MB", std::max(static_cast<double>(bytes) / 1e6, 0.1));
+}
 
 /// Throws a UsageError if the list of the model's files shows that braid cannot read the model.
 void check_is_readable(const Request& request, const FileNames& names) {
@@ -61,7 +63,7 @@ class Download {
     for (const std::string& file : optional_files(request_.need)) {
       if (!names.contains(file)) cache_.note_absent(repository_.commit(), file);
     }
-    // A commit that was settled elsewhere may be older than the one that this cache has for the revision.
+    // A commit that was resolved elsewhere may be older than the one that this cache has for the revision.
     if (request_.commit.empty() || !cache_.commit_of(request_.revision))
       cache_.set_ref(request_.revision, repository_.commit());
     fetch_batch(weights);
@@ -110,7 +112,7 @@ class Download {
       download_blob(repository_, file, cache_.blobs(), [&](int64_t added) {
         if (progress_) progress_->show(done_ += added);
       });
-      if (!has_hash(file)) unchecked_.push_back(file.path);
+      if (!file.has_hash()) unchecked_.push_back(file.path);
     }
     for (const RemoteFile& file : files) cache_.link(repository_.commit(), file.path, file.etag);
   }

@@ -25,6 +25,11 @@ class CachedSnapshot {
     return exists(cache_.snapshot(commit_) / file, absent);
   }
 
+  /// Whether the model may have the file, although the snapshot does not.
+  bool may_lack(const std::string& file) const {
+    return !holds(file) && (known_.contains(file) || !cache_.knows_about(commit_, file));
+  }
+
   bool holds_weights() const {
     if (!holds(kConfigFile) || (uses_index(known_) && !holds(kIndexFile))) return false;
     const FileNames files = weight_files(known_, cache_.snapshot(commit_));
@@ -34,7 +39,8 @@ class CachedSnapshot {
   /// Whether a command can run on the snapshot, although a smaller file may be missing.
   bool is_usable(Need need) const {
     if (need == Need::Weights) return holds_weights();
-    return holds(need == Need::Config ? kConfigFile : kTokenizerFile);
+    if (need == Need::Config) return holds(kConfigFile);
+    return holds(kTokenizerFile) || (holds("vocab.json") && holds("merges.txt") && !may_lack(kTokenizerFile));
   }
 
   /// The smaller files that the model has and the snapshot lacks.
@@ -45,8 +51,8 @@ class CachedSnapshot {
   }
 
   bool is_whole(Need need) const {
-    const auto is_settled = [&](const std::string& file) { return cache_.knows_about(commit_, file); };
-    return is_usable(need) && missing(need).empty() && std::ranges::all_of(optional_files(need), is_settled);
+    const auto is_known = [&](const std::string& file) { return cache_.knows_about(commit_, file); };
+    return is_usable(need) && missing(need).empty() && std::ranges::all_of(optional_files(need), is_known);
   }
 
  private:
@@ -67,10 +73,12 @@ std::string download_unless_offline(const Request& request, const ModelCache& ca
 void try_to_complete(const Request& request, const ModelCache& cache, const CachedSnapshot& cached) {
   try {
     download_unless_offline(request, cache, Patience::Brief);
-  } catch (const UsageError& obstacle) {
+  } catch (const Error& obstacle) {
     FileNames missing = cached.missing(request.need);
-    if (!cache.knows_about(request.commit, kTokenizerFile) && offline_variable().empty())
-      missing.insert(kTokenizerFile);
+    if (cached.may_lack(kTokenizerFile) && offline_variable().empty()) missing.insert(kTokenizerFile);
+    // This file names the end token.
+    if (cached.holds(kTokenizerFile) && cached.may_lack("tokenizer_config.json"))
+      missing.insert("tokenizer_config.json");
     if (missing.empty()) return;
     detail::notice("warning: using '{}' from the cache without {}: {}", request.name, fmt::join(missing, ", "),
                    obstacle.what());
@@ -86,9 +94,11 @@ std::filesystem::path fetch(const Request& request) {
     throw UsageError("the revision must be a branch, a tag or a commit, not '{}'", exact.revision);
   const ModelCache cache(cache_folder(), request.name);
 
+  bool is_partly_cached = false;
   if (const auto commit = request.commit.empty() ? cache.commit_of(exact.revision) : request.commit) {
     const CachedSnapshot cached(cache, *commit);
     if (cached.is_whole(request.need)) return cache.snapshot(*commit);
+    is_partly_cached = cached.holds(kConfigFile) || cached.holds(kTokenizerFile);
     // A branch whose weights are in the cache stays at their commit.
     if (cached.is_usable(request.need) || cached.holds_weights()) exact.commit = *commit;
     if (cached.is_usable(request.need)) {
@@ -101,9 +111,9 @@ std::filesystem::path fetch(const Request& request) {
     return cache.snapshot(download_unless_offline(exact, cache, Patience::Full));
   } catch (const Unavailable& obstacle) {
     const std::string& revision = request.commit.empty() ? request.revision : request.commit;
-    throw UsageError("there is no folder '{}', and the Hugging Face cache '{}' lacks a model of that name{}: {}",
-                     request.name, cache_folder().string(), revision.empty() ? "" : " at the revision " + revision,
-                     obstacle.what());
+    throw UsageError("there is no folder '{}', and the Hugging Face cache '{}' {} a model of that name{}: {}",
+                     request.name, cache_folder().string(), is_partly_cached ? "has only some files of" : "lacks",
+                     revision.empty() ? "" : " at the revision " + revision, obstacle.what());
   }
 }
 

@@ -1,6 +1,7 @@
 #include "download/repository.h"
 
 #include "download/retry.h"
+#include "support/checksum.h"
 #include "tokenizer/files.h"
 
 #include <algorithm>
@@ -51,6 +52,8 @@ bool is_absent_file(const Response& response) {
 }
 
 }  // namespace
+
+bool RemoteFile::has_hash() const { return is_hexadecimal(etag, 64) || is_hexadecimal(etag, 40); }
 
 Repository::Repository(std::string name, const std::string& revision, Patience patience)
     : name_(std::move(name)), revision_(revision), patience_(patience) {
@@ -155,6 +158,8 @@ bool Repository::probe(const std::string& path) {
   RemoteFile file{path, etag_of(response), response.number("x-linked-size")};
   if (!is_plain_name(file.etag))
     throw UsageError("{} gives no valid ETag for {} of '{}'; check HF_ENDPOINT", origin_, path, name_);
+  // Another kind of ETag, such as a file's time and size, may be the same for two files, and so cannot name a blob.
+  if (!file.has_hash()) file.etag = detail::checksum(fmt::format("{}/{}/{}", commit_, path, file.etag));
   if (!file.size && response.succeeded() && !response.headers.contains("content-encoding"))
     file.size = response.number("content-length");
   if (!file.size) file.size = files_[path].size;

@@ -46,8 +46,8 @@ HubRecord saved_record(const Config& config) {
   return {};
 }
 
-/// What the job's keys name, with the commits of `settled` where that names the same.
-Config::Hub named_inputs(const Config& config, const HubRecord& settled) {
+/// What the job's keys name, with the commits of `resolved` where that names the same.
+Config::Hub named_inputs(const Config& config, const HubRecord& resolved) {
   const auto source = [](const Config::Path& path, const std::string& revision, const HubSource& earlier) {
     if (!is_on_hub(path)) return HubSource{};
     const HubSource named{.name = path, .revision = revision.empty() ? "main" : revision};
@@ -55,9 +55,9 @@ Config::Hub named_inputs(const Config& config, const HubRecord& settled) {
         named.name == earlier.name && (named.revision == earlier.revision || revision == earlier.commit);
     return is_same ? earlier : named;
   };
-  return {source(config.model.path, config.model.revision, settled.model),
+  return {source(config.model.path, config.model.revision, resolved.model),
           source(config.data.tokenizer, config.data.tokenizer == config.model.path ? config.model.revision : "",
-                 settled.tokenizer)};
+                 resolved.tokenizer)};
 }
 
 /// Gives each source of `config.hub` its folder and its commit.
@@ -78,7 +78,7 @@ void fetch_inputs(Config& config, Purpose purpose, int64_t step) {
   if (purpose != Purpose::Plan) fetch("data.tokenizer", config.hub.tokenizer, fetch_tokenizer);
 }
 
-HubRecord settle_inputs(Config& config, Purpose purpose) {
+HubRecord resolve_inputs(Config& config, Purpose purpose) {
   HubRecord saved = purpose == Purpose::Resume ? saved_record(config) : HubRecord();
   saved.model.from_checkpoint = saved.tokenizer.from_checkpoint = saved.settings == content_settings(config);
   config.hub = named_inputs(config, saved);
@@ -101,11 +101,11 @@ Config with_hub_inputs(Config config, Purpose purpose, const Group& world) {
                      config.model.path.empty() ? "not set" : fmt::format("the path '{}'", config.model.path.string()));
   }
   const bool names_any = is_on_hub(config.model.path) || is_on_hub(config.data.tokenizer);
-  std::string settled = nlohmann::json(HubRecord()).dump();
+  std::string resolved = nlohmann::json(HubRecord()).dump();
   without_timeout(world, [&] {
-    if (world.rank() == 0 && names_any) settled = nlohmann::json(settle_inputs(config, purpose)).dump();
+    if (world.rank() == 0 && names_any) resolved = nlohmann::json(resolve_inputs(config, purpose)).dump();
   });
-  const auto record = nlohmann::json::parse(broadcast_text(world, settled)).get<HubRecord>();
+  const auto record = nlohmann::json::parse(broadcast_text(world, resolved)).get<HubRecord>();
   without_timeout(world, [&] {
     if (world.rank() == 0) return;
     config.hub = named_inputs(config, record);

@@ -136,10 +136,12 @@ std::vector<std::string> disagreements(const TokenizerFiles& files) {
   for (const auto& item : implied.items()) {
     const json stated = settings.value(item.key(), json());
     if (!stated.is_boolean() || stated == item.value()) continue;
+    std::string_view more = item.key() == "add_bos_token" && stated == true ? "; data.add_bos adds the token" : "";
+    if (item.key() == "legacy")
+      more = stated == true ? ": no space follows an added token" : ": a space follows each added token";
     notices.push_back(fmt::format(
         "tokenizer_config.json sets {} to {}, but tokenizer.json does otherwise, and braid follows tokenizer.json{}",
-        item.key(), stated.dump(),
-        item.key() == "add_bos_token" && stated == true ? "; data.add_bos adds the token" : ""));
+        item.key(), stated.dump(), more));
   }
   if (settings.contains("fast_tokenizer_files"))
     notices.emplace_back("tokenizer_config.json lists fast_tokenizer_files, but braid follows tokenizer.json");

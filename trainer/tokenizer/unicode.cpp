@@ -100,6 +100,35 @@ bool is_punctuation(int32_t code) {
   return kPunctuation->contains(code) != 0;
 }
 
+namespace {
+
+/// ICU orders combining marks by insertion, which takes quadratic time. This orders the long runs of them beforehand.
+std::string with_marks_in_order(std::string_view text, const icu::UnicodeSet& known) {
+  constexpr size_t kLongRun = 64;
+  std::string result(text);
+  std::vector<std::pair<uint8_t, std::string_view>> run;  // Each mark, with its combining class.
+  for (size_t at = 0; at <= text.size();) {
+    const bool is_ascii = at == text.size() || (text[at] & 0x80) == 0;
+    const Character character = is_ascii ? Character() : first_character(text.substr(at));
+    const size_t bytes = std::max<size_t>(character.bytes, 1);
+    const uint8_t order = character.bytes > 0 ? u_getCombiningClass(character.code) : 0;
+    if (order > 0 && known.contains(character.code) != 0) {
+      run.emplace_back(order, text.substr(at, bytes));
+    } else {
+      if (run.size() > kLongRun) {
+        auto place = result.begin() + (run.front().second.data() - text.data());
+        std::ranges::stable_sort(run, {}, &decltype(run)::value_type::first);
+        for (const auto& mark : run) place = std::ranges::copy(mark.second, place).out;
+      }
+      run.clear();
+    }
+    at += bytes;
+  }
+  return result;
+}
+
+}  // namespace
+
 std::string in_normal_form(std::string_view text, NormalForm form) {
   static const auto kNormalized = character_set(u"[:age=9.0:]");
   if (text.size() > INT32_MAX) throw UsageError("it cannot normalise a text of over 2 GiB at once");
@@ -111,8 +140,9 @@ std::string in_normal_form(std::string_view text, NormalForm form) {
   std::string result;
   icu::StringByteSink<std::string> sink(&result);
   if (U_SUCCESS(status)) {
+    const std::string ordered = with_marks_in_order(text, *kNormalized);
     icu::FilteredNormalizer2(*normalizer, *kNormalized)
-        .normalizeUTF8(0, {text.data(), static_cast<int32_t>(text.size())}, sink, nullptr, status);
+        .normalizeUTF8(0, {ordered.data(), static_cast<int32_t>(ordered.size())}, sink, nullptr, status);
   }
   if (U_FAILURE(status)) throw Error("ICU cannot normalise text: {}", u_errorName(status));
   return result;
