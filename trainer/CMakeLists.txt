@@ -12,6 +12,8 @@ braid_library(train SOURCES ${first_half} ${second_half}
               DEPENDS braid_checkpoint braid_data braid_data_parallel braid_download braid_models braid_pipeline
                       braid_report
               PRIVATE CLI11::CLI11 tomlplusplus::tomlplusplus)
+# GCC 12 takes the inline storage of a new c10::SmallVector for uninitialised memory that is read.
+target_compile_options(braid_train PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
 # Two unity sources, which two cores compile at once.
 set_target_properties(braid_train PROPERTIES UNITY_BUILD_MODE GROUP)
 set_source_files_properties(${first_half} PROPERTIES UNITY_GROUP config_hub_plan)

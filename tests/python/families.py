@@ -39,6 +39,7 @@ CASES = {
     "llama": {**BIASES, "hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": True, "rope_parameters": LINEAR},
     "llama-longrope": {"rope_parameters": longrope(24, 5) | {"factor": 7.0}},
     "mistral": {"sliding_window": 9, "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.3}},
+    "ministral": {"sliding_window": 9, "layer_types": [FULL, SLIDING, FULL, SLIDING]},
     "qwen2": {"use_sliding_window": True, "sliding_window": 17, "max_window_layers": 1, "rope_parameters": YARN},
     "qwen3": {
         "attention_bias": True,

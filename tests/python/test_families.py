@@ -139,12 +139,15 @@ def test_a_reproducible_run_has_the_same_bits_in_any_layout(run, tmp_path):
 def test_a_model_from_scratch_is_planned_trained_resumed_and_exported(run, tmp_path, family):
     (tmp_path / "job.toml").write_text(JOB.replace('model.path = "model"', f'model.architecture = "{family}"'))
     window = "--model.sliding_window 9" if "sliding_window" in CASES[family] else ""
-    job = f"job.toml --model.dim 24 --model.layers 6 --model.heads 3 --model.vocabulary {VOCABULARY} {window}"
+    shape = f"--model.flavour tiny --model.dim 24 --model.layers 6 --model.heads 3 --model.vocabulary {VOCABULARY}"
+    job = f"job.toml {shape} {window}"
     run(f"plan {job} --parallel.auto 8 --plan.hardware {ROOT}/configs/hardware/h100.toml")
     run(f"train {job}")
     run("export run out")
     exported = load(tmp_path / "out")
     assert loss_of(exported).item() == first_loss(tmp_path)
+    assert exported.config.model_type == family
+    assert exported.config.tie_word_embeddings == (family in ("gemma2", "gemma3_text", "smollm3"))
     assert not window or exported.config.sliding_window == 9
     run(f"train {job} --training.steps 2")
     assert len(read_metrics(tmp_path / "run")) == 2
@@ -256,6 +259,7 @@ def test_longrope_keeps_its_context_when_the_samples_are_longer(run, tmp_path):
         ("phi3", {"head_dim": 16}, "", "short_factor must have a number for each of the 6 pairs"),
         ("phi3", {}, "--model.rope_scaling yarn", "only by longrope"),
         ("phi3", {}, "--model.rope_factor 2", "model.rope_factor"),
+        ("olmo3", {"layer_types": [SLIDING] * 4}, "--model.rope_scaling yarn", "all 4 layers of this olmo3 slide"),
         ("mistral", {}, "--model.vocabulary 50", "can only add"),
         ("mistral", {"model_type": "mixtral"}, "", 'but is "mixtral"'),
     ],
@@ -274,3 +278,14 @@ def test_a_resumed_run_names_the_setting_that_has_changed(run, tmp_path):
     refusal = run("train job.toml --training.steps 2", status=2)
     assert "sliding_window from 11 to 12" in refusal
     assert "final_logit_softcapping from 2.5 to null" in refusal
+
+
+def test_a_mistral_follows_its_layer_types_also_on_resuming(run, tmp_path):
+    save_case("ministral", tmp_path / "model")
+    edit(tmp_path / "model", model_type="mistral")
+    run("train job.toml")
+    run("export run out")
+    for folder in ("model", "out"):
+        assert loss_of(load(tmp_path / folder)).item() == first_loss(tmp_path)
+    edit(tmp_path / "model", layer_types=[SLIDING] * 4)
+    assert "layer_types from" in run("train job.toml --training.steps 2", status=2)

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 PROMPT = "The naïve fox"
 TEXT = "The quick brown fox jumps over the lazy dog. " * 20
 TOKENIZERS = {"gemma2": "gemma", "gemma3_text": "gemma", "olmo3": "olmo2", "qwen3": "qwen2", "llama": "llama2"}
-TOKENIZERS |= {"smollm3": "llama3", "granite": "gpt2"}
+TOKENIZERS |= {"smollm3": "llama3", "granite": "gpt2", "ministral": "tekken"}
 JOB = """
 job.output = "run"
 model.path = "model"
@@ -136,15 +136,27 @@ def test_an_export_names_the_end_token_of_its_run_and_keeps_the_models_own(save,
     )
 
 
-def test_an_id_that_stands_for_another_token_in_the_runs_tokenizer_stops_nothing(save, run, tmp_path):
-    tokenizer = save(spare_rows=300)
+@pytest.mark.parametrize("source", ["--model.path model", "--model.config model"])
+def test_an_id_that_stands_for_another_token_in_the_runs_tokenizer_is_dropped(save, run, tmp_path, source):
+    tokenizer = save(spare_rows=300, bos_token_id=300, eos_token_id=[300, 2], pad_token_id=300)
     other = family_tokenizer("llama2")
-    PreTrainedTokenizerFast(tokenizer_object=other, eos_token="</s>").save_pretrained(tmp_path / "other")
+    PreTrainedTokenizerFast(tokenizer_object=other, bos_token="<s>", eos_token="</s>").save_pretrained(
+        tmp_path / "other"
+    )
     assert other.id_to_token(300) != tokenizer.convert_ids_to_tokens(300)
-    edit(tmp_path / "model" / "generation_config.json", eos_token_id=[300, 2])
-    run("train job.toml --data.tokenizer other")
+    for steps in (1, 2):
+        run(f"train job.toml {source} --data.tokenizer other --training.steps {steps}")
     run("export run out")
-    assert read(tmp_path / "out" / "generation_config.json")["eos_token_id"] == 2
+    for name in ("config.json", "generation_config.json"):
+        settings = read(tmp_path / "out" / name)
+        assert [settings.get(f"{role}_token_id") for role in ("bos", "eos", "pad")] == [1, 2, None]
+
+
+def test_yarn_lets_a_text_outgrow_max_position_embeddings(save, run, tmp_path):
+    tokenizer = save(max_position_embeddings=24)
+    _, text = continuation(tmp_path / "model", tokenizer, max_new_tokens=40)
+    process = run("generate model --temperature 0 -n 40 -p", PROMPT)
+    assert (process.stdout, process.stderr) == (text, "")
 
 
 def test_a_model_from_scratch_learns_to_stop_and_its_export_stops_there_too(save, run, tmp_path):

@@ -81,7 +81,7 @@ std::vector<Field> model_fields(decltype(Config::model)& model, const ModelChoic
     by_content({"model.norm_eps", &model.norm_eps, "",
         "The epsilon of the normalisation layers. Default: 1e-5", kEpsilon}),
     by_content({"model.tie_embeddings", &model.tie_embeddings, "",
-        "Whether the output head shares its weight with the token embedding. Default: true for Gemma, SmolLM3 and GPT-2, and otherwise false"}),
+        "Whether the output head shares its weight with the token embedding. Default: true for Gemma, SmolLM3 and GPT-2, and otherwise as model.flavour has it, or else false"}),
     by_content({"model.positions", &model.positions, "",
         "The number of learned position embeddings, for GPT-2. Default: training.seq_len", kSize}),
     by_content({"model.dropout", &model.dropout, "",

@@ -74,6 +74,12 @@ Model describe_model(const Architecture& row, DecoderConfig decoder, const nlohm
   if (decoder.ffn_dim == 0) decoder.ffn_dim = row.ffn_per_dim * decoder.dim;
   decoder.seq_len = job.training.seq_len;
   decoder = decoder.resolved();
+  const bool scales_rope = !job.model.rope_scaling.empty() && job.model.rope_scaling != "none";
+  if (scales_rope && decoder.sliding_rope && std::ranges::count(decoder.sliding_blocks, false) == 0) {
+    throw UsageError(
+        "model.rope_scaling is for the layers with full attention, but all {} layers of this {} slide; remove it",
+        decoder.layers, row.name);
+  }
 
   const std::string kv_heads = row.names.kv_heads != nullptr ? fmt::format(", {} KV heads", decoder.kv_heads) : "";
   Model model{.decoder = decoder,
@@ -170,8 +176,8 @@ std::vector<std::string> Architecture::aliases() const {
 Model Architecture::from_keys(const Config& job, const Flavour* flavour) const {
   const auto& keys = job.model;
   JsonSettings settings{settings_from_keys(*this, job)};
-  DecoderConfig model{.vocab_size = 256, .tied_head = settings.flag("tie_word_embeddings", false)};
-  if (flavour != nullptr) model = flavour->config;
+  DecoderConfig model = flavour != nullptr ? flavour->config : DecoderConfig{.vocab_size = 256};
+  model.tied_head |= settings.flag("tie_word_embeddings", false);
   model.family = family;
   if (model.max_positions == 0) model.max_positions = job.training.seq_len;
 
@@ -200,7 +206,7 @@ Model Architecture::from_keys(const Config& job, const Flavour* flavour) const {
     settings.object["sliding_window"] = defaults["sliding_window"];
   if (settings.has(kOriginalContext)) settings.object[kOriginalContext] = model.max_positions;
   Model described = describe_model(*this, model, settings.object, job);
-  if (keys.sliding_window > 0 && std::ranges::count(described.decoder.sliding_blocks, true) == 0) {
+  if (keys.sliding_window > 0 && !described.decoder.has_sliding_block()) {
     throw UsageError("model.sliding_window is set, but a {} of {} layers has no sliding layer; remove it", name,
                      model.layers);
   }

@@ -46,7 +46,16 @@ Architecture llama() {
 Architecture mistral() {
   return {.name = "mistral", .transformers_class = "MistralForCausalLM", .family = kMistralFamily,
           .defaults = {{"num_key_value_heads", 8}, {"max_position_embeddings", 131072}, {"sliding_window", 4096}},
-          .options = {option::activation(), option::sliding_window()}};
+          .options = {option::activation(), option::sliding_window(), option::optional_layer_types()}};
+}
+
+/// What transformers saves a Mistral with `layer_types` as.
+Architecture ministral() {
+  Architecture row = mistral();
+  row.name = "ministral";
+  row.transformers_class = "MinistralForCausalLM";
+  row.options = {option::activation(), option::layer_types()};
+  return row;
 }
 
 Architecture qwen2() {
@@ -161,10 +170,11 @@ Architecture gpt2() {
                     .ffn_dim = "n_inner", .max_positions = "n_positions", .norm_eps = "layer_norm_epsilon",
                     .padding_token = nullptr, .embedding_dropout = "embd_pdrop", .attention_dropout = "attn_pdrop",
                     .residual_dropout = "resid_pdrop"},
+          .options = {option::copy_of_context("n_ctx")},  // For llama.cpp's converter.
           .tensors = {.prefix = "transformer.", .transposed = true, .qkv = "c_attn"},
           .fixed = {{"activation_function", {"gelu_new", "gelu_pytorch_tanh"}}, {"scale_attn_weights", {true}},
                     {"scale_attn_by_inverse_layer_idx", {false}}, {"add_cross_attention", {false}}},
-          .harmless = {"n_ctx", "reorder_and_upcast_attn", "summary_activation", "summary_first_dropout",
+          .harmless = {"reorder_and_upcast_attn", "summary_activation", "summary_first_dropout",
                        "summary_proj_to_labels", "summary_type", "summary_use_proj"},
           .flavours = gpt2_flavours()};
 }
@@ -173,8 +183,9 @@ Architecture gpt2() {
 }  // namespace
 
 const std::vector<Architecture>& architectures() {
-  static const std::vector<Architecture> table = {llama(), mistral(), qwen2(), qwen3(),   gemma2(),  gemma3(),
-                                                  phi3(),  olmo2(),   olmo3(), smollm3(), granite(), gpt2()};
+  static const std::vector<Architecture> table = {llama(),   mistral(), ministral(), qwen2(), qwen3(),
+                                                  gemma2(),  gemma3(),  phi3(),      olmo2(), olmo3(),
+                                                  smollm3(), granite(), gpt2()};
   return table;
 }
 

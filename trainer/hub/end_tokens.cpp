@@ -7,6 +7,7 @@ namespace {
 
 constexpr const char* kEndIds = "eos_token_id";
 constexpr const char* kBeginId = "bos_token_id";
+constexpr const char* kPaddingId = "pad_token_id";
 
 /// Returns nothing for a tokenizer that braid cannot run, whose model is trained on token files.
 std::optional<Tokenizer> if_runnable(const TokenizerFiles& files) {
@@ -29,7 +30,7 @@ nlohmann::json generation_settings(const Model& model) {
   nlohmann::json generation = model.settings.value(kGenerationSettings, nlohmann::json());
   if (generation.is_object()) return generation;
   generation = nlohmann::json::object();
-  for (const char* key : {kBeginId, kEndIds, "pad_token_id", "do_sample", "temperature", "top_k", "top_p",
+  for (const char* key : {kBeginId, kEndIds, kPaddingId, "do_sample", "temperature", "top_k", "top_p",
                           "repetition_penalty", "max_length", "min_length", "suppress_tokens"}) {
     if (!model.settings.value(key, nlohmann::json()).is_null()) generation[key] = model.settings[key];
   }
@@ -44,20 +45,32 @@ std::vector<int64_t> token_ids(const nlohmann::json& setting) {
   return ids;
 }
 
-void forget_replaced_tokens(Model& model, const TokenizerFiles& replacement) {
+void forget_replaced_tokens(Model& model, const TokenizerFiles& replacement, bool keeps_padding) {
+  std::vector<nlohmann::json*> settings;
+  for (const std::string& file : {std::string(), fmt::format("/{}", kGenerationSettings)}) {
+    for (const char* key : {kBeginId, kEndIds, kPaddingId}) {
+      const nlohmann::json::json_pointer place(fmt::format("{}/{}", file, key));
+      if (keeps_padding && key == kPaddingId) continue;
+      if (model.settings.contains(place) && !model.settings[place].is_null())
+        settings.push_back(&model.settings[place]);
+    }
+  }
+  if (settings.empty()) return;
   const std::optional<Tokenizer> before = if_runnable(model.tokenizer);
   const std::optional<Tokenizer> after = if_runnable(replacement);
-  if (!before || !after) return;
-  const auto forget_in = [&](nlohmann::json& settings) {
-    for (const char* key : {kBeginId, kEndIds}) {
-      if (!settings.contains(key)) continue;
-      std::vector<int64_t> ids = token_ids(settings[key]);
-      if (std::erase_if(ids, [&](int64_t id) { return before->spelling(id) != after->spelling(id); }) > 0)
-        settings[key] = ids_as_setting(ids);
-    }
+  // Weights that come without a tokenizer are taken to be made for the job's.
+  if (!after || (!before && !model.folder.empty())) return;
+  const auto is_stale = [&](int64_t id) {
+    return before ? before->spelling(id) != after->spelling(id) : !after->is_added(id);
   };
-  forget_in(model.settings);
-  if (model.settings.contains(kGenerationSettings)) forget_in(model.settings[kGenerationSettings]);
+  for (nlohmann::json* setting : settings) {
+    if (std::vector<int64_t> ids = token_ids(*setting); std::erase_if(ids, is_stale) > 0)
+      *setting = ids_as_setting(ids);
+  }
+  if (const auto begin = after->begin_of_text(); begin && model.folder.empty()) model.settings[kBeginId] = *begin;
+  if (!model.decoder.padding_token || !model.settings[kPaddingId].is_null()) return;
+  model.decoder.padding_token.reset();
+  model.adjustable[kPaddingId] = nullptr;
 }
 
 void name_end_token(Model& model, const Tokenizer& tokenizer) {

@@ -13,9 +13,9 @@ nlohmann::json generation_settings(const Model& model);
 /// Returns the ids in an `eos_token_id`, which is null, a number or a list.
 std::vector<int64_t> token_ids(const nlohmann::json& setting);
 
-/// For a model that is about to be trained with another tokenizer than its own: removes the ids that stand for other
-/// tokens in `replacement`.
-void forget_replaced_tokens(Model& model, const TokenizerFiles& replacement);
+/// For a model that is about to be trained with another tokenizer than its own: removes the ids of its begin, end and
+/// padding tokens that stand for other tokens in `replacement`. A model from scratch keeps the ids of added tokens.
+void forget_replaced_tokens(Model& model, const TokenizerFiles& replacement, bool keeps_padding);
 
 /// For a model that has been trained on the documents of `tokenizer`: makes both files name the token that ends those
 /// documents, and any missing `bos_token_id`. Generation still stops at the end tokens that the model had before.

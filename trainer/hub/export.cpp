@@ -106,6 +106,8 @@ void export_model(const std::filesystem::path& source, const std::filesystem::pa
     folder.write(kGenerationFile, settings[kGenerationSettings].dump(2) + "\n");
   settings.erase(kGenerationSettings);
   settings.erase("auto_map");  // It names Python files that braid has not run, and does not export.
+  // Without a version, transformers takes a large tokenizer for an old one of Mistral's, and advises to change it.
+  settings.emplace("transformers_version", "5.9.0");
   settings["dtype"] = settings["torch_dtype"] = dtype;
   // Last, because nothing loads a folder without it.
   folder.write("config.json", settings.dump(2) + "\n");

@@ -11,7 +11,7 @@ int64_t JsonSettings::size(const char* key, std::optional<int64_t> fallback, int
   if (!has(key) && fallback) return *fallback;
   const nlohmann::json value = get(key, nullptr);
   const bool is_whole = value.is_number() && std::floor(value.get<double>()) == value.get<double>();
-  if (!is_whole || value < 1 || value > most) refuse(key, fmt::format("from 1 to {}", most));
+  if (!is_whole || value < 1 || value > most) refuse(key, fmt::format("a whole number from 1 to {}", most));
   return value.get<int64_t>();
 }
 

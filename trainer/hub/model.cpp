@@ -101,13 +101,11 @@ Model model_of_path_key(const Config& config) {
 
 void fit_context(Model& model, int64_t length) {
   if (length <= model.context || model.context_is_limit) return;
-  const std::string effect =
-      model.has_longrope()
-          ? ". Its max_position_embeddings stays, because LongRoPE's attention factor follows from that"
-          : fmt::format(
-                ", so its max_position_embeddings becomes {}. model.rope_theta and model.rope_scaling stretch "
-                "RoPE for a longer context",
-                length);
+  std::string effect = fmt::format(", so its max_position_embeddings becomes {}", length);
+  if (model.has_longrope())
+    effect = ". Its max_position_embeddings stays, because LongRoPE's attention factor follows from that";
+  if (!model.decoder.rope_scaling)
+    effect += ". model.rope_theta and model.rope_scaling stretch RoPE for a longer context";
   model.notices.push_back(
       fmt::format("training.seq_len is {}, beyond the model's context of {}{}", length, model.context, effect));
   model.raise_context(length);

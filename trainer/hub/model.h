@@ -70,6 +70,8 @@ inline constexpr const char* kSavedTokenizer = "trainer.tokenizer";
 /// The values of `model.architecture` and `model.flavour`.
 std::vector<std::string> architecture_names();
 std::vector<std::string> flavour_names();
+/// Whether a model of that architecture can have the shape of that flavour. True if either is empty.
+bool flavour_suits(const std::string& flavour, const std::string& architecture);
 
 /// The model that the `model` keys describe. Throws a UsageError if they describe none.
 Model make_model(const Config& config);

@@ -41,6 +41,20 @@ const Architecture* find_architecture(const nlohmann::json& name,
   return found == architectures().end() ? nullptr : &*found;
 }
 
+const Architecture* architecture_of_key(const std::string& name) {
+  const Architecture* row = find_architecture(name);
+  return row != nullptr ? row : find_architecture(name, &Architecture::multimodal_name);
+}
+
+/// Returns the flavour with the architecture that lists it, or else no flavour and Llama.
+std::pair<const Architecture*, const Flavour*> find_flavour(const std::string& name) {
+  for (const Architecture& row : architectures()) {
+    const auto found = std::ranges::find(row.flavours, name, &Flavour::name);
+    if (found != row.flavours.end()) return {&row, &*found};
+  }
+  return {&architectures().front(), nullptr};
+}
+
 void refuse_foreign_keys(const Architecture& chosen, const Config& config) {
   for (const std::string& key : config.given) {
     std::vector<std::string> owners;
@@ -79,8 +93,9 @@ Model model_of_architecture(const Architecture& row, const nlohmann::json& setti
   std::vector<std::string> harmless = harmless_settings();
   harmless.insert(harmless.end(), row.harmless.begin(), row.harmless.end());
   if (const auto unknown = reader.unknown(harmless); !unknown.empty()) {
-    model.notices.push_back(fmt::format("braid does not know these settings of config.json, and runs a plain {}: {}",
-                                        row.name, fmt::join(unknown, ", ")));
+    model.notices.push_back(
+        fmt::format("these settings of config.json are unknown, so the model runs as a plain {}: {}", row.name,
+                    fmt::join(unknown, ", ")));
   }
   if (!has_type) model.notices.emplace_back("config.json has no model_type, and is read as a llama's");
   return model;
@@ -90,7 +105,10 @@ Model model_of_architecture(const Architecture& row, const nlohmann::json& setti
 
 std::vector<std::string> architecture_names() {
   std::vector<std::string> names;
-  for (const Architecture& architecture : architectures()) names.push_back(architecture.name);
+  for (const Architecture& architecture : architectures()) {
+    names.push_back(architecture.name);
+    if (!architecture.multimodal_name.empty()) names.push_back(architecture.multimodal_name);
+  }
   return names;
 }
 
@@ -102,6 +120,12 @@ std::vector<std::string> flavour_names() {
   return names;
 }
 
+bool flavour_suits(const std::string& flavour, const std::string& architecture) {
+  const auto [owner, shape] = find_flavour(flavour);
+  const Architecture* row = architecture_of_key(architecture);
+  return shape == nullptr || row == nullptr || row->has_rope() == owner->has_rope();
+}
+
 Model model_from_keys(const Config& config) {
   const auto& keys = config.model;
   if (keys.flavour.empty() && (keys.dim == 0 || keys.layers == 0 || keys.heads == 0)) {
@@ -110,16 +134,14 @@ Model model_from_keys(const Config& config) {
         "model.layers and model.heads",
         fmt::join(flavour_names(), ", "));
   }
-  const Architecture* owner = &architectures().front();
-  const Flavour* flavour = nullptr;
-  for (const Architecture& row : architectures()) {
-    const auto found = std::ranges::find(row.flavours, keys.flavour, &Flavour::name);
-    if (found != row.flavours.end()) std::tie(owner, flavour) = std::pair(&row, &*found);
-  }
-  const Architecture* chosen = find_architecture(keys.architecture);
+  const auto [owner, flavour] = find_flavour(keys.flavour);
+  const Architecture* chosen = architecture_of_key(keys.architecture);
   if (chosen == nullptr) chosen = owner;
-  if (flavour != nullptr && chosen->has_rope() != owner->has_rope())
-    throw UsageError("model.flavour {} is no {}; remove model.architecture", keys.flavour, keys.architecture);
+  if (!flavour_suits(keys.flavour, keys.architecture)) {
+    throw UsageError("model.flavour {} is no {}; remove model.architecture, or choose a flavour such as {}",
+                     keys.flavour, keys.architecture,
+                     (chosen->flavours.empty() ? architectures().front() : *chosen).flavours.front().name);
+  }
   refuse_foreign_keys(*chosen, config);
   return chosen->from_keys(config, flavour);
 }
@@ -135,7 +157,7 @@ Model model_from_settings(const nlohmann::json& settings, const std::filesystem:
     Model model = model_of_architecture(*row, text_settings(*row, reader), config);
     model.is_part_of_multimodal = true;
     model.notices.push_back(fmt::format(
-        "braid takes the language model of this {} as a {}. An export has no vision tower, and reads only text",
+        "only the language model of this {} is read, as a {}. An export has no vision tower, and reads only text",
         row->multimodal_name, row->name));
     return model;
   } catch (const UsageError& error) {

@@ -18,8 +18,6 @@ double positive_number(const JsonSettings& settings, const char* name) {
   return value;
 }
 
-bool any_slides(const DecoderConfig& model) { return std::ranges::count(model.sliding_blocks, true) > 0; }
-
 /// Reads a list that has one of two values for each block, and returns which blocks have `yes`.
 std::vector<bool> read_blocks(const JsonSettings& settings, const char* name, const DecoderConfig& model,
                               const json& yes, const json& no) {
@@ -38,10 +36,18 @@ json blocks_as_list(const std::vector<bool>& blocks, const json& yes, const json
   return list;
 }
 
+void read_window(const JsonSettings& settings, DecoderConfig& model) {
+  model.sliding_window = settings.size("sliding_window", 0, kLongestWindow);
+}
+
+void write_layer_types(const DecoderConfig& model, json& settings) {
+  settings["layer_types"] = blocks_as_list(model.sliding_blocks, "sliding_attention", "full_attention");
+}
+
 void read_layer_types(const JsonSettings& settings, DecoderConfig& model) {
   if (!settings.has("layer_types")) return;
   model.sliding_blocks = read_blocks(settings, "layer_types", model, "sliding_attention", "full_attention");
-  if (model.sliding_window == 0 && any_slides(model))
+  if (model.sliding_window == 0 && model.has_sliding_block())
     throw UsageError("layer_types has sliding_attention, but the model has no sliding_window, or does not use it");
 }
 
@@ -61,6 +67,11 @@ ModelOption ignored(const char* name) {
             if (settings.has(name)) settings.without_effect.emplace_back(name);
           },
           [=](const DecoderConfig& /*model*/, json& settings) { settings[name] = nullptr; }};
+}
+
+ModelOption copy_of_context(const char* name) {
+  return {[=](const JsonSettings& settings, DecoderConfig& /*model*/) { settings.has(name); },
+          [=](const DecoderConfig& model, json& settings) { settings[name] = model.max_positions; }};
 }
 
 ModelOption activation(const char* name) {
@@ -112,32 +123,40 @@ ModelOption query_pre_attn_scalar() {
 }
 
 ModelOption sliding_window() {
-  return {[](const JsonSettings& settings, DecoderConfig& model) {
-            model.sliding_window = settings.size("sliding_window", 0, kLongestWindow);
-            read_layer_types(settings, model);  // With such a list, transformers runs a Mistral as a Ministral.
-          },
-          [](const DecoderConfig& model, json& settings) {
+  return {read_window, [](const DecoderConfig& model, json& settings) {
             settings["sliding_window"] = model.sliding_window > 0 ? json(model.sliding_window) : json();
           }};
 }
 
+ModelOption optional_layer_types() {
+  return {read_layer_types, [](const DecoderConfig& model, json& settings) {
+            if (model.sliding_window > 0 && std::ranges::count(model.sliding_blocks, false) > 0)
+              write_layer_types(model, settings);
+          }};
+}
+
 ModelOption layer_types() {
-  return {sliding_window().read, [](const DecoderConfig& model, json& settings) {
-            settings["layer_types"] = blocks_as_list(model.sliding_blocks, "sliding_attention", "full_attention");
+  return {[](const JsonSettings& settings, DecoderConfig& model) {
+            read_window(settings, model);
+            read_layer_types(settings, model);
+          },
+          [](const DecoderConfig& model, json& settings) {
+            write_layer_types(model, settings);
             // transformers needs a window for some families even if no block slides.
-            if (any_slides(model)) settings["sliding_window"] = model.sliding_window;
+            if (model.has_sliding_block()) settings["sliding_window"] = model.sliding_window;
           }};
 }
 
 ModelOption max_window_layers() {
-  return {[](const JsonSettings& settings, DecoderConfig& model) {
-            const bool slides = settings.flag("use_sliding_window", false) && settings.has("sliding_window");
-            const double first = settings.number("max_window_layers");
-            for (int64_t i = 0; i < model.layers; ++i)
-              model.sliding_blocks.push_back(slides && static_cast<double>(i) >= first);
-            if (!slides) read_layer_types(settings, model);
-          },
-          [](const DecoderConfig& model, json& settings) { settings["use_sliding_window"] = any_slides(model); }};
+  return {
+      [](const JsonSettings& settings, DecoderConfig& model) {
+        const bool slides = settings.flag("use_sliding_window", false) && settings.has("sliding_window");
+        const double first = settings.number("max_window_layers");
+        for (int64_t i = 0; i < model.layers; ++i)
+          model.sliding_blocks.push_back(slides && static_cast<double>(i) >= first);
+        if (!slides) read_layer_types(settings, model);
+      },
+      [](const DecoderConfig& model, json& settings) { settings["use_sliding_window"] = model.has_sliding_block(); }};
 }
 
 ModelOption sliding_window_pattern() {
@@ -163,7 +182,7 @@ ModelOption no_rope_layers() {
           },
           [](const DecoderConfig& model, json& settings) {
             settings["no_rope_layers"] = blocks_as_list(model.rope_blocks, 1, 0);
-            settings["use_sliding_window"] = any_slides(model);
+            settings["use_sliding_window"] = model.has_sliding_block();
           }};
 }
 

@@ -24,6 +24,9 @@ ModelOption number(const char* name, double DecoderConfig::* member);
 /// A setting that transformers accepts and ignores, and that other readers may not. It is written as null.
 ModelOption ignored(const char* name);
 
+/// A second name for the model's context, which transformers ignores and other readers need.
+ModelOption copy_of_context(const char* name);
+
 /// The gate's activation: SiLU, or GELU in its tanh form.
 ModelOption activation(const char* name = "hidden_act");
 ModelOption attention_bias();
@@ -35,6 +38,8 @@ ModelOption query_pre_attn_scalar();
 
 /// `sliding_window`, for every block.
 ModelOption sliding_window();
+/// `layer_types`, for a family that is written without it if every block slides. Comes after `sliding_window`.
+ModelOption optional_layer_types();
 /// `sliding_window`, for the blocks that `layer_types` names. Without that list, the blocks are those of the family's
 /// pattern, or of an option before this one.
 ModelOption layer_types();

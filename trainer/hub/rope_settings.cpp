@@ -81,8 +81,10 @@ std::optional<std::string> write_phi3_rope(const DecoderConfig& model, json& set
   settings[kPartial] = model.rotary_fraction;
   if (!model.rope_scaling) return std::nullopt;
   if (model.rope_scaling->type != RopeScaling::Type::LongRope) {
-    throw UsageError("transformers scales a phi3's RoPE only by longrope, but this model's scaling is {}; use none",
-                     scaling_name(*model.rope_scaling));
+    throw UsageError(
+        "transformers scales a phi3's RoPE only by longrope, but the scaling is {}; set model.rope_scaling to none, or "
+        "leave it as the model has it",
+        scaling_name(*model.rope_scaling));
   }
   json& scaling = settings["rope_scaling"];
   scaling["type"] = scaling["rope_type"];
@@ -102,7 +104,7 @@ std::optional<std::string> write_olmo2_rope(const DecoderConfig& model, json& se
 std::optional<std::string> write_sliding_rope(RopeForm form, const DecoderConfig& model, json& settings) {
   const Rope sliding = model.sliding_rope.value_or(model.rope());
   if (form == RopeForm::Gemma3) settings["rope_local_base_freq"] = sliding.theta;
-  if (std::ranges::count(model.sliding_blocks, true) == 0) return std::nullopt;
+  if (!model.has_sliding_block()) return std::nullopt;
   if (!sliding.scaling && (form == RopeForm::Gemma3 || sliding.theta == model.rope_theta)) {
     if (form == RopeForm::Gemma3 || !model.rope_scaling) return std::nullopt;
     return "rope_scaling applies to the layers with full attention, as in transformers 4.57 and 5.27. "
@@ -172,7 +174,8 @@ json adjustable_rope_settings(const DecoderConfig& model) {
                      {kPartial, model.rotary_fraction}};
   for (const char* key : {"rope_type", "factor"}) scaling.erase(key);
   adjustable.update(scaling);
-  if (const Rope sliding = model.sliding_rope.value_or(model.rope()); sliding != model.rope())
+  if (const Rope sliding = model.sliding_rope.value_or(model.rope());
+      model.has_sliding_block() && sliding != model.rope())
     adjustable["rope_parameters.sliding_attention"] = rope_parameters(sliding, model.max_positions);
   return adjustable;
 }

@@ -58,7 +58,8 @@ Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& sav
         "parallel.accumulation and parallel.reshard_after_forward have no effect, since parallel.dp_shard is 1");
   }
   Corpus corpus = Corpus::open(config, model, tokenizer, saved, cache);
-  if (!same_vocabulary(model.tokenizer, corpus.tokenizer)) forget_replaced_tokens(model, corpus.tokenizer);
+  if (!same_vocabulary(model.tokenizer, corpus.tokenizer))
+    forget_replaced_tokens(model, corpus.tokenizer, /*keeps_padding=*/saved && saved->model.decoder.padding_token);
 
   Job job{std::move(config), std::move(model), std::move(origin), std::move(layout), std::move(corpus)};
   if (saved) resume_saved_run(*saved, job);

@@ -60,8 +60,14 @@ Config load(std::vector<std::string> arguments, const std::optional<std::string>
   Config file_alone;
   apply_with_defaults(settings, file_alone, model_choices());
 
+  // A flavour that the file's family can have changes only the shape.
+  Config options_alone;
+  apply_with_defaults(overrides, options_alone, model_choices());
+  const bool keeps_family = flavour_suits(options_alone.model.flavour, file_alone.model.architecture);
+
   for (const Setting& option : overrides) {
     std::erase_if(settings, [&](const Setting& setting) {
+      if (option.key == "model.flavour" && setting.key == "model.architecture" && keeps_family) return false;
       const bool is_displaced =
           displaces(option.key, setting.key) || (setting.key == "model.revision" && replaces_model(option, file_alone));
       if (is_displaced) config.displaced[option.key].insert(setting.key);

@@ -46,8 +46,14 @@ Texts changed_settings(const SavedRun& saved, const Job& job) {
   const auto note = [&](std::string_view key, const std::string& from, const std::string& to) {
     if (from != to) changes.push_back(fmt::format("{} from {} to {}", key, from, to));
   };
-  for (const auto& item : job.model.adjustable.items())
-    note(item.key(), saved.model.adjustable.value(item.key(), nlohmann::json()).dump(), item.value().dump());
+  nlohmann::json of_either = saved.model.adjustable;
+  of_either.update(job.model.adjustable);
+  for (const auto& item : of_either.items()) {
+    const auto text_in = [&](const Model& model) {
+      return model.adjustable.value(item.key(), nlohmann::json()).dump();
+    };
+    note(item.key(), text_in(saved.model), text_in(job.model));
+  }
   for (const auto& [key, value] : deciding_settings(job.config)) {
     // A value that the run had set does not follow from training.steps, even if the two were equal.
     const bool left_out = saved.config.given.contains(key) && !unextended.given.contains(key);

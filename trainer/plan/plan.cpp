@@ -79,7 +79,7 @@ void plan(const Config& config, bool as_json) {
   const Model model = make_model(with_hub_inputs(config, Purpose::Plan, world));
   const Machine machine = machine_for(model, config, world);
   if (world.rank() != 0) return;
-  for (const std::string& notice : config.notices) detail::write_notice(notice);
+  for (const auto* notices : {&config.notices, &model.notices}) std::ranges::for_each(*notices, detail::write_notice);
   const std::vector<Proposal> proposals = search_layouts(model, config, machine, config.plan.count);
   as_json ? print_as_json(config, proposals) : print_as_table(model, config, machine, proposals);
 }

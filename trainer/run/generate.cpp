@@ -18,10 +18,20 @@
 namespace braid::train {
 namespace {
 
+/// The longest text that the model can read. YaRN and linear scaling may reach beyond its `max_position_embeddings`.
+int64_t usable_context(const Model& model) {
+  using enum RopeScaling::Type;
+  constexpr double kLongest = 1e15;
+  const std::optional<RopeScaling>& scaling = model.decoder.rope_scaling;
+  if (!scaling || (scaling->type != Yarn && scaling->type != Linear)) return model.context;
+  const double stretched = std::min(static_cast<double>(scaling->original_seq_len) * scaling->factor, kLongest);
+  return std::max(model.context, static_cast<int64_t>(stretched));
+}
+
 /// A model that continues one sequence.
 class Continuation {
  public:
-  Continuation(const Model& model, StoredWeights& weights) : layers_(model.layers()), context_(model.context) {
+  Continuation(const Model& model, StoredWeights& weights) : layers_(model.layers()), context_(usable_context(model)) {
     if (model.has_longrope()) short_rope_length_ = model.decoder.rope_scaling->original_seq_len;
     for (const Parameter& parameter : parameters(layers_)) parameter.assign(weights.read(parameter.name()));
     for (const Layer& layer : layers_) layer.module().eval();
@@ -141,7 +151,8 @@ void generate(const std::filesystem::path& source, const GenerateOptions& option
   }
   print_text(stream.finish() + "\n");
   if (continuation.has_forgotten())
-    detail::notice("the text outgrew the model's context of {} tokens, so the model saw only its end", model.context);
+    detail::notice("the text outgrew the model's context of {} tokens, so the model saw only its end",
+                   usable_context(model));
 }
 
 }  // namespace braid::train

@@ -8,6 +8,7 @@
 #include <braid/nn/layer.h>
 #include <braid/tensor_parallel/parallelize.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -57,6 +58,8 @@ struct DecoderConfig {
   Rope rope() const { return {rope_theta, rope_scaling}; }
   /// How many elements of a head RoPE rotates. The config must be resolved.
   int64_t rotary_dim() const { return static_cast<int64_t>(static_cast<double>(head_dim) * rotary_fraction); }
+  /// Whether `sliding_blocks` names any block.
+  bool has_sliding_block() const { return std::ranges::count(sliding_blocks, true) > 0; }
   /// The sliding window of a block, or 0 if it has none. The config must be resolved.
   int64_t window_of(int64_t block) const { return sliding_blocks.at(block) ? sliding_window : 0; }
 
