@@ -152,7 +152,7 @@ void Bpe::encode(std::string_view word, std::vector<int32_t>& tokens) {
 void Bpe::append_symbols(std::string_view word, std::vector<int32_t>& tokens) {
   bool is_unknown_pending = false;
   const auto append_unknown = [&] {
-    if (!std::exchange(is_unknown_pending, false)) return;
+    is_unknown_pending = false;
     tokens.push_back(find(unknown_.value_or("")));
     if (tokens.back() == kNone)
       throw UsageError("the text needs its unk_token '{}', which is not in its vocabulary", unknown_.value_or(""));
@@ -168,16 +168,16 @@ void Bpe::append_symbols(std::string_view word, std::vector<int32_t>& tokens) {
       if (symbol == kNone && append_fallback(spelling, tokens)) continue;
     }
     if (symbol != kNone) {
-      append_unknown();
+      if (is_unknown_pending) append_unknown();
       tokens.push_back(symbol);
     } else if (unknown_) {
-      if (!fuses_unknown_) append_unknown();
+      if (is_unknown_pending && !fuses_unknown_) append_unknown();
       is_unknown_pending = true;
     } else {
       dropped_bytes += static_cast<int64_t>(bytes);
     }
   }
-  append_unknown();
+  if (is_unknown_pending) append_unknown();
 }
 
 /// The spelling of the symbol for the character at `at`.
