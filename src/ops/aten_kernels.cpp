@@ -13,7 +13,7 @@ void Kernels::multiply(at::Tensor output, const at::Tensor& left, const at::Tens
                        const at::Tensor& addend) const {
   if (output.scalar_type() == left.scalar_type()) {
     addend.defined() ? at::addmm_out(output, addend, left, right) : at::mm_out(output, left, right);
-  } else if (output.is_cuda()) {
+  } else if (!output.is_cpu()) {
     // LibTorch has products with a wider result only for CUDA.
     addend.defined() ? at::addmm_out(output, addend, left, right, output.scalar_type())
                      : at::mm_out(output, left, right, output.scalar_type());
@@ -48,7 +48,7 @@ std::array<at::Tensor, 3> Kernels::norm_backward(Norm kind, const at::Tensor& gr
   const at::Tensor scale = kind.gain(weight.defined() ? weight : input.new_ones({input.size(-1)}));
   if (kind.centred) {
     // Only CUDA's kernel is known to sum the rows of a narrow dtype in float32.
-    const auto operand = [](const at::Tensor& tensor) { return tensor.is_cuda() ? tensor : widen(tensor); };
+    const auto operand = [](const at::Tensor& tensor) { return tensor.is_cpu() ? widen(tensor) : tensor; };
     const auto [of_input, of_weight, of_bias] =
         at::native_layer_norm_backward(operand(grad).contiguous(), operand(input), scale.sizes(), operand(state[0]),
                                        operand(state[1]), operand(scale), operand(scale), wanted);
@@ -59,7 +59,7 @@ std::array<at::Tensor, 3> Kernels::norm_backward(Norm kind, const at::Tensor& gr
                                      wanted[1] ? of_weight.to(grad.scalar_type()) : at::Tensor()};
   };
   // LibTorch has this kernel only for CUDA.
-  if (input.is_cuda()) {
+  if (!input.is_cpu()) {
     const auto dtype = scale.scalar_type();
     const auto [of_input, of_weight] = at::_fused_rms_norm_backward(
         grad.to(dtype).contiguous(), input.to(dtype), scale.sizes(), state[0], scale, {wanted[0], wanted[1]});

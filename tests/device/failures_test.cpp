@@ -9,8 +9,8 @@
 #include "plan/command.h"
 #include "support/place.h"
 #include "tests/composition/fixture.h"
-#include "tests/device/mock_devices.h"
 #include "tests/helpers/errors.h"
+#include "tests/mock/ranks.h"
 #include "tests/train/job_folder.h"
 
 #include <c10/util/ScopeExit.h>

@@ -1,6 +1,5 @@
-#include "tests/device/mock_devices.h"
-
 #include "tests/device/devices.h"
+#include "tests/mock/ranks.h"
 
 namespace braid::test {
 namespace {
@@ -12,19 +11,6 @@ struct WithMock : ::testing::Environment {
 [[maybe_unused]] const auto* const kWithMock = ::testing::AddGlobalTestEnvironment(new WithMock);
 
 }  // namespace
-
-void on_mock(int64_t ranks, const std::function<void(Group)>& body, const mock::Options& options, Cluster cluster) {
-  mock::reset(options);
-  cluster.hosts = std::vector<int>(ranks);
-  cluster.device = mock::kDevice;
-  try {
-    on_cluster(cluster, body);
-  } catch (const std::exception& error) {
-    if (std::string_view(error.what()).find("timed out") != std::string_view::npos) std::cerr << mock::report().stalls;
-    if (mock::report().fault.empty()) throw;
-  }
-  if (const std::string fault = mock::report().fault; !fault.empty()) throw std::runtime_error(fault);
-}
 
 void Device::SetUp() {}
 

@@ -1,8 +1,8 @@
 // The mock finds each kind of fault that it is for, and accepts the same program once that has its wait.
 
-#include "tests/device/mock_devices.h"
 #include "tests/helpers/errors.h"
 #include "tests/helpers/parity.h"
+#include "tests/mock/ranks.h"
 #include "torch_internals/device.h"
 
 #include <c10/core/Event.h>

@@ -5,7 +5,7 @@
 
 #include "run/trainer.h"
 #include "tests/composition/fixture.h"
-#include "tests/device/mock_devices.h"
+#include "tests/mock/ranks.h"
 #include "tests/train/job_folder.h"
 
 namespace braid::test {

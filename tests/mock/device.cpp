@@ -166,7 +166,7 @@ at::Tensor use(Kernel& kernel, const at::Tensor& tensor, bool writes) {
   const size_t begin = tensor.storage_offset() * tensor.itemsize();
   const size_t end = begin + at::detail::computeStorageNbytes(tensor.sizes(), tensor.strides(), tensor.itemsize());
   TORCH_CHECK(end <= (*owner)->bytes.size(), kernel.name, " got a tensor that is larger than its memory");
-  kernel.accesses.push_back({*owner, begin, end, writes});
+  kernel.accesses.push_back({*owner, begin, end, writes, std::min(tensor.nbytes(), end - begin)});
   return at::from_blob(address, tensor.sizes(), tensor.strides(), tensor.scalar_type());
 }
 
@@ -178,6 +178,7 @@ void reset(const Options& options) {
     at::RegisterPrivateUse1HooksInterface(new Hooks());
     c10::SetAllocator(kDevice, gpu_allocator());
     register_operators();
+    register_cuda_operators();
     at::globalContext().lazyInitDevice(kDevice);
   });
   Machine::get().reset(options);

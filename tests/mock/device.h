@@ -32,4 +32,8 @@ class PlainCpuScope {
 
 void register_operators();
 
+/// The dispatch key under which the mock keeps its own computation of each operator that the CPU lacks.
+inline constexpr c10::DispatchKey kCudaStandIns = c10::DispatchKey::PrivateUse2;
+void register_cuda_operators();
+
 }  // namespace braid::mock

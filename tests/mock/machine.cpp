@@ -79,7 +79,9 @@ void Machine::launch(StreamId stream, Kernel kernel) {
   }
   kernel.clock = clock_of(stream);
   const uint32_t number = ++kernel.clock[stream.stream];
-  for (const auto& [block, begin, end, writes] : kernel.accesses) {
+  size_t bytes = 0;
+  for (const auto& [block, begin, end, writes, moved] : kernel.accesses) {
+    bytes += moved;
     const auto rival = block->add({begin, end, writes, stream.stream, number, kernel.name}, kernel.clock);
     if (!rival) continue;
     fail(fmt::format("race on GPU {}: {} on {} {} memory that {} on {} {}, and does not wait for that kernel",
@@ -88,7 +90,7 @@ void Machine::launch(StreamId stream, Kernel kernel) {
     throw_if_failed(stream.gpu);
   }
   if (kernel.meeting) kernel.meeting->members.at(stream.gpu).stream = stream.stream;
-  gpu.timeline.launches.push_back({kernel.name, stream.stream, kernel.clock});
+  gpu.timeline.launches.push_back({kernel.name, stream.stream, kernel.clock, bytes});
   gpu.streams[stream.stream].clock = kernel.clock;
   gpu.streams[stream.stream].queue.push_back(std::move(kernel));
   busy_.insert(stream);

@@ -38,6 +38,7 @@ struct Kernel {
     size_t begin = 0;
     size_t end = 0;
     bool writes = false;
+    size_t moved = 0;  ///< The bytes that pass between the kernel and the memory.
   };
 
   std::string name;

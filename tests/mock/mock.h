@@ -66,6 +66,9 @@ struct Launch {
   std::string name;  ///< "aten::mm", "nccl::all_gather", "upload"
   int stream = 0;
   Clock clock{};
+  /// The bytes of the GPU's memory that the kernel reads, plus those that it writes. No cache is modelled: an element
+  /// counts once in each direction, however often the kernel uses it.
+  size_t bytes = 0;
 
   /// Whether the two kernels may run at the same time.
   bool overlaps(const Launch& other) const {

@@ -117,6 +117,7 @@ class Call {
     // Either the results themselves, or tensors of their shapes.
     const c10::Stack models = is_idle ? run(op_, aliases_) : needs_trial() ? run(op_, zeros()) : c10::Stack();
     c10::Stack results = make_results(models);
+    count_moved_bytes();
     kernel_.run = [op = op_, aliases = aliases_, places = places_, random_state, is_idle, models] {
       const PlainCpuScope plain;
       const auto values = tensors_in(is_idle ? models : run(op, aliases, random_state));
@@ -141,7 +142,8 @@ class Call {
     at::Generator generator = at::detail::getDefaultCPUGenerator();
     const at::Tensor present_state = random_state.defined() ? generator.get_state() : at::Tensor();
     if (random_state.defined()) generator.set_state(random_state);
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+    const c10::DispatchKey key = op.hasKernelForDispatchKey(kCudaStandIns) ? kCudaStandIns : c10::DispatchKey::CPU;
+    op.redispatchBoxed(c10::DispatchKeySet(key), &stack);
     if (random_state.defined()) generator.set_state(present_state);
     return outs.empty() ? stack : outs;
   }
@@ -156,6 +158,33 @@ class Call {
     kernel_.variant = c10::toString(tensor.scalar_type());
     resizes_ |= writes && tensor.numel() == 0;
     return use(kernel_, tensor, writes);
+  }
+
+  /// Corrects the count for the operators that do not just read their inputs and write their results, each once.
+  void count_moved_bytes() {
+    static const std::set<std::string> indexing = {"aten::index_select", "aten::gather", "aten::index_add",
+                                                   "aten::scatter_add"};
+    auto& accesses = kernel_.accesses;
+    const auto same_memory = [](const auto& one, const auto& other) {
+      return one.block == other.block && one.begin == other.begin;
+    };
+    // An `out` argument is listed as an argument, and again as a result.
+    const bool is_out = op_.schema().arguments().back().is_out();
+    for (auto access = accesses.begin(); is_out && access != accesses.end(); ++access) {
+      if (access->writes && std::any_of(access + 1, accesses.end(), std::bind_front(same_memory, *access)))
+        access->moved = 0;
+    }
+    const bool only_writes = kernel_.name == "aten::fill_" || kernel_.name == "aten::zero_";
+    for (Kernel::Access& access : accesses) {
+      if (access.writes && kernel_.name.ends_with('_') && !only_writes) access.moved *= 2;
+    }
+    if (!indexing.contains(kernel_.name) || accesses.empty()) return;
+    // Only the indexed elements of the first argument move.
+    const Kernel::Access table = accesses.front();
+    size_t indexed = 0;
+    for (const Kernel::Access& access : accesses)
+      indexed = std::max(indexed, same_memory(access, table) ? 0 : access.moved);
+    for (Kernel::Access& access : accesses) access.moved = std::min(access.moved, indexed);
   }
 
   bool is_random() const { return op_.hasTag(at::Tag::nondeterministic_seeded); }
@@ -243,6 +272,9 @@ void register_operators() {
   own.impl("view", static_cast<at::Tensor (*)(const at::Tensor&, at::IntArrayRef)>(at::native::view));
   own.impl("_reshape_alias", at::native::_reshape_alias);
   own.impl("unfold", at::native::unfold);
+  // Each of these is one kernel on CUDA, and would be several here.
+  for (const char* name : {"_fused_rms_norm", "silu_backward"})
+    own.impl(name, torch::CppFunction::makeFromBoxedFunction<&launch_operator>());
   // So that `set_data` can move a tensor to the mock, as it can to CUDA.
   above.impl("_has_compatible_shallow_copy_type", [](const at::Tensor&, const at::Tensor&) { return true; });
   rest.fallback(torch::CppFunction::makeFromBoxedFunction<&launch_operator>());
