@@ -25,14 +25,15 @@ find_package(Threads REQUIRED)
 set(LibTorch_WITH_CUDA ${BRAID_CUDA})
 find_package(LibTorch 2.11 REQUIRED)
 include(BraidDependencies)
+include(BraidNvcc)
 include(BraidTargets)
 
 add_library(braid INTERFACE)
 add_library(braid::braid ALIAS braid)
 
 # A folder depends only on those before it.
-set(library_folders support monitor schedule kernels torch_internals comm launch autograd ops nn pipeline data_parallel
-                    tensor_parallel optim checkpoint models)
+set(library_folders support monitor schedule kernels torch_internals gpu comm launch autograd ops nn pipeline
+                    data_parallel tensor_parallel optim checkpoint models)
 foreach(folder IN LISTS library_folders)
   add_subdirectory(src/${folder})
 endforeach()

@@ -44,7 +44,7 @@ if [[ -d $tools/include/clang ]]; then
   tidy+=(--load "$plugin")
 fi
 
-check clang-format clang-format --dry-run --Werror < <(files '\.(h|cpp)$')
+check clang-format clang-format --dry-run --Werror < <(files '\.(h|cpp|cu)$')
 check "ruff check" ruff check --quiet < <(files '\.py$')
 check "ruff format" ruff format --quiet --diff < <(files '\.py$')
 check mypy python -m mypy --no-error-summary < <(files '\.py$' | grep -v ^tests/)

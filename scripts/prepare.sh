@@ -55,7 +55,7 @@ module_folder() {
 use_libtorch() {
   [[ -f $1/lib/libtorch_cpu.so ]] || die "'$1' has no lib/libtorch_cpu.so. LibTorch_ROOT should be an" \
     "unpacked LibTorch archive, a conda environment, or the torch folder of a Python installation"
-  toolchain="$2 $("${CXX:-c++}" --version) $(stat -L -c %s,%Y "$1/lib/libtorch_cpu.so")"
+  toolchain="$2 $("${CXX:-c++}" --version) $(stat -L -c %s,%Y "$1/lib/libtorch_cpu.so") $(type -P nvcc || true)"
   cmake_args+=("-DLibTorch_ROOT=$(realpath "$1")")
 }
 

@@ -6,6 +6,7 @@
 #include <braid/checkpoint/safetensors.h>
 #include <braid/comm/control.h>
 #include <braid/comm/counter.h>
+#include <braid/comm/gpu_timeline.h>
 #include <braid/comm/gpus.h>
 #include <braid/comm/init.h>
 #include <braid/comm/mesh.h>

@@ -7,15 +7,18 @@
 #include <braid/error.h>
 
 #include "autograd/forward_context.h"
+#include "autograd/gradient_sink.h"
 #include "autograd/graph.h"
 #include "autograd/tape.h"
 #include "torch_internals/autograd.h"
+#include "torch_internals/tensor.h"
 
 #include <ATen/autocast_mode.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <optional>
+#include <unordered_map>
 
 namespace braid::detail {
 namespace {
@@ -28,6 +31,20 @@ Tensors run_on_copies(const RecomputedFunction& function, const Tensors& leaves)
   at::autocast::set_autocast_cache_enabled(false);
   return function.forward(each_defined(leaves, [](const at::Tensor& leaf) { return leaf.clone(); }));
 }
+
+/// Stands for a sink of the outer graph in the inner one. A gradient that is not added in place goes on to the leaf.
+class Relay : public GradientSink {
+ public:
+  Relay(const Edge& leaf, GradientSink& outer) : GradientSink(leaf), outer_(outer) {}
+
+  bool adds_in_place() const override { return true; }
+  bool try_add(Adder add) override { return outer_.try_add(add); }
+
+ private:
+  Tensors apply(Tensors&& gradients) override { return std::move(gradients); }
+
+  GradientSink& outer_;
+};
 
 class Recomputation : public Node {
  public:
@@ -93,8 +110,27 @@ class Recomputation : public Node {
     return input_gradients;
   }
 
+  /// Lets the inner graph's products add to the sums of the sinks behind this node.
+  void relay_sinks(const BackwardRoots& from) const {
+    std::unordered_map<TensorId, GradientSink*> sinks;
+    for (size_t i = 0; i < parameters_.size(); ++i) {
+      GradientSink* const sink = in_place_sink(next_edge(inputs_.size() + i));
+      if (sink != nullptr && task_should_compute_output(inputs_.size() + i)) sinks.emplace(id_of(parameters_[i]), sink);
+    }
+    if (sinks.empty()) return;
+    for (const NodePtr& node : graph_nodes(from.edges)) {
+      for (Edge& edge : node->next_edges()) {
+        const at::Tensor* const leaf = leaf_of(edge.function.get());
+        if (leaf == nullptr || !sinks.contains(id_of(*leaf))) continue;
+        const auto relay = make_node<Relay>(edge, *sinks.at(id_of(*leaf)));
+        edge = {relay, relay->add_input_metadata(*leaf)};
+      }
+    }
+  }
+
   // Of `leaves` and then the parameters. The parameters' hooks must run only once: when the gradients leave this node.
   Tensors gradients(const BackwardRoots& from, Tensors leaves) const {
+    relay_sinks(from);
     std::vector<std::vector<std::unique_ptr<NodePreHook>>> hooks(parameters_.size());
     const auto swap_hooks = [&] {
       for (size_t i = 0; i < hooks.size(); ++i) hooks[i].swap(tensor_hooks(parameters_[i]));

@@ -257,8 +257,10 @@ State& State::add(Optimizer& optimizer, const std::string& prefix) {
   for (Optimizer::Slot& slot : optimizer.slots()) {
     const std::string name = fmt::format("{}.{}.", prefix, slot.parameter.name());
     for (auto& [field, tensor] : slot.state) {
-      add(name + field, {[own = &tensor] { return *own; },
-                         [own = &tensor](at::Tensor saved) { *own = std::move(saved); }, slot.parameter});
+      const auto set = [own = &tensor, &optimizer, &slot](const at::Tensor& saved) {
+        *own = saved.defined() ? saved.to(optimizer.state_device(slot.parameter)) : saved;
+      };
+      add(name + field, {[own = &tensor] { return *own; }, set, slot.parameter});
     }
     add(name + "step", slot.steps);
     const auto find_fields = [&optimizer, &slot] { return optimizer.numeric_options(slot.parameter); };

@@ -25,6 +25,17 @@ void use_stand_ins(Request& request, at::Device device) {
   if (!copies.empty()) request.finish = [originals = request.finished, copies] { copy_each(originals, copies); };
 }
 
+/// Casts each input of an all-gather into this rank's part of its output, from where the transport then takes it.
+void cast_into_outputs(Request& request, int rank) {
+  for (size_t i = 0; i < request.inputs.size(); ++i) {
+    at::Tensor& input = request.inputs[i];
+    if (input.dtype() == request.outputs[i].dtype()) continue;
+    const at::Tensor part = request.outputs[i].detach().view(-1).narrow(0, rank * input.numel(), input.numel());
+    copy_each({part}, {input});
+    input = part;
+  }
+}
+
 Future start_on(Transport& transport, at::Device device, const Connection& connection, Request request) {
   const Roster& roster = connection.roster;
   const std::shared_ptr<Record>& record = roster.session->record;
@@ -32,6 +43,11 @@ Future start_on(Transport& transport, at::Device device, const Connection& conne
   const Record::Entry entry = record->begin(connection.group_log, to_string(request.operation), peer);
   const Timeline::Scope starting(Timeline::Kind::Communication, [&] { return entry.describe(); });
   use_stand_ins(request, device);
+  const auto is_like_first = [&](const at::Tensor& output) {
+    return output.dtype() == request.outputs.front().dtype();
+  };
+  if (request.casts_inputs() && (device.is_cpu() || !std::ranges::all_of(request.outputs, is_like_first)))
+    cast_into_outputs(request, roster.rank);
   request.entry = entry;
   return Future([record, entry, done = transport.start(std::move(request))] {
     const Timeline::Scope finishing(Timeline::Kind::Communication, [&] { return entry.describe(); });

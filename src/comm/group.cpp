@@ -47,7 +47,9 @@ void check_parts(Operation operation, at::TensorList wholes, at::TensorList part
   check_dense(operation, wholes);
   check_dense(operation, parts);
   for (size_t i = 0; i < parts.size(); ++i) {
-    if (wholes[i].scalar_type() != parts[i].scalar_type()) {
+    const bool casts =
+        operation == Operation::AllGather && wholes[i].is_floating_point() && parts[i].is_floating_point();
+    if (wholes[i].scalar_type() != parts[i].scalar_type() && !casts) {
       throw UsageError("{}: whole tensor {} is {}, but its part is {}", name, i, c10::toString(wholes[i].scalar_type()),
                        c10::toString(parts[i].scalar_type()));
     }

@@ -5,6 +5,7 @@
 
 #include "comm/header.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -48,6 +49,13 @@ struct Request {
   std::shared_ptr<const Tag> tag;
   /// The operation in the rank's record.
   Record::Entry entry;
+
+  /// Whether the request is an all-gather with an input of another dtype than its output. Only a transport for GPUs
+  /// gets such a request, and casts while it packs.
+  bool casts_inputs() const {
+    return operation == Operation::AllGather &&
+           !std::ranges::equal(inputs, outputs, {}, &at::Tensor::scalar_type, &at::Tensor::scalar_type);
+  }
 };
 
 constexpr bool is_transfer(Operation operation) { return operation == Operation::Send || operation == Operation::Recv; }

@@ -72,8 +72,7 @@ at::Tensor ShardedParameter::allocate() {
   const at::Storage& storage = whole_.storage();
   storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
   set_storage(parameter_.tensor(), storage);
-  if (whole_.dtype() == shard_.dtype()) return shard_;
-  return whole_.narrow(0, rank_ * shard_.numel(), shard_.numel()).copy_(shard_);
+  return shard_;
 }
 
 void ShardedParameter::free() {

@@ -22,7 +22,7 @@ class ShardedParameter {
 
   /// The padded and flat whole that the module's tensor is a view of. It has memory from `allocate` to `free`.
   const at::Tensor& whole() const { return whole_; }
-  /// Returns this rank's part of the whole, in its dtype.
+  /// Returns this rank's shard, which the all-gather casts to the whole's dtype.
   at::Tensor allocate();
   void free();
 

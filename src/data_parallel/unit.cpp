@@ -1,5 +1,7 @@
 #include "data_parallel/unit.h"
 
+#include "gpu/copy.h"
+
 #include <ATen/ATen.h>
 
 #include <algorithm>
@@ -71,7 +73,11 @@ void Unit::start_gather() {
     shards.push_back(parameter.allocate());
     wholes.push_back(parameter.whole());
   }
-  if (axes_.shard.size() > 1) gather_ = axes_.shard.all_gather(wholes, shards);
+  if (axes_.shard.size() > 1) {
+    gather_ = axes_.shard.all_gather(wholes, shards);
+  } else {
+    gpu::copy_all(wholes, shards);
+  }
   gathered_version_ = version();
   values_ = Values::Gathering;
 }

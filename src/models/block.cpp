@@ -45,15 +45,25 @@ void Block::add_half(const DecoderConfig& config, std::string_view input_norm, s
 }
 
 at::Tensor Block::forward(const at::Tensor& x, const at::Tensor& sample_keys) const {
+  // A GPU's product would copy the stream before it adds to it, so there the next norm adds, with less traffic. A block
+  // that a pipeline has cut in two then rounds differently from a whole one, which a reproducible run cannot allow.
+  const bool next_norm_adds = !x.is_cpu() && !at::globalContext().deterministicAlgorithms();
   at::Tensor stream = x;
-  for (const auto& [input_norm, branch, output_norm] : halves_) {
-    const at::Tensor input = input_norm->forward(stream);
-    if (!output_norm && residual_multiplier_ == 1) {
-      stream = branch->forward(input, stream, sample_keys);  // The branch's last product adds the stream.
-      continue;
+  at::Tensor update;  // A branch's output that the next norm will add to the stream.
+  for (const Half& half : halves_) {
+    const auto [sum, input] =
+        half.input_norm->add_and_normalise(stream, std::exchange(update, {}), residual_multiplier_);
+    stream = sum;
+    if (half.output_norm) {
+      const at::Tensor output = half.branch->forward(input, {}, sample_keys);
+      stream = half.output_norm->normalise_and_add(stream, output, residual_multiplier_);
+    } else if (next_norm_adds && &half != &halves_.back()) {
+      update = half.branch->forward(input, {}, sample_keys);
+    } else if (residual_multiplier_ == 1) {
+      stream = half.branch->forward(input, stream, sample_keys);
+    } else {
+      stream = stream.add(half.branch->forward(input, {}, sample_keys), residual_multiplier_);
     }
-    const at::Tensor output = branch->forward(input, {}, sample_keys);
-    stream = stream.add(output_norm ? output_norm->forward(output) : output, residual_multiplier_);
   }
   return stream;
 }

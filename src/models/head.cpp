@@ -61,7 +61,7 @@ LayerCost Head::cost(const DecoderConfig& config, const CostSettings& settings) 
   const double per_token = 1 / static_cast<double>(tokens);
   const double finished = static_cast<double>(finished_tokens) * per_token;
   const double float32 = 4 / static_cast<double>(settings.element_bytes);
-  // The CPU may compute a bfloat16 model's logits in float32, and a GPU takes their softmax in float32.
+  // The CPU may compute a bfloat16 model's logits in float32.
   const double logits = static_cast<double>(chunk) * classes * per_token;
   const double kept = dim + (settings.on_gpu ? logits : float32 * logits) + (finished * float32 * dim) +
                       (finished_tokens > 0 ? float32 * weight * per_token : 0);
@@ -69,8 +69,8 @@ LayerCost Head::cost(const DecoderConfig& config, const CostSettings& settings) 
           .tied_parameters = config.tied_head ? weight : 0,
           .product_flops = 2 * weight,
           .kept = {kept, kept, kept},
-          .temporary = settings.on_gpu ? 2 * float32 * logits : (float32 - 1) * 2 * weight * per_token,
-          .written = classes * float32,
+          .temporary = settings.on_gpu ? 0 : (float32 - 1) * 2 * weight * per_token,
+          .written = settings.on_gpu ? classes : classes * float32,
           .backward_done_in_forward = finished};
 }
 

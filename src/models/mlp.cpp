@@ -30,7 +30,7 @@ LayerCost Mlp::cost(const DecoderConfig& config, const CostSettings& settings) {
   // On the CPU the down projection computes a gated activation's output again. Otherwise it keeps its input.
   const double activated = is_gated && !settings.on_gpu ? 0 : hidden;
   const LayerCost up = input_cost(config, widened, config.family.mlp_bias);
-  const bool tapes_up = settings.on_gpu || ops::detail::is_worth_taping(config.dim, static_cast<int64_t>(widened));
+  const bool tapes_up = ops::detail::is_worth_taping(config.dim, static_cast<int64_t>(widened));
   const LayerCost activation{.kept = {widened + activated, tapes_up ? widened : 0, 0},
                              .temporary = widened + (2 * hidden),
                              .written = widened + hidden,

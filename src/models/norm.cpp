@@ -16,7 +16,20 @@ NormImpl::NormImpl(const DecoderConfig& config, int64_t width) : kind_(config.fa
 at::Tensor NormImpl::forward(const at::Tensor& x) const {
   if (!weight_.defined()) return x;
   if (kind_ == Family::Norm::LayerNorm) return ops::layer_norm(x, weight_, bias_, eps_);
-  return ops::rms_norm(x, weight_, eps_, /*weight_offset=*/kind_ == Family::Norm::OffsetRmsNorm ? 1 : 0);
+  return ops::rms_norm(x, weight_, eps_, weight_offset());
+}
+
+std::tuple<at::Tensor, at::Tensor> Norm::add_and_normalise(const at::Tensor& stream, const at::Tensor& update,
+                                                           double scale) {
+  if (is_rms_norm() && !has_hooks()) return ops::add_rms_norm(stream, update, weight(), eps(), weight_offset(), scale);
+  const at::Tensor sum = update.defined() ? stream.add(update, scale) : stream;
+  return {sum, forward(sum)};
+}
+
+at::Tensor Norm::normalise_and_add(const at::Tensor& stream, const at::Tensor& update, double scale) {
+  if (is_rms_norm() && !has_hooks() && scale == 1)
+    return ops::rms_norm(update, weight(), eps(), weight_offset(), stream);
+  return stream.add(forward(update), scale);
 }
 
 LayerCost NormImpl::cost(const DecoderConfig& config, double width, double elements) {

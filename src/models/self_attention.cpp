@@ -97,18 +97,20 @@ LayerCost SelfAttention::cost(const DecoderConfig& config, int64_t block, const 
   const double queries = heads * head_dim;
   const double keys = most_heads(key_value_heads(config.heads, config.kv_heads), config.kv_heads, settings) * head_dim;
   const double qkv = queries + (2 * keys);
-  const double rotated = settings.on_gpu ? qkv : 0;
-  // Dropout's mask has a byte for each attention weight. A GPU also keeps the weights, before and after dropout.
-  const double per_weight = (1 / static_cast<double>(settings.element_bytes)) + (settings.on_gpu ? 2 : 0);
+  // A GPU writes the query and the key after RoPE. In float32, LibTorch's own derivative keeps them.
+  const double rotated = settings.on_gpu ? queries + keys : 0;
+  const double kept_rotated = settings.element_bytes == 4 ? rotated : 0;
+  // Dropout's mask has a byte for each attention weight.
+  const double per_weight = 1 / static_cast<double>(settings.element_bytes);
   const double weights = config.attention_dropout > 0 ? per_weight * heads * static_cast<double>(settings.seq_len) : 0;
   // Attention keeps its output, and two float32 statistics of each head's softmax.
   const double results = queries + (2 * heads * 4 / static_cast<double>(settings.element_bytes));
   const LayerCost inputs = input_cost(config, qkv, config.family.qkv_bias);
-  const bool tapes_qkv = settings.on_gpu || ops::detail::is_worth_taping(config.dim, static_cast<int64_t>(qkv));
+  const bool tapes_qkv = ops::detail::is_worth_taping(config.dim, static_cast<int64_t>(qkv));
   // Two products, each over the keys that a token sees.
   const LayerCost core{.attention_flops = 4 * queries * mean_keys_seen(config.window_of(block), settings.seq_len),
-                       .kept = {qkv + rotated + results + weights, (tapes_qkv ? qkv : 0) + results, 0},
-                       .temporary = qkv + queries + static_cast<double>(config.dim) + weights,
+                       .kept = {qkv + kept_rotated + results + weights, (tapes_qkv ? qkv : 0) + results, 0},
+                       .temporary = qkv + (2 * rotated) + queries + static_cast<double>(config.dim) + weights,
                        .written = qkv + rotated + queries + weights,
                        .recomputed_flops = tapes_qkv ? 0 : inputs.product_flops};
   return inputs + qk_norm_cost(config, settings, queries + keys) + core +

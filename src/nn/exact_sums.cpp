@@ -33,17 +33,76 @@ float add_rounded(double* sums, const float* terms, int64_t count, float limit) 
   return beyond;
 }
 
+/// The sum of the squares of multiples of the grid, in units of the grid's square.
+class ExactSquares {
+ public:
+  void add(const at::Tensor& gradient) { gradient.is_cpu() ? add_on_cpu(gradient) : add_on_gpu(gradient); }
+
+  /// Returns the sum, or nothing if an element is not finite or the sum has overflowed. The host waits for its GPU.
+  std::optional<Uint128> total() {
+    if (digit_products_.empty()) return overflowed_ ? std::nullopt : std::optional(sum_);
+    const at::Tensor products = at::stack(std::exchange(digit_products_, {})).cpu();
+    const auto of_piece = products.accessor<int64_t, 2>();
+    for (int64_t piece = 0; piece < products.size(0); ++piece) {
+      for (int i = 0; i < kDigits * kDigits; ++i) {
+        const Uint128 weight = Uint128{1} << (kDigitBits * ((i / kDigits) + (i % kDigits)));
+        Uint128 term = 0;
+        overflowed_ |= __builtin_mul_overflow(static_cast<Uint128>(of_piece[piece][i]), weight, &term) ||
+                       __builtin_add_overflow(sum_, term, &sum_);
+      }
+      overflowed_ |= of_piece[piece][kDigits * kDigits] != 0;
+    }
+    return total();
+  }
+
+ private:
+  static constexpr int kDigits = 3;
+  static constexpr int kDigitBits = 18;
+
+  void add_on_cpu(const at::Tensor& gradient) {
+    for (const double element : std::span(gradient.const_data_ptr<double>(), gradient.numel())) {
+      const bool fits = std::abs(element) <= kLargestSum;
+      const auto steps = static_cast<uint64_t>(static_cast<int64_t>(fits ? std::abs(element) / kGrid : 0));
+      overflowed_ |= !fits || __builtin_add_overflow(sum_, static_cast<Uint128>(steps) * steps, &sum_);
+    }
+  }
+
+  // A GPU has no integers of 128 bits. It cuts each element into digits, and sums the products of each two digits over
+  // pieces that are short enough for 64 bits. The number of elements that do not fit follows those sums.
+  void add_on_gpu(const at::Tensor& gradient) {
+    constexpr int64_t kPiece = 1 << 22;
+    const at::Tensor shifts = at::arange(0, kDigits * kDigitBits, kDigitBits, gradient.options().dtype(at::kLong));
+    for (const at::Tensor& piece : gradient.flatten().split(kPiece)) {
+      const at::Tensor sizes = piece.abs();
+      const at::Tensor unfit = sizes.le(kLargestSum).logical_not_();
+      const at::Tensor steps = sizes.masked_fill_(unfit, 0).div_(kGrid).to(at::kLong);
+      const at::Tensor digits = steps.bitwise_right_shift(shifts.unsqueeze(1)).bitwise_and_((1 << kDigitBits) - 1);
+      digit_products_.push_back(at::cat({(digits.unsqueeze(1) * digits).sum(2).flatten(), unfit.sum().unsqueeze(0)}));
+    }
+  }
+
+  Uint128 sum_ = 0;
+  bool overflowed_ = false;
+  Tensors digit_products_;
+};
+
 }  // namespace
 
 void detail::add_exactly(at::Tensor& sum, const at::Tensor& term, int64_t terms, const std::string& name) {
-  if (!term.is_cpu()) throw UsageError("exact sums are for the CPU, but '{}' is on {}", name, term.device().str());
   const at::Tensor floats = term.to_dense().to(at::kFloat).contiguous();
   const bool blank = !sum.defined();
   if (!blank && sum.scalar_type() != at::kDouble) {
     throw UsageError("the gradient of '{}' has been rounded, so no exact sum can add to it; zero it first", name);
   }
-  if (blank) sum = at::empty(term.sizes(), at::kDouble);
   const auto limit = static_cast<float>(std::min(kLargestSum / static_cast<double>(terms), kLargestRounded));
+  if (!term.is_cpu()) {
+    // The host does not wait to look at the terms. One that is too large makes the sum, and so the norm, infinite.
+    const at::Tensor rounded = floats.to(at::kDouble).add_(kRounder).sub_(kRounder);
+    rounded.masked_fill_(floats.abs() >= limit, INFINITY);
+    sum = blank ? rounded : sum.add_(rounded);
+    return;
+  }
+  if (blank) sum = at::empty(term.sizes(), at::kDouble);
   const auto add = blank ? add_rounded<true> : add_rounded<false>;
   if (add(sum.mutable_data_ptr<double>(), floats.const_data_ptr<float>(), floats.numel(), limit) == 0) return;
   // What is not finite stays so in every sum, where all ranks find it together.
@@ -56,8 +115,7 @@ void detail::add_exactly(at::Tensor& sum, const at::Tensor& term, int64_t terms,
 
 // The squares of multiples of the grid are added as integers, which travel in four parts of 32 bits.
 double round_exact_gradients(const Parameters& parameters, const Group& world) {
-  Uint128 squares = 0;
-  bool overflowed = false;
+  ExactSquares own;
   for (const Parameter& parameter : parameters) {
     at::Tensor& gradient = parameter.local().mutable_grad();
     if (!gradient.defined()) continue;
@@ -67,24 +125,20 @@ double round_exact_gradients(const Parameters& parameters, const Group& world) {
           "step",
           parameter.name());
     }
-    const auto counted = static_cast<size_t>(parameter.is_primary(world) ? gradient.numel() : 0);
-    for (const double element : std::span(gradient.const_data_ptr<double>(), counted)) {
-      const bool fits = std::abs(element) <= kLargestSum;
-      const auto steps = static_cast<uint64_t>(static_cast<int64_t>(fits ? std::abs(element) / kGrid : 0));
-      overflowed |= !fits || __builtin_add_overflow(squares, static_cast<Uint128>(steps) * steps, &squares);
-    }
+    if (parameter.is_primary(world)) own.add(gradient);
     gradient = gradient.to(parameter.local().scalar_type());
   }
 
   constexpr int kParts = 4;
   const at::Tensor parts = at::empty({kParts + 1}, at::kLong);
   auto* const part = parts.mutable_data_ptr<int64_t>();
-  for (int i = 0; i < kParts; ++i) part[i] = static_cast<uint32_t>(squares >> (32 * i));
-  part[kParts] = overflowed ? 1 : 0;
+  const std::optional<Uint128> total = own.total();
+  for (int i = 0; i < kParts; ++i) part[i] = static_cast<uint32_t>(total.value_or(0) >> (32 * i));
+  part[kParts] = total ? 0 : 1;
   world.all_reduce(parts).wait();
   for (int i = 0; i < kParts; ++i) part[i + 1] += part[i] >> 32;
   if (part[kParts] != 0) return INFINITY;
-  squares = 0;
+  Uint128 squares = 0;
   for (int i = 0; i < kParts; ++i) squares |= static_cast<Uint128>(static_cast<uint32_t>(part[i])) << (32 * i);
   return std::sqrt(static_cast<double>(squares)) * kGrid;
 }

@@ -5,6 +5,8 @@
 // and reduces the gradients.
 
 #include "autograd/backward_end.h"
+#include "autograd/gradient_sink.h"
+#include "gpu/copy.h"
 #include "nn/exact_sums.h"
 #include "nn/layer_state.h"
 #include "nn/master_weights.h"
@@ -70,20 +72,50 @@ void make_master_weight(const Parameter& parameter, const Precision& precision) 
   add_working_user(parameter, 0);
 }
 
-struct GradientSink : Node {
-  // Like a leaf's own node, the sink runs as soon as it can, so that the gradient is freed.
-  GradientSink(const Edge& leaf, Parameter parameter) : Node(UINT64_MAX, {leaf}), parameter(std::move(parameter)) {}
+/// Whether a product on this device can add to a float32 gradient from factors of the working copy's dtype.
+bool products_add_in_place(const Parameter& parameter) {
+  const at::Tensor& working = parameter.tensor();
+  return !working.is_cpu() && at::isReducedFloatingType(working.scalar_type()) &&
+         gradient_dtype(parameter) == at::kFloat;
+}
 
+at::Tensor& gradient_sum(const Parameter& parameter) {
+  ParameterState& state = state_of(parameter);
+  return state.fully_sharded ? state.unsharded_gradient : parameter.local().mutable_grad();
+}
+
+/// Takes the gradient of one use of a working copy to the master weight.
+class MasterSink : public GradientSink {
+ public:
+  MasterSink(const Edge& leaf, Parameter parameter) : GradientSink(leaf), parameter_(std::move(parameter)) {}
+
+  bool adds_in_place() const override { return products_add_in_place(parameter_); }
+
+  bool try_add(Adder add) override {
+    follow_zero_grad(parameter_);
+    at::Tensor& sum = gradient_sum(parameter_);
+    const bool fits = sum.defined()
+                          ? sum.layout() == at::kStrided && sum.scalar_type() == at::kFloat && sum.is_contiguous()
+                          : parameter_.local().is_contiguous();
+    if (!fits) return false;
+    sum = add(sum, at::kFloat);
+    bump_version(sum);
+    has_added_ = true;
+    return true;
+  }
+
+ private:
   Tensors apply(Tensors&& gradients) override {
-    if (!gradients[0].defined()) return Tensors(1);
-    ParameterState& state = state_of(parameter);
-    follow_zero_grad(parameter);
-    add_gradient(parameter, gradients[0]);
-    state(parameter.tensor());
+    if (gradients[0].defined()) {
+      follow_zero_grad(parameter_);
+      add_gradient(parameter_, gradients[0]);
+    }
+    if (std::exchange(has_added_, false) || gradients[0].defined()) state_of(parameter_)(parameter_.tensor());
     return Tensors(1);
   }
 
-  Parameter parameter;
+  Parameter parameter_;
+  bool has_added_ = false;
 };
 
 /// The master weights of one layer.
@@ -146,14 +178,18 @@ class MasterWeights : public StepHooks, public std::enable_shared_from_this<Mast
   }
 
   void refresh() const {
+    Tensors working_copies;
+    Tensors masters;
     for (const auto& [id, parameter] : parameters_) {
       if (state_of(parameter).fully_sharded) continue;
       follow_freezing(parameter);
       // The `zero_grad` has reached layers that may not run now, too.
       if (!parameter.tensor().grad().defined()) std::ranges::for_each(*model_, follow_zero_grad);
-      if (state_of(parameter).working_storage)
-        parameter.tensor().variable_data().copy_(parameter.local().variable_data());
+      if (!state_of(parameter).working_storage) continue;
+      working_copies.push_back(parameter.tensor().variable_data());
+      masters.push_back(parameter.local().variable_data());
     }
+    gpu::copy_all(working_copies, masters);
   }
 
   /// Puts a sink on each use of a parameter, among the nodes from `first_node` on. Autograd would add the uses of a
@@ -173,18 +209,21 @@ class MasterWeights : public StepHooks, public std::enable_shared_from_this<Mast
         discover(edge.function.get());
         const Parameter* const parameter = diverted(leaf_of(edge.function.get()));
         if (parameter == nullptr) continue;
-        const auto sink = make_node<GradientSink>(edge, *parameter);
+        const auto sink = make_node<MasterSink>(edge, *parameter);
         edge = {sink, sink->add_input_metadata(parameter->tensor())};
       }
     }
   }
 
-  /// The parameter that a leaf is, if its gradients are diverted. FSDP collects inexact gradients by itself.
+  /// The parameter that a leaf is, if its gradients are diverted. FSDP collects them by itself, unless they are exact
+  /// or are added in place.
   const Parameter* diverted(const at::Tensor* leaf) const {
     const auto found = leaf == nullptr ? parameters_.end() : parameters_.find(id_of(*leaf));
     if (found == parameters_.end()) return nullptr;
     const ParameterState& state = state_of(found->second);
-    return state.fully_sharded && state.precision.exact_terms == 0 ? nullptr : &found->second;
+    const bool is_diverted =
+        !state.fully_sharded || state.precision.exact_terms > 0 || products_add_in_place(found->second);
+    return is_diverted ? &found->second : nullptr;
   }
 
   std::unordered_map<TensorId, Parameter> parameters_;
@@ -221,7 +260,7 @@ void apply_precision(Layer& layer, const Parameters& parameters, const Precision
 
 void add_gradient(const Parameter& parameter, const at::Tensor& term) {
   ParameterState& state = state_of(parameter);
-  at::Tensor& sum = state.fully_sharded ? state.unsharded_gradient : parameter.local().mutable_grad();
+  at::Tensor& sum = gradient_sum(parameter);
   if (state.precision.exact_terms > 0) return add_exactly(sum, term, state.precision.exact_terms, parameter.name());
   if (sum.defined()) {
     sum.add_(term.to_dense());

@@ -50,11 +50,11 @@ TORCH_LIBRARY_FRAGMENT(braid, library) {
 }  // namespace detail
 
 at::Tensor swiglu(const at::Tensor& gate_up) {
-  return detail::dispatch<detail::gated_op<detail::Gate::Silu>>("braid::swiglu", gate_up);
+  return detail::dispatch<detail::gated_op<Gate::Silu>>("braid::swiglu", gate_up);
 }
 
 at::Tensor geglu(const at::Tensor& gate_up) {
-  return detail::dispatch<detail::gated_op<detail::Gate::GeluTanh>>("braid::geglu", gate_up);
+  return detail::dispatch<detail::gated_op<Gate::GeluTanh>>("braid::geglu", gate_up);
 }
 
 at::Tensor gelu_tanh(const at::Tensor& input) {

@@ -1,4 +1,4 @@
-// The kernels for any device, as calls of LibTorch's own. None of them makes the host wait for the device.
+// The kernels as calls of LibTorch's operators. None of them makes the host wait for a GPU.
 
 #include "ops/dispatch.h"
 #include "ops/kernels.h"
@@ -8,17 +8,51 @@
 #include <ATen/ATen.h>
 
 namespace braid::ops::detail {
+namespace {
+
+/// Computes each chunk of attention again and differentiates it at once, so that only one chunk's scores exist at a
+/// time.
+void sum_chunk_gradients(const at::Tensor& grad, const Qkv& rotated, const AttentionOptions& options,
+                         const Qkv& totals) {
+  for (const at::Tensor& total : totals) {
+    if (total.defined()) total.zero_();
+  }
+  for (const plain::QueryChunk& chunk : plain::query_chunks(rotated[0].size(1), options)) {
+    Qkv leaves;
+    for (size_t i = 0; i < leaves.size(); ++i) leaves[i] = chunk.part(rotated, i).detach().requires_grad_();
+    const at::Tensor output = [&] {
+      const at::AutoGradMode with_gradients(true);
+      return plain::attend_chunk(leaves, chunk, options);
+    }();
+    const auto terms =
+        braid::detail::run_grad(braid::detail::gradient_edges(output), {grad.narrow(1, chunk.query, chunk.queries)},
+                                braid::detail::gradient_edges(leaves), /*keep_graph=*/false);
+    for (size_t i = 0; i < totals.size(); ++i) {
+      if (totals[i].defined()) chunk.part(totals, i).add_(terms[i]);
+    }
+  }
+}
+
+}  // namespace
+
+void fill_through_float(const Qkv& grads, c10::function_ref<void(const Qkv&)> fill) {
+  Qkv wide = grads;
+  for (at::Tensor& grad : wide) {
+    if (grad.defined() && grad.scalar_type() != at::kFloat) grad = grad.new_empty(grad.sizes(), at::kFloat);
+  }
+  fill(wide);
+  for (size_t i = 0; i < grads.size(); ++i) {
+    if (!wide[i].is_same(grads[i])) grads[i].copy_(wide[i]);
+  }
+}
 
 void Kernels::multiply(at::Tensor output, const at::Tensor& left, const at::Tensor& right,
                        const at::Tensor& addend) const {
   if (output.scalar_type() == left.scalar_type()) {
     addend.defined() ? at::addmm_out(output, addend, left, right) : at::mm_out(output, left, right);
-  } else if (!output.is_cpu()) {
-    // LibTorch has products with a wider result only for CUDA.
-    addend.defined() ? at::addmm_out(output, addend, left, right, output.scalar_type())
-                     : at::mm_out(output, left, right, output.scalar_type());
   } else {
-    Kernels::multiply(output, widen(left), widen(right), addend);
+    const at::Tensor product = at::mm(left, right);
+    addend.defined() ? at::add_out(output, addend, product) : output.copy_(product);
   }
 }
 
@@ -42,33 +76,36 @@ Forward Kernels::norm(Norm kind, const at::Tensor& input, const at::Tensor& weig
 }
 
 std::array<at::Tensor, 3> Kernels::norm_backward(Norm kind, const at::Tensor& grad, const at::Tensor& input,
-                                                 const at::Tensor& weight, const std::array<at::Tensor, 2>& state,
+                                                 const at::Tensor& weight, at::TensorList state,
                                                  std::array<bool, 3> wanted) const {
   // LibTorch's kernels take the shapes of the weight's and the bias's gradients from a weight and a bias.
   const at::Tensor scale = kind.gain(weight.defined() ? weight : input.new_ones({input.size(-1)}));
   if (kind.centred) {
-    // Only CUDA's kernel is known to sum the rows of a narrow dtype in float32.
-    const auto operand = [](const at::Tensor& tensor) { return tensor.is_cpu() ? widen(tensor) : tensor; };
-    const auto [of_input, of_weight, of_bias] =
-        at::native_layer_norm_backward(operand(grad).contiguous(), operand(input), scale.sizes(), operand(state[0]),
-                                       operand(state[1]), operand(scale), operand(scale), wanted);
+    const auto [of_input, of_weight, of_bias] = at::native_layer_norm_backward(
+        grad.contiguous(), input, scale.sizes(), state[0], state[1], scale, scale, wanted);
     return {of_input, of_weight, of_bias};
   }
-  const auto as_wanted = [&](const at::Tensor& of_input, const at::Tensor& of_weight) {
-    return std::array<at::Tensor, 3>{wanted[0] ? of_input.to(grad.scalar_type()) : at::Tensor(),
-                                     wanted[1] ? of_weight.to(grad.scalar_type()) : at::Tensor()};
-  };
-  // LibTorch has this kernel only for CUDA.
-  if (!input.is_cpu()) {
-    const auto dtype = scale.scalar_type();
-    const auto [of_input, of_weight] = at::_fused_rms_norm_backward(
-        grad.to(dtype).contiguous(), input.to(dtype), scale.sizes(), state[0], scale, {wanted[0], wanted[1]});
-    return as_wanted(of_input, of_weight);
-  }
-  const auto normalised = widen(input) * state[0];
-  const auto scaled = widen(grad) * scale;
-  const auto of_input = (scaled - normalised * (scaled * normalised).mean(-1, /*keepdim=*/true)) * state[0];
-  return as_wanted(of_input, as_matrix(grad * normalised).sum(0));
+  const auto dtype = scale.scalar_type();
+  const auto [of_input, of_weight] = at::_fused_rms_norm_backward(
+      grad.to(dtype).contiguous(), input.to(dtype), scale.sizes(), state[0], scale, {wanted[0], wanted[1]});
+  return {wanted[0] ? of_input.to(grad.scalar_type()) : at::Tensor(),
+          wanted[1] ? of_weight.to(grad.scalar_type()) : at::Tensor()};
+}
+
+std::pair<Forward, at::Tensor> Kernels::add_norm(Norm kind, const at::Tensor& input, const at::Tensor& weight,
+                                                 const at::Tensor& bias, const Additions& additions) const {
+  const at::Tensor sum = additions.update.defined() ? input.add(additions.update, additions.update_scale) : input;
+  const Forward forward = norm(kind, sum, weight, bias);
+  if (additions.residual.defined()) forward.output.add_(additions.residual);
+  return {forward, sum};
+}
+
+std::array<at::Tensor, 3> Kernels::add_norm_backward(Norm kind, const at::Tensor& grad, const at::Tensor& input,
+                                                     const at::Tensor& weight, at::TensorList state,
+                                                     std::array<bool, 3> wanted, const at::Tensor& addend) const {
+  std::array<at::Tensor, 3> grads = norm_backward(kind, grad, input, weight, state, wanted);
+  if (wanted[0] && addend.defined()) grads[0].add_(addend);
+  return grads;
 }
 
 at::Tensor Kernels::gated(Gate gate, const at::Tensor& gate_up) const { return plain::gated(gate, gate_up); }
@@ -99,32 +136,16 @@ Forward Kernels::attention(const Qkv& qkv, const AttentionOptions& options) cons
   return {plain::attention(qkv, options).contiguous()};
 }
 
-// Computes each chunk again and differentiates it at once, so that only one chunk's scores exist at a time.
 void Kernels::attention_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOptions& options,
                                  const Forward& /*forward*/, const Qkv& grads) const {
-  const Qkv rotated = plain::rotate(qkv, options);
-  for (const at::Tensor& total : grads) {
-    if (total.defined()) total.zero_();
-  }
-  for (const plain::QueryChunk& chunk : plain::query_chunks(qkv[0].size(1), options)) {
-    Qkv leaves;
-    for (size_t i = 0; i < leaves.size(); ++i) leaves[i] = chunk.part(rotated, i).detach().requires_grad_();
-    const at::Tensor output = [&] {
-      const at::AutoGradMode with_gradients(true);
-      return plain::attend_chunk(leaves, chunk, options);
-    }();
-    const auto terms =
-        braid::detail::run_grad(braid::detail::gradient_edges(output), {grad.narrow(1, chunk.query, chunk.queries)},
-                                braid::detail::gradient_edges(leaves), /*keep_graph=*/false);
-    for (size_t i = 0; i < grads.size(); ++i) {
-      if (grads[i].defined()) chunk.part(grads, i).add_(terms[i]);
+  fill_through_float(grads, [&](const Qkv& totals) {
+    sum_chunk_gradients(grad, plain::rotate(qkv, options), options, totals);
+    for (const size_t i : {0, 1}) {
+      if (!totals[i].defined() || !options.rope_table.defined()) continue;
+      const auto table = options.rope_table.narrow(0, i == 0 ? options.query_offset : 0, totals[i].size(1));
+      totals[i].copy_(rope(totals[i], table, /*inverse=*/true));
     }
-  }
-  for (const size_t i : {0, 1}) {
-    if (!grads[i].defined() || !options.rope_table.defined()) continue;
-    const auto table = options.rope_table.narrow(0, i == 0 ? options.query_offset : 0, grads[i].size(1));
-    grads[i].copy_(rope(grads[i], table, /*inverse=*/true));
-  }
+  });
 }
 
 at::Tensor Kernels::soft_cap(const at::Tensor& logits, double cap) const {
@@ -157,15 +178,26 @@ at::Tensor Kernels::softmax_backward(const at::Tensor& logits, const at::Tensor&
   return may_overwrite ? logits.copy_(grads) : grads.to(logits.scalar_type());
 }
 
-void Kernels::adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& exp_avg,
-                    const at::Tensor& exp_avg_sq, const AdamWStep& step) const {
-  const at::Tensor scaled = (step.grad_scale == 1 ? grad : grad * step.grad_scale).to(at::kFloat).contiguous();
-  at::_fused_adamw_(param, scaled, exp_avg, exp_avg_sq, {}, param.new_full({}, step.step), step.lr, step.beta1,
-                    step.beta2, step.weight_decay, step.eps, /*amsgrad=*/false, /*maximize=*/false);
+at::Tensor Kernels::loss_chunk(const at::Tensor& logits, const at::Tensor& targets, double cap,
+                               const at::Tensor& statistics, bool differentiates) const {
+  at::Tensor capped = cap > 0 ? soft_cap(logits, cap) : logits;
+  statistics.copy_(softmax_statistics(capped, targets));
+  if (!differentiates) return capped;
+  return softmax_backward(capped, targets, statistics, loss_factors(targets), cap, /*may_overwrite=*/true);
 }
 
-at::Tensor Kernels::sum_of_squares(const at::Tensor& tensor) const {
-  return at::linalg_vector_norm(widen(tensor)).to(at::kDouble).square();
+void Kernels::adamw(std::span<const AdamWUpdate> updates) const {
+  for (const auto& [param, grad, exp_avg, exp_avg_sq, step] : updates) {
+    const at::Tensor scaled = (step.grad_scale == 1 ? grad : grad * step.grad_scale).to(at::kFloat).contiguous();
+    at::_fused_adamw_(param, scaled, exp_avg, exp_avg_sq, {}, param.new_full({}, step.step), step.lr, step.beta1,
+                      step.beta2, step.weight_decay, step.eps, /*amsgrad=*/false, /*maximize=*/false);
+  }
+}
+
+at::Tensor Kernels::sum_of_squares(at::TensorList tensors) const {
+  std::vector<at::Tensor> norms;
+  for (const at::Tensor& tensor : tensors) norms.push_back(at::linalg_vector_norm(widen(tensor)));
+  return at::stack(norms).to(at::kDouble).square().sum();
 }
 
 }  // namespace braid::ops::detail

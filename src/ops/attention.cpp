@@ -57,7 +57,8 @@ void check_options(const at::Tensor& query, const at::Tensor& key, const Attenti
     throw UsageError("attention's dropout is {}, but it has no dropout_mask; pass the mask of kept weights",
                      options.dropout);
   check_rope_table(options.rope_table, key);
-  check_option_tensor("attention's segments", options.segments, {key.size(0), keys}, /*boolean=*/false, key.device());
+  check_option_tensor("attention's segments", options.segments, {key.size(0), keys}, /*boolean=*/false,
+                      options.segments.defined() && options.segments.is_cpu() ? at::kCPU : key.device());
   check_option_tensor("attention's dropout_mask", options.dropout_mask, {key.size(0), query.size(2), queries, keys},
                       /*boolean=*/true, key.device());
 }
@@ -72,14 +73,21 @@ at::Tensor attend(at::TensorList inputs, const Unpack& unpack, const AttentionOp
   // A tensor-parallel rank may be left without heads. Backward must still reach the collectives behind each input.
   if (qkv[0].size(2) == 0) return (qkv[2].narrow(1, 0, shape[1]) + qkv[0].sum() + qkv[1].sum()).reshape(shape);
   const Kernels* kernels = kernels_for(inputs);
-  if (kernels == nullptr || kernels->prefers_plain_attention(qkv, options))
-    return plain::attention(qkv, options).reshape(shape);
+  if (kernels == nullptr) return plain::attention(qkv, options).reshape(shape);
+  if (kernels->prefers_plain_attention(qkv, options)) {
+    AttentionOptions unrotated = options;
+    const at::Tensor table = std::exchange(unrotated.rope_table, {});
+    const Qkv rotated = table.defined() ? Qkv{ops::rope(qkv[0], table), ops::rope(qkv[1], table), qkv[2]} : qkv;
+    return plain::attention(rotated, unrotated).reshape(shape);
+  }
 
   Recording recording("AttentionBackward", inputs);
   std::vector<at::Tensor> saved = taped("attention", [&] {
-    const auto [output, state] = kernels->attention(qkv, options);
-    return std::vector{output.view(shape), state[0], state[1]};
+    auto [output, results] = kernels->attention(qkv, options);
+    results.insert(results.begin(), output.view(shape).variable_data());
+    return results;
   });
+  const size_t first_option = saved.size();
   AttentionOptions numbers = options;
   for (at::Tensor* tensor : {&numbers.rope_table, &numbers.segments, &numbers.dropout_mask})
     saved.push_back(std::exchange(*tensor, {}));
@@ -89,18 +97,18 @@ at::Tensor attend(at::TensorList inputs, const Unpack& unpack, const AttentionOp
   const auto by_head = with_width(qkv[0], qkv[2].size(3));
   return recording.finish(saved[0], saved, [=](Backward& node, const at::Tensor& grad) {
     AttentionOptions restored = numbers;
-    restored.rope_table = node.saved(3);
-    restored.segments = node.saved(4);
-    restored.dropout_mask = node.saved(5);
+    restored.rope_table = node.saved(first_option);
+    restored.segments = node.saved(first_option + 1);
+    restored.dropout_mask = node.saved(first_option + 2);
+    Forward forward{node.saved(0).reshape(by_head)};
+    for (size_t i = 1; i < first_option; ++i) forward.state.push_back(node.saved(i));
     std::vector<at::Tensor> arguments;
     Gradients grads;
     for (size_t i = 0; i < node.num_outputs(); ++i) {
       const at::Tensor& argument = arguments.emplace_back(node.saved(first_input + i));
-      grads.push_back(node.needs(i) ? argument.new_empty(argument.sizes(), at::kFloat) : at::Tensor());
+      grads.push_back(node.needs(i) ? argument.new_empty(argument.sizes()) : at::Tensor());
     }
-    kernels->attention_backward(grad.reshape(by_head), unpack(arguments), restored,
-                                {node.saved(0).reshape(by_head), {node.saved(1), node.saved(2)}}, unpack(grads));
-    for (at::Tensor& wide : grads) wide = wide.defined() ? wide.to(grad.scalar_type()) : wide;
+    kernels->attention_backward(grad.reshape(by_head), unpack(arguments), restored, forward, unpack(grads));
     return grads;
   });
 }

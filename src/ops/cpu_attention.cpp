@@ -127,7 +127,9 @@ Forward CpuKernels::attention(const Qkv& qkv, const AttentionOptions& options) c
 void CpuKernels::attention_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOptions& options,
                                     const Forward& forward, const Qkv& grads) const {
   if (!plain::is_square(qkv, options)) return Kernels::attention_backward(grad, qkv, options, forward, grads);
-  AttentionTasks(qkv, options).backward(grad, forward.output, forward.state[0], grads);
+  fill_through_float(grads, [&](const Qkv& wide) {
+    AttentionTasks(qkv, options).backward(grad, forward.output, forward.state[0], wide);
+  });
 }
 
 }  // namespace braid::ops::detail

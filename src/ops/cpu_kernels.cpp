@@ -88,8 +88,7 @@ Forward CpuKernels::norm(Norm kind, const at::Tensor& input, const at::Tensor& w
 }
 
 std::array<at::Tensor, 3> CpuKernels::norm_backward(Norm kind, const at::Tensor& grad, const at::Tensor& input,
-                                                    const at::Tensor& weight,
-                                                    const std::array<at::Tensor, 2>& /*state*/,
+                                                    const at::Tensor& weight, at::TensorList /*state*/,
                                                     std::array<bool, 3> wanted) const {
   constexpr int64_t kRun = 32;
   const Rows grads(grad);
@@ -207,34 +206,31 @@ at::Tensor CpuKernels::softmax_backward(const at::Tensor& logits, const at::Tens
   return grads.as(logits.scalar_type());
 }
 
-at::Tensor CpuKernels::sum_of_squares(const at::Tensor& tensor) const {
-  const Rows flat(tensor.flatten());
-  std::vector<double> sums(at::ceil_div(flat.width(), kFlatRun));
-  parallel_each(std::ssize(sums), kFlatRun, [&](int64_t run) {
-    sums[run] = cpu::sum_of_squares(flat[0] + run * kFlatRun, std::min(kFlatRun, flat.width() - run * kFlatRun));
-  });
-  return at::scalar_tensor(std::accumulate(sums.begin(), sums.end(), 0.0), at::kDouble);
+at::Tensor CpuKernels::sum_of_squares(at::TensorList tensors) const {
+  double total = 0;
+  for (const at::Tensor& tensor : tensors) {
+    const Rows flat(tensor.flatten());
+    std::vector<double> sums(at::ceil_div(flat.width(), kFlatRun));
+    parallel_each(std::ssize(sums), kFlatRun, [&](int64_t run) {
+      sums[run] = cpu::sum_of_squares(flat[0] + run * kFlatRun, std::min(kFlatRun, flat.width() - run * kFlatRun));
+    });
+    total += std::accumulate(sums.begin(), sums.end(), 0.0);
+  }
+  return at::scalar_tensor(total, at::kDouble);
 }
 
-void CpuKernels::adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& exp_avg,
-                       const at::Tensor& exp_avg_sq, const AdamWStep& step) const {
-  const cpu::AdamWFactors factors{
-      .grad_scale = static_cast<float>(step.grad_scale),
-      .one_minus_beta1 = static_cast<float>(1 - step.beta1),
-      .beta2 = static_cast<float>(step.beta2),
-      .one_minus_beta2 = static_cast<float>(1 - step.beta2),
-      .deviation_scale = static_cast<float>(1 / std::sqrt(1 - std::pow(step.beta2, step.step))),
-      .eps = static_cast<float>(step.eps),
-      .decay = static_cast<float>(1 - step.lr * step.weight_decay),
-      .step_size = static_cast<float>(step.lr / (1 - std::pow(step.beta1, step.step)))};
-  const Rows grads(grad.flatten());
-  auto* values = param.mutable_data_ptr<float>();
-  auto* means = exp_avg.mutable_data_ptr<float>();
-  auto* squares = exp_avg_sq.mutable_data_ptr<float>();
-  parallel_each(at::ceil_div(grads.width(), kFlatRun), kFlatRun, [&](int64_t run) {
-    const int64_t at = run * kFlatRun;
-    cpu::adamw(values + at, grads[0] + at, means + at, squares + at, factors, std::min(kFlatRun, grads.width() - at));
-  });
+void CpuKernels::adamw(std::span<const AdamWUpdate> updates) const {
+  for (const AdamWUpdate& update : updates) {
+    const AdamWFactors factors = adamw_factors(update.step);
+    const Rows grads(update.grad.flatten());
+    auto* values = update.param.mutable_data_ptr<float>();
+    auto* means = update.exp_avg.mutable_data_ptr<float>();
+    auto* squares = update.exp_avg_sq.mutable_data_ptr<float>();
+    parallel_each(at::ceil_div(grads.width(), kFlatRun), kFlatRun, [&](int64_t run) {
+      const int64_t at = run * kFlatRun;
+      cpu::adamw(values + at, grads[0] + at, means + at, squares + at, factors, std::min(kFlatRun, grads.width() - at));
+    });
+  }
 }
 
 }  // namespace braid::ops::detail

@@ -18,7 +18,7 @@ class CpuKernels final : public Kernels {
                                 std::optional<int64_t> padding_row) const override;
   Forward norm(Norm kind, const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) const override;
   std::array<at::Tensor, 3> norm_backward(Norm kind, const at::Tensor& grad, const at::Tensor& input,
-                                          const at::Tensor& weight, const std::array<at::Tensor, 2>& state,
+                                          const at::Tensor& weight, at::TensorList state,
                                           std::array<bool, 3> wanted) const override;
   at::Tensor gated(Gate gate, const at::Tensor& gate_up) const override;
   at::Tensor gated_backward(Gate gate, const at::Tensor& grad, const at::Tensor& gate_up) const override;
@@ -34,10 +34,12 @@ class CpuKernels final : public Kernels {
   at::Tensor sum_losses(const at::Tensor& statistics, const at::Tensor& targets) const override;
   at::Tensor softmax_backward(const at::Tensor& logits, const at::Tensor& targets, const at::Tensor& statistics,
                               const at::Tensor& factors, double cap, bool may_overwrite) const override;
-  void adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq,
-             const AdamWStep& step) const override;
-  at::Tensor sum_of_squares(const at::Tensor& tensor) const override;
+  void adamw(std::span<const AdamWUpdate> updates) const override;
+  at::Tensor sum_of_squares(at::TensorList tensors) const override;
 };
+
+/// Makes every product of `CpuKernels` run on braid's own kernel.
+void avoid_blas(bool avoids);
 
 /// `Kernels::multiply` for float32 matrices on braid's own kernel, whether or not the BLAS is faster.
 void tiled_product(const at::Tensor& output, const at::Tensor& left, const at::Tensor& right, const at::Tensor& addend);

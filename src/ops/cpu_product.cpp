@@ -39,6 +39,8 @@ std::pair<int64_t, int64_t> thread_grid(int64_t rows, int64_t columns) {
 
 }  // namespace
 
+void avoid_blas(bool avoids) { avoids_blas = avoids; }
+
 void tiled_product(const at::Tensor& output, const at::Tensor& left, const at::Tensor& right,
                    const at::Tensor& addend) {
   const int64_t rows = output.size(0);
@@ -83,7 +85,5 @@ void CpuKernels::multiply(at::Tensor output, const at::Tensor& left, const at::T
 }
 
 }  // namespace detail
-
-void set_reproducible(bool enabled) { detail::avoids_blas = enabled; }
 
 }  // namespace braid::ops

@@ -24,7 +24,8 @@ at::Tensor embedding_op(const at::Tensor& tokens, const at::Tensor& weight, std:
   Recording recording("EmbeddingBackward", weight);
   const auto table = weight.sizes().vec();
   return recording.finish(at::embedding(weight, indices), {indices}, [=](Backward& node, const at::Tensor& grad) {
-    const auto add = [&](const at::Tensor& total) {
+    const auto add = [&](at::Tensor total, at::ScalarType dtype) {
+      if (!total.defined() && dtype != grad.scalar_type()) total = grad.new_zeros(table, dtype);
       return kernels->embedding_backward(total, as_matrix(grad), node.saved(0).flatten(), table[0], padding_row);
     };
     return Gradients{node.weight_gradient(0, table, grad.scalar_type(), add)};

@@ -2,7 +2,9 @@
 
 #include "kernels/cpu/kernels.h"
 #include "ops/cpu_kernels.h"
+#include "ops/gpu/kernels.h"
 
+#include <ATen/Context.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 
 #include <algorithm>
@@ -24,6 +26,15 @@ void choose_instructions() {
 
 }  // namespace
 
+void set_reproducible(bool enabled, at::DeviceType device) {
+  if (device == at::kCPU) return detail::avoid_blas(enabled);
+  // With workspaces of this form, cuBLAS gives the same bits whichever other streams are busy.
+  if (enabled) setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0);
+  at::globalContext().setDeterministicAlgorithms(enabled, /*warn_only=*/false);
+  // Otherwise that mode fills every new tensor with NaN, at the cost of a pass over it.
+  at::globalContext().setDeterministicFillUninitializedMemory(!enabled);
+}
+
 std::string_view simd_target() {
   choose_instructions();
   return cpu::target_name();
@@ -31,7 +42,7 @@ std::string_view simd_target() {
 
 const detail::Kernels* detail::kernels_for(at::TensorList tensors) {
   static const CpuKernels for_cpu;
-  static const Kernels for_any_device;
+  static const GpuKernels for_gpus;
   const at::Tensor& first = tensors.front();
   const auto dtype = first.scalar_type();
   const bool alike = std::ranges::all_of(tensors, [&](const at::Tensor& tensor) {
@@ -40,7 +51,7 @@ const detail::Kernels* detail::kernels_for(at::TensorList tensors) {
   });
   if (!alike || PlainScope::active()) return nullptr;
   const bool common = dtype == at::kFloat || dtype == at::kBFloat16;
-  if (!first.is_cpu()) return common || dtype == at::kHalf ? &for_any_device : nullptr;
+  if (!first.is_cpu()) return common || dtype == at::kHalf ? &for_gpus : nullptr;
   choose_instructions();
   return common ? &for_cpu : nullptr;
 }

@@ -4,18 +4,19 @@
 //
 // An operator's source checks the arguments and holds the formula. The formula asks `kernels_for` for a `Kernels`, and
 // calls it with checked, non-empty tensors while autograd and autocast are off. `Kernels` itself calls LibTorch's
-// kernels, and so serves every device. A device with kernels of its own derives from it, overrides what it does better,
-// and gets a line in `kernels_for`, as `CpuKernels` does.
+// public operators. `CpuKernels` and `GpuKernels` derive from it, and override what they do better.
 
 #include <braid/ops/adamw.h>
 #include <braid/ops/ops.h>
 
-#include "kernels/cpu/kernels.h"
+#include "kernels/arguments.h"
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <array>
 #include <optional>
+#include <span>
 #include <vector>
 
 namespace braid::ops::detail {
@@ -33,13 +34,20 @@ struct Norm {
   at::Tensor gain(const at::Tensor& weight) const;
 };
 
-using cpu::Gate;
+/// The additions to the residual stream around a norm. Each tensor may be undefined.
+struct Additions {
+  at::Tensor update = {};  ///< The norm's input is `input + update_scale * update`.
+  double update_scale = 1;
+  at::Tensor residual = {};  ///< It is added to the norm's output.
+};
 
-/// A kernel's result, and up to two tensors that only the same device's backward kernel interprets.
+/// A kernel's result, and the tensors that only the same device's backward kernel interprets.
 struct Forward {
   at::Tensor output;
-  std::array<at::Tensor, 2> state = {};
+  std::vector<at::Tensor> state = {};
 };
+
+AdamWFactors adamw_factors(const AdamWStep& step);
 
 class Kernels {
  public:
@@ -70,8 +78,17 @@ class Kernels {
   /// Returns the gradients of the input, the weight and the bias, where `wanted`. `weight` is defined only if the
   /// input's gradient is wanted.
   virtual std::array<at::Tensor, 3> norm_backward(Norm kind, const at::Tensor& grad, const at::Tensor& input,
-                                                  const at::Tensor& weight, const std::array<at::Tensor, 2>& state,
+                                                  const at::Tensor& weight, at::TensorList state,
                                                   std::array<bool, 3> wanted) const;
+
+  /// `norm` between its additions. Also returns the norm's input, after the update.
+  virtual std::pair<Forward, at::Tensor> add_norm(Norm kind, const at::Tensor& input, const at::Tensor& weight,
+                                                  const at::Tensor& bias, const Additions& additions) const;
+
+  /// `norm_backward`, with `addend` added to the input's gradient unless it is undefined.
+  virtual std::array<at::Tensor, 3> add_norm_backward(Norm kind, const at::Tensor& grad, const at::Tensor& input,
+                                                      const at::Tensor& weight, at::TensorList state,
+                                                      std::array<bool, 3> wanted, const at::Tensor& addend) const;
 
   virtual at::Tensor gated(Gate gate, const at::Tensor& gate_up) const;
   virtual at::Tensor gated_backward(Gate gate, const at::Tensor& grad, const at::Tensor& gate_up) const;
@@ -81,14 +98,13 @@ class Kernels {
   /// Applies RoPE, or with `inverse` undoes it.
   virtual at::Tensor rope(const at::Tensor& input, const at::Tensor& table, bool inverse) const;
 
-  /// Whether the plain form should run instead of the next two kernels. LibTorch picks among several fused attention
-  /// kernels, each with a derivative of its own, so the best way to call those is through autograd.
+  /// Whether `scaled_dot_product_attention` and its own derivative should run instead of the next two kernels.
   virtual bool prefers_plain_attention(const Qkv& qkv, const AttentionOptions& options) const;
 
   /// The output is contiguous.
   virtual Forward attention(const Qkv& qkv, const AttentionOptions& options) const;
 
-  /// Fills those of the float32 `grads` that are defined.
+  /// Fills those of `grads` that are defined. They have the dtype of `qkv`.
   virtual void attention_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOptions& options,
                                   const Forward& forward, const Qkv& grads) const;
 
@@ -108,12 +124,22 @@ class Kernels {
   virtual at::Tensor softmax_backward(const at::Tensor& logits, const at::Tensor& targets, const at::Tensor& statistics,
                                       const at::Tensor& factors, double cap, bool may_overwrite) const;
 
-  /// The parameter and the moments are contiguous float32.
-  virtual void adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& exp_avg,
-                     const at::Tensor& exp_avg_sq, const AdamWStep& step) const;
+  /// Caps a chunk of logits if `cap` is positive, and writes its `softmax_statistics` into the contiguous `statistics`.
+  /// Returns the gradient of `sum_losses` if `differentiates`, and otherwise the capped logits. The result may take the
+  /// memory of the logits.
+  virtual at::Tensor loss_chunk(const at::Tensor& logits, const at::Tensor& targets, double cap,
+                                const at::Tensor& statistics, bool differentiates) const;
 
-  virtual at::Tensor sum_of_squares(const at::Tensor& tensor) const;
+  /// The parameters and the moments are contiguous float32.
+  virtual void adamw(std::span<const AdamWUpdate> updates) const;
+
+  /// Returns one float64 sum for all of `tensors`.
+  virtual at::Tensor sum_of_squares(at::TensorList tensors) const;
 };
+
+/// Calls `fill` with float32 stand-ins for those of `grads` that are defined and narrower, and rounds its results into
+/// them.
+void fill_through_float(const Qkv& grads, c10::function_ref<void(const Qkv&)> fill);
 
 /// The `factors` with which `softmax_backward` gives the gradient of `sum_losses`.
 at::Tensor loss_factors(const at::Tensor& targets);

@@ -51,8 +51,8 @@ Gradients linear_backward(const Kernels& kernels, Backward& node, const at::Tens
       node.input_recipe = [made = node.input_recipe()] { return made; };
     if (!node.needs(kFirstWeight + i)) continue;
     if (!input.defined()) input = contiguous_rows(node.input_recipe ? node.input_recipe() : node.saved(0));
-    const auto add = [&](const at::Tensor& total) {
-      const at::Tensor sum = total.defined() ? total : grad.new_empty({widths[i], depth});
+    const auto add = [&](const at::Tensor& total, at::ScalarType dtype) {
+      const at::Tensor sum = total.defined() ? total : grad.new_empty({widths[i], depth}, dtype);
       kernels.multiply(sum, parts[i].t(), input, total);
       return sum;
     };
@@ -99,8 +99,7 @@ at::Tensor products(const at::Tensor& input, at::TensorList weights, const at::T
     if (residual.defined() && bias.defined()) output.add_(bias);
     return std::vector{output};
   };
-  const bool tapes = !kernels->prefers_recomputing() || is_worth_taping(depth, shape.back());
-  const auto results = tapes ? taped("linear", compute) : compute();
+  const auto results = is_worth_taping(depth, shape.back()) ? taped("linear", compute) : compute();
   return recording.finish(results[0], std::move(saved), [=](Backward& node, const at::Tensor& grad) {
     return linear_backward(*kernels, node, grad, widths, depth);
   });

@@ -81,17 +81,21 @@ Gradients head_backward(const Kernels& kernels, Backward& node, const at::Tensor
 
   const std::array shape{last.size(1), rows.size(1)};
   const auto scaled_rows = (rows.slice(0, folded_rows).to(last.scalar_type()) * grad).contiguous();
-  grads[1] = node.weight_gradient(1, shape, input.scalar_type(), [&](const at::Tensor& total) {
+  const auto add = [&](const at::Tensor& total, at::ScalarType dtype) {
     if (folded_rows == 0) {
-      const at::Tensor sum = total.defined() ? total : input.new_empty(shape);
+      const at::Tensor sum = total.defined() ? total : input.new_empty(shape, dtype);
       multiply_classes(kernels, sum, last.t(), scaled_rows, total);
       return sum;
     }
     const auto folded = node.saved(FoldedWeightGradient);
-    const at::Tensor sum = braid::detail::backward_retains_graph() ? folded * grad : folded.mul_(grad);
+    const bool is_total_wide = total.defined() && dtype == at::kFloat;
+    const at::Tensor sum = is_total_wide                             ? total.addcmul_(folded, grad)
+                           : braid::detail::backward_retains_graph() ? folded * grad
+                                                                     : folded.mul_(grad);
     multiply_classes(kernels, sum, last.t(), scaled_rows, sum);
-    return total.defined() ? total.add_(sum) : sum.to(input.scalar_type());
-  });
+    return total.defined() && !is_total_wide ? total.add_(sum) : sum.to(dtype);
+  };
+  grads[1] = node.weight_gradient(1, shape, input.scalar_type(), add);
   return grads;
 }
 
@@ -117,13 +121,14 @@ at::Tensor chunked_loss(const Kernels& kernels, const at::Tensor& input, const a
     const auto chunk = [&](const at::Tensor& all) { return all.slice(0, first, first + length); };
     logits = buffer.slice(0, 0, tokens - first);
     multiply_classes(kernels, logits, chunk(rows), matrix.t());
-    if (classes > 0 && soft_cap > 0) logits = kernels.soft_cap(logits, soft_cap);
     const auto own = chunk(statistics);
-    classes > 0 ? own.copy_(kernels.softmax_statistics(logits, chunk(columns))) : own.select(1, 0).fill_(-INFINITY);
+    // A shard's gradient needs the statistics of all ranks.
+    if (classes > 0) logits = kernels.loss_chunk(logits, chunk(columns), soft_cap, own, recording.records() && !shard);
+    if (classes == 0) own.select(1, 0).fill_(-INFINITY);
     if (shard) own.copy_(combine_statistics(own, *shard));
     if (!recording.records()) continue;
 
-    if (classes > 0) {
+    if (shard && classes > 0) {
       logits = kernels.softmax_backward(logits, chunk(columns), own, loss_factors(chunk(targets)), soft_cap,
                                         /*may_overwrite=*/true);
     }

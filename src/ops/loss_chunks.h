@@ -14,8 +14,9 @@ inline int64_t loss_chunk_tokens(int64_t tokens, int64_t classes, bool on_gpu) {
   // Each chunk reads the whole weight twice, so longer chunks are faster. They may take this share of all the logits.
   constexpr int64_t kShare = 16;
   constexpr int64_t kLongEnough = 1024;
-  // With fewer rows, a product against a large weight no longer runs at a useful speed.
-  const int64_t fewest = on_gpu ? 1024 : 32;
+  // With fewer rows, a product against a large weight no longer runs at a useful speed. On an H100, adding a chunk of
+  // 1,024 to the float32 gradient of the weight would take as long as multiplying it.
+  const int64_t fewest = on_gpu ? 4096 : 32;
   const int64_t limit = std::max({kSmallLogits / classes, fewest, std::min(tokens / kShare, kLongEnough)});
   return at::ceil_div(tokens, at::ceil_div(tokens, limit));
 }

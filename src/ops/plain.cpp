@@ -107,7 +107,7 @@ at::Tensor attend_chunk(const Qkv& parts, const QueryChunk& chunk, const Attenti
   at::Tensor visible = at::ones({chunk.queries, chunk.keys}, parts[0].options().dtype(at::kBool)).tril_(own_key);
   if (options.window > 0 && options.window < chunk.keys) visible.triu_(own_key - options.window + 1);
   if (options.segments.defined()) {
-    const auto segments = options.segments.narrow(1, chunk.key, chunk.keys).unsqueeze(1);
+    const auto segments = options.segments.narrow(1, chunk.key, chunk.keys).to(visible.device()).unsqueeze(1);
     visible = visible & (segments.narrow(2, own_key, chunk.queries).unsqueeze(3) == segments.unsqueeze(2));
   }
   const double scale = score_scale(parts[0], options);

@@ -2,6 +2,7 @@
 
 // Puts an operator's autograd formula into the graph, as one node.
 
+#include "autograd/gradient_sink.h"
 #include "torch_internals/autograd.h"
 #include "torch_internals/modes.h"
 
@@ -26,10 +27,11 @@ class Backward : public braid::detail::Node {
  public:
   /// Computes each input's gradient from the output's. A gradient may be undefined unless the node `needs` it.
   using Formula = std::function<Gradients(Backward& node, const at::Tensor& grad)>;
-  /// Adds a gradient to the contiguous `total`, and returns `total`. If `total` is undefined, returns the gradient.
-  using Adder = std::function<at::Tensor(const at::Tensor& total)>;
+  /// The same for several outputs, of whose gradients at least one is defined.
+  using FormulaOfSeveral = std::function<Gradients(Backward& node, const Gradients& grads)>;
+  using Adder = braid::detail::GradientSink::Adder;
 
-  Backward(const char* name, braid::detail::Edges inputs, at::TensorList saved, Formula formula);
+  Backward(const char* name, braid::detail::Edges inputs, at::TensorList saved, FormulaOfSeveral formula);
 
   /// Whether this run of the engine wants the gradient of an input. A split backward asks for some in each pass.
   bool needs(size_t input) const { return task_should_compute_output(input); }
@@ -40,13 +42,14 @@ class Backward : public braid::detail::Node {
 
   /// The gradient to return for the weight that is input number `input`. Where nothing could tell the difference,
   /// `add` works on the weight's `.grad` itself and the result is a sparse zero, so that autograd's own accumulation
-  /// has nothing to do but still runs its hooks.
-  at::Tensor weight_gradient(size_t input, at::IntArrayRef shape, at::ScalarType dtype, const Adder& add) const;
+  /// has nothing to do but still runs its hooks. For the working copy of a master weight on a GPU, `add` works on the
+  /// master's float32 gradient, and the result is undefined.
+  at::Tensor weight_gradient(size_t input, at::IntArrayRef shape, at::ScalarType dtype, Adder add) const;
 
   /// How to compute `tensor` again, if it is the unchanged output of a node that has a recipe.
   static Recipe recipe_for(const at::Tensor& tensor);
 
-  /// The recipe of the node's output, which a later operator may keep instead of saving that output.
+  /// The recipe of the node's first output, which a later operator may keep instead of saving that output.
   Recipe output_recipe;
   /// The recipe of an input that the node has not saved.
   Recipe input_recipe;
@@ -59,7 +62,7 @@ class Backward : public braid::detail::Node {
 
   const char* name_;
   std::vector<braid::detail::SavedTensor> saved_;
-  Formula formula_;
+  FormulaOfSeveral formula_;
 };
 
 /// Spans an operator's forward pass, during which autograd records nothing else and autocast is off.
@@ -70,6 +73,10 @@ class Recording {
 
   /// Returns `output`, whose memory must be new, with its history. `saved` may hold the output.
   at::Tensor finish(at::Tensor output, std::vector<at::Tensor> saved, Backward::Formula formula);
+
+  /// `finish` for several outputs. An output may also be a `detach` of an input.
+  std::vector<at::Tensor> finish_several(std::vector<at::Tensor> outputs, std::vector<at::Tensor> saved,
+                                         Backward::FormulaOfSeveral formula);
 
   /// Whether the operator will have a backward.
   bool records() const { return !inputs_.empty(); }

@@ -1,1 +1,1 @@
-braid_library(optim SOURCES adamw.cpp clip.cpp optimizer.cpp DEPENDS braid_nn braid_ops)
+braid_library(optim SOURCES adamw.cpp clip.cpp offload.cpp optimizer.cpp DEPENDS braid_nn braid_ops)

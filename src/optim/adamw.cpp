@@ -2,6 +2,8 @@
 #include <braid/ops/adamw.h>
 #include <braid/optim/adamw.h>
 
+#include "optim/offload.h"
+
 #include <ATen/ATen.h>
 
 namespace braid {
@@ -23,16 +25,23 @@ std::vector<double*> AdamW::numeric_options(const Parameter& parameter) {
           &options_.beta2};
 }
 
-void AdamW::update(const Slot& slot, double gradient_scale) {
-  const at::Tensor& box = slot.parameter.local();
-  ops::adamw(box, box.grad(), slot.state.at("exp_avg"), slot.state.at("exp_avg_sq"),
-             {.lr = options_.lr,
-              .beta1 = options_.beta1,
-              .beta2 = options_.beta2,
-              .eps = options_.eps,
-              .weight_decay = decays(slot.parameter) ? options_.weight_decay : 0,
-              .step = slot.steps,
-              .grad_scale = gradient_scale});
+void AdamW::update(std::span<const Slot* const> slots, double gradient_scale) {
+  std::vector<ops::AdamWUpdate> in_place;
+  std::vector<ops::AdamWUpdate> offloaded;
+  for (const Slot* slot : slots) {
+    const at::Tensor& box = slot->parameter.local();
+    const ops::AdamWStep step{.lr = options_.lr,
+                              .beta1 = options_.beta1,
+                              .beta2 = options_.beta2,
+                              .eps = options_.eps,
+                              .weight_decay = decays(slot->parameter) ? options_.weight_decay : 0,
+                              .step = slot->steps,
+                              .grad_scale = gradient_scale};
+    (state_device(slot->parameter) == box.device() ? in_place : offloaded)
+        .push_back({box, box.grad(), slot->state.at("exp_avg"), slot->state.at("exp_avg_sq"), step});
+  }
+  ops::adamw(in_place);
+  detail::adamw_on_host(offloaded);
 }
 
 }  // namespace braid

@@ -32,12 +32,12 @@ void check_holds_all_shards(const Parameters& parameters, const Group& world) {
 
 at::Tensor squared_gradient_norm(const Parameters& parameters, const Group& world) {
   check_holds_all_shards(parameters, world);
-  at::Tensor squares = at::zeros({}, at::dtype(at::kDouble).device(world.device()));
+  Tensors gradients;
   for (const Parameter& parameter : parameters) {
     const at::Tensor& gradient = parameter.local().grad();
-    if (gradient.defined() && parameter.is_primary(world))
-      squares.add_(ops::sum_of_squares(gradient).to(squares.device()));
+    if (gradient.defined() && parameter.is_primary(world)) gradients.push_back(gradient);
   }
+  at::Tensor squares = ops::sum_of_squares(gradients, world.device());
   world.all_reduce(squares).wait();
   return squares;
 }

@@ -13,14 +13,17 @@ Optimizer::Optimizer(const Parameters& parameters, const std::vector<std::string
 
 void Optimizer::step(double gradient_scale) {
   const at::NoGradGuard no_grad;
+  std::vector<const Slot*> due;
   for (Slot& slot : slots_) {
     const at::Tensor& box = slot.parameter.local();
     if (!box.grad().defined()) continue;
-    if (slot.steps++ == 0) {
-      for (auto& [name, tensor] : slot.state) tensor = at::zeros_like(box);
-    }
-    update(slot, gradient_scale);
+    const at::Device device = state_device(slot.parameter);
+    for (auto& [name, tensor] : slot.state)
+      tensor = slot.steps == 0 ? at::zeros_like(box, box.options().device(device)) : tensor.to(device);
+    ++slot.steps;
+    due.push_back(&slot);
   }
+  update(due, gradient_scale);
 }
 
 void Optimizer::zero_grad() {

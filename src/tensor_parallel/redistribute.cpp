@@ -62,8 +62,12 @@ at::Tensor join_shards(const at::Tensor& shard, const Spread& from, const Group&
 }
 
 // Shared memory adds in rank order, and two terms have only one. Over Gloo we do so too, so that a run on CPUs has the
-// same bits on every backend. The traffic is that of a ring.
-bool needs_own_order(const Group& group) { return group.backend() == Backend::Gloo && group.size() > 2; }
+// same bits on every backend. NCCL's order follows the hardware and the size, and is replaced only on request. The
+// traffic is that of a ring.
+bool needs_own_order(const Group& group) {
+  const bool is_asked = group.backend() == Backend::Nccl && at::globalContext().deterministicAlgorithms();
+  return (group.backend() == Backend::Gloo || is_asked) && group.size() > 2;
+}
 
 at::Tensor sum_to_shards(const at::Tensor& term, const Spread& to, const Group& group) {
   const at::Tensor stack = blank_stack(term, to);

@@ -119,6 +119,19 @@ TEST_P(Conformance, HandlesEmptyOddAndLargeSizes) {
   }
 }
 
+TEST_P(Conformance, AnAllGatherCastsItsInputs) {
+  on(3, [](const Group& world) {
+    const Tensors all{patterns(3, 30'001, at::kFloat) / 3, patterns(3, 5, at::kBFloat16),
+                      patterns(3, 2, at::kFloat) / 3};
+    const Tensors wholes{at::empty_like(all[0], at::kBFloat16), at::empty_like(all[1], at::kFloat),
+                         at::empty_like(all[2])};
+    Tensors parts;
+    for (const at::Tensor& whole : all) parts.push_back(whole[world.rank()].clone());
+    world.all_gather(wholes, parts).wait();
+    for (size_t i = 0; i < all.size(); ++i) EXPECT_TRUE(wholes[i].equal(all[i].to(wholes[i].dtype()))) << i;
+  });
+}
+
 TEST_P(Conformance, TakesListsOfMixedTypesAndLengths) {
   on(3, [](const Group& world) {
     const std::vector<std::pair<int64_t, at::ScalarType>> kinds{

@@ -3,11 +3,13 @@ if(NOT BRAID_CLI)
 endif()
 
 # These tests run on the mock in device_test, and on GPUs in device_gpu_test.
-add_library(braid_device_tests OBJECT collectives_test.cpp layouts_test.cpp operators_test.cpp)
+add_library(braid_device_tests OBJECT collectives_test.cpp kernels_test.cpp layouts_test.cpp operators_test.cpp
+                                      trainer_test.cpp)
 target_link_libraries(braid_device_tests PUBLIC braid_train braid_test_helpers)
 braid_use_torch(braid_device_tests braid_test_pch)
 
-braid_test(device SOURCES failures_test.cpp mock_devices.cpp mock_test.cpp timeline_test.cpp waits_test.cpp
+braid_test(device SOURCES defaults_test.cpp failures_test.cpp launches_test.cpp mock_devices.cpp mock_test.cpp
+                          timeline_test.cpp waits_test.cpp
            DEPENDS braid_device_tests braid_mock)
 # LibTorch would take its pinned memory from a real GPU, if it saw one.
 set_tests_properties(device PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES= COST 1000)

@@ -11,7 +11,7 @@ namespace braid::test {
 void Device::expect_plain_steps(const std::string& options, const char* model, Backend backend) {
   SCOPED_TRACE(options);
   const TestJob job(options, model);
-  const double tolerance = job.config.training.dtype == "float32" ? 1e-4 : 0.1;
+  const double tolerance = job.config.dtype() == "float32" ? 1e-4 : 0.1;
   const auto body = [&](const Group& world) {
     train::Verifier verifier(job, world);
     for (const Parameter& parameter : verifier.parameters()) EXPECT_EQ(parameter.local().device(), world.device());

@@ -1,5 +1,6 @@
 // What overlaps in a steady step, and what the host waits for.
 
+#include <braid/comm/gpu_timeline.h>
 #include <braid/schedule/generators.h>
 #include <braid/schedule/passes.h>
 
@@ -145,6 +146,40 @@ TEST(Overlap, TheNextBatchIsUploadedBesideThisStep) {
   const Overlap uploads = overlap_of(steady_steps(1, trainer_of(job))[0], "upload");
   EXPECT_EQ(uploads.all, 4) << "the tokens and the targets of two microbatches";
   EXPECT_EQ(uploads.exposed, 0);
+}
+
+TEST(GpuTimelines, ShowWhenTheGpuRanWhatTheHostEnqueuedEarlier) {
+  on_mock(2, [](const Group& world) {
+    const at::Tensor values = at::ones({4}, world.device());
+    world.all_reduce(values).wait();
+    values.mul_(2).cpu();
+    mock::take_timeline(world.rank());
+    world.barrier().wait();
+    // Rank 0's collective cannot end, nor what follows it begin, until its host has enqueued both and waits.
+    if (world.rank() == 1) ASSERT_TRUE(mock::host_comes_to_a_wait(0, std::chrono::seconds(30)));
+
+    Timeline::of_this_thread().start_tracing();
+    GpuTimeline gpu(world.device());
+    world.all_reduce(values).wait();
+    {
+      const Timeline::Scope span(Timeline::Kind::Compute, "doubling");
+      values.mul_(2);
+    }
+    const Timeline::Span on_host = Timeline::of_this_thread().stop_tracing().back();
+    const std::vector<GpuTimeline::Spans> streams = gpu.stop();
+    if (world.rank() == 1) return;
+
+    ASSERT_EQ(streams.size(), 2);
+    ASSERT_EQ(streams[1].size(), 1);
+    const Timeline::Span& collective = streams[1][0];
+    const auto waiting = std::ranges::find(streams[0], Timeline::Kind::Waiting, &Timeline::Span::kind);
+    ASSERT_NE(waiting, streams[0].end());
+    EXPECT_THAT(collective.name, ::testing::HasSubstr("all_reduce"));
+    EXPECT_GT(collective.end, on_host.end);
+    EXPECT_GE(waiting->end, collective.end);
+    EXPECT_EQ(streams[0].back().name, "doubling");
+    EXPECT_GE(streams[0].back().start, waiting->end);
+  });
 }
 
 constexpr schedule::Shape kShape{.ranks = 4, .microbatches = 8};

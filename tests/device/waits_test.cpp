@@ -112,6 +112,7 @@ std::vector<Scenario> scenarios() {
           ddp("PowerSGD", {.gradient_hook = power_sgd_hook({.rank = 1, .start_step = 0})}),
           training("--parallel.dp_replicate 2"),
           training("--parallel.dp_shard 2"),
+          training("--parallel.dp_shard 2 --training.dtype bfloat16 --optimizer.offload true"),
           training("--parallel.tp 2 --parallel.sequence_parallel false"),
           training("--parallel.tp 2 --parallel.sequence_parallel true"),
           training("--parallel.pp 2 --model.tie_embeddings true")};

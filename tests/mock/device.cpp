@@ -5,8 +5,6 @@
 #include <ATen/EmptyTensor.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 
-#include <bit>
-
 namespace braid::mock {
 namespace {
 
@@ -26,9 +24,6 @@ std::string role_of(int stream) {
   if (stream == 0) return "the compute stream";
   return stream > kPoolStreams ? "a side stream" : "a stream of NCCL's";
 }
-
-/// Turns an address into one at which the host crashes, and back.
-void* flipped(const void* address) { return std::bit_cast<void*>(std::bit_cast<uintptr_t>(address) ^ (1ULL << 62)); }
 
 using Owner = std::shared_ptr<Block>;
 
@@ -72,8 +67,12 @@ struct PinnedAllocator : at::Allocator {
 };
 
 struct Event {
+  using Time = std::chrono::steady_clock::time_point;
+
   StreamId stream;
   Clock clock{};
+  /// For an event that can be timed, when its stream came to it. A kernel that uses no memory notes that.
+  std::shared_ptr<Time> time;
 };
 
 struct Guard : c10::impl::DeviceGuardImplInterface {
@@ -103,27 +102,37 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     Machine::get().synchronize(stream.device_index(), Machine::get().record(id_of_stream(stream)));
   }
 
-  void record(void** event, const c10::Stream& stream, at::DeviceIndex /*index*/,
-              c10::EventFlag /*flag*/) const override {
+  void record(void** event, const c10::Stream& stream, at::DeviceIndex /*index*/, c10::EventFlag flag) const override {
     if (*event == nullptr) *event = new Event();
-    *static_cast<Event*>(*event) = {id_of_stream(stream), Machine::get().record(id_of_stream(stream))};
+    auto& [id, clock, time] = *static_cast<Event*>(*event);
+    id = id_of_stream(stream);
+    if (flag == c10::EventFlag::BACKEND_DEFAULT) {
+      time = std::make_shared<Event::Time>();
+      Machine::get().launch(id, {.name = "timestamp", .run = [noted = time] { *noted = Event::Time::clock::now(); }});
+    }
+    clock = Machine::get().record(id);
   }
   void destroyEvent(void* event, at::DeviceIndex /*index*/) const noexcept override {
     delete static_cast<Event*>(event);
   }
   bool queryEvent(void* event) const override {
-    const auto& [stream, clock] = *static_cast<Event*>(event);
+    const auto& [stream, clock, time] = *static_cast<Event*>(event);
     return Machine::get().is_done(stream.gpu, clock);
   }
+  double elapsedTime(void* first, void* second, at::DeviceIndex /*index*/) const override {
+    TORCH_CHECK(queryEvent(first) && queryEvent(second), "an event is timed before its stream has come to it");
+    const auto time_of = [](void* event) { return *static_cast<Event*>(event)->time; };
+    return std::chrono::duration<double, std::milli>(time_of(second) - time_of(first)).count();
+  }
   void block(void* event, const c10::Stream& waiter) const override {
-    const auto& [stream, clock] = *static_cast<Event*>(event);
+    const auto& [stream, clock, time] = *static_cast<Event*>(event);
     TORCH_CHECK(stream.gpu == waiter.device_index(), "the mock has no waits between GPUs");
     if (stream == id_of_stream(waiter)) return;
     if (takes_effect(role_of(id_of_stream(waiter).stream) + " waits for " + role_of(stream.stream)))
       Machine::get().make_wait(id_of_stream(waiter), clock);
   }
   void synchronizeEvent(void* event) const override {
-    const auto& [stream, clock] = *static_cast<Event*>(event);
+    const auto& [stream, clock, time] = *static_cast<Event*>(event);
     if (takes_effect("the host waits for an event")) Machine::get().synchronize(stream.gpu, clock);
   }
   void recordDataPtrOnStream(const at::DataPtr& data, const c10::Stream& stream) const override {

@@ -7,10 +7,17 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include <bit>
+
 namespace braid::mock {
 
 /// The calling thread's current stream on `device`.
 StreamId stream_on(at::Device device);
+
+/// Turns an address into one at which the host crashes, and back. A GPU's tensors have such addresses.
+inline void* flipped(const void* address) {
+  return std::bit_cast<void*>(std::bit_cast<uintptr_t>(address) ^ (1ULL << 62));
+}
 
 at::Allocator* gpu_allocator();
 bool is_pinned(const void* address);

@@ -3,9 +3,8 @@
 // A host of pretend GPUs, on which braid's mistakes with streams show as they would at worst on real ones.
 //
 // - A launch returns at once. Its kernel runs, on the CPU, when its stream has come to it.
-// - A vector clock orders the kernels of each GPU. Two kernels that use the same memory, of which one writes, are a
-// race
-//   unless a wait orders them, however they happened to run.
+// - A vector clock orders the kernels of each GPU. Two kernels that use the same memory, of which one writes, are
+//   a race unless a wait orders them, however they happened to run.
 // - Freed memory goes back to the pool of the stream that allocated it. It must be out of use by then, on that stream's
 //   clock or on that of a stream for which it was recorded.
 // - A kernel of NCCL's blocks its stream until those of its peers run too, and forever if their sizes differ.
@@ -13,7 +12,7 @@
 // - If hosts and streams wait for each other in a cycle, every waiting host throws an error that describes the cycle.
 // - The host cannot read a GPU's memory, and a GPU's tensors do not mix with the CPU's.
 //
-// Linking the mock replaces the library's one source that knows of CUDA. Rank r of a test's job gets GPU r.
+// Linking the mock replaces the library's sources that know of CUDA. Rank r of a test's job gets GPU r.
 
 #include <c10/core/DeviceType.h>
 
@@ -45,6 +44,17 @@ struct Options {
   enum class Network : uint8_t { Works, NeverConnects, Fails };
   /// On a network that `Fails`, NCCL connects, but no operation ends, and each backend reports an error.
   Network network = Network::Works;
+
+  /// The names of one of braid's kernels whose last result is then a tenth too large, and of one that finds no memory.
+  /// The library checks a kernel once in a process, so these and `has_nvcc` are for a process of their own.
+  std::string wrong_kernel = {};
+  std::string crashing_kernel = {};
+  bool has_nvcc = true;
+
+  /// What `gpu_properties` reports. Nothing else follows from these.
+  std::string name = "Mock GPU";
+  bool has_bfloat16 = true;
+  std::vector<double> free_memory = std::vector(kGpus, 0x1p33);
 };
 
 struct Report {

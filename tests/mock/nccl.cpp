@@ -211,7 +211,10 @@ int gpu_count() {
   return visible.empty() ? 0 : 1 + static_cast<int>(std::ranges::count(visible, ','));
 }
 
-double gpu_memory(at::Device /*device*/) { return 0x1p33; }
+GpuProperties gpu_properties(at::Device device) {
+  const mock::Options options = mock::Machine::get().options();
+  return {options.name, options.has_bfloat16, 0x1p33, options.free_memory.at(device.index())};
+}
 
 std::string gpu_uuid(at::Device device) { return device.str(); }
 

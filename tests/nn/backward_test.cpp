@@ -271,6 +271,16 @@ TEST(Recompute, OnlySelectiveTakesTheProductsOfTheFirstRun) {
   }
 }
 
+TEST(Recompute, SelectiveComputesAResultAgainThatHasBeenChangedInPlace) {
+  const auto make = [] {
+    return layer_of(nn::Linear(10, 10),
+                    [](auto& f, auto x) { return ops::linear(x, f->weight, f->bias).mul_(2).sin(); });
+  };
+  const Layer layer = make();
+  recompute(layer, Recompute::Selective);
+  EXPECT_TRUE(close(Forwarded(layer).plain_backward(), Forwarded(make()).plain_backward()));
+}
+
 TEST(Recompute, RunsAgainUnderTheAutocastOfTheFirstRun) {
   const Layer layer("layer", MlpStack(2));
   const Layer reference("layer", MlpStack(2));

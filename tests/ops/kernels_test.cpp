@@ -22,7 +22,10 @@ using Operator = std::function<at::Tensor(const Tensors&)>;
 
 // The autograd engine learns of devices only before its first backward.
 struct WithMockDevice : ::testing::Environment {
-  void SetUp() override { mock::reset(); }
+  void SetUp() override {
+    mock::reset();
+    ops::check_gpu_kernels({mock::kDevice, 0});  // The host waits for these checks, and for no operator after them.
+  }
 };
 [[maybe_unused]] const auto* const kWithMockDevice = ::testing::AddGlobalTestEnvironment(new WithMockDevice);
 
@@ -152,6 +155,18 @@ TEST_P(Kernels, RmsNorm) {
       expect_plain([=](const Tensors& x) { return ops::rms_norm(x[0], x[1], 0.01, offset); },
                    {random({3, width, 23}, 1).transpose(1, 2), random({width}, 2)});
     }
+  }
+}
+
+TEST_P(Kernels, RmsNormWithAnAdditionBeforeOrAfterIt) {
+  for (const int64_t width : {15, 64}) {
+    const Tensors values{random({3, 7, width}, 1), random({3, 7, width}, 2), random({width}, 3)};
+    expect_plain([](const Tensors& x) { return ops::rms_norm(x[0], x[2], 0.01, 1, x[1]); }, values);
+    const auto of_sum = [](const Tensors& x) {
+      const auto [sum, normalised] = ops::add_rms_norm(x[0], x[1], x[2], 0.01, 0, 0.5);
+      return ops::rms_norm(normalised, x[2], 0.01, 0, sum);
+    };
+    expect_plain(of_sum, values);
   }
 }
 

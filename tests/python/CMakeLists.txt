@@ -27,3 +27,7 @@ foreach(file IN LISTS files)
     set_tests_properties(${name} PROPERTIES COST 1000)
   endif()
 endforeach()
+
+braid_nvcc_command(command launch.o 80 90 100)
+list(JOIN command "\n" command)
+file(WRITE ${PROJECT_BINARY_DIR}/tests/nvcc-command.txt "${command}\n")

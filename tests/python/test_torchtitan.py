@@ -117,7 +117,7 @@ def test_each_document_begins_with_the_bos_token_if_there_is_one(train, tmp_path
 def test_what_is_switched_on_and_not_done_is_named_as_dropped(train):
     on = [
         "metrics.enable_wandb",
-        "training.enable_cpu_offload",
+        "training.gc_debug",
         "checkpoint.last_save_in_hf",
         "profiling.enable_memory_snapshot",
         "quantize.linear.float8.emulate",

@@ -90,9 +90,18 @@ def train(braid, folder):
     """train(options) runs the job and returns its metrics."""
 
     def run(options=""):
-        if DEVICE == "cuda" and (not torch.cuda.is_available() or "reproducible" in options):
-            pytest.skip("there is no GPU, or the job is for CPUs alone")
-        braid("train", "job.toml", "--job.device", DEVICE, *options.split(), status=0, cwd=folder)
+        if DEVICE == "cuda" and not torch.cuda.is_available():
+            pytest.skip("there is no GPU")
+        braid(
+            "train",
+            "job.toml",
+            "--job.device",
+            DEVICE,
+            "--training.dtype=float32",
+            *options.split(),
+            status=0,
+            cwd=folder,
+        )
         return read_metrics(folder / "run")
 
     return run
@@ -240,7 +249,7 @@ def test_a_terminal_shows_every_step_and_a_pipe_gets_plain_lines(braid, bin_dir,
         ("--optimizer.lr -1", ["optimizer.lr", "at least 0"]),
         ("--parallel.pp 8", ["parallel.pp", "lower it to 7"]),
         ("--parallel.split_points layers.9", ["layers.9", "layers.3"]),
-        ("--job.device cuda --training.reproducible true", ["job.device", "cpu"]),
+        ("--job.device cpu --parallel.backend nccl", ["parallel.backend", "job.device is cpu"]),
         ("--parallel.schedule_file absent.csv", ["absent.csv"]),
         ("--data.path absent.txt", ["data.path", "absent.txt"]),
         ("--model.path absent", ["model.path", "no folder 'absent'", "hf download absent"]),

@@ -26,7 +26,7 @@ TEST_F(Settings, DefaultsAreThoseOfTheContract) {
   const Config config = folder.load();
   EXPECT_EQ(config.job.seed, 0);
   EXPECT_TRUE(config.data.shuffle);
-  EXPECT_EQ(std::tie(config.training.max_norm, config.training.dtype, config.training.recompute),
+  EXPECT_EQ(std::tuple(config.training.max_norm, config.dtype(), config.training.recompute),
             std::tuple(1.0, "float32", "none"));
   const auto& adam = config.optimizer;
   EXPECT_EQ(std::tie(adam.beta1, adam.beta2, adam.eps, adam.weight_decay), std::tuple(0.9, 0.95, 1e-8, 0.1));

@@ -71,6 +71,7 @@ struct Config {
     int64_t warmup_steps, decay_steps, decay_end;
     std::string decay;
     double min_lr_factor;
+    bool offload;
   } optimizer{};
 
   struct Parallel : Degrees {
@@ -102,6 +103,7 @@ struct Config {
   } plan{};
   struct {
     bool tensorboard;
+    double peak_tflops;
   } metrics{};
   struct {
     std::vector<int64_t> steps;
@@ -127,6 +129,20 @@ struct Config {
   /// Where the model and the tokenizer are on this host.
   Path model_path() const { return hub.model.name.empty() ? model.path : hub.model.folder; }
   Path tokenizer_path() const { return hub.tokenizer.name.empty() ? data.tokenizer : hub.tokenizer.folder; }
+
+  /// What the job's defaults take from its GPUs, once `with_gpus` has asked them. The same on every rank.
+  struct Gpus {
+    std::vector<std::string> names;  ///< One for each GPU. Empty for a job on the CPU.
+    bool have_bfloat16 = false;
+    double memory = 0;  ///< The least free memory of any rank, in bytes.
+    /// The tokens of the default microbatch, once `fit_microbatch` has chosen them.
+    int64_t microbatch_tokens = 0;
+  } gpus;
+  bool on_gpus() const { return !gpus.names.empty(); }
+  /// training.dtype, with `auto` decided for a new run.
+  std::string dtype() const {
+    return training.dtype != "auto" ? training.dtype : gpus.have_bfloat16 ? "bfloat16" : "float32";
+  }
 
   /// The number of ranks to start. With parallel.auto, the degrees are not known until those ranks have planned.
   int64_t ranks() const { return parallel.auto_ranks > 0 ? parallel.auto_ranks : parallel.ranks(); }

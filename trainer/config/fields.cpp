@@ -130,11 +130,11 @@ std::vector<Field> training_fields(decltype(Config::training)& training) {
     {"training.global_batch", &training.global_batch, "16",
         "The number of samples in a step, over all ranks", kSize},
     may_change({"training.microbatch", &training.microbatch, "",
-        "The most samples in one forward pass of one rank. Default: about 1024 tokens' worth, or fewer if a pipeline or reproducible mode needs more microbatches", kSize}),
+        "The most samples in one forward pass of one rank. Default: about 1024 tokens' worth on the CPU, and on a GPU what its free memory holds, up to the size at which it runs at full speed; fewer if a pipeline or reproducible mode needs more microbatches", kSize}),
     {"training.max_norm", &training.max_norm, "1.0",
         "The global norm to which the gradients are clipped; 0 turns clipping off"},
-    choice_field("training.dtype", &training.dtype, "float32", {"float32", "bfloat16"},
-        "The dtype that forward and backward compute in; weights and gradient reductions stay in float32"),
+    choice_field("training.dtype", &training.dtype, "auto", {"auto", "float32", "bfloat16"},
+        "The dtype that forward and backward compute in; weights and gradient reductions stay in float32. auto is bfloat16 on GPUs that have it, float32 elsewhere, and the run's own dtype on resume"),
     may_change(choice_field("training.recompute", &training.recompute, "none", {"none", "selective", "full"},
         "The activations that backward recomputes to save memory (activation checkpointing)")),
     {"training.reproducible", &training.reproducible, "false",
@@ -166,6 +166,8 @@ std::vector<Field> optimizer_fields(decltype(Config::optimizer)& optimizer) {
         "The step at which the learning rate stops decaying. Default: training.steps", kSteps},
     {"optimizer.min_lr_factor", &optimizer.min_lr_factor, "0",
         "The learning rate that the decay ends at, as a fraction of optimizer.lr", {0, 1}},
+    may_change({"optimizer.offload", &optimizer.offload, "false",
+        "Whether a job on GPUs keeps AdamW's state in the host's memory and computes the update there, which gives the same numbers"}),
   };
 }
 
@@ -223,6 +225,8 @@ std::vector<Field> output_fields(Config& config) {
         "Whether training continues while a checkpoint is written"},
     {"metrics.tensorboard", &metrics.tensorboard, "true",
         "Whether the run writes TensorBoard event files"},
+    {"metrics.peak_tflops", &metrics.peak_tflops, "",
+        "The peak TFLOP/s of one GPU, or of one rank on the CPU, of which the log's MFU is a share. Default: the data sheet's dense figure for a GPU that braid knows", {1e-6, 1e9}},
     {"trace.steps", &trace.steps, "",
         "The steps to trace for Perfetto. Default: the third step after each start, in jobs of up to 64 ranks", kSteps},
     {"trace.interval", &trace.interval, "0",

@@ -11,16 +11,13 @@ bool uses_gpus(const Config& config) {
     throw UsageError("parallel.backend = nccl is for GPUs, but job.device is cpu; set it to auto, shm or gloo");
   }
   if (config.job.device != "cuda" && config.parallel.backend != "nccl") {
-    return config.job.device == "auto" && !config.training.reproducible && cuda_available();
+    return config.job.device == "auto" && cuda_available();
   }
   if (!cuda_available()) {
     const bool by_device = config.job.device == "cuda";
     throw UsageError("{} needs a GPU, but {}; set it to {}",
                      by_device ? "job.device = cuda" : "parallel.backend = nccl", why_no_gpu(),
                      by_device ? "cpu" : "auto");
-  }
-  if (config.training.reproducible) {
-    throw UsageError("training.reproducible needs job.device = cpu, since a GPU's kernels add in no fixed order");
   }
   return true;
 }

@@ -65,14 +65,15 @@ void check_same_inputs(const Job& job, const Group& world) {
 }  // namespace
 
 Group join_job(const Config& config) {
-  ops::set_reproducible(config.training.reproducible);
+  const at::DeviceType device = uses_gpus(config) ? at::kCUDA : at::kCPU;
   InitOptions options{.timeout = std::chrono::duration<double>(config.parallel.timeout),
                       .threads = static_cast<int>(config.parallel.threads),
-                      .device = uses_gpus(config) ? at::kCUDA : at::kCPU,
+                      .device = device,
                       .interface = config.parallel.interface};
   for (const Backend backend : {Backend::Shm, Backend::Gloo, Backend::Nccl}) {
     if (config.parallel.backend == to_string(backend)) options.backend = backend;
   }
+  ops::set_reproducible(config.training.reproducible, device);
   Group world = init(options);
   Facts facts = shared_settings(config);
   facts["job.device"] = world.device().is_cpu() ? "cpu" : "cuda";

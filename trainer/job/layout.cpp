@@ -120,16 +120,19 @@ Layers traced_layers(const Config& config, const Model& model, const Layout& lay
 
 int64_t chosen_microbatch(const Config& config) {
   // Enough tokens for matrix products to run at full speed, unless a pipeline needs more microbatches to stay busy.
-  constexpr int64_t kTokens = 1024;
+  constexpr int64_t kCpuTokens = 1024;
+  constexpr int64_t kGpuTokens = 4096;
   constexpr int64_t kMicrobatchesPerRank = 4;
-  if (config.training.microbatch > 0) return config.training.microbatch;
-  if (config.training.reproducible) {
-    constexpr int64_t kMicrobatchesInAnyLayout = 8;
-    return std::max<int64_t>(
-        std::min(kTokens / config.training.seq_len, config.training.global_batch / kMicrobatchesInAnyLayout), 1);
-  }
+  constexpr int64_t kMicrobatchesInAnyLayout = 8;
+  const auto& training = config.training;
+  if (training.microbatch > 0) return training.microbatch;
+  const int64_t tokens = config.gpus.microbatch_tokens > 0 ? config.gpus.microbatch_tokens
+                         : config.on_gpus()                ? kGpuTokens
+                                                           : kCpuTokens;
   const int64_t least_count = config.parallel.pp == 1 ? 1 : kMicrobatchesPerRank * config.parallel.pp;
-  return std::max<int64_t>(std::min(kTokens / config.training.seq_len, largest_share(config) / least_count), 1);
+  const int64_t most =
+      training.reproducible ? training.global_batch / kMicrobatchesInAnyLayout : largest_share(config) / least_count;
+  return std::max<int64_t>(std::min(tokens / training.seq_len, most), 1);
 }
 
 std::vector<std::string> balanced_split_points(const Layers& layers, int stages) {
@@ -164,7 +167,7 @@ Layout plan_layout(const Config& config, const Model& model) {
   layout.microbatch = config.training.reproducible ? chosen_microbatch(config)
                                                    : at::ceil_div<int64_t>(largest_share(config), layout.microbatches);
 
-  if (config.training.dtype == "bfloat16") layout.precision.compute_dtype = at::kBFloat16;
+  if (config.dtype() == "bfloat16") layout.precision.compute_dtype = at::kBFloat16;
   if (config.training.reproducible) {
     constexpr int64_t kUsesOfATiedWeight = 2;
     layout.precision.exact_terms =

@@ -86,6 +86,7 @@ SavedRun migrate_from_0_1(SavedRun run, const std::string& data, const Config& c
     run.config = from_toml(detail::read_text(settings), settings);
   } else {
     run.config = config;
+    if (config.training.dtype == "auto") run.config.training.dtype = "float32";  // That release's default.
     run.notices.push_back(
         fmt::format("'{}' is missing, so the job's settings cannot be compared with those that the "
                     "checkpoint of braid 0.1 was trained with",

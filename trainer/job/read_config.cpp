@@ -93,6 +93,7 @@ Config with_options(const Config& config, const std::vector<std::string>& option
   arguments.insert(arguments.end(), options.begin(), options.end());
   Config extended = load(std::move(arguments), config.job_file_text);
   extended.hub = config.hub;
+  extended.gpus = config.gpus;
   return extended;
 }
 

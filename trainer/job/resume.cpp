@@ -131,6 +131,10 @@ void check_output_is_meant(const Config& config) {
       config.job_file.string(), config.job.output.string(), folder.string());
 }
 
+std::string chosen_dtype(const Config& config, const std::optional<SavedRun>& saved) {
+  return saved && config.training.dtype == "auto" ? saved->config.dtype() : config.dtype();
+}
+
 bool keeps_lr_schedule(const Config& config, const SavedRun& saved) {
   const auto shape = [](const Config& job) {
     const auto optimizer = with_explicit_decay(job).optimizer;

@@ -15,6 +15,9 @@ void check_output_is_no_input(const Config& config);
 /// another folder than its own.
 void check_output_is_meant(const Config& config);
 
+/// training.dtype, with `auto` decided. A run keeps the dtype that it began in, on whichever device it resumes.
+std::string chosen_dtype(const Config& config, const std::optional<SavedRun>& saved);
+
 /// Whether every step of the job has the learning rate that it had in the saved run.
 bool keeps_lr_schedule(const Config& config, const SavedRun& saved);
 

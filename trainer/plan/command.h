@@ -13,6 +13,6 @@ void check_plan(const Config& config);
 int64_t ranks_to_plan_with(const Config& config);
 
 /// Runs this process's rank of the measurement. Rank 0 then searches, and prints the best layouts.
-void plan(const Config& config, bool as_json);
+void plan(const Config& settings, bool as_json);
 
 }  // namespace braid::train

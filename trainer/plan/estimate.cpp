@@ -15,6 +15,9 @@ constexpr double kForwardPasses = 3;
 constexpr double kBackwardPasses = 6;
 /// The norm reads a gradient; AdamW reads it, and reads and writes the weight and two moments.
 constexpr double kUpdatePasses = 8;
+/// For an offloaded update, 12 bytes cross PCIe while 28 pass through the host's memory. No measurement backs this
+/// figure.
+constexpr double kSecondsOfAnOffloadedUpdate = 1e-9;
 /// The copies around a sum over the tensor axis.
 constexpr double kPassesOfASum = 6;
 
@@ -33,7 +36,7 @@ Estimator::Estimator(const Model& model, const Config& config, const Machine& ma
       choice_(choice),
       microbatches_(as_double(choice.microbatches(config))),
       tokens_(as_double(choice.samples(config) * config.training.seq_len) / microbatches_),
-      element_(config.training.dtype == "float32" ? 4 : 2),
+      element_(config.dtype() == "float32" ? 4 : 2),
       layer_costs_(layer_costs(model, config, machine.gpus, choice.tp, choice.microbatch)) {
   for (size_t kind = 0; kind < layer_costs_.size(); ++kind) prices_.push_back(price(kind));
 }
@@ -135,7 +138,8 @@ Estimator::RankCosts Estimator::price_rank(const StageParts& parts, double micro
   const double units = unit * (machine_.gpus ? 2 : 1);
   const bool scatters = choice_.scatters && choice_.dp_shard > 1;
   RankCosts costs{.busy = microbatches_ * microbatch_seconds};
-  costs.resting_bytes = machine_.overhead + (3 * kFloatBytes * shard) +
+  const bool offloads = machine_.gpus && config_.optimizer.offload;
+  costs.resting_bytes = machine_.overhead + ((offloads ? 1 : 3) * kFloatBytes * shard) +
                         (gathered * (choice_.reshards ? units : parameters)) +
                         (gradient * (scatters ? shard + units : parameters)) +
                         (temporary * element_ * as_double(choice_.microbatch * config_.training.seq_len));
@@ -144,7 +148,8 @@ Estimator::RankCosts Estimator::price_rank(const StageParts& parts, double micro
   double traffic = collective(parameters * once, choice_.dp_shard, choice_.tp) +
                    (2 * collective(shard * gradient, choice_.replicas(), choice_.dp_shard * choice_.tp));
   if (machine_.gpus) traffic = std::max(0.0, traffic - microbatch_seconds);
-  costs.afterwards = traffic + (kUpdatePasses * kFloatBytes * shard / machine_.memory_bytes);
+  costs.afterwards = traffic + (shard * (offloads ? kSecondsOfAnOffloadedUpdate
+                                                  : kUpdatePasses * kFloatBytes / machine_.memory_bytes));
   return costs;
 }
 

@@ -26,7 +26,7 @@ double parse_bytes(std::string_view what, std::string_view text) {
   throw UsageError("{} must be a size such as 16GB or 512MiB, not '{}'", what, text);
 }
 
-Machine read_hardware(const std::filesystem::path& file, const Config& config) {
+Machine read_hardware(const std::filesystem::path& file, Config& config) {
   Machine machine;
   std::string memory;
   std::string overhead;
@@ -47,8 +47,9 @@ Machine read_hardware(const std::filesystem::path& file, const Config& config) {
   }
   machine.memory = parse_bytes(file.string() + ": memory", memory);
   machine.overhead = parse_bytes(file.string() + ": overhead", overhead);
-  machine.product_flops = 1e12 * numbers[config.training.dtype + ".product_tflops"];
-  machine.attention_flops = 1e12 * numbers[config.training.dtype + ".attention_tflops"];
+  config.gpus = machine.gpus ? Config::Gpus{.names = {machine.name}, .have_bfloat16 = true} : Config::Gpus();
+  machine.product_flops = 1e12 * numbers[config.dtype() + ".product_tflops"];
+  machine.attention_flops = 1e12 * numbers[config.dtype() + ".attention_tflops"];
   machine.memory_bytes = 1e9 * numbers["memory_gb_per_second"];
   machine.inside = {1e-6 * numbers["inside.latency_us"], 1e-9 / numbers["inside.gb_per_second"]};
   machine.between = {1e-6 * numbers["between.latency_us"], 1e-9 / numbers["between.gb_per_second"]};

@@ -48,8 +48,9 @@ struct Machine {
   std::map<size_t, Timing> timings;
 };
 
-/// Reads a hardware file. Throws a UsageError that names the file and the key.
-Machine read_hardware(const std::filesystem::path& file, const Config& config);
+/// Reads a hardware file, and gives `config` the defaults of a job on that hardware. Throws a UsageError that names the
+/// file and the key.
+Machine read_hardware(const std::filesystem::path& file, Config& config);
 
 /// Times the model's layers and the links on the ranks of `world`, which stand for the job's `parallel.auto`.
 /// Collective. The result is rank 0's.

@@ -35,7 +35,7 @@ class Bench {
  public:
   Bench(Group group, const Config& config)
       : group_(std::move(group)),
-        options_(at::dtype(config.training.dtype == "float32" ? at::kFloat : at::kBFloat16).device(group_.device())) {}
+        options_(at::dtype(config.dtype() == "float32" ? at::kFloat : at::kBFloat16).device(group_.device())) {}
 
   /// Of the slowest rank, since the others wait for it.
   double seconds(const std::function<void()>& work) const {
@@ -160,7 +160,7 @@ Machine measure_machine(const Model& model, const Config& config, const Group& w
   Machine machine{.name = one_host ? "this host" : "these hosts", .gpus = !world.device().is_cpu()};
   const int64_t places = machine.gpus ? gpu_count() : detail::usable_cores();
   machine.ranks_per_host = one_host ? ranks : host.size();
-  machine.memory = (machine.gpus ? gpu_memory(world.device()) : detail::available_bytes()) /
+  machine.memory = (machine.gpus ? gpu_properties(world.device()).memory : detail::available_bytes()) /
                    static_cast<double>(machine.gpus ? 1 : machine.ranks_per_host);
   if (one_host && ranks > kMostRanksOfAHost) {
     machine.name = "a cluster with the speed and the links of this host";

@@ -245,7 +245,7 @@ class Search {
     // In a file of torchtitan's these would change with the degrees.
     if (config_.from_torchtitan) {
       set("training.global_batch", config_.training.global_batch, true);
-      set("training.dtype", config_.training.dtype, true);
+      set("training.dtype", config_.dtype(), true);
     }
     return flags;
   }

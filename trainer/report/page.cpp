@@ -9,6 +9,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <fstream>
 
@@ -43,6 +44,7 @@ struct Measure {
   const char* key;
   const char* title;
   bool from_zero;
+  bool is_optional = false;  ///< Whether a page leaves the measure out if none of its runs has it.
 };
 
 constexpr std::array kMeasures = {Measure{"loss", "Loss", false},
@@ -50,6 +52,7 @@ constexpr std::array kMeasures = {Measure{"loss", "Loss", false},
                                   Measure{"grad_norm", "Gradient norm", true},
                                   Measure{"lr", "Learning rate", true},
                                   Measure{"tokens_per_second", "Tokens a second", true},
+                                  Measure{"mfu", "Model FLOPs utilisation", true, true},
                                   Measure{"peak_memory_mb", "Peak memory, MB", true}};
 
 std::string colour_of(size_t run) {
@@ -61,17 +64,26 @@ std::vector<Point> points_of(const Run& run, const char* key) {
   return run.metrics.contains(key) ? run.metrics.at(key) : std::vector<Point>();
 }
 
+std::vector<Measure> measures_of(const std::vector<Run>& runs) {
+  std::vector<Measure> measures;
+  for (const Measure& measure : kMeasures) {
+    const auto has_it = [&](const Run& run) { return run.metrics.contains(measure.key); };
+    if (!measure.is_optional || std::ranges::any_of(runs, has_it)) measures.push_back(measure);
+  }
+  return measures;
+}
+
 std::string labelled(const Run& run, size_t index) {
   return fmt::format(R"(<i style="--c:{}"></i>{})", colour_of(index), markup_text(run.name));
 }
 
 std::string latest_figures(const std::vector<Run>& runs) {
   std::string html = "<table><tr><th>Run<th>Step";
-  for (const Measure& measure : kMeasures) html += fmt::format("<th>{}", measure.title);
+  for (const Measure& measure : measures_of(runs)) html += fmt::format("<th>{}", measure.title);
   for (size_t i = 0; i < runs.size(); ++i) {
     const std::vector<Point> steps = points_of(runs[i], "step");
     html += fmt::format("<tr><td>{}<td>{:.0f}", labelled(runs[i], i), steps.empty() ? 0 : steps.back().step);
-    for (const Measure& measure : kMeasures) {
+    for (const Measure& measure : measures_of(runs)) {
       const std::vector<Point> points = points_of(runs[i], measure.key);
       html += points.empty() ? "<td>" : fmt::format("<td>{:.5g}", points.back().value);
     }
@@ -92,7 +104,7 @@ bool is_own_page(const std::filesystem::path& file) {
 std::string page(const std::vector<Run>& runs) {
   std::string html = fmt::format("{}<title>braid: {}</title>\n<h1>Training report</h1>\n{}\n<div class=charts>", kHead,
                                  markup_text(runs.front().name), latest_figures(runs));
-  for (const auto& [key, title, from_zero] : kMeasures) {
+  for (const auto& [key, title, from_zero, is_optional] : measures_of(runs)) {
     std::vector<Curve> curves;
     for (size_t i = 0; i < runs.size(); ++i) curves.push_back({runs[i].name, colour_of(i), points_of(runs[i], key)});
     html += fmt::format("<div><h3>{}</h3>{}</div>\n", title, line_chart(curves, from_zero));

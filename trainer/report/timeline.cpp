@@ -114,14 +114,14 @@ std::string timeline_section(const Trace& trace) {
   if (stride == 0) throw UsageError("the trace of step {} has fewer ranks than its schedule", trace.step);
   double length = 1;
   for (const Trace::Rank& rank : trace.ranks) {
-    for (const Span& span : rank.spans) length = std::max(length, span.end);
+    for (const Span& span : rank.of_device()) length = std::max(length, span.end);
   }
   std::vector<std::vector<Span>> measured;
   std::string rows;
   for (size_t rank = 0; rank < trace.ranks.size(); ++rank) {
     const bool drawn = rank % stride == 0 && measured.size() < schedule.ranks.size();
     if (!drawn && trace.ranks.size() > kMostRows) continue;
-    const std::vector<Span> pieces = flattened(trace.ranks[rank].spans);
+    const std::vector<Span> pieces = flattened(trace.ranks[rank].of_device());
     rows += split_row(rank, trace.ranks[rank].host, pieces, length);
     if (drawn) measured.push_back(pieces);
   }
@@ -135,13 +135,13 @@ std::string timeline_section(const Trace& trace) {
   }
   const double scale = std::max(length, simulation.step_time);
   return fmt::format(
-      "<h3>Step {} as measured: {:.1f} ms</h3>{}"
+      "<h3>Step {} as measured{}: {:.1f} ms</h3>{}"
       "<h3>As simulated from its computation alone: {:.1f} ms, with a bubble of {:.1f}%</h3>{}"
       "<p class=key><i class=F></i>forward <i class=B></i>backward <i class=I></i>input gradient <i class=W></i>weight "
       "gradient <i class=update></i>update <i class=comm></i>communication <i class=wait></i>waiting</p>"
       "<table><tr><th>Rank<th>Host<th>Compute<th>Communication<th>Waiting<th>Other{}</table>",
-      trace.step, length / 1e3, bars(measured, stride, scale), simulation.step_time / 1e3,
-      100 * simulation.bubble_share, bars(simulated, stride, scale), rows);
+      trace.step, trace.ranks[0].streams.empty() ? "" : " on the GPUs", length / 1e3, bars(measured, stride, scale),
+      simulation.step_time / 1e3, 100 * simulation.bubble_share, bars(simulated, stride, scale), rows);
 }
 
 }  // namespace braid::report

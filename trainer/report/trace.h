@@ -22,7 +22,12 @@ struct Trace {
 
   struct Rank {
     std::string host;
-    std::vector<Span> spans;
+    std::vector<Span> spans;  ///< Those of the host's thread.
+    /// Those of each stream of the rank's GPU. The first stream computes, and the others communicate.
+    std::vector<std::vector<Span>> streams = {};
+
+    /// The spans of whatever does the rank's computation.
+    const std::vector<Span>& of_device() const { return streams.empty() ? spans : streams.front(); }
   };
 
   int64_t step = 0;
@@ -31,7 +36,8 @@ struct Trace {
 
   void start_at_zero();
 
-  /// Returns the trace in the Trace Event format that Perfetto reads, with a process for each rank.
+  /// Returns the trace in the Trace Event format that Perfetto reads, with a process for each rank, and a thread for
+  /// its host and for each of its streams.
   std::string to_json() const;
   /// Throws a UsageError that names `file`.
   static Trace from_json(std::string_view text, const std::filesystem::path& file);

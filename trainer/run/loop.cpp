@@ -1,7 +1,6 @@
 #include "run/loop.h"
 
 #include <braid/comm/control.h>
-#include <braid/monitor/timeline.h>
 
 #include "run/reporter.h"
 #include "run/stop_signal.h"
@@ -117,15 +116,15 @@ class Loop {
   }
 
   void step() {
-    const bool traces = is_traced(job_.config, trainer_.steps() + 1, first_step_);
-    if (traces) Timeline::of_this_thread().start_tracing();
+    std::optional<StepTracer> tracer;
+    if (is_traced(job_.config, trainer_.steps() + 1, first_step_)) tracer.emplace(world_);
     Metrics metrics;
     try {
       metrics = trainer_.step();
     } catch (const StepNotFinite& error) {
       throw Error("{}{}", error.what(), save_before_divergence());
     }
-    const auto trace = traces ? std::optional(collect_trace(job_, metrics.step, world_)) : std::nullopt;
+    const auto trace = tracer ? std::optional(tracer->collect(job_, metrics.step)) : std::nullopt;
     if (validation_is_due()) metrics.validation_loss = trainer_.validate(interruptions_);
     if (reporter_) interruptions_.guard([&] { reporter_->report(metrics, trace); });
   }

@@ -21,6 +21,7 @@ struct Metrics {
   double grad_norm = 0;     ///< Before clipping.
   double lr = 0;
   double tokens_per_second = 0;
+  std::optional<double> mfu;              ///< From 0 to 1, if the devices' peak is known.
   double peak_memory_mb = 0;              ///< The largest peak memory of any rank.
   std::optional<double> validation_loss;  ///< After the step, if it is one that has a validation.
   std::vector<RankLoad> ranks;

@@ -33,6 +33,15 @@ std::string describe_validation(const Corpus& corpus) {
                      counted(corpus.validation->per_epoch(), "sample"));
 }
 
+std::string describe_devices(const Config& config) {
+  if (!config.on_gpus()) return fmt::format("cpu, {} a rank", counted(at::get_num_threads(), "thread"));
+  const std::vector<std::string>& names = config.gpus.names;
+  std::string text = "cuda";
+  for (const std::string& name : std::set(names.begin(), names.end()))
+    text += fmt::format(", {} x {}", std::ranges::count(names, name), name);
+  return text + (config.optimizer.offload ? "; the optimiser runs on the host" : "");
+}
+
 }  // namespace
 
 void print_summary(const Job& job, std::string_view lines) {
@@ -63,8 +72,7 @@ std::string summary(const Job& job, const Group& world) {
       short_count(static_cast<double>(samples.token_count())),
       job.corpus.tokenizer == byte_tokenizer_files() ? "bytes" : "tokens",
       counted(static_cast<int64_t>(job.corpus.files), "file"), epochs, describe_validation(job.corpus),
-      job.layout.describe(),
-      world.device().is_cpu() ? fmt::format("cpu, {} a rank", counted(at::get_num_threads(), "thread")) : "cuda",
+      job.layout.describe(), describe_devices(job.config),
       world.size() > 1 ? fmt::format("; {}", to_string(world.backend())) : "", training.global_batch, training.seq_len,
       counted(job.layout.microbatches, "microbatch", "es"), job.layout.microbatch, training.dtype,
       training.reproducible ? ", reproducible" : "");
@@ -105,10 +113,11 @@ void Progress::show(const Metrics& metrics) {
   const std::string time =
       last ? "done in " + detail::clock_time(seconds_since(start_))
            : detail::clock_time(step_seconds_ * static_cast<double>(steps_ - metrics.step)) + " left";
-  std::string line = fmt::format("step {:>{}}/{}  loss {:>7}  norm {:6.3f}  {:6.0f} tokens/s  {}", metrics.step,
+  std::string line = fmt::format("step {:>{}}/{}  loss {:>7}  norm {:6.3f}  {:6.0f} tokens/s  {}{}", metrics.step,
                                  fmt::formatted_size("{}", steps_), steps_,
                                  metrics.has_targets ? fmt::format("{:.4f}", metrics.loss) : "none", metrics.grad_norm,
-                                 metrics.tokens_per_second, time);
+                                 metrics.tokens_per_second,
+                                 metrics.mfu ? fmt::format("MFU {:4.1f}%  ", 100 * *metrics.mfu) : "", time);
   if (!keep)
     line = detail::with_bar(STDOUT_FILENO, line, static_cast<double>(metrics.step) / static_cast<double>(steps_));
   detail::write_output(fmt::format("{}{}{}", line_open_ ? "\r\x1b[K" : "", line, keep ? "\n" : ""));

@@ -2,6 +2,7 @@
 
 #include <braid/checkpoint/checkpoint.h>
 
+#include "run/utilisation.h"
 #include "support/console.h"
 
 namespace braid::train {
@@ -15,6 +16,8 @@ Reporter::Reporter(const RunFolder& folder, const Job& job, const Group& world, 
   const Config& config = job.config;
   const std::string about = summary(job, world);
   print_summary(job, fmt::format("{}output  {}\n", about, config.job.output.string()));
+  if (config.on_gpus() && !peak_flops(config))
+    detail::say("The log has no MFU, since braid does not know this GPU's peak; set metrics.peak_tflops.\n");
   if (!job.resumption) {
     if (!will_save) detail::say("The weights will not be saved: checkpoint.interval is 0.\n");
     if (const auto earlier = log_.begin(config, about)) {

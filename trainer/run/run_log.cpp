@@ -108,6 +108,7 @@ void RunLog::record(const Metrics& metrics) {
                                  {"tokens_per_second", metrics.tokens_per_second},
                                  {"peak_memory_mb", metrics.peak_memory_mb}};
   if (!metrics.has_targets) line["loss"] = nullptr;
+  if (metrics.mfu) line["mfu"] = *metrics.mfu;
   if (metrics.validation_loss) add_validation(line, *metrics.validation_loss);
   // A folder that has moved still gets this line, since the job will save this step there.
   append_to_file(folder_.location() / kMetricsFile, line.dump() + '\n');

@@ -43,15 +43,25 @@ bool is_traced(const Config& config, int64_t step, int64_t first_step) {
   return config.ranks() <= kMostRanksUnasked && step == std::min(first_step + 2, config.training.steps);
 }
 
-report::Trace collect_trace(const Job& job, int64_t step, const Group& world) {
-  const auto spans = Timeline::of_this_thread().stop_tracing();
-  const double offset = clock_offset(world);
-  report::Trace own{.ranks = {{.host = detail::host_name()}}};
-  for (const auto& [kind, name, start, end] : spans) {
-    own.ranks[0].spans.push_back({kind, name, microseconds(start) - offset, microseconds(end) - offset});
-  }
+StepTracer::StepTracer(Group world) : world_(std::move(world)) {
+  Timeline::of_this_thread().start_tracing();
+  if (!world_.device().is_cpu()) gpu_.emplace(world_.device());
+}
+
+report::Trace StepTracer::collect(const Job& job, int64_t step) {
+  const GpuTimeline::Spans of_host = Timeline::of_this_thread().stop_tracing();
+  const auto of_streams = gpu_ ? gpu_->stop() : std::vector<GpuTimeline::Spans>();
+  const double offset = clock_offset(world_);
+  const auto on_shared_clock = [&](const GpuTimeline::Spans& spans) {
+    std::vector<report::Trace::Span> shifted;
+    for (const auto& [kind, name, start, end] : spans)
+      shifted.push_back({kind, name, microseconds(start) - offset, microseconds(end) - offset});
+    return shifted;
+  };
+  report::Trace own{.ranks = {{detail::host_name(), on_shared_clock(of_host)}}};
+  std::ranges::transform(of_streams, std::back_inserter(own.ranks[0].streams), on_shared_clock);
   report::Trace trace{.step = step, .schedule = schedule::to_csv(job.layout.schedule)};
-  for (const std::string& text : gather_text(world, own.to_json())) {
+  for (const std::string& text : gather_text(world_, own.to_json())) {
     trace.ranks.push_back(std::move(report::Trace::from_json(text, "a trace").ranks.at(0)));
   }
   trace.start_at_zero();

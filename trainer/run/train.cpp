@@ -1,9 +1,11 @@
 #include <braid/ops/allocator.h>
 
+#include "job/gpus.h"
 #include "job/hub_inputs.h"
 #include "job/join.h"
 #include "job/resume.h"
 #include "job/run_outputs.h"
+#include "plan/fit.h"
 #include "plan/plan.h"
 #include "run/commands.h"
 #include "run/loop.h"
@@ -31,7 +33,8 @@ void check_local_run(const Config& config) {
 void train(const Config& settings) {
   ops::use_caching_allocator();
   const Group world = join_job(settings);
-  const Config config = with_planned_layout(with_hub_inputs(settings, Purpose::Resume, world), world);
+  Config config = with_hub_inputs(with_gpus(settings, world), Purpose::Resume, world);
+  config = with_planned_layout(config, Purpose::Resume, world);
   std::optional<RunFolder> folder;
   std::optional<RunCache> cache;
   if (world.rank() == 0) {
@@ -43,6 +46,7 @@ void train(const Config& settings) {
     return open_on_all_ranks(config, world, cache, [&](RunCache& own) { return open_run(config, own, step); });
   };
   Job job = open(std::nullopt);
+  fit_microbatch(job);
   warn_if_short_of_memory(job, world);
 
   Trainer trainer(job, world);
@@ -50,7 +54,12 @@ void train(const Config& settings) {
                           {job.config.checkpoint.keep, config.checkpoint.async});
   if (const std::optional<int64_t> loaded = checkpoints.resume(trainer.state())) {
     // The newest checkpoint has turned out to be damaged, so the job must be the run that saved this one.
-    if (!job.resumption || job.resumption->step != *loaded) job = open(loaded);
+    if (!job.resumption || job.resumption->step != *loaded) {
+      // The trainer is built for these.
+      config.training.dtype = job.config.training.dtype;
+      config.gpus = job.config.gpus;
+      job = open(loaded);
+    }
     trainer.seek(job.resumption->cursor);
   } else {
     trainer.start();

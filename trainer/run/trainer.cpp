@@ -8,6 +8,7 @@
 #include "config/lr_schedule.h"
 #include "hub/weights.h"
 #include "job/batches.h"
+#include "run/utilisation.h"
 #include "support/memory.h"
 
 #include <ATen/ATen.h>
@@ -51,7 +52,8 @@ AdamWOptions adamw_options(const Config& config, int64_t step) {
           .beta2 = config.optimizer.beta2,
           .eps = config.optimizer.eps,
           .weight_decay = config.optimizer.weight_decay,
-          .decay_vectors = config.optimizer.decay_vectors};
+          .decay_vectors = config.optimizer.decay_vectors,
+          .offload = config.optimizer.offload};
 }
 
 /// Saves `text`, and loads nothing.
@@ -69,7 +71,9 @@ Trainer::Trainer(const Job& job, const Group& world)
       loader_(job, job.corpus.training, data_ranks_),
       model_(apply_layout(job.config, job.model, job.layout, mesh_)),
       parameters_(model_.pipeline.parameters()),
-      optimizer_(parameters_, adamw_options(job.config, 1)) {}
+      optimizer_(parameters_, adamw_options(job.config, 1)) {
+  if (const std::optional<double> peak = peak_flops(job.config)) peak_tokens_per_second_ = *peak / flops_per_token(job);
+}
 
 void Trainer::start() { give_first_weights(job_.model, job_.config.job.seed, parameters_); }
 
@@ -201,6 +205,7 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
   metrics.ranks = gather_loads(load, mesh_.world());
   metrics.peak_memory_mb = std::ranges::max(metrics.ranks, {}, &RankLoad::peak_bytes).peak_bytes / (1 << 20);
   metrics.tokens_per_second = tokens_per_step(config) / Seconds(Timeline::Clock::now() - start).count();
+  if (peak_tokens_per_second_) metrics.mfu = metrics.tokens_per_second / *peak_tokens_per_second_;
   return metrics;
 }
 

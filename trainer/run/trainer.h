@@ -66,6 +66,7 @@ class Trainer {
   DistributedModel model_;
   Parameters parameters_;
   AdamW optimizer_;
+  std::optional<double> peak_tokens_per_second_;
   int64_t steps_ = 0;
   int64_t cursor_ = 0;
 };

@@ -4,9 +4,11 @@
 
 #include "hub/weights.h"
 #include "job/batches.h"
+#include "job/gpus.h"
 #include "job/hub_inputs.h"
 #include "job/join.h"
 #include "job/run_folder.h"
+#include "plan/fit.h"
 #include "plan/plan.h"
 #include "run/commands.h"
 #include "run/progress.h"
@@ -114,11 +116,13 @@ void check_local_job(const Config& config) {
 
 void verify(const Config& config) {
   const Group world = join_job(config);
-  const Job job = open_for_verifying(with_planned_layout(with_hub_inputs(config, Purpose::Start, world), world), world);
+  const Config inputs = with_hub_inputs(with_gpus(config, world), Purpose::Start, world);
+  Job job = open_for_verifying(with_planned_layout(inputs, Purpose::Start, world), world);
+  fit_microbatch(job);
   const bool prints = world.rank() == 0;
-  const double tolerance = config.verify.tolerance > 0          ? config.verify.tolerance
-                           : config.training.dtype == "float32" ? 1e-4
-                                                                : 1e-1;
+  const double tolerance = config.verify.tolerance > 0       ? config.verify.tolerance
+                           : job.config.dtype() == "float32" ? 1e-4
+                                                             : 1e-1;
   Verifier verifier(job, world);
   if (prints) {
     print_summary(job, summary(job, world));

@@ -23,8 +23,13 @@ inline std::string why_no_gpu() {
   return built_with_cuda() ? "this host has no GPU that CUDA can use" : "this braid was built without BRAID_CUDA=ON";
 }
 
-/// The total memory of the GPU `device`, in bytes.
-double gpu_memory(c10::Device device);
+struct GpuProperties {
+  std::string name;  ///< "NVIDIA H100 80GB HBM3"
+  bool has_bfloat16 = false;
+  double memory = 0;       ///< In bytes.
+  double free_memory = 0;  ///< The bytes that no process holds now.
+};
+GpuProperties gpu_properties(c10::Device device);
 
 /// The UUID of the GPU `device`. All processes see the same UUID, whichever index each has for the GPU.
 std::string gpu_uuid(c10::Device device);

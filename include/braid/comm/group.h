@@ -46,7 +46,8 @@ class Group {
   Future all_reduce(at::TensorList tensors, Reduce reduce = Reduce::Sum) const;
 
   /// Fills `outputs[i]`, which has `size()` times the elements of `inputs[i]`, with every rank's `inputs[i]` in rank
-  /// order. An input may be this rank's own slice of its output.
+  /// order. An input may be this rank's own slice of its output. A floating-point input is cast to the dtype of a
+  /// floating-point output, in which it also travels.
   Future all_gather(at::TensorList outputs, at::TensorList inputs) const;
 
   /// Fills `outputs[i]` with slice `rank()` of the reduction of `inputs[i]`, which has `size()` times its elements.

@@ -2,6 +2,8 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -25,6 +27,9 @@ class Timeline {
     Clock::time_point end;
   };
 
+  /// Begins a copy of a span on another timeline. The copy ends when the returned object is destroyed.
+  using Mirror = std::function<std::shared_ptr<void>(Kind kind, const std::string& name)>;
+
   /// Records a span on this thread's timeline, from its construction to its destruction. Spans may nest.
   class Scope {
    public:
@@ -38,6 +43,7 @@ class Timeline {
       } else {
         span_.name = name;
       }
+      if (line_.mirror_) copy_ = line_.mirror_(kind, span_.name);
     }
     Scope(const Scope&) = delete;
     Scope& operator=(const Scope&) = delete;
@@ -51,6 +57,7 @@ class Timeline {
    private:
     Timeline& line_;
     Span span_;
+    std::shared_ptr<void> copy_;
   };
 
   static Timeline& of_this_thread() {
@@ -62,6 +69,8 @@ class Timeline {
   Clock::duration waited() const { return waited_; }
 
   void start_tracing() { tracing_ = true; }
+  /// While the thread traces, each span is also given to `mirror`. `GpuTimeline` sets one.
+  void set_mirror(Mirror mirror) { mirror_ = std::move(mirror); }
   /// Returns the spans since `start_tracing`, in the order in which they ended.
   std::vector<Span> stop_tracing() {
     tracing_ = false;
@@ -72,6 +81,7 @@ class Timeline {
   bool tracing_ = false;
   Clock::duration waited_{};
   std::vector<Span> spans_;
+  Mirror mirror_;
 };
 
 }  // namespace braid

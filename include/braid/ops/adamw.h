@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <span>
 
 namespace braid::ops {
 
@@ -22,7 +23,22 @@ struct AdamWStep {
 void adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq,
            const AdamWStep& step);
 
+/// The arguments of one call of `adamw`.
+struct AdamWUpdate {
+  at::Tensor param;
+  at::Tensor grad;
+  at::Tensor exp_avg;
+  at::Tensor exp_avg_sq;
+  AdamWStep step;
+};
+
+/// `adamw` for each of `updates`, whose tensors must not overlap. On a GPU, one launch takes hundreds of them.
+void adamw(std::span<const AdamWUpdate> updates);
+
 /// Returns the sum of the squared elements, as a float64 scalar on the tensor's device. The result has no gradient.
 at::Tensor sum_of_squares(const at::Tensor& tensor);
+
+/// The sum over all of `tensors`, on `device`. On a GPU, one launch takes hundreds of them.
+at::Tensor sum_of_squares(at::TensorList tensors, at::Device device);
 
 }  // namespace braid::ops

@@ -3,9 +3,9 @@
 // The differentiable operators of a transformer.
 //
 // Each function is one dispatcher operator, `braid::<name>`, so a trace records it as one node. An operator has one
-// autograd formula, which calls the kernels of the tensors' device: braid's own for float32 and bfloat16 on the CPU,
-// and LibTorch's on other devices. Every operator also has a plain form, made of differentiable ATen operators, which
-// runs for all other dtypes and inside a PlainScope. Arguments that do not fit together throw UsageError.
+// autograd formula, which calls the kernels of the tensors' device: braid's own or LibTorch's, for float32 and
+// bfloat16, and on GPUs for float16 too. Every operator also has a plain form, made of differentiable ATen operators,
+// which runs for all other dtypes and inside a PlainScope. Arguments that do not fit together throw UsageError.
 
 #include <braid/ops/class_shard.h>
 
@@ -13,7 +13,10 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <string_view>
+#include <tuple>
+#include <vector>
 
 namespace braid::ops {
 
@@ -35,7 +38,15 @@ class PlainScope {
 /// The results of braid's CPU kernels do not depend on the number of intra-op threads. A matrix product, however, goes
 /// to LibTorch's BLAS where that is faster, and the results of a BLAS do. After `set_reproducible(true)`, every product
 /// of these operators on the CPU runs on braid's kernel. The setting holds for the whole process.
-void set_reproducible(bool enabled);
+///
+/// For the `device` kCUDA, the function turns on LibTorch's deterministic algorithms instead. Call it before the first
+/// product on a GPU. braid's own kernels for GPUs always add in a fixed order.
+void set_reproducible(bool enabled, at::DeviceType device = at::kCPU);
+
+/// An operator compares each of its kernels with the plain form before it first uses that kernel on a GPU, and warns if
+/// it must fall back to slower operators. This function makes all of those comparisons now, and returns the warnings as
+/// sentences. The host waits for the GPU. Throws an Error if a kernel crashes.
+std::vector<std::string> check_gpu_kernels(at::Device device);
 
 /// The instruction set that the CPU kernels use, such as "AVX2". `ATEN_CPU_CAPABILITY` limits it, as it does
 /// LibTorch's.
@@ -43,7 +54,8 @@ std::string_view simd_target();
 
 /// Returns `input @ weight.T + bias + residual`, for `input` [..., in], `weight` [out, in], `bias` [out] and `residual`
 /// [..., out]. The bias and the residual may be undefined. On the CPU, the matrix product of the backward pass adds the
-/// weight's gradient straight to its `.grad`, unless a hook or an `autograd::grad` call has to see that gradient.
+/// weight's gradient straight to its `.grad`, unless a hook or an `autograd::grad` call has to see that gradient. On a
+/// GPU under `set_precision`, the product adds it to the master weight's float32 gradient.
 at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias = {},
                   const at::Tensor& residual = {});
 
@@ -59,9 +71,17 @@ at::Tensor add_bias(const at::Tensor& input, const at::Tensor& bias);
 /// goes straight to its `.grad`, as in `linear`. The row `padding_row` gets no gradient, like PyTorch's `padding_idx`.
 at::Tensor embedding(const at::Tensor& tokens, const at::Tensor& weight, std::optional<int64_t> padding_row = {});
 
-/// Returns `input / sqrt(mean(input^2) + eps) * (weight + weight_offset)`, with the mean over the last dimension. The
-/// offset, which is 1 in Gemma, is added in at least float32.
-at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double eps, double weight_offset = 0);
+/// Returns `input / sqrt(mean(input^2) + eps) * (weight + weight_offset) + residual`, with the mean over the last
+/// dimension. The offset, which is 1 in Gemma, is added in at least float32. The residual may be undefined.
+at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double eps, double weight_offset = 0,
+                    const at::Tensor& residual = {});
+
+/// Returns `sum = stream + update_scale * update`, and `rms_norm(sum)`. A GPU computes both in one kernel, and in one
+/// more kernel the sum of their two gradients. To gain the latter alone, leave `update` undefined, and use the returned
+/// sum in place of `stream`, whose memory it then shares.
+std::tuple<at::Tensor, at::Tensor> add_rms_norm(const at::Tensor& stream, const at::Tensor& update,
+                                                const at::Tensor& weight, double eps, double weight_offset = 0,
+                                                double update_scale = 1);
 
 /// PyTorch's `layer_norm` over the last dimension. The bias may be undefined.
 at::Tensor layer_norm(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias, double eps);
@@ -88,7 +108,7 @@ struct AttentionOptions {
   /// The position of the first query among the keys. When decoding, this is the number of cached tokens.
   int64_t query_offset = 0;
   /// Integers [batch, key_seq]. If they are defined, a query sees only the keys whose integer equals that of its own
-  /// position.
+  /// position. For attention on a GPU, pass them on the CPU: the host must read them, and would wait for the GPU.
   at::Tensor segments = {};
   /// The size of a sliding window: a query sees only this many positions, its own included. 0 means no limit.
   int64_t window = 0;
@@ -108,8 +128,10 @@ struct AttentionOptions {
 ///
 /// Memory is linear in the sequence's length, and a window's time is that of the keys inside it. With segments, with
 /// more keys than queries, or with values of their own width, the CPU runs LibTorch's kernels on one chunk of queries
-/// at a time, and their results may depend on the number of threads. Other devices also do so for a window, a soft cap
-/// or dropout. A plain form that runs in chunks keeps every chunk's scores for its backward pass.
+/// at a time, and their results may depend on the number of threads. A GPU runs cuDNN's kernel or FlashAttention for
+/// bfloat16 and float16 heads whose size 8 divides, with any window, and with segments that are each one run of
+/// positions. With a soft cap, with dropout, and in float32 with a window or segments, a GPU runs in chunks. A plain
+/// form that runs in chunks keeps every chunk's scores for its backward pass.
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const AttentionOptions& options = {});
 

@@ -11,9 +11,12 @@ struct AdamWOptions {
   double eps = 1e-8;
   double weight_decay = 0.1;   ///< The decay of the parameters that have two or more dimensions.
   bool decay_vectors = false;  ///< Whether the weight decay applies to the other parameters too.
+  /// Whether the moments of parameters on a GPU stay in the host's memory, and the host computes the update. That frees
+  /// 8 bytes of the GPU's memory for each parameter, and gives the same numbers. `step` then waits for the GPU.
+  bool offload = false;
 };
 
-/// AdamW on the box of each parameter that this rank keeps, in one fused pass over each box.
+/// AdamW on the box of each parameter that this rank keeps, in one fused pass over the boxes.
 class AdamW : public Optimizer {
  public:
   AdamW(const Parameters& parameters, const AdamWOptions& options);
@@ -21,10 +24,13 @@ class AdamW : public Optimizer {
   /// The options may be changed between steps, as a learning-rate schedule does.
   AdamWOptions& options() { return options_; }
 
+  at::Device state_device(const Parameter& parameter) const override {
+    return options_.offload ? at::kCPU : parameter.local().device();
+  }
   std::vector<double*> numeric_options(const Parameter& parameter) override;
 
  private:
-  void update(const Slot& slot, double gradient_scale) override;
+  void update(std::span<const Slot* const> slots, double gradient_scale) override;
   bool decays(const Parameter& parameter) const { return options_.decay_vectors || parameter.shape().size() >= 2; }
 
   AdamWOptions options_;

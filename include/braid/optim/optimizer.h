@@ -32,6 +32,9 @@ class Optimizer {
 
   std::span<Slot> slots() { return slots_; }
 
+  /// The device on which the optimiser keeps a parameter's state.
+  virtual at::Device state_device(const Parameter& parameter) const { return parameter.local().device(); }
+
   /// The addresses of the numeric options that apply to a parameter, with null for an option that is 0 for it.
   /// Checkpoints hold the options in this order, so an optimiser never changes the order.
   virtual std::vector<double*> numeric_options(const Parameter& parameter) = 0;
@@ -43,8 +46,8 @@ class Optimizer {
   Optimizer& operator=(const Optimizer&) = default;
   Optimizer& operator=(Optimizer&&) = default;
 
-  /// Updates a parameter that has a gradient. The slot's step is counted already, and its state is zeros at first.
-  virtual void update(const Slot& slot, double gradient_scale) = 0;
+  /// Updates the parameters that have gradients. Each slot's step is counted already, and its state is zeros at first.
+  virtual void update(std::span<const Slot* const> slots, double gradient_scale) = 0;
 
  private:
   std::vector<Slot> slots_;

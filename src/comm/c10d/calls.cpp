@@ -56,6 +56,13 @@ std::vector<Call> start_reductions(c10d::Backend& backend, const Request& reques
   return calls;
 }
 
+/// The inputs of an operation that only moves bytes, end to end. An all-gather's are cast to its outputs' dtype, which
+/// is then the same for all.
+at::Tensor pack_inputs(const Request& request) {
+  const at::ScalarType type = request.casts_inputs() ? request.outputs.front().scalar_type() : at::kByte;
+  return Packed(request.inputs, 1, type).pack().view(at::kByte);
+}
+
 /// Starts an operation that only moves bytes. Returns null if there are none.
 c10::intrusive_ptr<c10d::Work> start_movement(c10d::Backend& backend, const Request& request, const Packed& result,
                                               const at::Tensor& packed_input) {
@@ -83,7 +90,7 @@ std::vector<Call> start_calls(c10d::Backend& backend, const Request& request) {
     return start_reductions(backend, request);
   }
   const Packed result(request.outputs, request.operation == Operation::AllGather ? backend.getSize() : 1, at::kByte);
-  const at::Tensor input = Packed(request.inputs, 1, at::kByte).pack();
+  const at::Tensor input = pack_inputs(request);
   auto work = start_movement(backend, request, result, input);
   if (!work) return {};
   return {{std::move(work), [result] { result.unpack(); }, input}};

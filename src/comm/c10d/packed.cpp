@@ -1,5 +1,7 @@
 #include "comm/c10d/packed.h"
 
+#include "gpu/copy.h"
+
 #include <ATen/ops/empty.h>
 
 namespace braid::detail {
@@ -22,13 +24,11 @@ Packed::Packed(const Tensors& tensors, int64_t rows, at::ScalarType type) {
 }
 
 at::Tensor Packed::pack() const {
-  for (size_t i = 0; i < blocks_.size(); ++i) places_[i].copy_(blocks_[i]);
+  gpu::copy_all(places_, blocks_);
   return flat();
 }
 
-void Packed::unpack() const {
-  for (size_t i = 0; i < blocks_.size(); ++i) blocks_[i].copy_(places_[i]);
-}
+void Packed::unpack() const { gpu::copy_all(blocks_, places_); }
 
 std::map<at::ScalarType, Tensors> by_reduction_type(const Tensors& tensors) {
   std::map<at::ScalarType, Tensors> lists;

@@ -8,7 +8,7 @@ bool built_with_cuda() { return false; }
 
 int gpu_count() { return 0; }
 
-double gpu_memory(at::Device /*device*/) { return 0; }
+GpuProperties gpu_properties(at::Device /*device*/) { return {}; }
 
 std::string gpu_uuid(at::Device /*device*/) { return ""; }
 

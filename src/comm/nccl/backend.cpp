@@ -2,6 +2,7 @@
 
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
@@ -20,8 +21,15 @@ int gpu_count() {
   return c10::cuda::device_count();
 }
 
-double gpu_memory(at::Device device) {
-  return static_cast<double>(at::cuda::getDeviceProperties(device.index())->totalGlobalMem);
+GpuProperties gpu_properties(at::Device device) {
+  constexpr int kFirstWithBfloat16 = 8;
+  const c10::cuda::CUDAGuard on_device(device);
+  const cudaDeviceProp& properties = *at::cuda::getDeviceProperties(device.index());
+  size_t free = 0;
+  size_t total = 0;
+  C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+  return {properties.name, properties.major >= kFirstWithBfloat16, static_cast<double>(total),
+          static_cast<double>(free)};
 }
 
 std::string gpu_uuid(at::Device device) {

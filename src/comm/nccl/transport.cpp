@@ -8,6 +8,8 @@
 
 #include "comm/nccl/transport.h"
 
+#include <braid/comm/gpu_timeline.h>
+
 #include "comm/c10d/calls.h"
 #include "comm/nccl/backend.h"
 #include "comm/nccl/watchdog.h"
@@ -86,6 +88,7 @@ class NcclTransport final : public Transport, public std::enable_shared_from_thi
   void join(const Launch& launch, HeldTensors& held) {
     roster_.session->throw_if_aborted();
     const c10::Stream waiter = current_stream(device_);
+    const auto span = GpuTimeline::span(device_, Timeline::Kind::Waiting, [] { return "waiting"; });
     launch.done.block(waiter);
     held.note_wait(waiter);
     watchdog_.note_wait(launch);
@@ -145,6 +148,8 @@ class NcclTransport final : public Transport, public std::enable_shared_from_thi
       ready.record(caller);
       ready.block(lane);
       const c10::StreamGuard on_lane(lane);
+      const auto span =
+          GpuTimeline::span(device_, Timeline::Kind::Communication, [&] { return request.entry.describe(); });
       for (const Call& call : start_calls(*launch->backend, request)) {
         call.work->wait();
         call.unpack();

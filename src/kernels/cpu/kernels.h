@@ -3,6 +3,8 @@
 // Float32 kernels that run on the calling thread, with the best instructions that the processor has. They know nothing
 // of tensors. Not part of the public interface.
 
+#include "kernels/arguments.h"
+
 #include <cstdint>
 
 namespace braid::ops::cpu {
@@ -34,9 +36,6 @@ void gelu_tanh_backward(const float* grad, const float* input, float* grad_input
 /// Writes the sum of `rows` rows, which lie `stride` apart. The order of the terms depends on `rows` alone.
 void sum_rows(const float* input, int64_t rows, int64_t stride, float* output, int64_t size);
 
-/// The activation of a gated MLP's gate.
-enum class Gate : uint8_t { Silu, GeluTanh };
-
 /// `gate_up` and its gradient have 2 * `size` elements.
 void gated(Gate gate, const float* gate_up, float* output, int64_t size);
 void gated_backward(Gate gate, const float* grad, const float* gate_up, float* grad_gate_up, int64_t size);
@@ -57,17 +56,6 @@ Normaliser normaliser(const float* logits, int64_t size);
 /// With a positive `cap`, the logits are results of `apply_soft_cap`, and each output is multiplied by the cap's slope.
 void scaled_softmax(const float* logits, Normaliser normaliser, float scale, float cap, float* output, int64_t size);
 
-/// An AdamW step, with all that is the same for every element worked out.
-struct AdamWFactors {
-  float grad_scale;
-  float one_minus_beta1;
-  float beta2;
-  float one_minus_beta2;
-  float deviation_scale;  ///< 1 / sqrt(1 - beta2^step)
-  float eps;
-  float decay;      ///< 1 - lr * weight_decay
-  float step_size;  ///< lr / (1 - beta1^step)
-};
 void adamw(float* param, const float* grad, float* exp_avg, float* exp_avg_sq, AdamWFactors factors, int64_t size);
 
 double sum_of_squares(const float* input, int64_t size);

@@ -1,0 +1,16 @@
+braid_library(gpu SOURCES check.cpp copy.cpp launch.cpp DEPENDS braid_support braid_torch_internals)
+
+# The one source that launches kernels, or the one that stands in for it. Either is an object file of its own.
+set_source_files_properties(driver.cpp absent.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON SKIP_PRECOMPILE_HEADERS ON)
+if(why_no_kernels)
+  target_sources(braid_gpu PRIVATE absent.cpp)
+  set_source_files_properties(absent.cpp PROPERTIES COMPILE_DEFINITIONS "BRAID_WHY_NO_KERNELS=\"${why_no_kernels}\"")
+else()
+  list(JOIN BRAID_CUDA_ARCHITECTURES " " architectures)
+  message(STATUS "braid's kernels are compiled by ${BRAID_NVCC} for ${architectures}")
+  braid_nvcc_command(command ${CMAKE_CURRENT_BINARY_DIR}/launch.o ${BRAID_CUDA_ARCHITECTURES})
+  file(GLOB sources ${PROJECT_SOURCE_DIR}/src/kernels/*.h ${PROJECT_SOURCE_DIR}/src/kernels/cuda/*)
+  add_custom_command(OUTPUT launch.o COMMAND ${command} DEPENDS ${sources} COMMENT "Compiling the GPU's kernels" VERBATIM)
+  target_sources(braid_gpu PRIVATE driver.cpp ${CMAKE_CURRENT_BINARY_DIR}/launch.o)
+  target_link_libraries(braid_gpu PRIVATE LibTorch::cuda)
+endif()

@@ -1,0 +1,186 @@
+// Attention on a GPU: one launch applies RoPE to the query and the key, and cuDNN's kernel or FlashAttention follows.
+//
+// `scaled_dot_product_attention` has no window and no segments, and its derivative would keep the rotated tensors
+// beside the projection that they came from. So the kernels beneath it are called directly. Backward rotates again, and
+// one launch turns the three gradients into that of the packed projection.
+
+#include "gpu/launch.h"
+#include "ops/dispatch.h"
+#include "ops/gpu/kernels.h"
+#include "ops/plain.h"
+
+#include <ATen/ATen.h>
+#include <ATen/SDPBackend.h>
+
+#include <unordered_set>
+
+namespace braid::ops::detail {
+namespace {
+
+/// The `Forward::state` of a fused kernel. The two tensors of random state are needed only as arguments. `Starts` is
+/// FlashAttention's `cum_seq`, and `UsesCudnn` a scalar on the CPU. Attention in chunks has no state.
+enum AttentionState : uint8_t { Logsumexp, Seed, Offset, Starts, UsesCudnn };
+
+bool suits_fused_kernels(const Qkv& qkv, const AttentionOptions& options) {
+  const int64_t head_dim = qkv[0].size(3);
+  // On some GPUs, FlashAttention has no backward for heads between 192 and 256.
+  const bool has_usual_heads = head_dim % 8 == 0 && (head_dim <= 192 || head_dim == 256) && qkv[2].size(3) == head_dim;
+  // FlashAttention's causal mask puts the last query at the last key.
+  const bool ends_together = options.query_offset + qkv[0].size(1) == qkv[1].size(1);
+  return at::isReducedFloatingType(qkv[0].scalar_type()) && has_usual_heads && ends_together && options.soft_cap == 0 &&
+         !options.dropout_mask.defined() && (!options.segments.defined() || options.query_offset == 0);
+}
+
+bool can_use_flash(at::Device device) {
+  return at::globalContext().userEnabledFlashSDP() && gpu_checks().flash_attention.passes(device);
+}
+
+bool can_use_cudnn(const Qkv& qkv, const AttentionOptions& options) {
+  // LibTorch's choice does not know that a backward will follow, which cuDNN has only for the narrower heads.
+  constexpr int64_t kWidestHead = 128;
+  return plain::is_simply_causal(qkv, options) && qkv[0].size(3) <= kWidestHead &&
+         !gpu_checks().flash_attention.is_running() && libtorch_prefers_cudnn(qkv) &&
+         gpu_checks().cudnn_attention.passes(qkv[0].device());
+}
+
+/// The token at which each segment begins, with all rows end to end, and then the number of tokens. Undefined if a
+/// segment is not one run of positions.
+at::Tensor segment_starts(const at::Tensor& segments, at::Device device) {
+  const at::Tensor on_host = segments.to(at::kCPU, at::kLong);
+  const auto ids = on_host.accessor<int64_t, 2>();
+  std::vector<int32_t> starts;
+  for (int64_t row = 0; row < ids.size(0); ++row) {
+    std::unordered_set<int64_t> seen;
+    for (int64_t i = 0; i < ids.size(1); ++i) {
+      if (i > 0 && ids[row][i] == ids[row][i - 1]) continue;
+      if (!seen.insert(ids[row][i]).second) return {};
+      starts.push_back(static_cast<int32_t>((row * ids.size(1)) + i));
+    }
+  }
+  starts.push_back(static_cast<int32_t>(segments.numel()));
+  // A grid has at most 65,535 blocks along the axis on which FlashAttention puts the segments.
+  if (starts.size() > UINT16_MAX) return {};
+  const at::Tensor pinned = at::empty({std::ssize(starts)}, at::dtype(at::kInt).pinned_memory(true));
+  std::ranges::copy(starts, pinned.mutable_data_ptr<int32_t>());
+  return pinned.to(device, /*non_blocking=*/true);
+}
+
+/// The arguments that FlashAttention's forward and backward share.
+struct FlashCall {
+  FlashCall(const Qkv& qkv, const AttentionOptions& options, at::Tensor starts)
+      : starts(std::move(starts)),
+        queries(qkv[0].size(1)),
+        keys(qkv[1].size(1)),
+        scale(plain::score_scale(qkv[0], options)) {
+    if (options.window > 0 && options.window < keys) std::tie(left, right) = std::pair(options.window - 1, 0);
+  }
+
+  /// The variable-length form takes [tokens, heads, head_dim].
+  at::Tensor operator()(const at::Tensor& heads) const { return starts.defined() ? heads.flatten(0, 1) : heads; }
+  bool is_causal() const { return !left; }
+
+  at::Tensor starts;
+  int64_t queries;
+  int64_t keys;
+  double scale;
+  std::optional<int64_t> left, right;  ///< The keys that a query sees before its own position, and after it.
+};
+
+Forward flash_forward(const Qkv& qkv, const AttentionOptions& options, const at::Tensor& starts) {
+  const FlashCall call(qkv, options, starts);
+  const auto [output, logsumexp, seed, offset, debug_mask] = at::_flash_attention_forward(
+      call(qkv[0]), call(qkv[1]), call(qkv[2]), if_defined(starts), if_defined(starts), call.queries, call.keys,
+      /*dropout_p=*/0, call.is_causal(), /*return_debug_mask=*/false, call.scale, call.left, call.right);
+  return {output.reshape(qkv[0].sizes()).contiguous(), {logsumexp, seed, offset, starts, at::scalar_tensor(false)}};
+}
+
+Qkv flash_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOptions& options, const Forward& forward) {
+  const FlashCall call(qkv, options, forward.state[Starts]);
+  const auto [of_query, of_key, of_value] = at::_flash_attention_backward(
+      call(grad), call(qkv[0]), call(qkv[1]), call(qkv[2]), call(forward.output), forward.state[Logsumexp], call.starts,
+      call.starts, call.queries, call.keys, /*dropout_p=*/0, call.is_causal(), forward.state[Seed],
+      forward.state[Offset], call.scale, call.left, call.right);
+  return {of_query.reshape(qkv[0].sizes()), of_key.reshape(qkv[1].sizes()), of_value.reshape(qkv[2].sizes())};
+}
+
+/// cuDNN's kernel takes [batch, heads, seq, head_dim], with any strides.
+at::Tensor swap_heads(const at::Tensor& heads) { return heads.transpose(1, 2); }
+
+Forward cudnn_forward(const Qkv& qkv, const AttentionOptions& options) {
+  const auto results = at::_scaled_dot_product_cudnn_attention(
+      swap_heads(qkv[0]), swap_heads(qkv[1]), swap_heads(qkv[2]), /*attn_bias=*/{}, /*compute_log_sumexp=*/true,
+      /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false, plain::score_scale(qkv[0], options));
+  return {swap_heads(std::get<0>(results)).contiguous(),
+          {std::get<1>(results), std::get<6>(results), std::get<7>(results), at::Tensor(), at::scalar_tensor(true)}};
+}
+
+Qkv cudnn_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOptions& options, const Forward& forward) {
+  const auto [of_query, of_key, of_value] = at::_scaled_dot_product_cudnn_attention_backward(
+      swap_heads(grad), swap_heads(qkv[0]), swap_heads(qkv[1]), swap_heads(qkv[2]), swap_heads(forward.output),
+      forward.state[Logsumexp], forward.state[Seed], forward.state[Offset], /*attn_bias=*/{}, /*cum_seq_q=*/{},
+      /*cum_seq_k=*/{}, qkv[0].size(1), qkv[1].size(1), /*dropout_p=*/0, /*is_causal=*/true,
+      plain::score_scale(qkv[0], options));
+  return {swap_heads(of_query), swap_heads(of_key), swap_heads(of_value)};
+}
+
+/// The rows of the RoPE table for `qkv[index]`. Undefined if that tensor is not rotated.
+at::Tensor table_for(const Qkv& qkv, size_t index, const AttentionOptions& options) {
+  if (index == 2 || !options.rope_table.defined()) return {};
+  return options.rope_table.narrow(0, index == 0 ? options.query_offset : 0, qkv[index].size(1));
+}
+
+}  // namespace
+
+bool libtorch_prefers_cudnn(const Qkv& qkv) {
+  const int64_t choice = at::_fused_sdp_choice(swap_heads(qkv[0]), swap_heads(qkv[1]), swap_heads(qkv[2]),
+                                               /*attn_mask=*/{}, /*dropout_p=*/0, /*is_causal=*/true, /*scale=*/{},
+                                               /*enable_gqa=*/qkv[0].size(2) != qkv[1].size(2));
+  return choice == static_cast<int64_t>(at::SDPBackend::cudnn_attention);
+}
+
+bool GpuKernels::prefers_plain_attention(const Qkv& qkv, const AttentionOptions& options) const {
+  return plain::is_simply_causal(qkv, options) &&
+         !(suits_fused_kernels(qkv, options) && (can_use_cudnn(qkv, options) || can_use_flash(qkv[0].device())));
+}
+
+Qkv GpuKernels::rotated(const Qkv& qkv, const AttentionOptions& options) const {
+  Qkv result = qkv;
+  std::vector<Rotation> rotations;
+  for (size_t i = 0; i < qkv.size(); ++i) {
+    const at::Tensor table = table_for(qkv, i, options);
+    // The fused kernels read 16 bytes at a time. cuDNN also lays its output out as the query.
+    if (!table.defined() && gpu::has_packed_rows(qkv[i]) && (i > 0 || qkv[i].stride(1) >= qkv[i].stride(2))) continue;
+    result[i] = qkv[i].new_empty(qkv[i].sizes());
+    rotations.push_back({result[i], qkv[i], table});
+  }
+  rotate(rotations, /*inverse=*/false);
+  return result;
+}
+
+Forward GpuKernels::attention(const Qkv& qkv, const AttentionOptions& options) const {
+  if (suits_fused_kernels(qkv, options)) {
+    if (can_use_cudnn(qkv, options)) return cudnn_forward(rotated(qkv, options), options);
+    const at::Device device = qkv[0].device();
+    const bool has_segments = options.segments.defined();
+    const at::Tensor starts = has_segments ? segment_starts(options.segments, device) : at::Tensor();
+    if (has_segments == starts.defined() && can_use_flash(device))
+      return flash_forward(rotated(qkv, options), options, starts);
+  }
+  return Kernels::attention(qkv, options);
+}
+
+void GpuKernels::attention_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOptions& options,
+                                    const Forward& forward, const Qkv& grads) const {
+  if (forward.state.empty()) return Kernels::attention_backward(grad, qkv, options, forward, grads);
+  const auto backward = forward.state[UsesCudnn].item<bool>() ? cudnn_backward : flash_backward;
+  const bool is_readable = grad.is_contiguous() && gpu::has_packed_rows(grad);
+  const Qkv of_rotated =
+      backward(is_readable ? grad : grad.clone(at::MemoryFormat::Contiguous), rotated(qkv, options), options, forward);
+  std::vector<Rotation> rotations;
+  for (size_t i = 0; i < grads.size(); ++i) {
+    if (grads[i].defined()) rotations.push_back({grads[i], of_rotated[i], table_for(qkv, i, options)});
+  }
+  rotate(rotations, /*inverse=*/true);
+}
+
+}  // namespace braid::ops::detail
