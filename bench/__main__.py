@@ -17,7 +17,17 @@ from bench.workloads import CORES, LAYOUTS, WORKLOADS, Job, Layout, Setting, Wor
 SIDES = {"braid": (runs.braid, braid_settings), "PyTorch": (runs.peer, peer_settings)}
 PROGRAMS = {name: [str(runs.BIN / f"bench_{name}")] for name in ("collectives", "kernels", "memory")} | {
     name: [sys.executable, "-m", f"bench.{name}"]
-    for name in ("checkpoints", "families", "hashing", "overheads", "plan", "reproducible", "scaling", "tokenizer")
+    for name in (
+        "checkpoints",
+        "families",
+        "hashing",
+        "launches",
+        "overheads",
+        "plan",
+        "reproducible",
+        "scaling",
+        "tokenizer",
+    )
 }
 
 

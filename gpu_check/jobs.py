@@ -4,6 +4,7 @@ import ipaddress
 import json
 import os
 import random
+import re
 import signal
 import sys
 import time
@@ -26,6 +27,8 @@ AXES = [
     "parallel.tp=2 model.architecture=olmo3 model.sliding_window=9 model.rope_scaling=yarn",
     "parallel.dp_shard=2 model.architecture=gemma2 model.sliding_window=9",
     "training.dtype=bfloat16 model.architecture=gemma3_text model.sliding_window=9",
+    "training.dtype=bfloat16 model.architecture=qwen3 parallel.dp_shard=2 optimizer.offload=true",
+    "training.dtype=bfloat16 training.reproducible=true parallel.tp=2",
     "parallel.pp=2 parallel.split_mode=tracer",
     "parallel.pp=2 parallel.dp_shard=2 parallel.tp=2 model.tie_embeddings=true",
 ]
@@ -33,7 +36,7 @@ LAYOUTS = AXES + [f"parallel.pp=4 parallel.schedule={name}" for name in SCHEDULE
 
 JOB = """
 model = {dim = 64, layers = 6, heads = 4}
-training = {seq_len = 32, global_batch = 8, steps = 3}
+training = {seq_len = 32, global_batch = 8, steps = 3, dtype = "float32"}
 data.path = "text"
 job.output = "run"
 parallel = {timeout = 60, threads = 1}
@@ -68,27 +71,28 @@ class Jobs:
     def plan(self, trial: Trial) -> None:
         trial.run(*self.command(trial, "plan", "parallel.auto=2"))
 
-    def resume_in_another_layout(self, trial: Trial) -> None:
-        def losses(run: str, *layouts: str) -> list[float]:
-            for layout in layouts:
-                trial.run(*self.command(trial, "train", layout), f"--job.output={trial.folder / run}")
-            return [
-                json.loads(line)["loss"] for line in (trial.folder / run / "metrics.jsonl").read_text().splitlines()
-            ]
+    def losses(self, trial: Trial, run: str, *layouts: str) -> list[float]:
+        """The losses of a run that is started in each of the layouts in turn."""
+        for layout in layouts:
+            trial.run(*self.command(trial, "train", layout), f"--job.output={trial.folder / run}")
+        return [json.loads(line)["loss"] for line in (trial.folder / run / "metrics.jsonl").read_text().splitlines()]
 
-        whole = losses("whole", "training.steps=6")
-        resumed = losses("resumed", "parallel.dp_shard=2", "parallel.pp=2 training.steps=6")
+    def resume_in_another_layout(self, trial: Trial) -> None:
+        whole = self.losses(trial, "whole", "training.steps=6")
+        resumed = self.losses(trial, "resumed", "parallel.dp_shard=2", "parallel.pp=2 training.steps=6")
         if len(resumed) != len(whole) or not all(abs(a - b) < 1e-4 for a, b in zip(whole, resumed, strict=True)):
             raise CheckError(f"the resumed run has the losses {resumed}, and the whole one {whole}")
 
+    def reproduce(self, trial: Trial) -> None:
+        job = "training.reproducible=true training.dtype=bfloat16 training.seq_len=512 training.steps="
+        whole = self.losses(trial, "whole", job + "6")
+        layouts = (job + "2 parallel.dp_shard=2", job + "4 parallel.pp=2", job + "6 optimizer.offload=true")
+        if (resumed := self.losses(trial, "resumed", *layouts)) != whole:
+            raise CheckError(f"the resumed run has the losses {resumed}, and the whole one {whole}")
+
     def sanitize(self, layout: str, trial: Trial) -> None:
-        # CUDA's libraries probe the driver with calls that may fail. LibTorch checks the calls that matter.
-        wrapper = (str(self.machine.sanitizer), "--tool=memcheck", "--report-api-errors=no", "--error-exitcode=1")
-        # Without the cache, every tensor is an allocation of its own, whose bounds the sanitizer knows.
-        command = self.command(trial, "train", f"{layout} model.layers=2 parallel.timeout=200", wrapper)
-        output = trial.run(*command, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
-        if "ERROR SUMMARY: 0 errors" not in output:
-            raise CheckError("compute-sanitizer gave no summary")
+        wrapper = sanitizer_command(self.machine, "memcheck")
+        run_sanitized(trial, self.command(trial, "train", f"{layout} model.layers=2 parallel.timeout=200", wrapper))
 
     def lose_a_rank(self, loss: signal.Signals, trial: Trial) -> None:
         """The job must listen on loopback alone, and must end with a message that names the rank."""
@@ -105,6 +109,20 @@ class Jobs:
             os.kill(max(member for member in job.family() if b"RANK=1" in variables_of(member)), loss)
             if "rank 1" not in job.wait(status=1).rpartition("braid: ")[2]:
                 raise CheckError("the job's message does not name rank 1")
+
+
+def sanitizer_command(machine: Machine, tool: str) -> tuple[str, ...]:
+    # CUDA's libraries probe the driver with calls that may fail. LibTorch checks the calls that matter.
+    options = (f"--tool={tool}", "--report-api-errors=no", "--error-exitcode=1")
+    # The other tools are slow, and are for braid's own kernels.
+    return (str(machine.sanitizer), *options, *["--kernel-name", "kns=braid"] * (tool != "memcheck"))
+
+
+def run_sanitized(trial: Trial, command: list[object]) -> None:
+    # Without the cache, every tensor is an allocation of its own, whose bounds the sanitizer knows.
+    output = trial.run(*command, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+    if not re.search("SUMMARY: 0 (errors|hazards)", output):
+        raise CheckError("compute-sanitizer gave no summary")
 
 
 def variables_of(process: int) -> list[bytes]:

@@ -24,6 +24,7 @@ class Machine:
     cores: int
     sanitizer: str | None
     programs: Path = Path()  # the folder that the build has filled
+    profiler: str | None = None
 
     @staticmethod
     def find() -> "Machine":
@@ -33,8 +34,10 @@ class Machine:
             raise OSError(f"{sys.executable} cannot use PyTorch ({cause}); activate an environment that has it")
         torch, gpus = json.loads(answer.stdout.splitlines()[-1])
         toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "bin"
-        sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
-        return Machine(torch, gpus, len(os.sched_getaffinity(0)), sanitizer)
+        sanitizer, profiler = (
+            shutil.which(tool) or shutil.which(tool, path=toolkit) for tool in ("compute-sanitizer", "ncu")
+        )
+        return Machine(torch, gpus, len(os.sched_getaffinity(0)), sanitizer, profiler=profiler)
 
     @property
     def device(self) -> str:

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gpu_check.machine import ROOT
+from gpu_check.machine import ROOT, Machine
 from gpu_check.results import Check, Results, Stage
 
 
@@ -146,8 +146,13 @@ class Runner:
                     process.end()
                 raise
 
-    def skip(self, name: str, reason: str) -> None:
-        self._note(Check(name, "skipped", detail=reason), "")
+    def skips_without(self, machine: Machine, name: str, tool: str | None) -> bool:
+        """Skips the stage unless the machine has a GPU and the tool of that name. Returns whether it has skipped."""
+        if machine.gpus and tool:
+            return False
+        self.stage.subject = f"{name} {'is not installed' if machine.gpus else 'needs a GPU'}"
+        self._note(Check(name, "skipped", detail=self.stage.subject), "")
+        return True
 
     def finish(self) -> None:
         self.stage.finished = True

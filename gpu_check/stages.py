@@ -1,17 +1,16 @@
 """The stages, and the checks of each."""
 
-import json
 import math
 import signal
 import subprocess
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from gpu_check.jobs import AXES, LAYOUTS, Jobs
+from gpu_check.jobs import AXES, LAYOUTS, Jobs, run_sanitized, sanitizer_command
 from gpu_check.machine import ROOT, Machine
 from gpu_check.runner import Body, CheckError, Runner, Trial
+from gpu_check.speed import benchmark, profile
 
 PROGRAMS = {"braid_cli": "braid", "device_test": "device_test", "device_gpu_test": "device_gpu_test"}
 
@@ -62,6 +61,7 @@ def layouts(machine: Machine, runner: Runner) -> None:
     jobs = Jobs(machine)
     checks: list[tuple[str, Body]] = [(layout, partial(jobs.verify, layout)) for layout in LAYOUTS]
     checks += [("resuming in another layout", jobs.resume_in_another_layout), ("braid plan", jobs.plan)]
+    checks += [("the same bits in other layouts", jobs.reproduce)]
     runner.run(checks, seconds_each=150, at_once=jobs_at_once(machine))
 
 
@@ -77,39 +77,19 @@ def nccl(machine: Machine, runner: Runner) -> None:
 
 
 def sanitizer(machine: Machine, runner: Runner) -> None:
-    if not machine.gpus or not machine.sanitizer:
-        runner.stage.subject = "compute-sanitizer " + ("is not installed" if machine.gpus else "needs a GPU")
-        runner.skip("compute-sanitizer", runner.stage.subject)
+    if runner.skips_without(machine, "compute-sanitizer", machine.sanitizer):
         return
+
+    def kernels(tool: str, trial: Trial) -> None:
+        cases = "--gtest_filter=DeviceKernels.*"
+        run_sanitized(trial, [*sanitizer_command(machine, tool), machine.programs / "device_gpu_test", cases])
+
+    checks: list[tuple[str, Body]] = [
+        (f"the kernels under {tool}", partial(kernels, tool)) for tool in ("memcheck", "racecheck", "synccheck")
+    ]
     chosen = [AXES[0], AXES[1], "parallel.pp=2 parallel.dp_shard=2 training.dtype=bfloat16"]
-    runner.run([(layout, partial(Jobs(machine).sanitize, layout)) for layout in chosen], seconds_each=400, at_once=3)
-
-
-def benchmark(machine: Machine, runner: Runner) -> None:
-    found: dict[str, list[dict[str, float]]] = {"braid": [], "PyTorch": []}
-
-    def measure(side: str, microbatch: int, trial: Trial) -> None:
-        options = [f"--device={machine.device}", f"--microbatch={microbatch}"]
-        options += [f"--braid={machine.programs / 'braid'}"] * (side == "braid")
-        cache = machine.programs.parent / "inductor"
-        output = trial.run(sys.executable, "-m", "bench.gpu", *options, TORCHINDUCTOR_CACHE_DIR=str(cache))
-        figures = next(line for line in reversed(output.splitlines()) if line.startswith("{"))
-        found[side].append(json.loads(figures) | {"microbatch": microbatch})
-
-    sizes = [4, 2] if machine.gpus else [4]
-    runner.run(
-        [(f"{side}, microbatch {size}", partial(measure, side, size)) for size in sizes for side in found],
-        seconds_each=240,
-    )
-    best = {side: max(runs, key=lambda run: run["tokens_per_second"]) for side, runs in found.items() if runs}
-    for side, run in best.items():
-        runner.stage.figures.append(
-            f"{side:8} {run['tokens_per_second']:9,.0f} tokens/s  {run['tflops']:6.3g} TFLOP/s  "
-            f"{run['peak_memory_mb']:7,.0f} MB  microbatch {run['microbatch']}"
-        )
-    if len(best) == len(found):
-        speed, memory = (best["braid"][key] / best["PyTorch"][key] for key in ("tokens_per_second", "peak_memory_mb"))
-        runner.stage.figures.append(f"braid has {speed:.2f} times PyTorch's tokens/s, in {memory:.2f} times its memory")
+    checks += [(layout, partial(Jobs(machine).sanitize, layout)) for layout in chosen]
+    runner.run(checks, seconds_each=400, at_once=3)
 
 
 # Each stage's function, and what it runs with a GPU and without one.
@@ -118,10 +98,11 @@ STAGES: dict[str, tuple[Callable[[Machine, Runner], None], str, str]] = {
     "tests": (tests, "the device tests, on the GPU and on the mock", "the device tests, on the mock"),
     "layouts": (layouts, "every axis and schedule against one process", "every axis and schedule, on the CPU"),
     "nccl": (nccl, "the same through NCCL, and a lost rank", "the same through Gloo in place of NCCL, and a lost rank"),
-    "sanitizer": (sanitizer, "short runs under compute-sanitizer's memcheck", "compute-sanitizer"),
+    "sanitizer": (sanitizer, "braid's kernels and short runs under compute-sanitizer", "compute-sanitizer"),
     "benchmark": (
         benchmark,
         "the 1B flavour in bfloat16, beside PyTorch",
         "a tiny model on the CPU, which says nothing of GPUs",
     ),
+    "profile": (profile, "the time of each kernel in a step of the benchmark", "Nsight Compute"),
 }

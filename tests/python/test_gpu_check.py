@@ -102,11 +102,15 @@ def test_the_check_goes_on_after_failures_and_leaves_one_screen(gpu_check, tmp_p
     process = gpu_check("out", status=1)
     summary = (tmp_path / "out" / "summary.txt").read_text()
     assert process.stdout.endswith(summary)
-    assert len(list((tmp_path / "out").iterdir())) == 8
+    assert len(list((tmp_path / "out").iterdir())) == 9
     assert len(summary.splitlines()) <= 24
     assert summary.startswith("NO GPU")
-    verdicts = {line.split()[0]: line.split()[1] for line in summary.splitlines()[2:8]}
-    assert verdicts == dict.fromkeys(STAGES, "passed") | {"tests": "FAILED", "sanitizer": "skipped"}
+    verdicts = {line.split()[0]: line.split()[1] for line in summary.splitlines()[2:9]}
+    assert verdicts == dict.fromkeys(STAGES, "passed") | {
+        "tests": "FAILED",
+        "sanitizer": "skipped",
+        "profile": "skipped",
+    }
     assert "FAILED 1/27" in summary
     assert "tests.log: Suite.Crashes on the mock: exit status -11" in summary
     assert "times PyTorch's tokens/s" in summary
@@ -162,15 +166,45 @@ def test_a_check_that_hangs_is_ended_with_all_that_it_started(tmp_path):
     assert started[0].family() == []
 
 
-def test_every_rank_runs_under_the_sanitizer_whose_findings_count(bin_dir, tmp_path):
-    class PretendGpu(Machine):
-        device = "cpu"
+class PretendGpu(Machine):
+    device = "cpu"
 
-    script = '#!/bin/sh\nshift 3; "$@" && echo ERROR SUMMARY: 0 errors\n[ "$RANK" != 3 ]\n'
+
+def run_stage(name, machine, folder):
+    runner = Runner(Results(folder, [name], []), name, "", seconds=200)
+    STAGES[name][0](machine, runner)
+    return runner.stage
+
+
+def test_the_kernels_and_every_rank_run_under_the_sanitizer_whose_findings_count(bin_dir, tmp_path):
+    script = """#!/bin/sh
+    tool=$1
+    while [ "${1#/}" = "$1" ]; do shift; done
+    "$@" && echo ERROR SUMMARY: 0 errors
+    [ "$RANK" != 3 ] && [ $tool != --tool=racecheck ]
+    """
     write_script(tmp_path / "sanitizer", script)
-    runner = Runner(Results(tmp_path, ["sanitizer"], []), "sanitizer", "", seconds=200)
-    STAGES["sanitizer"][0](PretendGpu("", ["one"], 2, str(tmp_path / "sanitizer"), bin_dir), runner)
-    outcomes = {check.name: check.outcome for check in runner.stage.checks}
-    assert (
-        [name for name in outcomes if outcomes[name] != "passed"] == [name for name in outcomes if "pp=2" in name] != []
-    )
+    stage = run_stage("sanitizer", PretendGpu("", ["one"], 2, str(tmp_path / "sanitizer"), bin_dir), tmp_path)
+    assert stage.count("passed") == 4
+    assert sorted(check.name for check in stage.checks if check.outcome == "failed") == [
+        "parallel.pp=2 parallel.dp_shard=2 training.dtype=bfloat16",
+        "the kernels under racecheck",
+    ]
+
+
+def test_the_profile_is_that_of_the_last_step_by_kind_of_kernel(bin_dir, tmp_path):
+    update = "run<braid::ops::cuda::AdamW>"
+    launches = [("start-up", 9), (update, 9), ("nvjet_tst", 3), ("cudnn_sdpa", 2), ("nvjet_tst", 3), (update, 1)]
+    launches.insert(2, ("at::native::reduce_kernel", 1))
+    rows = [f'"{name}","{time},000,000"' for name, time in launches]
+    (tmp_path / "rows").write_text("\n".join(["==PROF== Connected", '"Kernel Name","Metric Value"', *rows]))
+    script = f"""#!/bin/sh
+    while [ "${{1#--}}" != "$1" ]; do report=${{1#--log-file=}}; shift; done
+    "$@" && cp {tmp_path}/rows "$report"
+    """
+    write_script(tmp_path / "ncu", script)
+    stage = run_stage("profile", PretendGpu("", ["one"], 2, None, bin_dir, str(tmp_path / "ncu")), tmp_path)
+    assert stage.figures == [
+        "5 launches, 10 ms: braid's kernels 10%, attention 20%, products 60%, LibTorch's other kernels 10%"
+    ]
+    assert " 60.0%     6.000 ms     2 x nvjet_tst" in (tmp_path / "profile.log").read_text()

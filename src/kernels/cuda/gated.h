@@ -19,7 +19,7 @@ BRAID_DEVICE Activation activate(Gate gate, float x) {
   const bool is_silu = gate == Gate::Silu;
   const float u = is_silu ? x : x * fmaf(x * x, kCubic, kLinear);
   const float slope_of_u = is_silu ? 1 : fmaf(x * x, 3 * kCubic, kLinear);
-  const float sigmoid = 1 / (1 + fast_exp(-u));
+  const float sigmoid = fast_reciprocal(1 + fast_exp(-u));
   return {x * sigmoid, sigmoid * fmaf(x * (1 - sigmoid), slope_of_u, 1)};
 }
 

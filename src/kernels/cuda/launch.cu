@@ -97,8 +97,9 @@ class GpuThreads {
   Grid grid_;
 };
 
+// Two blocks for a multiprocessor allow 64 registers. Left to itself, the compiler would spill to fit a third.
 template <typename Arguments>
-__global__ void __launch_bounds__(kMostLanes) run(const __grid_constant__ Arguments arguments, Grid grid) {
+__global__ void __launch_bounds__(kMostLanes, 2) run(const __grid_constant__ Arguments arguments, Grid grid) {
   const GpuThreads threads(grid);
   if (threads.index() < grid.teams) arguments(threads);
 }

@@ -56,6 +56,15 @@ BRAID_DEVICE float fast_exp(float x) {
 #endif
 }
 
+/// A GPU takes one instruction for this, in place of a dozen, and is off by at most 2 units in the last place.
+BRAID_DEVICE float fast_reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1, x);
+#else
+  return 1 / x;
+#endif
+}
+
 /// N neighbouring elements as they lie in memory, which a thread moves in as few instructions as it can.
 template <typename T, int N>
 struct alignas(sizeof(T) * N < kPackBytes ? sizeof(T) * N : kPackBytes) Stored {
