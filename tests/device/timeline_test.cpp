@@ -156,7 +156,7 @@ TEST(GpuTimelines, ShowWhenTheGpuRanWhatTheHostEnqueuedEarlier) {
     mock::take_timeline(world.rank());
     world.barrier().wait();
     // Rank 0's collective cannot end, nor what follows it begin, until its host has enqueued both and waits.
-    if (world.rank() == 1) ASSERT_TRUE(mock::host_comes_to_a_wait(0, std::chrono::seconds(30)));
+    ASSERT_TRUE(world.rank() == 0 || mock::host_comes_to_a_wait(0, std::chrono::seconds(30)));
 
     Timeline::of_this_thread().start_tracing();
     GpuTimeline gpu(world.device());

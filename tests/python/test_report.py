@@ -43,6 +43,19 @@ def test_tensorboard_reads_each_step_once_after_a_resume(braid, small_job, tmp_p
     assert {"grad_norm", "lr", "tokens_per_second", "peak_memory_mb", "validation_loss"} < set(events.Tags()["scalars"])
 
 
+def test_the_log_the_metrics_and_the_report_have_the_mfu_of_a_known_peak(braid, small_job, tmp_path):
+    def mfu_of_a_token(*options):
+        shutil.rmtree(tmp_path / "run", ignore_errors=True)
+        output = braid(*small_job[1:], "--training.steps=2", "--metrics.peak_tflops=0.1", *options, status=0).stdout
+        last = read_metrics(tmp_path / "run")[-1]
+        assert f"MFU {100 * last['mfu']:4.1f}%" in output
+        return last["mfu"] / last["tokens_per_second"]
+
+    assert mfu_of_a_token() == pytest.approx(2 * mfu_of_a_token("--parallel.dp_shard=2", "--training.recompute=full"))
+    braid("report", tmp_path / "run", status=0)
+    assert "Model FLOPs utilisation" in Page((tmp_path / "run" / "report.html").read_text()).text
+
+
 def test_a_trace_has_every_ranks_actions_and_traffic_on_one_clock(braid, small_job, tmp_path):
     braid(*small_job[1:], *PIPELINE, "--training.steps=5", "--trace.steps=2,4", status=0)
     assert sorted(file.name for file in (tmp_path / "run" / "traces").iterdir()) == ["step-2.json", "step-4.json"]

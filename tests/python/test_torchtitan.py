@@ -114,6 +114,12 @@ def test_each_document_begins_with_the_bos_token_if_there_is_one(train, tmp_path
     assert resolved(tmp_path)["model"]["vocabulary"] == vocabulary
 
 
+def test_cpu_offload_is_the_optimisers_and_is_named_where_it_has_no_effect(train, tmp_path):
+    process = train(OF_0_1, f"{SMALL} --training.enable_cpu_offload --job.device cpu")
+    assert resolved(tmp_path)["optimizer"]["offload"]
+    assert "no effect on the CPU" in notice(process, "optimizer.offload")
+
+
 def test_what_is_switched_on_and_not_done_is_named_as_dropped(train):
     on = [
         "metrics.enable_wandb",

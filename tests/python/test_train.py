@@ -184,7 +184,8 @@ def test_metrics_have_every_field_for_every_step(train):
     assert [step["step"] for step in metrics] == list(range(1, STEPS + 1))
     assert [step["lr"] for step in metrics[:5]] == pytest.approx([LR / 4, LR / 2, 3 * LR / 4, LR, LR], rel=1e-15)
     for step in metrics:
-        assert set(step) == {"step", "loss", "grad_norm", "lr", "tokens_per_second", "peak_memory_mb"}
+        fields = {"step", "loss", "grad_norm", "lr", "tokens_per_second", "peak_memory_mb"}
+        assert set(step) - ({"mfu"} if DEVICE == "cuda" else set()) == fields
         assert step["tokens_per_second"] > 0
         assert 10 < step["peak_memory_mb"] < 2000
 
