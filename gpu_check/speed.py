@@ -7,7 +7,7 @@ from collections import Counter
 from functools import partial
 
 from gpu_check.machine import Machine
-from gpu_check.runner import CheckError, Runner, Trial
+from gpu_check.runner import Body, CheckError, Runner, Trial
 
 # What braid aims at on one H100.
 TARGETS = "1.15, 0.70 and an MFU of 55%"
@@ -35,11 +35,16 @@ def benchmark(machine: Machine, runner: Runner) -> None:
         output = trial.run(*bench_command(machine, side), *options, TORCHINDUCTOR_CACHE_DIR=str(cache))
         figures = json.loads(next(line for line in reversed(output.splitlines()) if line.startswith("{")))
         found[side] += [figures] * bool(figures)  # empty for a microbatch that does not fit
+        # Such as that a kernel has been replaced.
+        runner.stage.figures += [line for line in output.splitlines() if line.startswith("braid: ")]
 
-    checks = [("braid", partial(measure, "braid", []))]
-    for size in [4, 2, 8, 1] if machine.gpus else [4]:
-        checks.append((f"PyTorch, microbatch {size}", partial(measure, "PyTorch", [f"--microbatch={size}"])))
-    runner.run(checks, seconds_each=240)
+    def peer(size: int) -> tuple[str, Body]:
+        return f"PyTorch, microbatch {size}", partial(measure, "PyTorch", [f"--microbatch={size}"])
+
+    sizes = [4, 2, 8] if machine.gpus else [4]
+    runner.run([("braid", partial(measure, "braid", [])), *map(peer, sizes)], seconds_each=240)
+    if all(run["microbatch"] == 2 for run in found["PyTorch"]):
+        runner.run([peer(1)], seconds_each=240)
 
     best = {side: max(runs, key=lambda run: run["tokens_per_second"]) for side, runs in found.items() if runs}
     own = best.get("braid", {})
@@ -63,7 +68,7 @@ def last_step(report: str) -> list[tuple[str, float]]:
     launches = [(row["Kernel Name"], float(row["Metric Value"].replace(",", ""))) for row in rows]
     updates = [index for index, (name, _) in enumerate(launches) if "AdamW" in name]
     if len(updates) < 2:
-        raise CheckError("the profile has no two launches of braid's kernel for AdamW")
+        raise CheckError("the profile has no two launches of braid's kernel for AdamW; see the job's notices")
     return launches[updates[-2] + 1 : updates[-1] + 1]
 
 

@@ -89,7 +89,7 @@ def sanitizer(machine: Machine, runner: Runner) -> None:
     ]
     chosen = [AXES[0], AXES[1], "parallel.pp=2 parallel.dp_shard=2 training.dtype=bfloat16"]
     checks += [(layout, partial(Jobs(machine).sanitize, layout)) for layout in chosen]
-    runner.run(checks, seconds_each=400, at_once=3)
+    runner.run(checks, seconds_each=400, at_once=len(checks))
 
 
 # Each stage's function, and what it runs with a GPU and without one.

@@ -46,7 +46,8 @@ bool Check::is_running() const { return running_check == this; }
 bool Check::passes(at::Device device) {
   if (is_running()) return true;
   const Verdict& verdict = verdicts_.at(device.index());
-  if (!verdict.is_known && !problem(device).empty() && running_check == nullptr) warn_once(verdict.problem);
+  if (!verdict.is_known && !problem(device).empty() && running_check == nullptr)
+    warn_once(fmt::format("{}: {}", device.str(), verdict.problem));
   return verdict.problem.empty();
 }
 
@@ -86,7 +87,7 @@ std::string Check::find_problem(at::Device device) {
     throw Error("{} has crashed {} in its check: {}. Set {}=0 to use only LibTorch's public operators", name_,
                 device.str(), failure, kSwitch);
   }
-  return fmt::format("{} has failed its check on {}, so slower operators replace it: {}", name_, device.str(), failure);
+  return fmt::format("{} has failed its check, so slower operators replace it: {}", name_, failure);
 }
 
 void expect_close(std::string_view what, const at::Tensor& found, const at::Tensor& expected, double tolerance) {

@@ -55,7 +55,7 @@ LayerCost Head::cost(const DecoderConfig& config, const CostSettings& settings) 
   const double classes = rank_share(config.vocab_size, settings);
   const double weight = classes * dim;
   const int64_t tokens = std::max<int64_t>(settings.microbatch * settings.seq_len, 1);
-  const int64_t chunk = ops::detail::loss_chunk_tokens(tokens, config.vocab_size, settings.on_gpu);
+  const int64_t chunk = ops::detail::loss_chunk_tokens(tokens, config.vocab_size, config.dim, settings.on_gpu);
   const int64_t finished_tokens = (tokens - 1) / chunk * chunk;
 
   const double per_token = 1 / static_cast<double>(tokens);
@@ -65,11 +65,13 @@ LayerCost Head::cost(const DecoderConfig& config, const CostSettings& settings) 
   const double logits = static_cast<double>(chunk) * classes * per_token;
   const double kept = dim + (settings.on_gpu ? logits : float32 * logits) + (finished * float32 * dim) +
                       (finished_tokens > 0 ? float32 * weight * per_token : 0);
+  // LibTorch's operators take a float32 copy of the logits, and two more for a soft cap.
+  const double copies = settings.has_fused_kernels ? 0 : config.logit_soft_cap > 0 ? 3 : 1;
   return {.parameters = weight,
           .tied_parameters = config.tied_head ? weight : 0,
           .product_flops = 2 * weight,
           .kept = {kept, kept, kept},
-          .temporary = settings.on_gpu ? 0 : (float32 - 1) * 2 * weight * per_token,
+          .temporary = settings.on_gpu ? copies * float32 * logits : (float32 - 1) * 2 * weight * per_token,
           .written = settings.on_gpu ? classes : classes * float32,
           .backward_done_in_forward = finished};
 }

@@ -97,9 +97,10 @@ LayerCost SelfAttention::cost(const DecoderConfig& config, int64_t block, const 
   const double queries = heads * head_dim;
   const double keys = most_heads(key_value_heads(config.heads, config.kv_heads), config.kv_heads, settings) * head_dim;
   const double qkv = queries + (2 * keys);
-  // A GPU writes the query and the key after RoPE. In float32, LibTorch's own derivative keeps them.
+  // A GPU writes the query and the key after RoPE. In float32, LibTorch's own derivative keeps them, with
+  // the keys and the values repeated for each query head.
   const double rotated = settings.on_gpu ? queries + keys : 0;
-  const double kept_rotated = settings.element_bytes == 4 ? rotated : 0;
+  const double kept_rotated = settings.on_gpu && settings.element_bytes == 4 ? (keys < queries ? 3 : 2) * queries : 0;
   // Dropout's mask has a byte for each attention weight.
   const double per_weight = 1 / static_cast<double>(settings.element_bytes);
   const double weights = config.attention_dropout > 0 ? per_weight * heads * static_cast<double>(settings.seq_len) : 0;

@@ -33,10 +33,20 @@ float add_rounded(double* sums, const float* terms, int64_t count, float limit) 
   return beyond;
 }
 
+/// The host does not wait to look at the term. One that is beyond `limit` makes the sum, and so the norm, infinite.
+void add_on_gpu(at::Tensor& sum, const at::Tensor& term, float limit) {
+  if (!sum.defined()) sum = at::zeros(term.sizes(), term.options().dtype(at::kDouble));
+  if (term.numel() == 0) return;
+  // Scaling by a power of two and rounding to a whole number are exact in any dtype that has the range of float32.
+  const at::Tensor steps = (term.dtype() == at::kBFloat16 ? term : term.to(at::kFloat)).mul(1 / kGrid).round_();
+  sum.add_(steps, kGrid);
+  sum.view(-1)[0].masked_fill_(at::linalg_vector_norm(term, INFINITY).to(at::kFloat) >= limit, INFINITY);
+}
+
 /// The sum of the squares of multiples of the grid, in units of the grid's square.
 class ExactSquares {
  public:
-  void add(const at::Tensor& gradient) { gradient.is_cpu() ? add_on_cpu(gradient) : add_on_gpu(gradient); }
+  void add(const at::Tensor& gradient) { gradient.is_cpu() ? square_on_cpu(gradient) : square_on_gpu(gradient); }
 
   /// Returns the sum, or nothing if an element is not finite or the sum has overflowed. The host waits for its GPU.
   std::optional<Uint128> total() {
@@ -59,7 +69,7 @@ class ExactSquares {
   static constexpr int kDigits = 3;
   static constexpr int kDigitBits = 18;
 
-  void add_on_cpu(const at::Tensor& gradient) {
+  void square_on_cpu(const at::Tensor& gradient) {
     for (const double element : std::span(gradient.const_data_ptr<double>(), gradient.numel())) {
       const bool fits = std::abs(element) <= kLargestSum;
       const auto steps = static_cast<uint64_t>(static_cast<int64_t>(fits ? std::abs(element) / kGrid : 0));
@@ -69,7 +79,7 @@ class ExactSquares {
 
   // A GPU has no integers of 128 bits. It cuts each element into digits, and sums the products of each two digits over
   // pieces that are short enough for 64 bits. The number of elements that do not fit follows those sums.
-  void add_on_gpu(const at::Tensor& gradient) {
+  void square_on_gpu(const at::Tensor& gradient) {
     constexpr int64_t kPiece = 1 << 22;
     const at::Tensor shifts = at::arange(0, kDigits * kDigitBits, kDigitBits, gradient.options().dtype(at::kLong));
     for (const at::Tensor& piece : gradient.flatten().split(kPiece)) {
@@ -89,19 +99,13 @@ class ExactSquares {
 }  // namespace
 
 void detail::add_exactly(at::Tensor& sum, const at::Tensor& term, int64_t terms, const std::string& name) {
-  const at::Tensor floats = term.to_dense().to(at::kFloat).contiguous();
   const bool blank = !sum.defined();
   if (!blank && sum.scalar_type() != at::kDouble) {
     throw UsageError("the gradient of '{}' has been rounded, so no exact sum can add to it; zero it first", name);
   }
   const auto limit = static_cast<float>(std::min(kLargestSum / static_cast<double>(terms), kLargestRounded));
-  if (!term.is_cpu()) {
-    // The host does not wait to look at the terms. One that is too large makes the sum, and so the norm, infinite.
-    const at::Tensor rounded = floats.to(at::kDouble).add_(kRounder).sub_(kRounder);
-    rounded.masked_fill_(floats.abs() >= limit, INFINITY);
-    sum = blank ? rounded : sum.add_(rounded);
-    return;
-  }
+  if (!term.is_cpu()) return add_on_gpu(sum, term.to_dense(), limit);
+  const at::Tensor floats = term.to_dense().to(at::kFloat).contiguous();
   if (blank) sum = at::empty(term.sizes(), at::kDouble);
   const auto add = blank ? add_rounded<true> : add_rounded<false>;
   if (add(sum.mutable_data_ptr<double>(), floats.const_data_ptr<float>(), floats.numel(), limit) == 0) return;

@@ -104,7 +104,8 @@ at::Tensor chunked_loss(const Kernels& kernels, const at::Tensor& input, const a
   Recording recording("LinearCrossEntropyBackward", {input, weight});
   const int64_t tokens = targets.size(0);
   const int64_t classes = weight.size(0);
-  const int64_t length = loss_chunk_tokens(tokens, shard ? shard->classes : classes, /*on_gpu=*/!input.is_cpu());
+  const int64_t length =
+      loss_chunk_tokens(tokens, shard ? shard->classes : classes, weight.size(1), /*on_gpu=*/!input.is_cpu());
   const int64_t folded_rows = (tokens - 1) / length * length;
   const auto dtype = kernels.product_dtype(input.scalar_type());
   const auto rows = as_matrix(input).to(dtype).contiguous();

@@ -9,7 +9,7 @@ namespace braid::ops::detail {
 
 /// The number of tokens in each chunk of `linear_cross_entropy` but the last. `classes` is the size of the whole
 /// vocabulary, so that all ranks of a sharded one get the same number.
-inline int64_t loss_chunk_tokens(int64_t tokens, int64_t classes, bool on_gpu) {
+inline int64_t loss_chunk_tokens(int64_t tokens, int64_t classes, int64_t dim, bool on_gpu) {
   constexpr int64_t kSmallLogits = 1 << 23;
   // Each chunk reads the whole weight twice, so longer chunks are faster. They may take this share of all the logits.
   constexpr int64_t kShare = 16;
@@ -17,6 +17,8 @@ inline int64_t loss_chunk_tokens(int64_t tokens, int64_t classes, bool on_gpu) {
   // With fewer rows, a product against a large weight no longer runs at a useful speed. On an H100, adding a chunk of
   // 1,024 to the float32 gradient of the weight would take as long as multiplying it.
   const int64_t fewest = on_gpu ? 4096 : 32;
+  // Several chunks need a float32 gradient of the weight, which is as large as the bfloat16 logits of 2 * dim tokens.
+  if (on_gpu && tokens <= fewest + (2 * dim)) return tokens;
   const int64_t limit = std::max({kSmallLogits / classes, fewest, std::min(tokens / kShare, kLongEnough)});
   return at::ceil_div(tokens, at::ceil_div(tokens, limit));
 }

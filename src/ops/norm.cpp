@@ -53,7 +53,7 @@ std::vector<at::Tensor> normalise(const Kernels* kernels, Norm kind, const at::T
   if (!kind.centred && !additions.residual.defined() && recording.records() && kernels->prefers_recomputing()) {
     // With a copy of the weight, which a sharded layer may have given up by then.
     recording.output_recipe = recipe_from(stream, [kernels, kind, copy = weight.clone()](const at::Tensor& saved) {
-      return kernels->norm(kind, saved, copy, {}).output;
+      return kernels->add_norm(kind, saved, copy, {}, {}).first.output;
     });
   }
   std::vector<at::Tensor> outputs{forward.output};

@@ -41,11 +41,11 @@ std::string nearest(std::string_view given, const std::vector<std::string>& choi
 std::string suggest(std::string_view given, const std::vector<std::string>& choices) {
   constexpr size_t kLongestList = 16;
   if (choices.empty()) return "there is none to choose from";
-  std::string hint = fmt::format("did you mean '{}'?", nearest(given, choices));
-  if (choices.size() > 1 && choices.size() <= kLongestList) {
-    hint += fmt::format(" The choices are {}", fmt::join(choices, ", "));
-  }
-  return hint;
+  const std::string guess = nearest(given, choices);
+  if (choices.size() == 1 || choices.size() > kLongestList) return fmt::format("did you mean '{}'?", guess);
+  if (edit_distance(lowercase(given), lowercase(guess)) >= given.size())
+    return fmt::format("the choices are {}", fmt::join(choices, ", "));
+  return fmt::format("did you mean '{}'? The choices are {}", guess, fmt::join(choices, ", "));
 }
 
 size_t choose(std::string_view what, std::string_view given, const std::vector<std::string>& choices) {

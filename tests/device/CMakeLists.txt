@@ -14,6 +14,9 @@ braid_test(device SOURCES defaults_test.cpp failures_test.cpp launches_test.cpp 
 # LibTorch would take its pinned memory from a real GPU, if it saw one.
 set_tests_properties(device PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES= COST 1000)
 
+add_test(NAME device.fallbacks COMMAND device_test --gtest_brief=1 --gtest_filter=DeviceTrainer.*:Defaults.*)
+set_tests_properties(device.fallbacks PROPERTIES ENVIRONMENT "CUDA_VISIBLE_DEVICES=;BRAID_GPU_KERNELS=0" TIMEOUT ${timeout})
+
 braid_test(device_gpu SOURCES gpu_devices.cpp DEPENDS braid_device_tests)
 if(NOT BRAID_CUDA)
   set_tests_properties(device_gpu PROPERTIES DISABLED ON)

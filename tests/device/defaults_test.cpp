@@ -6,6 +6,7 @@
 #include "plan/fit.h"
 #include "run/trainer.h"
 #include "run/utilisation.h"
+#include "tests/helpers/errors.h"
 #include "tests/mock/ranks.h"
 #include "tests/train/job_folder.h"
 
@@ -84,19 +85,52 @@ TEST(Defaults, AGpuWithoutBfloat16ComputesInFloat32) {
   EXPECT_EQ(open_on_gpus(JobFolder(), "").layout.precision.compute_dtype, at::kBFloat16);
 }
 
-TEST(Defaults, ARunThatBeganOnTheCpuKeepsItsDtypeOnAGpu) {
-  const JobFolder folder;
-  const train::Job first = folder.open();
+void save_a_step_on_the_cpu(const JobFolder& folder, const std::string& options) {
+  const train::Job job = folder.open(options);
   on_ranks(1, [&](const Group& world) {
-    train::Trainer trainer(first, world);
+    train::Trainer trainer(job, world);
     trainer.start();
     trainer.step();
     Checkpoints(folder / "run" / train::kCheckpointsFolder, world).save(trainer.state(), 1);
   });
+}
+
+TEST(Defaults, ARunThatBeganOnTheCpuKeepsItsDtypeOnAGpu) {
+  const JobFolder folder;
+  save_a_step_on_the_cpu(folder, "");
   const train::Job resumed = open_on_gpus(folder, "");
   EXPECT_TRUE(resumed.resumption);
   EXPECT_EQ(resumed.config.training.dtype, "float32");
   EXPECT_THROW(open_on_gpus(folder, "--training.dtype bfloat16"), UsageError);
+}
+
+TEST(Defaults, AReproducibleRunKeepsItsMicrobatchAndChangesItsDeviceOnlyOnRequest) {
+  const JobFolder folder;
+  const std::string job = "--training.reproducible true ";
+  save_a_step_on_the_cpu(folder, job + "--training.microbatch 3");
+  EXPECT_THAT([&] { open_on_gpus(folder, job); }, throws("job.device from cpu to cuda"));
+  EXPECT_EQ(open_on_gpus(folder, job + "--job.allow_changes true").layout.microbatch, 3);
+  const train::Job other = open_on_gpus(folder, job + "--job.allow_changes true --training.microbatch 2");
+  EXPECT_THAT(other.resumption->report.at(0),
+              ::testing::HasSubstr("training.microbatch from 3 to 2, which gives other bits"));
+}
+
+TEST(Defaults, TheEstimateThatChoosesTheMicrobatchIsNearThePeakOfTheTensors) {
+  for (const std::string options : {"", "--optimizer.offload true", "--training.recompute selective",
+                                    "--training.recompute full", "--parallel.dp_shard 2", "--parallel.dp_replicate 2",
+                                    "--parallel.tp 2", "--parallel.pp 2", "--model.architecture qwen3"}) {
+    const JobFolder folder("model = {dim = 64, layers = 4, heads = 4, kv_heads = 2, ffn = 256, vocabulary = 1000}");
+    const train::Job job =
+        open_on_gpus(folder, "--training.seq_len 128 --training.global_batch 8 --training.microbatch 2 " + options);
+    on_mock(job.config.ranks(), [&](const Group& world) {
+      train::Trainer trainer(job, world);
+      trainer.start();
+      for (int step = 0; step < 2; ++step) trainer.step();
+      const at::Tensor peak = at::tensor(static_cast<double>(mock::take_peak_bytes(world.rank())));
+      world.all_reduce(peak, Reduce::Max).wait();
+      EXPECT_NEAR(train::estimate_tensor_bytes(job) / peak.item<double>(), 1.05, 0.1) << options;
+    });
+  }
 }
 
 TEST(Mfu, ThePeakIsTheDataSheetsOrTheUsers) {

@@ -151,10 +151,27 @@ TEST_F(Fallback, EachWrongKernelIsFoundAndReplaced) {
                                    "softmax", "sum_of_squares", "adamw"}) {
     using ::testing::AllOf, ::testing::ContainsRegex, ::testing::HasSubstr, ::testing::Not;
     EXPECT_EXIT(verify_and_exit({.wrong_kernel = "braid::" + kernel}), ExitedWithCode(0),
-                AllOf(HasSubstr("has failed its check on mock:0"), ContainsRegex("ran: [a-z]"),
+                AllOf(HasSubstr("has failed its check, so slower"), ContainsRegex("ran: [a-z]"),
                       Not(ContainsRegex("ran:.* " + kernel + "[ .]"))))
         << kernel;
   }
+}
+
+TEST_F(Fallback, RanksThatWouldRunOtherKernelsThanEachOtherAreRefused) {
+  const auto start = [](int wrong_gpu) {
+    try {
+      const train::Config config = JobFolder().load();
+      on_mock(3, [&](const Group& world) { train::with_gpus(config, world); },
+              {.wrong_kernel = "braid::adamw", .wrong_gpu = wrong_gpu});
+    } catch (const UsageError& error) {
+      std::cerr << error.what();
+      std::_Exit(2);
+    }
+    std::_Exit(0);
+  };
+  EXPECT_EXIT(start(2), ExitedWithCode(2),
+              "on rank 2, but not on rank 0, braid's kernel for clipping and AdamW has failed");
+  EXPECT_EXIT(start(-1), ExitedWithCode(0), "");
 }
 
 TEST_F(Fallback, AKernelThatCrashesEndsTheJobWithTheWayOut) {

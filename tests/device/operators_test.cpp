@@ -19,8 +19,8 @@ TEST_F(Device, DropoutHasTheMaskOfTheCpu) {
 }
 
 TEST_F(Device, TheLossInSeveralChunksHasThePlainGradients) {
-  const Tensors plain = {random({4100, 16}, 0).requires_grad_(), (0.2 * random({2100, 16}, 1)).requires_grad_()};
-  const at::Tensor targets = (at::arange(4100) * 7).remainder(2100);
+  const Tensors plain = {random({4200, 16}, 0).requires_grad_(), (0.2 * random({2100, 16}, 1)).requires_grad_()};
+  const at::Tensor targets = (at::arange(4200) * 7).remainder(2100);
   const at::Tensor expected = at::cross_entropy_loss(at::linear(plain[0], plain[1]), targets, {}, at::Reduction::Sum);
   expected.backward();
   on_devices(1, [&](const Group& world) {

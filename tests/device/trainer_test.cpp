@@ -6,6 +6,7 @@
 #include <braid/ops/ops.h>
 
 #include "job/gpus.h"
+#include "nn/exact_sums.h"
 #include "optim/offload.h"
 #include "report/timeline.h"
 #include "run/tracing.h"
@@ -106,6 +107,22 @@ TEST_F(DeviceTrainer, ReproducibleModeGivesTheSameBitsInEveryLayout) {
                {"--parallel.pp 2 --parallel.schedule V-Half", "--parallel.pp 2 --parallel.split_mode tracer"});
   expect_alike("--parallel.tp 3 --training.dtype float32", {"--parallel.pp 2", "--parallel.dp_shard 2"});
   EXPECT_NE(bits_of_run("--parallel.dp_replicate 3"), bits_of_run(""));
+}
+
+TEST_F(DeviceTrainer, ExactSumsHaveTheCpusBitsAndATermBeyondTheirRangeIsNotFinite) {
+  on_devices(1, [](const Group& world) {
+    const at::Tensor scales = at::logspace(-16, 0, 300);
+    at::Tensor own;
+    at::Tensor of_cpu;
+    for (const at::ScalarType dtype : {at::kBFloat16, at::kFloat, at::kHalf}) {
+      const at::Tensor term = (random({300, 7}, 0).t() * scales).to(dtype);
+      detail::add_exactly(own, term.to(world.device()), 8, "weight");
+      detail::add_exactly(of_cpu, term, 8, "weight");
+    }
+    EXPECT_TRUE(own.cpu().equal(of_cpu));
+    detail::add_exactly(own, at::eye(7, 300).mul(-256).to(world.device()), 8, "weight");
+    EXPECT_FALSE(own.cpu().isfinite().all().item<bool>());
+  });
 }
 
 TEST_F(DeviceTrainer, AnOffloadedOptimiserGivesTheSameBitsAlsoWhenAResumedRunSwitches) {

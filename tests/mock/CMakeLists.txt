@@ -7,6 +7,6 @@ if(NOT BRAID_SANITIZE)
 endif()
 # As nvcc compiles the kernels.
 target_compile_options(braid_mock PRIVATE -ffp-contract=off)
-target_link_libraries(braid_mock PUBLIC braid_comm braid_test_helpers ${CMAKE_DL_LIBS})
+target_link_libraries(braid_mock PUBLIC braid_autograd braid_comm braid_test_helpers ${CMAKE_DL_LIBS})
 target_link_options(braid_mock INTERFACE LINKER:--wrap=_ZNK5braid6Future4waitEv)
 braid_use_torch(braid_mock braid_pch)

@@ -162,7 +162,8 @@ void enqueue(ops::cuda::Kernel kernel, const std::vector<Operand>& operands) {
     if (is_written) result = alias;
   }
   const mock::Options options = mock::Machine::get().options();
-  const bool is_wrong = launch.name == options.wrong_kernel;
+  const bool is_wrong =
+      launch.name == options.wrong_kernel && (options.wrong_gpu < 0 || options.wrong_gpu == device.index());
   const bool crashes = launch.name == options.crashing_kernel;
   std::visit(
       [&](const auto* arguments) {

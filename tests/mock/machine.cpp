@@ -36,6 +36,11 @@ Timeline Machine::take_timeline(int gpu) {
   return std::exchange(gpus_.at(gpu).timeline, {});
 }
 
+size_t Machine::take_peak_bytes(int gpu) {
+  const Lock lock(mutex_);
+  return std::exchange(gpus_.at(gpu).peak, gpus_.at(gpu).allocated);
+}
+
 bool Machine::host_comes_to_a_wait(int gpu, std::chrono::seconds patience) {
   Lock lock(mutex_);
   return changed_.wait_for(lock, patience, [&] { return !gpus_.at(gpu).timeline.host_waits.empty(); });
@@ -134,6 +139,7 @@ void Machine::after_host_waits(StreamId stream, std::function<void()> land) {
 std::shared_ptr<Block> Machine::allocate(StreamId stream, size_t bytes) {
   const Lock lock(mutex_);
   Gpu& gpu = gpus_.at(stream.gpu);
+  gpu.peak = std::max(gpu.peak, gpu.allocated += bytes);
   std::shared_ptr<Block> block = gpu.pools.take(stream.stream, bytes, gpu.finished);
   if (!block) block = std::make_shared<Block>(Block{std::vector<std::byte>(bytes), stream.gpu, stream.stream, resets_});
   // All ones are NaN, so that nothing gets away with reading memory before it is written.
@@ -150,6 +156,7 @@ void Machine::record_stream(Block& block, int stream) {
 void Machine::free(std::shared_ptr<Block> block) {
   const Lock lock(mutex_);
   if (block->machine != resets_) return;
+  gpus_.at(block->gpu).allocated -= block->bytes.size();
   Clock recorded{};
   for (const int stream : block->recorded) merge(recorded, clock_of({block->gpu, stream}));
   Clock reuse = clock_of({block->gpu, block->stream});
@@ -284,6 +291,8 @@ bool Machine::try_run(int gpu, int stream) {
 }
 
 Report report() { return Machine::get().report(); }
+
+size_t take_peak_bytes(int gpu) { return Machine::get().take_peak_bytes(gpu); }
 
 Timeline take_timeline(int gpu) { return Machine::get().take_timeline(gpu); }
 

@@ -59,6 +59,7 @@ class Machine {
   Options options();
   Report report();
   Timeline take_timeline(int gpu);
+  size_t take_peak_bytes(int gpu);
   bool host_comes_to_a_wait(int gpu, std::chrono::seconds patience);
   size_t unfinished_kernels(int gpu);
 
@@ -115,6 +116,8 @@ class Machine {
     std::set<std::string> loaded;
     std::array<int, 2> taken_from_pool{};
     Pools pools;
+    size_t allocated = 0;
+    size_t peak = 0;
     Timeline timeline;
     std::string error;  ///< Of a kernel, which has printed its cause. As in CUDA, every later call fails with it.
   };

@@ -49,6 +49,7 @@ struct Options {
   /// The library checks a kernel once in a process, so these and `has_nvcc` are for a process of their own.
   std::string wrong_kernel = {};
   std::string crashing_kernel = {};
+  int wrong_gpu = -1;  ///< The one GPU on which `wrong_kernel` is wrong, or -1 for all.
   bool has_nvcc = true;
 
   /// What `gpu_properties` reports. Nothing else follows from these.
@@ -95,6 +96,9 @@ struct Timeline {
 
 /// Returns the GPU's timeline since the last call, and starts a new one.
 Timeline take_timeline(int gpu);
+
+/// The most bytes that the tensors on `gpu` have taken at once since the last call.
+size_t take_peak_bytes(int gpu);
 
 /// Waits until the present timeline of `gpu` has a wait of its host. Returns false if it has none in time.
 bool host_comes_to_a_wait(int gpu, std::chrono::seconds patience);

@@ -213,7 +213,7 @@ int gpu_count() {
 
 GpuProperties gpu_properties(at::Device device) {
   const mock::Options options = mock::Machine::get().options();
-  return {options.name, options.has_bfloat16, 0x1p33, options.free_memory.at(device.index())};
+  return {options.name, options.has_bfloat16, options.free_memory.at(device.index())};
 }
 
 std::string gpu_uuid(at::Device device) { return device.str(); }

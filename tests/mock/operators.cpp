@@ -3,6 +3,7 @@
 // A launch must return the operator's results with their shapes, even if its stream is held up and the inputs have no
 // values yet. LibTorch has few meta kernels without Python, so the operator is then first tried on zeros.
 
+#include "autograd/tape.h"
 #include "tests/mock/device.h"
 
 #include <ATen/ATen.h>
@@ -143,7 +144,8 @@ class Call {
     const at::Tensor present_state = random_state.defined() ? generator.get_state() : at::Tensor();
     if (random_state.defined()) generator.set_state(random_state);
     const c10::DispatchKey key = op.hasKernelForDispatchKey(kCudaStandIns) ? kCudaStandIns : c10::DispatchKey::CPU;
-    op.redispatchBoxed(c10::DispatchKeySet(key), &stack);
+    // The products inside a kernel are no operators of the program's, so the tape of this thread must not see them.
+    ops::detail::Tape().replay([&] { op.redispatchBoxed(c10::DispatchKeySet(key), &stack); });
     if (random_state.defined()) generator.set_state(present_state);
     return outs.empty() ? stack : outs;
   }

@@ -127,7 +127,7 @@ TEST_P(LinearCrossEntropy, SumsOverUnevenShardsOfWhichOneIsEmpty) {
 }
 
 TEST(LinearCrossEntropyOnOtherDevices, WorksInChunksWithoutWaitingForTheDevice) {
-  const Head head(4097, 2100);
+  const Head head(4200, 2100);
   const at::Device device(mock::kDevice, 0);
   for (const auto dtype : {at::kFloat, at::kBFloat16}) {
     const Tensors leaves{head.input.detach().to(device, dtype).requires_grad_(),

@@ -13,6 +13,8 @@ def test_every_kernel_compiles_for_each_architecture_without_a_warning_or_a_spil
     command = (Path(bin_dir).parent / "tests" / "nvcc-command.txt").read_text().splitlines()
     if not os.path.exists(command[0]):
         pytest.skip("there is no nvcc")
+    if "sm_100" not in subprocess.check_output([command[0], "--list-gpu-code"], text=True):
+        pytest.skip("this nvcc is too old for sm_100")
     strict = ["-Werror", "all-warnings", "-Xcompiler", "-Wall,-Wextra,-Werror", "-Xptxas", "-v"]
     process = subprocess.run(command + strict, cwd=tmp_path, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr

@@ -20,6 +20,7 @@ TEST(Choices, MatchInAnyLetterCase) { EXPECT_EQ(choose("schedule", "1f1b", {"GPi
 TEST(Choices, AMissNamesTheNearest) {
   EXPECT_THAT([] { choose("schedule", "gpip", {"1F1B", "GPipe"}); },
               test::throws("unknown schedule 'gpip'", "did you mean 'GPipe'?", "1F1B, GPipe"));
+  EXPECT_EQ(suggest("yes", {"true", "false"}), "the choices are true, false");
 }
 
 TEST(Files, TextIsTheSameHoweverItWasSaved) {

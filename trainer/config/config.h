@@ -134,7 +134,8 @@ struct Config {
   struct Gpus {
     std::vector<std::string> names;  ///< One for each GPU. Empty for a job on the CPU.
     bool have_bfloat16 = false;
-    double memory = 0;  ///< The least free memory of any rank, in bytes.
+    bool use_fallbacks = false;  ///< Whether LibTorch's operators replace any kernel.
+    double memory = 0;           ///< The least free memory of any rank, in bytes.
     /// The tokens of the default microbatch, once `fit_microbatch` has chosen them.
     int64_t microbatch_tokens = 0;
   } gpus;

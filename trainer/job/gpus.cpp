@@ -1,11 +1,12 @@
 #include "job/gpus.h"
 
 #include <braid/comm/gpus.h>
+#include <braid/error.h>
 #include <braid/ops/ops.h>
 
 #include "job/join.h"
 
-#include <fmt/format.h>
+#include <ATen/Parallel.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -35,16 +36,22 @@ std::vector<GpuReport> gather_reports(const Group& world) {
   return reports;
 }
 
-/// Each of the first rank's problems, and those of the first rank that has others.
-std::vector<std::string> notices_of(const std::vector<GpuReport>& reports) {
-  std::vector<std::string> notices = reports.front().problems;
-  const auto is_new = [&](const std::string& problem) { return std::ranges::count(notices, problem) == 0; };
-  for (size_t rank = 1; rank < reports.size() && notices.size() == reports.front().problems.size(); ++rank) {
+/// Replicas would drift apart if their kernels rounded differently.
+void check_same_kernels(const std::vector<GpuReport>& reports) {
+  const auto without_details = [](const std::string& problem) { return problem.substr(0, problem.find(':')); };
+  const auto check = [&](size_t rank, size_t other) {
     for (const std::string& problem : reports[rank].problems) {
-      if (is_new(problem)) notices.push_back(fmt::format("on rank {}, {}", rank, problem));
+      if (std::ranges::count(reports[other].problems, without_details(problem), without_details) > 0) continue;
+      throw UsageError(
+          "on rank {}, but not on rank {}, {}. All ranks must run the same kernels; leave that GPU out, or set "
+          "BRAID_GPU_KERNELS=0 on all of them",
+          rank, other, problem);
     }
+  };
+  for (size_t rank = 1; rank < reports.size(); ++rank) {
+    check(rank, 0);
+    check(0, rank);
   }
-  return notices;
 }
 
 }  // namespace
@@ -55,10 +62,17 @@ Config with_gpus(Config config, const Group& world) {
     return config;
   }
   const std::vector<GpuReport> reports = gather_reports(world);
-  std::ranges::move(notices_of(reports), std::back_inserter(config.notices));
+  check_same_kernels(reports);
+  const std::vector<std::string>& problems = reports.front().problems;
+  std::ranges::copy(problems, std::back_inserter(config.notices));
+  if (config.optimizer.offload && config.parallel.threads == 0 && at::get_num_threads() == 1)
+    config.notices.emplace_back(
+        "optimizer.offload computes each rank's update on one thread; parallel.threads gives it more");
 
   std::map<std::string, double> sharers;
-  config.gpus = {.have_bfloat16 = std::ranges::all_of(reports, &GpuReport::has_bfloat16), .memory = INFINITY};
+  config.gpus = {.have_bfloat16 = std::ranges::all_of(reports, &GpuReport::has_bfloat16),
+                 .use_fallbacks = !problems.empty(),
+                 .memory = INFINITY};
   for (const GpuReport& report : reports) {
     if (sharers[report.uuid]++ == 0) config.gpus.names.push_back(report.name);
   }

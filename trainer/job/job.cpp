@@ -43,6 +43,7 @@ TokenizerFiles named_tokenizer(Config& config, const Model& model, const std::op
 Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& saved) {
   check_settings(config);
   config.training.dtype = chosen_dtype(config, saved);
+  pin_reproducible_microbatch(config, saved);
   if (!saved || !keeps_lr_schedule(config, *saved))
     std::ranges::move(check_lr_schedule(config), std::back_inserter(config.notices));
   Model model = fitting_model(config, saved);

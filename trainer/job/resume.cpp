@@ -3,6 +3,7 @@
 #include <braid/checkpoint/checkpoint.h>
 
 #include "config/lr_schedule.h"
+#include "job/check.h"
 #include "job/read_config.h"
 #include "job/run_folder.h"
 #include "report/run.h"
@@ -58,6 +59,11 @@ Texts changed_settings(const SavedRun& saved, const Job& job) {
     // A value that the run had set does not follow from training.steps, even if the two were equal.
     const bool left_out = saved.config.given.contains(key) && !unextended.given.contains(key);
     if (left_out || at_saved_steps.at(key) != before.at(key)) note(key, before.at(key), value);
+  }
+  if (saved.config.training.reproducible && job.config.training.reproducible) {
+    const auto device = [](bool on_gpus) { return on_gpus ? "cuda" : "cpu"; };
+    note("a reproducible run's job.device", device(saved.on_gpus),
+         device(job.config.on_gpus() || uses_gpus(job.config)));
   }
   return changes;
 }
@@ -135,6 +141,16 @@ std::string chosen_dtype(const Config& config, const std::optional<SavedRun>& sa
   return saved && config.training.dtype == "auto" ? saved->config.dtype() : config.dtype();
 }
 
+void pin_reproducible_microbatch(Config& config, const std::optional<SavedRun>& saved) {
+  if (!config.training.reproducible || config.training.microbatch > 0) return;
+  const auto batch = [](const Config& job) {
+    return std::tuple(job.training.reproducible, job.training.seq_len, job.training.global_batch);
+  };
+  config.training.microbatch =
+      chosen_microbatch(saved && batch(saved->config) == batch(config) ? saved->config : config);
+  config.given.insert("training.microbatch");
+}
+
 bool keeps_lr_schedule(const Config& config, const SavedRun& saved) {
   const auto shape = [](const Config& job) {
     const auto optimizer = with_explicit_decay(job).optimizer;
@@ -188,6 +204,13 @@ void resume_saved_run(const SavedRun& saved, Job& job) {
   const int64_t old_steps = saved.config.training.steps;
   if (old_steps != config.training.steps)
     changes.push_back(fmt::format("training.steps from {} to {}", old_steps, config.training.steps));
+  if (saved.config.training.reproducible && config.training.reproducible) {
+    const auto note = [&](const char* key, int64_t before, int64_t now) {
+      if (before != now) changes.push_back(fmt::format("{} from {} to {}, which gives other bits", key, before, now));
+    };
+    note("training.microbatch", chosen_microbatch(saved.config), config.training.microbatch);
+    note("parallel.tp", saved.config.parallel.tp, config.parallel.tp);
+  }
   if (!changes.empty()) resumption.report.push_back(fmt::format("Changed: {}.", fmt::join(changes, ", ")));
   if (const double before = learning_rate(saved.config, saved.step), now = learning_rate(config, saved.step);
       before != now) {

@@ -15,8 +15,12 @@ void check_output_is_no_input(const Config& config);
 /// another folder than its own.
 void check_output_is_meant(const Config& config);
 
-/// training.dtype, with `auto` decided. A run keeps the dtype that it began in, on whichever device it resumes.
+/// training.dtype, with `auto` decided. A run keeps the dtype of its checkpoint, on whichever device it resumes.
 std::string chosen_dtype(const Config& config, const std::optional<SavedRun>& saved);
+
+/// Sets the training.microbatch of a reproducible job that has none, since its bits depend on that: to the saved run's,
+/// or else to the default.
+void pin_reproducible_microbatch(Config& config, const std::optional<SavedRun>& saved);
 
 /// Whether every step of the job has the learning rate that it had in the saved run.
 bool keeps_lr_schedule(const Config& config, const SavedRun& saved);

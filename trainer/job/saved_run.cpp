@@ -15,6 +15,7 @@ namespace {
 
 constexpr const char* kSettingsAnnotation = "trainer.settings";
 constexpr const char* kOptionsAnnotation = "trainer.options";
+constexpr const char* kDeviceAnnotation = "trainer.device";
 
 SavedRun read_saved_run(const Config::Path& folder, const Config& config, RunCache& cache) {
   const auto annotations = read_annotations(folder);
@@ -30,6 +31,7 @@ SavedRun read_saved_run(const Config::Path& folder, const Config& config, RunCac
 
   run.config = from_toml(annotations.at(kSettingsAnnotation), folder);
   nlohmann::json::parse(annotations.at(kOptionsAnnotation)).get_to(run.config.overridden);
+  run.on_gpus = annotations.contains(kDeviceAnnotation) && annotations.at(kDeviceAnnotation) == "cuda";
   run.data = DataRecord::from_json(data);
   run.recognise = [record = run.data](const TokenSet& set) {
     return set.digest.checksum == record.checksum ? std::optional(record) : std::nullopt;
@@ -71,6 +73,7 @@ std::string origin_of(const Model& model, RunCache& cache) {
 void annotate_with_settings(State& state, const Config& config) {
   state.annotate(kSettingsAnnotation, to_toml(config));
   state.annotate(kOptionsAnnotation, nlohmann::json(config.overridden).dump());
+  state.annotate(kDeviceAnnotation, config.on_gpus() ? "cuda" : "cpu");
   annotate_with_hub_inputs(state, config);
 }
 

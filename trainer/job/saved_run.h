@@ -23,7 +23,8 @@ struct SavedRun {
 
   int64_t step = 0;
   int64_t cursor = 0;
-  Config config;  ///< Without paths.
+  Config config;         ///< Without paths.
+  bool on_gpus = false;  ///< False also if the checkpoint does not say. A reproducible run was then on the CPU.
   Model model;
   std::string origin;  ///< The `origin_of` its first weights.
   DataRecord data;

@@ -59,6 +59,13 @@ StageCosts Estimator::price(size_t kind) const {
   StageCosts costs{.forward = products + attention + (kForwardPasses * pass),
                    .input = products + (2.5 * attention) + (kBackwardPasses * pass),
                    .weight = products};
+  if (machine_.gpus && layer.product_flops > 0) {
+    // However few its tokens are, a microbatch reads the weights twice, and adds to their float32 gradients.
+    const double per_byte = layer.parameters / machine_.memory_bytes;
+    costs.forward += element_ * per_byte;
+    costs.input += element_ * per_byte;
+    costs.weight += 2 * kFloatBytes * per_byte;
+  }
   const double weight_share = costs.weight / (costs.input + costs.weight);
   if (const auto timing = machine_.timings.find(kind); timing != machine_.timings.end()) {
     const double share = layer.parameters / model_.layer_kinds[kind].cost({}).parameters;

@@ -11,9 +11,6 @@
 namespace braid::train {
 namespace {
 
-/// What NCCL's buffers and the libraries' kernels and workspaces take of a GPU after the job has started.
-constexpr double kLaterOverhead = 1e9;
-
 Estimate estimate_memory(const Job& job) {
   const Config& config = job.config;
   Choice choice{job.layout.degrees};
@@ -21,7 +18,7 @@ Estimate estimate_memory(const Job& job) {
   choice.recompute = config.training.recompute == "none" ? 0 : config.training.recompute == "full" ? 2 : 1;
   choice.reshards = job.layout.sharding.reshard_after_forward;
   choice.scatters = job.layout.sharding.accumulation != Accumulation::Unsharded;
-  const Machine machine{.gpus = config.on_gpus(), .overhead = config.on_gpus() ? kLaterOverhead : 0};
+  const Machine machine{.gpus = config.on_gpus()};
   const auto stages = cut_into_stages(job.model, finest_layers(job.model, job.model.layers()), job.layout.split_points);
   return Estimator(job.model, config, machine, choice).simulate(stages, job.layout.schedule);
 }
@@ -40,30 +37,30 @@ int64_t useful_tokens(const Job& job) {
 
 /// The bytes that this rank's host must hold for all of its ranks.
 double needed_on_host(const Job& job, const Group& world) {
-  constexpr double kBytesOfMoments = 8;
   const std::string host = detail::host_name();
   const auto ranks = static_cast<double>(std::ranges::count(world.all_gather_text(host), host));
   if (!job.config.on_gpus()) {
     const Estimate estimate = estimate_memory(job);
     return std::max(estimate.memory, ranks * estimate.mean_memory);
   }
-  const double copies = static_cast<double>(job.layout.degrees.replicas()) * ranks / world.size();
-  return job.config.optimizer.offload ? kBytesOfMoments * job.model.parameter_count * copies : 0;
+  // The host holds offloaded moments, and the weights and moments that a save in the background has copied.
+  const double moments = job.config.optimizer.offload ? 8 * static_cast<double>(job.layout.degrees.replicas()) : 0;
+  return (moments + (job.config.checkpoint.async ? 12 : 0)) * job.model.parameter_count * ranks / world.size();
 }
 
 }  // namespace
 
+double estimate_tensor_bytes(const Job& job) { return estimate_memory(job).memory; }
+
 void fit_microbatch(Job& job) {
-  // The allocator loses some memory between its blocks, and the estimate is not exact.
-  constexpr double kUsableShare = 0.85;
   Config& config = job.config;
-  if (!config.on_gpus() || config.training.microbatch > 0 || config.training.reproducible) return;
+  if (!config.on_gpus() || config.training.microbatch > 0) return;
   const int64_t seq_len = config.training.seq_len;
   for (int64_t samples = std::max<int64_t>(useful_tokens(job) / seq_len, 1); samples > 0;
        samples = std::min(samples, job.layout.microbatch) * 3 / 4) {
     config.gpus.microbatch_tokens = samples * seq_len;
     job.layout = plan_layout(config, job.model);
-    if (estimate_memory(job).memory <= kUsableShare * config.gpus.memory) return;
+    if (kGpuOverhead + estimate_tensor_bytes(job) <= kUsableShareOfAGpu * config.gpus.memory) return;
   }
 }
 
@@ -96,7 +93,7 @@ void warn_if_short_of_memory(const Job& job, const Group& world) {
       first != shortages.end())
     detail::notice("warning: the job will need {}; `braid plan` finds a layout that fits", *first);
 
-  const double on_gpu = job.config.on_gpus() ? estimate_memory(job).memory : 0;
+  const double on_gpu = job.config.on_gpus() ? kGpuOverhead + estimate_tensor_bytes(job) : 0;
   if (on_gpu <= job.config.gpus.memory) return;
   detail::notice(
       "warning: a rank will need about {} of its GPU's memory, but only {} is free; training.recompute and "

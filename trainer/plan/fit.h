@@ -8,8 +8,11 @@
 
 namespace braid::train {
 
+/// The bytes that the tensors of the job's largest rank take at their peak.
+double estimate_tensor_bytes(const Job& job);
+
 /// Gives a job on GPUs the largest default microbatch that makes it faster and fits in their free memory. A job with a
-/// training.microbatch keeps it, and a reproducible job keeps the default that no memory affects.
+/// training.microbatch keeps it, and an opened reproducible job has one.
 void fit_microbatch(Job& job);
 
 /// Throws a UsageError if the job cannot fit in this host's memory.

@@ -17,8 +17,11 @@ struct Pace {
   double operator()(double units) const { return fixed + (per_unit * units); }
 };
 
-/// What CUDA takes of a GPU before there is a tensor on it.
-inline constexpr double kCudaOverhead = 2e9;
+/// The share of a GPU's free memory that a job plans to use. The allocator loses some memory between its blocks, and no
+/// estimate is exact.
+inline constexpr double kUsableShareOfAGpu = 0.85;
+/// What NCCL's buffers and the libraries' kernels and workspaces take of the memory that is free when a job starts.
+inline constexpr double kGpuOverhead = 1e9;
 
 /// How fast one rank is, and how ranks are joined.
 struct Machine {

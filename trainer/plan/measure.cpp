@@ -160,8 +160,8 @@ Machine measure_machine(const Model& model, const Config& config, const Group& w
   Machine machine{.name = one_host ? "this host" : "these hosts", .gpus = !world.device().is_cpu()};
   const int64_t places = machine.gpus ? gpu_count() : detail::usable_cores();
   machine.ranks_per_host = one_host ? ranks : host.size();
-  machine.memory = (machine.gpus ? gpu_properties(world.device()).memory : detail::available_bytes()) /
-                   static_cast<double>(machine.gpus ? 1 : machine.ranks_per_host);
+  machine.memory = machine.gpus ? kUsableShareOfAGpu * config.gpus.memory
+                                : detail::available_bytes() / static_cast<double>(machine.ranks_per_host);
   if (one_host && ranks > kMostRanksOfAHost) {
     machine.name = "a cluster with the speed and the links of this host";
     machine.ranks_per_host = kRanksOfAUsualHost;
@@ -180,7 +180,7 @@ Machine measure_machine(const Model& model, const Config& config, const Group& w
     time_parts(machine, bench, model, config);
   }
   world.barrier().wait();
-  machine.overhead = machine.gpus ? kCudaOverhead : detail::resident_bytes() - static_cast<double>(ops::cached_bytes());
+  machine.overhead = machine.gpus ? kGpuOverhead : detail::resident_bytes() - static_cast<double>(ops::cached_bytes());
   return machine;
 }
 

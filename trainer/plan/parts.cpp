@@ -30,6 +30,7 @@ std::vector<LayerCost> layer_costs(const Model& model, const Config& config, boo
                               .tp = tp,
                               .sequence_parallel = config.parallel.sequence_parallel,
                               .on_gpu = on_gpus,
+                              .has_fused_kernels = !config.gpus.use_fallbacks,
                               .element_bytes = config.dtype() == "float32" ? 4 : 2};
   std::vector<LayerCost> costs;
   for (const LayerKind& kind : model.layer_kinds) costs.push_back(kind.cost(settings));

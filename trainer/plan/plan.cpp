@@ -5,6 +5,7 @@
 #include <braid/ops/allocator.h>
 
 #include "job/gpus.h"
+#include "job/hub_inputs.h"
 #include "job/join.h"
 #include "job/read_config.h"
 #include "job/resume.h"
@@ -18,7 +19,13 @@
 namespace braid::train {
 namespace {
 
+/// Also gives `config` the dtype and the defaults that the job would have on that machine.
 Machine machine_for(const Model& model, Config& config, const Group& world) {
+  config.training.dtype = text_from_rank_zero(world, [&] {
+    RunCache reader(config.job.output, "");
+    const auto saved = config.training.dtype == "auto" ? SavedRun::find(config, reader) : std::nullopt;
+    return saved ? chosen_dtype(config, saved) : config.training.dtype;
+  });
   Machine machine = config.plan.hardware.empty() ? measure_machine(model, config, world)
                                                  : read_hardware(config.plan.hardware, config);
   if (!config.plan.memory.empty()) machine.memory = parse_bytes("plan.memory", config.plan.memory);
@@ -43,9 +50,10 @@ void print_as_json(const Config& config, const std::vector<Proposal>& proposals)
 void print_as_table(const Model& model, const Config& config, const Machine& machine,
                     const std::vector<Proposal>& proposals) {
   const int64_t ranks = config.parallel.auto_ranks;
-  detail::say("model   {}\nbatch   {} x {} tokens; {}\nranks   {} on {}, each with at most {}\n\nPredictions:\n",
-              model.description, config.training.global_batch, config.training.seq_len, config.dtype(), ranks,
-              machine.name, describe_bytes(machine.memory));
+  detail::say("model   {}\nbatch   {} x {} tokens; {}{}\nranks   {} on {}, each with at most {}\n\nPredictions:\n",
+              model.description, config.training.global_batch, config.training.seq_len, config.dtype(),
+              machine.gpus && config.optimizer.offload ? "; the optimiser runs on the host" : "", ranks, machine.name,
+              describe_bytes(machine.memory));
   detail::say("    tokens/s    a rank  step, s  bubble  memory, a rank  flags\n");
   for (const auto& [estimate, flags] : proposals) {
     const double speed = tokens_per_second(config, estimate);
@@ -83,22 +91,19 @@ void plan(const Config& settings, bool as_json) {
   as_json ? print_as_json(config, proposals) : print_as_table(model, config, machine, proposals);
 }
 
-Config with_planned_layout(const Config& config, Purpose purpose, const Group& world) {
+Config with_planned_layout(const Config& config, const Group& world) {
   if (config.parallel.auto_ranks == 0) return config;
   if (config.parallel.auto_ranks != world.size()) {
     throw UsageError("parallel.auto is {}, but {} ranks were started", config.parallel.auto_ranks, world.size());
   }
   Config planned = config;
-  planned.training.dtype = text_from_rank_zero(world, [&] {
-    RunCache reader(config.job.output, "");
-    return chosen_dtype(config, purpose == Purpose::Resume ? SavedRun::find(config, reader) : std::nullopt);
-  });
   const Model model = make_model(config);
   const Machine machine = machine_for(model, planned, world);
   ops::release_cached_memory();
   const std::string flags = text_from_rank_zero(world, [&] {
     const Proposal best = search_layouts(model, planned, machine, 1).front();
-    detail::say("plan    {}; predicted {:.0f} tokens/s, and {} a rank\n", fmt::join(best.flags, " "),
+    detail::say("plan    {}; predicted {:.0f} tokens/s, and {} a rank\n",
+                best.flags.empty() ? "the job's own keys" : fmt::to_string(fmt::join(best.flags, " ")),
                 tokens_per_second(config, best.estimate), describe_bytes(best.estimate.memory));
     return nlohmann::json(best.flags).dump();
   });
@@ -106,6 +111,7 @@ Config with_planned_layout(const Config& config, Purpose purpose, const Group& w
   options.emplace_back("--parallel.auto=0");
   Config result = with_options(config, options);
   result.notices = config.notices;
+  result.training.dtype = config.training.dtype;
   return result;
 }
 

@@ -48,9 +48,11 @@ class Search {
     std::ranges::stable_sort(candidates_, {}, [](const Candidate& one) { return one.estimate.seconds; });
     std::vector<Candidate> found = simulate_best(count);
     if (found.empty()) {
+      const int64_t ranks = config_.parallel.auto_ranks;
       throw UsageError(
-          "no layout of {} ranks fits in {} a rank: the leanest takes {}. Use more ranks, or raise --memory",
-          config_.parallel.auto_ranks, describe_bytes(machine_.memory), describe_bytes(least_memory_));
+          "no layout of {} rank{} fits in {} a rank: the leanest takes {}. Use more ranks, {}or raise --memory", ranks,
+          ranks == 1 ? "" : "s", describe_bytes(machine_.memory), describe_bytes(least_memory_),
+          machine_.gpus && !config_.optimizer.offload ? "set optimizer.offload, " : "");
     }
     std::vector<Proposal> proposals;
     for (const Candidate& candidate : found) proposals.push_back({candidate.estimate, flags_of(candidate)});

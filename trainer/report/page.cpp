@@ -52,7 +52,7 @@ constexpr std::array kMeasures = {Measure{"loss", "Loss", false},
                                   Measure{"grad_norm", "Gradient norm", true},
                                   Measure{"lr", "Learning rate", true},
                                   Measure{"tokens_per_second", "Tokens a second", true},
-                                  Measure{"mfu", "Model FLOPs utilisation", true, true},
+                                  Measure{"mfu", "Model FLOPs utilisation, 0 to 1", true, true},
                                   Measure{"peak_memory_mb", "Peak memory, MB", true}};
 
 std::string colour_of(size_t run) {

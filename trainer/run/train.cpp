@@ -33,8 +33,7 @@ void check_local_run(const Config& config) {
 void train(const Config& settings) {
   ops::use_caching_allocator();
   const Group world = join_job(settings);
-  Config config = with_hub_inputs(with_gpus(settings, world), Purpose::Resume, world);
-  config = with_planned_layout(config, Purpose::Resume, world);
+  Config config = with_planned_layout(with_hub_inputs(with_gpus(settings, world), Purpose::Resume, world), world);
   std::optional<RunFolder> folder;
   std::optional<RunCache> cache;
   if (world.rank() == 0) {

@@ -116,8 +116,10 @@ void check_local_job(const Config& config) {
 
 void verify(const Config& config) {
   const Group world = join_job(config);
-  const Config inputs = with_hub_inputs(with_gpus(config, world), Purpose::Start, world);
-  Job job = open_for_verifying(with_planned_layout(inputs, Purpose::Start, world), world);
+  Config inputs = with_hub_inputs(with_gpus(config, world), Purpose::Start, world);
+  // The rounding of bfloat16 would hide an error of several percent.
+  if (inputs.training.dtype == "auto") inputs.training.dtype = "float32";
+  Job job = open_for_verifying(with_planned_layout(inputs, world), world);
   fit_microbatch(job);
   const bool prints = world.rank() == 0;
   const double tolerance = config.verify.tolerance > 0       ? config.verify.tolerance

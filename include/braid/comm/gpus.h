@@ -26,7 +26,6 @@ inline std::string why_no_gpu() {
 struct GpuProperties {
   std::string name;  ///< "NVIDIA H100 80GB HBM3"
   bool has_bfloat16 = false;
-  double memory = 0;       ///< In bytes.
   double free_memory = 0;  ///< The bytes that no process holds now.
 };
 GpuProperties gpu_properties(c10::Device device);

@@ -17,7 +17,8 @@ struct CostSettings {
   int64_t tp = 1;          ///< The degree of tensor parallelism.
   bool sequence_parallel = true;
   bool on_gpu = false;
-  int64_t element_bytes = 4;  ///< The size of one element of an activation.
+  bool has_fused_kernels = true;  ///< False for a GPU on which LibTorch's operators replace braid's kernels.
+  int64_t element_bytes = 4;      ///< The size of one element of an activation.
 };
 
 /// The cost of one layer on the tensor-parallel rank that has the largest share of it. Memory is counted in elements of

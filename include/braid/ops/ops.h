@@ -45,7 +45,8 @@ void set_reproducible(bool enabled, at::DeviceType device = at::kCPU);
 
 /// An operator compares each of its kernels with the plain form before it first uses that kernel on a GPU, and warns if
 /// it must fall back to slower operators. This function makes all of those comparisons now, and returns the warnings as
-/// sentences. The host waits for the GPU. Throws an Error if a kernel crashes.
+/// sentences, in which any details of a failure follow a colon. The host waits for the GPU. Throws an Error if a kernel
+/// crashes.
 std::vector<std::string> check_gpu_kernels(at::Device device);
 
 /// The instruction set that the CPU kernels use, such as "AVX2". `ATEN_CPU_CAPABILITY` limits it, as it does

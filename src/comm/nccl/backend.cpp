@@ -28,8 +28,7 @@ GpuProperties gpu_properties(at::Device device) {
   size_t free = 0;
   size_t total = 0;
   C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
-  return {properties.name, properties.major >= kFirstWithBfloat16, static_cast<double>(total),
-          static_cast<double>(free)};
+  return {properties.name, properties.major >= kFirstWithBfloat16, static_cast<double>(free)};
 }
 
 std::string gpu_uuid(at::Device device) {

@@ -7,6 +7,19 @@
 #include <ATen/ATen.h>
 
 namespace braid::ops::detail {
+namespace {
+
+void adamw_through_host(std::span<const AdamWUpdate> updates) {
+  for (const auto& [param, grad, exp_avg, exp_avg_sq, step] : updates) {
+    const AdamWUpdate on_host{param.cpu(), grad.cpu(), exp_avg.cpu(), exp_avg_sq.cpu(), step};
+    kernels_for({on_host.param})->adamw({&on_host, 1});
+    param.copy_(on_host.param);
+    exp_avg.copy_(on_host.exp_avg);
+    exp_avg_sq.copy_(on_host.exp_avg_sq);
+  }
+}
+
+}  // namespace
 
 void GpuKernels::multiply(at::Tensor output, const at::Tensor& left, const at::Tensor& right,
                           const at::Tensor& addend) const {
@@ -27,7 +40,11 @@ at::Tensor GpuKernels::embedding_backward(at::Tensor total, const at::Tensor& gr
 }
 
 void GpuKernels::adamw(std::span<const AdamWUpdate> updates) const {
-  if (!gpu_checks().adamw.passes(updates.front().param.device())) return Kernels::adamw(updates);
+  if (!gpu_checks().adamw.passes(updates.front().param.device())) {
+    // LibTorch's kernel rounds otherwise than the host's, so a reproducible run would depend on whether it is
+    // offloaded.
+    return at::globalContext().deterministicAlgorithms() ? adamw_through_host(updates) : Kernels::adamw(updates);
+  }
   gpu::launch_in_lists<cuda::AdamW>(updates, [](gpu::Launch& launch, cuda::AdamW& kernel, const AdamWUpdate& update) {
     const int64_t size = update.param.numel();
     kernel.add({launch.updates<float>(update.param), launch.reads<float>(widen(update.grad).contiguous()),
