@@ -1,6 +1,6 @@
 """One run of the benchmark for a GPU: Llama 3.2 1B's shape in bfloat16, with 4,096 tokens a sample, on one rank.
 
-`./run gpu-check` calls this program for braid, and for each microbatch size of PyTorch. It needs no package but PyTorch.
+`./run gpu-check` calls this program for braid, and for each microbatch size of PyTorch. It needs only PyTorch.
 Its last line of output is JSON: the median tokens/s of the timed steps, the TFLOP/s that those are, the peak memory,
 the microbatch size, and braid's MFU. The object is empty if PyTorch's microbatch does not fit.
 """

@@ -28,7 +28,7 @@ def section(name: str) -> re.Pattern[str]:
 
 
 def write_section(name: str, text: str) -> None:
-    PAGE.write_text(section(name).sub(lambda _: f"\n{text.strip()}\n\n", PAGE.read_text()))
+    PAGE.write_text(section(name).sub(lambda _: f"\n{text.strip()}\n\n", PAGE.read_text(), count=1))
 
 
 def draw_chart(workloads: list[str]) -> None:

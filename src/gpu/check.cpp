@@ -36,7 +36,8 @@ void warn_once(const std::string& text) {
   static std::mutex mutex;
   static std::set<std::string> said;
   const std::scoped_lock lock(mutex);
-  if (said.insert(text).second) TORCH_WARN(text);
+  if (!said.insert(text).second) return;
+  TORCH_WARN(text);
 }
 
 }  // namespace

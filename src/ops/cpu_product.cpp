@@ -11,8 +11,7 @@
 #include <atomic>
 #include <utility>
 
-namespace braid::ops {
-namespace detail {
+namespace braid::ops::detail {
 namespace {
 
 /// A side below this length is too short to repay packing the factors, or giving it a thread.
@@ -84,6 +83,4 @@ void CpuKernels::multiply(at::Tensor output, const at::Tensor& left, const at::T
   }
 }
 
-}  // namespace detail
-
-}  // namespace braid::ops
+}  // namespace braid::ops::detail

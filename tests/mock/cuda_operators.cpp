@@ -33,6 +33,19 @@ std::tuple<at::Tensor, at::Tensor> rms_norm_backward(const at::Tensor& grad, con
           (grad * normalised).reshape({-1, input.size(-1)}).sum(0).to(weight->dtype())};
 }
 
+/// CUDA's kernel sums the rows in float32, and the CPU's in the tensors' own dtype.
+Three layer_norm_backward(const at::Tensor& grad, const at::Tensor& input, c10::SymIntArrayRef shape,
+                          const at::Tensor& mean, const at::Tensor& rstd, const OptionalTensor& weight,
+                          const OptionalTensor& bias, std::array<bool, 3> wanted) {
+  const auto wide = [](const OptionalTensor& tensor) {
+    return tensor && tensor->defined() ? tensor->to(at::kFloat) : at::Tensor();
+  };
+  const auto narrow = [&](const at::Tensor& tensor) { return tensor.defined() ? tensor.to(input.dtype()) : tensor; };
+  const auto [of_input, of_weight, of_bias] = at::native_layer_norm_backward_symint(
+      wide(grad), wide(input), shape, wide(mean), wide(rstd), wide(weight), wide(bias), wanted);
+  return {narrow(of_input), narrow(of_weight), narrow(of_bias)};
+}
+
 bool suits_fused_attention(const at::Tensor& heads, int64_t widest) {
   return at::isReducedFloatingType(heads.scalar_type()) && heads.size(-1) % 8 == 0 && heads.size(-1) <= widest &&
          heads.stride(-1) == 1;
@@ -175,6 +188,7 @@ void register_cuda_operators() {
   static_assert(kCudaStandIns == c10::DispatchKey::PrivateUse2);
   stand_ins.impl("mm.dtype_out", wide_mm);
   stand_ins.impl("addmm.dtype_out", wide_addmm);
+  stand_ins.impl("native_layer_norm_backward", layer_norm_backward);
   stand_ins.impl("_fused_rms_norm_backward", rms_norm_backward);
   for (const char* name : {"_flash_attention_forward", "_flash_attention_backward"})
     stand_ins.impl(name, torch::CppFunction::makeFromBoxedFunction<&flash_attention>());

@@ -34,7 +34,8 @@ def test_each_setting_that_changes_the_numbers_is_named_in_one_refusal(run_job, 
     (tmp_path / "run" / "resolved.toml").unlink()
     before = snapshot(tmp_path / "run")
     for steps in (4, 6):
-        (line,) = run_job(f"{model} --optimizer.decay cosine --training.steps {steps}", status=2).stderr.splitlines()
+        others = f"{model} --optimizer.decay cosine --training.dtype float32 --training.steps {steps}"
+        (line,) = run_job(others, status=2).stderr.splitlines()
         assert all(key in line for key in [*first, "job.allow_changes"]), line
     assert snapshot(tmp_path / "run") == before
 
@@ -52,6 +53,14 @@ def test_layout_length_validation_and_logging_may_always_change(run_job, tmp_pat
     assert "Changed: training.steps from 4 to 8." in output
     assert "The learning rate was 0.0002 at step 4, where the new schedule has 0.0005." in output
     assert "validation_loss" in read_metrics(tmp_path / "run")[-1]
+
+
+def test_a_resumed_run_keeps_its_dtype_and_a_reproducible_one_its_microbatch(run_job, tmp_path):
+    first = "--training.reproducible true --training.dtype bfloat16 --training.microbatch 3"
+    run_job(f"{first} --training.steps 6 --job.output unbroken")
+    run_job(first)
+    assert "bfloat16" in run_job("--training.reproducible true --training.steps 6").stdout
+    assert losses(read_metrics(tmp_path / "run")) == losses(read_metrics(tmp_path / "unbroken"))
 
 
 def test_other_words_for_the_same_run_are_the_same_run(braid, run_job, tmp_path):
