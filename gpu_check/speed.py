@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import sys
 from collections import Counter
 from functools import partial
@@ -35,8 +36,8 @@ def benchmark(machine: Machine, runner: Runner) -> None:
         output = trial.run(*bench_command(machine, side), *options, TORCHINDUCTOR_CACHE_DIR=str(cache))
         figures = json.loads(next(line for line in reversed(output.splitlines()) if line.startswith("{")))
         found[side] += [figures] * bool(figures)  # empty for a microbatch that does not fit
-        # Such as that a kernel has been replaced.
-        runner.stage.figures += [line for line in output.splitlines() if line.startswith("braid: ")]
+        # The figures must not hide that other operators have replaced a kernel.
+        runner.stage.figures += [line for line in output.splitlines() if re.match("braid: .* operators", line)]
 
     def peer(size: int) -> tuple[str, Body]:
         return f"PyTorch, microbatch {size}", partial(measure, "PyTorch", [f"--microbatch={size}"])
