@@ -162,19 +162,33 @@ def test_a_new_length_continues_at_the_same_token_in_this_start_and_the_next(run
     assert losses(read_metrics(tmp_path / "run"))[4:] == expected
 
 
+def damage_checkpoint(folder, step):
+    (shard,) = folder.glob(f"run/checkpoints/step-{step}/*.safetensors")
+    contents = bytearray(shard.read_bytes())
+    contents[len(contents) // 2] ^= 1
+    shard.write_bytes(contents)
+
+
 def test_after_a_damaged_checkpoint_the_job_is_compared_with_the_one_before(run_job, tmp_path):
     run_job()
     changed = "--data.path job.toml --training.steps 5"
     run_job(f"{changed} {ALLOW}")
     expected = losses(read_metrics(tmp_path / "run"))
-    (shard,) = tmp_path.glob("run/checkpoints/step-5/*.safetensors")
-    contents = bytearray(shard.read_bytes())
-    contents[len(contents) // 2] ^= 1
-    shard.write_bytes(contents)
+    damage_checkpoint(tmp_path, 5)
     assert "data.path" in run_job(changed, status=2).stderr
     assert "checkpoint of step 4" in run_job(f"{changed} {ALLOW}").stdout
     assert losses(read_metrics(tmp_path / "run")) == expected
     assert saved_steps(tmp_path / "run") == [4, 5]
+
+
+def test_after_a_damaged_checkpoint_a_reproducible_job_keeps_the_microbatch_that_it_was_built_for(run_job, tmp_path):
+    job = "--training.reproducible true --training.global_batch 4"
+    run_job(f"{job} --training.microbatch 1")
+    run_job(f"{job} --training.microbatch 2 --training.steps 5")
+    expected = losses(read_metrics(tmp_path / "run"))
+    damage_checkpoint(tmp_path, 5)
+    assert "training.microbatch from 1 to 2" in run_job(f"{job} --training.steps 5").stdout
+    assert losses(read_metrics(tmp_path / "run")) == expected
 
 
 def test_the_job_files_dropout_holds_beside_a_model_on_the_command_line(braid, run_job, tmp_path):

@@ -54,8 +54,9 @@ void train(const Config& settings) {
   if (const std::optional<int64_t> loaded = checkpoints.resume(trainer.state())) {
     // The newest checkpoint has turned out to be damaged, so the job must be the run that saved this one.
     if (!job.resumption || job.resumption->step != *loaded) {
-      // The trainer is built for these.
-      config.training.dtype = job.config.training.dtype;
+      // The trainer is built for the dtype and the microbatch that the first opening chose.
+      config.training = job.config.training;
+      config.given = job.config.given;
       config.gpus = job.config.gpus;
       job = open(loaded);
     }
