@@ -13,6 +13,8 @@ from chaos.hosts import Hosts, obstacle
 from chaos.jobs import Job
 from chaos.jobs import wait_until as wait_until
 
+pytest.register_assert_rewrite("hub_setup")  # the tests import this plugin before pytest loads it
+
 ROOT = Path(__file__).resolve().parents[2]
 DEVICE = os.environ.get("BRAID_TEST_DEVICE", "cpu")
 
