@@ -50,8 +50,15 @@ class ExactSquares {
 
   /// Returns the sum, or nothing if an element is not finite or the sum has overflowed. The host waits for its GPU.
   std::optional<Uint128> total() {
-    if (digit_products_.empty()) return overflowed_ ? std::nullopt : std::optional(sum_);
-    const at::Tensor products = at::stack(std::exchange(digit_products_, {})).cpu();
+    if (!digit_products_.empty()) add_digit_products(at::stack(std::exchange(digit_products_, {})).cpu());
+    return overflowed_ ? std::nullopt : std::optional(sum_);
+  }
+
+ private:
+  static constexpr int kDigits = 3;
+  static constexpr int kDigitBits = 18;
+
+  void add_digit_products(const at::Tensor& products) {
     const auto of_piece = products.accessor<int64_t, 2>();
     for (int64_t piece = 0; piece < products.size(0); ++piece) {
       for (int i = 0; i < kDigits * kDigits; ++i) {
@@ -62,12 +69,7 @@ class ExactSquares {
       }
       overflowed_ |= of_piece[piece][kDigits * kDigits] != 0;
     }
-    return total();
   }
-
- private:
-  static constexpr int kDigits = 3;
-  static constexpr int kDigitBits = 18;
 
   void square_on_cpu(const at::Tensor& gradient) {
     for (const double element : std::span(gradient.const_data_ptr<double>(), gradient.numel())) {

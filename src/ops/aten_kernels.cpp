@@ -141,9 +141,8 @@ void Kernels::attention_backward(const at::Tensor& grad, const Qkv& qkv, const A
   fill_through_float(grads, [&](const Qkv& totals) {
     sum_chunk_gradients(grad, plain::rotate(qkv, options), options, totals);
     for (const size_t i : {0, 1}) {
-      if (!totals[i].defined() || !options.rope_table.defined()) continue;
-      const auto table = options.rope_table.narrow(0, i == 0 ? options.query_offset : 0, totals[i].size(1));
-      totals[i].copy_(rope(totals[i], table, /*inverse=*/true));
+      const at::Tensor table = plain::rope_rows(qkv, i, options);
+      if (totals[i].defined() && table.defined()) totals[i].copy_(rope(totals[i], table, /*inverse=*/true));
     }
   });
 }

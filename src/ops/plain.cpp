@@ -83,10 +83,14 @@ bool is_simply_causal(const Qkv& qkv, const AttentionOptions& options) {
          options.soft_cap == 0 && !options.dropout_mask.defined();
 }
 
+at::Tensor rope_rows(const Qkv& qkv, size_t index, const AttentionOptions& options) {
+  if (index == 2 || !options.rope_table.defined()) return {};
+  return options.rope_table.narrow(0, index == 0 ? options.query_offset : 0, qkv[index].size(1));
+}
+
 Qkv rotate(const Qkv& qkv, const AttentionOptions& options) {
-  const at::Tensor& table = options.rope_table;
-  if (!table.defined()) return qkv;
-  return {rope(qkv[0], table.narrow(0, options.query_offset, qkv[0].size(1))), rope(qkv[1], table), qkv[2]};
+  if (!options.rope_table.defined()) return qkv;
+  return {rope(qkv[0], rope_rows(qkv, 0, options)), rope(qkv[1], rope_rows(qkv, 1, options)), qkv[2]};
 }
 
 std::vector<QueryChunk> query_chunks(int64_t queries, const AttentionOptions& options) {

@@ -36,6 +36,9 @@ bool is_square(const Qkv& qkv, const AttentionOptions& options);
 /// scores. LibTorch's fused kernels compute this case.
 bool is_simply_causal(const Qkv& qkv, const AttentionOptions& options);
 
+/// The rows of the options' RoPE table for `qkv[index]`. Undefined if that tensor is not rotated.
+at::Tensor rope_rows(const Qkv& qkv, size_t index, const AttentionOptions& options);
+
 /// Applies the options' RoPE table, if there is one, to the query and the key.
 Qkv rotate(const Qkv& qkv, const AttentionOptions& options);
 

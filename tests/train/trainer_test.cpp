@@ -9,6 +9,7 @@
 #include "run/verify.h"
 #include "tests/helpers/parity.h"
 #include "tests/helpers/ranks.h"
+#include "tests/train/bits.h"
 #include "tests/train/job_folder.h"
 
 #include <gmock/gmock.h>
@@ -131,25 +132,14 @@ TEST(Trainer, ABlockHasTwoSumsInForwardAndTwoInBackward) {
 /// The losses and norms of 20 steps, and then a hash of each parameter.
 std::map<std::string, std::string> bits_of_run(const std::string& options, const char* model, Backend backend) {
   const test::TestJob job("--training.microbatch 2 --optimizer.lr 0.01 " + options, model);
-  std::map<std::string, std::string> bits;
-  std::mutex mutex;
+  test::Bits bits;
   const auto run = [&](const Group& world) {
     Trainer trainer(job, world);
     trainer.start();
-    std::string curve;
-    for (int step = 0; step < 20; ++step) {
-      const Metrics metrics = trainer.step();
-      curve += fmt::format("{:a} {:a} ", metrics.loss, metrics.grad_norm);
-    }
-    for (const Parameter& parameter : trainer.parameters()) {
-      const at::Tensor whole = parameter.gather(parameter.local());
-      const std::scoped_lock lock(mutex);
-      bits[parameter.name()] = detail::checksum({static_cast<const char*>(whole.const_data_ptr()), whole.nbytes()});
-      bits["curve"] = curve;
-    }
+    bits.take_steps(trainer, world, 20);
   };
   test::on_ranks(static_cast<int>(job.config.ranks()), run, backend);
-  return bits;
+  return bits.texts();
 }
 
 TEST(Trainer, ReproducibleModeGivesTheSameBitsInEveryLayout) {

@@ -37,7 +37,7 @@ Estimator::Estimator(const Model& model, const Config& config, const Machine& ma
       microbatches_(as_double(choice.microbatches(config))),
       tokens_(as_double(choice.samples(config) * config.training.seq_len) / microbatches_),
       element_(config.dtype() == "float32" ? 4 : 2),
-      layer_costs_(layer_costs(model, config, machine.gpus, choice.tp, choice.microbatch)) {
+      layer_costs_(layer_costs(model, config, choice.tp, choice.microbatch)) {
   for (size_t kind = 0; kind < layer_costs_.size(); ++kind) prices_.push_back(price(kind));
 }
 
@@ -59,7 +59,7 @@ StageCosts Estimator::price(size_t kind) const {
   StageCosts costs{.forward = products + attention + (kForwardPasses * pass),
                    .input = products + (2.5 * attention) + (kBackwardPasses * pass),
                    .weight = products};
-  if (machine_.gpus && layer.product_flops > 0) {
+  if (config_.on_gpus() && layer.product_flops > 0) {
     // However few its tokens are, a microbatch reads the weights twice, and adds to their float32 gradients.
     const double per_byte = layer.parameters / machine_.memory_bytes;
     costs.forward += element_ * per_byte;
@@ -78,7 +78,7 @@ StageCosts Estimator::price(size_t kind) const {
   }
 
   const double summed = tokens_ * layer.all_reduced * element_;
-  const double copies = choice_.tp > 1 && !machine_.gpus ? kPassesOfASum * summed / machine_.memory_bytes : 0;
+  const double copies = choice_.tp > 1 && !config_.on_gpus() ? kPassesOfASum * summed / machine_.memory_bytes : 0;
   const double sums = summed > 0 ? (2 * collective(summed, choice_.tp, 1)) + copies : 0;
   const int recompute = model_.layer_kinds[kind].in_block ? choice_.recompute : 0;
   const double selective = (tokens_ * layer.recomputed_flops / machine_.product_flops) + (kForwardPasses * pass) + sums;
@@ -89,7 +89,7 @@ StageCosts Estimator::price(size_t kind) const {
   // A GPU gathers and reduces while it computes.
   const auto beside = [&](double& seconds, double bytes) {
     const double traffic = collective(layer.parameters * bytes, choice_.dp_shard, choice_.tp);
-    seconds = machine_.gpus ? std::max(seconds, traffic) : seconds + traffic;
+    seconds = config_.on_gpus() ? std::max(seconds, traffic) : seconds + traffic;
   };
   double backward = costs.input + costs.weight;
   if (choice_.reshards) beside(costs.forward, element_);
@@ -142,10 +142,10 @@ Estimator::RankCosts Estimator::price_rank(const StageParts& parts, double micro
   const double shard = parameters / as_double(choice_.dp_shard);
   const double gradient = config_.training.reproducible ? 2 * kFloatBytes : kFloatBytes;
   const double gathered = choice_.dp_shard > 1 || element_ != kFloatBytes ? element_ : 0;
-  const double units = unit * (machine_.gpus ? 2 : 1);
+  const double units = unit * (config_.on_gpus() ? 2 : 1);
   const bool scatters = choice_.scatters && choice_.dp_shard > 1;
   RankCosts costs{.busy = microbatches_ * microbatch_seconds};
-  const bool offloads = machine_.gpus && config_.optimizer.offload;
+  const bool offloads = config_.on_gpus() && config_.optimizer.offload;
   costs.resting_bytes = machine_.overhead + ((offloads ? 1 : 3) * kFloatBytes * shard) +
                         (gathered * (choice_.reshards ? units : parameters)) +
                         (gradient * (scatters ? shard + units : parameters)) +
@@ -154,7 +154,7 @@ Estimator::RankCosts Estimator::price_rank(const StageParts& parts, double micro
   const double once = (choice_.reshards ? 0 : element_) + (scatters ? 0 : gradient);
   double traffic = collective(parameters * once, choice_.dp_shard, choice_.tp) +
                    (2 * collective(shard * gradient, choice_.replicas(), choice_.dp_shard * choice_.tp));
-  if (machine_.gpus) traffic = std::max(0.0, traffic - microbatch_seconds);
+  if (config_.on_gpus()) traffic = std::max(0.0, traffic - microbatch_seconds);
   costs.afterwards = traffic + (shard * (offloads ? kSecondsOfAnOffloadedUpdate
                                                   : kUpdatePasses * kFloatBytes / machine_.memory_bytes));
   return costs;

@@ -18,7 +18,7 @@ Estimate estimate_memory(const Job& job) {
   choice.recompute = config.training.recompute == "none" ? 0 : config.training.recompute == "full" ? 2 : 1;
   choice.reshards = job.layout.sharding.reshard_after_forward;
   choice.scatters = job.layout.sharding.accumulation != Accumulation::Unsharded;
-  const Machine machine{.gpus = config.on_gpus()};
+  const Machine machine;  // Its speed has no bearing on the memory.
   const auto stages = cut_into_stages(job.model, finest_layers(job.model, job.model.layers()), job.layout.split_points);
   return Estimator(job.model, config, machine, choice).simulate(stages, job.layout.schedule);
 }

@@ -28,11 +28,11 @@ double parse_bytes(std::string_view what, std::string_view text) {
 
 Machine read_hardware(const std::filesystem::path& file, Config& config) {
   Machine machine;
+  bool gpus = false;
   std::string memory;
   std::string overhead;
   std::map<std::string, double> numbers;
-  std::vector<Field> table = {
-      {"name", &machine.name}, {"gpus", &machine.gpus}, {"memory", &memory}, {"overhead", &overhead}};
+  std::vector<Field> table = {{"name", &machine.name}, {"gpus", &gpus}, {"memory", &memory}, {"overhead", &overhead}};
   table.push_back({.key = "ranks_per_host", .target = &machine.ranks_per_host, .range = {1, 1e6}});
   for (const char* key : {"memory_gb_per_second", "float32.product_tflops", "float32.attention_tflops",
                           "bfloat16.product_tflops", "bfloat16.attention_tflops", "inside.latency_us",
@@ -47,7 +47,7 @@ Machine read_hardware(const std::filesystem::path& file, Config& config) {
   }
   machine.memory = parse_bytes(file.string() + ": memory", memory);
   machine.overhead = parse_bytes(file.string() + ": overhead", overhead);
-  config.gpus = machine.gpus ? Config::Gpus{.names = {machine.name}, .have_bfloat16 = true} : Config::Gpus();
+  config.gpus = gpus ? Config::Gpus{.names = {machine.name}, .have_bfloat16 = true} : Config::Gpus();
   machine.product_flops = 1e12 * numbers[config.dtype() + ".product_tflops"];
   machine.attention_flops = 1e12 * numbers[config.dtype() + ".attention_tflops"];
   machine.memory_bytes = 1e9 * numbers["memory_gb_per_second"];

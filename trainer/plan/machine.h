@@ -32,7 +32,6 @@ struct Machine {
   };
 
   std::string name;
-  bool gpus = false;
   int64_t ranks_per_host = 1;
   int64_t ranks_at_once = 0;  ///< If the ranks take turns on fewer cores. Otherwise 0.
   double memory = 0;          ///< A rank's bytes.

@@ -58,7 +58,7 @@ class Bench {
 
   void measure_rates(Machine& machine) const {
     const at::NoGradGuard no_grad;
-    const int64_t side = machine.gpus ? 4096 : 512;
+    const int64_t side = group_.device().is_cpu() ? 512 : 4096;
     const auto cube = static_cast<double>(side * side * side);
     const at::Tensor square = at::ones({side, side}, options_);
     machine.product_flops = 2 * cube / typical_seconds([&] { ops::linear(square, square); });
@@ -128,7 +128,7 @@ void time_parts(Machine& machine, const Bench& bench, const Model& model, const 
   constexpr double kLongestForward = 0.6;
   constexpr double kMostParameters = 4e7;
   constexpr double kParametersBeyondCache = 2e6;
-  const std::vector<LayerCost> costs = layer_costs(model, config, machine.gpus);
+  const std::vector<LayerCost> costs = layer_costs(model, config);
   for (size_t kind = 0; kind < costs.size(); ++kind) {
     const LayerCost& cost = costs[kind];
     const bool is_embedding = kind == 0;
@@ -157,15 +157,15 @@ Machine measure_machine(const Model& model, const Config& config, const Group& w
       world.split(static_cast<int>(std::ranges::find(names, names[world.rank()]) - names.begin()), "host");
   const bool one_host = host.size() == world.size();
 
-  Machine machine{.name = one_host ? "this host" : "these hosts", .gpus = !world.device().is_cpu()};
-  const int64_t places = machine.gpus ? gpu_count() : detail::usable_cores();
+  Machine machine{.name = one_host ? "this host" : "these hosts"};
+  const int64_t places = config.on_gpus() ? gpu_count() : detail::usable_cores();
   machine.ranks_per_host = one_host ? ranks : host.size();
-  machine.memory = machine.gpus ? kUsableShareOfAGpu * config.gpus.memory
-                                : detail::available_bytes() / static_cast<double>(machine.ranks_per_host);
+  machine.memory = config.on_gpus() ? kUsableShareOfAGpu * config.gpus.memory
+                                    : detail::available_bytes() / static_cast<double>(machine.ranks_per_host);
   if (one_host && ranks > kMostRanksOfAHost) {
     machine.name = "a cluster with the speed and the links of this host";
     machine.ranks_per_host = kRanksOfAUsualHost;
-    if (!machine.gpus) machine.memory = detail::available_bytes() / kRanksOfAUsualHost;
+    if (!config.on_gpus()) machine.memory = detail::available_bytes() / kRanksOfAUsualHost;
   } else if (one_host && ranks > places) {
     machine.ranks_at_once = places;
   }
@@ -180,7 +180,8 @@ Machine measure_machine(const Model& model, const Config& config, const Group& w
     time_parts(machine, bench, model, config);
   }
   world.barrier().wait();
-  machine.overhead = machine.gpus ? kGpuOverhead : detail::resident_bytes() - static_cast<double>(ops::cached_bytes());
+  machine.overhead =
+      config.on_gpus() ? kGpuOverhead : detail::resident_bytes() - static_cast<double>(ops::cached_bytes());
   return machine;
 }
 

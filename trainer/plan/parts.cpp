@@ -23,13 +23,12 @@ std::vector<StageParts> cut_into_stages(const Model& model, const FinestLayers& 
   return stages;
 }
 
-std::vector<LayerCost> layer_costs(const Model& model, const Config& config, bool on_gpus, int64_t tp,
-                                   int64_t microbatch) {
+std::vector<LayerCost> layer_costs(const Model& model, const Config& config, int64_t tp, int64_t microbatch) {
   const CostSettings settings{.seq_len = config.training.seq_len,
                               .microbatch = microbatch,
                               .tp = tp,
                               .sequence_parallel = config.parallel.sequence_parallel,
-                              .on_gpu = on_gpus,
+                              .on_gpu = config.on_gpus(),
                               .has_fused_kernels = !config.gpus.use_fallbacks,
                               .element_bytes = config.dtype() == "float32" ? 4 : 2};
   std::vector<LayerCost> costs;

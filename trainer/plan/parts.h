@@ -27,7 +27,6 @@ std::vector<StageParts> cut_into_stages(const Model& model, const FinestLayers& 
                                         const std::vector<std::string>& split_points);
 
 /// Returns the cost of a layer of each kind, in the job's settings but for `tp` and `microbatch`.
-std::vector<LayerCost> layer_costs(const Model& model, const Config& config, bool on_gpus, int64_t tp = 1,
-                                   int64_t microbatch = 1);
+std::vector<LayerCost> layer_costs(const Model& model, const Config& config, int64_t tp = 1, int64_t microbatch = 1);
 
 }  // namespace braid::train

@@ -8,7 +8,7 @@
 #include "job/hub_inputs.h"
 #include "job/join.h"
 #include "job/read_config.h"
-#include "job/resume.h"
+#include "job/saved_run.h"
 #include "plan/command.h"
 #include "plan/search.h"
 #include "support/console.h"
@@ -24,7 +24,7 @@ Machine machine_for(const Model& model, Config& config, const Group& world) {
   config.training.dtype = text_from_rank_zero(world, [&] {
     RunCache reader(config.job.output, "");
     const auto saved = config.training.dtype == "auto" ? SavedRun::find(config, reader) : std::nullopt;
-    return saved ? chosen_dtype(config, saved) : config.training.dtype;
+    return saved ? saved->config.dtype() : config.training.dtype;
   });
   Machine machine = config.plan.hardware.empty() ? measure_machine(model, config, world)
                                                  : read_hardware(config.plan.hardware, config);
@@ -52,8 +52,8 @@ void print_as_table(const Model& model, const Config& config, const Machine& mac
   const int64_t ranks = config.parallel.auto_ranks;
   detail::say("model   {}\nbatch   {} x {} tokens; {}{}\nranks   {} on {}, each with at most {}\n\nPredictions:\n",
               model.description, config.training.global_batch, config.training.seq_len, config.dtype(),
-              machine.gpus && config.optimizer.offload ? "; the optimiser runs on the host" : "", ranks, machine.name,
-              describe_bytes(machine.memory));
+              config.on_gpus() && config.optimizer.offload ? "; the optimiser runs on the host" : "", ranks,
+              machine.name, describe_bytes(machine.memory));
   detail::say("    tokens/s    a rank  step, s  bubble  memory, a rank  flags\n");
   for (const auto& [estimate, flags] : proposals) {
     const double speed = tokens_per_second(config, estimate);

@@ -52,7 +52,7 @@ class Search {
       throw UsageError(
           "no layout of {} rank{} fits in {} a rank: the leanest takes {}. Use more ranks, {}or raise --memory", ranks,
           ranks == 1 ? "" : "s", describe_bytes(machine_.memory), describe_bytes(least_memory_),
-          machine_.gpus && !config_.optimizer.offload ? "set optimizer.offload, " : "");
+          config_.on_gpus() && !config_.optimizer.offload ? "set optimizer.offload, " : "");
     }
     std::vector<Proposal> proposals;
     for (const Candidate& candidate : found) proposals.push_back({candidate.estimate, flags_of(candidate)});

@@ -32,7 +32,7 @@ std::optional<double> peak_tflops(const std::string& gpu, const std::string& dty
 }  // namespace
 
 double flops_per_token(const Job& job) {
-  const std::vector<LayerCost> costs = layer_costs(job.model, job.config, job.config.on_gpus());
+  const std::vector<LayerCost> costs = layer_costs(job.model, job.config);
   double forward = 0;
   for (size_t kind = 0; kind < costs.size(); ++kind) {
     const auto layers = static_cast<double>(job.model.layer_kinds[kind].layers.size());

@@ -123,12 +123,6 @@ Qkv cudnn_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOption
   return {swap_heads(of_query), swap_heads(of_key), swap_heads(of_value)};
 }
 
-/// The rows of the RoPE table for `qkv[index]`. Undefined if that tensor is not rotated.
-at::Tensor table_for(const Qkv& qkv, size_t index, const AttentionOptions& options) {
-  if (index == 2 || !options.rope_table.defined()) return {};
-  return options.rope_table.narrow(0, index == 0 ? options.query_offset : 0, qkv[index].size(1));
-}
-
 }  // namespace
 
 bool libtorch_prefers_cudnn(const Qkv& qkv) {
@@ -147,7 +141,7 @@ Qkv GpuKernels::rotated(const Qkv& qkv, const AttentionOptions& options) const {
   Qkv result = qkv;
   std::vector<Rotation> rotations;
   for (size_t i = 0; i < qkv.size(); ++i) {
-    const at::Tensor table = table_for(qkv, i, options);
+    const at::Tensor table = plain::rope_rows(qkv, i, options);
     // The fused kernels read 16 bytes at a time. cuDNN also lays its output out as the query.
     if (!table.defined() && gpu::has_packed_rows(qkv[i]) && (i > 0 || qkv[i].stride(1) >= qkv[i].stride(2))) continue;
     result[i] = qkv[i].new_empty(qkv[i].sizes());
@@ -178,7 +172,7 @@ void GpuKernels::attention_backward(const at::Tensor& grad, const Qkv& qkv, cons
       backward(is_readable ? grad : grad.clone(at::MemoryFormat::Contiguous), rotated(qkv, options), options, forward);
   std::vector<Rotation> rotations;
   for (size_t i = 0; i < grads.size(); ++i) {
-    if (grads[i].defined()) rotations.push_back({grads[i], of_rotated[i], table_for(qkv, i, options)});
+    if (grads[i].defined()) rotations.push_back({grads[i], of_rotated[i], plain::rope_rows(qkv, i, options)});
   }
   rotate(rotations, /*inverse=*/true);
 }
