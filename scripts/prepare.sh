@@ -40,6 +40,7 @@ pip_install() {
 # The programs with which the tests read what braid writes.
 provide_readers() {
   ensure "$python_env/tensorboard.stamp" "$(pinned pip-tensorboard)" pip_install "$python_env" pip-tensorboard
+  ensure "$python_env/fine-tuning.stamp" "$(pinned pip-fine-tuning)" pip_install "$python_env" pip-fine-tuning
   ensure "$python_env/transformers4.stamp" "$(pinned pip-transformers4)" \
     pip_install "$python_env" pip-transformers4 --no-deps --upgrade --target "$python_env/transformers4"
 }

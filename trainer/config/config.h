@@ -48,9 +48,16 @@ struct Config {
   struct {
     std::vector<Path> path;
     Path tokenizer;
-    std::string text_field, prompt_field, completion_field;
-    bool add_bos, shuffle;
+    Path chat_template;
+    std::string text_field, prompt_field, completion_field, packing;
+    bool add_bos, document_mask, shuffle;
   } data{};
+
+  struct {
+    int64_t rank;
+    double alpha, dropout;
+    std::vector<std::string> targets;
+  } lora{};
 
   struct {
     std::vector<Path> path;
@@ -60,7 +67,7 @@ struct Config {
 
   struct {
     int64_t steps, seq_len, global_batch, microbatch;
-    double max_norm;
+    double epochs, max_norm;
     std::string dtype, recompute;
     bool reproducible;
   } training{};

@@ -92,19 +92,38 @@ std::vector<Field> model_fields(decltype(Config::model)& model, const ModelChoic
 std::vector<Field> data_fields(decltype(Config::data)& data) {
   return {
     by_content({"data.path", &data.path, "",
-        "The training data: files, folders or patterns of text, JSON Lines or tokens"}),
+        "The training data: files, folders or patterns of text, tokens, or records in JSON, Parquet, Arrow, CSV or TSV"}),
     by_content({"data.tokenizer", &data.tokenizer, "",
         "The tokenizer: a tokenizer.json, its folder, or a model's name on the Hugging Face hub. Default: the model's tokenizer, or the one recorded in the token files, or else one token for each byte"}),
     by_content({"data.text_field", &data.text_field, "",
-        "The field of a JSON Lines record that holds a document. Default: text"}),
+        "The field of a record that holds a document. Default: text"}),
     by_content({"data.prompt_field", &data.prompt_field, "",
-        "The field of a JSON Lines record that holds the prompt, which is not trained on. Default: prompt"}),
+        "The field of a record that holds the prompt, which is not trained on. Default: prompt"}),
     by_content({"data.completion_field", &data.completion_field, "",
-        "The field of a JSON Lines record that holds the completion, which is trained on. Default: completion"}),
+        "The field of a record that holds the completion, which is trained on. Default: completion"}),
     by_content({"data.add_bos", &data.add_bos, "false",
         "Whether each document begins with the tokenizer's BOS token, even if the tokenizer does not add one"}),
+    by_content({"data.chat_template", &data.chat_template, "",
+        "The Jinja template that renders chats: a file that holds it, a tokenizer_config.json, or a model's folder. Default: the tokenizer's own template"}),
+    by_content(choice_field("data.packing", &data.packing, "", {"stream", "records"},
+        "How tokens become samples: stream cuts them anywhere, and records packs whole records, each of which attends only to itself. Default: records for chats and for prompts with completions, and stream for text")),
+    {"data.document_mask", &data.document_mask, "false",
+        "Whether, with data.packing = stream, each document has its own positions and attends only to itself"},
     {"data.shuffle", &data.shuffle, "true",
         "Whether the samples are shuffled anew for each epoch"},
+  };
+}
+
+std::vector<Field> lora_fields(decltype(Config::lora)& lora) {
+  return {
+    {"lora.rank", &lora.rank, "0",
+        "The rank of the LoRA adapters, which are trained while the model's own weights are frozen; 0 trains all weights", {0, 1 << 16}},
+    {"lora.alpha", &lora.alpha, "",
+        "LoRA's alpha: an adapter's output is scaled by lora.alpha / lora.rank. Default: 2 * lora.rank", {1e-30}},
+    {"lora.targets", &lora.targets, "",
+        "The projections that get adapters, by their names in transformers, such as q_proj. Default: every projection in the blocks"},
+    {"lora.dropout", &lora.dropout, "0",
+        "The probability of dropout on the input of each adapter", {0, 0.999}},
   };
 }
 
@@ -125,6 +144,8 @@ std::vector<Field> training_fields(decltype(Config::training)& training) {
   return {
     may_change({"training.steps", &training.steps, "100",
         "The number of optimiser steps in the run", kSteps}),
+    may_change({"training.epochs", &training.epochs, "",
+        "The number of passes over the data, instead of training.steps; it may be a fraction", {1e-6, 1e6}}),
     {"training.seq_len", &training.seq_len, "256",
         "The number of tokens in a sample", kSize},
     {"training.global_batch", &training.global_batch, "16",
@@ -250,7 +271,7 @@ std::vector<Field> output_fields(Config& config) {
 std::vector<Field> fields(Config& config, const ModelChoices& models) {
   std::vector<Field> table;
   for (const auto& section :
-       {job_fields(config.job), model_fields(config.model, models), data_fields(config.data),
+       {job_fields(config.job), model_fields(config.model, models), data_fields(config.data), lora_fields(config.lora),
         validation_fields(config.validation), training_fields(config.training), optimizer_fields(config.optimizer)}) {
     std::ranges::copy(section, std::back_inserter(table));
   }
