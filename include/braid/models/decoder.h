@@ -74,6 +74,12 @@ struct DecoderConfig {
 /// The named input from which a decoder that ends in the loss reads its targets: integers, [batch, seq].
 inline constexpr const char* kTargets = "targets";
 
+/// The optional named input that holds each token's position in its record, like transformers' `position_ids`: int64,
+/// [batch, seq]. Positions count up from 0. Each 0 begins a segment, and a token attends only within its segment, so a
+/// row of packed records has the results of those records run alone. Padding has the position 0 for each of its tokens.
+/// Without this input, each row is one segment.
+inline constexpr const char* kPositions = "positions";
+
 /// What a decoder's last layer, `lm_head`, computes.
 enum class DecoderOutput : uint8_t {
   /// The logits, [batch, seq, vocab_size].
