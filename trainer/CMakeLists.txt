@@ -2,7 +2,7 @@ find_package(CLI11 REQUIRED)
 find_package(tomlplusplus REQUIRED)
 
 include_directories(.)
-foreach(folder tokenizer download report data)
+foreach(folder tokenizer chat download report data)
   add_subdirectory(${folder})
 endforeach()
 

@@ -1,0 +1,1 @@
+braid_library(chat NO_TORCH SOURCES chat.cpp DEPENDS braid_tokenizer)
