@@ -9,14 +9,6 @@
 
 namespace braid::data {
 
-/// The tokens from position `begin` up to position `end`.
-struct Span {
-  int64_t begin = 0;
-  int64_t end = 0;
-
-  bool operator==(const Span&) const = default;
-};
-
 /// The spans of `size` tokens that lie outside `spans`, which are in order.
 std::vector<Span> complement(const std::vector<Span>& spans, int64_t size);
 

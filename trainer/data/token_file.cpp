@@ -57,21 +57,26 @@ std::string_view StoredArray::read(StampedFile::Reader& reader, int64_t position
 }
 
 TokenFile::TokenFile(const fs::path& path, Rules rules, int64_t sampled_bytes)
-    : tokens{std::make_unique<StampedFile>(path, sampled_bytes)} {
+    : tokens{std::make_shared<StampedFile>(path, sampled_bytes)} {
   const StampedFile& file = *tokens.file;
   const std::string start = file.read(0, kLongestHeader);
   const bool is_bin = detail::lowercase(path.extension().string()) == ".bin" && !start.starts_with(kNpyMagic);
-  if (is_bin && rules == Rules::Current) index = find_companion(path, index_path, rules);
+  const auto index = is_bin && rules == Rules::Current ? find_companion(path, index_path, rules) : std::nullopt;
   if (const std::string_view other = name_of_format(start); !other.empty() && !index && rules == Rules::Current)
     throw UsageError("'{}' is {}; give tokens as an uncompressed 1-D .npy or .bin file", path.string(), other);
-  if (is_bin) {
-    tokens.layout = index ? parse_megatron(file, StampedFile(*index)) : parse_bin(file, rules);
+  if (index) {
+    const auto index_file = std::make_shared<StampedFile>(*index, sampled_bytes);
+    tokens.layout = parse_megatron(file, *index_file);
+    records = RecordIndex::of_megatron(index_file, tokens.layout);
+  } else if (is_bin) {
+    tokens.layout = parse_bin(file, rules);
   } else {
     read_npy(tokens, start, ArrayRole::Tokens, rules);
+    if (tokens.trailer) records = tokens.trailer->records(tokens.file);
   }
 
   if (const auto found = find_companion(path, mask_path, rules)) {
-    mask = StoredArray{std::make_unique<StampedFile>(*found, sampled_bytes)};
+    mask = StoredArray{std::make_shared<StampedFile>(*found, sampled_bytes)};
     read_npy(*mask, mask->file->read(0, kLongestHeader), ArrayRole::Mask, rules);
   }
   check_mask(tokens, mask);

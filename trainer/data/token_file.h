@@ -12,7 +12,7 @@ namespace braid::data {
 
 /// An array of integers in a file.
 struct StoredArray {
-  std::unique_ptr<const StampedFile> file;
+  std::shared_ptr<const StampedFile> file;
   ArrayLayout layout;
   std::optional<Trailer> trailer;
 
@@ -29,7 +29,7 @@ struct TokenFile {
 
   StoredArray tokens;
   std::optional<StoredArray> mask;
-  std::optional<std::filesystem::path> index;  ///< Megatron's.
+  std::optional<RecordIndex> records;  ///< From the trailer, or from Megatron's index.
 };
 
 }  // namespace braid::data

@@ -88,9 +88,15 @@ void TokenWriter::Array::append(std::string_view bytes) {
   buffer_.clear();
 }
 
-void TokenWriter::Array::finish(int64_t size, std::string_view trailer) {
+void TokenWriter::Array::append(Array& other) {
+  other.file_.append(std::exchange(other.buffer_, {}));
+  const StampedFile source(other.partial_.path());
+  for (int64_t at = std::ssize(npy_header(other.width_, 0)); at < source.size(); at += kBufferedBytes)
+    append(source.read(at, kBufferedBytes));
+}
+
+void TokenWriter::Array::finish(int64_t size) {
   file_.append(buffer_);
-  file_.append(trailer);
   file_.overwrite(0, npy_header(width_, size));
   file_.finish();
 }
@@ -129,6 +135,13 @@ void TokenWriter::append(std::span<const int32_t> tokens, bool trained_on) {
   size_ += std::ssize(tokens);
 }
 
+void TokenWriter::end_record(RecordKind kind) {
+  if (!record_ends_) record_ends_.emplace(path_, new_partial_name(path_), 1, mode_);
+  record_ends_->append({reinterpret_cast<const char*>(&size_), sizeof(size_)});
+  ++records_;
+  kind_ = std::max(kind_, kind);
+}
+
 void TokenWriter::append_to_mask(int64_t count, bool trained_on) {
   for (; count > 0; count -= kBufferedBytes) {
     bytes_.assign(std::min(count, kBufferedBytes), trained_on ? 1 : 0);
@@ -141,9 +154,12 @@ void TokenWriter::append_to_mask(int64_t count, bool trained_on) {
 // tokens' trailer shows that the mask beside them is not theirs.
 void TokenWriter::finish(const TokenizerFiles& tokenizer) {
   const std::string mask = mask_ ? mask_checksum_.text() : "";
-  tokens_.finish(size_, Trailer::format(mask, tokenizer));
+  tokens_.append(Trailer::format(mask, tokenizer, records_, kind_));
+  if (record_ends_) tokens_.append(*record_ends_);
+  tokens_.finish(size_);
   if (mask_) {
-    mask_->finish(size_, Trailer::format(mask, {}));
+    mask_->append(Trailer::format(mask, {}));
+    mask_->finish(size_);
     mask_->publish();
   } else if (std::error_code error; !remove(mask_path(path_), error) && error) {
     throw Error("cannot remove the old mask '{}': {}", mask_path(path_).string(), error.message());

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "data/record_index.h"
 #include "support/checksum.h"
 #include "support/durable.h"
 #include "support/unfinished.h"
@@ -25,6 +26,8 @@ class TokenWriter {
   TokenWriter(std::filesystem::path path, int64_t vocabulary, mode_t mode);
 
   void append(std::span<const int32_t> tokens, bool trained_on = true);
+  /// Says that a record ends with the last token so far.
+  void end_record(RecordKind kind);
   int64_t size() const { return size_; }
   void finish(const TokenizerFiles& tokenizer);
 
@@ -33,7 +36,9 @@ class TokenWriter {
    public:
     Array(std::filesystem::path path, const std::filesystem::path& partial, size_t width, mode_t mode);
     void append(std::string_view bytes);
-    void finish(int64_t size, std::string_view trailer);
+    /// Appends the bytes that were appended to `other`.
+    void append(Array& other);
+    void finish(int64_t size);
     void publish();
 
    private:
@@ -52,6 +57,9 @@ class TokenWriter {
   mode_t mode_;
   Array tokens_;
   std::optional<Array> mask_;
+  std::optional<Array> record_ends_;  // A file, so that memory does not grow. It ends up in the tokens' trailer.
+  int64_t records_ = 0;
+  RecordKind kind_ = RecordKind::Text;
   detail::Checksum mask_checksum_;
   std::string bytes_;
   int64_t size_ = 0;

@@ -144,7 +144,7 @@ std::vector<std::filesystem::path> Tokens::files() const {
   for (const TokenFile& file : parts_->files) {
     paths.push_back(file.tokens.file->path());
     if (file.mask) paths.push_back(file.mask->file->path());
-    if (file.index) paths.push_back(*file.index);
+    if (file.records && !file.tokens.trailer) paths.push_back(file.records->path());
   }
   return paths;
 }
@@ -185,6 +185,39 @@ void Tokens::read_mask(int64_t start, std::span<int64_t> mask) const {
     const std::string_view bytes = file.mask->read(reader, position, std::ssize(values));
     IntegerType().decode(parts_->checked_mask(*file.mask, position, bytes), values);
   });
+}
+
+RecordKind Tokens::record_kind() const {
+  RecordKind kind = RecordKind::Text;
+  for (const TokenFile& file : parts_->files) kind = std::max(kind, file.records ? file.records->kind() : kind);
+  return kind;
+}
+
+std::optional<std::filesystem::path> Tokens::file_without_index() const {
+  const auto found = std::ranges::find_if(parts_->files, [](const TokenFile& file) { return !file.records; });
+  return found == parts_->files.end() ? std::nullopt : std::optional(found->tokens.file->path());
+}
+
+std::vector<int64_t> Tokens::record_ends(Span span, std::optional<int32_t> separator) const {
+  std::vector<int64_t> ends;
+  for (int64_t begin = span.begin; begin < span.end;) {
+    const auto file_end = std::ranges::upper_bound(parts_->ends, begin);
+    const TokenFile& file = parts_->files.at(file_end - parts_->ends.begin());
+    const int64_t file_begin = *file_end - file.tokens.layout.size;
+    const int64_t end = std::min(span.end, *file_end);
+    if (file.records) {
+      for (const int64_t own : file.records->ends_within({begin - file_begin, end - file_begin}))
+        ends.push_back(file_begin + own);
+    } else {
+      std::vector<int64_t> tokens(end - begin);
+      read(begin, tokens);
+      for (int64_t position = begin; const int64_t token : tokens) {
+        if (++position; token == separator) ends.push_back(position);
+      }
+    }
+    begin = end;
+  }
+  return ends;
 }
 
 Tokens::Digest Tokens::digest() const {

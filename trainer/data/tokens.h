@@ -1,11 +1,13 @@
 #pragma once
 
 #include "data/inputs.h"
+#include "data/record_index.h"
 #include "tokenizer/files.h"
 
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -35,6 +37,14 @@ class Tokens {
   void read(int64_t start, std::span<int64_t> tokens) const;
   /// Fills `mask` with 1 for each token from `start` on that is trained on, and with 0 for the others.
   void read_mask(int64_t start, std::span<int64_t> mask) const;
+
+  /// What `prepare` made the files from. Other files count as text.
+  RecordKind record_kind() const;
+  /// The first file that does not say where its records end, as those of `prepare` and Megatron do.
+  std::optional<std::filesystem::path> file_without_index() const;
+  /// The positions after `span.begin`, and up to `span.end`, at which a record ends. In a file without an index, a
+  /// record ends after each `separator`.
+  std::vector<int64_t> record_ends(Span span, std::optional<int32_t> separator) const;
 
   struct Digest {
     /// Depends on the values of the tokens and of the mask alone, and not on their type, format or division into files.

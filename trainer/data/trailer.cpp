@@ -24,10 +24,15 @@ std::string checksum_of_files(const TokenizerFiles& files) {
 
 }  // namespace
 
-std::string Trailer::format(const std::string& mask, const TokenizerFiles& tokenizer) {
+std::string Trailer::format(const std::string& mask, const TokenizerFiles& tokenizer, int64_t records,
+                            RecordKind kind) {
   nlohmann::json sizes = nlohmann::json::object();
   for (const auto& [name, text] : tokenizer) sizes[name] = text.size();
-  const nlohmann::json facts = {{"mask", mask}, {"tokenizer", checksum_of_files(tokenizer)}, {"files", sizes}};
+  const nlohmann::json facts = {{"mask", mask},
+                                {"tokenizer", checksum_of_files(tokenizer)},
+                                {"files", sizes},
+                                {"records", records},
+                                {"kind", kind}};
   std::string bytes = fmt::format("{}{}\n", kTrailerMagic, facts.dump());
   for (const auto& [name, text] : tokenizer) bytes += text;
   return bytes;
@@ -57,10 +62,12 @@ std::optional<Trailer> Trailer::read(const StampedFile& file, int64_t offset) {
       trailer.sizes_.emplace_back(entry.key(), size);
       left -= size;
     }
+    trailer.records_ = facts.value("records", int64_t{0});
+    trailer.kind_ = facts.value("kind", RecordKind::Text);
   } catch (const nlohmann::json::exception&) {
     refuse_trailer(file);
   }
-  if (left != 0) refuse_trailer(file);
+  if (left % 8 != 0 || left / 8 != trailer.records_ || trailer.kind_ > RecordKind::Chat) refuse_trailer(file);
   return trailer;
 }
 
@@ -73,6 +80,12 @@ TokenizerFiles Trailer::tokenizer(const StampedFile& file) const {
   }
   if (checksum_of_files(files) != tokenizer_checksum_ || !files.contains(kTokenizerFile)) refuse_trailer(file);
   return files;
+}
+
+std::optional<RecordIndex> Trailer::records(std::shared_ptr<const StampedFile> file) const {
+  if (records_ == 0) return std::nullopt;
+  const ArrayLayout ends{{8, true}, file->size() - (8 * records_), records_};
+  return RecordIndex(std::move(file), ends, kind_);
 }
 
 }  // namespace braid::data
