@@ -184,6 +184,11 @@ Layer& Layer::read(std::string value) {
   return *this;
 }
 
+Layer& Layer::read_optional(std::string value) {
+  state_->optional_reads.insert(value);
+  return read(std::move(value));
+}
+
 Layer& Layer::write(std::string value) {
   state_->writes.push_back(std::move(value));
   return *this;
@@ -209,11 +214,11 @@ Tensors forward(const Layers& layers, Tensors inputs, NamedTensors& named) {
   for (const Layer& layer : layers) {
     for (const std::string& value : layer.reads()) {
       const auto found = named.find(value);
-      if (found == named.end()) {
+      if (found == named.end() && !detail::state_of(layer).optional_reads.contains(value)) {
         throw UsageError("layer '{}' reads '{}', which no earlier layer writes; pass it as a named input", layer.name(),
                          value);
       }
-      inputs.push_back(found->second);
+      inputs.push_back(found == named.end() ? at::Tensor() : found->second);
     }
     inputs = layer(std::move(inputs));
     if (layer.adds_loss()) take_loss_term(layer, inputs, named);

@@ -5,6 +5,7 @@
 #include "nn/step_hooks.h"
 
 #include <optional>
+#include <set>
 
 namespace braid::detail {
 
@@ -25,6 +26,7 @@ struct LayerState : std::enable_shared_from_this<LayerState> {
   Layers parts;
   std::optional<std::string> whole;  ///< The name of the layer of which this layer is a part.
   std::vector<std::string> reads;
+  std::set<std::string> optional_reads;  ///< Those of `reads` that may be missing.
   std::vector<std::string> writes;
   bool adds_loss = false;
 

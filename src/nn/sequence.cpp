@@ -1,5 +1,6 @@
 #include <braid/nn/sequence.h>
 
+#include "nn/layer_state.h"
 #include "nn/module_tree.h"
 
 #include <set>
@@ -12,6 +13,7 @@ Sequence::Sequence(Layers layers) : Module("braid::Sequence"), layers_(std::move
   for (const Layer& layer : layers_) {
     tree.add(layer.name(), layer.module().shared_from_this());
     for (const std::string& value : layer.reads()) {
+      if (detail::state_of(layer).optional_reads.contains(value)) continue;
       if (known.insert(value).second) named_inputs_.push_back(value);
     }
     known.insert(layer.writes().begin(), layer.writes().end());

@@ -105,13 +105,28 @@ Layers layers_to_cut(const Model& model, const Layout& layout) {
 Layers traced_layers(const Config& config, const Model& model, const Layout& layout) {
   std::vector<std::string> names;
   for (const Layer& layer : layers_to_cut(model, layout)) names.push_back(layer.name());
-  const auto module = std::make_shared<Sequence>(model.layers(DecoderOutput::Loss));
+  const Layers layers = model.layers(DecoderOutput::Loss);
+  const auto module = std::make_shared<Sequence>(layers);
   const at::Tensor tokens = at::zeros({layout.microbatch, config.training.seq_len}, at::kLong);
   Tensors example = {tokens};
-  for (const std::string& name : module->named_inputs())
+  std::vector<std::string> reads = module->named_inputs();
+  for (const std::string& name : reads)
     example.push_back(name == kTargets ? tokens.clone() : at::zeros({layout.microbatch}, at::kLong));
-  Layers traced = trace_layers(module, example, names, {.retrace = false});
+  // Positions come last, if the batch has them. Such a batch gets a trace of its own.
+  reads.emplace_back(kPositions);
+  const auto run = [layers, reads](const Tensors& inputs) {
+    NamedTensors named;
+    for (size_t i = 1; i < inputs.size(); ++i) named[reads[i - 1]] = inputs[i];
+    return forward(layers, {inputs[0]}, std::move(named));
+  };
+  Layers traced = trace_layers({module, run}, example, names, {.retrace = false});
   for (const std::string& name : module->named_inputs()) traced.front().read(name);
+  traced.front().read_optional(kPositions).wrap([](Layer::Forward inner) {
+    return [inner = std::move(inner)](Tensors inputs) {
+      if (!inputs.back().defined()) inputs.pop_back();
+      return inner(std::move(inputs));
+    };
+  });
   traced.back().add_loss();
   return traced;
 }

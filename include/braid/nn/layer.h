@@ -82,6 +82,8 @@ class Layer {
   const std::vector<std::string>& writes() const;
   Layer& read(std::string value);
   Layer& write(std::string value);
+  /// As `read`, but if the value is missing, the layer gets an undefined tensor in its place.
+  Layer& read_optional(std::string value);
 
   /// Declares that the layer's very last output is a scalar to add to the loss, such as a router's balance loss. A
   /// `Pipeline` weighs that term as it weighs the result of its loss function, whichever stage the layer is in.

@@ -16,7 +16,8 @@ class Sequence : public torch::nn::Module {
   /// sequence `adds_loss`, the sum of the terms that its layers add to the loss.
   Tensors forward(Tensors inputs) const;
 
-  /// The values that a layer reads and no earlier layer writes, in the order of their first use.
+  /// The values that a layer reads and no earlier layer writes, in the order of their first use. Optional values
+  /// are left out.
   const std::vector<std::string>& named_inputs() const { return named_inputs_; }
 
   bool adds_loss() const;
