@@ -43,6 +43,7 @@ CLI::App* add_job_command(CLI::App& app, const JobCommand& job);
 void add_launch(CLI::App& app, const std::vector<std::string>& arguments);
 void add_export(CLI::App& app);
 void add_generate(CLI::App& app);
+void add_inspect(CLI::App& app);
 void add_keys(CLI::App& app);
 void add_plan(CLI::App& app);
 void add_prepare(CLI::App& app);

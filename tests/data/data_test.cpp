@@ -105,9 +105,12 @@ TEST_F(Data, ATokenOutsideTheVocabularyIsReportedWithItsFileAndPosition) {
 
 TEST_F(Data, SamplesInOrderShareOneTokenAndStartAgainAtTheEnd) {
   const Samples samples(text("abcdefghijkl"), 3, {});
-  std::vector<int64_t> rows(12);
-  samples.read(1, rows);
-  EXPECT_EQ(std::string(rows.begin(), rows.end()), "defgghijabcd");
+  std::string rows;
+  for (const int64_t cursor : {1, 2, 3}) {
+    const Sample sample = samples.read(cursor);
+    rows.append(sample.inputs.begin(), sample.inputs.end()).append(sample.targets.begin(), sample.targets.end());
+  }
+  EXPECT_EQ(rows, "defefgghihijabcbcd");
   EXPECT_THAT([&] { Samples(text("abc"), 3, {}); }, throws("3 tokens", "4"));
 }
 

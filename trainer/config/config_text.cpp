@@ -37,6 +37,7 @@ std::string toml_text(const Value& value) {
 std::string toml_text(double value) { return fmt::to_string(value); }
 
 bool is_unset(const Field& field, const Config& config) {
+  if (field.key == "training.steps") return config.given.contains("training.epochs");
   return field.fallback.empty() && !config.given.contains(field.key);
 }
 

@@ -26,15 +26,24 @@ RecordIndex RecordIndex::of_megatron(std::shared_ptr<const StampedFile> file, co
 std::vector<int64_t> RecordIndex::read_ends(StampedFile::Reader& reader, int64_t first, int64_t count) const {
   std::vector<int64_t> ends(count);
   ends_.type.decode(reader.read(ends_.offset + (8 * first), 8 * count), ends);
-  if (!sequences_) return ends;
+  if (!std::ranges::is_sorted(ends)) refuse();
+  if (!sequences_ || count == 0) return ends;
+
   const auto& [offsets, tokens] = *sequences_;
-  for (int64_t& end : ends) {
-    if (end < 0 || end > offsets.size) refuse();
-    end = end == offsets.size ? tokens.size
-                              : offsets.type.first(reader.read(offsets.offset + (8 * end), 8)) /
-                                    static_cast<int64_t>(tokens.type.width);
-  }
+  const int64_t lowest = ends.front();
+  if (lowest < 0 || ends.back() > offsets.size) refuse();
+  std::vector<int64_t> bytes(std::min(ends.back() + 1, offsets.size) - lowest);
+  offsets.type.decode(reader.read(offsets.offset + (8 * lowest), 8 * std::ssize(bytes)), bytes);
+  const auto width = static_cast<int64_t>(tokens.type.width);
+  for (int64_t& end : ends) end = end == offsets.size ? tokens.size : bytes[end - lowest] / width;
   return ends;
+}
+
+Span RecordIndex::span_of(int64_t record) const {
+  StampedFile::Reader reader(*file_);
+  if (record == 0) return {0, read_ends(reader, 0, 1).front()};
+  const std::vector<int64_t> ends = read_ends(reader, record - 1, 2);
+  return {ends[0], ends[1]};
 }
 
 std::vector<int64_t> RecordIndex::ends_within(Span span) const {
@@ -47,7 +56,8 @@ std::vector<int64_t> RecordIndex::ends_within(Span span) const {
   };
   const int64_t first = count_up_to(span.begin);
   std::vector<int64_t> ends = read_ends(reader, first, std::max<int64_t>(count_up_to(span.end) - first, 0));
-  if (!std::ranges::is_sorted(ends)) refuse();
+  const bool lie_within = ends.empty() || (ends.front() > span.begin && ends.back() <= span.end);
+  if (!lie_within || !std::ranges::is_sorted(ends)) refuse();
   ends.erase(std::ranges::unique(ends).begin(), ends.end());
   return ends;
 }

@@ -33,6 +33,9 @@ class RecordIndex {
   RecordKind kind() const { return kind_; }
   const std::filesystem::path& path() const { return file_->path(); }
 
+  int64_t size() const { return ends_.size; }
+  /// The tokens of a record, in an index that `prepare` wrote.
+  Span span_of(int64_t record) const;
   /// The positions after `span.begin`, and up to `span.end`, at which a record ends, in ascending order. Throws a
   /// UsageError that names the file if the index is damaged.
   std::vector<int64_t> ends_within(Span span) const;

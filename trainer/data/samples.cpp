@@ -44,7 +44,7 @@ Samples::Samples(Tokens tokens, int64_t seq_len, Options options)
   if (!options_.spans) options_.spans = std::vector<Span>{{0, tokens_.size()}};
   for (const Span& span : *options_.spans) span_ends_.push_back(span_ends_.back() + span.end - span.begin);
   if (seq_len < 1) throw UsageError("seq_len must be at least 1, not {}", seq_len);
-  if (token_count() <= seq_len) {
+  if (!options_.packing && token_count() <= seq_len) {
     throw UsageError("the data has {} tokens, but one sample takes seq_len + 1 = {}; give more data or lower seq_len",
                      token_count(), seq_len + 1);
   }
@@ -59,19 +59,71 @@ int64_t Samples::index(int64_t cursor) const {
   return static_cast<int64_t>(permuted(cursor % per_epoch(), per_epoch(), key));
 }
 
-void Samples::read(int64_t cursor, std::span<int64_t> rows, std::span<int64_t> mask) const {
-  const int64_t length = seq_len_ + 1;
-  for (int64_t row = 0; row + length <= std::ssize(rows); row += length) {
-    const int64_t start = (index(cursor++) * seq_len_) + options_.shift;
-    for (int64_t done = 0; done < length;) {
-      const int64_t position = (start + done) % token_count();
-      const auto end = std::ranges::upper_bound(span_ends_, position);
-      const int64_t in_corpus = (*options_.spans)[end - span_ends_.begin() - 1].end - (*end - position);
-      const int64_t count = std::min(length - done, *end - position);
-      tokens_.read(in_corpus, rows.subspan(row + done, count));
-      if (!mask.empty()) tokens_.read_mask(in_corpus, mask.subspan(row + done, count));
-      done += count;
+Sample Samples::read(int64_t cursor) const {
+  return options_.packing ? read_packed(options_.packing->records_of(index(cursor))) : read_stream(index(cursor));
+}
+
+// Where the corpus has the `seq_len + 1` tokens of a sample that is not packed.
+std::vector<Span> Samples::stream_spans(int64_t sample) const {
+  std::vector<Span> spans;
+  const int64_t start = (sample * seq_len_) + options_.shift;
+  for (int64_t done = 0; done <= seq_len_; done += spans.back().size()) {
+    const int64_t position = (start + done) % token_count();
+    const auto end = std::ranges::upper_bound(span_ends_, position);
+    const int64_t in_corpus = (*options_.spans)[end - span_ends_.begin() - 1].end - (*end - position);
+    spans.push_back({in_corpus, in_corpus + std::min(seq_len_ + 1 - done, *end - position)});
+  }
+  return spans;
+}
+
+Sample Samples::read_stream(int64_t sample) const {
+  const std::vector<Span> spans = stream_spans(sample);
+  Sample result;
+  append(spans, result);
+  if (!options_.document_mask) return result;
+
+  std::vector<int64_t>& positions = result.positions;
+  for (const Span& span : spans) {
+    std::vector<int64_t> ends = tokens_.record_ends(span, options_.separator);
+    ends.push_back(span.end);
+    for (int64_t begin = span.begin; const int64_t end : ends) {
+      for (int64_t position = 0; position < end - begin; ++position) positions.push_back(position);
+      begin = end;
     }
+  }
+  for (int64_t i = 0; i < seq_len_; ++i) {
+    if (positions[i + 1] == 0) result.targets[i] = Sample::kNoTarget;
+  }
+  positions.pop_back();
+  return result;
+}
+
+Sample Samples::read_packed(const std::vector<Span>& records) const {
+  Sample result;
+  for (const Span& record : records) {
+    append({record}, result);
+    for (int64_t position = 0; position + 1 < record.size(); ++position) result.positions.push_back(position);
+  }
+  result.padding = seq_len_ - std::ssize(result.inputs);
+  result.inputs.resize(seq_len_);
+  result.targets.resize(seq_len_, Sample::kNoTarget);
+  result.positions.resize(seq_len_);
+  return result;
+}
+
+// All tokens of `text` but the last become inputs, and all but the first become targets.
+void Samples::append(const std::vector<Span>& text, Sample& sample) const {
+  std::vector<int64_t> tokens;
+  std::vector<int64_t> mask;
+  for (const Span& span : text) {
+    tokens.resize(tokens.size() + span.size());
+    mask.resize(tokens.size());
+    tokens_.read(span.begin, std::span(tokens).last(span.size()));
+    tokens_.read_mask(span.begin, std::span(mask).last(span.size()));
+  }
+  for (size_t i = 1; i < tokens.size(); ++i) {
+    sample.inputs.push_back(tokens[i - 1]);
+    sample.targets.push_back(mask[i] != 0 ? tokens[i] : Sample::kNoTarget);
   }
 }
 

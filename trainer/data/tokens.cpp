@@ -187,6 +187,10 @@ void Tokens::read_mask(int64_t start, std::span<int64_t> mask) const {
   });
 }
 
+bool Tokens::has_mask() const {
+  return std::ranges::any_of(parts_->files, [](const TokenFile& file) { return file.mask.has_value(); });
+}
+
 RecordKind Tokens::record_kind() const {
   RecordKind kind = RecordKind::Text;
   for (const TokenFile& file : parts_->files) kind = std::max(kind, file.records ? file.records->kind() : kind);

@@ -38,6 +38,7 @@ class Tokens {
   /// Fills `mask` with 1 for each token from `start` on that is trained on, and with 0 for the others.
   void read_mask(int64_t start, std::span<int64_t> mask) const;
 
+  bool has_mask() const;
   /// What `prepare` made the files from. Other files count as text.
   RecordKind record_kind() const;
   /// The first file that does not say where its records end, as those of `prepare` and Megatron do.

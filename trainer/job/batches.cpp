@@ -22,35 +22,43 @@ Range microbatch_samples(const Job& job, int64_t all, int index, const Group& da
   return {share.start + part.start, part.length};
 }
 
-std::span<int64_t> elements_of(const at::Tensor& rows) {
-  return {rows.data_ptr<int64_t>(), static_cast<size_t>(rows.numel())};
+at::Tensor stack_rows(const std::vector<data::Sample>& samples, std::vector<int64_t> data::Sample::* member) {
+  const at::Tensor rows = at::empty({std::ssize(samples), std::ssize(samples.front().*member)}, at::kLong);
+  auto* next = rows.data_ptr<int64_t>();
+  for (const data::Sample& sample : samples) next = std::ranges::copy(sample.*member, next).out;
+  return rows;
 }
 
 }  // namespace
 
-Batch read_batch(const Job& job, const data::Samples& samples, Range range) {
-  const int64_t length = job.config.training.seq_len;
-  const at::Tensor rows = at::empty({range.length, length + 1}, at::kLong);
-  const at::Tensor mask = at::empty_like(rows);
-  samples.read(range.start, elements_of(rows), elements_of(mask));
-  Batch batch{.inputs = {rows.narrow(1, 0, length).contiguous()}};
-  batch.named[kTargets] = rows.masked_fill(mask == 0, ops::kIgnoreIndex).narrow(1, 1, length).contiguous();
+Batch read_batch(const Job& job, const data::Samples& samples, Range range, int64_t* padding) {
+  std::vector<data::Sample> rows;
+  for (int64_t row = 0; row < range.length; ++row) {
+    rows.push_back(samples.read(range.start + row));
+    std::ranges::replace(rows.back().targets, data::Sample::kNoTarget, ops::kIgnoreIndex);
+    if (padding != nullptr) *padding += rows.back().padding;
+  }
+  Batch batch{.inputs = {stack_rows(rows, &data::Sample::inputs)}};
+  batch.named[kTargets] = stack_rows(rows, &data::Sample::targets);
+  if (!rows.front().positions.empty()) batch.named[kPositions] = stack_rows(rows, &data::Sample::positions);
   if (job.model.decoder.has_dropout())
     batch.named[kSampleKeys] = sample_keys(job.config.job.seed, range.start, range.length);
   return batch;
 }
 
-std::vector<Batch> read_microbatches(const Job& job, const data::Samples& samples, Range global,
-                                     const Group& data_ranks) {
-  std::vector<Batch> microbatches;
+Microbatches read_microbatches(const Job& job, const data::Samples& samples, Range global, const Group& data_ranks) {
+  Microbatches read;
   for (int index = 0; index < job.layout.microbatches; ++index) {
     const Range own = microbatch_samples(job, global.length, index, data_ranks);
-    // A rank that is short of samples must still join every collective, so it runs one that counts for nothing.
-    const Range read = own.length > 0 ? Range{global.start + own.start, own.length} : Range{global.start, 1};
-    const Batch& batch = microbatches.emplace_back(read_batch(job, samples, read));
-    if (own.length == 0) batch.named.at(kTargets).fill_(ops::kIgnoreIndex);
+    if (own.length > 0) {
+      read.batches.push_back(read_batch(job, samples, {global.start + own.start, own.length}, &read.padding));
+    } else {
+      // A rank that is short of samples must still join every collective, so it runs one that counts for nothing.
+      read.batches.push_back(read_batch(job, samples, {global.start, 1}));
+      read.batches.back().named.at(kTargets).fill_(ops::kIgnoreIndex);
+    }
   }
-  return microbatches;
+  return read;
 }
 
 int64_t valid_targets(const Batch& batch) {

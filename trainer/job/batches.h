@@ -10,12 +10,17 @@
 namespace braid::train {
 
 /// Reads the samples of `range`, which counts over all steps. The targets are the named input `kTargets`, and one that
-/// is not trained on is `ops::kIgnoreIndex`.
-Batch read_batch(const Job& job, const data::Samples& samples, Range range);
+/// is not trained on is `ops::kIgnoreIndex`. Samples with segments also give `kPositions`. Adds the number of inputs
+/// that are padding to `padding`.
+Batch read_batch(const Job& job, const data::Samples& samples, Range range, int64_t* padding = nullptr);
+
+struct Microbatches {
+  std::vector<Batch> batches;
+  int64_t padding = 0;  ///< The inputs that only fill up packed samples.
+};
 
 /// This rank's microbatches of a global batch.
-std::vector<Batch> read_microbatches(const Job& job, const data::Samples& samples, Range global,
-                                     const Group& data_ranks);
+Microbatches read_microbatches(const Job& job, const data::Samples& samples, Range global, const Group& data_ranks);
 
 /// The number of the batch's targets that are trained on.
 int64_t valid_targets(const Batch& batch);

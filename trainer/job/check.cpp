@@ -35,6 +35,9 @@ void check_settings(const Config& config) {
         "manual",
         config.parallel.tp);
   }
+  if (config.given.contains("training.steps") && config.given.contains("training.epochs")) {
+    throw UsageError("training.steps and training.epochs are both set; remove one of them");
+  }
   if (!config.parallel.schedule_file.empty() && config.parallel.schedule != "1F1B") {
     throw UsageError("parallel.schedule and parallel.schedule_file are both set; remove one of them");
   }

@@ -137,9 +137,14 @@ struct TrainingData {
         set(naming_key("data.path", [&] { return source.open("training", files.training, /*require_fields=*/true); })),
         record{options.rules, set.tokens.size(), set.digest.checksum, files.left_out} {}
 
-  void hold_out(const Config& config) {
+  /// Makes the choices that a run keeps for as long as it has this data.
+  void divide(const Config& config, RunCache& cache) {
+    record.packed = packs_records(config, set.tokens);
     record.fraction = config.validation.fraction;
     record.held_out = last_share_of_each(files.training, set.ends, record.fraction, config.training.seq_len + 1);
+    if (!record.packed) return;
+    const Sampling sampling(config, record.packed, source.tokenizer(), cache);
+    record.held_out = of_whole_records({set.tokens, record.held_out, sampling.separator(set)});
   }
 
   DataFiles files;
@@ -203,11 +208,9 @@ int64_t most_validation_samples(const Config& config) {
 /// How many of the samples a validation takes.
 int64_t count_for_validation(const data::Samples& samples, const Config& config) {
   const int64_t count = std::min(samples.per_epoch(), most_validation_samples(config));
-  std::vector<int64_t> row(config.training.seq_len + 1);
-  std::vector<int64_t> mask(row.size());
+  const auto is_target = [](int64_t token) { return token != data::Sample::kNoTarget; };
   for (int64_t sample = 0; sample < count; ++sample) {
-    samples.read(sample, row, mask);
-    if (std::count(mask.begin() + 1, mask.end(), 0) < config.training.seq_len) return count;
+    if (std::ranges::any_of(samples.read(sample).targets, is_target)) return count;
   }
   throw UsageError("the {} validation samples hold only prompts; raise validation.samples, or give more data", count);
 }
@@ -230,20 +233,23 @@ void hold_out_same_tokens(TrainingData& data, const TokenSet& validation, bool c
 }
 
 void open_validation(const Config& config, const TrainingData& data, const std::optional<TokenSet>& set,
-                     Corpus& corpus) {
-  const int64_t length = config.training.seq_len;
+                     const Sampling& sampling, Corpus& corpus) {
   const DataRecord& record = corpus.record;
+  // Samples from all over the tokens, so that each file and each length of record has its part in the loss.
+  const int64_t spread = record.packed || (!set && record.held_out.size() > 1) ? most_validation_samples(config) : 0;
+  const auto open = [&](const char* key, const TokenSet& tokens, const data::Samples::Options& options) {
+    auto [samples, counts] = naming_key(key, [&] { return sampling.open(tokens, options); });
+    for (const std::string& notice : packing_notices(counts, config.training.seq_len))
+      corpus.notices.push_back(fmt::format("{}: {}", key, notice));
+    corpus.validation = std::move(samples);
+    corpus.validation_counts = std::move(counts);
+  };
   if (set) {
-    naming_key("validation.path", [&] { corpus.validation.emplace(set->tokens, length, data::Samples::Options()); });
+    open("validation.path", *set, {.spread = spread});
     corpus.validation_checksum = set->digest.checksum;
     for (const std::string& notice : set->notices) corpus.notices.push_back("validation.path: " + notice);
   } else if (config.validation.fraction > 0 && record.fraction > 0) {
-    // Samples from all over the held-out tokens, so that each file has its part in the loss.
-    const int64_t spread = record.held_out.size() > 1 ? most_validation_samples(config) : 0;
-    naming_key("validation.fraction", [&] {
-      corpus.validation.emplace(data.set.tokens, length,
-                                data::Samples::Options{.spans = record.held_out, .spread = spread});
-    });
+    open("validation.fraction", data.set, {.spans = record.held_out, .spread = spread});
   }
   if (corpus.validation) corpus.validation_samples = count_for_validation(*corpus.validation, config);
 }
@@ -252,15 +258,17 @@ void open_validation(const Config& config, const TrainingData& data, const std::
 
 Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFiles& tokenizer,
                     const std::optional<SavedRun>& saved, RunCache& cache) {
-  if (config.data.path.empty()) throw UsageError("the job needs data: set data.path to text, JSON Lines or tokens");
+  if (config.data.path.empty()) throw UsageError("the job needs data: set data.path to text, records or tokens");
   check_validation_keys(config);
 
   std::optional<TrainingData> data = saved ? find_saved_data(config, model, tokenizer, *saved, cache) : std::nullopt;
   // Another split is other training data, so a run takes it only on request.
   const bool splits_anew = config.job.allow_changes && config.validation.fraction > 0 && data &&
                            data->record.fraction != config.validation.fraction;
-  const bool continues = data && !splits_anew;
-  if (!continues) data.emplace(config, model, tokenizer, DataFiles::Options(), cache).hold_out(config);
+  const bool packs_anew =
+      data && !config.data.packing.empty() && packs_records(config, data->set.tokens) != data->record.packed;
+  const bool continues = data && !splits_anew && !packs_anew;
+  if (!continues) data.emplace(config, model, tokenizer, DataFiles::Options(), cache).divide(config, cache);
   const DataRecord& record = data->record;
   if (record.rules == data::Rules::Current) check_text_keys_are_used(config, data->files);
   std::optional<TokenSet> validation;
@@ -275,13 +283,21 @@ Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFil
       .spans = data::complement(record.held_out, record.tokens),
       .shuffle_seed = config.data.shuffle ? std::optional<uint64_t>(config.job.seed) : std::nullopt,
       .shift = record.shift};
-  Corpus corpus{.training = naming_key(
-                    "data.path", [&] { return data::Samples(data->set.tokens, config.training.seq_len, options); }),
+  const Sampling sampling(config, record.packed, data->source.tokenizer(), cache);
+  auto [samples, counts] = naming_key("data.path", [&] { return sampling.open(data->set, options); });
+  const std::string boundaries = record.packed || config.data.document_mask ? counts.boundaries : "";
+  const bool has_other_records = !boundaries.empty() && !record.boundaries.empty() && boundaries != record.boundaries;
+  data->record.boundaries = boundaries;
+  if (record.packed) data->record.packed_samples = samples.per_epoch();
+  Corpus corpus{.training = std::move(samples),
+                .counts = std::move(counts),
                 .record = record,
-                .continues_saved_run = continues,
+                .continues_saved_run = continues && !has_other_records,
                 .files = data->files.training.size(),
                 .notices = data->files.notices};
   for (const std::string& notice : data->set.notices) corpus.notices.push_back("data.path: " + notice);
+  for (const std::string& notice : packing_notices(corpus.counts, config.training.seq_len))
+    corpus.notices.push_back("data.path: " + notice);
   if (config.validation.fraction == 0 && record.fraction > 0) {
     corpus.notices.push_back(
         fmt::format("the run still holds out its validation.fraction = {} of the data", record.fraction));
@@ -292,7 +308,7 @@ Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFil
         "and starts again at the beginning of the data",
         record.fraction, record.fraction == 0 ? ", so it has nothing to validate on" : "", config.validation.fraction));
   }
-  open_validation(config, *data, validation, corpus);
+  open_validation(config, *data, validation, sampling, corpus);
   corpus.tokenizer = data->source.tokenizer();
   if (tokenizer.empty() && !model.folder.empty() && corpus.tokenizer == byte_tokenizer_files()) {
     corpus.notices.emplace_back(

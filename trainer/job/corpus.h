@@ -1,6 +1,6 @@
 #pragma once
 
-#include "data/samples.h"
+#include "job/sampling.h"
 #include "job/saved_run.h"
 
 #include <optional>
@@ -19,12 +19,14 @@ struct Corpus {
   std::vector<std::filesystem::path> token_files() const;
 
   data::Samples training;
+  data::Counts counts;  ///< Of the training samples.
   DataRecord record;
   bool continues_saved_run = false;  ///< Whether the training samples are cut from the tokens of the saved run's.
   size_t files = 0;
   TokenizerFiles tokenizer;  ///< Empty if the data is tokens, and nothing says whose.
 
   std::optional<data::Samples> validation;
+  data::Counts validation_counts;
   int64_t validation_samples = 0;   ///< How many of them a validation takes.
   std::string validation_checksum;  ///< The digest of validation.path's tokens.
 

@@ -9,7 +9,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Span, begin, end)
 namespace braid::train {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fingerprint, start, whole)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataRecord, rules, tokens, checksum, left_out, fraction, held_out, shift)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(DataRecord, rules, tokens, checksum, left_out, fraction, held_out,
+                                                shift, packed, packed_samples, boundaries, date)
 
 std::string DataRecord::to_json() const { return nlohmann::json(*this).dump(); }
 

@@ -16,7 +16,11 @@ struct DataRecord {
   Fingerprints left_out;  ///< The files of data.path that are not trained on, since they were validated on.
   double fraction = 0;    ///< The validation.fraction that chose `held_out`.
   std::vector<data::Span> held_out;
-  int64_t shift = 0;  ///< See `Samples::Options`. It is 0 until a resumed run changes training.seq_len.
+  int64_t shift = 0;           ///< See `Samples::Options`. It is 0 until a resumed run changes training.seq_len.
+  bool packed = false;         ///< Whether the samples are whole records.
+  int64_t packed_samples = 0;  ///< How many of them an epoch has, if they are.
+  std::string boundaries;      ///< `Counts::boundaries`, if the samples depend on them.
+  std::string date;            ///< The day that a chat template is told of, if it asks.
 
   std::string to_json() const;
   static DataRecord from_json(std::string_view text);

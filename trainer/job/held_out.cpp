@@ -115,4 +115,21 @@ std::vector<data::Span> last_share_of_each(const std::vector<data::Input>& input
   return spans;
 }
 
+std::vector<data::Span> of_whole_records(const data::Records& records) {
+  std::vector<data::Span> spans;
+  for (int64_t floor = 0; const data::Span& span : records.spans) {
+    std::vector<int64_t> starts;
+    // The search widens until it meets a record's beginning. A lone record, such as a book, is divided as it is.
+    data::Span around;
+    for (int64_t reach = 1024; starts.empty() && around != data::Span{floor, span.end - 1}; reach *= 2) {
+      around = {std::max(span.begin - reach, floor), std::min(span.begin + reach, span.end - 1)};
+      starts = records.tokens.record_ends(around, records.separator);
+    }
+    const auto distance = [&](int64_t start) { return std::abs(start - span.begin); };
+    spans.push_back({starts.empty() ? span.begin : std::ranges::min(starts, {}, distance), span.end});
+    floor = span.end;
+  }
+  return spans;
+}
+
 }  // namespace braid::train

@@ -38,4 +38,8 @@ std::vector<data::Span> inputs_with_same_tokens(const TokenSet& training, const 
 std::vector<data::Span> last_share_of_each(const std::vector<data::Input>& inputs, const std::vector<int64_t>& ends,
                                            double fraction, int64_t least);
 
+/// Moves the beginning of each of the `records`' spans to the nearest beginning of a record, so that no record is
+/// trained on in part and validated on in part. A span keeps at least one record.
+std::vector<data::Span> of_whole_records(const data::Records& records);
+
 }  // namespace braid::train

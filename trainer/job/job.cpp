@@ -38,14 +38,30 @@ TokenizerFiles named_tokenizer(Config& config, const Model& model, const std::op
   return files;
 }
 
+void check_learning_rates(Config& config, const std::optional<SavedRun>& saved) {
+  if (saved && keeps_lr_schedule(config, *saved)) return;
+  std::ranges::move(check_lr_schedule(config), std::back_inserter(config.notices));
+}
+
+/// Sets training.steps to the step at which training.epochs ends.
+void count_steps(Job& job) {
+  constexpr int64_t kMostSteps = 1'000'000'000;
+  const Resumption start = job.resumption.value_or(Resumption());
+  auto& training = job.config.training;
+  training.steps = start.step + steps_to_last_epoch(job.config, job.corpus.training.per_epoch(), start.cursor);
+  if (training.steps <= kMostSteps) return;
+  throw UsageError("training.epochs = {} takes {} steps, but a run has at most {}; lower it", training.epochs,
+                   training.steps, kMostSteps);
+}
+
 }  // namespace
 
 Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& saved) {
   check_settings(config);
   config.training.dtype = chosen_dtype(config, saved);
   pin_reproducible_microbatch(config, saved);
-  if (!saved || !keeps_lr_schedule(config, *saved))
-    std::ranges::move(check_lr_schedule(config), std::back_inserter(config.notices));
+  const bool counts_epochs = config.training.epochs > 0;
+  if (!counts_epochs) check_learning_rates(config, saved);
   Model model = fitting_model(config, saved);
   std::string origin = config.hub.model.from_checkpoint
                            ? standing_in(saved, config.hub.model).origin
@@ -60,11 +76,19 @@ Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& sav
         "parallel.accumulation and parallel.reshard_after_forward have no effect, since parallel.dp_shard is 1");
   }
   Corpus corpus = Corpus::open(config, model, tokenizer, saved, cache);
+  if (corpus.record.packed && config.data.document_mask)
+    config.notices.emplace_back(
+        "data.document_mask has no effect, since packed records always attend only to themselves");
   if (!same_vocabulary(model.tokenizer, corpus.tokenizer))
     forget_replaced_tokens(model, corpus.tokenizer, /*keeps_padding=*/saved && saved->model.decoder.padding_token);
 
   Job job{std::move(config), std::move(model), std::move(origin), std::move(layout), std::move(corpus)};
-  if (saved) resume_saved_run(*saved, job);
+  if (saved) find_resumption(*saved, job);
+  if (counts_epochs) {
+    count_steps(job);
+    check_learning_rates(job.config, saved);
+  }
+  if (saved) check_changes(*saved, job);
   job.config.job.allow_changes = false;  // The permission is for this start, and is not passed on in resolved.toml.
   return job;
 }

@@ -3,6 +3,7 @@
 #include "config/config.h"
 #include "hub/model.h"
 #include "job/corpus.h"
+#include "job/epochs.h"
 #include "job/layout.h"
 
 #include <optional>
@@ -20,6 +21,9 @@ struct Resumption {
 struct Job {
   /// Takes no rank and loads no model. Throws a UsageError for a job that cannot run, or that may not resume `saved`.
   static Job open(Config config, RunCache& cache, const std::optional<SavedRun>& saved = {});
+
+  /// The samples of the step that begins at sample `cursor` of the run.
+  Range batch_at(int64_t cursor) const { return train::batch_at(config, corpus.training.per_epoch(), cursor); }
 
   /// All that the user should be told before the first step.
   std::vector<std::string> notices() const;

@@ -26,6 +26,8 @@ bool displaces(std::string_view option, std::string_view key) {
   if (option == "model.flavour") return sizes.contains(key) || is_source(key);
   if (option == "validation.path") return key == "validation.fraction";
   if (option == "validation.fraction") return key == "validation.path";
+  if (option == "training.steps") return key == "training.epochs";
+  if (option == "training.epochs") return key == "training.steps";
   if (option == "parallel.schedule_file") return key == "parallel.schedule";
   return option == "parallel.schedule" && key == "parallel.schedule_file";
 }

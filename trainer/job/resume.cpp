@@ -69,8 +69,12 @@ Texts changed_settings(const SavedRun& saved, const Job& job) {
 }
 
 std::string describe_new_data(const DataRecord& before, const DataRecord& now) {
-  if (before.checksum == now.checksum)
+  const auto packing = [](const DataRecord& record) { return record.packed ? "records" : "stream"; };
+  if (before.checksum == now.checksum) {
+    if (before.packed != now.packed) return fmt::format("data.packing from {} to {}", packing(before), packing(now));
+    if (before.fraction == now.fraction) return "the places where the records of data.path end";
     return fmt::format("validation.fraction from {} to {}", before.fraction, now.fraction);
+  }
   const std::string count = before.tokens > 0 && before.tokens != now.tokens
                                 ? fmt::format("from {} tokens to {}", before.tokens, now.tokens)
                                 : "to other tokens";
@@ -89,6 +93,20 @@ int64_t cursor_for_new_length(const SavedRun& saved, Job& job, Texts& report) {
   report.push_back(fmt::format("With the new length, the run continues at the same token of its epoch, {}{}.", token,
                                in_order ? "" : ", in a new shuffled order"));
   return ((saved.cursor / old_epoch) * samples.per_epoch()) + (token / length);
+}
+
+/// The cursor that is as far into its epoch as the saved run's was, now that the records are packed into other samples.
+int64_t cursor_for_new_packing(const SavedRun& saved, Job& job, Texts& report) {
+  const int64_t before = saved.data.packed_samples;
+  const int64_t now = job.corpus.training.per_epoch();
+  const int64_t done = saved.cursor % before;
+  if (done > 0) {
+    report.push_back(
+        fmt::format("With the new length, the records are packed anew. The run continues {}% into its epoch, which may "
+                    "repeat some records and miss others.",
+                    100 * done / before));
+  }
+  return ((saved.cursor / before) * now) + (done * now / before);
 }
 
 /// Checkpoints that the user asked to keep are given up only on a request that is at least as direct.
@@ -189,7 +207,18 @@ void adopt_saved_model(const SavedRun& saved, const Config& config, Model& model
   model.raise_context(saved.model.context);
 }
 
-void resume_saved_run(const SavedRun& saved, Job& job) {
+void find_resumption(const SavedRun& saved, Job& job) {
+  Resumption& resumption = job.resumption.emplace(saved.step, saved.cursor);
+  if (!job.corpus.continues_saved_run) {
+    resumption.cursor = 0;
+    resumption.report.emplace_back("The data is new, so the run starts at its beginning.");
+  } else if (saved.config.training.seq_len != job.config.training.seq_len) {
+    resumption.cursor =
+        (job.corpus.record.packed ? cursor_for_new_packing : cursor_for_new_length)(saved, job, resumption.report);
+  }
+}
+
+void check_changes(const SavedRun& saved, Job& job) {
   Config& config = job.config;
   Texts changes = changed_settings(saved, job);
   if (!job.corpus.continues_saved_run) changes.push_back(describe_new_data(saved.data, job.corpus.record));
@@ -200,7 +229,7 @@ void resume_saved_run(const SavedRun& saved, Job& job) {
         config.job.output.string(), fmt::join(changes, ", "));
   }
 
-  Resumption& resumption = job.resumption.emplace(saved.step, saved.cursor);
+  Texts report;
   const int64_t old_steps = saved.config.training.steps;
   if (old_steps != config.training.steps)
     changes.push_back(fmt::format("training.steps from {} to {}", old_steps, config.training.steps));
@@ -211,18 +240,14 @@ void resume_saved_run(const SavedRun& saved, Job& job) {
     note("training.microbatch", chosen_microbatch(saved.config), config.training.microbatch);
     note("parallel.tp", saved.config.parallel.tp, config.parallel.tp);
   }
-  if (!changes.empty()) resumption.report.push_back(fmt::format("Changed: {}.", fmt::join(changes, ", ")));
+  if (!changes.empty()) report.push_back(fmt::format("Changed: {}.", fmt::join(changes, ", ")));
   if (const double before = learning_rate(saved.config, saved.step), now = learning_rate(config, saved.step);
       before != now) {
-    resumption.report.push_back(fmt::format(
-        "The learning rate was {:.3g} at step {}, where the new schedule has {:.3g}.", before, saved.step, now));
+    report.push_back(fmt::format("The learning rate was {:.3g} at step {}, where the new schedule has {:.3g}.", before,
+                                 saved.step, now));
   }
-  if (!job.corpus.continues_saved_run) {
-    resumption.cursor = 0;
-    resumption.report.emplace_back("The data is new, so the run starts at its beginning.");
-  } else if (saved.config.training.seq_len != config.training.seq_len) {
-    resumption.cursor = cursor_for_new_length(saved, job, resumption.report);
-  }
+  Texts& sentences = job.resumption.value().report;
+  sentences.insert(sentences.begin(), report.begin(), report.end());
   inherit_keep(saved.config, config);
   config.notices.insert(config.notices.end(), saved.notices.begin(), saved.notices.end());
   if (job.corpus.record.rules != data::Rules::Current)

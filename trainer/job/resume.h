@@ -30,8 +30,11 @@ bool keeps_lr_schedule(const Config& config, const SavedRun& saved);
 void adopt_saved_model(const SavedRun& saved, const Config& config, Model& model, std::string& origin,
                        TokenizerFiles& tokenizer);
 
-/// Throws a UsageError that names each change to the run's data or numbers, unless job.allow_changes is set. Then sets
-/// the job's `resumption`.
-void resume_saved_run(const SavedRun& saved, Job& job);
+/// Sets the job's `resumption`: the step, and the place in the data, at which it takes up the saved run.
+void find_resumption(const SavedRun& saved, Job& job);
+
+/// Throws a UsageError that names each change to the run's data or numbers, unless job.allow_changes is set. Then adds
+/// the changes to the report of the job's `resumption`.
+void check_changes(const SavedRun& saved, Job& job);
 
 }  // namespace braid::train

@@ -71,7 +71,9 @@ std::string origin_of(const Model& model, RunCache& cache) {
 }
 
 void annotate_with_settings(State& state, const Config& config) {
-  state.annotate(kSettingsAnnotation, to_toml(config));
+  Config in_steps = config;  // The learning rates follow from training.steps, however the job has counted them.
+  in_steps.given.erase("training.epochs");
+  state.annotate(kSettingsAnnotation, to_toml(in_steps));
   state.annotate(kOptionsAnnotation, nlohmann::json(config.overridden).dump());
   state.annotate(kDeviceAnnotation, config.on_gpus() ? "cuda" : "cpu");
   annotate_with_hub_inputs(state, config);

@@ -11,7 +11,9 @@ Future start_copy(std::vector<Batch>& microbatches, at::Device device) {
   std::vector<at::Tensor*> places;
   for (Batch& microbatch : microbatches) {
     for (at::Tensor& input : microbatch.inputs) places.push_back(&input);
-    for (auto& [name, tensor] : microbatch.named) places.push_back(&tensor);
+    for (auto& [name, tensor] : microbatch.named) {
+      if (name != kPositions) places.push_back(&tensor);  // The host reads the positions, and would wait for a GPU.
+    }
   }
   Tensors tensors;
   for (const at::Tensor* place : places) tensors.push_back(*place);
@@ -26,7 +28,7 @@ BatchLoader::Next& BatchLoader::next(Range batch) {
   if (next_ && next_->batch.start == batch.start && next_->batch.length == batch.length) return *next_;
   Next& next = next_.emplace(Next{batch});
   try {
-    next.microbatches = read_microbatches(job_, samples_, batch, data_ranks_);
+    next.own = read_microbatches(job_, samples_, batch, data_ranks_);
   } catch (const std::exception&) {
     next.error = std::current_exception();
   }
@@ -39,11 +41,11 @@ void BatchLoader::read(Range batch) {
 
 void BatchLoader::prefetch(Range batch) {
   Next& next = this->next(batch);
-  if (next.targets.defined()) return;
-  int64_t own = 0;
-  for (const Batch& microbatch : next.microbatches) own += valid_targets(microbatch);
-  next.targets = at::tensor(own);
-  next.ready = Future::all({data_ranks_.all_reduce(next.targets), start_copy(next.microbatches, data_ranks_.device())});
+  if (next.counts.defined()) return;
+  int64_t targets = 0;
+  for (const Batch& microbatch : next.own.batches) targets += valid_targets(microbatch);
+  next.counts = at::tensor({targets, next.own.padding});
+  next.ready = Future::all({data_ranks_.all_reduce(next.counts), start_copy(next.own.batches, data_ranks_.device())});
 }
 
 LoadedBatch BatchLoader::take(Range batch) {
@@ -52,7 +54,8 @@ LoadedBatch BatchLoader::take(Range batch) {
   Next taken = std::move(next(batch));
   next_.reset();
   taken.ready.wait();
-  return {std::move(taken.microbatches), taken.targets.item<int64_t>()};
+  const auto counts = taken.counts.accessor<int64_t, 1>();
+  return {std::move(taken.own.batches), counts[0], (batch.length * job_.config.training.seq_len) - counts[1]};
 }
 
 }  // namespace braid::train

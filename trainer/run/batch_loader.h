@@ -11,6 +11,7 @@ namespace braid::train {
 struct LoadedBatch {
   std::vector<Batch> microbatches;
   int64_t targets = 0;  ///< The valid targets of the whole global batch.
+  int64_t tokens = 0;   ///< Its inputs that are not padding.
 };
 
 /// Reads batches, copies them to the rank's device and counts their targets, one batch ahead if it is asked to.
@@ -34,9 +35,9 @@ class BatchLoader {
  private:
   struct Next {
     Range batch;
-    std::vector<Batch> microbatches;
+    Microbatches own;
     std::exception_ptr error;
-    at::Tensor targets;  // Defined once the copy and the count have started.
+    at::Tensor counts;  // The targets and the padding. Defined once the copy and the count have started.
     Future ready;
   };
 

@@ -20,6 +20,10 @@ void train(const Config& settings);
 /// if the two do not agree.
 void verify(const Config& config);
 
+/// Prints the job's first `samples` as the model gets them, and the counts of its data. Starts no rank, and trains
+/// nothing.
+void inspect(const Config& config, int64_t samples);
+
 /// The version of braid, and what it was built with.
 std::string describe_build();
 

@@ -16,15 +16,19 @@ struct RankLoad {
 /// One step of the whole job: a line of metrics.jsonl.
 struct Metrics {
   int64_t step = 0;
+  int64_t tokens = 0;          ///< The global batch's, without padding.
+  int64_t trained_tokens = 0;  ///< Its targets that count in the loss.
   double loss = 0;
-  bool has_targets = true;  ///< A step without any has no loss, and makes no update.
-  double grad_norm = 0;     ///< Before clipping.
+  double grad_norm = 0;  ///< Before clipping.
   double lr = 0;
   double tokens_per_second = 0;
   std::optional<double> mfu;              ///< From 0 to 1, if the devices' peak is known.
   double peak_memory_mb = 0;              ///< The largest peak memory of any rank.
   std::optional<double> validation_loss;  ///< After the step, if it is one that has a validation.
   std::vector<RankLoad> ranks;
+
+  /// A step without any has no loss, and makes no update.
+  bool has_targets() const { return trained_tokens > 0; }
 };
 
 }  // namespace braid::train

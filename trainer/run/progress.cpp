@@ -1,5 +1,6 @@
 #include "run/progress.h"
 
+#include "run/data_summary.h"
 #include "support/console.h"
 #include "support/progress_bar.h"
 
@@ -21,10 +22,6 @@ std::string short_count(double count) {
   if (count < 999.5e3) return fmt::format("{:.3g}k", count / 1e3);
   if (count < 999.5e6) return fmt::format("{:.3g}M", count / 1e6);
   return fmt::format("{:.4g}B", count / 1e9);
-}
-
-std::string counted(int64_t count, std::string_view noun, std::string_view plural = "s") {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : plural);
 }
 
 std::string describe_validation(const Corpus& corpus) {
@@ -57,22 +54,31 @@ void print_summary(const Job& job, std::string_view lines) {
     detail::say("--{} replaces the job file's {}.\n", option, fmt::join(keys, ", "));
 }
 
-std::string summary(const Job& job, const Group& world) {
+std::string summary_of_inputs(const Job& job) {
   const auto& training = job.config.training;
   const data::Samples& samples = job.corpus.training;
-  const double epochs =
-      static_cast<double>(training.steps * training.global_batch) / static_cast<double>(samples.per_epoch());
+  const double epochs = training.epochs > 0 ? training.epochs
+                                            : static_cast<double>(training.steps * training.global_batch) /
+                                                  static_cast<double>(samples.per_epoch());
   return fmt::format(
       "model   {}; {} parameters\n"
-      "data    {} {} in {}; {:.2f} epochs{}\n"
-      "layout  {}\n"
-      "device  {}{}\n"
-      "batch   {} x {} tokens, in {} of up to {} on each rank; {}{}\n",
+      "data    {} {} in {}; {:.2f} epochs{}{}\n{}",
       job.model.description, short_count(job.model.parameter_count),
       short_count(static_cast<double>(samples.token_count())),
       job.corpus.tokenizer == byte_tokenizer_files() ? "bytes" : "tokens",
-      counted(static_cast<int64_t>(job.corpus.files), "file"), epochs, describe_validation(job.corpus),
-      job.layout.describe(), describe_devices(job.config),
+      counted(static_cast<int64_t>(job.corpus.files), "file"), epochs,
+      training.epochs > 0 ? " in " + counted(training.steps, "step") : "", describe_validation(job.corpus),
+      describe_records(job.corpus.counts, samples, training.seq_len));
+}
+
+std::string summary(const Job& job, const Group& world) {
+  const auto& training = job.config.training;
+  return fmt::format(
+      "{}"
+      "layout  {}\n"
+      "device  {}{}\n"
+      "batch   {} x {} tokens, in {} of up to {} on each rank; {}{}\n",
+      summary_of_inputs(job), job.layout.describe(), describe_devices(job.config),
       world.size() > 1 ? fmt::format("; {}", to_string(world.backend())) : "", training.global_batch, training.seq_len,
       counted(job.layout.microbatches, "microbatch", "es"), job.layout.microbatch, training.dtype,
       training.reproducible ? ", reproducible" : "");
@@ -115,8 +121,8 @@ void Progress::show(const Metrics& metrics) {
            : detail::clock_time(step_seconds_ * static_cast<double>(steps_ - metrics.step)) + " left";
   std::string line = fmt::format("step {:>{}}/{}  loss {:>7}  norm {:6.3f}  {:6.0f} tokens/s  {}{}", metrics.step,
                                  fmt::formatted_size("{}", steps_), steps_,
-                                 metrics.has_targets ? fmt::format("{:.4f}", metrics.loss) : "none", metrics.grad_norm,
-                                 metrics.tokens_per_second,
+                                 metrics.has_targets() ? fmt::format("{:.4f}", metrics.loss) : "none",
+                                 metrics.grad_norm, metrics.tokens_per_second,
                                  metrics.mfu ? fmt::format("MFU {:4.1f}%  ", 100 * *metrics.mfu) : "", time);
   if (!keep)
     line = detail::with_bar(STDOUT_FILENO, line, static_cast<double>(metrics.step) / static_cast<double>(steps_));

@@ -8,7 +8,9 @@
 
 namespace braid::train {
 
-/// A few lines that say what the job will do.
+/// A few lines on the job's model and data.
+std::string summary_of_inputs(const Job& job);
+/// Those lines, and a few that say how the job will run.
 std::string summary(const Job& job, const Group& world);
 
 /// Prints the job's notices, and then such `lines`.

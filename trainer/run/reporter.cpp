@@ -26,10 +26,9 @@ Reporter::Reporter(const RunFolder& folder, const Job& job, const Group& world, 
     }
   } else if (job.resumption->step >= config.training.steps) {
     detail::say(
-        "This run has reached step {} already, and is left as it is. Raise training.steps to continue it, or set "
-        "another job.output to start "
-        "a new run.\n",
-        job.resumption->step);
+        "This run has reached step {} already, and is left as it is. Raise {} to continue it, or set "
+        "another job.output to start a new run.\n",
+        job.resumption->step, config.training.epochs > 0 ? "training.epochs" : "training.steps");
   } else {
     log_.resume(config, about, job.resumption->step);
     detail::say("Resuming from the checkpoint of step {}.\n", job.resumption->step);
@@ -39,7 +38,7 @@ Reporter::Reporter(const RunFolder& folder, const Job& job, const Group& world, 
 
 void Reporter::report(const Metrics& metrics, const std::optional<report::Trace>& trace) {
   ++steps_;
-  if (!metrics.has_targets && steps_without_targets_++ == 0) {
+  if (!metrics.has_targets() && steps_without_targets_++ == 0) {
     detail::notice(
         "step {} has only prompts, so it has no loss and makes no update; raise training.seq_len or "
         "training.global_batch",

@@ -105,9 +105,11 @@ void RunLog::record(const Metrics& metrics) {
                                  {"loss", metrics.loss},
                                  {"grad_norm", metrics.grad_norm},
                                  {"lr", metrics.lr},
+                                 {"tokens", metrics.tokens},
+                                 {"trained_tokens", metrics.trained_tokens},
                                  {"tokens_per_second", metrics.tokens_per_second},
                                  {"peak_memory_mb", metrics.peak_memory_mb}};
-  if (!metrics.has_targets) line["loss"] = nullptr;
+  if (!metrics.has_targets()) line["loss"] = nullptr;
   if (metrics.mfu) line["mfu"] = *metrics.mfu;
   if (metrics.validation_loss) add_validation(line, *metrics.validation_loss);
   // A folder that has moved still gets this line, since the job will save this step there.

@@ -41,10 +41,6 @@ std::vector<RankLoad> gather_loads(RankLoad own, const Group& world) {
   return {loads, loads + world.size()};
 }
 
-double tokens_per_step(const Config& config) {
-  return static_cast<double>(config.training.global_batch * config.training.seq_len);
-}
-
 /// The job's own options hold in every step, whichever ones a checkpoint has loaded.
 AdamWOptions adamw_options(const Config& config, int64_t step) {
   return {.lr = learning_rate(config, step),
@@ -120,7 +116,6 @@ std::string Trainer::first_parameter(const std::function<bool(const AdamW::Slot&
 void Trainer::refuse_step(const Metrics& metrics) {
   const std::string name = first_parameter([](const auto& slot) { return !is_finite(slot.parameter.local().grad()); });
   --steps_;
-  cursor_ -= job_.config.training.global_batch;
   throw StepNotFinite(
       "step {} has a loss of {} and a gradient norm of {}{}. It was not applied; lower optimizer.lr, or check "
       "the first weights",
@@ -171,15 +166,15 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
   const Config& config = job_.config;
   note_step(++steps_);
 
-  const auto [microbatches, counted] = loader_.take(next_batch());
-  cursor_ += config.training.global_batch;
+  const Range batch = next_batch();
+  const auto [microbatches, counted, tokens] = loader_.take(batch);
   const auto targets = static_cast<double>(std::max<int64_t>(counted, 1));
   const StepResult result = model_.pipeline.step_microbatches(
       microbatches, {.loss = StepOptions::Loss::Sum, .loss_scale = 1 / targets, .static_graph = true});
   // A GPU is still busy with the step here.
-  if (steps_ < config.training.steps) loader_.prefetch(next_batch());
+  if (steps_ < config.training.steps) loader_.prefetch(job_.batch_at(batch.start + batch.length));
 
-  Metrics metrics{.step = steps_, .has_targets = counted > 0};
+  Metrics metrics{.step = steps_, .tokens = tokens, .trained_tokens = counted};
   {
     const Timeline::Scope span(Timeline::Kind::Compute, "update");
     const auto [loss, norm] = read_loss_and_norm(result);
@@ -187,10 +182,11 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
     metrics.grad_norm = norm;
     if (inspect) inspect();
     if (!std::isfinite(metrics.loss) || !std::isfinite(metrics.grad_norm)) refuse_step(metrics);
+    cursor_ += batch.length;
     optimizer_.options() = adamw_options(config, steps_);
     metrics.lr = optimizer_.options().lr;
     // Without a gradient, momentum and weight decay would still move the weights.
-    if (metrics.has_targets)
+    if (metrics.has_targets())
       optimizer_.step(config.training.max_norm > 0 ? clip_factor(metrics.grad_norm, config.training.max_norm) : 1);
     optimizer_.zero_grad();
   }
@@ -204,7 +200,7 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
   // This also waits for the slowest rank, so the time is the whole job's.
   metrics.ranks = gather_loads(load, mesh_.world());
   metrics.peak_memory_mb = std::ranges::max(metrics.ranks, {}, &RankLoad::peak_bytes).peak_bytes / (1 << 20);
-  metrics.tokens_per_second = tokens_per_step(config) / Seconds(Timeline::Clock::now() - start).count();
+  metrics.tokens_per_second = static_cast<double>(tokens) / Seconds(Timeline::Clock::now() - start).count();
   if (peak_tokens_per_second_) metrics.mfu = metrics.tokens_per_second / *peak_tokens_per_second_;
   return metrics;
 }

@@ -50,7 +50,7 @@ class Trainer {
   std::optional<double> validate(Interruptions& interruptions);
 
  private:
-  Range next_batch() const { return {cursor_, job_.config.training.global_batch}; }
+  Range next_batch() const { return job_.batch_at(cursor_); }
   /// The sum of all ranks' losses, on the device. Collective.
   at::Tensor sum_losses(const StepResult& result) const;
   /// The sum of the losses and the gradient's norm. This is the one place in a step where the host waits for its GPU.

@@ -7,7 +7,6 @@
 #include "job/gpus.h"
 #include "job/hub_inputs.h"
 #include "job/join.h"
-#include "job/run_folder.h"
 #include "plan/fit.h"
 #include "plan/plan.h"
 #include "run/commands.h"
@@ -34,26 +33,6 @@ void print_worst(const std::map<std::string, double>& worst, double tolerance) {
   }
 }
 
-/// The run's cache, for as long as `verify` opens its job. A folder that it cannot hold is only read.
-struct BorrowedCache {
-  void borrow(const Config::Path& output) {
-    try {
-      cache.emplace(folder.emplace(output));
-    } catch (const UsageError& error) {
-      cache.emplace(output, fmt::format("the text must be tokenised into job.output, but {}", error.what()));
-    }
-  }
-
-  std::optional<RunFolder> folder;
-  std::optional<RunCache> cache;
-};
-
-Job open_for_verifying(const Config& config, const Group& world) {
-  BorrowedCache borrowed;
-  if (world.rank() == 0) borrowed.borrow(config.job.output);
-  return open_on_all_ranks(config, world, borrowed.cache, [&](RunCache& cache) { return Job::open(config, cache); });
-}
-
 }  // namespace
 
 bool StepComparison::agrees(double tolerance) const {
@@ -75,11 +54,11 @@ Verifier::Verifier(const Job& job, const Group& world) : job_(job), world_(world
 double Verifier::plain_backward(int64_t cursor) const {
   constexpr int64_t kTokens = 2048;
   const ops::PlainScope plain;
-  const auto& training = job_.config.training;
-  const int64_t piece = std::max<int64_t>(kTokens / training.seq_len, 1);
-  const Batch all = read_batch(job_, job_.corpus.training, {cursor, training.global_batch});
+  const int64_t piece = std::max<int64_t>(kTokens / job_.config.training.seq_len, 1);
+  const Range samples = job_.batch_at(cursor);
+  const Batch all = read_batch(job_, job_.corpus.training, samples);
   double loss = 0;
-  for (Batch& batch : split_batch(all, static_cast<int>((training.global_batch + piece - 1) / piece))) {
+  for (Batch& batch : split_batch(all, static_cast<int>((samples.length + piece - 1) / piece))) {
     const at::Tensor logits = forward(plain_, batch.inputs, batch.named)[0];
     const at::Tensor term =
         at::cross_entropy_loss(logits.flatten(0, 1), batch.named.at(kTargets).flatten(), {}, at::Reduction::Sum) /
@@ -111,7 +90,7 @@ StepComparison Verifier::step() {
 }
 
 void check_local_job(const Config& config) {
-  check_memory(open_for_verifying(without_planned_layout(with_hub_inputs(config, Purpose::Start)), Group()));
+  check_memory(open_without_running(without_planned_layout(with_hub_inputs(config, Purpose::Start)), Group()));
 }
 
 void verify(const Config& config) {
@@ -119,7 +98,7 @@ void verify(const Config& config) {
   Config inputs = with_hub_inputs(with_gpus(config, world), Purpose::Start, world);
   // The rounding of bfloat16 would hide an error of several percent.
   if (inputs.training.dtype == "auto") inputs.training.dtype = "float32";
-  Job job = open_for_verifying(with_planned_layout(inputs, world), world);
+  Job job = open_without_running(with_planned_layout(inputs, world), world);
   fit_microbatch(job);
   const bool prints = world.rank() == 0;
   const double tolerance = config.verify.tolerance > 0       ? config.verify.tolerance

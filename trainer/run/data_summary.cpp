@@ -1,0 +1,42 @@
+#include "run/data_summary.h"
+
+#include <fmt/format.h>
+
+namespace braid::train {
+namespace {
+
+double percent(int64_t part, int64_t whole) { return 100 * static_cast<double>(part) / static_cast<double>(whole); }
+
+std::string describe_packing(const data::Counts& counts, int64_t samples, int64_t seq_len) {
+  std::string text = fmt::format("{} of whole records, {:.1f}% full; {} cut, {} dropped", counted(samples, "sample"),
+                                 percent(counts.positions, samples * seq_len), counted(counts.cut, "record"),
+                                 counts.too_long + counts.untrained);
+  if (counts.split > 0) text += fmt::format("; {} split into several samples", counted(counts.split, "long document"));
+  return text;
+}
+
+std::string describe_stream(const data::Counts& counts, int64_t samples) {
+  std::string text = fmt::format("{} of one stream", counted(samples, "sample"));
+  if (counts.records > 0) text += fmt::format("; {} cut between samples", counted(counts.split, "record"));
+  return text;
+}
+
+}  // namespace
+
+std::string counted(int64_t count, std::string_view noun, std::string_view plural) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : plural);
+}
+
+std::string describe_records(const data::Counts& counts, const data::Samples& samples, int64_t seq_len) {
+  std::string text;
+  if (counts.records > 0) {
+    text = fmt::format("records {}, of {} to {} tokens; median {}, 95% within {}\n", counts.records, counts.shortest,
+                       counts.longest, counts.median, counts.percentile_95);
+  }
+  text += fmt::format("tokens  {}, of which {} ({:.1f}%) count in the loss\n", counts.tokens, counts.trained,
+                      percent(counts.trained, counts.tokens));
+  return text + fmt::format("packing {}\n", samples.is_packed() ? describe_packing(counts, samples.per_epoch(), seq_len)
+                                                                : describe_stream(counts, samples.per_epoch()));
+}
+
+}  // namespace braid::train
