@@ -7,6 +7,8 @@
 namespace braid::train {
 namespace {
 
+constexpr const char* kTraining = "training";
+
 bool holds_text(const std::vector<data::Input>& inputs) {
   return !inputs.empty() && inputs.front().kind != data::Input::Kind::Tokens;
 }
@@ -49,7 +51,7 @@ class TokenSource {
       : config_(config), model_(model), tokenizer_(std::move(tokenizer)), rules_(rules), cache_(cache) {}
 
   TokenSet open(const std::string& role, const std::vector<data::Input>& inputs, bool require_fields) {
-    return holds_text(inputs) ? open_text(role, inputs, require_fields) : open_tokens(inputs);
+    return holds_text(inputs) ? open_text(role, inputs, require_fields) : open_tokens(role, inputs);
   }
 
   const TokenizerFiles& tokenizer() const { return tokenizer_; }
@@ -73,7 +75,7 @@ class TokenSource {
         model_.folder.empty() ? "" : ", which adds rows for the tokenizer's new tokens");
   }
 
-  TokenSet open_tokens(const std::vector<data::Input>& inputs) {
+  TokenSet open_tokens(const std::string& role, const std::vector<data::Input>& inputs) {
     std::vector<Config::Path> files;
     for (const data::Input& input : inputs) files.push_back(input.path);
     TokenSet set = open_token_files(files, model_.vocabulary, rules_, cache_);
@@ -91,6 +93,8 @@ class TokenSource {
           "'{}' was prepared with {} than the job's; prepare it again with --tokenizer '{}'", files.front().string(),
           recorded == byte_tokenizer_files() ? "bytes as its tokens, which is another tokenizer" : "another tokenizer",
           tokenizer_origin().string());
+    } else if (set.tokens.record_kind() == data::RecordKind::Chat) {
+      if (role == kTraining) tokenizer_ = std::move(recorded);  // It has the template that the model is taught.
     } else if (recorded != tokenizer_ && !Tokenizer(recorded).prefix().empty()) {
       tokenizer_ = with_begin_of_text(tokenizer_);  // The documents were prepared with --add-bos.
     }
@@ -134,7 +138,7 @@ struct TrainingData {
                const DataFiles::Options& options, RunCache& cache)
       : files(DataFiles::find(config, options, cache)),
         source(config, model, tokenizer, options.rules, cache),
-        set(naming_key("data.path", [&] { return source.open("training", files.training, /*require_fields=*/true); })),
+        set(naming_key("data.path", [&] { return source.open(kTraining, files.training, /*require_fields=*/true); })),
         record{options.rules, set.tokens.size(), set.digest.checksum, files.left_out} {}
 
   /// Makes the choices that a run keeps for as long as it has this data.
@@ -194,6 +198,7 @@ void check_text_keys_are_used(const Config& config, const DataFiles& files) {
   for (const auto& [key, is_set] : {std::pair("data.text_field", fields.text != usual.text),
                                     {"data.prompt_field", fields.prompt != usual.prompt},
                                     {"data.completion_field", fields.completion != usual.completion},
+                                    {"data.chat_template", !config.data.chat_template.empty()},
                                     {"data.add_bos", config.data.add_bos}}) {
     if (is_set)
       throw UsageError("{} is for text, but data.path holds tokens; remove it, or give it to `braid prepare`", key);
@@ -233,10 +238,13 @@ void hold_out_same_tokens(TrainingData& data, const TokenSet& validation, bool c
 }
 
 void open_validation(const Config& config, const TrainingData& data, const std::optional<TokenSet>& set,
-                     const Sampling& sampling, Corpus& corpus) {
+                     RunCache& cache, Corpus& corpus) {
   const DataRecord& record = corpus.record;
+  const bool packed =
+      record.packed || (set && record.rules == data::Rules::Current && packs_records(config, set->tokens));
+  const Sampling sampling(config, packed, data.source.tokenizer(), cache);
   // Samples from all over the tokens, so that each file and each length of record has its part in the loss.
-  const int64_t spread = record.packed || (!set && record.held_out.size() > 1) ? most_validation_samples(config) : 0;
+  const int64_t spread = packed || (!set && record.held_out.size() > 1) ? most_validation_samples(config) : 0;
   const auto open = [&](const char* key, const TokenSet& tokens, const data::Samples::Options& options) {
     auto [samples, counts] = naming_key(key, [&] { return sampling.open(tokens, options); });
     for (const std::string& notice : packing_notices(counts, config.training.seq_len))
@@ -278,6 +286,12 @@ Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFil
     });
     if (!files.validates_on_training) hold_out_same_tokens(*data, *validation, continues);
   }
+  const auto has_chats = [](const TokenSet& set) { return set.tokens.record_kind() == data::RecordKind::Chat; };
+  if (!config.data.chat_template.empty() && !has_chats(data->set) && !(validation && has_chats(*validation))) {
+    throw UsageError(
+        "data.chat_template is for chats, but no record of data.path is one; remove it, or give records with the field "
+        "'messages'");
+  }
 
   const data::Samples::Options options{
       .spans = data::complement(record.held_out, record.tokens),
@@ -308,7 +322,7 @@ Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFil
         "and starts again at the beginning of the data",
         record.fraction, record.fraction == 0 ? ", so it has nothing to validate on" : "", config.validation.fraction));
   }
-  open_validation(config, *data, validation, sampling, corpus);
+  open_validation(config, *data, validation, cache, corpus);
   corpus.tokenizer = data->source.tokenizer();
   if (tokenizer.empty() && !model.folder.empty() && corpus.tokenizer == byte_tokenizer_files()) {
     corpus.notices.emplace_back(

@@ -1,5 +1,6 @@
 #include "job/job.h"
 
+#include "chat/templates.h"
 #include "config/lr_schedule.h"
 #include "hub/end_tokens.h"
 #include "job/check.h"
@@ -68,6 +69,12 @@ Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& sav
                            : naming_key("model.path", [&] { return origin_of(model, cache); });
   TokenizerFiles tokenizer = named_tokenizer(config, model, saved);
   if (saved) adopt_saved_model(*saved, config, model, origin, tokenizer);
+  if (!config.data.chat_template.empty()) {
+    tokenizer = naming_key("data.chat_template", [&] {
+      return chat::with_chat_template(tokenizer.empty() ? byte_tokenizer_files() : tokenizer,
+                                      config.data.chat_template);
+    });
+  }
   Layout layout = plan_layout(config, model);
   if (layout.degrees.dp_shard == 1 &&
       (config.parallel.accumulation == "reduced" || config.parallel.accumulation == "sharded" ||
