@@ -79,7 +79,10 @@ def saved_gradients(folder):
 
 
 def assert_has_gradients_of(model, folder):
-    loss = loss_of(model)
+    assert_gradients_equal(loss_of(model), model, folder)
+
+
+def assert_gradients_equal(loss, model, folder):
     loss.backward()
     assert loss.item() == first_loss(folder)
     ours = saved_gradients(folder)
