@@ -1,5 +1,8 @@
+#include <braid/error.h>
 #include <braid/models/attention.h>
 #include <braid/models/decoding.h>
+
+#include "ops/segments.h"
 
 #include <ATen/ATen.h>
 
@@ -22,22 +25,46 @@ ops::AttentionOptions CoreAttentionImpl::options(int64_t batch, int64_t heads, i
   return options;
 }
 
+ops::AttentionOptions CoreAttentionImpl::within_records(ops::AttentionOptions options, const at::Tensor& positions,
+                                                        const at::Tensor& input) const {
+  if (Decoding::is_active())
+    throw UsageError("a Decoding continues one sequence in each row, so it takes no positions; leave kPositions out");
+  ops::detail::check_positions_fit(positions, input);
+  options.segments = ops::detail::segments_from(positions);
+  if (rope() != nullptr) options.rope_table = rope()->rows(positions, input.device());
+  return options;
+}
+
 at::Tensor CoreAttentionImpl::forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                                      const at::Tensor& sample_keys) const {
-  return Decoding::attend(this, query, key, value, rope(),
-                          options(query.size(0), query.size(2), query.size(1), key.size(1), sample_keys));
+                                      const at::Tensor& sample_keys, const at::Tensor& positions) const {
+  ops::AttentionOptions chosen = options(query.size(0), query.size(2), query.size(1), key.size(1), sample_keys);
+  if (!positions.defined()) return Decoding::attend(this, query, key, value, rope(), chosen);
+  chosen.query_offset = key.size(1) - query.size(1);
+  return ops::attention(query, key, value, within_records(chosen, positions, key));
+}
+
+at::Tensor CoreAttention::forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                                  const at::Tensor& sample_keys, const at::Tensor& positions) {
+  Tensors inputs = {query, key, value, sample_keys};
+  if (positions.defined()) inputs.push_back(positions);
+  // A hook that passes on only four tensors must not join the records.
+  const auto inner = [&](const Tensors& x) {
+    return Tensors{CoreAttentionImpl::forward(x.at(0), x.at(1), x.at(2), x.at(3), x.size() > 4 ? x[4] : positions)};
+  };
+  return through_hooks(inner, std::move(inputs)).at(0);
 }
 
 at::Tensor CoreAttention::forward_packed(const at::Tensor& qkv, int64_t heads, int64_t kv_heads, int64_t head_dim,
-                                         const at::Tensor& sample_keys) {
+                                         const at::Tensor& sample_keys, const at::Tensor& positions) {
   if (!has_hooks()) {
     const CoreAttentionImpl* const site = this;
-    return Decoding::attend(site, qkv, heads, kv_heads, rope(),
-                            options(qkv.size(0), heads, qkv.size(1), qkv.size(1), sample_keys));
+    const ops::AttentionOptions chosen = options(qkv.size(0), heads, qkv.size(1), qkv.size(1), sample_keys);
+    return positions.defined() ? ops::packed_attention(qkv, heads, kv_heads, within_records(chosen, positions, qkv))
+                               : Decoding::attend(site, qkv, heads, kv_heads, rope(), chosen);
   }
   const auto parts =
       qkv.unflatten(2, {heads + (2 * kv_heads), head_dim}).split_with_sizes({heads, kv_heads, kv_heads}, 2);
-  return forward(parts[0], parts[1], parts[2], sample_keys).flatten(2);
+  return forward(parts[0], parts[1], parts[2], sample_keys, positions).flatten(2);
 }
 
 }  // namespace braid

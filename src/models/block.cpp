@@ -44,7 +44,7 @@ void Block::add_half(const DecoderConfig& config, std::string_view input_norm, s
   if (normalises_outputs(config)) half.output_norm = register_module(std::string(output_norm), make_norm());
 }
 
-at::Tensor Block::forward(const at::Tensor& x, const at::Tensor& sample_keys) const {
+at::Tensor Block::forward(const at::Tensor& x, const SideInputs& side) const {
   // A GPU's product would copy the stream before it adds to it, so there the next norm adds, with less traffic. A block
   // that a pipeline has cut in two then rounds differently from a whole one, which a reproducible run cannot allow.
   const bool next_norm_adds = !x.is_cpu() && !at::globalContext().deterministicAlgorithms();
@@ -55,14 +55,14 @@ at::Tensor Block::forward(const at::Tensor& x, const at::Tensor& sample_keys) co
         half.input_norm->add_and_normalise(stream, std::exchange(update, {}), residual_multiplier_);
     stream = sum;
     if (half.output_norm) {
-      const at::Tensor output = half.branch->forward(input, {}, sample_keys);
+      const at::Tensor output = half.branch->forward(input, {}, side);
       stream = half.output_norm->normalise_and_add(stream, output, residual_multiplier_);
     } else if (next_norm_adds && &half != &halves_.back()) {
-      update = half.branch->forward(input, {}, sample_keys);
+      update = half.branch->forward(input, {}, side);
     } else if (residual_multiplier_ == 1) {
-      stream = half.branch->forward(input, stream, sample_keys);
+      stream = half.branch->forward(input, stream, side);
     } else {
-      stream = stream.add(half.branch->forward(input, {}, sample_keys), residual_multiplier_);
+      stream = stream.add(half.branch->forward(input, {}, side), residual_multiplier_);
     }
   }
   return stream;

@@ -16,8 +16,7 @@ class Block : public torch::nn::Module {
   /// `rope` is null for a block without RoPE.
   Block(const DecoderConfig& config, int64_t index, BlockPart part, const std::shared_ptr<ops::RopeTable>& rope);
 
-  /// Only dropout needs `sample_keys`.
-  at::Tensor forward(const at::Tensor& x, const at::Tensor& sample_keys = {}) const;
+  at::Tensor forward(const at::Tensor& x, const SideInputs& side) const;
 
   static LayerCost cost(const DecoderConfig& config, int64_t index, BlockPart part, const CostSettings& settings);
 

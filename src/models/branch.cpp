@@ -11,9 +11,9 @@ std::string block_name(const DecoderConfig& config, int64_t index, BlockPart par
   return fmt::format("{}.{}{}", config.family.names.blocks, index, part == BlockPart::Mlp ? ".mlp" : "");
 }
 
-at::Tensor Branch::forward(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& sample_keys) const {
-  if (!dropout_->active()) return project(hidden(x, sample_keys), output_, residual);
-  const at::Tensor output = dropout_->forward(project(hidden(x, sample_keys), output_), sample_keys);
+at::Tensor Branch::forward(const at::Tensor& x, const at::Tensor& residual, const SideInputs& side) const {
+  if (!dropout_->active()) return project(hidden(x, side), output_, residual);
+  const at::Tensor output = dropout_->forward(project(hidden(x, side), output_), side.sample_keys);
   return residual.defined() ? residual + output : output;
 }
 

@@ -15,15 +15,21 @@ enum class BlockPart : uint8_t { Whole, Attention, Mlp };
 /// Returns the name of the layer that is that part of block `index`.
 std::string block_name(const DecoderConfig& config, int64_t index, BlockPart part = BlockPart::Whole);
 
+/// The named inputs that a block reads. Each may be undefined.
+struct SideInputs {
+  at::Tensor positions;    ///< Those of packed records.
+  at::Tensor sample_keys;  ///< Only dropout needs them.
+};
+
 /// What attention and the MLP share: each reads the residual stream, and ends in a projection back to its width.
 class Branch : public torch::nn::Module {
  public:
   /// Returns the branch's output after dropout, plus `residual` if that is defined.
-  at::Tensor forward(const at::Tensor& x, const at::Tensor& residual, const at::Tensor& sample_keys) const;
+  at::Tensor forward(const at::Tensor& x, const at::Tensor& residual, const SideInputs& side) const;
 
  protected:
   /// Returns the input of the last projection.
-  virtual at::Tensor hidden(const at::Tensor& x, const at::Tensor& sample_keys) const = 0;
+  virtual at::Tensor hidden(const at::Tensor& x, const SideInputs& side) const = 0;
 
   Linear* add_linear(std::string_view name, int64_t in, int64_t out, const Init& init, bool has_bias);
   void set_output(Linear* projection, double dropout, std::string_view dropout_stream);

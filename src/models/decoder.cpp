@@ -58,24 +58,45 @@ class LayerBuilder : public std::enable_shared_from_this<LayerBuilder> {
         .set_cost(training_flops(cost));
   }
 
-  Layer with_sample_keys(Layer layer) const { return config_.has_dropout() ? layer.read(kSampleKeys) : layer; }
+  /// Declares the named inputs of a layer whose function is `with_side_inputs`.
+  Layer reading_side_inputs(Layer layer) const {
+    if (config_.has_dropout()) layer.read(kSampleKeys);
+    return layer.read_optional(kPositions);
+  }
+
+  /// A layer's function that calls `forward` with the hidden states, and with those of the side inputs that follow.
+  Layer::Forward with_side_inputs(std::function<at::Tensor(const at::Tensor&, const SideInputs&)> forward) const {
+    return [forward = std::move(forward), has_dropout = config_.has_dropout()](Tensors inputs) {
+      const size_t most = has_dropout ? 3 : 2;
+      if (inputs.empty() || inputs.size() > most) {
+        throw UsageError("a decoder's layer takes the hidden states and at most {} named inputs, but got {} tensors",
+                         most - 1, inputs.size());
+      }
+      inputs.resize(most);
+      return Tensors{
+          forward(inputs[0], {.positions = inputs.back(), .sample_keys = has_dropout ? inputs[1] : at::Tensor()})};
+    };
+  }
 
   Layer positions() {
-    return with_sample_keys(
+    return reading_side_inputs(
         deferred(config_.family.names.positions, PositionEmbedding::cost(config_, settings_), [this] {
           const auto module = std::make_shared<PositionEmbedding>(config_);
-          return Layer::Body(module, [module](const Tensors& inputs) {
-            return Tensors{module->forward(inputs.at(0), inputs.size() > 1 ? inputs[1] : at::Tensor())};
-          });
+          return Layer::Body(module, with_side_inputs([module](const at::Tensor& x, const SideInputs& side) {
+                               return module->forward(x, side.sample_keys, side.positions);
+                             }));
         }));
   }
 
   Layer block(int64_t index, BlockPart part) {
     std::shared_ptr<ops::RopeTable> rope;
     if (config_.rope_blocks[index]) rope = config_.sliding_blocks[index] ? sliding_rope_ : rope_;
-    const auto build = [this, index, part, rope] { return std::make_shared<Block>(config_, index, part, rope); };
+    const auto build = [this, index, part, rope] {
+      const auto module = std::make_shared<Block>(config_, index, part, rope);
+      return Layer::Body(module, with_side_inputs(std::bind_front(&Block::forward, module)));
+    };
     const LayerCost cost = Block::cost(config_, index, part, settings_);
-    return with_sample_keys(deferred(block_name(config_, index, part), cost, build));
+    return reading_side_inputs(deferred(block_name(config_, index, part), cost, build));
   }
 
   Layer head(DecoderOutput output) {

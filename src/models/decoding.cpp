@@ -25,6 +25,8 @@ Decoding::Decoding() : outer_(std::exchange(innermost_decoding, this)) {}
 
 Decoding::~Decoding() { innermost_decoding = outer_; }
 
+bool Decoding::is_active() { return innermost_decoding != nullptr; }
+
 int64_t Decoding::position() { return innermost_decoding == nullptr ? 0 : innermost_decoding->position_; }
 
 at::Tensor Decoding::attend(const void* site, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,

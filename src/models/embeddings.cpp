@@ -6,6 +6,7 @@
 
 #include "models/cost_terms.h"
 #include "models/initialization.h"
+#include "ops/segments.h"
 
 #include <ATen/ATen.h>
 
@@ -42,7 +43,12 @@ PositionEmbeddingImpl::PositionEmbeddingImpl(const DecoderConfig& config)
       family_name_(config.family.name),
       dropout_(register_module("dropout", Dropout(config.embedding_dropout, config.family.names.positions))) {}
 
-at::Tensor PositionEmbeddingImpl::forward(const at::Tensor& x, const at::Tensor& sample_keys) const {
+at::Tensor PositionEmbeddingImpl::forward(const at::Tensor& x, const at::Tensor& sample_keys,
+                                          const at::Tensor& positions) const {
+  if (x.dim() == 3 && positions.defined()) {
+    ops::detail::check_positions_fit(positions, x);
+    return dropout_->forward(x + ops::embedding(ops::detail::position_rows(positions, weight), weight), sample_keys);
+  }
   if (x.dim() != 3 || Decoding::position() + x.size(1) > weight.size(0)) {
     throw UsageError("{} takes a batch of sequences, [batch, seq], of at most {} tokens", family_name_, weight.size(0));
   }

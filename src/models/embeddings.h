@@ -33,7 +33,7 @@ class PositionEmbeddingImpl : public Weighted {
  public:
   explicit PositionEmbeddingImpl(const DecoderConfig& config);
 
-  at::Tensor forward(const at::Tensor& x, const at::Tensor& sample_keys) const;
+  at::Tensor forward(const at::Tensor& x, const at::Tensor& sample_keys, const at::Tensor& positions) const;
 
   static LayerCost cost(const DecoderConfig& config, const CostSettings& settings);
 

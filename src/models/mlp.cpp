@@ -17,7 +17,7 @@ Mlp::Mlp(const DecoderConfig& config, int64_t block) : activation_(config.family
       config.residual_dropout, block_name(config, block, BlockPart::Mlp));
 }
 
-at::Tensor Mlp::hidden(const at::Tensor& x, const at::Tensor& /*sample_keys*/) const {
+at::Tensor Mlp::hidden(const at::Tensor& x, const SideInputs& /*side*/) const {
   if (gate_ == nullptr) return ops::gelu_tanh(project(x, up_));
   const at::Tensor gate_up = project(x, {gate_, up_});
   return activation_ == Family::Activation::SwiGlu ? ops::swiglu(gate_up) : ops::geglu(gate_up);

@@ -11,7 +11,7 @@ class Mlp : public Branch {
   static LayerCost cost(const DecoderConfig& config, const CostSettings& settings);
 
  private:
-  at::Tensor hidden(const at::Tensor& x, const at::Tensor& sample_keys) const override;
+  at::Tensor hidden(const at::Tensor& x, const SideInputs& side) const override;
 
   Family::Activation activation_;
   Linear* gate_ = nullptr;

@@ -70,7 +70,7 @@ SelfAttention::SelfAttention(const DecoderConfig& config, int64_t block, const s
              config.residual_dropout, name + ".resid");
 }
 
-at::Tensor SelfAttention::hidden(const at::Tensor& x, const at::Tensor& sample_keys) const {
+at::Tensor SelfAttention::hidden(const at::Tensor& x, const SideInputs& side) const {
   if (x.dim() != 3) {
     throw UsageError("{} takes a batch of sequences, [batch, seq], but got {} dimensions", family_name_, x.dim() - 1);
   }
@@ -78,7 +78,8 @@ at::Tensor SelfAttention::hidden(const at::Tensor& x, const at::Tensor& sample_k
   const int64_t heads = query_->weight.size(0) / head_dim_;
   const int64_t kv_heads = key_->weight.size(0) / head_dim_;
   const at::Tensor qkv = project(x, {query_, key_, value_});
-  if (qk_norm_ == Family::QkNorm::None) return core_->forward_packed(qkv, heads, kv_heads, head_dim_, sample_keys);
+  if (qk_norm_ == Family::QkNorm::None)
+    return core_->forward_packed(qkv, heads, kv_heads, head_dim_, side.sample_keys, side.positions);
 
   const auto parts =
       qkv.unflatten(2, {heads + (2 * kv_heads), head_dim_}).split_with_sizes({heads, kv_heads, kv_heads}, 2);
@@ -88,7 +89,7 @@ at::Tensor SelfAttention::hidden(const at::Tensor& x, const at::Tensor& sample_k
   // In this order on every rank, because each norm may be a collective.
   const at::Tensor query = normalise(*query_norm_, parts[0]);
   const at::Tensor key = normalise(*key_norm_, parts[1]);
-  return core_->forward(query, key, parts[2], sample_keys).flatten(2);
+  return core_->forward(query, key, parts[2], side.sample_keys, side.positions).flatten(2);
 }
 
 LayerCost SelfAttention::cost(const DecoderConfig& config, int64_t block, const CostSettings& settings) {

@@ -18,7 +18,7 @@ class SelfAttention : public Branch {
   static LayerCost cost(const DecoderConfig& config, int64_t block, const CostSettings& settings);
 
  private:
-  at::Tensor hidden(const at::Tensor& x, const at::Tensor& sample_keys) const override;
+  at::Tensor hidden(const at::Tensor& x, const SideInputs& side) const override;
 
   std::string family_name_;
   Family::QkNorm qk_norm_;

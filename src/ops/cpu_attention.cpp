@@ -4,9 +4,14 @@
 #include "ops/cpu_kernels.h"
 #include "ops/dispatch.h"
 #include "ops/plain.h"
+#include "ops/segments.h"
 
 #include <ATen/ATen.h>
 #include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <atomic>
+#include <numeric>
 
 namespace braid::ops::detail {
 namespace {
@@ -16,18 +21,31 @@ at::Tensor readable_heads(const at::Tensor& heads) { return widen(heads.stride(3
 at::Tensor contiguous_if_defined(const at::Tensor& tensor) { return tensor.defined() ? tensor.contiguous() : tensor; }
 
 template <typename T>
-cpu::Heads<T> heads_from(const at::Tensor& tensor, int64_t sequence, int64_t head) {
+cpu::Heads<T> heads_from(const at::Tensor& tensor, const Segment& segment, int64_t head) {
   if (!tensor.defined()) return {};
-  return {tensor.data_ptr<float>() + sequence * tensor.stride(0) + head * tensor.stride(2), tensor.stride(1),
-          tensor.stride(2)};
+  return {tensor.data_ptr<float>() + segment.row * tensor.stride(0) + segment.first * tensor.stride(1) +
+              head * tensor.stride(2),
+          tensor.stride(1), tensor.stride(2)};
 }
 
-/// One attention, cut into tasks for the kernel. A task is a sequence's query heads that share a key head. If that
-/// would leave threads idle, a task is a single query head. Both cuts add the same terms in the same order.
+/// The segments of an attention, with the longest first. Returns nothing if the kernel cannot compute that attention.
+std::optional<std::vector<Segment>> kernel_segments(const Qkv& qkv, const AttentionOptions& options) {
+  if (!plain::is_square(qkv)) return std::nullopt;
+  auto segments = options.segments.defined() ? segment_runs(options.segments) : std::vector<Segment>();
+  for (int64_t row = 0; !options.segments.defined() && row < qkv[0].size(0); ++row)
+    segments->push_back({row, 0, qkv[0].size(1)});
+  if (segments) std::ranges::sort(*segments, std::greater(), &Segment::length);
+  return segments;
+}
+
+/// One attention, cut into tasks for the kernel. A task is a segment's query heads that share a key head. If that
+/// would leave threads idle, a task is a single query head. Both cuts add the same terms in the same order. A thread
+/// that is free takes the longest task that is left.
 class AttentionTasks {
  public:
-  AttentionTasks(const Qkv& qkv, const AttentionOptions& options)
-      : query_(readable_heads(qkv[0])),
+  AttentionTasks(const Qkv& qkv, const AttentionOptions& options, std::vector<Segment> segments)
+      : segments_(std::move(segments)),
+        query_(readable_heads(qkv[0])),
         key_(readable_heads(qkv[1])),
         value_(readable_heads(qkv[2])),
         table_(contiguous_if_defined(options.rope_table)),
@@ -38,13 +56,13 @@ class AttentionTasks {
         kept_scale_(static_cast<float>(1 / (1 - options.dropout))),
         heads_(query_.size(2)),
         sharing_(heads_ / key_.size(2)),
-        task_heads_(key_.size(0) * key_.size(2) < at::get_num_threads() ? 1 : sharing_) {}
+        task_heads_(groups_keep_threads_busy() ? sharing_ : 1) {}
 
   /// Fills the float32 `output`, and returns the normalisers that `backward` needs.
   at::Tensor forward(const at::Tensor& output) const {
     const auto normalisers = at::empty({query_.size(0), heads_, query_.size(1), 2}, at::kFloat);
-    for_each([&](const cpu::Attention& problem, int64_t sequence, int64_t head) {
-      cpu::attention(problem, heads_from<float>(output, sequence, head), normalisers_from(normalisers, sequence, head));
+    for_each([&](const cpu::Attention& problem, const Segment& segment, int64_t head) {
+      cpu::attention(problem, heads_from<float>(output, segment, head), normalisers_from(normalisers, segment, head));
     });
     return normalisers;
   }
@@ -60,13 +78,12 @@ class AttentionTasks {
       if (grads[i].defined() && task_heads_ != sharing_) terms[i] = at::empty(query_.sizes(), at::kFloat);
     }
     const auto dense_normalisers = normalisers.contiguous();
-    for_each([&](const cpu::Attention& problem, int64_t sequence, int64_t head) {
+    for_each([&](const cpu::Attention& problem, const Segment& segment, int64_t head) {
       cpu::attention_backward(
-          problem, heads_from<const float>(outputs, sequence, head),
-          normalisers_from(dense_normalisers, sequence, head),
-          {heads_from<const float>(grad_outputs, sequence, head), heads_from<float>(terms[0], sequence, head),
-           heads_from<float>(terms[1], sequence, head / task_heads_),
-           heads_from<float>(terms[2], sequence, head / task_heads_)});
+          problem, heads_from<const float>(outputs, segment, head), normalisers_from(dense_normalisers, segment, head),
+          {heads_from<const float>(grad_outputs, segment, head), heads_from<float>(terms[0], segment, head),
+           heads_from<float>(terms[1], segment, head / task_heads_),
+           heads_from<float>(terms[2], segment, head / task_heads_)});
     });
     for (const int i : {1, 2}) {
       if (terms[i].is_same(grads[i])) continue;
@@ -77,34 +94,63 @@ class AttentionTasks {
   }
 
  private:
-  static cpu::Normaliser* normalisers_from(const at::Tensor& all, int64_t sequence, int64_t head) {
-    return static_cast<cpu::Normaliser*>(all.data_ptr()) + (sequence * all.size(1) + head) * all.size(2);
+  static cpu::Normaliser* normalisers_from(const at::Tensor& all, const Segment& segment, int64_t head) {
+    return static_cast<cpu::Normaliser*>(all.data_ptr()) + (segment.row * all.size(1) + head) * all.size(2) +
+           segment.first;
+  }
+
+  /// About how many scores one head of a segment has.
+  int64_t scores_in(const Segment& segment) const { return segment.length * std::min(segment.length, window_); }
+
+  /// Whether tasks of whole groups of heads would end on all threads at nearly the same time.
+  bool groups_keep_threads_busy() const {
+    std::vector<int64_t> loads(at::get_num_threads());
+    for (const Segment& segment : segments_) {
+      for (int64_t group = 0; group < key_.size(2); ++group) *std::ranges::min_element(loads) += scores_in(segment);
+    }
+    const int64_t total = std::reduce(loads.begin(), loads.end());
+    return std::ranges::max(loads) * std::ssize(loads) <= total + total / 8;
+  }
+
+  cpu::Attention problem_at(const Segment& segment, int64_t head) const {
+    const int64_t length = query_.size(1);
+    const int64_t rotated = table_.defined() ? table_.size(-1) : 0;
+    const int64_t table_row = (table_.defined() && table_.dim() == 3 ? segment.row * length : 0) + segment.first;
+    const int64_t first_weight = ((segment.row * heads_ + head) * length + segment.first) * length + segment.first;
+    return {.length = segment.length,
+            .row_length = length,
+            .head_dim = query_.size(3),
+            .heads = task_heads_,
+            .rope_table = table_.defined() ? table_.const_data_ptr<float>() + table_row * rotated : nullptr,
+            .rotated = rotated,
+            .query = heads_from<const float>(query_, segment, head),
+            .key = heads_from<const float>(key_, segment, head / sharing_),
+            .value = heads_from<const float>(value_, segment, head / sharing_),
+            .window = std::min(window_, segment.length),
+            .scale = scale_,
+            .soft_cap = soft_cap_,
+            .kept = kept_.defined() ? kept_.const_data_ptr<bool>() + first_weight : nullptr,
+            .kept_scale = kept_scale_};
   }
 
   template <typename Body>
   void for_each(const Body& body) const {
-    const int64_t length = query_.size(1);
-    const int64_t head_dim = query_.size(3);
-    parallel_each(query_.size(0) * heads_ / task_heads_, task_heads_ * length * window_ * head_dim, [&](int64_t task) {
-      const int64_t sequence = task * task_heads_ / heads_;
-      const int64_t head = task * task_heads_ % heads_;
-      body({.length = length,
-            .head_dim = head_dim,
-            .heads = task_heads_,
-            .rope_table = table_.defined() ? table_.const_data_ptr<float>() : nullptr,
-            .rotated = table_.defined() ? table_.size(1) : 0,
-            .query = heads_from<const float>(query_, sequence, head),
-            .key = heads_from<const float>(key_, sequence, head / sharing_),
-            .value = heads_from<const float>(value_, sequence, head / sharing_),
-            .window = window_,
-            .scale = scale_,
-            .soft_cap = soft_cap_,
-            .kept = kept_.defined() ? kept_.const_data_ptr<bool>() + task * task_heads_ * length * length : nullptr,
-            .kept_scale = kept_scale_},
-           sequence, head);
+    const int64_t per_segment = heads_ / task_heads_;
+    const int64_t tasks = std::ssize(segments_) * per_segment;
+    const int64_t threads = std::min<int64_t>(at::get_num_threads(), tasks);
+    int64_t work = 0;
+    for (const Segment& segment : segments_) work += scores_in(segment) * heads_ * query_.size(3);
+    std::atomic<int64_t> next = 0;
+    parallel_each(threads, at::ceil_div(work, threads), [&](int64_t /*thread*/) {
+      for (int64_t task = next++; task < tasks; task = next++) {
+        const Segment& segment = segments_[task / per_segment];
+        const int64_t head = task % per_segment * task_heads_;
+        body(problem_at(segment, head), segment, head);
+      }
     });
   }
 
+  std::vector<Segment> segments_;
   at::Tensor query_, key_, value_, table_, kept_;
   int64_t window_;
   float soft_cap_;
@@ -118,17 +164,19 @@ class AttentionTasks {
 }  // namespace
 
 Forward CpuKernels::attention(const Qkv& qkv, const AttentionOptions& options) const {
-  if (!plain::is_square(qkv, options)) return Kernels::attention(qkv, options);
+  auto segments = kernel_segments(qkv, options);
+  if (!segments) return Kernels::attention(qkv, options);
   const auto output = at::empty(qkv[0].sizes(), at::kFloat);
-  const auto normalisers = AttentionTasks(qkv, options).forward(output);
+  const auto normalisers = AttentionTasks(qkv, options, std::move(*segments)).forward(output);
   return {output.to(qkv[0].scalar_type()), {normalisers}};
 }
 
 void CpuKernels::attention_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOptions& options,
                                     const Forward& forward, const Qkv& grads) const {
-  if (!plain::is_square(qkv, options)) return Kernels::attention_backward(grad, qkv, options, forward, grads);
+  const auto segments = kernel_segments(qkv, options);
+  if (!segments) return Kernels::attention_backward(grad, qkv, options, forward, grads);
   fill_through_float(grads, [&](const Qkv& wide) {
-    AttentionTasks(qkv, options).backward(grad, forward.output, forward.state[0], wide);
+    AttentionTasks(qkv, options, *segments).backward(grad, forward.output, forward.state[0], wide);
   });
 }
 

@@ -145,7 +145,7 @@ at::Tensor CpuKernels::rope(const at::Tensor& input, const at::Tensor& table, bo
   const Rows heads(input);
   const Rows angles(table);
   const Rows outputs = Rows::blank(input, heads.width());
-  const int64_t length = input.size(1);
+  const int64_t length = table.numel() / table.size(-1);
   const int64_t per_position = input.size(2);
   heads.for_each([&](int64_t row) {
     cpu::rope(heads[row], angles[row / per_position % length], angles.width(), inverse ? -1 : 1, outputs[row],

@@ -32,12 +32,14 @@ void expect_layout(std::string_view what, const at::Tensor& tensor, bool fits, s
 
 void check_rope_table(const at::Tensor& table, const at::Tensor& heads) {
   if (!table.defined()) return;
-  const bool fits = table.dim() == 2 && table.size(0) == heads.size(1) && table.size(1) > 0 && table.size(1) % 2 == 0 &&
-                    table.size(1) <= heads.size(3);
+  const bool has_rows = table.dim() == 2 || (table.dim() == 3 && table.size(0) == heads.size(0));
+  const bool fits = has_rows && table.size(-2) == heads.size(1) && table.size(-1) > 0 && table.size(-1) % 2 == 0 &&
+                    table.size(-1) <= heads.size(3);
   if (!fits) {
     throw UsageError(
-        "the RoPE table must have {} rows and an even width of at most the head size, {}, but has shape {}",
-        heads.size(1), heads.size(3), table.sizes().vec());
+        "the RoPE table must have {} rows and an even width of at most the head size, {}, once or for each of the {} "
+        "sequences, but has shape {}",
+        heads.size(1), heads.size(3), heads.size(0), table.sizes().vec());
   }
   if (table.scalar_type() != at::kFloat || table.device() != heads.device()) {
     throw UsageError("the RoPE table must be Float on {}, but is {} on {}", heads.device().str(),

@@ -8,6 +8,8 @@
 //
 // The last chunk is not folded: the node keeps its G_c, and backward multiplies as a linear layer's does. A problem of
 // one chunk therefore needs no second gradient of the weight, and a split backward still defers the weight's work.
+//
+// The CPU first drops the tokens whose target is ignored. A GPU keeps them, since the host would wait for their number.
 
 #include <braid/error.h>
 #include <braid/ops/ops.h>
@@ -105,7 +107,8 @@ at::Tensor chunked_loss(const Kernels& kernels, const at::Tensor& input, const a
   const int64_t tokens = targets.size(0);
   const int64_t classes = weight.size(0);
   const int64_t length =
-      loss_chunk_tokens(tokens, shard ? shard->classes : classes, weight.size(1), /*on_gpu=*/!input.is_cpu());
+      loss_chunk_tokens(tokens, shard ? shard->classes : classes, weight.size(1), /*on_gpu=*/!input.is_cpu(),
+                        /*trains_weight=*/recording.records() && weight.requires_grad());
   const int64_t folded_rows = (tokens - 1) / length * length;
   const auto dtype = kernels.product_dtype(input.scalar_type());
   const auto rows = as_matrix(input).to(dtype).contiguous();
@@ -143,6 +146,16 @@ at::Tensor chunked_loss(const Kernels& kernels, const at::Tensor& input, const a
       [&kernels](Backward& node, const at::Tensor& grad) { return head_backward(kernels, node, grad); });
 }
 
+/// The rows of `input` and the `targets` that count for the loss. If none does, the first row stays, so that backward
+/// and the ranks' collectives run as usual.
+std::pair<at::Tensor, at::Tensor> counted_rows(const at::Tensor& input, const at::Tensor& targets) {
+  if (!targets.is_cpu()) return {input, targets};
+  at::Tensor counted = targets.ne(kIgnoreIndex).nonzero().flatten();
+  if (counted.size(0) == targets.size(0)) return {input, targets};
+  if (counted.size(0) == 0) counted = counted.new_zeros({1});
+  return {as_matrix(input).index_select(0, counted), targets.index_select(0, counted)};
+}
+
 at::Tensor head_loss(at::Tensor input, at::Tensor weight, const at::Tensor& targets,
                      const std::optional<ClassShard>& shard, double soft_cap) {
   expect_layout("linear_cross_entropy's input", input, input.dim() >= 1, "[..., dim]");
@@ -164,8 +177,10 @@ at::Tensor head_loss(at::Tensor input, at::Tensor weight, const at::Tensor& targ
   const braid::detail::NoAutocastGuard no_autocast;
   // A rank without classes must run the same collectives as the others.
   const Kernels* kernels = kernels_for({input, shard && weight.size(0) == 0 ? at::Tensor() : weight});
-  if (kernels != nullptr && indices.device() == input.device())
-    return chunked_loss(*kernels, input, weight, indices, shard, soft_cap);
+  if (kernels != nullptr && indices.device() == input.device()) {
+    const auto [rows, counted] = counted_rows(input, indices);
+    return chunked_loss(*kernels, rows, weight, counted, shard, soft_cap);
+  }
   const auto logits = plain::soft_cap(at::linear(as_matrix(input), weight), soft_cap);
   return shard ? plain_sharded_loss(logits, indices, *shard) : plain::cross_entropy(logits, indices);
 }

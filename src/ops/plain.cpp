@@ -3,6 +3,7 @@
 #include <braid/ops/ops.h>
 
 #include "ops/dispatch.h"
+#include "ops/segments.h"
 
 #include <ATen/ATen.h>
 
@@ -26,6 +27,15 @@ at::Tensor fused_attention(Qkv qkv, const at::Tensor& visible, double scale) {
                                           if_defined(visible), /*dropout_p=*/0, /*is_causal=*/!visible.defined(), scale,
                                           /*enable_gqa=*/query.size(2) != key.size(2))
       .transpose(1, 2);
+}
+
+/// The first key that a query at `position` or later sees, in any row.
+int64_t earliest_key(const std::vector<Segment>& segments, int64_t position) {
+  int64_t key = position;
+  for (const Segment& segment : segments) {
+    if (segment.first + segment.length > position) key = std::min(key, segment.first);
+  }
+  return key;
 }
 
 }  // namespace
@@ -62,9 +72,9 @@ at::Tensor soft_cap(const at::Tensor& input, double cap) {
 }
 
 at::Tensor rope(const at::Tensor& input, const at::Tensor& table) {
-  const int64_t half = table.size(1) / 2;
+  const int64_t half = table.size(-1) / 2;
   const auto parts = input.split_with_sizes({half, half, input.size(3) - (2 * half)}, -1);
-  const auto cos_sin = table.detach().unsqueeze(1).chunk(2, -1);
+  const auto cos_sin = table.detach().unsqueeze(-2).chunk(2, -1);
   const auto first = parts[0] * cos_sin[0] - parts[1] * cos_sin[1];
   const auto second = parts[1] * cos_sin[0] + parts[0] * cos_sin[1];
   return at::cat({first, second, parts[2]}, -1).to(input.scalar_type());
@@ -74,18 +84,16 @@ double score_scale(const at::Tensor& query, const AttentionOptions& options) {
   return options.scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3))));
 }
 
-bool is_square(const Qkv& qkv, const AttentionOptions& options) {
-  return qkv[1].size(1) == qkv[0].size(1) && qkv[2].size(3) == qkv[0].size(3) && !options.segments.defined();
-}
+bool is_square(const Qkv& qkv) { return qkv[1].size(1) == qkv[0].size(1) && qkv[2].size(3) == qkv[0].size(3); }
 
 bool is_simply_causal(const Qkv& qkv, const AttentionOptions& options) {
-  return is_square(qkv, options) && (options.window == 0 || options.window >= qkv[0].size(1)) &&
+  return is_square(qkv) && !options.segments.defined() && (options.window == 0 || options.window >= qkv[0].size(1)) &&
          options.soft_cap == 0 && !options.dropout_mask.defined();
 }
 
 at::Tensor rope_rows(const Qkv& qkv, size_t index, const AttentionOptions& options) {
   if (index == 2 || !options.rope_table.defined()) return {};
-  return options.rope_table.narrow(0, index == 0 ? options.query_offset : 0, qkv[index].size(1));
+  return options.rope_table.narrow(-2, index == 0 ? options.query_offset : 0, qkv[index].size(1));
 }
 
 Qkv rotate(const Qkv& qkv, const AttentionOptions& options) {
@@ -95,12 +103,15 @@ Qkv rotate(const Qkv& qkv, const AttentionOptions& options) {
 
 std::vector<QueryChunk> query_chunks(int64_t queries, const AttentionOptions& options) {
   constexpr int64_t kQueries = 256;
+  const bool host_has_segments = options.segments.defined() && options.segments.is_cpu();
+  const auto segments = host_has_segments ? segment_runs(options.segments) : std::nullopt;
   std::vector<QueryChunk> chunks;
   // A sequence without queries gets one empty chunk.
   for (int64_t query = 0; query == 0 || query < queries; query += kQueries) {
     const int64_t count = std::min(kQueries, queries - query);
     const int64_t position = options.query_offset + query;
-    const int64_t key = options.window == 0 ? 0 : std::max<int64_t>(0, position - options.window + 1);
+    const int64_t key = std::max(segments ? earliest_key(*segments, position) : 0,
+                                 options.window == 0 ? 0 : position - options.window + 1);
     chunks.push_back({query, count, key, position + count - key});
   }
   return chunks;
@@ -111,7 +122,8 @@ at::Tensor attend_chunk(const Qkv& parts, const QueryChunk& chunk, const Attenti
   at::Tensor visible = at::ones({chunk.queries, chunk.keys}, parts[0].options().dtype(at::kBool)).tril_(own_key);
   if (options.window > 0 && options.window < chunk.keys) visible.triu_(own_key - options.window + 1);
   if (options.segments.defined()) {
-    const auto segments = options.segments.narrow(1, chunk.key, chunk.keys).to(visible.device()).unsqueeze(1);
+    const auto own = options.segments.narrow(1, chunk.key, chunk.keys);
+    const auto segments = (own.is_cpu() ? send_to(own, visible.device()) : own).unsqueeze(1);
     visible = visible & (segments.narrow(2, own_key, chunk.queries).unsqueeze(3) == segments.unsqueeze(2));
   }
   const double scale = score_scale(parts[0], options);

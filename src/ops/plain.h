@@ -28,9 +28,8 @@ void adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& ex
 
 double score_scale(const at::Tensor& query, const AttentionOptions& options);
 
-/// Whether query, key and value have one length and one width, and there are no segments. The CPU's kernel computes
-/// this case.
-bool is_square(const Qkv& qkv, const AttentionOptions& options);
+/// Whether query, key and value have one length and one width.
+bool is_square(const Qkv& qkv);
 
 /// Whether the attention `is_square`, and query i weighs exactly the keys 0 to i by the softmax of their uncapped
 /// scores. LibTorch's fused kernels compute this case.

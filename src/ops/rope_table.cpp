@@ -1,6 +1,9 @@
 #include <braid/error.h>
 #include <braid/ops/rope_table.h>
 
+#include "ops/dispatch.h"
+#include "ops/segments.h"
+#include "torch_internals/dispatch_modes.h"
 #include "torch_internals/modes.h"
 
 #include <ATen/ATen.h>
@@ -44,6 +47,35 @@ at::Tensor RopeTable::rows(int64_t length, at::Device device) {
     table = at::cat({angles.cos(), angles.sin()}, 1).mul_(magnitude_).to(device);
   }
   return table.narrow(0, 0, length);
+}
+
+at::Tensor RopeTable::look_up(const at::Tensor& positions, at::Device device) {
+  const int64_t length = positions.size(1);
+  at::Tensor table = rows(length, device);
+  std::optional<int64_t> short_rows;
+  if (long_sequences_ && length > long_sequences_->beyond) {
+    short_rows = long_sequences_->beyond;
+    table = at::cat({rows(*short_rows, device), table});
+  }
+  return at::embedding(table, detail::position_rows(positions, table, short_rows));
+}
+
+at::Tensor RopeTable::rows(const at::Tensor& positions, at::Device device) {
+  detail::expect_layout("the positions", positions, positions.dim() == 2, "[batch, seq]");
+  // A trace cannot read the positions, and must compute the rows each time that it runs.
+  if (braid::detail::tracing()) return look_up(positions, device);
+  const c10::InferenceMode training(false);
+  const at::Tensor on_host = positions.cpu();
+  std::unique_lock lock(mutex_);
+  if (last_rows_.defined() && last_rows_.device() == device && last_positions_.dtype() == on_host.dtype() &&
+      last_positions_.equal(on_host)) {
+    return last_rows_;
+  }
+  lock.unlock();
+  const at::Tensor result = look_up(on_host, device);
+  lock.lock();
+  last_positions_ = on_host.clone();
+  return last_rows_ = result;
 }
 
 }  // namespace braid::ops

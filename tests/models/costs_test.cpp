@@ -44,6 +44,7 @@ struct HeldBytes : c10::MemoryReportingInfoBase {
 /// Returns the floats that `layer` keeps for each token after forward, with its input and without its output.
 double measure_kept(const Layer& layer, const DecoderConfig& config, int64_t samples) {
   NamedTensors named = named_inputs(some_tokens(samples, config.seq_len, 1));
+  named[kTargets].clamp_min_(0);  // The costs are those of a batch in which every target counts.
   const auto run = [&] {
     const at::Tensor leaf = at::ones({}).requires_grad_();
     const Tensors outputs = forward({layer}, {leaf.expand({samples, config.seq_len, config.dim}).clone()}, named);

@@ -37,7 +37,7 @@ class LinearCrossEntropy : public ::testing::TestWithParam<int64_t>, protected H
   LinearCrossEntropy() : Head(GetParam(), 150'000) {}
 };
 
-INSTANTIATE_TEST_SUITE_P(Tokens, LinearCrossEntropy, ::testing::Values(9, 113), ::testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Tokens, LinearCrossEntropy, ::testing::Values(9, 137), ::testing::PrintToStringParamName());
 
 TEST_P(LinearCrossEntropy, GivesAtensGradientsAndAddsThemAgainWithARetainedGraph) {
   const at::Tensor actual = scaled_loss();
@@ -66,6 +66,15 @@ TEST_P(LinearCrossEntropy, IsZeroIfEveryTargetIsIgnored) {
   actual.backward();
   for (const at::Tensor& zero : {actual, input.grad(), weight.grad()})
     EXPECT_EQ(zero.count_nonzero().item<int64_t>(), 0);
+}
+
+TEST_P(LinearCrossEntropy, NeverReadsTheRowOfAnIgnoredTarget) {
+  input.detach().masked_fill_((targets == ops::kIgnoreIndex).unsqueeze(1), NAN);
+  const at::Tensor actual = scaled_loss();
+  actual.backward();
+  EXPECT_TRUE(close(actual, kUpstream * loss));
+  EXPECT_TRUE(close(input.grad(), grads[0]));
+  EXPECT_TRUE(close(weight.grad(), grads[1]));
 }
 
 TEST_P(LinearCrossEntropy, LeavesTheWeightsGradientToAWeightPassThatNeverReadsTheWeight) {

@@ -29,14 +29,17 @@ class CoreAttentionImpl : public torch::nn::Module {
 
   /// `query` is [batch, seq, heads, head_dim], and so is the result. `key` and `value` are [batch, key_seq, kv_heads,
   /// head_dim], and the queries stand at the last `seq` of those positions. Without dropout, `sample_keys` may be
-  /// undefined.
+  /// undefined. `positions` are those of packed records, as `kPositions` has them.
   at::Tensor forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                     const at::Tensor& sample_keys) const;
+                     const at::Tensor& sample_keys, const at::Tensor& positions = {}) const;
 
  protected:
   /// Returns the options for `heads` x `seq` queries over `key_seq` new keys, with a new mask if there is dropout.
   ops::AttentionOptions options(int64_t batch, int64_t heads, int64_t seq, int64_t key_seq,
                                 const at::Tensor& sample_keys) const;
+  /// Returns `options` with the segments and the RoPE rows of the records in `input` [batch, seq, ...].
+  ops::AttentionOptions within_records(ops::AttentionOptions options, const at::Tensor& positions,
+                                       const at::Tensor& input) const;
   ops::RopeTable* rope() const { return settings_.rope.get(); }
 
  private:
@@ -44,15 +47,19 @@ class CoreAttentionImpl : public torch::nn::Module {
   Dropout dropout_;
 };
 
-/// `CoreAttentionImpl` with hooks, whose inputs are the four arguments of `forward`.
+/// `CoreAttentionImpl` with hooks, whose inputs are the first four arguments of `forward`, and then `positions` if
+/// those are defined.
 class CoreAttention : public HookedImpl<CoreAttentionImpl> {
  public:
   using HookedImpl::HookedImpl;
 
+  at::Tensor forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                     const at::Tensor& sample_keys, const at::Tensor& positions = {});
+
   /// Runs the module on `qkv` [batch, seq, (heads + 2 * kv_heads) * head_dim], as `ops::packed_linear` writes it, and
   /// returns [batch, seq, heads * head_dim]. Unless the module has a hook, `qkv` and its gradient are never split.
   at::Tensor forward_packed(const at::Tensor& qkv, int64_t heads, int64_t kv_heads, int64_t head_dim,
-                            const at::Tensor& sample_keys = {});
+                            const at::Tensor& sample_keys = {}, const at::Tensor& positions = {});
 };
 
 }  // namespace braid

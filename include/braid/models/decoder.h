@@ -77,7 +77,8 @@ inline constexpr const char* kTargets = "targets";
 /// The optional named input that holds each token's position in its record, like transformers' `position_ids`: int64,
 /// [batch, seq]. Positions count up from 0. Each 0 begins a segment, and a token attends only within its segment, so a
 /// row of packed records has the results of those records run alone. Padding has the position 0 for each of its tokens.
-/// Without this input, each row is one segment.
+/// Without this input, each row is one segment. The host reads the positions, so keep them on the CPU for a model on a
+/// GPU.
 inline constexpr const char* kPositions = "positions";
 
 /// What a decoder's last layer, `lm_head`, computes.

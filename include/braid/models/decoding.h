@@ -26,6 +26,9 @@ class Decoding {
 
   // For models.
 
+  /// Whether the thread has a `Decoding`.
+  static bool is_active();
+
   /// Returns the position of the first token of the present forward, which is 0 if the thread has no `Decoding`.
   static int64_t position();
 

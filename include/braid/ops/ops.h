@@ -99,12 +99,13 @@ at::Tensor gelu_tanh(const at::Tensor& input);
 /// Applies rotary position embeddings to the first `rotary_dim` elements of each head of `input` [batch, seq, heads,
 /// head_dim]. Elements i and i + rotary_dim / 2 rotate as a pair, which is Hugging Face's convention. `table` is
 /// float32 [seq, rotary_dim], as RopeTable makes it: a position's row holds the cosines of its angles, and then their
-/// sines.
+/// sines. For packed records, the table is [batch, seq, rotary_dim].
 at::Tensor rope(const at::Tensor& input, const at::Tensor& table);
 
 /// Says which keys a query sees, besides the causal rule, and how their scores become weights.
 struct AttentionOptions {
-  /// A RoPE table with a row for each key, [key_seq, rotary_dim]. If it is defined, queries and keys are rotated first.
+  /// A RoPE table with a row for each key: [key_seq, rotary_dim], or [batch, key_seq, rotary_dim]. If it is defined,
+  /// queries and keys are rotated first.
   at::Tensor rope_table = {};
   /// The position of the first query among the keys. When decoding, this is the number of cached tokens.
   int64_t query_offset = 0;
@@ -127,12 +128,13 @@ struct AttentionOptions {
 /// `value` [batch, key_seq, kv_heads, value_dim]. Returns [batch, seq, heads, value_dim]. Each run of heads / kv_heads
 /// query heads shares one key and value head. `key_seq` must be at least `query_offset + seq`.
 ///
-/// Memory is linear in the sequence's length, and a window's time is that of the keys inside it. With segments, with
-/// more keys than queries, or with values of their own width, the CPU runs LibTorch's kernels on one chunk of queries
-/// at a time, and their results may depend on the number of threads. A GPU runs cuDNN's kernel or FlashAttention for
-/// bfloat16 and float16 heads whose size 8 divides, with any window, and with segments that are each one run of
-/// positions. With a soft cap, with dropout, and in float32 with a window or segments, a GPU runs in chunks. A plain
-/// form that runs in chunks keeps every chunk's scores for its backward pass.
+/// Memory is linear in the sequence's length, and the time is that of the keys inside a query's window and segment.
+/// With a segment that is not one run of positions, with more keys than queries, or with values of their own width, the
+/// CPU runs LibTorch's kernels on one chunk of queries at a time, and their results may depend on the number of
+/// threads. A GPU runs cuDNN's kernel or FlashAttention for bfloat16 and float16 heads whose size 8 divides, with any
+/// window, and with segments that are each one run of positions. With a soft cap, with dropout, and in float32 with a
+/// window or segments, a GPU runs in chunks. A plain form that runs in chunks keeps every chunk's scores for its
+/// backward pass.
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const AttentionOptions& options = {});
 
@@ -150,7 +152,8 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets);
 
 /// Returns `cross_entropy(linear(input, weight), targets)`, but holds the logits of only one chunk of tokens at a time,
 /// and computes no logit twice. If there are several chunks, the forward pass does most of the backward pass's work,
-/// and keeps a float32 gradient of the weight until then.
+/// and keeps a float32 gradient of the weight until then. The CPU computes nothing for a token whose target is
+/// kIgnoreIndex.
 ///
 /// With a `shard`, `weight` holds some rows of the whole vocabulary's weight, and the call is collective. Every rank
 /// passes the same input and targets, gets the whole sum, and needs that sum's whole gradient. The gradient of the

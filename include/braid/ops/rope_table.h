@@ -30,12 +30,20 @@ class RopeTable {
   /// Returns float32 [length, rotary_dim], for a sequence of that length. A trace records the result as a constant.
   at::Tensor rows(int64_t length, at::Device device);
 
+  /// Returns float32 [batch, seq, rotary_dim], for the int64 `positions` [batch, seq] of packed records, which count up
+  /// from 0 in each record. A record gets the rows of a sequence of its own length. The host reads `positions`, so keep
+  /// them on the CPU. Layers that ask for the same positions in turn share one result.
+  at::Tensor rows(const at::Tensor& positions, at::Device device);
+
  private:
+  at::Tensor look_up(const at::Tensor& positions, at::Device device);
+
   std::vector<float> frequencies_;
   double magnitude_;
   std::optional<LongSequences> long_sequences_;
   std::mutex mutex_;
   std::array<at::Tensor, 2> tables_;  // For short sequences and for long ones.
+  at::Tensor last_positions_, last_rows_;
 };
 
 }  // namespace braid::ops

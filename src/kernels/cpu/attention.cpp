@@ -168,7 +168,8 @@ void read_dropout(ByQuery factors, const Attention& problem, Run block, Tile til
   std::fill_n(factors.data, tile.keys * kBlock, 0.0F);
   const int64_t keys = std::min(tile.keys, problem.length - tile.key);
   for (int64_t query = tile.query; query < std::min(block.count, tile.query + tile.queries); ++query) {
-    const bool* kept = problem.kept + (block.head * problem.length + block.first + query) * problem.length + tile.key;
+    const bool* kept =
+        problem.kept + (block.head * problem.row_length + block.first + query) * problem.row_length + tile.key;
     for (int64_t key = 0; key < keys; ++key) {
       *factors.at(key, query - tile.query) = static_cast<float>(kept[key]) * problem.kept_scale;
     }
@@ -248,7 +249,8 @@ void attention(const Attention& problem, const Heads<float>& output, Normaliser*
       }
       transpose(staging, outputs, width, padded(block.count));
       space.write(output, staging, block);
-      for (int64_t i = 0; i < block.count; ++i) normalisers[head * problem.length + first + i] = {maxima[i], sums[i]};
+      for (int64_t i = 0; i < block.count; ++i)
+        normalisers[head * problem.row_length + first + i] = {maxima[i], sums[i]};
     }
   }
 }
@@ -317,7 +319,7 @@ void attention_backward(const Attention& problem, const Heads<const float>& outp
       space.read(staging, output, block);
       alignas(64) PerQuery maxima{};
       alignas(64) PerQuery overlaps{};
-      normalise_gradients(grad_output_rows, staging, normalisers + head * problem.length + first, maxima, overlaps,
+      normalise_gradients(grad_output_rows, staging, normalisers + head * problem.row_length + first, maxima, overlaps,
                           block.count, width);
       transpose(queries, query_rows, padded(block.count), width);
       transpose(grad_outputs, grad_output_rows, padded(block.count), width);

@@ -109,9 +109,11 @@ struct Heads {
   T* at(int64_t position, int64_t head = 0) const { return data + position * position_stride + head * head_stride; }
 };
 
-/// Causal attention of `heads` query heads over the one key and value head that they share.
+/// Causal attention of `heads` query heads over the one key and value head that they share, within one segment of
+/// a row. Every pointer is to the segment's first position.
 struct Attention {
   int64_t length;
+  int64_t row_length;
   int64_t head_dim;
   int64_t heads;
   const float* rope_table;  ///< [length, rotated], or null.
@@ -120,7 +122,7 @@ struct Attention {
   int64_t window;    ///< How many positions a query sees at most, its own included.
   float scale;       ///< The factor of the scores.
   float soft_cap;    ///< The bound of the scaled scores, or 0 for none.
-  const bool* kept;  ///< [heads, length, length]: the weights that dropout keeps. Null for no dropout.
+  const bool* kept;  ///< [heads, row_length, row_length]: the weights that dropout keeps. Null for no dropout.
   float kept_scale;  ///< The factor of the kept weights.
 };
 
@@ -129,7 +131,7 @@ struct AttentionGradients {
   Heads<float> query, key, value;  ///< Null where not wanted.
 };
 
-/// `normalisers` [heads, length] carries the softmax from the forward pass to the backward pass.
+/// `normalisers` [heads, row_length] carries the softmax from the forward pass to the backward pass.
 void attention(const Attention& problem, const Heads<float>& output, Normaliser* normalisers);
 
 /// The key's and the value's gradients are sums with one term for each query head, added in order. A caller that passes

@@ -23,7 +23,7 @@ struct Rope {
     void* output;
     RowStrides output_tokens;
     int64_t output_head_stride;
-    uint32_t seq;
+    uint32_t table_rows;  ///< `seq`, or `tokens` if each sequence has rows of its own.
   };
 
   Format format;
@@ -52,7 +52,7 @@ struct Rope {
     const int64_t from = part.input_tokens(token);
     const int64_t to = part.output_tokens(token);
     const int pairs = part.pairs;
-    const int64_t angles = int64_t{static_cast<uint32_t>(token) % part.seq} * 2 * pairs;
+    const int64_t angles = int64_t{static_cast<uint32_t>(token) % part.table_rows} * 2 * pairs;
     team.for_each(part.heads * pairs, [&](int i) {
       const int64_t source = from + (i / pairs * part.input_head_stride) + (i % pairs);
       const int64_t target = to + (i / pairs * part.output_head_stride) + (i % pairs);

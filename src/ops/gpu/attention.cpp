@@ -8,18 +8,20 @@
 #include "ops/dispatch.h"
 #include "ops/gpu/kernels.h"
 #include "ops/plain.h"
+#include "ops/segments.h"
 
 #include <ATen/ATen.h>
 #include <ATen/SDPBackend.h>
 
-#include <unordered_set>
+#include <algorithm>
+#include <optional>
 
 namespace braid::ops::detail {
 namespace {
 
-/// The `Forward::state` of a fused kernel. The two tensors of random state are needed only as arguments. `Starts` is
-/// FlashAttention's `cum_seq`, and `UsesCudnn` a scalar on the CPU. Attention in chunks has no state.
-enum AttentionState : uint8_t { Logsumexp, Seed, Offset, Starts, UsesCudnn };
+/// The `Forward::state` of a fused kernel. The two tensors of random state are needed only as arguments. `Starts` and
+/// `Longest` are a `Segmentation`, and `UsesCudnn` is a scalar on the CPU. Attention in chunks has no state.
+enum AttentionState : uint8_t { Logsumexp, Seed, Offset, Starts, Longest, UsesCudnn };
 
 bool suits_fused_kernels(const Qkv& qkv, const AttentionOptions& options) {
   const int64_t head_dim = qkv[0].size(3);
@@ -43,34 +45,45 @@ bool can_use_cudnn(const Qkv& qkv, const AttentionOptions& options) {
          gpu_checks().cudnn_attention.passes(qkv[0].device());
 }
 
-/// The token at which each segment begins, with all rows end to end, and then the number of tokens. Undefined if a
-/// segment is not one run of positions.
-at::Tensor segment_starts(const at::Tensor& segments, at::Device device) {
-  const at::Tensor on_host = segments.to(at::kCPU, at::kLong);
-  const auto ids = on_host.accessor<int64_t, 2>();
-  std::vector<int32_t> starts;
-  for (int64_t row = 0; row < ids.size(0); ++row) {
-    std::unordered_set<int64_t> seen;
-    for (int64_t i = 0; i < ids.size(1); ++i) {
-      if (i > 0 && ids[row][i] == ids[row][i - 1]) continue;
-      if (!seen.insert(ids[row][i]).second) return {};
-      starts.push_back(static_cast<int32_t>((row * ids.size(1)) + i));
-    }
-  }
-  starts.push_back(static_cast<int32_t>(segments.numel()));
+/// What FlashAttention's variable-length form needs to know of the segments. Both are undefined without segments.
+struct Segmentation {
+  at::Tensor
+      starts;  ///< The token at which each segment begins, with all rows end to end, and then the number of tokens.
+  at::Tensor longest;  ///< The length of the longest segment, as a scalar on the CPU.
+};
+
+/// Copies `starts` to `device`, unless the thread's last copy has those values and is still in use. The blocks of a
+/// model thus share one copy for each microbatch.
+at::Tensor shared_copy(std::vector<int32_t> starts, at::Device device) {
+  thread_local std::vector<int32_t> last_starts;
+  thread_local c10::weak_intrusive_ptr<at::TensorImpl, at::UndefinedTensorImpl> last_copy(
+      at::Tensor().getIntrusivePtr());
+  at::Tensor copy(last_copy.lock());
+  if (copy.defined() && copy.device() == device && !copy.is_inference() && starts == last_starts) return copy;
+  copy = send_to(at::tensor(starts), device);
+  last_starts = std::move(starts);
+  last_copy = copy.getIntrusivePtr();
+  return copy;
+}
+
+/// Returns nothing if FlashAttention cannot take the segments.
+std::optional<Segmentation> segmentation_of(const at::Tensor& segments, at::Device device) {
+  if (!segments.defined()) return Segmentation();
+  const auto runs = segment_runs(segments);
   // A grid has at most 65,535 blocks along the axis on which FlashAttention puts the segments.
-  if (starts.size() > UINT16_MAX) return {};
-  const at::Tensor pinned = at::empty({std::ssize(starts)}, at::dtype(at::kInt).pinned_memory(true));
-  std::ranges::copy(starts, pinned.mutable_data_ptr<int32_t>());
-  return pinned.to(device, /*non_blocking=*/true);
+  if (!runs || runs->size() >= UINT16_MAX) return std::nullopt;
+  std::vector<int32_t> starts = {0};
+  for (const Segment& run : *runs) starts.push_back(starts.back() + static_cast<int32_t>(run.length));
+  return Segmentation{shared_copy(std::move(starts), device),
+                      at::scalar_tensor(std::ranges::max(*runs, {}, &Segment::length).length, at::kLong)};
 }
 
 /// The arguments that FlashAttention's forward and backward share.
 struct FlashCall {
-  FlashCall(const Qkv& qkv, const AttentionOptions& options, at::Tensor starts)
-      : starts(std::move(starts)),
-        queries(qkv[0].size(1)),
-        keys(qkv[1].size(1)),
+  FlashCall(const Qkv& qkv, const AttentionOptions& options, const Segmentation& segments)
+      : starts(segments.starts),
+        queries(starts.defined() ? segments.longest.item<int64_t>() : qkv[0].size(1)),
+        keys(starts.defined() ? queries : qkv[1].size(1)),
         scale(plain::score_scale(qkv[0], options)) {
     if (options.window > 0 && options.window < keys) std::tie(left, right) = std::pair(options.window - 1, 0);
   }
@@ -86,16 +99,18 @@ struct FlashCall {
   std::optional<int64_t> left, right;  ///< The keys that a query sees before its own position, and after it.
 };
 
-Forward flash_forward(const Qkv& qkv, const AttentionOptions& options, const at::Tensor& starts) {
-  const FlashCall call(qkv, options, starts);
+Forward flash_forward(const Qkv& qkv, const AttentionOptions& options, const Segmentation& segments) {
+  const FlashCall call(qkv, options, segments);
   const auto [output, logsumexp, seed, offset, debug_mask] = at::_flash_attention_forward(
-      call(qkv[0]), call(qkv[1]), call(qkv[2]), if_defined(starts), if_defined(starts), call.queries, call.keys,
+      call(qkv[0]), call(qkv[1]), call(qkv[2]), if_defined(call.starts), if_defined(call.starts), call.queries,
+      call.keys,
       /*dropout_p=*/0, call.is_causal(), /*return_debug_mask=*/false, call.scale, call.left, call.right);
-  return {output.reshape(qkv[0].sizes()).contiguous(), {logsumexp, seed, offset, starts, at::scalar_tensor(false)}};
+  return {output.reshape(qkv[0].sizes()).contiguous(),
+          {logsumexp, seed, offset, segments.starts, segments.longest, at::scalar_tensor(false)}};
 }
 
 Qkv flash_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOptions& options, const Forward& forward) {
-  const FlashCall call(qkv, options, forward.state[Starts]);
+  const FlashCall call(qkv, options, {forward.state[Starts], forward.state[Longest]});
   const auto [of_query, of_key, of_value] = at::_flash_attention_backward(
       call(grad), call(qkv[0]), call(qkv[1]), call(qkv[2]), call(forward.output), forward.state[Logsumexp], call.starts,
       call.starts, call.queries, call.keys, /*dropout_p=*/0, call.is_causal(), forward.state[Seed],
@@ -111,7 +126,8 @@ Forward cudnn_forward(const Qkv& qkv, const AttentionOptions& options) {
       swap_heads(qkv[0]), swap_heads(qkv[1]), swap_heads(qkv[2]), /*attn_bias=*/{}, /*compute_log_sumexp=*/true,
       /*dropout_p=*/0, /*is_causal=*/true, /*return_debug_mask=*/false, plain::score_scale(qkv[0], options));
   return {swap_heads(std::get<0>(results)).contiguous(),
-          {std::get<1>(results), std::get<6>(results), std::get<7>(results), at::Tensor(), at::scalar_tensor(true)}};
+          {std::get<1>(results), std::get<6>(results), std::get<7>(results), at::Tensor(), at::Tensor(),
+           at::scalar_tensor(true)}};
 }
 
 Qkv cudnn_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOptions& options, const Forward& forward) {
@@ -155,10 +171,8 @@ Forward GpuKernels::attention(const Qkv& qkv, const AttentionOptions& options) c
   if (suits_fused_kernels(qkv, options)) {
     if (can_use_cudnn(qkv, options)) return cudnn_forward(rotated(qkv, options), options);
     const at::Device device = qkv[0].device();
-    const bool has_segments = options.segments.defined();
-    const at::Tensor starts = has_segments ? segment_starts(options.segments, device) : at::Tensor();
-    if (has_segments == starts.defined() && can_use_flash(device))
-      return flash_forward(rotated(qkv, options), options, starts);
+    const auto segments = segmentation_of(options.segments, device);
+    if (segments && can_use_flash(device)) return flash_forward(rotated(qkv, options), options, *segments);
   }
   return Kernels::attention(qkv, options);
 }

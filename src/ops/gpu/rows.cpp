@@ -138,20 +138,21 @@ void GpuKernels::rotate(std::span<const Rotation> rotations, bool inverse) const
     const at::Tensor input = with_dense_rows(any_input);
     const at::Tensor table = dense(any_table);
     tensors.insert(tensors.end(), {input, output, table});
-    pairs.push_back(table.defined() ? table.size(1) / 2 : 0);
+    pairs.push_back(table.defined() ? table.size(-1) / 2 : 0);
     kernel.tokens = std::max(kernel.tokens, input.size(0) * input.size(1));
-    kernel.parts[kernel.count++] = {.tokens = input.size(0) * input.size(1),
-                                    .heads = static_cast<int>(input.size(2)),
-                                    .head_dim = width_of(input),
-                                    .pairs = static_cast<int>(pairs.back()),
-                                    .table = launch.reads<float>(table),
-                                    .input = launch.reads(input),
-                                    .input_tokens = gpu::row_strides(input),
-                                    .input_head_stride = input.stride(2),
-                                    .output = launch.writes(output),
-                                    .output_tokens = gpu::row_strides(output),
-                                    .output_head_stride = output.stride(2),
-                                    .seq = static_cast<uint32_t>(input.size(1))};
+    kernel.parts[kernel.count++] = {
+        .tokens = input.size(0) * input.size(1),
+        .heads = static_cast<int>(input.size(2)),
+        .head_dim = width_of(input),
+        .pairs = static_cast<int>(pairs.back()),
+        .table = launch.reads<float>(table),
+        .input = launch.reads(input),
+        .input_tokens = gpu::row_strides(input),
+        .input_head_stride = input.stride(2),
+        .output = launch.writes(output),
+        .output_tokens = gpu::row_strides(output),
+        .output_head_stride = output.stride(2),
+        .table_rows = static_cast<uint32_t>(table.defined() ? table.numel() / table.size(-1) : 1)};
   }
   kernel.format = gpu::format_of(tensors, pairs);
   launch.run(kernel);
