@@ -12,6 +12,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 // clang-format off
 #define HWY_TARGET_INCLUDE "kernels/cpu/product.cpp"
@@ -27,16 +28,15 @@ constexpr int64_t kRows = 6;
 constexpr int64_t kVectors = kManyRegisters ? 4 : 2;
 constexpr int64_t kPanel = kVectors * kLanes;
 constexpr int64_t kDepth = 256;
-constexpr int64_t kBlockColumns = 256;
-constexpr int64_t kBand = 48;
+constexpr int64_t kBlockColumns = 320;
+constexpr int64_t kBand = 96;
 constexpr int64_t kCacheLine = 16;
-static_assert(kBand % kRows == 0 && kBand % kLanes == 0 && kBlockColumns % kPanel == 0);
+static_assert(kBand % kRows == 0 && kBlockColumns % kPanel == 0);
 
-/// Copies `from` [depth, columns] into panels [depth, Width], one after another, with zeros up to a whole vector.
-template <int64_t Width>
+/// Copies `from` [depth, columns] into panels [depth, kPanel], one after another, with zeros up to a whole vector.
 void pack(float* panels, Factor from, int64_t depth, int64_t columns) {
   const auto place = [=](int64_t k, int64_t column) {
-    return panels + (column - column % Width) * depth + k * Width + column % Width;
+    return panels + (column - column % kPanel) * depth + k * kPanel + column % kPanel;
   };
   if (from.column_stride == 1) {
     for (int64_t k = 0; k < depth; ++k) {
@@ -47,7 +47,7 @@ void pack(float* panels, Factor from, int64_t depth, int64_t columns) {
   for (int64_t column = 0; column < columns; column += kLanes) {
     const int64_t count = std::min(kLanes, columns - column);
     const int64_t whole = count == kLanes ? depth - depth % kLanes : 0;
-    transpose(Matrix<Fixed<Width>>{place(0, column)}, from.from(0, column).transposed(), kLanes, whole);
+    transpose(Matrix<Fixed<kPanel>>{place(0, column)}, from.from(0, column).transposed(), kLanes, whole);
     for (int64_t k = whole; k < depth; ++k) {
       for (int64_t i = 0; i < kLanes; ++i) place(k, column)[i] = i < count ? *from.at(k, column + i) : 0;
     }
@@ -103,22 +103,43 @@ void multiply_band(const Product& band, const float* panels) {
   }
 }
 
-void multiply_block(const Product& block, float* panels, float* packed_band) {
-  pack<kPanel>(panels, block.right, block.depth, block.columns);
+/// Copies a band of a left factor whose columns are contiguous into strips [depth, kRows], one after another.
+void pack_band(float* strips, Factor band, int64_t rows, int64_t depth) {
+  constexpr int64_t kAhead = 8;
+  for (int64_t k = 0; k < depth; ++k) {
+    const float* const column = band.at(0, k);
+    // The columns lie too far apart for the processor to foresee them.
+    for (int64_t i = 0; k + kAhead < depth && i < rows + kCacheLine - 1; i += kCacheLine)
+      hwy::Prefetch(band.at(std::min(i, rows - 1), k + kAhead));
+    int64_t top = 0;
+    for (; top + kRows <= rows; top += kRows)
+      std::memcpy(strips + top * depth + k * kRows, column + top, kRows * sizeof(float));
+    for (int64_t row = top; row < rows; ++row) strips[top * depth + k * kRows + row - top] = column[row];
+  }
+}
+
+void multiply_block(const Product& block, float* panels, float* strips) {
+  pack(panels, block.right, block.depth, block.columns);
   if (block.left.column_stride == 1) return multiply_band<1>(block, panels);
   for (int64_t top = 0; top < block.rows; top += kBand) {
-    Product band = block.part(top, 0, std::min(kBand, block.rows - top), block.columns);
-    pack<kBand>(packed_band, band.left.transposed(), band.depth, band.rows);
-    band.left = {packed_band, 1, kBand};
-    multiply_band<kBand>(band, panels);
+    const int64_t rows = std::min(kBand, block.rows - top);
+    pack_band(strips, block.left.from(top, 0), rows, block.depth);
+    for (int64_t row = 0; row < rows; row += kRows) {
+      Product strip = block.part(top + row, 0, std::min(kRows, rows - row), block.columns);
+      strip.left = {strips + row * block.depth, 1, kRows};
+      multiply_band<kRows>(strip, panels);
+    }
   }
 }
 
 void product(const Product& whole) {
   thread_local const auto buffer = allocate_floats(kDepth * (kBlockColumns + kBand));
-  for (int64_t first = 0; first < whole.columns; first += kBlockColumns) {
+  // Blocks of one width, because a narrow last block would read the whole left factor for little work.
+  const int64_t blocks = (whole.columns + kBlockColumns - 1) / kBlockColumns;
+  const int64_t width = (whole.columns + blocks * kPanel - 1) / (blocks * kPanel) * kPanel;
+  for (int64_t first = 0; first < whole.columns; first += width) {
     for (int64_t done = 0; done < whole.depth; done += kDepth) {
-      Product block = whole.part(0, first, whole.rows, std::min(kBlockColumns, whole.columns - first));
+      Product block = whole.part(0, first, whole.rows, std::min(width, whole.columns - first));
       block.depth = std::min(kDepth, whole.depth - done);
       block.left = block.left.from(0, done);
       block.right = block.right.from(done, 0);
