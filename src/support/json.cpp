@@ -3,12 +3,10 @@
 #include <braid/error.h>
 
 namespace braid::detail {
-namespace {
 
-/// Copying, comparing and printing a parsed value all recurse. The parser's callback could limit the depth too, but it
-/// makes parsing quadratic in the size of an object.
-void check_nesting(std::string_view text, const std::filesystem::path& file) {
-  constexpr int64_t kDeepest = 32;
+// The parser's callback could limit the depth too, but it makes parsing quadratic in the size of an object.
+int64_t json_depth(std::string_view text) {
+  int64_t deepest = 0;
   int64_t depth = 0;
   bool in_string = false;
   for (size_t at = 0; at < text.size(); ++at) {
@@ -18,17 +16,18 @@ void check_nesting(std::string_view text, const std::filesystem::path& file) {
       if (letter == '\\') ++at;
     } else if (letter == ']' || letter == '}') {
       --depth;
-    } else if ((letter == '[' || letter == '{') && ++depth > kDeepest) {
-      throw UsageError("'{}' has JSON nested more than {} levels deep", file.string(), kDeepest);
+    } else if (letter == '[' || letter == '{') {
+      deepest = std::max(deepest, ++depth);
     }
   }
+  return deepest;
 }
-
-}  // namespace
 
 nlohmann::json parse_json_object(std::string_view text, const std::filesystem::path& file) {
   using Json = nlohmann::json;
-  check_nesting(text, file);
+  constexpr int64_t kDeepest = 32;
+  if (json_depth(text) > kDeepest)
+    throw UsageError("'{}' has JSON nested more than {} levels deep", file.string(), kDeepest);
   try {
     Json parsed = Json::parse(text);
     if (!parsed.is_object()) throw UsageError("'{}' must hold a JSON object", file.string());

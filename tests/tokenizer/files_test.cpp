@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include <set>
+#include <thread>
 
 namespace braid {
 namespace {
@@ -128,6 +129,23 @@ TEST(Tokenizer, CountsTheBytesThatItDropsButNotWhileLookingForACut) {
   EXPECT_THAT(tokens, ElementsAre(256, 256));
   EXPECT_GT(tokenizer.last_safe_cut(std::string(1 << 18, 'x')), 0);
   EXPECT_EQ(tokenizer.dropped_bytes(), 4);
+}
+
+TEST(Tokenizer, GivesEachThreadCachesAndCountsOfItsOwn) {
+  const Tokenizer shared(patched(R"({"model": {"vocab": {"x": null}}, "added_tokens": [],
+                                     "pre_tokenizer": {"type": "ByteLevel", "use_regex": true}})"));
+  const auto work = [&shared] {
+    const Tokenizer own = shared.for_another_thread();
+    for (int number = 0; number < 2000; ++number) {
+      std::vector<int32_t> tokens;
+      own.encode("xab" + std::to_string(number), tokens);
+      ASSERT_EQ(tokens.size(), 1 + std::to_string(number).size());
+    }
+    EXPECT_EQ(own.dropped_bytes(), 2000);
+  };
+  const std::jthread other(work);
+  work();
+  EXPECT_EQ(shared.dropped_bytes(), 0);
 }
 
 }  // namespace

@@ -27,18 +27,30 @@ struct EncodedChat {
   std::vector<uint8_t> trained;  ///< For each token, 1 if it is trained on. All are 0 if no assistant speaks.
 };
 
+/// What a model is given, to answer a question.
+struct ChatPrompt {
+  std::string text;
+  std::vector<int32_t> tokens;
+  std::vector<std::string> stops;  ///< The answer ends before the first of these texts.
+};
+
 /// One thread at a time may use an encoder and its tokenizer.
 class Encoder {
  public:
   /// `tokenizer` is that of `files`. `date`, such as "2026-12-31", is the day that a template's `strftime_now` gives.
   /// A template is parsed when a chat first needs it, so this does not throw for a tokenizer without one.
-  Encoder(const TokenizerFiles& files, Tokenizer tokenizer, std::string date = today());
+  Encoder(const TokenizerFiles& files, Tokenizer tokenizer, const std::string& date = today());
   Encoder(Encoder&&) noexcept;
   Encoder& operator=(Encoder&&) noexcept;
   ~Encoder();
 
   /// Throws a UsageError that gives the cause, to which the caller adds the record's file and row.
   EncodedChat encode(const nlohmann::ordered_json& record);
+
+  /// The user's `question`, after the `system` message if there is one, with the header of the assistant's turn.
+  ChatPrompt prompt(const std::string& question, const std::optional<std::string>& system = {});
+  /// The texts with which the default template ends an answer. That of a chat's last answer comes first.
+  std::vector<std::string> turn_ends();
 
  private:
   struct Parts;

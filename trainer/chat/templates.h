@@ -4,9 +4,24 @@
 
 #include "tokenizer/files.h"
 
-#include <optional>
-
 namespace braid::chat {
+
+/// The sources of chat templates, by name.
+using TemplateSources = std::map<std::string, std::string>;
+
+inline constexpr const char* kDefaultTemplate = "default";
+/// Takes the place of the default template for chats that have tools.
+inline constexpr const char* kToolTemplate = "tool_use";
+
+/// The templates that transformers takes: the .jinja files, or else those in tokenizer_config.json, or else those in
+/// chat_template.json.
+TemplateSources templates_of(const TokenizerFiles& files);
+
+/// The variables such as `bos_token` that transformers gives a template.
+std::map<std::string, std::string> special_tokens_of(const TokenizerFiles& files);
+
+/// The files with `templates` in place of their own.
+TokenizerFiles with_templates(TokenizerFiles files, const TemplateSources& templates);
 
 /// The files with the chat templates of `path` in place of their own. `path` is a file of Jinja, a
 /// tokenizer_config.json, a chat_template.json or a model's folder. Throws a UsageError if it holds no valid template.

@@ -37,9 +37,12 @@ struct GenerateOptions {
   std::optional<double> repetition_penalty;
   std::optional<uint64_t> seed;
   std::string tokenizer;
+  bool chat = false;  ///< Whether the prompt is a user's message, which the chat template wraps.
+  std::optional<std::string> system;
+  std::string chat_template;
 };
 
-/// Prints the prompt, and then the model's continuation as it is drawn.
+/// Prints the prompt, and then the model's continuation as it is drawn. For a `chat`, it prints only the answer.
 void generate(const std::filesystem::path& source, const GenerateOptions& options);
 
 }  // namespace braid::train

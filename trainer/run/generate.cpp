@@ -1,6 +1,7 @@
 #include <braid/models/decoding.h>
 #include <braid/nn/dropout.h>
 
+#include "chat/chat.h"
 #include "hub/end_tokens.h"
 #include "hub/weights.h"
 #include "run/commands.h"
@@ -75,35 +76,68 @@ void print_text(std::string_view text) {
   detail::check_output();
 }
 
-Tokenizer tokenizer_for(const Model& model, const GenerateOptions& options) {
-  const bool is_own = options.tokenizer.empty();
-  if (is_own && model.tokenizer.empty())
+/// Prints text as it comes, up to the first of the `stops`. It holds back what may turn out to be the start of one.
+class Printer {
+ public:
+  explicit Printer(std::vector<std::string> stops) : stops_(std::move(stops)) {}
+
+  void add(std::string_view piece) {
+    if (has_stopped_) return;
+    held_ += piece;
+    for (size_t at = 0; at <= held_.size(); ++at) {
+      const std::string_view rest = std::string_view(held_).substr(at);
+      has_stopped_ = std::ranges::any_of(stops_, [&](const std::string& stop) { return rest.starts_with(stop); });
+      const bool may_stop = std::ranges::any_of(stops_, [&](const std::string& stop) { return stop.starts_with(rest); });
+      if (!has_stopped_ && !may_stop && !rest.empty()) continue;
+      print_text(held_.substr(0, at));
+      held_.erase(0, has_stopped_ ? held_.size() : at);
+      return;
+    }
+  }
+  void finish() { print_text(held_ + "\n"); }
+  bool has_stopped() const { return has_stopped_; }
+
+ private:
+  std::vector<std::string> stops_;
+  std::string held_;
+  bool has_stopped_ = false;
+};
+
+TokenizerFiles tokenizer_files_for(const Model& model, const GenerateOptions& options) {
+  if (options.tokenizer.empty() && model.tokenizer.empty())
     throw UsageError("'{}' comes without a tokenizer.json; pass --tokenizer", model.folder.string());
-  const TokenizerFiles files = is_own ? model.tokenizer : read_tokenizer_files(options.tokenizer);
-  Tokenizer tokenizer(files, is_own ? model.folder / kTokenizerFile : std::filesystem::path(options.tokenizer));
-  for (const std::string& line : tokenizer_notices(files)) detail::write_notice(line);
-  return tokenizer;
+  TokenizerFiles files = options.tokenizer.empty() ? model.tokenizer : read_tokenizer_files(options.tokenizer);
+  if (options.chat_template.empty()) return files;
+  return chat::with_chat_template(std::move(files), options.chat_template);
 }
 
-std::vector<int32_t> prompt_tokens(const std::string& prompt, const Tokenizer& tokenizer, const Model& model) {
-  if (const auto at = tokenizer.first_invalid(prompt)) throw UsageError("--prompt is not UTF-8 at byte {}", *at);
+std::vector<int32_t> plain_prompt(const std::string& prompt, const Tokenizer& tokenizer) {
   std::vector<int32_t> tokens;
   tokenizer.encode(prompt, tokens);
-  if (tokenizer.dropped_bytes() > 0)
-    detail::notice("the tokenizer has no token for {} bytes of --prompt, and leaves them out",
-                   tokenizer.dropped_bytes());
   const std::vector<int32_t>& prefix = tokenizer.prefix();
   if (std::ranges::mismatch(prefix, tokens).in1 != prefix.end())
     tokens.insert(tokens.begin(), prefix.begin(), prefix.end());
   if (tokens.empty() && tokenizer.end_of_text()) tokens = {*tokenizer.end_of_text()};
   if (tokens.empty()) tokenizer.encode("\n", tokens);
-  if (tokens.empty()) throw UsageError("the tokenizer has no token to begin a text with; pass --prompt");
+  return tokens;
+}
 
-  if (const int32_t largest = std::ranges::max(tokens); largest >= model.vocabulary) {
+chat::ChatPrompt prompt_for(const GenerateOptions& options, const TokenizerFiles& files, const Tokenizer& tokenizer,
+                            const Model& model) {
+  if (const auto at = tokenizer.first_invalid(options.prompt))
+    throw UsageError("--prompt is not UTF-8 at byte {}", *at);
+  chat::ChatPrompt prompt = options.chat ? chat::Encoder(files, tokenizer).prompt(options.prompt, options.system)
+                                         : chat::ChatPrompt{options.prompt, plain_prompt(options.prompt, tokenizer)};
+  if (tokenizer.dropped_bytes() > 0)
+    detail::notice("the tokenizer has no token for {} bytes of --prompt, and leaves them out",
+                   tokenizer.dropped_bytes());
+  if (prompt.tokens.empty()) throw UsageError("the tokenizer has no token to begin a text with; pass --prompt");
+
+  if (const int32_t largest = std::ranges::max(prompt.tokens); largest >= model.vocabulary) {
     throw UsageError("the prompt has the token {} ('{}'), but the model has only {} tokens; use the model's tokenizer",
                      largest, tokenizer.bytes_of(largest), model.vocabulary);
   }
-  return tokens;
+  return prompt;
 }
 
 Sampler sampler_for(const Model& model, const GenerateOptions& options, int64_t prompt_length) {
@@ -119,9 +153,12 @@ Sampler sampler_for(const Model& model, const GenerateOptions& options, int64_t 
 void generate(const std::filesystem::path& source, const GenerateOptions& options) {
   Model model = open_model(source);
   StoredWeights weights(model);
-  const Tokenizer tokenizer = tokenizer_for(model, options);
+  const TokenizerFiles files = tokenizer_files_for(model, options);
+  const Tokenizer tokenizer(files, options.tokenizer.empty() ? model.folder / kTokenizerFile : std::filesystem::path(options.tokenizer));
+  for (const std::string& line : tokenizer_notices(files)) detail::write_notice(line);
   if (model.folder_is_checkpoint || !options.tokenizer.empty()) name_end_token(model, tokenizer);
-  std::vector<int32_t> tokens = prompt_tokens(options.prompt, tokenizer, model);
+  const chat::ChatPrompt prompt = prompt_for(options, files, tokenizer, model);
+  std::vector<int32_t> tokens = prompt.tokens;
   Sampler sampler = sampler_for(model, options, std::ssize(tokens));
   for (const auto* lines : {&std::as_const(model).notices, &sampler.notices()})
     std::ranges::for_each(*lines, detail::write_notice);
@@ -129,16 +166,17 @@ void generate(const std::filesystem::path& source, const GenerateOptions& option
   const at::NoGradGuard no_grad;
   Continuation continuation(model, weights);
   DecodeStream stream(tokenizer);
+  Printer printer(prompt.stops);
   std::string text;
   const auto show = [&](int32_t token) {
     const std::string piece = stream.add(token);
-    print_text(piece);
+    printer.add(piece);
     text += piece;
     return piece.size();
   };
-  // The tokens that `prompt_tokens` has put before the prompt's own are not printed.
+  // The tokens that `plain_prompt` has put before the prompt's own are not printed.
   std::vector<int32_t> typed;
-  tokenizer.encode(options.prompt, typed);
+  if (!options.chat) tokenizer.encode(options.prompt, typed);
   std::ranges::for_each(typed, show);
   while (sampler.has_room(std::ssize(tokens))) {
     const at::Tensor logits = continuation.next_logits(tokens);
@@ -147,9 +185,10 @@ void generate(const std::filesystem::path& source, const GenerateOptions& option
     tokens.push_back(sampler.draw(logits, tokens));
     if (sampler.is_end(tokens.back())) break;
     const size_t fresh = show(tokens.back());
-    if (sampler.reaches_stop_string(text, fresh)) break;
+    if (printer.has_stopped() || sampler.reaches_stop_string(text, fresh)) break;
   }
-  print_text(stream.finish() + "\n");
+  printer.add(stream.finish());
+  printer.finish();
   if (continuation.has_forgotten())
     detail::notice("the text outgrew the model's context of {} tokens, so the model saw only its end",
                    usable_context(model));

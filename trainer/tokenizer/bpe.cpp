@@ -40,8 +40,8 @@ Bpe::Bpe(const nlohmann::json& model, bool takes_bytes)
       unknown_(model_setting<std::string>(model, "unk_token")),
       fuses_unknown_(model_setting<bool>(model, "fuse_unk").value_or(false)),
       ignores_merges_(model_setting<bool>(model, "ignore_merges").value_or(false)),
-      is_local_(prefix_.empty() && suffix_.empty() && !ignores_merges_),
-      junctions_(size_t{1} << kJunctionBits) {
+      is_local_(prefix_.empty() && suffix_.empty() && !ignores_merges_) {
+  tables_->junctions.resize(size_t{1} << kJunctionBits);
   const std::string type = model.value("type", model.contains("merges") ? "BPE" : "of another kind");
   if (type != "BPE") refuse_choice("model", type, "BPE");
   if (const double dropout = model_setting<double>(model, "dropout").value_or(0); dropout != 0)
@@ -54,24 +54,24 @@ Bpe::Bpe(const nlohmann::json& model, bool takes_bytes)
 void Bpe::read_vocabulary(const nlohmann::json& vocabulary) {
   const bool has_affixes = !prefix_.empty() || !suffix_.empty();
   bool shares_numbers = false;
-  numbers_.reserve(vocabulary.size());
+  tables_->numbers.reserve(vocabulary.size());
   for (const auto& [spelling, number] : vocabulary.get_ref<const nlohmann::json::object_t&>()) {
-    const int32_t token = numbers_[spelling] = token_number(number);
-    spellings_.resize(std::max<size_t>(spellings_.size(), token + 1));
-    shares_numbers |= !std::exchange(spellings_[token], spelling).empty();
+    const int32_t token = tables_->numbers[spelling] = token_number(number);
+    tables_->spellings.resize(std::max<size_t>(tables_->spellings.size(), token + 1));
+    shares_numbers |= !std::exchange(tables_->spellings[token], spelling).empty();
 
     const Character first = first_character(spelling);
     if (has_affixes || spelling.empty() || first.bytes != spelling.size()) continue;
     const std::optional<std::string> byte = takes_bytes_ ? spelled_bytes(spelling) : std::nullopt;
     if (takes_bytes_ && !byte) continue;
     const size_t code = byte ? static_cast<uint8_t>(byte->front()) : first.code;
-    symbols_.resize(std::max(symbols_.size(), code + 1), kNone);
-    symbols_[code] = token;
+    tables_->symbols.resize(std::max(tables_->symbols.size(), code + 1), kNone);
+    tables_->symbols[code] = token;
   }
   // Where a merged token need not keep the ends of its two sides, all tokens get the same ends, and a word is one run.
-  ends_.resize(spellings_.size());
+  tables_->ends.resize(tables_->spellings.size());
   if (has_affixes || shares_numbers) return;
-  std::ranges::transform(spellings_, ends_.begin(), [](const std::string& spelling) {
+  std::ranges::transform(tables_->spellings, tables_->ends.begin(), [](const std::string& spelling) {
     return Ends{static_cast<uint32_t>(first_character(spelling).code),
                 static_cast<uint32_t>(last_character(spelling).code)};
   });
@@ -83,46 +83,46 @@ void Bpe::read_merges(const nlohmann::json& merges) {
     if (token == kNone) throw UsageError("its merges use '{}', which is not in its vocabulary", spelling);
     return token;
   };
-  merges_.reserve(merges.size());
+  tables_->merges.reserve(merges.size());
   for (int32_t rank = 0; const nlohmann::json& merge : merges) {
     const auto [first, second] = sides_of(merge);
     if (merge.is_string() && first.starts_with("#version")) continue;
     const int32_t left = number_of(first);
     const int32_t right = number_of(second);
     const int32_t result = number_of(std::string(first).append(second.substr(std::min(prefix_.size(), second.size()))));
-    merges_[pair_key(left, right)] = {rank++, result};
-    junctions_[junction(left, right)] = true;
+    tables_->merges[pair_key(left, right)] = {rank++, result};
+    tables_->junctions[junction(left, right)] = true;
   }
 }
 
 void Bpe::read_fallback() {
   for (int code = 0; code < 256; ++code) {
     const auto byte = static_cast<char>(code);
-    fallback_.push_back(find(spell_fallback(byte)));
+    tables_->fallback.push_back(find(spell_fallback(byte)));
     // An unknown character's token waits behind any number of fallback tokens.
-    const bool may_be_unknown = fallback_.back() == kNone && find(std::string(1, byte)) == kNone;
+    const bool may_be_unknown = tables_->fallback.back() == kNone && find(std::string(1, byte)) == kNone;
     is_local_ &= !(may_be_unknown && unknown_);
   }
 }
 
 int32_t Bpe::find(std::string_view spelling) const {
-  const auto found = numbers_.find(spelling);
-  return found == numbers_.end() ? kNone : found->second;
+  const auto found = tables_->numbers.find(spelling);
+  return found == tables_->numbers.end() ? kNone : found->second;
 }
 
 const Bpe::Merge* Bpe::find_merge(int32_t left, int32_t right) const {
-  const auto found = merges_.find(pair_key(left, right));
-  return found == merges_.end() ? nullptr : &found->second;
+  const auto found = tables_->merges.find(pair_key(left, right));
+  return found == tables_->merges.end() ? nullptr : &found->second;
 }
 
 // Two pairs of characters that share a hash only make a run longer than it need be.
 size_t Bpe::junction(int32_t left, int32_t right) const {
   constexpr uint64_t kGoldenRatio = 0x9E3779B97F4A7C15;
-  return (pair_key(ends_[left].last, ends_[right].first) * kGoldenRatio) >> (64 - kJunctionBits);
+  return (pair_key(tables_->ends[left].last, tables_->ends[right].first) * kGoldenRatio) >> (64 - kJunctionBits);
 }
 
 bool Bpe::may_join(int32_t left, int32_t right) const {
-  return std::max(left, right) < std::ssize(ends_) && junctions_[junction(left, right)];
+  return std::max(left, right) < std::ssize(tables_->ends) && tables_->junctions[junction(left, right)];
 }
 
 std::string_view Bpe::without_affixes(std::string_view spelling) const {
@@ -138,12 +138,12 @@ void Bpe::encode(std::string_view word, std::vector<int32_t>& tokens) {
   }
   const size_t first = tokens.size();
   append_symbols(word, tokens);
-  if (merges_.empty()) return;
+  if (tables_->merges.empty()) return;
   // A run's tokens are no more than its symbols, so they overwrite only symbols that have been merged already.
   size_t written = first;
   for (size_t start = first, end = first; start < tokens.size(); start = end) {
     ++end;
-    while (end < tokens.size() && junctions_[junction(tokens[end - 1], tokens[end])]) ++end;
+    while (end < tokens.size() && tables_->junctions[junction(tokens[end - 1], tokens[end])]) ++end;
     for (const int32_t token : merged(std::span(tokens).subspan(start, end - start))) tokens[written++] = token;
   }
   tokens.resize(written);
@@ -161,7 +161,7 @@ void Bpe::append_symbols(std::string_view word, std::vector<int32_t>& tokens) {
     const auto byte = static_cast<uint8_t>(word[at]);
     const Character character = takes_bytes_ || byte < 0x80 ? Character{byte, 1} : first_character(word.substr(at));
     bytes = character.bytes;
-    int32_t symbol = character.code < std::ssize(symbols_) ? symbols_[character.code] : kNone;
+    int32_t symbol = character.code < std::ssize(tables_->symbols) ? tables_->symbols[character.code] : kNone;
     if (symbol == kNone) {
       const std::string spelling = spelling_at(word, at, bytes);
       symbol = find(spelling);
@@ -189,8 +189,8 @@ std::string Bpe::spelling_at(std::string_view word, size_t at, size_t bytes) con
 
 /// Appends a token for each byte of `spelling`, if the vocabulary has them all.
 bool Bpe::append_fallback(std::string_view spelling, std::vector<int32_t>& tokens) const {
-  const auto token_of = [this](char byte) { return fallback_[static_cast<uint8_t>(byte)]; };
-  if (fallback_.empty() || std::ranges::count(spelling, kNone, token_of) > 0) return false;
+  const auto token_of = [this](char byte) { return tables_->fallback[static_cast<uint8_t>(byte)]; };
+  if (tables_->fallback.empty() || std::ranges::count(spelling, kNone, token_of) > 0) return false;
   std::ranges::transform(spelling, std::back_inserter(tokens), token_of);
   return true;
 }

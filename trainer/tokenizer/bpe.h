@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -29,7 +30,7 @@ class Bpe {
   void encode(std::string_view word, std::vector<int32_t>& tokens);
 
   /// The spelling of each token in the vocabulary.
-  const std::vector<std::string>& spellings() const { return spellings_; }
+  const std::vector<std::string>& spellings() const { return tables_->spellings; }
   /// A spelling without its `continuing_subword_prefix` and `end_of_word_suffix`.
   std::string_view without_affixes(std::string_view spelling) const;
 
@@ -50,6 +51,16 @@ class Bpe {
   struct Ends {
     uint32_t first = 0;
     uint32_t last = 0;
+  };
+  /// What only the constructor changes, and copies share.
+  struct Tables {
+    std::vector<std::string> spellings;
+    ByText<int32_t> numbers;
+    std::vector<int32_t> symbols;   // By code point, or by byte. Empty if there are affixes.
+    std::vector<int32_t> fallback;  // By byte. Empty without byte fallback.
+    std::unordered_map<uint64_t, Merge> merges;
+    std::vector<Ends> ends;
+    std::vector<bool> junctions;  // By a hash of the two characters: whether a merge joins them.
   };
 
   void read_vocabulary(const nlohmann::json& vocabulary);
@@ -74,13 +85,7 @@ class Bpe {
   bool ignores_merges_;
   bool is_local_ = true;
 
-  std::vector<std::string> spellings_;
-  ByText<int32_t> numbers_;
-  std::vector<int32_t> symbols_;   // By code point, or by byte. Empty if there are affixes.
-  std::vector<int32_t> fallback_;  // By byte. Empty without byte fallback.
-  std::unordered_map<uint64_t, Merge> merges_;
-  std::vector<Ends> ends_;
-  std::vector<bool> junctions_;  // By a hash of the two characters: whether a merge joins them.
+  std::shared_ptr<Tables> tables_ = std::make_shared<Tables>();
   TokenCache runs_;
   std::vector<int32_t> last_merged_;
 };

@@ -56,7 +56,6 @@ class Pattern::Regex {
   }
 
   void find_all(std::string_view text, const Found& found) const {
-    onig_set_retry_limit_in_match_of_match_param(limits_.get(), kFreeRetries + (kRetriesPerByte * text.size()));
     // Counting the clock's ticks charges a process that was suspended only one second for it.
     size_t seconds_left = kFreeSeconds + (text.size() / kBytesPerSecond);
     std::time_t second = std::time(nullptr);
@@ -73,9 +72,13 @@ class Pattern::Regex {
 
  private:
   std::optional<size_t> match_at(std::string_view text, size_t at) const {
+    // Threads share a compiled expression, which matching only reads.
+    thread_local const std::unique_ptr<OnigMatchParam, void (*)(OnigMatchParam*)> kLimits{onig_new_match_param(),
+                                                                                          onig_free_match_param};
+    onig_set_retry_limit_in_match_of_match_param(kLimits.get(), kFreeRetries + (kRetriesPerByte * text.size()));
     const OnigUChar* start = onig_bytes(text);
     const int length = onig_match_with_param(compiled_.get(), start, start + text.size(), start + at, nullptr,
-                                             ONIG_OPTION_NONE, limits_.get());
+                                             ONIG_OPTION_NONE, kLimits.get());
     if (length == ONIG_MISMATCH) return std::nullopt;
     if (length == ONIGERR_RETRY_LIMIT_IN_MATCH_OVER) give_up(text.substr(at));
     if (length < 0) throw Error("the tokenizer's pattern {} failed: {}", source_, onig_reason(length));
@@ -90,7 +93,6 @@ class Pattern::Regex {
 
   std::string source_;
   std::unique_ptr<OnigRegexType, void (*)(OnigRegex)> compiled_{nullptr, onig_free};
-  std::unique_ptr<OnigMatchParam, void (*)(OnigMatchParam*)> limits_{onig_new_match_param(), onig_free_match_param};
 };
 
 Pattern Pattern::literal(std::string text) {

@@ -103,7 +103,7 @@ struct Tokenizer::Parts {
   }
 
   std::filesystem::path origin;
-  detail::Encoder encoder;
+  detail::Encoder encoder;  // It never encodes: each thread works on a copy.
   detail::Decoder decoder;
   detail::Frame frame;
   std::vector<std::string> spellings;
@@ -127,10 +127,16 @@ Tokenizer::Tokenizer(const TokenizerFiles& files, const std::filesystem::path& o
       return std::make_shared<Parts>(definition, detail::added_tokens_of(definition), files, origin);
     });
   });
+  encoder_ = std::make_shared<detail::Encoder>(parts_->encoder);
 }
 
+Tokenizer::Tokenizer(std::shared_ptr<const Parts> parts, std::shared_ptr<detail::Encoder> encoder)
+    : parts_(std::move(parts)), encoder_(std::move(encoder)) {}
+
+Tokenizer Tokenizer::for_another_thread() const { return {parts_, std::make_shared<detail::Encoder>(parts_->encoder)}; }
+
 int64_t Tokenizer::size() const { return std::ssize(parts_->spellings); }
-int64_t Tokenizer::dropped_bytes() const { return parts_->encoder.model.dropped_bytes; }
+int64_t Tokenizer::dropped_bytes() const { return encoder_->model.dropped_bytes; }
 const std::vector<int32_t>& Tokenizer::prefix() const { return parts_->frame.prefix; }
 const std::vector<int32_t>& Tokenizer::suffix() const { return parts_->frame.suffix; }
 std::optional<int32_t> Tokenizer::begin_of_text() const { return parts_->begin_of_text; }
@@ -148,18 +154,16 @@ std::string_view Tokenizer::bytes_of(int64_t token) const {
   return token >= 0 && token < size() ? parts_->bytes[token] : std::string_view();
 }
 
-std::optional<size_t> Tokenizer::first_invalid(std::string_view text) const {
-  return parts_->encoder.first_invalid(text);
-}
+std::optional<size_t> Tokenizer::first_invalid(std::string_view text) const { return encoder_->first_invalid(text); }
 
 void Tokenizer::encode(std::string_view text, std::vector<int32_t>& tokens, TextPart part) const {
   if (const auto at = first_invalid(text)) throw UsageError("the text is not UTF-8 at byte {}", *at);
-  naming_tokenizer(parts_->origin, [&] { parts_->encoder.encode(text, part == TextPart::Later, tokens); });
+  naming_tokenizer(parts_->origin, [&] { encoder_->encode(text, part == TextPart::Later, tokens); });
 }
 
 size_t Tokenizer::last_safe_cut(std::string_view text, TextPart part) const {
   return naming_tokenizer(parts_->origin,
-                          [&] { return detail::last_safe_cut(parts_->encoder, text, part == TextPart::Later); });
+                          [&] { return detail::last_safe_cut(*encoder_, text, part == TextPart::Later); });
 }
 
 DecodeStream::DecodeStream(Tokenizer tokenizer)

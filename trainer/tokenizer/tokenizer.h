@@ -13,7 +13,8 @@ namespace braid {
 
 namespace detail {
 class Decoder;
-}
+struct Encoder;
+}  // namespace detail
 
 /// Which part of a document a text is. A tokenizer may put a space before the first, and puts none before the others.
 enum class TextPart : uint8_t {
@@ -27,6 +28,10 @@ class Tokenizer {
  public:
   /// Throws a UsageError that names `origin`, and any component that braid does not have.
   explicit Tokenizer(const TokenizerFiles& files, const std::filesystem::path& origin = kTokenizerFile);
+
+  /// A tokenizer that shares the vocabulary and merges, and has caches and `dropped_bytes` of its own. Any thread may
+  /// call this at any time.
+  Tokenizer for_another_thread() const;
 
   /// One more than the largest token.
   int64_t size() const;
@@ -62,7 +67,10 @@ class Tokenizer {
   friend class DecodeStream;
   struct Parts;
 
-  std::shared_ptr<Parts> parts_;
+  Tokenizer(std::shared_ptr<const Parts> parts, std::shared_ptr<detail::Encoder> encoder);
+
+  std::shared_ptr<const Parts> parts_;
+  std::shared_ptr<detail::Encoder> encoder_;
 };
 
 /// Decodes one sequence of tokens as they come. Its results, joined, are what `decode` of the `tokenizers` package
