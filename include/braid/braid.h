@@ -16,6 +16,7 @@
 #include <braid/data_parallel/gradient_hooks.h>
 #include <braid/launch/launch.h>
 #include <braid/launch/program.h>
+#include <braid/lora/lora.h>
 #include <braid/models/attention.h>
 #include <braid/models/decoding.h>
 #include <braid/models/llama.h>

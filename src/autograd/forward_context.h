@@ -30,6 +30,7 @@ struct ForwardModes {
   /// The whole length of a `sharded_sequence`, once the running forward has learned it.
   std::optional<int64_t> sequence_length;
   NextMean next_mean;
+  at::Tensor sample_keys;  ///< The keys of the running layer's samples, if its LoRA adapters have dropout.
 };
 
 ForwardModes& forward_modes();

@@ -2,12 +2,16 @@
 
 #include <braid/ops/ops.h>
 
+#include "nn/parameter_state.h"
+
 #include <ATen/ATen.h>
 
 #include <algorithm>
 
 namespace braid::detail::decoder {
 namespace {
+
+bool is_hooked(const Hookable* linear) { return linear->has_hooks(); }
 
 at::Tensor effective_bias(const Linear* linear) { return linear->bias_has_no_effect ? at::Tensor() : linear->bias; }
 
@@ -25,7 +29,7 @@ at::Tensor packed_product(const at::Tensor& x, c10::ArrayRef<Linear*> projection
 
 at::Tensor separate_products(const at::Tensor& x, c10::ArrayRef<Linear*> projections) {
   Tensors outputs;
-  for (Linear* linear : projections) outputs.push_back(linear->has_hooks() ? linear->forward(x) : project(x, linear));
+  for (Linear* linear : projections) outputs.push_back(is_hooked(linear) ? linear->forward(x) : project(x, linear));
   return outputs.size() == 1 ? outputs.front() : at::cat(outputs, -1);
 }
 
@@ -41,8 +45,10 @@ LinearImpl::LinearImpl(int64_t in, int64_t out, const Init& init, bool has_bias)
 
 at::Tensor LinearImpl::forward(const at::Tensor& x) const { return ops::linear(x, weight, bias); }
 
+bool Linear::has_hooks() const { return is_hooked(this) || adapter_of(weight) != nullptr; }
+
 at::Tensor project(const at::Tensor& x, c10::ArrayRef<Linear*> projections, const at::Tensor& residual) {
-  const bool hooked = std::ranges::any_of(projections, [](const Linear* linear) { return linear->has_hooks(); });
+  const bool hooked = std::ranges::any_of(projections, is_hooked);
   if (!hooked && projections.size() == 1) {
     return ops::linear(x, projections[0]->weight, effective_bias(projections[0]), residual);
   }

@@ -27,10 +27,17 @@ struct LinearImpl : Weighted {
   /// would be only rounding noise, which AdamW would scale up to full steps. A module with a hook keeps its bias.
   bool bias_has_no_effect = false;
 };
-using Linear = HookedImpl<LinearImpl>;
+
+struct Linear : HookedImpl<LinearImpl> {
+  using HookedImpl<LinearImpl>::HookedImpl;
+
+  /// Whether the output is more than the product with `weight`: the module has a hook, or a LoRA adapter.
+  bool has_hooks() const;
+};
 
 /// Returns the outputs of `projections` for `x`, side by side in the last dimension, plus `residual` if that is
-/// defined. A projection that has a hook runs through its hooks. If none has one, all run as one fused operator.
+/// defined. A projection that has a hook runs through its hooks. If none has one, all run as one fused operator,
+/// which also applies their LoRA adapters.
 at::Tensor project(const at::Tensor& x, c10::ArrayRef<Linear*> projections, const at::Tensor& residual = {});
 
 }  // namespace braid::detail::decoder

@@ -87,6 +87,10 @@ detail::BuiltLayer LayerState::build_copy() const {
   copy.deferred = true;
   copy.captured = braid::parameters(*copy.module, copy.prefix);
   std::erase_if(copy.captured, [&](const Parameter& parameter) { return new_tensors.contains(parameter.tensor()); });
+  // `register_parameter` thaws a tied weight that LoRA has frozen in another layer.
+  for (const Parameter& parameter : copy.captured) {
+    if (state_of(parameter).frozen_in) parameter.tensor().requires_grad_(false);
+  }
   return copy;
 }
 

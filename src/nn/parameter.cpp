@@ -5,6 +5,7 @@
 #include "nn/parameter_state.h"
 #include "nn/residence.h"
 #include "support/random.h"
+#include "torch_internals/dispatch_modes.h"
 #include "torch_internals/tensor.h"
 
 #include <fmt/ranges.h>
@@ -111,6 +112,11 @@ Tensors local_tensors(const Parameters& parameters) {
   return tensors;
 }
 
+Parameters trainable(Parameters parameters) {
+  std::erase_if(parameters, [](const Parameter& parameter) { return !parameter.local().requires_grad(); });
+  return parameters;
+}
+
 void initialize(const Parameters& parameters, uint64_t seed) {
   for (const Parameter& parameter : parameters) parameter.initialize(seed);
 }
@@ -121,6 +127,12 @@ ParameterState& state_of(const Parameter& parameter) { return *parameter.state_;
 
 ParameterState* find_state(const at::Tensor& tensor) {
   return dynamic_cast<ParameterState*>(gradient_listener(tensor).get());
+}
+
+const Adapter* adapter_of(const at::Tensor& weight) {
+  if (!weight.key_set().has(kAdaptedWeightKey)) return nullptr;
+  const ParameterState* const state = find_state(weight);
+  return state != nullptr && state->adapter ? &*state->adapter : nullptr;
 }
 
 void keep_box(const Parameter& parameter, const at::Tensor& local, int64_t dim, int64_t start) {

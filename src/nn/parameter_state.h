@@ -2,6 +2,7 @@
 
 // What the transformations record about a parameter, and their means of changing it.
 
+#include <braid/nn/dropout.h>
 #include <braid/nn/parameter.h>
 #include <braid/nn/precision.h>
 
@@ -18,6 +19,14 @@ enum class Residence : uint8_t {
   Everywhere,  ///< No pipeline has changed the value.
   Here,        ///< One of this rank's stages trains the value.
   Elsewhere,   ///< Only other ranks' stages train the value, so this rank's copy is out of date.
+};
+
+/// The LoRA adapter of a weight [out, in], which adds `scale * dropout(x) @ down.T @ up.T` to the weight's product.
+struct Adapter {
+  at::Tensor down;  ///< PEFT's `lora_A`, [rank, in]. The adapters of fused modules share this tensor.
+  at::Tensor up;    ///< PEFT's `lora_B`, [out, rank].
+  double scale = 1;
+  std::shared_ptr<DropoutImpl> dropout;  ///< Null without dropout.
 };
 
 /// The tensor owns its state, so the state survives `Module::to` and `torch::load`.
@@ -37,6 +46,10 @@ struct ParameterState : GradientListener {
   std::vector<Placement> placements;
   bool trains = true;  ///< The `requires_grad` on which `local` and the module's tensor last agreed.
 
+  /// Set if `add_lora` has frozen the parameter: the dtype that it had then. Such a parameter needs no master weight.
+  std::optional<at::ScalarType> frozen_in;
+  std::optional<Adapter> adapter;
+
   Precision precision;
   at::Storage working_storage;  ///< The memory of the module's tensor, if that is a cast of the master weight.
   int working_users = 0;        ///< The module's tensor has that memory while this is above 0, and throws otherwise.
@@ -54,6 +67,9 @@ struct ParameterState : GradientListener {
 
 /// The state of a tensor, or null if no `Parameter` has been made of that tensor.
 ParameterState* find_state(const at::Tensor& tensor);
+
+/// The adapter of a weight, or null if it has none.
+const Adapter* adapter_of(const at::Tensor& weight);
 
 /// Makes `local` the box that this rank keeps. The new box begins `start` elements further along `dim` than the old
 /// one. A transformation that shrinks the module's tensor passes that tensor, before it shrinks it.

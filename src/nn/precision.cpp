@@ -53,6 +53,11 @@ void make_master_weight(const Parameter& parameter, const Precision& precision) 
   ParameterState& state = state_of(parameter);
   const at::ScalarType dtype = precision.compute_dtype.value_or(tensor.scalar_type());
   if (state.precision == precision || !tensor.is_floating_point()) return;
+  if (state.frozen_in && !tensor.requires_grad() && dtype == tensor.scalar_type()) return;
+  if (state.frozen_in && !tensor.requires_grad() && !state.local.defined()) {
+    tensor.set_data(parameter.has_value() ? tensor.variable_data().to(dtype) : at::empty_like(tensor, dtype));
+    return;
+  }
   if (state.local.defined() || state.on_gradient) {
     throw UsageError(
         "parameter '{}' is data parallel, or has another precision; set one precision, before data "

@@ -12,6 +12,7 @@
 #include <ATen/ATen.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
@@ -22,7 +23,7 @@ namespace {
 at::Tensor contiguous_rows(const at::Tensor& tensor) { return as_matrix(tensor).contiguous(); }
 
 // A linear node's inputs are the input, the bias, the residual and the weights. The node saves the weights, and the
-// input unless the input has a recipe.
+// input unless the input has a recipe or the weights are frozen.
 constexpr size_t kInput = 0;
 constexpr size_t kBias = 1;
 constexpr size_t kResidual = 2;
@@ -81,8 +82,9 @@ at::Tensor products(const at::Tensor& input, at::TensorList weights, const at::T
   if (kernels == nullptr || is_autocast(input)) return plain::linear(input, weights, bias, residual);
 
   Recording recording("LinearBackward", inputs);
-  recording.input_recipe = Backward::recipe_for(input);
-  std::vector<at::Tensor> saved{recording.input_recipe ? at::Tensor() : input};
+  const bool trains = std::ranges::any_of(weights, &at::Tensor::requires_grad);
+  if (trains) recording.input_recipe = Backward::recipe_for(input);
+  std::vector<at::Tensor> saved{recording.input_recipe || !trains ? at::Tensor() : input};
   saved.insert(saved.end(), weights.begin(), weights.end());
   const auto compute = [&] {
     const auto output = input.new_empty(shape);

@@ -121,6 +121,9 @@ class Planner {
     }
     planned_.push_back(parameter);
     cut(parameter, wanted);
+    // The rows of a weight are those of its adapter's B, and the columns those of A. The other matrix is replicated.
+    if (const detail::Adapter* const adapter = detail::adapter_of(parameter.tensor()))
+      shard(Parameter(dim == 0 ? adapter->up : adapter->down, parameter.name()), dim, partition);
     return wanted.parts[group_.rank()];
   }
 

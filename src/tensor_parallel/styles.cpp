@@ -34,9 +34,12 @@ void wrap_first(const StyleSite& site, std::function<at::Tensor(const Inner& inn
   });
 }
 
-// Styles know what to do with a matrix `weight` and a `bias`, and with nothing else.
+// Styles know what to do with a matrix `weight` and a `bias`, and with nothing else. An adapter is cut with its weight.
 Parameter matrix_of(const StyleSite& site, std::string_view style) {
-  const auto own = site.module.named_parameters();
+  auto own = site.module.named_parameters();
+  for (const char* name : {"lora_A.weight", "lora_B.weight"}) {
+    if (own.contains(name)) own.erase(name);
+  }
   const size_t expected = own.contains("bias") ? 2 : 1;
   if (own.contains("weight") && own["weight"].dim() != 2) {
     throw UsageError(

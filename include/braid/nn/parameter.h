@@ -121,6 +121,9 @@ Parameters parameters(const torch::nn::Module& module, const std::string& prefix
 /// Each parameter's `local()`, in the form that a `torch::optim` optimiser takes.
 Tensors local_tensors(const Parameters& parameters);
 
+/// The parameters that are not frozen.
+Parameters trainable(Parameters parameters);
+
 /// Calls `Parameter::initialize` on each parameter.
 void initialize(const Parameters& parameters, uint64_t seed);
 

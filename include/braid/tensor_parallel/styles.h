@@ -25,7 +25,8 @@ struct StyleSite {
   /// Puts a hook around the module's `forward`. The module must be a layer's own, or be `Hookable`.
   std::function<void(Hookable::Hook hook)> wrap;
 
-  /// Cuts one of the module's parameters down to this rank's part of a dimension, and returns that part.
+  /// Cuts one of the module's parameters down to this rank's part of a dimension, and returns that part. A
+  /// weight's LoRA adapter is cut with it.
   std::function<Range(const Parameter& parameter, int64_t dim, const Partition& partition)> shard;
 };
 

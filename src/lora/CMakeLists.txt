@@ -1,0 +1,1 @@
+braid_library(lora SOURCES adapted_linear.cpp interception.cpp lora.cpp DEPENDS braid_models)
