@@ -9,7 +9,7 @@ endforeach()
 file(GLOB first_half CONFIGURE_DEPENDS config/*.cpp hub/*.cpp plan/*.cpp)
 file(GLOB second_half CONFIGURE_DEPENDS job/*.cpp run/*.cpp)
 braid_library(train SOURCES ${first_half} ${second_half}
-              DEPENDS braid_chat braid_checkpoint braid_data braid_data_parallel braid_download braid_models braid_pipeline
+              DEPENDS braid_chat braid_checkpoint braid_data braid_data_parallel braid_download braid_lora braid_pipeline
                       braid_report
               PRIVATE CLI11::CLI11 tomlplusplus::tomlplusplus)
 # GCC 12 takes the inline storage of a new c10::SmallVector for uninitialised memory that is read.

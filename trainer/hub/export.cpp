@@ -4,6 +4,7 @@
 
 #include "hub/end_tokens.h"
 #include "hub/export_folder.h"
+#include "hub/export_steps.h"
 #include "hub/weights.h"
 #include "support/console.h"
 
@@ -59,47 +60,50 @@ class ShardedFiles {
   std::vector<File> files_;
 };
 
-void write_weights(const Model& model, StoredWeights& weights, at::ScalarType dtype, ExportFolder& folder) {
+void write_weights(const Model& model, const std::vector<std::string>& names, const WeightReader& read,
+                   const std::string& dtype, ExportFolder& folder) {
   ShardedFiles files(folder);
   HubTensorAssembler assembler;
-  for (const std::string& name : weights.names()) {
-    const at::Tensor parameter = weights.read(name).to(dtype);
-    if (!parameter.isfinite().all().item<bool>()) {
-      throw UsageError("'{}' has values that are not finite in {}; {}", name, c10::toString(dtype),
-                       dtype == at::kHalf ? "export in float32 or bfloat16" : "check the source's weights");
-    }
+  for (const std::string& name : names) {
+    const at::Tensor parameter = for_export(read(name), name, dtype);
     const HubTensor place = model.hub_tensor(name);
     if (const auto stored = assembler.add(place, parameter)) files.add(place.name, *stored);
   }
   files.finish();
 }
 
-/// The files that the model was read from.
-std::vector<std::filesystem::path> source_files(const Model& model, const StoredWeights& weights) {
-  std::vector<std::filesystem::path> files = weights.files();
+}  // namespace
+
+at::Tensor for_export(const at::Tensor& values, const std::string& name, const std::string& dtype) {
+  at::Tensor cast = values.to(dtype == "float32" ? at::kFloat : dtype == "float16" ? at::kHalf : at::kBFloat16);
+  if (cast.isfinite().all().item<bool>()) return cast;
+  throw UsageError("'{}' has values that are not finite in {}; {}", name, c10::toString(cast.scalar_type()),
+                   dtype == "float16" ? "export in float32 or bfloat16" : "check the source's weights");
+}
+
+std::vector<std::filesystem::path> source_files(const Model& model, std::vector<std::filesystem::path> files) {
   for (const char* name : {"config.json", kGenerationFile}) files.push_back(model.folder / name);
   for (const auto& [name, bytes] : model.tokenizer) files.push_back(model.folder / name);
   std::erase_if(files, [](const std::filesystem::path& file) { return !exists(file); });
   return files;
 }
 
-}  // namespace
-
-void export_model(const std::filesystem::path& source, const std::filesystem::path& destination,
-                  const std::string& dtype) {
-  ExportFolder::check_is_free(destination);
+Model open_for_export(const std::filesystem::path& source) {
   Model model = open_model(source);
   if (model.folder_is_checkpoint) name_end_token(model);
-  StoredWeights weights(model);
+  return model;
+}
+
+void write_notices(const Model& model) {
   for (const std::string& line : model.notices) detail::write_notice(line);
   for (const std::string& line : tokenizer_notices(model.tokenizer)) detail::write_notice(line);
+}
 
-  ExportFolder folder(destination, source_files(model, weights));
-  write_weights(model, weights,
-                dtype == "float32"   ? at::kFloat
-                : dtype == "float16" ? at::kHalf
-                                     : at::kBFloat16,
-                folder);
+void write_model(const Model& model, const std::vector<std::string>& names, const WeightReader& read,
+                 const std::vector<std::filesystem::path>& files, const std::filesystem::path& destination,
+                 const std::string& dtype) {
+  ExportFolder folder(destination, source_files(model, files));
+  write_weights(model, names, read, dtype, folder);
   nlohmann::json settings = model.settings;
   for (const auto& [name, bytes] : for_transformers(model.tokenizer, &settings)) folder.write(name, bytes);
   if (settings[kGenerationSettings].is_object())
@@ -112,7 +116,18 @@ void export_model(const std::filesystem::path& source, const std::filesystem::pa
   // Last, because nothing loads a folder without it.
   folder.write("config.json", settings.dump(2) + "\n");
   folder.keep();
-  detail::say("Exported {} to {}, in {}{}.\n", model.folder.string(), destination.string(), dtype,
+}
+
+void export_model(const std::filesystem::path& source, const std::filesystem::path& destination,
+                  const std::string& dtype) {
+  ExportFolder::check_is_free(destination);
+  const Model model = open_for_export(source);
+  StoredWeights weights(model);
+  write_notices(model);
+  write_model(model, weights.names(), std::bind_front(&StoredWeights::read, &weights), weights.files(), destination,
+              dtype);
+  detail::say("Exported {} to {}, in {}{}{}.\n", model.folder.string(), destination.string(), dtype,
+              model.saved_adapters ? ", with its LoRA adapters merged into the weights" : "",
               model.tokenizer.empty() ? ", without a tokenizer, because the source has none" : "");
 }
 

@@ -1,5 +1,6 @@
 #include <braid/checkpoint/checkpoint.h>
 
+#include "hub/adapters.h"
 #include "hub/model_description.h"
 #include "hub/weights.h"
 #include "support/console.h"
@@ -49,6 +50,7 @@ Model open_checkpoint(const std::filesystem::path& folder, const Config& config)
   Model model = model_from_settings(saved, folder, config);
   model.folder = folder;
   model.folder_is_checkpoint = true;
+  model.saved_adapters = read_saved_adapters(folder);
   model.tokenizer = std::move(files);
   return model;
 }
@@ -111,6 +113,20 @@ void fit_context(Model& model, int64_t length) {
   model.raise_context(length);
 }
 
+Model model_of_model_keys(const Config& config) {
+  const bool has_weights = !config.model.path.empty();
+  if (!has_weights && config.model.config.empty()) return model_from_keys(config);
+  const std::string source = has_weights ? "model.path" : "model.config";
+  refuse_shape_keys(config, source);
+  try {
+    Model model = has_weights ? model_of_path_key(config) : model_of_config_key(config);
+    fit_context(model, config.training.seq_len);
+    return model;
+  } catch (const UsageError& error) {
+    throw UsageError("{}: {}", source, error.what());
+  }
+}
+
 }  // namespace
 
 size_t Model::kind_of(const std::string& layer) const {
@@ -152,17 +168,9 @@ Model open_model(const std::filesystem::path& folder, const Config& config) {
 }
 
 Model make_model(const Config& config) {
-  const bool has_weights = !config.model.path.empty();
-  if (!has_weights && config.model.config.empty()) return model_from_keys(config);
-  const std::string source = has_weights ? "model.path" : "model.config";
-  refuse_shape_keys(config, source);
-  try {
-    Model model = has_weights ? model_of_path_key(config) : model_of_config_key(config);
-    fit_context(model, config.training.seq_len);
-    return model;
-  } catch (const UsageError& error) {
-    throw UsageError("{}: {}", source, error.what());
-  }
+  Model model = model_of_model_keys(config);
+  describe_adapters(model, config);
+  return model;
 }
 
 }  // namespace braid::train

@@ -9,10 +9,28 @@
 #include <nlohmann/json.hpp>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 namespace braid::train {
+
+/// What identifies the frozen weights of a LoRA run, and where the run found them.
+struct BaseRecord {
+  std::string
+      checksum;  ///< `StoredWeights::checksum`. Empty for a model from scratch, whose weights follow from `seed`.
+  int64_t seed = 0;
+  std::string folder;           ///< An absolute path.
+  std::string folder_from_run;  ///< The same path, relative to the run's folder.
+  std::string name;             ///< The model's name on the hub, if the job gave one.
+  std::string commit;
+};
+
+/// What a LoRA run's checkpoint holds beside the adapters' values.
+struct SavedAdapters {
+  decltype(Config::lora) keys{};
+  BaseRecord base;
+};
 
 /// All that the trainer knows of a model, whatever its architecture.
 struct Model {
@@ -39,8 +57,9 @@ struct Model {
   /// The Hugging Face folder or the checkpoint with the weights. Empty if the model starts from the seed.
   std::filesystem::path folder;
   bool folder_is_checkpoint = false;
-  bool is_part_of_multimodal = false;  ///< Whether `folder` also has a vision tower.
-  TokenizerFiles tokenizer;            ///< Empty if the model comes without a tokenizer.
+  std::optional<SavedAdapters> saved_adapters;  ///< Set if that checkpoint holds only LoRA adapters.
+  bool is_part_of_multimodal = false;           ///< Whether `folder` also has a vision tower.
+  TokenizerFiles tokenizer;                     ///< Empty if the model comes without a tokenizer.
 
   /// Returns a new copy of the model's layers, without values.
   Layers layers(DecoderOutput output = DecoderOutput::Logits) const { return decoder_layers(decoder, output); }

@@ -1,5 +1,9 @@
 #include "hub/weights.h"
 
+#include "hub/adapters.h"
+#include "hub/base_model.h"
+#include "support/checksum.h"
+
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
 
@@ -44,8 +48,8 @@ std::map<std::string, std::string> names_in(const TensorStore& store) {
   return names;
 }
 
-/// Returns `weight` with `rows` rows, of which the new ones are the mean of the others. A new token's logit then stays
-/// below the largest of the old ones, so the model's predictions hardly change.
+}  // namespace
+
 at::Tensor with_rows(const at::Tensor& weight, int64_t rows) {
   if (weight.size(0) == rows) return weight;
   constexpr int64_t kRowsAtOnce = 1024;
@@ -55,9 +59,18 @@ at::Tensor with_rows(const at::Tensor& weight, int64_t rows) {
   return at::cat({weight, mean.expand({rows - weight.size(0), -1})});
 }
 
-}  // namespace
+struct StoredWeights::Adapted {
+  Model model;
+  Adapters adapters;
+  std::map<std::string, Projection> by_weight;
+  std::optional<BaseModel> base;
+};
 
 StoredWeights::StoredWeights(const Model& model) : store_(model.folder) {
+  if (model.saved_adapters) {
+    find_adapters(model);
+    return;
+  }
   DecoderConfig decoder = model.decoder;
   decoder.vocab_size = model.stored_vocabulary;
   decoder.padding_token.reset();
@@ -93,6 +106,33 @@ StoredWeights::StoredWeights(const Model& model) : store_(model.folder) {
   if (!model.folder_is_checkpoint) check_nothing_else(model, std::move(unclaimed));
 }
 
+void StoredWeights::find_adapters(const Model& model) {
+  adapted_ = std::make_shared<Adapted>(Adapted{model, Adapters(model, model.saved_adapters.value().keys)});
+  for (Layers layers = model.layers(); !layers.empty(); layers.erase(layers.begin())) {
+    for (const Parameter& parameter : layers.front().parameters()) {
+      if (names_.empty() || parameter.name() != names_.front()) names_.push_back(parameter.name());
+    }
+  }
+  for (const Projection& projection : adapted_->adapters.projections()) {
+    adapted_->by_weight.emplace(projection.name + ".weight", projection);
+    for (const std::string& name : {projection.a(), projection.b()}) {
+      if (!store_.tensors().contains(name))
+        throw UsageError("'{}' lacks the adapter '{}'", model.folder.string(), name);
+      places_[name] = {name};
+    }
+  }
+}
+
+BaseModel& StoredWeights::base() const {
+  return adapted_->base ? *adapted_->base : adapted_->base.emplace(adapted_->model);
+}
+
+std::vector<std::filesystem::path> StoredWeights::files() const {
+  std::vector<std::filesystem::path> files = store_.files();
+  if (adapted_) std::ranges::move(base().files(), std::back_inserter(files));
+  return files;
+}
+
 void StoredWeights::check_nothing_else(const Model& model, std::map<std::string, std::string> unclaimed) {
   if (const auto head = unclaimed.extract("lm_head.weight");
       head && !store_.whole(head.mapped()).equal(read(names_.front()))) {
@@ -111,8 +151,20 @@ void StoredWeights::check_nothing_else(const Model& model, std::map<std::string,
 }
 
 at::Tensor StoredWeights::read(const std::string& name) {
-  const HubTensor& place = places_.at(name);
-  return place.read(store_.whole(place.name));
+  if (!adapted_) return places_.at(name).read(store_.whole(places_.at(name).name));
+  const auto found = adapted_->by_weight.find(name);
+  if (found == adapted_->by_weight.end()) return base().read(name);
+  return merged_weight(base().read(name), store_.whole(found->second.a()), store_.whole(found->second.b()),
+                       adapted_->adapters.options().scale());
+}
+
+std::string StoredWeights::checksum() {
+  detail::Checksum checksum;
+  for (const std::string& name : names_) {
+    const at::Tensor values = read(name).to(at::kFloat).contiguous();
+    checksum.add({static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
+  }
+  return checksum.text();
 }
 
 void StoredWeights::verify() {
@@ -149,8 +201,10 @@ std::vector<std::string> weights_notices(const std::filesystem::path& folder) {
 void give_first_weights(const Model& model, uint64_t seed, const Parameters& parameters) {
   if (model.folder.empty()) return initialize(parameters, seed);
   StoredWeights weights(model);
-  for (const Parameter& parameter : parameters)
+  for (const Parameter& parameter : parameters) {
+    if (parameter.name().find(".lora_") != std::string::npos) continue;
     parameter.assign(with_rows(weights.read(parameter.name()), parameter.shape()[0]));
+  }
 }
 
 }  // namespace braid::train

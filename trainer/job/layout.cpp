@@ -8,6 +8,8 @@
 #include <braid/schedule/generators.h>
 #include <braid/schedule/passes.h>
 
+#include "hub/adapters.h"
+
 #include <ATen/ceil_div.h>
 #include <ATen/ops/zeros.h>
 #include <fmt/ranges.h>
@@ -105,7 +107,7 @@ Layers layers_to_cut(const Model& model, const Layout& layout) {
 Layers traced_layers(const Config& config, const Model& model, const Layout& layout) {
   std::vector<std::string> names;
   for (const Layer& layer : layers_to_cut(model, layout)) names.push_back(layer.name());
-  const Layers layers = model.layers(DecoderOutput::Loss);
+  const Layers layers = with_adapters(model.layers(DecoderOutput::Loss), model, config);
   const auto module = std::make_shared<Sequence>(layers);
   const at::Tensor tokens = at::zeros({layout.microbatch, config.training.seq_len}, at::kLong);
   Tensors example = {tokens};
@@ -208,7 +210,8 @@ std::string Layout::describe() const {
 
 DistributedModel apply_layout(const Config& config, const Model& model, const Layout& layout, const Mesh& mesh) {
   const bool traces = config.parallel.split_mode == "tracer";
-  const Layers layers = traces ? traced_layers(config, model, layout) : layers_to_cut(model, layout);
+  const Layers layers =
+      traces ? traced_layers(config, model, layout) : with_adapters(layers_to_cut(model, layout), model, config);
   if (config.parallel.tp > 1) parallelize(layers, mesh["tp"], model.plan(config.parallel.sequence_parallel));
   Pipeline pipeline(split(layers, layout.split_points), layout.schedule, mesh["pp"]);
 

@@ -2,13 +2,13 @@
 
 #include <braid/checkpoint/checkpoint.h>
 
+#include "hub/adapters.h"
 #include "hub/weights.h"
 #include "job/hub_inputs.h"
 #include "job/migration.h"
 #include "job/run_folder.h"
-#include "support/checksum.h"
 
-#include <ATen/ATen.h>
+#include <fmt/ranges.h>
 
 namespace braid::train {
 namespace {
@@ -17,9 +17,29 @@ constexpr const char* kSettingsAnnotation = "trainer.settings";
 constexpr const char* kOptionsAnnotation = "trainer.options";
 constexpr const char* kDeviceAnnotation = "trainer.device";
 
+/// Throws a UsageError unless the job has the parameters that the checkpoint holds, on the same frozen weights.
+void check_same_adapters(const Model& saved, const Config& config) {
+  const auto refuse = [&](const std::string& before) {
+    throw UsageError(
+        "'{}' holds checkpoints of a run with {}, which no resumed run can change. To start a new run from "
+        "its result, pass --model.path '{}' and set another job.output",
+        config.job.output.string(), before, config.job.output.string());
+  };
+  const SavedAdapters adapters = saved.saved_adapters.value_or(SavedAdapters());
+  if (adapters.keys.rank != config.lora.rank) refuse(fmt::format("lora.rank = {}", adapters.keys.rank));
+  if (config.lora.rank == 0) return;
+  const Adapters before(saved, adapters.keys);
+  if (before.options().targets != Adapters(saved, config.lora).options().targets)
+    refuse(fmt::format("lora.targets = {}", before.targets()));
+  if (adapters.base.checksum.empty() && adapters.base.seed != config.job.seed)
+    refuse(fmt::format("frozen weights from job.seed = {}", adapters.base.seed));
+}
+
 SavedRun read_saved_run(const Config::Path& folder, const Config& config, RunCache& cache) {
   const auto annotations = read_annotations(folder);
   SavedRun run{.model = open_model(folder)};
+  check_same_adapters(run.model, config);
+  describe_adapters(run.model, config);
   std::string data;
   load_checkpoint(State()
                       .add(kSavedStep, run.step)
@@ -60,14 +80,7 @@ bool SavedRun::started_from(const Model& first, const std::string& its_origin) c
 std::string origin_of(const Model& model, RunCache& cache) {
   if (model.folder.empty()) return "";
   StoredWeights weights(model);
-  return cache.remember("weights", weights.files(), [&] {
-    detail::Checksum checksum;
-    for (const std::string& name : weights.names()) {
-      const at::Tensor values = weights.read(name).to(at::kFloat).contiguous();
-      checksum.add({static_cast<const char*>(values.const_data_ptr()), values.nbytes()});
-    }
-    return checksum.text();
-  });
+  return cache.remember("weights", weights.files(), [&] { return weights.checksum(); });
 }
 
 void annotate_with_settings(State& state, const Config& config) {

@@ -52,23 +52,24 @@ double Estimator::collective(double bytes, int64_t ranks, int64_t stride) const 
 }
 
 StageCosts Estimator::price(size_t kind) const {
-  const LayerCost& layer = layer_costs_[kind];
+  const PartCost& layer = layer_costs_[kind];
   const double products = tokens_ * layer.product_flops / machine_.product_flops;
   const double attention = tokens_ * layer.attention_flops / machine_.attention_flops;
   const double pass = tokens_ * layer.written * element_ / machine_.memory_bytes;
   StageCosts costs{.forward = products + attention + (kForwardPasses * pass),
                    .input = products + (2.5 * attention) + (kBackwardPasses * pass),
-                   .weight = products};
+                   .weight = tokens_ * layer.weight_flops / machine_.product_flops};
   if (config_.on_gpus() && layer.product_flops > 0) {
     // However few its tokens are, a microbatch reads the weights twice, and adds to their float32 gradients.
     const double per_byte = layer.parameters / machine_.memory_bytes;
     costs.forward += element_ * per_byte;
     costs.input += element_ * per_byte;
-    costs.weight += 2 * kFloatBytes * per_byte;
+    costs.weight += 2 * kFloatBytes * layer.trained / machine_.memory_bytes;
   }
   const double weight_share = costs.weight / (costs.input + costs.weight);
   if (const auto timing = machine_.timings.find(kind); timing != machine_.timings.end()) {
-    const double share = layer.parameters / model_.layer_kinds[kind].cost({}).parameters;
+    const double share =
+        model_.layer_kinds[kind].cost({.tp = choice_.tp}).parameters / model_.layer_kinds[kind].cost({}).parameters;
     const double backward = share * timing->second.backward(tokens_);
     costs = {share * timing->second.forward(tokens_), backward * (1 - weight_share), backward * weight_share};
   } else {
@@ -88,14 +89,15 @@ StageCosts Estimator::price(size_t kind) const {
 
   // A GPU gathers and reduces while it computes.
   const auto beside = [&](double& seconds, double bytes) {
-    const double traffic = collective(layer.parameters * bytes, choice_.dp_shard, choice_.tp);
+    const double traffic = collective(bytes, choice_.dp_shard, choice_.tp);
     seconds = config_.on_gpus() ? std::max(seconds, traffic) : seconds + traffic;
   };
   double backward = costs.input + costs.weight;
-  if (choice_.reshards) beside(costs.forward, element_);
-  beside(backward, (choice_.reshards ? element_ : 0) + (choice_.scatters ? kFloatBytes : 0));
+  if (choice_.reshards) beside(costs.forward, layer.parameters * element_);
+  beside(backward,
+         (choice_.reshards ? layer.parameters * element_ : 0) + (choice_.scatters ? layer.trained * kFloatBytes : 0));
   if (choice_.scatters)
-    backward += 3 * kFloatBytes * layer.parameters / as_double(choice_.dp_shard) / machine_.memory_bytes;
+    backward += 3 * kFloatBytes * layer.trained / as_double(choice_.dp_shard) / machine_.memory_bytes;
   costs.input = backward - costs.weight;
   costs.activation = layer.kept.at(recompute) * element_ * as_double(choice_.microbatch * config_.training.seq_len);
   return costs;
@@ -118,41 +120,51 @@ std::vector<StageCosts> Estimator::price(const std::vector<StageParts>& stages) 
 }
 
 Estimator::RankCosts Estimator::price_rank(const StageParts& parts, double microbatch_seconds) const {
-  LayerCost block;  // The mean of the model's blocks.
+  PartCost block;  // The mean of the model's blocks.
   for (size_t kind = 0; kind < parts.size(); ++kind) {
     if (!model_.layer_kinds[kind].in_block) continue;
     const double share = as_double(std::ssize(model_.layer_kinds[kind].layers)) / as_double(model_.decoder.layers);
     block.parameters += share * layer_costs_[kind].parameters;
+    block.trained += share * layer_costs_[kind].trained;
     block.kept[0] += share * layer_costs_[kind].kept[0];
   }
   const bool has_embedding = parts.front() > 0;
   double parameters = 0;
+  double trained = 0;
   double unit = block.parameters;
+  double trained_unit = block.trained;
   double temporary = 0;
   for (size_t kind = 0; kind < parts.size(); ++kind) {
     if (parts[kind] == 0) continue;
-    const LayerCost& layer = layer_costs_[kind];
-    parameters += parts[kind] * (layer.parameters - (has_embedding ? layer.tied_parameters : 0));
+    const PartCost& layer = layer_costs_[kind];
+    const double held_once = has_embedding ? layer.tied_parameters : 0;
+    parameters += parts[kind] * (layer.parameters - held_once);
+    trained += parts[kind] * std::max(layer.trained - held_once, 0.0);
+    trained_unit = std::max(trained_unit, layer.trained);
     unit = std::max(unit, layer.parameters);
     // While a block is recomputed, it holds all that it would have kept.
     const double recomputed = choice_.recompute > 0 && model_.layer_kinds[kind].in_block ? block.kept[0] : 0;
     temporary = std::max(temporary, layer.temporary + recomputed);
   }
 
-  const double shard = parameters / as_double(choice_.dp_shard);
+  const double shard = trained / as_double(choice_.dp_shard);
+  const double frozen_shard = (parameters - trained) / as_double(choice_.dp_shard);
   const double gradient = config_.training.reproducible ? 2 * kFloatBytes : kFloatBytes;
-  const double gathered = choice_.dp_shard > 1 || element_ != kFloatBytes ? element_ : 0;
-  const double units = unit * (config_.on_gpus() ? 2 : 1);
+  const double units = config_.on_gpus() ? 2 : 1;
+  // What the modules compute with, where that is a gathered or a cast copy. A frozen weight is itself cast.
+  const double copies = choice_.dp_shard > 1      ? (choice_.reshards ? units * unit : parameters)
+                        : element_ != kFloatBytes ? trained
+                                                  : 0;
   const bool scatters = choice_.scatters && choice_.dp_shard > 1;
   RankCosts costs{.busy = microbatches_ * microbatch_seconds};
   const bool offloads = config_.on_gpus() && config_.optimizer.offload;
   costs.resting_bytes = machine_.overhead + ((offloads ? 1 : 3) * kFloatBytes * shard) +
-                        (gathered * (choice_.reshards ? units : parameters)) +
-                        (gradient * (scatters ? shard + units : parameters)) +
+                        (element_ * (frozen_shard + copies)) +
+                        (gradient * (scatters ? shard + (units * trained_unit) : trained)) +
                         (temporary * element_ * as_double(choice_.microbatch * config_.training.seq_len));
 
-  const double once = (choice_.reshards ? 0 : element_) + (scatters ? 0 : gradient);
-  double traffic = collective(parameters * once, choice_.dp_shard, choice_.tp) +
+  const double once = (choice_.reshards ? 0 : parameters * element_) + (scatters ? 0 : trained * gradient);
+  double traffic = collective(once, choice_.dp_shard, choice_.tp) +
                    (2 * collective(shard * gradient, choice_.replicas(), choice_.dp_shard * choice_.tp));
   if (config_.on_gpus()) traffic = std::max(0.0, traffic - microbatch_seconds);
   costs.afterwards = traffic + (shard * (offloads ? kSecondsOfAnOffloadedUpdate

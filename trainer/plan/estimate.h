@@ -61,7 +61,7 @@ class Estimator {
   double microbatches_;
   double tokens_;                             // Of a mean microbatch.
   double element_;                            // The bytes of an activation, or of a gathered weight.
-  std::vector<LayerCost> layer_costs_;        // By kind.
+  std::vector<PartCost> layer_costs_;         // By kind.
   std::vector<schedule::StageCosts> prices_;  // By kind, of one microbatch in one layer.
 };
 

@@ -1,5 +1,6 @@
 #include "plan/fit.h"
 
+#include "hub/adapters.h"
 #include "job/check.h"
 #include "plan/search.h"
 #include "support/console.h"
@@ -45,7 +46,8 @@ double needed_on_host(const Job& job, const Group& world) {
   }
   // The host holds offloaded moments, and the weights and moments that a save in the background has copied.
   const double moments = job.config.optimizer.offload ? 8 * static_cast<double>(job.layout.degrees.replicas()) : 0;
-  return (moments + (job.config.checkpoint.async ? 12 : 0)) * job.model.parameter_count * ranks / world.size();
+  return (moments + (job.config.checkpoint.async ? 12 : 0)) * trained_parameter_count(job.model, job.config) * ranks /
+         world.size();
 }
 
 }  // namespace
@@ -66,10 +68,13 @@ void fit_microbatch(Job& job) {
 
 void check_memory(const Job& job) {
   const Config& config = job.config;
-  // A float32 weight, its gradient and two moments are the least that a parameter takes.
+  // A float32 weight, its gradient and two moments are the least that a trained parameter takes.
   const bool on_cpu = !uses_gpus(config);
   const double bytes = on_cpu ? 16 : config.optimizer.offload ? 8 : 0;
-  const double least = bytes * job.model.parameter_count * static_cast<double>(job.layout.degrees.replicas());
+  const double frozen_bytes = config.lora.rank == 0 || !on_cpu ? 0 : config.dtype() == "float32" ? 4 : 2;
+  const double least =
+      ((bytes * trained_parameter_count(job.model, config)) + (frozen_bytes * job.model.parameter_count)) *
+      static_cast<double>(job.layout.degrees.replicas());
   struct sysinfo host{};
   const double present =
       sysinfo(&host) == 0 ? static_cast<double>(host.totalram + host.totalswap) * host.mem_unit : INFINITY;

@@ -5,6 +5,7 @@
 #include <braid/ops/allocator.h>
 #include <braid/ops/ops.h>
 
+#include "hub/adapters.h"
 #include "plan/machine.h"
 #include "support/cores.h"
 #include "support/memory.h"
@@ -107,7 +108,9 @@ class Bench {
           output = layers.back().adds_loss() ? named.at(kAddedLoss) : outputs[0];
         }));
         const at::Tensor gradient = at::ones_like(output);
-        spent += backwards[i].emplace_back(seconds([&] { output.backward(gradient); }));
+        spent += backwards[i].emplace_back(seconds([&] {
+          if (output.requires_grad()) output.backward(gradient);
+        }));
       }
     }
     const auto pace = [&](const std::array<std::vector<double>, 2>& times) {
@@ -128,7 +131,7 @@ void time_parts(Machine& machine, const Bench& bench, const Model& model, const 
   constexpr double kLongestForward = 0.6;
   constexpr double kMostParameters = 4e7;
   constexpr double kParametersBeyondCache = 2e6;
-  const std::vector<LayerCost> costs = layer_costs(model, config);
+  const std::vector<PartCost> costs = layer_costs(model, config);
   for (size_t kind = 0; kind < costs.size(); ++kind) {
     const LayerCost& cost = costs[kind];
     const bool is_embedding = kind == 0;
@@ -138,7 +141,11 @@ void time_parts(Machine& machine, const Bench& bench, const Model& model, const 
     if (flops == 0 && !is_embedding) continue;
     if (flops > kLongestForward * machine.product_flops || cost.parameters > kMostParameters) continue;
     Layers layers;
-    for (const auto& [layer, own_kind] : finest_layers(model, model.layers(DecoderOutput::Loss))) {
+    const FinestLayers finest = finest_layers(model, model.layers(DecoderOutput::Loss));
+    Layers parts;
+    for (const auto& part : finest) parts.push_back(part.first);
+    with_adapters(parts, model, config);
+    for (const auto& [layer, own_kind] : finest) {
       const double held = static_cast<double>(layers.size()) * cost.parameters;
       if (own_kind == kind && layers.size() < 4 && held < kParametersBeyondCache) layers.push_back(layer);
     }

@@ -1,5 +1,7 @@
 #include "plan/parts.h"
 
+#include "hub/adapters.h"
+
 namespace braid::train {
 
 FinestLayers finest_layers(const Model& model, const Layers& layers) {
@@ -23,7 +25,7 @@ std::vector<StageParts> cut_into_stages(const Model& model, const FinestLayers& 
   return stages;
 }
 
-std::vector<LayerCost> layer_costs(const Model& model, const Config& config, int64_t tp, int64_t microbatch) {
+std::vector<PartCost> layer_costs(const Model& model, const Config& config, int64_t tp, int64_t microbatch) {
   const CostSettings settings{.seq_len = config.training.seq_len,
                               .microbatch = microbatch,
                               .tp = tp,
@@ -31,8 +33,27 @@ std::vector<LayerCost> layer_costs(const Model& model, const Config& config, int
                               .on_gpu = config.on_gpus(),
                               .has_fused_kernels = !config.gpus.use_fallbacks,
                               .element_bytes = config.dtype() == "float32" ? 4 : 2};
-  std::vector<LayerCost> costs;
-  for (const LayerKind& kind : model.layer_kinds) costs.push_back(kind.cost(settings));
+  const Adapters adapters(model, config.lora);
+  std::vector<PartCost> costs;
+  for (const LayerKind& kind : model.layer_kinds) {
+    const LayerCost cost = kind.cost(settings);
+    costs.push_back({cost, adapters ? 0 : cost.parameters, adapters ? 0 : cost.product_flops});
+  }
+  for (const Projection& projection : adapters.projections()) {
+    const size_t kind = model.kind_of(projection.layer);
+    const auto layers = static_cast<double>(model.layer_kinds[kind].layers.size());
+    const double parameters = adapters.parameter_count(projection, tp) / layers;
+    PartCost& cost = costs[kind];
+    cost.parameters += parameters;
+    cost.trained += parameters;
+    cost.product_flops += 2 * parameters;
+    cost.weight_flops += 2 * parameters;
+    if (!projection.holds_a()) continue;
+    // An adapter keeps the output of its A, and a byte for each element of its input if it has dropout.
+    const auto in = static_cast<double>(projection.in) / static_cast<double>(projection.is_rowwise ? tp : 1);
+    const double mask = config.lora.dropout > 0 ? in / static_cast<double>(settings.element_bytes) : 0;
+    cost.kept[0] += (static_cast<double>(config.lora.rank) + mask) / layers;
+  }
   return costs;
 }
 

@@ -26,7 +26,13 @@ using StageParts = c10::SmallVector<int, 8>;
 std::vector<StageParts> cut_into_stages(const Model& model, const FinestLayers& finest,
                                         const std::vector<std::string>& split_points);
 
+/// The cost of a layer with the job's LoRA adapters, which are spread evenly over the layers of a kind.
+struct PartCost : LayerCost {
+  double trained = 0;       ///< How many of `parameters` are trained.
+  double weight_flops = 0;  ///< The FLOPs of a token's products for the gradients of those.
+};
+
 /// Returns the cost of a layer of each kind, in the job's settings but for `tp` and `microbatch`.
-std::vector<LayerCost> layer_costs(const Model& model, const Config& config, int64_t tp = 1, int64_t microbatch = 1);
+std::vector<PartCost> layer_costs(const Model& model, const Config& config, int64_t tp = 1, int64_t microbatch = 1);
 
 }  // namespace braid::train

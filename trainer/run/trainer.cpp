@@ -6,8 +6,10 @@
 #include <braid/optim/clip.h>
 
 #include "config/lr_schedule.h"
-#include "hub/weights.h"
+#include "hub/adapters.h"
+#include "hub/base_model.h"
 #include "job/batches.h"
+#include "job/join.h"
 #include "run/utilisation.h"
 #include "support/memory.h"
 
@@ -52,6 +54,11 @@ AdamWOptions adamw_options(const Config& config, int64_t step) {
           .offload = config.optimizer.offload};
 }
 
+/// Whether the job's model is a checkpoint of its own LoRA run, of which the job needs the frozen weights.
+bool stands_for_its_base(const Job& job) {
+  return job.resumption && job.model.saved_adapters && job.model.saved_adapters->base.checksum == job.origin;
+}
+
 /// Saves `text`, and loads nothing.
 State::Entry text_entry(const std::string& text) {
   at::Tensor bytes = at::from_blob(const_cast<char*>(text.data()), {std::ssize(text)}, at::kByte).clone();
@@ -66,12 +73,33 @@ Trainer::Trainer(const Job& job, const Group& world)
       data_ranks_(Layout::data_group(mesh_)),
       loader_(job, job.corpus.training, data_ranks_),
       model_(apply_layout(job.config, job.model, job.layout, mesh_)),
-      parameters_(model_.pipeline.parameters()),
+      parameters_(trainable(model_.pipeline.parameters())),
       optimizer_(parameters_, adamw_options(job.config, 1)) {
   if (const std::optional<double> peak = peak_flops(job.config)) peak_tokens_per_second_ = *peak / flops_per_token(job);
+  if (job.config.lora.rank > 0) load_frozen_weights();
 }
 
-void Trainer::start() { give_first_weights(job_.model, job_.config.job.seed, parameters_); }
+void Trainer::load_frozen_weights() {
+  const Parameters all = model_.pipeline.parameters();
+  if (!stands_for_its_base(job_)) return give_first_weights(job_.model, job_.config.job.seed, all);
+  std::optional<BaseModel> base;
+  without_timeout(mesh_.world(), [&] { base.emplace(job_.model); });
+  for (const Parameter& parameter : all) {
+    if (!parameter.local().requires_grad()) parameter.assign(base->read(parameter.name()));
+  }
+}
+
+void Trainer::initialize() {
+  if (job_.config.lora.rank == 0) give_first_weights(job_.model, job_.config.job.seed, parameters_);
+}
+
+void Trainer::start() {
+  initialize();
+  if (job_.config.lora.rank == 0) return;
+  without_timeout(mesh_.world(), [&] {
+    if (mesh_.world().rank() == 0) keep_base_model(job_.model, job_.origin, job_.config.job.output);
+  });
+}
 
 State Trainer::state() {
   State state;
@@ -81,6 +109,11 @@ State Trainer::state() {
   state.add(kSavedSettings, text_entry(job_.model.settings.dump()));
   state.add(kSavedTokenizer, text_entry(braid::to_json(job_.corpus.tokenizer)));
   annotate_with_settings(state, job_.config);
+  if (job_.config.lora.rank > 0) {
+    annotate_with_adapters(
+        state, {job_.config.lora, stands_for_its_base(job_) ? job_.model.saved_adapters->base
+                                                            : record_of_base(job_.model, job_.origin, job_.config)});
+  }
   return state;
 }
 

@@ -20,13 +20,16 @@ class StepNotFinite : public Error {
 /// One rank of a job. Every rank makes the same calls.
 class Trainer {
  public:
-  /// `job` must outlive the trainer. The model has no weights until `start`, or until `state` is loaded.
+  /// `job` must outlive the trainer. The model has no trained weights until `initialize`, or until `state` is loaded.
   Trainer(const Job& job, const Group& world);
 
+  void initialize();
+  /// Calls `initialize`, and puts into job.output what the checkpoints of a new run will depend on.
   void start();
   /// All that a checkpoint needs to resume from here. The state refers to the trainer.
   State state();
 
+  /// This rank's parameters that are trained.
   const Parameters& parameters() const { return parameters_; }
   int64_t steps() const { return steps_; }
   /// The samples that all ranks together have taken.
@@ -57,6 +60,7 @@ class Trainer {
   std::pair<double, double> read_loss_and_norm(const StepResult& result) const;
   /// The name of the model's first parameter for which `is_bad` holds on any rank. Empty if there is none.
   std::string first_parameter(const std::function<bool(const AdamW::Slot&)>& is_bad);
+  void load_frozen_weights();
   [[noreturn]] void refuse_step(const Metrics& metrics);
 
   const Job& job_;

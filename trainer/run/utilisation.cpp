@@ -32,13 +32,13 @@ std::optional<double> peak_tflops(const std::string& gpu, const std::string& dty
 }  // namespace
 
 double flops_per_token(const Job& job) {
-  const std::vector<LayerCost> costs = layer_costs(job.model, job.config);
-  double forward = 0;
+  const std::vector<PartCost> costs = layer_costs(job.model, job.config);
+  double flops = 0;
   for (size_t kind = 0; kind < costs.size(); ++kind) {
     const auto layers = static_cast<double>(job.model.layer_kinds[kind].layers.size());
-    forward += layers * (costs[kind].product_flops + costs[kind].attention_flops);
+    flops += layers * ((2 * costs[kind].product_flops) + costs[kind].weight_flops + (3 * costs[kind].attention_flops));
   }
-  return 3 * forward;
+  return flops;
 }
 
 std::optional<double> peak_flops(const Config& config) {

@@ -2,6 +2,7 @@
 
 #include <braid/ops/ops.h>
 
+#include "hub/adapters.h"
 #include "hub/weights.h"
 #include "job/batches.h"
 #include "job/gpus.h"
@@ -43,9 +44,9 @@ bool StepComparison::agrees(double tolerance) const {
 }
 
 Verifier::Verifier(const Job& job, const Group& world) : job_(job), world_(world), trainer_(job, world) {
-  trainer_.start();
+  trainer_.initialize();
   if (world.rank() != 0) return;
-  plain_ = job.model.layers();
+  plain_ = with_adapters(job.model.layers(), job.model, job.config);
   give_first_weights(job.model, job.config.job.seed, braid::parameters(plain_));
 }
 
@@ -70,7 +71,7 @@ double Verifier::plain_backward(int64_t cursor) const {
 }
 
 StepComparison Verifier::step() {
-  const Parameters reference = braid::parameters(plain_);
+  const Parameters reference = trainable(braid::parameters(plain_));
   const at::Tensor plain = at::zeros({2}, at::kDouble);  // The loss, and the square of the norm.
   if (world_.rank() == 0) plain[0] = plain_backward(trainer_.cursor());
   for (const Parameter& parameter : reference) {

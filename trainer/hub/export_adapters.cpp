@@ -1,0 +1,108 @@
+#include <braid/checkpoint/safetensors.h>
+
+#include "hub/adapters.h"
+#include "hub/base_model.h"
+#include "hub/end_tokens.h"
+#include "hub/export.h"
+#include "hub/export_folder.h"
+#include "hub/export_steps.h"
+#include "support/console.h"
+
+#include <ATen/ATen.h>
+
+namespace braid::train {
+namespace {
+
+constexpr const char* kBaseInExport = "base";
+
+/// PEFT's tensors. A fused module's B has the rows of its parts' Bs, and no matrix is transposed.
+NamedTensors peft_tensors(const Model& model, const Adapters& adapters, TensorStore& store, const std::string& dtype) {
+  NamedTensors tensors;
+  HubTensorAssembler assembler;
+  for (const Projection& projection : adapters.projections()) {
+    const std::string module = "base_model.model." + projection.hub_name;
+    const auto read = [&](const std::string& name) { return for_export(store.whole(name), name, dtype); };
+    if (projection.holds_a()) tensors[module + ".lora_A.weight"] = read(projection.a());
+    HubTensor place = model.hub_tensor(projection.b());
+    place.transposed = false;
+    if (const auto whole = assembler.add(place, read(projection.b()))) tensors[module + ".lora_B.weight"] = *whole;
+  }
+  return tensors;
+}
+
+/// Whether transformers, given the folder in which the base was found, has the model that the adapters were trained on.
+bool can_refer_to(const BaseModel& base, const Model& model) {
+  const auto numbers = [](nlohmann::json settings) {
+    settings.erase("model.dropout");
+    return settings;
+  };
+  const std::optional<Model>& stored = base.stored();
+  return stored && !stored->folder_is_checkpoint && !stored->is_part_of_multimodal && !base.is_kept_by_run() &&
+         stored->shape == model.shape && numbers(stored->adjustable) == numbers(model.adjustable);
+}
+
+nlohmann::json peft_config(const Model& model, const Adapters& adapters) {
+  const double alpha = adapters.options().alpha.value();
+  const bool is_whole = alpha == std::round(alpha) && alpha < 1e15;
+  return {{"peft_type", "LORA"},
+          {"task_type", "CAUSAL_LM"},
+          {"inference_mode", true},
+          {"r", adapters.options().rank},
+          {"lora_alpha", is_whole ? nlohmann::json(static_cast<int64_t>(alpha)) : nlohmann::json(alpha)},
+          {"lora_dropout", adapters.options().dropout},
+          {"target_modules", adapters.targets()},
+          {"fan_in_fan_out", model.hub_layout.transposed},
+          {"bias", "none"}};
+}
+
+}  // namespace
+
+void export_adapters(const std::filesystem::path& source, const std::filesystem::path& destination,
+                     const std::string& dtype) {
+  ExportFolder::check_is_free(destination);
+  const Model model = open_for_export(source);
+  if (!model.saved_adapters) {
+    throw UsageError("--adapter is for a run with LoRA, but '{}' holds whole weights; remove --adapter",
+                     model.folder.string());
+  }
+  const Adapters adapters(model, model.saved_adapters->keys);
+  const BaseRecord& record = model.saved_adapters->base;
+  BaseModel base(model);
+  TensorStore store(model.folder);
+  write_notices(model);
+
+  ExportFolder folder(destination, source_files(model, store.files()));
+  const std::filesystem::path partial = folder.create(".adapter_model.partial");
+  write_safetensors(partial, peft_tensors(model, adapters, store, dtype), {{"format", "pt"}});
+  folder.publish(partial, "adapter_model.safetensors");
+  for (const auto& [name, bytes] : for_transformers(model.tokenizer)) folder.write(name, bytes);
+  if (const auto found = model.settings.find(kGenerationSettings); found != model.settings.end() && found->is_object())
+    folder.write(kGenerationFile, found->dump(2) + "\n");
+
+  nlohmann::json config = peft_config(model, adapters);
+  std::string base_name;
+  if (can_refer_to(base, model)) {
+    base_name = record.name.empty() ? canonical(base.stored()->folder).string() : record.name;
+    if (!record.name.empty()) config["revision"] = record.commit;
+    const auto end_tokens = [](const Model& one) {
+      return token_ids(generation_settings(one).value("eos_token_id", nlohmann::json()));
+    };
+    if (end_tokens(model) != end_tokens(*base.stored())) {
+      detail::notice(
+          "PEFT stops generating at the base model's end token; to stop at the run's, pass generate the {} of '{}'",
+          kGenerationFile, destination.string());
+    }
+  } else {
+    write_model(model, StoredWeights(model).names(), std::bind_front(&BaseModel::read, &base), base.files(),
+                destination / kBaseInExport, "float32");
+    base_name = canonical(destination / kBaseInExport).string();
+  }
+  config["base_model_name_or_path"] = base_name;
+  // Last, because nothing loads a folder without it.
+  folder.write("adapter_config.json", config.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + "\n");
+  folder.keep();
+  detail::say("Exported the adapters of {} to {}, in {}, for the base model {}.\n", model.folder.string(),
+              destination.string(), dtype, base_name);
+}
+
+}  // namespace braid::train
