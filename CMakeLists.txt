@@ -12,6 +12,7 @@ option(BRAID_CLI "Build the trainer and the braid program" ${PROJECT_IS_TOP_LEVE
 option(BRAID_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(BRAID_INSTALL "Add rules to install braid" ${PROJECT_IS_TOP_LEVEL})
 option(BRAID_CUDA "Use GPUs and NCCL; needs a LibTorch with CUDA" OFF)
+option(BRAID_ARROW "Let the trainer read Parquet, Arrow and CSV, if Apache Arrow is found" ON)
 option(BRAID_UNITY "Compile each folder as one source file: faster from cold, slower after an edit" ON)
 option(BRAID_WERROR "Treat warnings as errors" OFF)
 set(BRAID_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize: address,undefined or thread")

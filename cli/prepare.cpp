@@ -2,10 +2,13 @@
 
 #include <braid/error.h>
 
+#include "chat/templates.h"
 #include "commands.h"
 #include "hub/locate.h"
 #include "job/run_outputs.h"
 #include "support/console.h"
+
+#include <fmt/ranges.h>
 
 #include <memory>
 
@@ -15,9 +18,25 @@ namespace {
 struct PrepareArguments {
   std::vector<std::string> inputs;
   std::string tokenizer;
+  std::string chat_template;
   std::string output;
   data::PrepareOptions options;
 };
+
+void say_counts(const data::Prepared& prepared, const std::filesystem::path& output) {
+  std::vector<std::string> kinds;
+  for (const auto& [count, kind] : {std::pair(prepared.documents - prepared.pairs - prepared.chats, "document"),
+                                    {prepared.pairs, "prompt pair"},
+                                    {prepared.chats, "chat"}}) {
+    if (count > 0) kinds.push_back(fmt::format("{} {}{}", count, kind, count == 1 ? "" : "s"));
+  }
+  detail::say("Wrote {} tokens of {} to {}.\n", prepared.tokens, fmt::join(kinds, " and "), output.string());
+  if (prepared.prompt_tokens == 0) return;
+  const int64_t trained = prepared.tokens - prepared.prompt_tokens;
+  detail::say("{} of them ({:.1f}%) are trained on. The other {} are prompts, which {} keeps out of the loss.\n",
+              trained, 100.0 * trained / prepared.tokens, prepared.prompt_tokens,
+              data::mask_path(output).filename().string());
+}
 
 void run_prepare(PrepareArguments arguments) {
   const std::filesystem::path output = std::filesystem::absolute(arguments.output);
@@ -30,6 +49,8 @@ void run_prepare(PrepareArguments arguments) {
   TokenizerFiles& files = arguments.options.tokenizer_files;
   files = arguments.tokenizer.empty() ? byte_tokenizer_files()
                                       : read_tokenizer_files(train::locate_tokenizer(arguments.tokenizer));
+  arguments.options.require_chats = !arguments.chat_template.empty();
+  if (arguments.options.require_chats) files = chat::with_chat_template(files, arguments.chat_template);
   const Tokenizer tokenizer(files, arguments.tokenizer);
   if (arguments.options.add_bos) files = with_begin_of_text(files);
   std::error_code error;
@@ -41,12 +62,8 @@ void run_prepare(PrepareArguments arguments) {
 
   const data::Prepared prepared = data::prepare(listing.inputs, tokenizer, arguments.options, output);
   for (const std::string& notice : prepared.notices) detail::write_notice(notice);
-  detail::say("Wrote {} tokens of {} document{} to {}.\n", prepared.tokens, prepared.documents,
-              prepared.documents == 1 ? "" : "s", arguments.output);
+  say_counts(prepared, arguments.output);
   if (arguments.tokenizer.empty()) detail::say("The tokens are the text's bytes, as there is no --tokenizer.\n");
-  if (prepared.prompt_tokens == 0) return;
-  detail::say("{} of them are prompts, which {} keeps out of the loss.\n", prepared.prompt_tokens,
-              data::mask_path(output).filename().string());
 }
 
 }  // namespace
@@ -54,12 +71,16 @@ void run_prepare(PrepareArguments arguments) {
 void add_prepare(CLI::App& app) {
   const auto arguments = std::make_shared<PrepareArguments>();
   data::JsonFields& fields = arguments->options.fields;
-  CLI::App* command = app.add_subcommand("prepare", "Turn text into a file of tokens");
-  add_path(*command, "input", arguments->inputs, "Text or JSON Lines, also in gzip or zstd: files, folders or patterns")
+  CLI::App* command = app.add_subcommand("prepare", "Turn text, records or chats into a file of tokens");
+  add_path(*command, "input", arguments->inputs,
+           "Text, or records in JSON, Parquet, Arrow, CSV or TSV: files, folders or patterns")
       ->required();
   add_path(*command, "-t,--tokenizer", arguments->tokenizer,
            "A tokenizer.json, its folder, or a name on the hub. Default: the bytes are the tokens");
   add_path(*command, "-o,--output", arguments->output, "The .npy file to write")->required();
+  add_path(*command, "--chat-template", arguments->chat_template,
+           "The Jinja template that renders chats: a file that holds it, a tokenizer_config.json, or a model's folder. "
+           "Default: the tokenizer's own template");
   command->add_option("--text-field", fields.text, "The field that holds a document. Default: text");
   command->add_option("--prompt-field", fields.prompt,
                       "The field that holds a prompt, which is not trained on. Default: prompt");

@@ -31,6 +31,7 @@ provide_toolchain() {
   checksum=$(cksum < "$bundle")
   ensure "$deps/bundle/run.stamp" "$checksum" unpack_bundle
   cmake_args+=("-DCMAKE_PREFIX_PATH=$deps/bundle")
+  use_pyarrow "$(module_folder pyarrow)"
   use_libtorch "$torch" "$checksum"
   for module in pytest pytest_timeout psutil tensorboard transformers zstandard; do
     [[ -n $(module_folder $module) ]] || cmake_args+=(-DBRAID_PYTHON=)

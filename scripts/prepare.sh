@@ -60,6 +60,13 @@ use_libtorch() {
   cmake_args+=("-DLibTorch_ROOT=$(realpath "$1")")
 }
 
+# use_pyarrow FOLDER: takes Apache Arrow from that pyarrow, whose wheel has the headers and the libraries. Without them,
+# CMake looks in the usual places. The names of the libraries hold their version, so an upgrade configures again.
+use_pyarrow() {
+  local libraries=("$1"/libarrow.so.*)
+  [[ ! -f ${libraries[0]} ]] || cmake_args+=("-DApacheArrow_ROOT=$1" "-DApacheArrow_arrow_LIBRARY=${libraries[0]}")
+}
+
 configure() {
   say "configuring $build"
   # Installed headers keep their old dates, so Ninja would not see that they changed. Without its log it builds all.

@@ -66,6 +66,10 @@ provide_toolchain() {
   if [[ -z $torch ]]; then
     provide_venv "$python_env" pip-torch
     torch=$(echo "$python_env"/lib/python3*/site-packages/torch)
+    ensure "$python_env/arrow.stamp" "$(pinned pip-arrow)" pip_install "$python_env" pip-arrow
+    use_pyarrow "${torch%/*}/pyarrow"
+  else
+    use_pyarrow "$(module_folder pyarrow)"
   fi
   use_libtorch "$torch" "$(pinned debian)"
 }

@@ -1,3 +1,4 @@
+#include "data/table_reader.h"
 #include "tests/data/fixture.h"
 
 #include <fmt/ranges.h>
@@ -70,8 +71,8 @@ TEST_F(Inputs, FoldersAndPatternsLeaveOutBraidsOwnOutput) {
 
 TEST_F(Inputs, DataInAFormatThatBraidLacksIsRefusedByName) {
   const std::vector<std::array<std::string, 3>> cases = {
-      {"a.parquet", "PAR1\x15\0"s, "Parquet"},
-      {"a.arrow", "\xFF\xFF\xFF\xFF\0"s, "Arrow"},
+      {"a.avro", "Obj\1\0"s, "Avro"},
+      {"a.parquet", "version https://git-lfs.github.com/spec/v1\n", "Git LFS"},
       {"a.txt.xz", "\xFD\x37zXZ\0"s, "xz"},
       {"a.jsonl.bz2", "BZh91AY&SY", "bzip2"},
       {"a.zip", "PK\3\4\0"s, "zip"},
@@ -107,7 +108,11 @@ TEST_F(Inputs, ADataSetsFolderStandsForOneSplit) {
 
   file("parquet/README.md", std::string(1000, 'r'));
   file("parquet/data/train-00000-of-00001.parquet", "PAR1\0"s);
-  EXPECT_THAT([&] { names("parquet"); }, throws("train-00000-of-00001.parquet", "Parquet"));
+  if (reads_tables()) {
+    EXPECT_THAT(names("parquet"), ElementsAre("parquet/data/train-00000-of-00001.parquet"));
+  } else {
+    EXPECT_THAT([&] { names("parquet"); }, throws("train-00000-of-00001.parquet", "Parquet", "without Apache Arrow"));
+  }
   EXPECT_THAT([&] { names("parquet", {.split = Split::Validation}); }, throws("no validation split"));
   EXPECT_THAT(names("parquet", {.rules = Rules::Original}), ElementsAre("parquet/README.md"));
 }

@@ -15,9 +15,9 @@ using Preparing = Data;
 
 TEST_F(Preparing, ReportsWhereEachInputEndsAndWhatItLeftOut) {
   const Prepared prepared =
-      prepare_bytes({file("a.csv", "x,y"), file("b.jsonl", R"({"text": "ab", "url": 1})"), file("c", "")}, "t.npy");
+      prepare_bytes({file("a.txt", "x,y"), file("b.jsonl", R"({"text": "ab", "url": 1})"), file("c", "")}, "t.npy");
   EXPECT_THAT(prepared.ends, ElementsAre(3, 6, 6));
-  EXPECT_THAT(prepared.notices, ElementsAre(HasSubstr("not used: url"), HasSubstr("a.csv' is read as plain text")));
+  EXPECT_THAT(prepared.notices, ElementsAre(HasSubstr("not used: url")));
 }
 
 TEST_F(Preparing, AFieldThatIsSetIsUsedOrRefused) {
@@ -29,7 +29,6 @@ TEST_F(Preparing, AFieldThatIsSetIsUsedOrRefused) {
   EXPECT_THAT([&] { bytes_of({lines}, {{.completion = "answer"}}); }, throws("a.jsonl:1", "'prompt' and 'answer'"));
   EXPECT_THAT([&] { bytes_of({pairs}, body); }, throws("'body'", "no line"));
   EXPECT_THAT([&] { bytes_of({file("a.txt", "t")}, body); }, throws("'body'", "a.txt", "plain text"));
-  EXPECT_THAT([&] { bytes_of({lines, file("a.csv", "body\nb")}, body); }, throws("'body'", "a.csv", "CSV"));
   EXPECT_EQ(text_of(bytes_of({lines}, {{.prompt = "text", .completion = "answer"}})), "ta\n");
   EXPECT_EQ(text_of(bytes_of({folder / "a.txt"}, {.fields = body.fields, .require_fields = false})), "t");
   EXPECT_EQ(text_of(bytes_of({lines}, {.fields = {.completion = "answer"}, .rules = Rules::Original})), "t\n");
@@ -64,8 +63,9 @@ TEST_F(Preparing, ABrokenLineIsExplainedInPlainWords) {
       {R"({"text": "a", })", "trailing comma"},
       {R"({"text": "a\ud83d"})", "surrogate"},
       {R"({"text": "\ude00a"})", "surrogate"},
-      {R"({"text": "a", "n": NaN})", "NaN"},
-      {R"({"text": "a", "n": 1e999})", "number"},
+      {R"({"text": NaN})", "but is null"},
+      {R"({"text": "a", "n": NaN, })", "trailing comma"},
+      {R"({"text": "a", "n": nan})", "not valid JSON"},
       {"{\"text\": \"a\tb\"}", "control character"},
       {"{\"text\": \"\xE9\"}", "0xE9"},
       {R"({"text": "a"}{"text": "b"})", "second object"},
@@ -79,6 +79,45 @@ TEST_F(Preparing, ABrokenLineIsExplainedInPlainWords) {
     const auto path = file("a.jsonl", "{\"text\": \"a\"}\r\n\n\r" + broken.first);
     EXPECT_THAT([&] { bytes_of({path}); }, throws("a.jsonl:4: ", broken.second));
   }
+}
+
+TEST_F(Preparing, NumbersThatJsonLacksDoNoHarmInOtherFields) {
+  for (const char* number : {"NaN", "Infinity", "-Infinity", "1e999", "123456789012345678901234567890",
+                             "-9223372036854775809", R"([1, {"a": NaN}])"}) {
+    const std::string record = fmt::format(R"({{"n": {0}, "text": "NaN \" 1e999 \\", "m":{0}}})", number);
+    EXPECT_EQ(text_of(bytes_of({file("a.jsonl", record), file("a.json", "[" + record + "]")})),
+              "NaN \" 1e999 \\\nNaN \" 1e999 \\\n");
+  }
+}
+
+TEST_F(Preparing, AnOldRunReadsATableAsTextAndKnowsNoChats) {
+  const auto alpaca = file("a.jsonl", R"({"instruction": "i", "output": "o", "text": "t"})");
+  EXPECT_EQ(text_of(bytes_of({file("a.csv", "text\n\"a\""), alpaca}, {.rules = Rules::Original})), "text\n\"a\"t\n");
+}
+
+TEST_F(Preparing, TheOutputAndTheFirstErrorDoNotDependOnTheThreads) {
+  std::string lines;
+  std::string text;
+  for (int i = 0; i < 60'000; ++i) {
+    lines += fmt::format(R"({{"prompt": "p{0}", "completion": "c", "f{1}": 1}}{2})", i, 99 - (i / 1000), '\n');
+    text += fmt::format("{:50}\n", i);
+  }
+  for (int i = 0; i < 300; ++i) file(fmt::format("small/{}", i), text.substr(51 * i, 2000));
+  const std::vector paths = {file("a.jsonl", lines), folder / "small", file("big", text)};
+  const auto with = [](int threads) {
+    return PrepareOptions{.tokenizer_files = byte_tokenizer_files(), .threads = threads};
+  };
+  const Prepared alone = prepare_bytes(paths, "1.npy", with(1));
+  const Prepared together = prepare_bytes(paths, "7.npy", with(7));
+  EXPECT_EQ(together.ends, alone.ends);
+  EXPECT_EQ(together.notices, alone.notices);
+  EXPECT_TRUE(detail::read_file(folder / "7.npy") == detail::read_file(folder / "1.npy"));
+  EXPECT_TRUE(detail::read_file(folder / "7.mask.npy") == detail::read_file(folder / "1.mask.npy"));
+
+  // A later record is bad too, and so is the next file, which the reader meets before the first fault is committed.
+  const std::vector bad = {file("b.jsonl", lines + "x\n" + lines.substr(0, 300'000) + "y"), file("c.json", "[")};
+  for (const int threads : {1, 7})
+    EXPECT_THAT([&] { prepare_bytes(bad, "bad.npy", with(threads)); }, throws("b.jsonl:60001: ", "\"x\""));
 }
 
 TEST_F(Preparing, TokensAreNoMoreReadableThanTheirNarrowestSource) {

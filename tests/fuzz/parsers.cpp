@@ -6,8 +6,8 @@
 #include <braid/schedule/simulator.h>
 
 #include "checkpoint/manifest.h"
-#include "data/json_lines.h"
 #include "data/npy.h"
+#include "data/record_parser.h"
 #include "support/files.h"
 #include "support/json.h"
 #include "tests/helpers/temp_folder.h"

@@ -77,11 +77,9 @@ def test_special_tokens_anywhere_in_a_template_are_not_repeated(prepare, tmp_pat
 
 def test_a_field_that_is_named_by_its_default_name_counts_as_set(prepare, run_job, tmp_path):
     make_tokenizer(tmp_path)
-    assert "CSV" in prepare({"a.csv": "text\na\n"}, "--text-field=text", status=2)[1]
     assert "no line" in prepare({"a.jsonlines": [{"text": "a"}]}, "--completion-field=completion", status=2)[1]
     both = [{"text": "a", "prompt": "b", "completion": "c"}]
     assert "not used: completion, prompt" in prepare({"b.jsonl": both}, "--text-field=text")[1]
-    assert "CSV" in run_job("--data.path a.csv --data.text_field text", status=2).stderr
     assert "no line" in run_job("--data.path a.jsonlines --data.prompt_field prompt", status=2).stderr
 
 
@@ -162,7 +160,7 @@ def test_a_signal_leaves_no_partial_file(bin_dir, tmp_path, stop):
     command = ["env", "--default-signal", bin_dir / "braid", "prepare", source, "-t", ".", "-o", "out.npy"]
     with subprocess.Popen(command, cwd=tmp_path) as process:
         try:
-            wait_until(lambda: len(list(tmp_path.glob(".out.*"))) == 2)
+            wait_until(lambda: len(list(tmp_path.glob(".out.*"))) == 3)  # tokens, mask and ends of records
             assert {path.stat().st_mode & 0o777 for path in tmp_path.glob(".out.*")} == {0o600}
             process.send_signal(stop)
             assert process.wait(timeout=60) == -stop

@@ -37,6 +37,14 @@ def test_the_installed_program_trains(prefix, small_job, tmp_path):
     assert len(read_metrics(tmp_path / "run")) == 2
 
 
+def test_the_installed_program_finds_its_reader_of_tables(prefix, bin_dir, tmp_path):
+    if not (bin_dir.parent / "lib" / "braid").is_dir():
+        pytest.skip("braid was built without Apache Arrow")
+    (tmp_path / "a.csv").write_text("id,text\n1,abc\n")
+    assert "4 tokens" in run(prefix / "bin" / "braid", "prepare", "a.csv", "-o", "a.npy", cwd=tmp_path)
+    assert "arrow" not in "".join(file.read_text().lower() for file in prefix.glob("lib*/cmake/braid/*"))
+
+
 def test_the_program_loads_no_library_from_the_current_folder(prefix, bin_dir, tmp_path):
     (tmp_path / "libm.so.6").write_text("This is no library, so a program that loads it cannot start.")
     for folder in (bin_dir, prefix / "bin"):

@@ -4,6 +4,7 @@
 
 #include "data/card.h"
 #include "data/formats.h"
+#include "data/saved_data_set.h"
 #include "support/choices.h"
 
 #include <algorithm>
@@ -30,8 +31,9 @@ bool is_metadata(const fs::path& file) {
 
 bool is_data(const fs::path& file) {
   return !is_metadata(file) &&
-         is_one_of(content_extension(file), {".jsonl", ".jsonlines", ".ndjson", ".json", ".txt", ".csv", ".tsv",
-                                             ".parquet", ".arrow", ".npy", ".bin", ".raw", ".tokens", ".zip", ".tar"});
+         is_one_of(content_extension(file),
+                   {".jsonl", ".jsonlines", ".ndjson", ".json", ".txt", ".csv", ".tsv", ".parquet", ".arrow", ".arrows",
+                    ".feather", ".npy", ".bin", ".raw", ".tokens", ".zip", ".tar"});
 }
 
 /// "train", "validation" or "test", if `word` means that. Otherwise empty.
@@ -110,9 +112,38 @@ bool holds_only_data(const fs::path& folder, const std::vector<fs::path>& files,
   });
 }
 
+/// Empty unless the `datasets` package has written all the data files. The folders of `save_to_disk` name its splits.
+Splits splits_as_saved(const fs::path& folder, const std::vector<fs::path>& files) {
+  Splits splits;
+  for (const fs::path& file : files) {
+    if (!is_data(file)) continue;
+    const std::optional<SavedPart> part = saved_part(file);
+    if (!part) return {};
+    if (!part->is_listed) continue;
+    const fs::path name = part->split.empty() ? file.lexically_relative(folder).parent_path() : fs::path(part->split);
+    splits[std::string(split_in_name(name))].push_back(file);
+  }
+  return splits;
+}
+
+DataSetSplit wanted_split(const fs::path& folder, const Splits& splits, Split split) {
+  const auto wanted = split == Split::Train ? std::vector{"train", ""} : std::vector{"validation", "test"};
+  for (const std::string_view name : wanted) {
+    if (splits.contains(name))
+      return DataSetSplit{std::string(name.empty() ? "train" : name), splits.find(name)->second};
+  }
+  const auto& [name, others] = *splits.begin();
+  throw UsageError("the data set in '{}' has no {} split; name the files to use. Its split '{}' has '{}', for example",
+                   folder.string(), wanted.front(), name.empty() ? "train" : name, others.front().string());
+}
+
 }  // namespace
 
 std::optional<DataSetSplit> find_split(const fs::path& folder, const std::vector<fs::path>& files, Split split) {
+  if (const Splits saved = splits_as_saved(folder, files); !saved.empty()) {
+    if (saved.size() == 1 && saved.contains("")) return DataSetSplit{"only", saved.at("")};
+    return wanted_split(folder, saved, split);
+  }
   const fs::path readme = folder / "README.md";
   const bool has_readme = std::ranges::find(files, readme) != files.end();
   Splits splits = splits_by_name(folder, files, is_data);
@@ -144,14 +175,7 @@ std::optional<DataSetSplit> find_split(const fs::path& folder, const std::vector
     throw UsageError("the data set in '{}' has several splits, but its files' names do not tell which; name the files",
                      folder.string());
   }
-  const auto wanted = split == Split::Train ? std::vector{"train", ""} : std::vector{"validation", "test"};
-  for (const std::string_view name : wanted) {
-    if (splits.contains(name))
-      return DataSetSplit{std::string(name.empty() ? "train" : name), splits.find(name)->second};
-  }
-  const auto& [name, others] = *splits.begin();
-  throw UsageError("the data set in '{}' has no {} split; name the files to use. Its split '{}' has '{}', for example",
-                   folder.string(), wanted.front(), name.empty() ? "train" : name, others.front().string());
+  return wanted_split(folder, splits, split);
 }
 
 }  // namespace braid::data

@@ -2,6 +2,7 @@
 
 #include "data/npy.h"
 #include "data/stream.h"
+#include "data/table_reader.h"
 #include "support/choices.h"
 #include "support/descriptor.h"
 #include "support/unicode.h"
@@ -18,15 +19,17 @@ using Role = Format::Role;
 
 constexpr size_t kSniffedBytes = 8192;
 
-constexpr std::string_view kGiveData = "give text, JSON Lines, or tokens in a 1-D .npy or a .bin file";
-constexpr std::string_view kConvertTable =
-    "convert it to JSON Lines, for instance with the `datasets` package's to_json";
+constexpr std::string_view kConvertTable = "convert it to Parquet or JSON Lines";
+constexpr std::string_view kSaveAsCsv = "save the sheet as CSV UTF-8";
+constexpr std::string_view kBuildWithArrow =
+    "this braid was built without Apache Arrow, so convert the file to JSON Lines, or build braid with Arrow as "
+    "docs/building.md describes";
 constexpr std::string_view kRecompress = "decompress it, or compress it with gzip or zstd";
 constexpr std::string_view kUnpack = "unpack it";
 constexpr std::string_view kSaveAsUtf8 = "convert it to UTF-8, for instance with iconv";
 constexpr std::string_view kGiveTokens = "give the file of tokens that it belongs to";
 
-/// A format that braid cannot read. A file has it if it has `magic` at `offset`, or else if it has `extension`.
+/// A format that is not text. A file has it if it has `magic` at `offset`, or else if it has `extension`.
 struct Signature {
   std::string_view magic;
   std::string_view extension;
@@ -34,13 +37,17 @@ struct Signature {
   std::string_view name;
   std::string_view advice;
   size_t offset = 0;
+  std::optional<Input::Kind> kind;  ///< Set if Apache Arrow reads the format.
 };
 
 constexpr auto kSignatures = std::to_array<Signature>({
     {"version https://git-lfs.github.com/spec/", "", Role::Data, "a Git LFS pointer", "fetch it with `git lfs pull`"},
-    {"PAR1\x15", ".parquet", Role::Data, "a Parquet file", kConvertTable},
-    {"ARROW1\0\0"sv, ".arrow", Role::Data, "an Arrow file", kConvertTable},
-    {"FEA1\0"sv, ".feather", Role::Data, "a Feather file", kConvertTable},
+    {"PAR1\x15", ".parquet", Role::Data, "a Parquet file", kBuildWithArrow, 0, Input::Kind::Parquet},
+    {"ARROW1\0\0"sv, ".feather", Role::Data, "an Arrow file", kBuildWithArrow, 0, Input::Kind::Arrow},
+    {"", ".arrow", Role::Data, "an Arrow file", kBuildWithArrow, 0, Input::Kind::Arrow},
+    {"", ".arrows", Role::Data, "an Arrow file", kBuildWithArrow, 0, Input::Kind::Arrow},
+    {"", ".ipc", Role::Data, "an Arrow file", kBuildWithArrow, 0, Input::Kind::Arrow},
+    {"FEA1\0"sv, "", Role::Data, "a Feather file of version 1", kConvertTable},
     {"Obj\1", ".avro", Role::Data, "an Avro file", kConvertTable},
     {"", ".orc", Role::Data, "an ORC file", kConvertTable},
     {"", ".tfrecord", Role::Data, "a TFRecord file", kConvertTable},
@@ -51,6 +58,7 @@ constexpr auto kSignatures = std::to_array<Signature>({
     {"\xFF\xFE\0\0"sv, "", Role::Data, "UTF-32 text", kSaveAsUtf8},
     {"\0\0\xFE\xFF"sv, "", Role::Data, "UTF-32 text", kSaveAsUtf8},
     {"PK\3\4", "", Role::Container, "a zip archive, as .npz, .xlsx and torch.save's files also are", kGiveData},
+    {"\xD0\xCF\x11\xE0", "", Role::Container, "an Office file, such as an .xls workbook", kSaveAsCsv},
     {"ustar\0"sv, "", Role::Container, "a tar archive", kUnpack, 257},
     {"ustar  \0"sv, "", Role::Container, "a tar archive", kUnpack, 257},
     {"7z\xBC\xAF\x27\x1C", "", Role::Container, "a 7z archive", kUnpack},
@@ -84,6 +92,10 @@ bool is_unmarked_utf16(std::string_view start) {
   return true;
 }
 
+Format table_format(Input::Kind kind, std::string_view name) {
+  return reads_tables() ? Format{kind} : Format{std::nullopt, Role::Data, name, kBuildWithArrow};
+}
+
 }  // namespace
 
 Format format_of(const std::filesystem::path& file, Rules rules) {
@@ -104,11 +116,15 @@ Format format_of(const std::filesystem::path& file, Rules rules) {
   const bool lines = extension == ".jsonl" || extension == ".ndjson" || extension == ".json" ||
                      (extension == ".jsonlines" && rules == Rules::Current);
   const bool has_zero = start.find('\0') != std::string::npos;
-  const Format text{lines ? Input::Kind::JsonLines : Input::Kind::Text};
+  const Format text{lines ? Input::Kind::Json : Input::Kind::Text};
   if (rules == Rules::Original) return has_zero ? binary : text;
 
   const Signature* signature = find_signature(bytes);
   if (signature == nullptr) signature = find_signature(start, extension);
+  if (signature != nullptr && signature->kind) {
+    if (is_encoded) return {std::nullopt, Role::Data, "a Parquet or Arrow file inside gzip or zstd", "decompress it"};
+    return table_format(*signature->kind, signature->name);
+  }
   if (signature != nullptr) {
     // A compressed archive may hold anything, like any other archive.
     const bool is_archive = extension == ".tar" && signature->advice == kRecompress;
@@ -116,17 +132,20 @@ Format format_of(const std::filesystem::path& file, Rules rules) {
   }
   if (is_gzip(start) || is_zstd(start)) return {std::nullopt, Role::Data, "compressed twice", "decompress it once"};
   if (extension == ".bin") return {std::nullopt, Role::Data, "a compressed .bin file", "decompress it"};
-  if (!has_zero) return text;
-  if (is_unmarked_utf16(start) && (lines || extension == ".txt"))
+  const bool is_csv = extension == ".csv" || extension == ".tsv";
+  if (!has_zero) return is_csv ? table_format(Input::Kind::Csv, "a CSV or TSV file") : text;
+  if (is_unmarked_utf16(start) && (lines || is_csv || extension == ".txt"))
     return {std::nullopt, Role::Data, "UTF-16 text without a byte-order mark", kSaveAsUtf8};
-  return {std::nullopt, lines ? Role::Data : Role::Other, binary.name, binary.advice};
+  return {std::nullopt, lines || is_csv ? Role::Data : Role::Other, binary.name, binary.advice};
 }
 
-std::string first_text(const std::filesystem::path& file) {
+std::string first_text(const std::filesystem::path& file) { return start_of_text(file, kSniffedBytes); }
+
+std::string start_of_text(const std::filesystem::path& file, size_t size) {
   TextStream stream(file, kSniffedBytes);
   std::string text;
-  while (text.size() < kSniffedBytes && stream.read(text)) continue;
-  return text.substr(0, kSniffedBytes);
+  while (text.size() < size && stream.read(text)) continue;
+  return text.substr(0, size);
 }
 
 std::string_view name_of_format(std::string_view start) {

@@ -10,6 +10,8 @@
 namespace braid::data {
 
 inline constexpr std::string_view kMaskEnding = ".mask.npy";
+inline constexpr std::string_view kGiveData =
+    "give text; records in JSON, Parquet, Arrow, CSV or TSV; or tokens in a 1-D .npy or a .bin file";
 
 /// What a file holds, as its name and its first bytes show.
 struct Format {
@@ -30,8 +32,8 @@ struct Format {
 /// Throws a UsageError that names the file if it is not a regular file that can be read.
 Format format_of(const std::filesystem::path& file, Rules rules);
 
-/// The `Format::name` of a file that begins with `start`, if it is compressed or has a signature that braid knows and
-/// cannot read. Otherwise empty.
+/// The `Format::name` of a file that begins with `start`, if it is compressed or has the signature of a format other
+/// than text and tokens. Otherwise empty.
 std::string_view name_of_format(std::string_view start);
 
 /// The extension in lower case, after that of a compression is removed: ".jsonl" for "a.JSONL.gz".
@@ -41,5 +43,7 @@ std::string content_extension(const std::filesystem::path& file);
 std::string first_bytes(const std::filesystem::path& file);
 /// The first few kilobytes of what a TextStream gives.
 std::string first_text(const std::filesystem::path& file);
+/// The first `size` bytes of what a TextStream gives.
+std::string start_of_text(const std::filesystem::path& file, size_t size);
 
 }  // namespace braid::data

@@ -6,6 +6,7 @@
 #include "data/card.h"
 #include "data/data_set.h"
 #include "data/formats.h"
+#include "data/saved_data_set.h"
 #include "data/walk.h"
 #include "support/choices.h"
 
@@ -44,13 +45,15 @@ class Finder {
     }
     if (listing_.inputs.size() > before) return;
     std::vector<std::string> reasons = skipped_.notices();
-    reasons.emplace_back("give text, JSON Lines, or tokens in a 1-D .npy or a .bin file");
+    reasons.emplace_back(kGiveData);
     throw UsageError("'{}' {} no text and no tokens; {}", path.string(), is_folder ? "holds" : "matches",
                      fmt::join(reasons, "; "));
   }
 
   Listing finish() && {
     account_for_companions();
+    if (listing_.inputs.empty())
+      throw UsageError("there is no data: {}; {}", fmt::join(skipped_.notices(), "; "), kGiveData);
     const Input& first = listing_.inputs.front();
     for (const Input& input : listing_.inputs) {
       if ((input.kind == Input::Kind::Tokens) == (first.kind == Input::Kind::Tokens)) continue;
@@ -78,7 +81,15 @@ class Finder {
     return skips;
   }
 
+  // A shell's `*` names these too.
+  bool skips_as_side_file(const fs::path& file) {
+    const bool skips = options_.rules == Rules::Current && is_side_file(file);
+    if (skips) skipped_.add("the `datasets` package's description of a data set", file);
+    return skips;
+  }
+
   void add_file(const fs::path& file, size_t source, bool named) {
+    if (skips_as_side_file(file)) return;
     const Format format = format_of(file, options_.rules);
     if (!named && skips_as_empty(file, format)) return;
     if (format.kind) return listing_.inputs.push_back({file, *format.kind, source});
@@ -94,7 +105,7 @@ class Finder {
     const size_t before = listing_.inputs.size();
     for (const fs::path& file : wanted_files(folder)) {
       const Format format = format_of(file, options_.rules);
-      if (skips_as_empty(file, format)) continue;
+      if (skips_as_empty(file, format) || skips_as_side_file(file)) continue;
       if (format.kind) {
         listing_.inputs.push_back({file, *format.kind, source});
         if (detail::lowercase(file.stem().string()) != "readme") readable_bytes += file_size(file);

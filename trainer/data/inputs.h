@@ -17,11 +17,14 @@ enum class Split : uint8_t { Train, Validation };
 
 /// One file of a corpus.
 struct Input {
-  enum class Kind : uint8_t { Text, JsonLines, Tokens };
+  enum class Kind : uint8_t { Text, Json, Tokens, Csv, Parquet, Arrow };
 
   std::filesystem::path path;
   Kind kind;
   size_t source = 0;  ///< The index, among the paths given to `find_inputs`, of the one that led to this file.
+
+  /// Whether Apache Arrow reads the file.
+  bool is_table() const { return kind == Kind::Csv || kind == Kind::Parquet || kind == Kind::Arrow; }
 };
 
 struct FindOptions {

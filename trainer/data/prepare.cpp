@@ -1,9 +1,12 @@
 #include "data/prepare.h"
 
 #include "data/documents.h"
-#include "data/formats.h"
-#include "data/json_lines.h"
-#include "data/stream.h"
+#include "data/encoder.h"
+#include "data/json_reader.h"
+#include "data/ordered_work.h"
+#include "data/pieces.h"
+#include "data/table_reader.h"
+#include "support/cores.h"
 #include "support/permissions.h"
 #include "support/progress_bar.h"
 #include "support/stamp.h"
@@ -15,182 +18,170 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Merging the bytes of one word takes about 50 bytes of memory for each, and holding other text takes about 5.
-constexpr size_t kLongestWord = 16 << 20;
-constexpr size_t kLongestPiece = 256 << 20;
-
-bool is_table(const Input& input) {
-  const std::string extension = content_extension(input.path);
-  return extension == ".csv" || extension == ".tsv";
-}
-
-/// Where the first run of over `kLongestWord` bytes begins that is all white space or has none.
-std::optional<size_t> find_long_word(std::string_view text) {
-  const auto is_space = [](char byte) { return byte == ' ' || (byte >= '\t' && byte <= '\r'); };
-  for (size_t start = 0, end = 0; text.size() - start > kLongestWord; start = end) {
-    while (end < text.size() && is_space(text[end]) == is_space(text[start])) ++end;
-    if (end - start > kLongestWord) return start;
-  }
-  return std::nullopt;
-}
-
-/// After the last line end. A "\r" at the very end may yet become "\r\n".
-size_t after_last_line(std::string_view text) {
-  if (text.ends_with('\r')) text.remove_suffix(1);
-  return text.find_last_of("\r\n") + 1;
-}
-
-/// Removes and returns what comes before the first `separator`, and removes that too.
-std::string_view take_until(std::string_view& text, char separator) {
-  const std::string_view taken = text.substr(0, text.find(separator));
-  text.remove_prefix(std::min(taken.size() + 1, text.size()));
-  return taken;
-}
-
+/// The calling thread reads the inputs in order and submits their pieces. Any thread encodes a piece. The calling
+/// thread then commits the pieces in order: it writes their tokens and counts their rows, so it can name a bad one.
 class Preparation {
  public:
   Preparation(const Tokenizer& tokenizer, const PrepareOptions& options, TokenWriter& writer, int64_t bytes)
       : tokenizer_(tokenizer),
         options_(options),
+        has_chat_template_(!chat::template_digest(options.tokenizer_files).empty()),
         writer_(writer),
-        encoder_(tokenizer, options, writer),
-        parser_(options.fields, options.rules),
-        bar_("tokenising", bytes) {}
+        documents_(tokenizer, options, writer, prepared_),
+        bar_("tokenising", bytes),
+        encoders_(options.tokenizer_files.empty() ? 1
+                  : options.threads > 0           ? options.threads
+                                                  : detail::usable_cores()),
+        work_(encoders_.size()) {}
 
-  void add(const Input& input, bool is_last) {
-    file_ = input.path.string();
-    line_ = 1;
+  Prepared run(const std::vector<Input>& inputs) {
+    try {
+      for (const Input& input : inputs) read(input, &input == &inputs.back());
+    } catch (const BadRecord& error) {
+      work_.finish();
+      refuse(error.what());
+    } catch (const Error&) {
+      work_.finish();  // A fault in an earlier piece comes first.
+      throw;
+    }
+    work_.finish();
+    return finish();
+  }
+
+ private:
+  void read(const Input& input, bool is_last) {
     const detail::FileStamp before = detail::FileStamp::of(input.path);
-    TextStream stream(input.path);
-    input.kind == Input::Kind::Text ? add_text(stream, is_last) : add_lines(stream);
+    const bool is_array = input.kind == Input::Kind::Json && holds_json_array(input.path);
+    work_.then([this, &input, has_rows = is_array || input.is_table()] {
+      file_ = input.path.string();
+      has_rows_ = has_rows;
+      row_ = 1;
+    });
+    const TakeRows take = [this](Rows rows) { submit(std::move(rows)); };
+    if (input.kind == Input::Kind::Text) {
+      read_text(input.path, is_last);
+    } else if (input.is_table()) {
+      read_table(input, options_.fields, take, notices_of_readers_);
+    } else {
+      is_array ? read_json_array(input.path, take) : read_json_lines(input.path, options_.rules, take);
+    }
     const detail::FileStamp after = detail::FileStamp::of(input.path);
     if (after.size != before.size || after.modified_ns != before.modified_ns)
-      throw Error("'{}' changed while it was being tokenised; start again when it is complete", file_);
-    if (first_lossy_file_.empty() && encoder_.dropped_bytes() > 0) first_lossy_file_ = file_;
-    bytes_done_ += stream.position();
-    prepared_.ends.push_back(writer_.size());
+      throw Error("'{}' changed while it was being tokenised; start again when it is complete", input.path.string());
+    work_.then([this, size = before.size] {
+      bytes_done_ += size;
+      prepared_.ends.push_back(writer_.size());
+    });
+  }
+
+  void read_text(const fs::path& file, bool is_last_input) {
+    constexpr size_t kBytesOfText = 1 << 20;
+    TextPart part = TextPart::First;
+    // A piece with a word past the limit is refused when it is encoded.
+    const auto find_cut = [&](std::string_view text) {
+      return encoder(0).find_word_past_limit(text) ? text.size() : tokenizer_.last_safe_cut(text, part);
+    };
+    const auto take = [&](std::string piece, bool is_last, int64_t position) {
+      const size_t bytes = piece.size();
+      has_text_ |= bytes > 0;
+      auto task = [=, this, text = std::move(piece), own_part = std::exchange(part, TextPart::Later)](size_t thread) {
+        return [=, this, encoded = encoder(thread).encode(text, own_part)] {
+          count(encoded, position);
+          documents_.append_text(encoded.tokens);
+          if (is_last) documents_.end_text(is_last_input);
+        };
+      };
+      work_.submit(std::move(task), bytes);
+    };
+    read_in_pieces(file, kBytesOfText, options_.rules,
+                   {find_cut, take, "the text from here on, which the tokenizer cannot cut anywhere,"});
+  }
+
+  void submit(Rows rows) {
+    const size_t bytes = rows.bytes;
+    auto task = [this, rows = std::move(rows)](size_t thread) {
+      return [this, encoded = encoder(thread).encode(rows), position = rows.position] {
+        count(encoded, position);
+        for (size_t begin = 0; const auto& [kind, end] : encoded.documents) {
+          documents_.add_record(kind, std::span(encoded.tokens).subspan(begin, end - begin),
+                                std::span(encoded.trained).subspan(begin, end - begin));
+          begin = end;
+          has_text_ = true;
+        }
+      };
+    };
+    work_.submit(std::move(task), bytes);
+  }
+
+  Encoder& encoder(size_t thread) {
+    std::optional<Encoder>& encoder = encoders_[thread];
+    if (!encoder)
+      encoder.emplace(thread == 0 ? tokenizer_ : Tokenizer(options_.tokenizer_files), options_, has_chat_template_);
+    return *encoder;
+  }
+
+  void count(const Encoded& encoded, int64_t position) {
+    row_ += encoded.rows;
+    if (encoded.fault) refuse(*encoded.fault);
+    use_.add(encoded.use);
+    if (dropped_bytes_ == 0 && encoded.dropped_bytes > 0) first_lossy_file_ = file_;
+    dropped_bytes_ += encoded.dropped_bytes;
+    bar_.show(bytes_done_ + position);
+  }
+
+  [[noreturn]] void refuse(std::string_view reason) const {
+    throw UsageError("{}:{}{}: {}", file_, has_rows_ ? " row " : "", row_, reason);
   }
 
   Prepared finish() {
     if (!has_text_ || writer_.size() == 0)
       throw UsageError("there is no text in '{}'{}", file_, prepared_.ends.size() > 1 ? " or the files before it" : "");
-    if (options_.require_fields && options_.rules == Rules::Current) parser_.check_fields_were_used();
+    if (options_.require_fields && options_.rules == Rules::Current) use_.check_were_used(options_.fields);
+    if (options_.require_chats && prepared_.chats == 0)
+      throw UsageError(
+          "a chat template is given, but no record is a chat; remove data.chat_template (--chat-template)");
     writer_.finish(options_.tokenizer_files);
     prepared_.tokens = writer_.size();
-    prepared_.prompt_tokens = encoder_.prompt_tokens();
-    prepared_.notices = parser_.notices();
-    if (encoder_.dropped_bytes() > 0) {
+    prepared_.notices = use_.notices(options_.fields);
+    if (!notices_of_readers_.empty()) {
+      const size_t others = notices_of_readers_.size() - 1;
+      prepared_.notices.push_back(notices_of_readers_.front() +
+                                  (others > 0 ? fmt::format(", and likewise in {} more files", others) : ""));
+    }
+    if (documents_.untrained_chats() > 0) {
+      prepared_.notices.push_back(fmt::format("{} of the {} chats have no assistant's turn, and so nothing to train on",
+                                              documents_.untrained_chats(), prepared_.chats));
+    }
+    if (dropped_bytes_ > 0) {
       prepared_.notices.push_back(fmt::format(
           "the tokenizer's vocabulary lacks {} of the text's bytes, first in '{}'; they are left out, as the "
           "`tokenizers` package leaves them out",
-          encoder_.dropped_bytes(), first_lossy_file_));
+          dropped_bytes_, first_lossy_file_));
     }
     return prepared_;
   }
 
- private:
-  // Hands `take` the text up to wherever `find_cut` allows, and at last the rest.
-  template <typename FindCut, typename Take>
-  void in_pieces(TextStream& stream, std::string_view piece_name, const FindCut& find_cut, const Take& take) {
-    const size_t longest = options_.rules == Rules::Original ? SIZE_MAX : kLongestPiece;
-    std::string text;
-    // Text without a cut is searched again only when it has doubled.
-    for (size_t searched = 0; stream.read(text);) {
-      has_text_ = true;
-      if (text.size() < 2 * searched && text.size() <= longest) continue;
-      const size_t cut = find_cut(std::string_view(text));
-      take(std::string_view(text).substr(0, cut));
-      searched = text.erase(0, cut).size();
-      if (searched > longest)
-        refuse(fmt::format("{} is longer than the limit of {} MiB; divide it", piece_name, longest >> 20));
-      bar_.show(bytes_done_ + stream.position());
-    }
-    take(text);
-  }
-
-  void add_text(TextStream& stream, bool is_last) {
-    const auto skip_lines = [this](std::string_view text) { line_ += std::ranges::count(text, '\n'); };
-    const auto check_words = [&](std::string_view text) {
-      const std::optional<size_t> start = find_word_past_limit(text);
-      if (!start) return;
-      skip_lines(text.substr(0, *start));
-      refuse_word();
-    };
-    TextPart part = TextPart::First;
-    const auto find_cut = [&](std::string_view text) {
-      check_words(text);
-      return tokenizer_.last_safe_cut(text, part);
-    };
-    const auto take = [&](std::string_view text) {
-      check_words(text);
-      const std::optional<size_t> invalid = tokenizer_.first_invalid(text);
-      skip_lines(text.substr(0, invalid.value_or(text.size())));
-      if (invalid) {
-        refuse(fmt::format("byte 0x{:02X} is not UTF-8; convert the file, for instance with iconv",
-                           static_cast<uint8_t>(text[*invalid])));
-      }
-      encoder_.append(text, part);
-      if (!text.empty()) part = TextPart::Later;
-    };
-    ++prepared_.documents;
-    encoder_.begin();
-    in_pieces(stream, "the text from here on, which the tokenizer cannot cut anywhere,", find_cut, take);
-    encoder_.end(is_last ? DocumentEncoder::Ending::None : DocumentEncoder::Ending::EndOfText);
-  }
-
-  // A line ends with "\n", "\r\n" or "\r". JSON's strings hold none of these.
-  void add_lines(TextStream& stream) {
-    const auto take = [this](std::string_view text) {
-      while (!text.empty()) {
-        std::string_view lines = take_until(text, '\n');
-        if (lines.empty()) ++line_;
-        for (; !lines.empty(); ++line_) add_line(take_until(lines, '\r'));
-      }
-    };
-    in_pieces(stream, "this line", after_last_line, take);
-  }
-
-  void add_line(std::string_view line) {
-    if (line.find_first_not_of(" \t") == std::string_view::npos) return;
-    Record record;
-    try {
-      record = parser_.parse(line);
-    } catch (const UsageError& error) {
-      refuse(error.what());
-    }
-    if (find_word_past_limit(record.text) || find_word_past_limit(record.prompt.value_or(""))) refuse_word();
-    ++prepared_.documents;
-    encoder_.begin();
-    record.prompt ? encoder_.append_pair(*record.prompt, record.text) : encoder_.append(record.text);
-    encoder_.end(DocumentEncoder::Ending::EndOfTextOrLine);
-  }
-
-  // A tokenizer that can cut a word anywhere, as that of the bytes can, needs no limit.
-  std::optional<size_t> find_word_past_limit(std::string_view text) const {
-    constexpr size_t kProbe = 1024;
-    const std::optional<size_t> start = options_.rules == Rules::Original ? std::nullopt : find_long_word(text);
-    return start && tokenizer_.last_safe_cut(text.substr(*start, kProbe)) == 0 ? start : std::nullopt;
-  }
-
-  [[noreturn]] void refuse_word() const {
-    refuse(fmt::format("a word, or a run of white space, is longer than the limit of {} MiB; break it up or remove it",
-                       kLongestWord >> 20));
-  }
-
-  [[noreturn]] void refuse(std::string_view reason) const { throw UsageError("{}:{}: {}", file_, line_, reason); }
-
   const Tokenizer& tokenizer_;
   const PrepareOptions& options_;
+  bool has_chat_template_;
   TokenWriter& writer_;
-  DocumentEncoder encoder_;
-  RecordParser parser_;
-  detail::ProgressBar bar_;
   Prepared prepared_;
+  DocumentWriter documents_;
+  detail::ProgressBar bar_;
+  FieldUse use_;
+  std::vector<std::string> notices_of_readers_;
   bool has_text_ = false;
-  std::string file_;
+  int64_t dropped_bytes_ = 0;
   std::string first_lossy_file_;
-  int64_t line_ = 0;
+
+  // Where the next commit is.
+  std::string file_;
+  bool has_rows_ = false;  // Or else lines.
+  int64_t row_ = 0;
   int64_t bytes_done_ = 0;
+
+  std::vector<std::optional<Encoder>> encoders_;  // By thread.
+  OrderedWork work_;                              // Last, so that its threads end first.
 };
 
 // What can be refused before anything is read.
@@ -208,18 +199,13 @@ void check_inputs(const std::vector<Input>& inputs, const PrepareOptions& option
   const std::string& set = fields.sets_text()                     ? fields.text
                            : fields.prompt != JsonFields().prompt ? fields.prompt
                                                                   : fields.completion;
-  if (const auto table = std::ranges::find_if(inputs, is_table); table != inputs.end()) {
-    throw UsageError(
-        "the field '{}' is asked for, but '{}' is CSV or TSV, whose columns braid cannot read; convert it to JSON "
-        "Lines",
-        set, table->path.string());
-  }
   // A plain text is what the field "text" stands for.
-  const bool needs_lines = fields.text != JsonFields().text || fields.sets_pair();
-  if (needs_lines && options.require_fields && std::ranges::count(inputs, Input::Kind::JsonLines, &Input::kind) == 0) {
+  const bool needs_records = fields.text != JsonFields().text || fields.sets_pair();
+  const auto is_text = [](const Input& input) { return input.kind == Input::Kind::Text; };
+  if (needs_records && options.require_fields && std::ranges::all_of(inputs, is_text)) {
     throw UsageError(
         "the field '{}' is asked for, but '{}' is read as plain text, and so is every input; the name of a file of "
-        "JSON Lines ends in .jsonl, .ndjson or .json",
+        "records ends in .jsonl, .json, .csv, .tsv, .parquet or .arrow",
         set, inputs.front().path.string());
   }
 }
@@ -236,17 +222,7 @@ Prepared prepare(const std::vector<Input>& inputs, const Tokenizer& tokenizer, c
   if (exists(output)) sources.push_back(output);  // Whoever has narrowed its mode wants it to stay so.
 
   TokenWriter writer(output, tokenizer.size(), detail::narrowest_mode(sources, output));
-  Preparation preparation(tokenizer, options, writer, bytes);
-  for (const Input& input : inputs) preparation.add(input, &input == &inputs.back());
-  Prepared prepared = preparation.finish();
-  if (const auto table = std::ranges::find_if(inputs, is_table); table != inputs.end()) {
-    const auto others = std::ranges::count_if(inputs, is_table) - 1;
-    prepared.notices.push_back(fmt::format(
-        "'{}'{} read as plain text, with the header, separators and quotes; to train on one column, convert "
-        "the table to JSON Lines",
-        table->path.string(), others > 0 ? fmt::format(" and {} more tables are", others) : " is"));
-  }
-  return prepared;
+  return Preparation(tokenizer, options, writer, bytes).run(inputs);
 }
 
 }  // namespace braid::data

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "chat/templates.h"
 #include "data/inputs.h"
 #include "tokenizer/tokenizer.h"
 
@@ -9,7 +10,7 @@
 
 namespace braid::data {
 
-/// The fields of a line of JSON Lines: a text, or a prompt and its completion.
+/// The fields of a record: a text, or a prompt and its completion.
 struct JsonFields {
   std::string text = "text";
   std::string prompt = "prompt";
@@ -31,25 +32,34 @@ struct PrepareOptions {
   /// Whether one BOS token begins each document, even if the tokenizer does not add it.
   bool add_bos = false;
   Rules rules = Rules::Current;
-  /// The files that the tokenizer was made from. The output records them, for `Tokens::tokenizer`.
+  /// The files that the tokenizer was made from, with the chat template. The output records them, for
+  /// `Tokens::tokenizer`.
   TokenizerFiles tokenizer_files;
+  /// The day that a chat template takes for today.
+  std::string date = chat::today();
+  /// Whether data without a chat is refused, because the user has named a chat template.
+  bool require_chats = false;
+  /// How many threads tokenise, or 0 for one on each core. The output does not depend on it.
+  int threads = 0;
 };
 
 struct Prepared {
-  int64_t documents = 0;
+  int64_t documents = 0;  ///< Text files and records.
+  int64_t pairs = 0;      ///< The documents that are a prompt and its completion.
+  int64_t chats = 0;      ///< The documents that are chats.
   int64_t tokens = 0;
   int64_t prompt_tokens = 0;         ///< The tokens that the mask keeps out of the loss.
   std::vector<int64_t> ends;         ///< The number of tokens after each input.
   std::vector<std::string> notices;  ///< For the user: what the inputs hold that did not become tokens.
 };
 
-/// Turns text and JSON Lines into a .npy file of tokens, in memory that does not grow with them, and shows its progress
-/// on a terminal. A text file is one document, and so is a line of JSON Lines. The tokenizer's end of text, or else a
-/// line end, follows each line; the former also lies between text files. A document that already has its BOS or end
+/// Turns text and records into a .npy file of tokens, in memory that does not grow with them, and shows its progress on
+/// a terminal. A text file is one document, and so is a record. The tokenizer's end of text, or else a line end,
+/// follows each record but a chat; the former also lies between text files. A document that already has its BOS or end
 /// token does not get a second one. Nobody can read the output who cannot read every input.
 ///
-/// Throws a UsageError with the file and line of what it cannot take. After an error or a signal, `output` is as it
-/// was, and no partial file is left. The names of partial files begin with "." and the name of `output`.
+/// Throws a UsageError with the file and the line or row of what it cannot take. After an error or a signal, `output`
+/// is as it was, and no partial file is left. The names of partial files begin with "." and the name of `output`.
 Prepared prepare(const std::vector<Input>& inputs, const Tokenizer& tokenizer, const PrepareOptions& options,
                  const std::filesystem::path& output);
 

@@ -1,0 +1,190 @@
+#include "data/record_parser.h"
+
+#include <braid/error.h>
+
+#include "chat/chat.h"
+#include "data/json_text.h"
+
+#include <fmt/ranges.h>
+
+#include <simdjson.h>
+
+#include <algorithm>
+
+namespace braid::data {
+namespace {
+
+using Element = simdjson::dom::element;
+using Object = simdjson::dom::object;
+using OrderedJson = nlohmann::ordered_json;
+
+bool is_among(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+bool is_chat_field(std::string_view name) { return std::ranges::find(chat::kFields, name) != chat::kFields.end(); }
+
+bool is_empty_string(Element value) { return value.is_string() && value.get_string().value_unsafe().empty(); }
+
+/// Whether `value` is a list, or a string that may hold one as JSON.
+bool may_be_list(Element value) {
+  if (!value.is_string()) return value.is_array();
+  const std::string_view text = value.get_string().value_unsafe();
+  const size_t first = text.find_first_not_of(" \t\r\n");
+  return first != std::string_view::npos && text[first] == '[';
+}
+
+OrderedJson converted(Element value) {
+  return value.is_string() ? OrderedJson(value.get_string().value_unsafe())
+                           : OrderedJson::parse(simdjson::minify(value));
+}
+
+}  // namespace
+
+struct RecordParser::State {
+  /// The fields that a record is read from.
+  enum class Source : uint8_t { Text, Pair, Chat };
+
+  std::optional<Object> parse(std::string_view json) {
+    Object object;
+    const simdjson::error_code error = parser.parse(json.data(), json.size()).get(object);
+    if (error == simdjson::MEMALLOC) throw std::bad_alloc();
+    return error == simdjson::SUCCESS ? std::optional(object) : std::nullopt;
+  }
+
+  std::optional<Element> find(Object record, std::string_view name) const {
+    Element value;
+    if (record.at_key(name).get(value) != simdjson::SUCCESS) return std::nullopt;
+    return value.is_null() && rules == Rules::Current ? std::nullopt : std::optional(value);
+  }
+
+  static std::string_view string_field(Object record, const std::string& name) {
+    const Element value = record.at_key(name).value();
+    if (value.is_string()) return value.get_string().value_unsafe();
+    throw UsageError("the field '{}' must be a string, but is {:.40}", name, simdjson::minify(value));
+  }
+
+  // A field that is there and null is the likelier cause.
+  [[noreturn]] void refuse_fields(Object record, std::string_view needed) const {
+    std::vector<std::string_view> names;
+    for (const auto field : record) {
+      const bool is_needed = is_among(field.key, {fields.text, fields.prompt, fields.completion, "messages",
+                                                  "conversations", "instruction", "output"});
+      if (is_needed && field.value.is_null())
+        throw UsageError("the field '{}' must have a value, but is null; remove the record, or fill it in", field.key);
+      if (names.size() < kMostFieldsNamed) names.push_back(field.key);
+    }
+    throw UsageError("a record needs {}, but this has [{}]; name yours as the text, prompt or completion field", needed,
+                     fmt::join(names, ", "));
+  }
+
+  /// The record's fields for a chat, or null if it is none. An empty cell is the only null that a CSV file has.
+  OrderedJson chat_of(Object record, Source source) const {
+    OrderedJson chat = OrderedJson::object();
+    for (const auto field : record) {
+      if (!is_chat_field(field.key) || is_among(field.key, {"prompt", "completion"})) continue;
+      const bool is_alpaca = is_among(field.key, {"instruction", "output"});
+      if (source != Source::Chat && (is_alpaca || is_among(field.key, {"messages", "conversations"}))) continue;
+      if (is_alpaca || !is_empty_string(field.value)) chat[std::string(field.key)] = converted(field.value);
+    }
+    if (source == Source::Pair) {
+      chat["prompt"] = converted(*find(record, fields.prompt));
+      chat["completion"] = converted(*find(record, fields.completion));
+    } else if (source == Source::Text) {
+      OrderedJson messages = converted(*find(record, fields.text));
+      if (!chat::is_chat({{"prompt", messages}, {"completion", messages}})) return nullptr;
+      chat["messages"] = std::move(messages);
+    }
+    return chat::is_chat(chat) ? std::move(chat) : nullptr;
+  }
+
+  Source choose(Object record, OrderedJson& chat) const {
+    const std::optional<Element> text = find(record, fields.text);
+    if (sets_text && text) return Source::Text;
+    const std::optional<Element> prompt = find(record, fields.prompt);
+    const std::optional<Element> completion = find(record, fields.completion);
+    const bool has_pair = prompt && completion;
+    if (has_pair && (rules == Rules::Original || !is_empty_string(*prompt) || !is_empty_string(*completion)))
+      return Source::Pair;
+    if (rules == Rules::Current) {
+      if (!has_pair && ((sets_prompt && prompt) || (sets_completion && completion)))
+        refuse_fields(record, fmt::format("both '{}' and '{}'", fields.prompt, fields.completion));
+      if (has_chat_template || !text || is_empty_string(*text)) chat = chat_of(record, Source::Chat);
+      if (!chat.is_null()) return Source::Chat;
+    }
+    if (text) return Source::Text;
+    if (has_pair) return Source::Pair;
+    refuse_fields(record, fmt::format("the field '{}', or '{}' and '{}', or a chat's 'messages', 'conversations', or "
+                                      "'instruction' and 'output'",
+                                      fields.text, fields.prompt, fields.completion));
+  }
+
+  std::pair<Record, Source> pick(Object record) const {
+    Record picked{RecordKind::Chat};
+    const Source source = choose(record, picked.chat);
+    const auto may_be_chat = [&](const std::string& name) {
+      const Element value = *find(record, name);
+      return rules == Rules::Current && (value.is_array() || (has_chat_template && may_be_list(value)));
+    };
+    if ((source == Source::Text && may_be_chat(fields.text)) ||
+        (source == Source::Pair && (may_be_chat(fields.prompt) || may_be_chat(fields.completion)))) {
+      picked.chat = chat_of(record, source);
+    }
+    if (picked.chat.is_null()) {
+      picked.kind = source == Source::Pair ? RecordKind::Pair : RecordKind::Text;
+      if (source == Source::Pair) picked.prompt = string_field(record, fields.prompt);
+      picked.text = string_field(record, source == Source::Pair ? fields.completion : fields.text);
+    }
+    return {std::move(picked), source};
+  }
+
+  void count(Object record, const Record& picked, Source source) {
+    ++(source == Source::Text ? use.texts : source == Source::Pair ? use.pairs : use.chats);
+    used.clear();
+    for (const auto field : record) {
+      const bool is_used = (source == Source::Text && field.key == fields.text) ||
+                           (source == Source::Pair && is_among(field.key, {fields.prompt, fields.completion})) ||
+                           picked.chat.contains(field.key);
+      if (!is_used) {
+        if (!field.value.is_null() && !is_empty_string(field.value)) use.add_unused(field.key);
+      } else if (std::ranges::count(used, field.key) == 0) {
+        used.push_back(field.key);
+      } else if (rules == Rules::Current) {
+        throw UsageError("the field '{}' appears twice in this record, and nothing says which counts", field.key);
+      }
+    }
+  }
+
+  JsonFields fields;
+  Rules rules;
+  bool has_chat_template;
+  bool sets_text = rules == Rules::Current ? fields.sets_text() : fields.text != JsonFields().text;
+  bool sets_prompt = fields.prompt != JsonFields().prompt;
+  bool sets_completion = fields.completion != JsonFields().completion;
+  simdjson::dom::parser parser{};
+  FieldUse use;
+  std::vector<std::string_view> used;
+};
+
+RecordParser::RecordParser(JsonFields fields, Rules rules, bool has_chat_template)
+    : state_(std::make_unique<State>(State{std::move(fields), rules, has_chat_template})) {}
+
+RecordParser::~RecordParser() = default;
+
+Record RecordParser::parse(std::string_view json) {
+  std::optional<Object> object = state_->parse(json);
+  std::string mended;
+  if (!object) object = state_->parse(mended = without_odd_numbers(json, "null"));
+  if (!object) throw UsageError("{}", explain_refusal(mended));
+  auto [record, source] = state_->pick(*object);
+  state_->count(*object, record, source);
+  if (record.kind == RecordKind::Chat && !mended.empty()) {
+    if (const std::string other = without_odd_numbers(json, "1"); other != mended)
+      record.chat_with_stand_ins = state_->pick(state_->parse(other).value()).first.chat;
+  }
+  return std::move(record);
+}
+
+FieldUse RecordParser::take_use() { return std::exchange(state_->use, {}); }
+
+}  // namespace braid::data
