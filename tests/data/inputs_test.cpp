@@ -195,6 +195,7 @@ TEST_F(Inputs, MasksAndIndicesGoWithTheirTokens) {
   const Listing listing = find_inputs({mask, file("a.npy", "x"), file("b.bin", "xx"), index});
   EXPECT_EQ(listing.inputs.size(), 2);
   EXPECT_THAT(listing.notices, ::testing::IsEmpty());
+  EXPECT_THAT(names("b"), ElementsAre("b.bin"));
   EXPECT_THAT([&] { find_inputs({mask}); }, throws("a.mask.npy", "is a mask"));
   EXPECT_THAT([&] { find_inputs({index}); }, throws("b.idx", "Megatron"));
 }

@@ -104,9 +104,7 @@ TEST_F(Preparing, TheOutputAndTheFirstErrorDoNotDependOnTheThreads) {
   }
   for (int i = 0; i < 300; ++i) file(fmt::format("small/{}", i), text.substr(51 * i, 2000));
   const std::vector paths = {file("a.jsonl", lines), folder / "small", file("big", text)};
-  const auto with = [](int threads) {
-    return PrepareOptions{.tokenizer_files = byte_tokenizer_files(), .threads = threads};
-  };
+  const auto with = [](int threads) { return PrepareOptions{.threads = threads}; };
   const Prepared alone = prepare_bytes(paths, "1.npy", with(1));
   const Prepared together = prepare_bytes(paths, "7.npy", with(7));
   EXPECT_EQ(together.ends, alone.ends);

@@ -264,15 +264,20 @@ def test_bad_data_is_named_with_its_file_and_row(prepare, name, contents, words)
 
 @pytest.mark.parametrize("name", ["a.json", "a.parquet", "a.csv"])
 def test_a_field_that_is_set_wins_over_a_chat_and_is_used_or_refused(prepare, name):
-    record = {"messages": chat("a", "b"), "text": "t", "q": "two ", "r": "lines", "chosen": chat("c", "d")}
+    record = {"messages": chat("a", "b"), "text": "t", "q": "NA\nsa", "r": "y", "chosen": chat("c", "d")}
     files = {name: WRITERS[name]([record])}
     assert prepare(files) == "<s>user\na</s><s>assistant\n«b</s>»"
     assert "of 1 chat to" in prepare.process.stdout
     assert prepare(files, "--text-field=text") == "«t</s>»"
     assert prepare(files, "--text-field=chosen") == "<s>user\nc</s><s>assistant\n«d</s>»"
-    assert prepare(files, "--prompt-field=q", "--completion-field=r") == "two« lines</s>»"
+    assert prepare(files, "--prompt-field=q", "--completion-field=r") == "NA\n«say</s>»"
     assert "'body'" in prepare(files, "--text-field=body", status=2)
     assert "'answer'" in prepare(files, "--completion-field=answer", status=2)
+
+
+def test_a_document_that_is_the_json_of_a_chat_stays_text(prepare):
+    text = json.dumps(chat("a", "b"))
+    assert prepare({"a.jsonl": as_lines([{"text": text}])}) == f"«{text}</s>»"
 
 
 def test_a_template_that_is_named_is_used_or_refused(prepare, tmp_path, braid):

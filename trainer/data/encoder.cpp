@@ -32,7 +32,7 @@ Encoded Encoder::encode(const Rows& rows) {
   Encoded encoded;
   try {
     rows.for_each([&](std::string_view json) {
-      if (!json.empty()) add_record(json, encoded);
+      if (!json.empty()) add_record(json, rows.holds_only_strings, encoded);
       ++encoded.rows;
     });
   } catch (const UsageError& error) {
@@ -64,8 +64,8 @@ std::optional<size_t> Encoder::find_word_past_limit(std::string_view text) const
   return start && tokenizer_.last_safe_cut(text.substr(*start, kProbe)) == 0 ? start : std::nullopt;
 }
 
-void Encoder::add_record(std::string_view json, Encoded& encoded) {
-  const Record record = parser_.parse(json);
+void Encoder::add_record(std::string_view json, bool holds_only_strings, Encoded& encoded) {
+  const Record record = parser_.parse(json, holds_only_strings);
   const bool is_chat = record.kind == RecordKind::Chat;
   if (find_word_past_limit(is_chat ? json : record.text) || find_word_past_limit(record.prompt))
     throw UsageError("{}", word_past_limit());

@@ -39,7 +39,7 @@ class Encoder {
   std::optional<size_t> find_word_past_limit(std::string_view text) const;
 
  private:
-  void add_record(std::string_view json, Encoded& encoded);
+  void add_record(std::string_view json, bool holds_only_strings, Encoded& encoded);
   void add_chat(const Record& record, Encoded& encoded);
   void append_tokens(std::string_view text, TextPart part, Encoded& encoded) const;
   size_t tokens_within(std::string_view prompt, std::span<const int32_t> tokens) const;

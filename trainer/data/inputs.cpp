@@ -28,6 +28,12 @@ namespace fs = std::filesystem;
                    in_folder ? ". To leave it out, give a pattern in place of its folder" : "");
 }
 
+/// Megatron names a pair of files by what comes before ".bin" and ".idx".
+bool is_megatron_prefix(const fs::path& path) {
+  std::error_code absent;
+  return !exists(path, absent) && exists(fs::path(path) += ".idx", absent) && exists(fs::path(path) += ".bin", absent);
+}
+
 class Finder {
  public:
   explicit Finder(const FindOptions& options) : options_(options) {}
@@ -41,7 +47,7 @@ class Finder {
     } else if (!exists(path, reported_by_reading) && path.string().find_first_of("*?[") != std::string::npos) {
       for (const fs::path& file : files_matching(path, options_.is_output, skipped_)) add_file(file, source, false);
     } else {
-      return add_file(path, source, true);
+      return add_file(is_megatron_prefix(path) ? fs::path(path) += ".bin" : path, source, true);
     }
     if (listing_.inputs.size() > before) return;
     std::vector<std::string> reasons = skipped_.notices();

@@ -29,9 +29,7 @@ class Preparation {
         writer_(writer),
         documents_(tokenizer, options, writer, prepared_),
         bar_("tokenising", bytes),
-        encoders_(options.tokenizer_files.empty() ? 1
-                  : options.threads > 0           ? options.threads
-                                                  : detail::usable_cores()),
+        encoders_(options.threads > 0 ? options.threads : detail::usable_cores()),
         work_(encoders_.size()) {}
 
   Prepared run(const std::vector<Input>& inputs) {
@@ -116,7 +114,7 @@ class Preparation {
   Encoder& encoder(size_t thread) {
     std::optional<Encoder>& encoder = encoders_[thread];
     if (!encoder)
-      encoder.emplace(thread == 0 ? tokenizer_ : Tokenizer(options_.tokenizer_files), options_, has_chat_template_);
+      encoder.emplace(thread == 0 ? tokenizer_ : tokenizer_.for_another_thread(), options_, has_chat_template_);
     return *encoder;
   }
 

@@ -119,12 +119,14 @@ struct RecordParser::State {
                                       fields.text, fields.prompt, fields.completion));
   }
 
-  std::pair<Record, Source> pick(Object record) const {
+  std::pair<Record, Source> pick(Object record, bool holds_only_strings) const {
     Record picked{RecordKind::Chat};
     const Source source = choose(record, picked.chat);
+    // A document that is a chat's JSON, as some in a corpus of code are, stays text.
     const auto may_be_chat = [&](const std::string& name) {
       const Element value = *find(record, name);
-      return rules == Rules::Current && (value.is_array() || (has_chat_template && may_be_list(value)));
+      const bool decodes = has_chat_template && (holds_only_strings || is_chat_field(name));
+      return rules == Rules::Current && (value.is_array() || (decodes && may_be_list(value)));
     };
     if ((source == Source::Text && may_be_chat(fields.text)) ||
         (source == Source::Pair && (may_be_chat(fields.prompt) || may_be_chat(fields.completion)))) {
@@ -171,16 +173,16 @@ RecordParser::RecordParser(JsonFields fields, Rules rules, bool has_chat_templat
 
 RecordParser::~RecordParser() = default;
 
-Record RecordParser::parse(std::string_view json) {
+Record RecordParser::parse(std::string_view json, bool holds_only_strings) {
   std::optional<Object> object = state_->parse(json);
   std::string mended;
   if (!object) object = state_->parse(mended = without_odd_numbers(json, "null"));
   if (!object) throw UsageError("{}", explain_refusal(mended));
-  auto [record, source] = state_->pick(*object);
+  auto [record, source] = state_->pick(*object, holds_only_strings);
   state_->count(*object, record, source);
   if (record.kind == RecordKind::Chat && !mended.empty()) {
     if (const std::string other = without_odd_numbers(json, "1"); other != mended)
-      record.chat_with_stand_ins = state_->pick(state_->parse(other).value()).first.chat;
+      record.chat_with_stand_ins = state_->pick(state_->parse(other).value(), holds_only_strings).first.chat;
   }
   return std::move(record);
 }

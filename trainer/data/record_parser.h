@@ -32,7 +32,8 @@ class RecordParser {
   ~RecordParser();
 
   /// The result is valid until the next call. Throws a UsageError that gives the cause, but not the file or row.
-  Record parse(std::string_view json);
+  /// `holds_only_strings` is that of the record's `Rows`.
+  Record parse(std::string_view json, bool holds_only_strings = false);
 
   /// The use of fields since the last call.
   FieldUse take_use();

@@ -26,6 +26,7 @@ struct Rows {
   std::function<void(const Visit&)> for_each;  ///< Throws a BadRecord for the row after the last that it visited.
   size_t bytes = 0;                            ///< About how much text the rows hold.
   int64_t position = 0;                        ///< About how much of the file has been read with them.
+  bool holds_only_strings = false;             ///< As CSV does, where a list has to be written as a string.
 };
 
 /// Takes the rows of a file, in order.

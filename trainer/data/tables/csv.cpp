@@ -75,7 +75,7 @@ void read_csv(const TableRequest& request) {
     if (is_last) piece += '\n';
     const size_t bytes = piece.size();
     request.take({[table, text = std::move(piece)](const Rows::Visit& visit) { table->for_each(text, visit); }, bytes,
-                  position});
+                  position, /*holds_only_strings=*/true});
   };
   request.read_text({find_cut, take, "this row, which may lack a closing quote,"});
 }
