@@ -65,6 +65,14 @@ TEST_F(DeviceTrainer, GradientsThatProductsAddInPlaceAreThoseOfOneProcess) {
   }
 }
 
+TEST_F(DeviceTrainer, PackedRecordsHaveTheGradientsOfOneProcess) {
+  for (const char* layout :
+       {"--parallel.dp_shard 2 --training.recompute selective", "--parallel.tp 2",
+        "--parallel.pp 2 --parallel.schedule ZB-H1", "--parallel.pp 2 --parallel.split_mode tracer"}) {
+    expect_plain_steps(fmt::format("{} --data.path pairs.jsonl {}", kJob, layout));
+  }
+}
+
 TEST_F(DeviceTrainer, ReproducibleModeGivesTheSameBitsInEveryLayout) {
   const auto deterministic = deterministic_kernels();
   const auto expect_alike = [](const std::string& fixed, const std::vector<std::string>& layouts) {
@@ -76,6 +84,7 @@ TEST_F(DeviceTrainer, ReproducibleModeGivesTheSameBitsInEveryLayout) {
                     "--parallel.pp 2 --parallel.schedule ZBVZeroBubble --optimizer.offload true"});
   expect_alike("--model.architecture granite",
                {"--parallel.pp 2 --parallel.schedule V-Half", "--parallel.pp 2 --parallel.split_mode tracer"});
+  expect_alike("--data.path pairs.jsonl", {"--parallel.dp_shard 2", "--parallel.pp 2"});
   expect_alike("--parallel.tp 3 --training.dtype float32", {"--parallel.pp 2", "--parallel.dp_shard 2"});
   EXPECT_NE(bits_of_run("--parallel.dp_replicate 3"), bits_of_run(""));
 }

@@ -18,10 +18,21 @@ class JobFolder : public TempFolder {
   static constexpr const char* kGpt2 =
       "model = {architecture = 'gpt2', dim = 20, layers = 5, heads = 5, ffn = 35, vocabulary = 97, dropout = 0.2}";
 
+  /// Prompts with completions, a few of which fill a sample. An option may name this file.
+  static constexpr const char* kPairs = "pairs.jsonl";
+
   explicit JobFolder(const std::string& model = kLlama) {
     std::string text;
     for (uint64_t i = 0; i < 1000; ++i) text += static_cast<char>(' ' + (detail::random_bits(0, i) % 65));
     detail::write_file(*this / "text", text);
+    std::string pairs;
+    for (uint64_t i = 0; i < 100; ++i) {
+      const auto word = [](uint64_t bits) { return fmt::to_string(bits).substr(0, 1 + (bits % 4)); };
+      pairs += fmt::format(R"({{"prompt": "{}", "completion": "{}"}})", word(detail::random_bits(1, i)),
+                           word(detail::random_bits(2, i))) +
+               "\n";
+    }
+    detail::write_file(*this / kPairs, pairs);
     write_job(model + R"(
                  training = {seq_len = 9, global_batch = 11}
                  data.path = "text"
@@ -34,7 +45,7 @@ class JobFolder : public TempFolder {
   train::Config load(const std::string& options = "") const {
     std::vector<std::string> arguments = {*this / "job.toml"};
     std::istringstream words(options);
-    for (std::string word; words >> word;) arguments.push_back(word);
+    for (std::string word; words >> word;) arguments.push_back(word == kPairs ? (*this / word).string() : word);
     return train::load_config(arguments);
   }
 

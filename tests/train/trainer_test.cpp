@@ -99,6 +99,18 @@ TEST(Trainer, TensorParallelismGivesThePlainGradientsOfBothModels) {
       JobFolder::kGpt2);
 }
 
+TEST(Trainer, PackedRecordsGiveThePlainGradientsInEveryKindOfLayout) {
+  for (const char* model : {JobFolder::kLlama, JobFolder::kGpt2}) {
+    for (const char* layout :
+         {"--parallel.dp_replicate 2 --training.recompute selective",
+          "--parallel.dp_shard 3 --training.reproducible true",
+          "--parallel.pp 2 --parallel.split_mode tracer --training.microbatch 3",
+          "--parallel.pp 2 --parallel.tp 2 --parallel.schedule ZBVZeroBubble --training.recompute full"}) {
+      expect_plain_gradients(fmt::format("--data.path pairs.jsonl {}", layout), model);
+    }
+  }
+}
+
 TEST(Trainer, HeadsNeedNotDivideAmongTheRanks) {
   expect_plain_gradients("--model.heads 8 --model.kv_heads 2 --parallel.tp 4 --parallel.dp_shard 2");
   expect_plain_gradients("--model.heads 9 --model.kv_heads 3 --parallel.tp 2");
