@@ -29,6 +29,7 @@ AXES = [
     "training.dtype=bfloat16 model.architecture=gemma3_text model.sliding_window=9",
     "training.dtype=bfloat16 model.architecture=qwen3 parallel.dp_shard=2 optimizer.offload=true",
     "training.dtype=bfloat16 training.reproducible=true parallel.tp=2",
+    "training.dtype=bfloat16 data.path=pairs.jsonl",
     "parallel.pp=2 parallel.split_mode=tracer",
     "parallel.pp=2 parallel.dp_shard=2 parallel.tp=2 model.tie_embeddings=true",
 ]
@@ -53,6 +54,10 @@ class Jobs:
         (trial.folder / "text").write_text("".join(random.Random(0).choices("abcdefgh ", k=20_000)))
         (trial.folder / "job.toml").write_text(JOB)
         keys = dict(key.split("=") for key in layout.split()) | {"job.device": self.machine.device}
+        if "data.path" in keys:
+            keys["data.path"] = str(trial.folder / keys["data.path"])
+            pairs = ({"prompt": f"{number}^2=", "completion": str(number**2)} for number in range(300))
+            Path(keys["data.path"]).write_text("\n".join(map(json.dumps, pairs)))
         ranks = 1
         for axis in ("pp", "dp_replicate", "dp_shard", "tp"):
             ranks *= int(keys.get(f"parallel.{axis}", 1))

@@ -71,6 +71,7 @@ Overlap overlap_of(const mock::Timeline& timeline, const std::string& name) {
 TEST(SteadyStep, TheTrainersHostWaitsOnceAndForNoOtherHost) {
   for (const auto& [options, model] : std::vector<std::pair<std::string, const char*>>{
            {"--training.dtype bfloat16 --training.recompute full", JobFolder::kGpt2},
+           {"--parallel.pp 2 --training.dtype bfloat16 --data.path pairs.jsonl", JobFolder::kLlama},
            {"--parallel.dp_replicate 2 --model.tie_embeddings true", JobFolder::kLlama},
            {"--parallel.dp_replicate 2 --parallel.dp_shard 2 --training.recompute selective", JobFolder::kLlama},
            {"--parallel.pp 2 --parallel.tp 2 --parallel.sequence_parallel true", JobFolder::kGpt2},

@@ -60,6 +60,10 @@ Counts Counts::of(const Records& records, int64_t seq_len, bool packed) {
   counts.median = percentile(lengths, counts.records, 50);
   counts.percentile_95 = percentile(lengths, counts.records, 95);
   counts.longest = percentile(lengths, counts.records, 100);
+  for (const auto& [length, count] : lengths) {
+    counts.attended += static_cast<double>(length * count) / static_cast<double>(counts.tokens) *
+                       static_cast<double>(std::min(length, seq_len));
+  }
   counts.boundaries = boundaries.text();
   return counts;
 }

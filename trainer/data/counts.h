@@ -29,6 +29,10 @@ struct Counts {
   int64_t positions = 0;  ///< The positions that packed records fill.
   int64_t needed = 0;     ///< The `seq_len` at which packing neither cuts a record nor finds one too long.
 
+  /// The mean length of the record that a token lies in, or of a sample if that is less. Attention within records costs
+  /// what it does in samples of this length.
+  double attended = 0;
+
   std::string boundaries;  ///< A checksum of where the records end. Empty if `records` is 0.
 
   /// Reads the index and the mask once.
@@ -36,6 +40,6 @@ struct Counts {
 };
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Counts, records, tokens, trained, shortest, median, percentile_95, longest, split,
-                                   cut, too_long, untrained, positions, needed, boundaries)
+                                   cut, too_long, untrained, positions, needed, attended, boundaries)
 
 }  // namespace braid::data

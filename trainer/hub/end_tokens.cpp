@@ -1,5 +1,7 @@
 #include "hub/end_tokens.h"
 
+#include "chat/chat.h"
+
 #include <algorithm>
 
 namespace braid::train {
@@ -92,8 +94,12 @@ void name_end_token(Model& model, const Tokenizer& tokenizer) {
   if (!generation.empty()) settings[kGenerationSettings] = std::move(generation);
 }
 
-void name_end_token(Model& model) {
+Model open_trained_model(const std::filesystem::path& source) {
+  Model model = open_model(source);
+  if (!model.folder_is_checkpoint) return model;
+  if (model.trained_on_chats) model.tokenizer = chat::with_end_of_turn(std::move(model.tokenizer));
   if (const std::optional<Tokenizer> tokenizer = if_runnable(model.tokenizer)) name_end_token(model, *tokenizer);
+  return model;
 }
 
 }  // namespace braid::train

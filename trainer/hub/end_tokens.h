@@ -20,7 +20,9 @@ void forget_replaced_tokens(Model& model, const TokenizerFiles& replacement, boo
 /// For a model that has been trained on the documents of `tokenizer`: makes both files name the token that ends those
 /// documents, and any missing `bos_token_id`. Generation still stops at the end tokens that the model had before.
 void name_end_token(Model& model, const Tokenizer& tokenizer);
-/// The same for the model's own tokenizer. Does nothing if braid cannot run that.
-void name_end_token(Model& model);
+
+/// `open_model`, for an export or for generating. The model of a run names the token that ended its documents, or after
+/// training on chats the token that ends a turn.
+Model open_trained_model(const std::filesystem::path& source);
 
 }  // namespace braid::train

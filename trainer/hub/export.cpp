@@ -88,12 +88,6 @@ std::vector<std::filesystem::path> source_files(const Model& model, std::vector<
   return files;
 }
 
-Model open_for_export(const std::filesystem::path& source) {
-  Model model = open_model(source);
-  if (model.folder_is_checkpoint) name_end_token(model);
-  return model;
-}
-
 void write_notices(const Model& model) {
   for (const std::string& line : model.notices) detail::write_notice(line);
   for (const std::string& line : tokenizer_notices(model.tokenizer)) detail::write_notice(line);
@@ -121,7 +115,7 @@ void write_model(const Model& model, const std::vector<std::string>& names, cons
 void export_model(const std::filesystem::path& source, const std::filesystem::path& destination,
                   const std::string& dtype) {
   ExportFolder::check_is_free(destination);
-  const Model model = open_for_export(source);
+  const Model model = open_trained_model(source);
   StoredWeights weights(model);
   write_notices(model);
   write_model(model, weights.names(), std::bind_front(&StoredWeights::read, &weights), weights.files(), destination,

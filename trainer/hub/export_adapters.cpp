@@ -60,7 +60,7 @@ nlohmann::json peft_config(const Model& model, const Adapters& adapters) {
 void export_adapters(const std::filesystem::path& source, const std::filesystem::path& destination,
                      const std::string& dtype) {
   ExportFolder::check_is_free(destination);
-  const Model model = open_for_export(source);
+  const Model model = open_trained_model(source);
   if (!model.saved_adapters) {
     throw UsageError("--adapter is for a run with LoRA, but '{}' holds whole weights; remove --adapter",
                      model.folder.string());

@@ -8,9 +8,6 @@
 
 namespace braid::train {
 
-/// `open_model`, with the end token that a run has trained on.
-Model open_for_export(const std::filesystem::path& source);
-
 void write_notices(const Model& model);
 
 /// Returns `values` in `dtype`. Throws a UsageError that names the tensor unless they are finite in it.

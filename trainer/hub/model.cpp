@@ -50,6 +50,7 @@ Model open_checkpoint(const std::filesystem::path& folder, const Config& config)
   Model model = model_from_settings(saved, folder, config);
   model.folder = folder;
   model.folder_is_checkpoint = true;
+  model.trained_on_chats = read_annotations(folder).contains(kChatsAnnotation);
   model.saved_adapters = read_saved_adapters(folder);
   model.tokenizer = std::move(files);
   return model;

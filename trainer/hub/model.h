@@ -57,6 +57,7 @@ struct Model {
   /// The Hugging Face folder or the checkpoint with the weights. Empty if the model starts from the seed.
   std::filesystem::path folder;
   bool folder_is_checkpoint = false;
+  bool trained_on_chats = false;                ///< Whether that checkpoint's run was.
   std::optional<SavedAdapters> saved_adapters;  ///< Set if that checkpoint holds only LoRA adapters.
   bool is_part_of_multimodal = false;           ///< Whether `folder` also has a vision tower.
   TokenizerFiles tokenizer;                     ///< Empty if the model comes without a tokenizer.
@@ -85,6 +86,8 @@ inline constexpr const char* kGenerationFile = "generation_config.json";
 /// The names under which a checkpoint of the trainer has a model's `settings` and `tokenizer`, as JSON.
 inline constexpr const char* kSavedSettings = "trainer.model";
 inline constexpr const char* kSavedTokenizer = "trainer.tokenizer";
+/// The annotation that a checkpoint has if its run trains on chats.
+inline constexpr const char* kChatsAnnotation = "trainer.chats";
 
 /// The values of `model.architecture` and `model.flavour`.
 std::vector<std::string> architecture_names();

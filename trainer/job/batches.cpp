@@ -41,7 +41,7 @@ Batch read_batch(const Job& job, const data::Samples& samples, Range range, int6
   Batch batch{.inputs = {stack_rows(rows, &data::Sample::inputs)}};
   batch.named[kTargets] = stack_rows(rows, &data::Sample::targets);
   if (!rows.front().positions.empty()) batch.named[kPositions] = stack_rows(rows, &data::Sample::positions);
-  if (job.model.decoder.has_dropout())
+  if (job.model.decoder.has_dropout() || job.config.lora.dropout > 0)
     batch.named[kSampleKeys] = sample_keys(job.config.job.seed, range.start, range.length);
   return batch;
 }

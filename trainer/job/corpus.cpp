@@ -1,145 +1,23 @@
 #include "job/corpus.h"
 
 #include "job/data_files.h"
+#include "job/token_source.h"
 
 #include <algorithm>
 
 namespace braid::train {
 namespace {
 
-constexpr const char* kTraining = "training";
-
-bool holds_text(const std::vector<data::Input>& inputs) {
-  return !inputs.empty() && inputs.front().kind != data::Input::Kind::Tokens;
-}
-
-data::JsonFields json_fields(const Config& config) {
-  const auto gives = [&](const char* key) { return config.given.contains(key); };
-  // The resolved.toml of braid 0.1 lists all three keys, whatever the data.
-  const bool lists_all = gives("data.text_field") && gives("data.prompt_field") && gives("data.completion_field");
-  const auto names = [&](const char* key) { return lists_all ? config.overridden.contains(key) : gives(key); };
-  data::JsonFields fields{.names_text = names("data.text_field"),
-                          .names_pair = names("data.prompt_field") || names("data.completion_field")};
-  if (gives("data.text_field")) fields.text = config.data.text_field;
-  if (gives("data.prompt_field")) fields.prompt = config.data.prompt_field;
-  if (gives("data.completion_field")) fields.completion = config.data.completion_field;
-  return fields;
-}
-
-/// Throws unless a model that comes with no tokenizer.json may have been made for bytes.
-void check_takes_bytes(const Model& model) {
-  if (model.folder.empty()) return;
-  for (const char* other : {"tokenizer.model", "vocab.json"}) {
-    if (!exists(model.folder / other)) continue;
-    throw KeyedError(
-        "data.tokenizer: the model expects the tokens of '{}', but braid reads only a tokenizer.json; set this key to "
-        "one",
-        (model.folder / other).string());
-  }
-  constexpr int64_t kNoVocabularyOfBytes = 10'000;
-  if (model.vocabulary <= kNoVocabularyOfBytes) return;
-  throw KeyedError(
-      "data.tokenizer: '{}' has no tokenizer.json, and with {} tokens its model was not made for bytes; set this key "
-      "to its tokenizer",
-      model.folder.string(), model.vocabulary);
-}
-
-/// Turns the files of a job into tokens, all of which are those of one tokenizer.
-class TokenSource {
- public:
-  TokenSource(const Config& config, const Model& model, TokenizerFiles tokenizer, data::Rules rules, RunCache& cache)
-      : config_(config), model_(model), tokenizer_(std::move(tokenizer)), rules_(rules), cache_(cache) {}
-
-  TokenSet open(const std::string& role, const std::vector<data::Input>& inputs, bool require_fields) {
-    return holds_text(inputs) ? open_text(role, inputs, require_fields) : open_tokens(role, inputs);
-  }
-
-  const TokenizerFiles& tokenizer() const { return tokenizer_; }
-
- private:
-  TokenSet open_text(const std::string& role, const std::vector<data::Input>& inputs, bool require_fields) {
-    if (tokenizer_.empty() && largest_unlabelled_ > UINT8_MAX) {
-      throw KeyedError(
-          "data.tokenizer: data.path has the token {}, which is no byte; set this key to the tokenizer that made "
-          "those tokens, so that the text of validation.path gets the same",
-          largest_unlabelled_);
-    }
-    if (tokenizer_.empty()) adopt(byte_tokenizer_files());
-    const data::PrepareOptions options{json_fields(config_), require_fields, config_.data.add_bos, rules_, tokenizer_};
-    TokenSet set = tokenise_text(role, inputs, options, [this] { return make_tokenizer(); }, cache_);
-    if (set.digest.largest < model_.vocabulary) return set;
-    const Tokenizer tokenizer = make_tokenizer();
-    throw UsageError(
-        "the text has the token {} ({:?}), but the model's vocabulary runs from 0 to {}; set model.vocabulary to {}{}",
-        set.digest.largest, tokenizer.spelling(set.digest.largest), model_.vocabulary - 1, tokenizer.size(),
-        model_.folder.empty() ? "" : ", which adds rows for the tokenizer's new tokens");
-  }
-
-  TokenSet open_tokens(const std::string& role, const std::vector<data::Input>& inputs) {
-    std::vector<Config::Path> files;
-    for (const data::Input& input : inputs) files.push_back(input.path);
-    TokenSet set = open_token_files(files, model_.vocabulary, rules_, cache_);
-    TokenizerFiles recorded = set.tokens.tokenizer();
-    if (recorded.empty()) {
-      largest_unlabelled_ = set.digest.largest;
-    } else if (tokenizer_.empty()) {
-      adopt(std::move(recorded));
-      recorded_in_ = files.front();
-    } else if (!recorded_in_.empty() && !same_vocabulary(recorded, tokenizer_)) {
-      throw UsageError("'{}' was prepared with another tokenizer than '{}'; prepare both with the same --tokenizer",
-                       files.front().string(), recorded_in_.string());
-    } else if (!same_vocabulary(recorded, tokenizer_)) {
-      throw UsageError(
-          "'{}' was prepared with {} than the job's; prepare it again with --tokenizer '{}'", files.front().string(),
-          recorded == byte_tokenizer_files() ? "bytes as its tokens, which is another tokenizer" : "another tokenizer",
-          tokenizer_origin().string());
-    } else if (set.tokens.record_kind() == data::RecordKind::Chat) {
-      if (role == kTraining) tokenizer_ = std::move(recorded);  // It has the template that the model is taught.
-    } else if (recorded != tokenizer_ && !Tokenizer(recorded).prefix().empty()) {
-      tokenizer_ = with_begin_of_text(tokenizer_);  // The documents were prepared with --add-bos.
-    }
-    return set;
-  }
-
-  void adopt(TokenizerFiles tokenizer) {
-    if (tokenizer == byte_tokenizer_files()) check_takes_bytes(model_);
-    tokenizer_ = std::move(tokenizer);
-  }
-
-  Config::Path tokenizer_origin() const {
-    return config_.data.tokenizer.empty() ? model_.folder / kTokenizerFile : config_.tokenizer_path();
-  }
-
-  Tokenizer make_tokenizer() const {
-    Tokenizer tokenizer = naming_key("data.tokenizer", [&] { return Tokenizer(tokenizer_, tokenizer_origin()); });
-    // A folder's files may add tokens, such as one for padding, for which its model has no row. They do no harm unless
-    // the text has them, which `open_text` refuses.
-    int64_t needed = tokenizer.size();
-    while (!model_.folder.empty() && tokenizer.is_added(needed - 1)) --needed;
-    if (needed <= model_.vocabulary || tokenizer_ == byte_tokenizer_files()) return tokenizer;
-    throw UsageError("the tokenizer has {} tokens, but the model only {}; {}set model.vocabulary to {}",
-                     tokenizer.size(), model_.vocabulary,
-                     model_.folder.empty() ? "" : "use the tokenizer that the model was trained with, or ",
-                     tokenizer.size());
-  }
-
-  const Config& config_;
-  const Model& model_;
-  TokenizerFiles tokenizer_;
-  data::Rules rules_;
-  RunCache& cache_;
-  Config::Path recorded_in_;        // The token file that `tokenizer_` came from, if one did.
-  int64_t largest_unlabelled_ = 0;  // In token files that do not say which tokenizer made them.
-};
-
 /// The training tokens that one way of choosing and tokenising the files gives.
 struct TrainingData {
   TrainingData(const Config& config, const Model& model, const TokenizerFiles& tokenizer,
-               const DataFiles::Options& options, RunCache& cache)
+               const DataFiles::Options& options, const std::string& date, RunCache& cache)
       : files(DataFiles::find(config, options, cache)),
-        source(config, model, tokenizer, options.rules, cache),
+        source(config, model, tokenizer, options.rules, date, cache),
         set(naming_key("data.path", [&] { return source.open(kTraining, files.training, /*require_fields=*/true); })),
-        record{options.rules, set.tokens.size(), set.digest.checksum, files.left_out} {}
+        record{options.rules, set.tokens.size(), set.digest.checksum, files.left_out} {
+    record.date = source.date();
+  }
 
   /// Makes the choices that a run keeps for as long as it has this data.
   void divide(const Config& config, RunCache& cache) {
@@ -164,7 +42,7 @@ std::optional<TrainingData> find_saved_data(const Config& config, const Model& m
   for (const bool leave_out_validation : {false, true}) {
     try {
       TrainingData found(config, model, tokenizer, {saved.data.rules, saved.data.left_out, leave_out_validation},
-                         cache);
+                         saved.data.date, cache);
       std::optional<DataRecord> record = saved.recognise(found.set);
       if (!record) continue;
       record->left_out.merge(found.record.left_out);
@@ -276,7 +154,7 @@ Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFil
   const bool packs_anew =
       data && !config.data.packing.empty() && packs_records(config, data->set.tokens) != data->record.packed;
   const bool continues = data && !splits_anew && !packs_anew;
-  if (!continues) data.emplace(config, model, tokenizer, DataFiles::Options(), cache).divide(config, cache);
+  if (!continues) data.emplace(config, model, tokenizer, DataFiles::Options(), "", cache).divide(config, cache);
   const DataRecord& record = data->record;
   if (record.rules == data::Rules::Current) check_text_keys_are_used(config, data->files);
   std::optional<TokenSet> validation;

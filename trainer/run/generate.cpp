@@ -87,7 +87,8 @@ class Printer {
     for (size_t at = 0; at <= held_.size(); ++at) {
       const std::string_view rest = std::string_view(held_).substr(at);
       has_stopped_ = std::ranges::any_of(stops_, [&](const std::string& stop) { return rest.starts_with(stop); });
-      const bool may_stop = std::ranges::any_of(stops_, [&](const std::string& stop) { return stop.starts_with(rest); });
+      const bool may_stop =
+          std::ranges::any_of(stops_, [&](const std::string& stop) { return stop.starts_with(rest); });
       if (!has_stopped_ && !may_stop && !rest.empty()) continue;
       print_text(held_.substr(0, at));
       held_.erase(0, has_stopped_ ? held_.size() : at);
@@ -151,12 +152,13 @@ Sampler sampler_for(const Model& model, const GenerateOptions& options, int64_t 
 }  // namespace
 
 void generate(const std::filesystem::path& source, const GenerateOptions& options) {
-  Model model = open_model(source);
+  Model model = open_trained_model(source);
   StoredWeights weights(model);
   const TokenizerFiles files = tokenizer_files_for(model, options);
-  const Tokenizer tokenizer(files, options.tokenizer.empty() ? model.folder / kTokenizerFile : std::filesystem::path(options.tokenizer));
+  const Tokenizer tokenizer(
+      files, options.tokenizer.empty() ? model.folder / kTokenizerFile : std::filesystem::path(options.tokenizer));
   for (const std::string& line : tokenizer_notices(files)) detail::write_notice(line);
-  if (model.folder_is_checkpoint || !options.tokenizer.empty()) name_end_token(model, tokenizer);
+  if (!options.tokenizer.empty()) name_end_token(model, tokenizer);
   const chat::ChatPrompt prompt = prompt_for(options, files, tokenizer, model);
   std::vector<int32_t> tokens = prompt.tokens;
   Sampler sampler = sampler_for(model, options, std::ssize(tokens));

@@ -109,6 +109,7 @@ State Trainer::state() {
   state.add(kSavedSettings, text_entry(job_.model.settings.dump()));
   state.add(kSavedTokenizer, text_entry(braid::to_json(job_.corpus.tokenizer)));
   annotate_with_settings(state, job_.config);
+  if (job_.corpus.training.tokens().record_kind() == data::RecordKind::Chat) state.annotate(kChatsAnnotation, "true");
   if (job_.config.lora.rank > 0) {
     annotate_with_adapters(
         state, {job_.config.lora, stands_for_its_base(job_) ? job_.model.saved_adapters->base

@@ -2,6 +2,7 @@
 
 #include "plan/parts.h"
 
+#include <cmath>
 #include <regex>
 
 namespace braid::train {
@@ -32,7 +33,10 @@ std::optional<double> peak_tflops(const std::string& gpu, const std::string& dty
 }  // namespace
 
 double flops_per_token(const Job& job) {
-  const std::vector<PartCost> costs = layer_costs(job.model, job.config);
+  Config config = job.config;
+  if (job.corpus.record.packed || config.data.document_mask)
+    config.training.seq_len = std::llround(job.corpus.counts.attended);
+  const std::vector<PartCost> costs = layer_costs(job.model, config);
   double flops = 0;
   for (size_t kind = 0; kind < costs.size(); ++kind) {
     const auto layers = static_cast<double>(job.model.layer_kinds[kind].layers.size());
