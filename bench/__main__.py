@@ -3,23 +3,23 @@ replaces its like in docs/performance.md. Progress goes to standard error."""
 
 import argparse
 import os
-import platform
 import re
 import subprocess
 import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from bench import runs, tables
 from bench.tables import summary
 from bench.workloads import CORES, LAYOUTS, WORKLOADS, Job, Layout, Setting, Workload, braid_settings, peer_settings
 
+STEPS = 5
 SIDES = {"braid": (runs.braid, braid_settings), "PyTorch": (runs.peer, peer_settings)}
 PROGRAMS = {name: [str(runs.BIN / f"bench_{name}")] for name in ("collectives", "kernels", "memory")} | {
-    name: [sys.executable, "-m", f"bench.{name}"]
+    name: [sys.executable, "-m", f"bench.{name.replace('-', '_')}"]
     for name in (
         "checkpoints",
         "families",
+        "fine-tuning",
         "hashing",
         "launches",
         "overheads",
@@ -87,13 +87,6 @@ def row(sides: list[Entry], limits: list[float], device: str) -> dict[str, str]:
     return cells | {"Settings": "; ".join("".join(map(str, entry.settings)) or "failed" for entry in sides)}
 
 
-def hardware() -> str:
-    cpu = Path("/proc/cpuinfo").read_text()
-    name = "".join(re.findall(r"model name\s*: (.*)", cpu)[:1]) or platform.machine()
-    version = subprocess.check_output([runs.BIN / "braid", "--version"], text=True).splitlines()
-    return f"Two cores of an {name}; {version[1]}; {version[-1]}."
-
-
 def compare(workload: Workload, layouts: list[Layout], options: argparse.Namespace) -> bool:
     """Prints the workload's table. Returns whether every run succeeded."""
     sides = [side for side in SIDES if options.only in (None, side.lower())]
@@ -102,14 +95,15 @@ def compare(workload: Workload, layouts: list[Layout], options: argparse.Namespa
         [Entry(side, workload, layout, SIDES[side][1](workload, layout)[:kept]) for side in sides] for layout in layouts
     ]
     entries = [entry for line in table for entry in line]
+    steps = options.steps or STEPS
     rates = []
     for _ in range(options.rounds):
         rates.append(float(subprocess.check_output([sys.executable, "-m", "bench.matmul", workload.name])))
         for entry in entries:
-            entry.measure(options.steps, options.device)
+            entry.measure(steps, options.device)
 
     limits = [rate / workload.flop_per_token for rate in rates]
-    text = f"{hardware()} `--rounds {options.rounds} --steps {options.steps}`.\n"
+    text = f"{runs.hardware()} `--rounds {options.rounds} --steps {steps}`.\n"
     text += f"`at::mm` ran at {summary((rate / 1e9 for rate in rates), '.0f')} GFLOP/s on the two.\n\n"
     text += tables.table([row(line, limits, options.device) for line in table])
     print(f"\n{workload.name}\n\n{text}", flush=True)
@@ -120,8 +114,11 @@ def compare(workload: Workload, layouts: list[Layout], options: argparse.Namespa
     return succeeded
 
 
-def run_program(name: str) -> bool:
-    process = subprocess.run(PROGRAMS[name], stdout=subprocess.PIPE, text=True)
+def run_program(name: str, options: argparse.Namespace) -> bool:
+    flags = []
+    if name == "fine-tuning":
+        flags = ["--no-search"] * options.no_search + [f"--steps={options.steps}"] * (options.steps is not None)
+    process = subprocess.run(PROGRAMS[name] + flags, stdout=subprocess.PIPE, text=True)
     print(f"\n{name}\n\n{process.stdout}", flush=True)
     if process.returncode == 0:
         tables.write_section(name, f"```\n{process.stdout}```" if name == "kernels" else process.stdout)
@@ -140,18 +137,23 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--only", type=str.lower, choices=[side.lower() for side in SIDES], help="run one side")
     parser.add_argument("--rounds", type=int, default=1, help="times to run each side, taking turns (1)")
-    parser.add_argument("--steps", type=int, default=5, help="timed steps in a run (5)")
+    parser.add_argument("--steps", type=int, help=f"timed steps in a run ({STEPS}, and 3 in fine-tuning)")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where both sides train (cpu)")
     parser.add_argument("--tune", action="store_true", help="try every candidate setting, not only the best known")
+    parser.add_argument(
+        "--no-search", action="store_true", help="in fine-tuning, run TRL only at its recorded settings"
+    )
     options = parser.parse_args()
     known = [*WORKLOADS, *LAYOUTS, *PROGRAMS]
     for name in set(options.names) - set(known):
         parser.error(f"unknown name '{name}'; the choices are {', '.join(known)}")
-    if min(options.rounds, options.steps) < 1:
+    if options.rounds < 1 or (options.steps is not None and options.steps < 1):
         parser.error("--rounds and --steps must be at least 1")
     if options.device != "cpu" and PROGRAMS.keys() & options.names:
         parser.error("--device is for workloads and layouts")
     options.names = options.names or (known if options.device == "cpu" else list(WORKLOADS))
+    if options.no_search and "fine-tuning" not in options.names:
+        parser.error("--no-search is for fine-tuning")
     return options
 
 
@@ -169,7 +171,7 @@ def main() -> int:
         for workload in workloads or WORKLOADS.values():
             succeeded &= compare(workload, layouts or list(LAYOUTS.values()), options)
     for name in filter(PROGRAMS.__contains__, options.names):
-        succeeded &= run_program(name)
+        succeeded &= run_program(name, options)
     return 0 if succeeded else 1
 
 

@@ -7,7 +7,10 @@ it takes time from the ranks.
 import json
 import os
 import pickle
+import platform
+import re
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -83,6 +86,13 @@ def peer(job: Job, folder: Path) -> list[list[str]]:
     (folder / "job.pickle").write_bytes(pickle.dumps(job))
     (folder / "run").mkdir()
     return [[sys.executable, "-m", "bench.peer", str(folder), str(rank)] for rank in range(job.layout.ranks)]
+
+
+def hardware() -> str:
+    cpu = Path("/proc/cpuinfo").read_text()
+    name = "".join(re.findall(r"model name\s*: (.*)", cpu)[:1]) or platform.machine()
+    version = subprocess.check_output([BIN / "braid", "--version"], text=True).splitlines()
+    return f"Two cores of an {name}; {version[1]}; {version[-1]}."
 
 
 def own_text() -> str:

@@ -3,11 +3,13 @@
 import multiprocessing
 import runpy
 import sys
+from dataclasses import replace
 
 import pytest
 from conftest import read_metrics, wait_until
 
-from bench import runs
+from bench import fine_tuning, runs, tables
+from bench.trl_job import TrlSetting
 from bench.workloads import LAYOUTS, WORKLOADS, Job, Setting, Workload, peer_settings
 
 TINY = Workload("tiny", 16, 8, 4, 2, ffn=24, vocabulary=32, seq_len=8, global_batch=8, microbatch=2)
@@ -86,3 +88,61 @@ def test_every_split_holds_all_of_the_blocks():
     for workload in WORKLOADS.values():
         for layout in filter(lambda layout: layout.schedule, LAYOUTS.values()):
             assert {sum(setting.split) for setting in peer_settings(workload, layout)} == {workload.layers}
+
+
+@pytest.fixture(scope="module")
+def tiny_chat_job(tmp_path_factory):
+    """A model with a token for each byte, and so few chats that one step holds all of them."""
+    import tokenizers
+    import transformers
+
+    from scripts.make_chats import make_chats, write_chats
+
+    folder = tmp_path_factory.mktemp("chats")
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    core = tokenizers.Tokenizer(tokenizers.models.BPE({byte: i for i, byte in enumerate(alphabet)}, []))
+    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|end|>", pad_token="<|pad|>")
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' %}"
+        "{% generation %}{{ m.content }}<|end|>{% endgeneration %}{% else %}{{ m.content }}<|end|>{% endif %}"
+        "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    tokenizer.save_pretrained(folder / "model")
+    transformers.set_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), initializer_range=0.3, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder / "model")
+    write_chats(folder / "chats.parquet", sorted(make_chats(40), key=lambda chat: len(str(chat)))[:3])
+    return replace(fine_tuning.chat_job(folder / "chats.parquet", steps=2), model=str(folder / "model"))
+
+
+@pytest.mark.parametrize(
+    ("lora_rank", "setting"), [(0, TrlSetting("single chats")), (4, TrlSetting("packing"))], ids=str
+)
+def test_trl_and_braid_train_on_the_same_tokens_with_the_same_loss(tiny_chat_job, lora_rank, setting):
+    job = replace(tiny_chat_job, lora_rank=lora_rank)
+    ours, theirs = fine_tuning.run_braid(job), fine_tuning.run_trl(job, setting)
+    # Without training.epochs, braid fills its batch by taking the one sample twice.
+    assert ours.metrics[0]["trained_tokens"] == 2 * theirs.metrics[0]["trained_tokens"] > 0
+    assert ours.metrics[0]["loss"] == pytest.approx(theirs.metrics[0]["loss"], rel=1e-5)
+    assert theirs.peak_memory_mb > 0
+    assert fine_tuning.row("LoRA", ours, theirs, setting)["TRL's setting"] == str(setting)
+
+
+def test_the_search_keeps_an_option_only_if_it_is_faster_and_the_page_remembers_the_choice(monkeypatch, tmp_path):
+    def timed(job, setting):
+        seconds = (1 if setting.batching == "packing" else 2) * (1.1 if setting.ranks > 1 else 1) - setting.compiled / 2
+        return fine_tuning.Measured([{"tokens": 1, "seconds_in_passes": seconds}], 0)
+
+    monkeypatch.setattr(fine_tuning, "run_trl", timed)
+    monkeypatch.setattr(fine_tuning, "has_bfloat16_products", lambda: False)
+    speeds = fine_tuning.search(fine_tuning.chat_job(tmp_path, steps=2))
+    fastest = max(speeds, key=speeds.get)
+    assert fastest == TrlSetting("packing", compiled=True)
+
+    (tmp_path / "page.md").write_text(tables.PAGE.read_text())
+    monkeypatch.setattr(tables, "PAGE", tmp_path / "page.md")
+    tables.write_section("fine-tuning", tables.table([{"Training": "LoRA", "TRL's setting": str(fastest)}]))
+    assert fine_tuning.recorded_setting("LoRA") == fastest
