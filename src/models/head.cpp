@@ -55,7 +55,8 @@ LayerCost Head::cost(const DecoderConfig& config, const CostSettings& settings) 
   const double classes = rank_share(config.vocab_size, settings);
   const double weight = classes * dim;
   const int64_t tokens = std::max<int64_t>(settings.microbatch * settings.seq_len, 1);
-  const int64_t chunk = ops::detail::loss_chunk_tokens(tokens, config.vocab_size, config.dim, settings.on_gpu);
+  const int64_t chunk =
+      ops::detail::loss_chunk_tokens(tokens, config.vocab_size, config.dim, settings.on_gpu, settings.trains_weights);
   const int64_t finished_tokens = (tokens - 1) / chunk * chunk;
 
   const double per_token = 1 / static_cast<double>(tokens);
@@ -64,7 +65,7 @@ LayerCost Head::cost(const DecoderConfig& config, const CostSettings& settings) 
   // The CPU may compute a bfloat16 model's logits in float32.
   const double logits = static_cast<double>(chunk) * classes * per_token;
   const double kept = dim + (settings.on_gpu ? logits : float32 * logits) + (finished * float32 * dim) +
-                      (finished_tokens > 0 ? float32 * weight * per_token : 0);
+                      (finished_tokens > 0 && settings.trains_weights ? float32 * weight * per_token : 0);
   // LibTorch's operators take a float32 copy of the logits, and two more for a soft cap.
   const double copies = settings.has_fused_kernels ? 0 : config.logit_soft_cap > 0 ? 3 : 1;
   return {.parameters = weight,

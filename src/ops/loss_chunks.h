@@ -9,7 +9,7 @@ namespace braid::ops::detail {
 
 /// The number of tokens in each chunk of `linear_cross_entropy` but the last. `classes` is the size of the whole
 /// vocabulary, so that all ranks of a sharded one get the same number.
-inline int64_t loss_chunk_tokens(int64_t tokens, int64_t classes, int64_t dim, bool on_gpu, bool trains_weight = true) {
+inline int64_t loss_chunk_tokens(int64_t tokens, int64_t classes, int64_t dim, bool on_gpu, bool trains_weight) {
   constexpr int64_t kSmallLogits = 1 << 23;
   // Each chunk reads the whole weight twice, so longer chunks are faster. They may take this share of all the logits.
   constexpr int64_t kShare = 16;

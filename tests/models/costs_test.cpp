@@ -78,9 +78,13 @@ TEST(Costs, ABlockKeepsWhatItReportsUnderEachKindOfRecomputation) {
 TEST(Costs, TheHeadKeepsWhatItReportsInOneChunkOrMany) {
   const DecoderConfig config{.vocab_size = 100000, .dim = 8, .layers = 1, .heads = 2, .ffn_dim = 8, .seq_len = 50};
   const Layer head = with_values({decoder_layers(config, DecoderOutput::Loss).back()})[0];
-  for (const int64_t samples : {1, 2, 30}) {
-    const double reported = decoder_costs(config).back().cost({.seq_len = 50, .microbatch = samples}).kept[0];
-    EXPECT_NEAR(measure_kept(head, config, samples), reported, 0.01 * reported) << samples;
+  for (const bool trains : {true, false}) {
+    head.parameters().at(0).tensor().requires_grad_(trains);
+    for (const int64_t samples : {1, 2, 30}) {
+      const CostSettings settings{.seq_len = 50, .microbatch = samples, .trains_weights = trains};
+      const double reported = decoder_costs(config).back().cost(settings).kept[0];
+      EXPECT_NEAR(measure_kept(head, config, samples), reported, 0.01 * reported) << samples << ", trains: " << trains;
+    }
   }
 }
 

@@ -32,7 +32,8 @@ std::vector<PartCost> layer_costs(const Model& model, const Config& config, int6
                               .sequence_parallel = config.parallel.sequence_parallel,
                               .on_gpu = config.on_gpus(),
                               .has_fused_kernels = !config.gpus.use_fallbacks,
-                              .element_bytes = config.dtype() == "float32" ? 4 : 2};
+                              .element_bytes = config.dtype() == "float32" ? 4 : 2,
+                              .trains_weights = config.lora.rank == 0};
   const Adapters adapters(model, config.lora);
   std::vector<PartCost> costs;
   for (const LayerKind& kind : model.layer_kinds) {

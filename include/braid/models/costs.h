@@ -19,6 +19,7 @@ struct CostSettings {
   bool on_gpu = false;
   bool has_fused_kernels = true;  ///< False for a GPU on which LibTorch's operators replace braid's kernels.
   int64_t element_bytes = 4;      ///< The size of one element of an activation.
+  bool trains_weights = true;     ///< False if the model's own weights are frozen, as under LoRA.
 };
 
 /// The cost of one layer on the tensor-parallel rank that has the largest share of it. Memory is counted in elements of
