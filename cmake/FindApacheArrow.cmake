@@ -13,7 +13,7 @@ if(EXISTS ${ApacheArrow_INCLUDE_DIR}/arrow/util/config.h)
 endif()
 
 include(FindPackageHandleStandardArgs)
-find_package_handle_standard_args(ApacheArrow VERSION_VAR ApacheArrow_VERSION
+find_package_handle_standard_args(ApacheArrow VERSION_VAR ApacheArrow_VERSION HANDLE_VERSION_RANGE
   REQUIRED_VARS ApacheArrow_arrow_LIBRARY ApacheArrow_parquet_LIBRARY ApacheArrow_INCLUDE_DIR)
 
 if(ApacheArrow_FOUND AND NOT TARGET ApacheArrow::parquet)

@@ -188,12 +188,14 @@ def test_a_table_is_read_however_a_spreadsheet_saved_it(prepare):
         "title.csv": "Questions, and answers\r\nExported by;me\r\n\r\n" + semicolons,
         "sheet's name.csv": "Messages,,\r\n" + text,
         "header.csv": "ID, Prompt ,COMPLETION,\r\n" + rows,
+        "unfilled.csv": text + "98,,\r\n99,,\r\n",
         "joined.csv": text + "id,prompt,completion\r\n",
         "a.csv.gz": gzip.compress(text.encode()),
         "a.tsv.zst": zstandard.compress(as_csv(records, delimiter="\t").encode()),
         "other column.csv": b"n\xe9" + text.encode().replace(b"\r\n0,", b"\r\n\xe9,"),
     }
     assert prepare(files) == prepare({"a.jsonl": as_lines(records * len(files))})
+    assert prepare({"typed.csv": "id, text\n1, a\n2,b\n", "kept.csv": "id,text\n1, c\n"}) == "«a</s>b</s> c</s>»"
     assert prepare({"one.csv": 'Text\na, b; c\n\n"d;""e"""\n'}) == '«a, b; c</s>d;"e"</s>»'
     assert prepare({"cell.csv": 'id,text\n1,"a\n\n| text | b | c |\n"'}) == "«a\n\n| text | b | c |\n</s>»"
 
@@ -243,6 +245,7 @@ def offset_out_of_bounds():
         ("d.csv", 'id,text\n1,"a\n2,b\n', ["row 2", "never closed"]),
         ("e.tsv", 'id\ttext\n1\t"Yes," she said\n', ["row 2", "closing quote"]),
         ("f.csv", "type,content\ntext,a\ntext,b\n", ["needs a header", "type,content"]),
+        ("h.csv", 'id, text\n1, "a"\n', ["row 2", "opening quote"]),
         ("g.csv", "Text,TEXT\na,b\n", ["row 2", "twice"]),
         ("a.json", '[\n{"text": "a"},\n\n{"text": 5}]', ["row 2", "must be a string", "line 4"]),
         ("b.json", '[{"text": "a"}, {"text": "b"}', ["row 3", "cut short"]),

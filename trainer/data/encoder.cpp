@@ -66,6 +66,11 @@ std::optional<size_t> Encoder::find_word_past_limit(std::string_view text) const
 
 void Encoder::add_record(std::string_view json, bool holds_only_strings, Encoded& encoded) {
   const Record record = parser_.parse(json, holds_only_strings);
+  if (record.kind == RecordKind::Pair && record.prompt.empty() && record.text.empty() &&
+      options_.rules == Rules::Current) {
+    ++encoded.empty_pairs;
+    return;
+  }
   const bool is_chat = record.kind == RecordKind::Chat;
   if (find_word_past_limit(is_chat ? json : record.text) || find_word_past_limit(record.prompt))
     throw UsageError("{}", word_past_limit());

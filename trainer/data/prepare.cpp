@@ -122,6 +122,7 @@ class Preparation {
     row_ += encoded.rows;
     if (encoded.fault) refuse(*encoded.fault);
     use_.add(encoded.use);
+    empty_pairs_ += encoded.empty_pairs;
     if (dropped_bytes_ == 0 && encoded.dropped_bytes > 0) first_lossy_file_ = file_;
     dropped_bytes_ += encoded.dropped_bytes;
     bar_.show(bytes_done_ + position);
@@ -146,6 +147,9 @@ class Preparation {
       prepared_.notices.push_back(notices_of_readers_.front() +
                                   (others > 0 ? fmt::format(", and likewise in {} more files", others) : ""));
     }
+    if (empty_pairs_ > 0)
+      prepared_.notices.push_back(
+          fmt::format("skipped the records whose prompt and completion are both empty: {}", empty_pairs_));
     if (documents_.untrained_chats() > 0) {
       prepared_.notices.push_back(fmt::format("{} of the {} chats have no assistant's turn, and so nothing to train on",
                                               documents_.untrained_chats(), prepared_.chats));
@@ -169,6 +173,7 @@ class Preparation {
   FieldUse use_;
   std::vector<std::string> notices_of_readers_;
   bool has_text_ = false;
+  int64_t empty_pairs_ = 0;
   int64_t dropped_bytes_ = 0;
   std::string first_lossy_file_;
 

@@ -2,9 +2,10 @@
 
 set(module "")
 if(BRAID_ARROW)
-  find_package(ApacheArrow 25)
+  # Arrow's C++ interface changes between versions, and an unknown one must not break the build.
+  find_package(ApacheArrow 25...<28)
   if(NOT ApacheArrow_FOUND)
-    message(WARNING "This braid will refuse Parquet, Arrow and CSV files. They need Apache Arrow 25 or later: conda's "
+    message(WARNING "This braid will refuse Parquet, Arrow and CSV files. They need Apache Arrow 25 to 27: conda's "
                     "libparquet, or the folder of PyPI's pyarrow as ApacheArrow_ROOT. -DBRAID_ARROW=OFF does without.")
   endif()
 endif()

@@ -2,6 +2,8 @@
 #include "data/tables/json_row.h"
 #include "data/tables/readers.h"
 
+#include <arrow/util/string.h>
+
 #include <algorithm>
 
 namespace braid::data {
@@ -17,10 +19,11 @@ class CsvTable {
 
   void for_each(std::string_view text, const Rows::Visit& visit) const {
     for (std::string json; !text.empty();) {
-      const std::optional<CsvRow> row = take_csv_row(text, header_.separator);
+      std::optional<CsvRow> row = take_csv_row(text, header_.separator);
       if (!row) throw BadRecord("a cell opens a quote that is never closed; {}, or the file is cut short", kQuoting);
       json.clear();
       if (holds_record(*row)) {
+        if (is_spaced_) remove_spaces(*row);
         check(*row);
         layout_.write(json, [&](size_t i) { append_json_string(row->cells[layout_.indices()[i]], json); });
       }
@@ -34,8 +37,15 @@ class CsvTable {
 
   // In a table of one column, "" is how an empty text is written. Files that were joined repeat their header.
   bool holds_record(const CsvRow& row) const {
-    if (header_.names.size() == 1) return row.is_quoted || row.filled_cells() > 0;
+    if (header_.names.size() == 1) return row.is_quoted.front() || row.filled_cells() > 0;
     return row.filled_cells() > 0 && row.cells != header_.row.cells;
+  }
+
+  static void remove_spaces(CsvRow& row) {
+    for (const size_t index : row.spaced_cells()) {
+      if (row.cells[index].erase(0, 1).starts_with('"'))
+        throw BadRecord("a space stands between a separator and a cell's opening quote; remove that space");
+    }
   }
 
   void check(const CsvRow& row) const {
@@ -50,6 +60,9 @@ class CsvTable {
   CsvHeader header_;
   RowLayout layout_;
   size_t width_;  // Up to the last column that has a name.
+  // Whether a space belongs to the separator. A header that is padded on both sides says nothing about the rows.
+  bool is_spaced_ = !header_.row.spaced_cells().empty() &&
+                    header_.row.cells.front() == arrow::internal::TrimString(header_.row.cells.front());
 };
 
 }  // namespace

@@ -34,14 +34,15 @@ size_t after_line_end(std::string_view text, size_t at) {
 CsvRow row_of(const arrow::csv::BlockParser& parser, std::string_view text) {
   CsvRow row;
   size_t at = 0;
-  require(parser.VisitLastRow([&](const uint8_t* data, uint32_t size, bool is_quoted) {
-    const std::string& cell = row.cells.emplace_back(reinterpret_cast<const char*>(data), size);
-    at += size + (is_quoted ? 2 + std::ranges::count(cell, '"') : 0);
-    row.is_quoted |= is_quoted;
-    row.has_stray_quote |= at >= text.size() || (is_quoted && text[at - 1] != '"');
-    ++at;
-    return arrow::Status::OK();
-  }));
+  require(
+      parser.VisitLastRow([&](const uint8_t* data, uint32_t size, bool is_quoted, auto... /*more in later versions*/) {
+        const std::string& cell = row.cells.emplace_back(reinterpret_cast<const char*>(data), size);
+        at += size + (is_quoted ? 2 + std::ranges::count(cell, '"') : 0);
+        row.is_quoted.push_back(is_quoted);
+        row.has_stray_quote |= at >= text.size() || (is_quoted && text[at - 1] != '"');
+        ++at;
+        return arrow::Status::OK();
+      }));
   return row;
 }
 
@@ -50,6 +51,16 @@ CsvRow row_of(const arrow::csv::BlockParser& parser, std::string_view text) {
 size_t CsvRow::filled_cells() const {
   return std::ranges::count_if(
       cells, [](const std::string& cell) { return cell.find_first_not_of(" \t") != std::string::npos; });
+}
+
+std::vector<size_t> CsvRow::spaced_cells() const {
+  std::vector<size_t> spaced;
+  for (size_t i = 1; i < cells.size(); ++i) {
+    if (is_quoted[i] || cells[i].empty()) continue;
+    if (cells[i].front() != ' ') return {};
+    spaced.push_back(i);
+  }
+  return spaced;
 }
 
 // The parser allocates as much as it is given, so it gets one line, and twice as much each time that is no whole row.

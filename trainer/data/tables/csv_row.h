@@ -9,11 +9,14 @@ namespace braid::data {
 
 struct CsvRow {
   std::vector<std::string> cells;
-  bool is_quoted = false;        ///< Whether any cell is in quotes.
+  std::vector<bool> is_quoted;   ///< For each cell.
   bool has_stray_quote = false;  ///< Whether a cell goes on after its closing quote.
 
   /// How many cells hold more than spaces.
   size_t filled_cells() const;
+  /// The cells that follow a separator and a space, as people type them. None if any other cell, apart from those that
+  /// are empty or in quotes, follows a separator directly.
+  std::vector<size_t> spaced_cells() const;
 };
 
 /// Removes the first row from `text`. Nothing if no line end outside quotes ends that row.
