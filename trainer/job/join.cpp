@@ -137,16 +137,4 @@ Job open_on_all_ranks(const Config& config, const Group& world, std::optional<Ru
   return std::move(*job);
 }
 
-Job open_without_running(const Config& config, const Group& world) {
-  const Config::Path& output = config.job.output;
-  std::optional<RunFolder> folder;
-  std::optional<RunCache> cache;
-  try {
-    if (world.rank() == 0) cache.emplace(folder.emplace(output));
-  } catch (const UsageError& error) {
-    cache.emplace(output, fmt::format("the data must be prepared in job.output, but {}", error.what()));
-  }
-  return open_on_all_ranks(config, world, cache, [&](RunCache& own) { return Job::open(config, own); });
-}
-
 }  // namespace braid::train

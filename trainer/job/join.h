@@ -22,8 +22,4 @@ void check_shared_output(const Config& config, const Group& world);
 Job open_on_all_ranks(const Config& config, const Group& world, std::optional<RunCache>& cache,
                       const std::function<Job(RunCache& cache)>& open);
 
-/// Collective. Opens the job as a new run, for a command that does not train. It uses the cache in job.output, and only
-/// reads that if it cannot hold the folder.
-Job open_without_running(const Config& config, const Group& world);
-
 }  // namespace braid::train

@@ -156,4 +156,12 @@ void RunCache::remove_tokens(const std::string& name) const {
   remove(data::mask_path(file));
 }
 
+void BorrowedCache::borrow(const fs::path& output) {
+  try {
+    cache.emplace(folder.emplace(output));
+  } catch (const UsageError& error) {
+    cache.emplace(output, fmt::format("the data must be prepared in job.output, but {}", error.what()));
+  }
+}
+
 }  // namespace braid::train

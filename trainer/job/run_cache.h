@@ -6,6 +6,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -66,6 +67,14 @@ class RunCache {
   Json new_facts_ = Json::object();
   std::vector<std::string> made_;
   int64_t bytes_read_ = 0;
+};
+
+/// A run's cache, for a command that does not train. A folder that the command cannot hold is only read.
+struct BorrowedCache {
+  void borrow(const std::filesystem::path& output);
+
+  std::optional<RunFolder> folder;
+  std::optional<RunCache> cache;
 };
 
 }  // namespace braid::train

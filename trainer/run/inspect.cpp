@@ -1,5 +1,4 @@
 #include "job/hub_inputs.h"
-#include "job/join.h"
 #include "plan/plan.h"
 #include "run/commands.h"
 #include "run/data_summary.h"
@@ -87,7 +86,10 @@ void print_sample(int64_t number, const data::Sample& sample, const std::optiona
 }  // namespace
 
 void inspect(const Config& config, int64_t samples) {
-  const Job job = open_without_running(without_planned_layout(with_hub_inputs(config, Purpose::Start)), Group());
+  const Config inputs = without_planned_layout(with_hub_inputs(config, Purpose::Start));
+  BorrowedCache borrowed;  // It is not committed, so it leaves job.output as it was.
+  borrowed.borrow(config.job.output);
+  const Job job = Job::open(inputs, borrowed.cache.value());
   const Corpus& corpus = job.corpus;
   std::optional<Tokenizer> tokenizer;
   if (samples > 0 && corpus.tokenizer.contains(kTokenizerFile)) tokenizer.emplace(corpus.tokenizer);

@@ -203,8 +203,9 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
   const Range batch = next_batch();
   const auto [microbatches, counted, tokens] = loader_.take(batch);
   const auto targets = static_cast<double>(std::max<int64_t>(counted, 1));
+  const bool has_usual_shapes = batch.length == config.training.global_batch;
   const StepResult result = model_.pipeline.step_microbatches(
-      microbatches, {.loss = StepOptions::Loss::Sum, .loss_scale = 1 / targets, .static_graph = true});
+      microbatches, {.loss = StepOptions::Loss::Sum, .loss_scale = 1 / targets, .static_graph = has_usual_shapes});
   // A GPU is still busy with the step here.
   if (steps_ < config.training.steps) loader_.prefetch(job_.batch_at(batch.start + batch.length));
 

@@ -34,6 +34,12 @@ void print_worst(const std::map<std::string, double>& worst, double tolerance) {
   }
 }
 
+Job open_for_verifying(const Config& config, const Group& world) {
+  BorrowedCache borrowed;
+  if (world.rank() == 0) borrowed.borrow(config.job.output);
+  return open_on_all_ranks(config, world, borrowed.cache, [&](RunCache& cache) { return Job::open(config, cache); });
+}
+
 }  // namespace
 
 bool StepComparison::agrees(double tolerance) const {
@@ -91,7 +97,7 @@ StepComparison Verifier::step() {
 }
 
 void check_local_job(const Config& config) {
-  check_memory(open_without_running(without_planned_layout(with_hub_inputs(config, Purpose::Start)), Group()));
+  check_memory(open_for_verifying(without_planned_layout(with_hub_inputs(config, Purpose::Start)), Group()));
 }
 
 void verify(const Config& config) {
@@ -99,7 +105,7 @@ void verify(const Config& config) {
   Config inputs = with_hub_inputs(with_gpus(config, world), Purpose::Start, world);
   // The rounding of bfloat16 would hide an error of several percent.
   if (inputs.training.dtype == "auto") inputs.training.dtype = "float32";
-  Job job = open_without_running(with_planned_layout(inputs, world), world);
+  Job job = open_for_verifying(with_planned_layout(inputs, world), world);
   fit_microbatch(job);
   const bool prints = world.rank() == 0;
   const double tolerance = config.verify.tolerance > 0       ? config.verify.tolerance
