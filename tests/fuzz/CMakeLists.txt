@@ -3,7 +3,7 @@ if(NOT BRAID_CLI)
 endif()
 
 add_library(braid_fuzz_targets STATIC parsers.cpp)
-target_link_libraries(braid_fuzz_targets PUBLIC braid_checkpoint braid_data braid_schedule)
+target_link_libraries(braid_fuzz_targets PUBLIC braid_chat braid_checkpoint braid_data braid_schedule)
 braid_use_torch(braid_fuzz_targets braid_test_pch)
 braid_test(fuzz SOURCES fuzz_test.cpp DEPENDS braid_fuzz_targets)
 

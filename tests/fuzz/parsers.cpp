@@ -5,6 +5,7 @@
 #include <braid/schedule/csv.h>
 #include <braid/schedule/simulator.h>
 
+#include "chat/chat.h"
 #include "checkpoint/manifest.h"
 #include "data/npy.h"
 #include "data/record_parser.h"
@@ -68,8 +69,34 @@ void parse_tokenizer(std::string_view bytes) {
 
 void parse_schedule(std::string_view bytes) { schedule::simulate(schedule::parse_csv(bytes, "input")); }
 
-constexpr std::array kParsers = {parse_safetensors, parse_npy,      parse_manifest,
-                                 parse_tokenizer,   parse_schedule, parse_record};
+constexpr const char* kValidChat = R"({"tools": "[{'name': 'f', 'n': 1}]", "messages": [
+    {"role": "user", "content": [{"type": "text", "text": " a\u00e9 "}], "weight": 1},
+    {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{\"a\": [1.5, null]}"}}]},
+    {"from": "observation", "value": "2"}, {"role": "assistant", "content": "<think>b</think>c", "weight": 0}]})";
+
+constexpr const char* kValidTemplate = R"({%- macro f(x, n=2) %}{{ x|tojson(indent=n) ~ '%s' % 1.5 }}{% endmacro %}
+{%- set ns = namespace(last=-1) %}{% set head | trim %} {{ tools|map('string')|join(',') }} {% endset %}{{ head }}
+{%- for m in messages[::1] if m.role != 'x' %}{# a #}{% set ns.last = loop.index0 * 2 // 1 %}<{{ m['role'] }}>
+  {%- if m.content is string %}{{ m.content.split('</think>')[-1].strip()[0:9] + "\x21" }}
+  {%- elif m.tool_calls %}{% for k, v in m.tool_calls[0].function|dictsort %}{{ f({k: [v, (1,)]}) }}{% break %}{% endfor %}
+  {%- endif %}{% generation %}<end>{% endgeneration %}
+{%- endfor %}{{ '<assistant>' if add_generation_prompt else range(3)|select('odd')|list }})";
+
+void encode_chat(std::string_view source, const nlohmann::ordered_json& record) {
+  static const Tokenizer kBytes(byte_tokenizer_files());
+  const chat::EncodedChat encoded =
+      chat::Encoder({{"chat_template.jinja", std::string(source)}}, kBytes).encode(record);
+  if (encoded.trained.size() != encoded.tokens.size()) throw std::logic_error("a chat's mask has the wrong length");
+}
+
+void parse_template(std::string_view bytes) { encode_chat(bytes, nlohmann::ordered_json::parse(kValidChat)); }
+
+void parse_chat(std::string_view bytes) {
+  encode_chat(kValidTemplate, nlohmann::ordered_json(detail::parse_json_object(bytes, "input")));
+}
+
+constexpr std::array kParsers = {parse_safetensors, parse_npy,    parse_manifest, parse_tokenizer,
+                                 parse_schedule,    parse_record, parse_template, parse_chat};
 
 std::string valid_tokenizer() {
   nlohmann::json json = nlohmann::json::parse(byte_tokenizer_files().at(kTokenizerFile));
@@ -113,7 +140,9 @@ std::vector<std::string> valid_inputs() {
       detail::read_file(workplace() / "saved" / detail::kManifestFile),
       valid_tokenizer(),
       "0UNSHARD,0F0,0SEND_F0,0RECV_B0,(0I0;0W0)OVERLAP_F_B\n1RECV_F0,1F0,1B0,1SEND_B0,1REDUCE_GRAD\n",
-      R"({"prompt": "a\ud83d\ude00", "completion": "b", "ids": [1, 2.5e3, {"c": null}]})"};
+      R"({"prompt": "a\ud83d\ude00", "completion": "b", "ids": [1, 2.5e3, {"c": null}]})",
+      kValidTemplate,
+      kValidChat};
   for (size_t i = 0; i < inputs.size(); ++i) inputs[i].insert(0, 1, static_cast<char>(i));
   return inputs;
 }

@@ -6,8 +6,9 @@
 
 namespace braid::test {
 
-/// Gives the rest of `input` to the parser that its first byte picks: safetensors, npy, manifest, tokenizer or schedule
-/// CSV. Returns whether that took it. A refusal must be a UsageError; any other exception passes through.
+/// Gives the rest of `input` to the parser that its first byte picks: safetensors, npy, manifest, tokenizer, schedule
+/// CSV, record, chat template or chat. Returns whether that took it. A refusal must be a UsageError; any other
+/// exception passes through.
 bool parse_anything(std::string_view input);
 
 /// An input that each takes.

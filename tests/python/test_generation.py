@@ -1,6 +1,7 @@
 """What `generate` prints and where it stops, beside transformers; and the end tokens and new tokens of a run."""
 
 import json
+import re
 import subprocess
 
 import pytest
@@ -198,3 +199,31 @@ def test_tokens_beyond_the_embedding_do_no_harm_unless_used_and_then_get_rows_on
     samples = torch.tensor(tokenizer("<tool>" + TEXT).input_ids).unfold(0, 17, 16)[:2]
     loss = torch.nn.functional.cross_entropy(after(samples[:, :-1]).logits.flatten(0, 1), samples[:, 1:].flatten())
     assert read_metrics(tmp_path / "run")[0]["loss"] == pytest.approx(loss.item(), rel=2e-6)
+
+
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}END\n{% endfor %}"
+    "{{ 'assistant:' if add_generation_prompt }}"
+)
+
+
+def test_a_chat_prints_only_the_answer_up_to_the_end_of_the_turn(save, run, tmp_path):
+    tokenizer = save()
+    edit(tmp_path / "model" / "generation_config.json", repetition_penalty=2.0, eos_token_id=None)
+    command = "generate model --chat --system Briefly --temperature 0 -n 30 -p"
+    assert "no chat template" in run(command, PROMPT, status=2).stderr
+    assert "--chat" in run("generate model --system Briefly -p", PROMPT, status=2).stderr
+
+    # Only an answer ends with the template's end of a turn, so the prompt does not depend on it.
+    template = CHAT_TEMPLATE.replace("END", "{{ END if m.role == 'assistant' }}")
+    messages = [{"role": "system", "content": "Briefly"}, {"role": "user", "content": PROMPT}]
+    options = {"chat_template": template, "add_generation_prompt": True, "return_tensors": "pt"}
+    prompt = tokenizer.apply_chat_template(messages, **options).input_ids
+    new = load(tmp_path / "model").generate(prompt, do_sample=False, use_cache=False, max_new_tokens=30)
+    text = tokenizer.backend_tokenizer.decode(new[0, prompt.size(1) :].tolist(), skip_special_tokens=False)
+    (tmp_path / "model" / "chat_template.jinja").write_text(template.replace("END", "'<never>'"))
+    assert run(command, PROMPT).stdout == text + "\n"
+
+    end = re.findall("[a-z]{3}", text)[-1]
+    (tmp_path / "own.jinja").write_text(template.replace("END", repr(end)))
+    assert run(command, PROMPT, "--chat-template", "own.jinja").stdout == text.partition(end)[0] + "\n"

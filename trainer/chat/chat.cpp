@@ -34,6 +34,27 @@ decltype(auto) naming_template(const Use& use) {
   }
 }
 
+/// The added token with that spelling.
+std::optional<int32_t> added_token(const Tokenizer& tokenizer, const std::string& spelling) {
+  std::vector<int32_t> tokens;
+  tokenizer.encode(spelling, tokens);
+  const auto found = std::ranges::find_if(
+      tokens, [&](int32_t token) { return tokenizer.is_added(token) && tokenizer.spelling(token) == spelling; });
+  return found == tokens.end() ? std::nullopt : std::optional(*found);
+}
+
+/// Takes the end-of-turn token from each answer that has it already, since the template adds one.
+void drop_own_ends(Conversation& chat, const std::vector<std::string>& ends, const Tokenizer& tokenizer) {
+  for (Json& message : chat.messages) {
+    if (!is_answer(message) || !message.contains("content") || message["content"].empty()) continue;
+    Json& content = message["content"];
+    auto& text = (content.is_string() ? content : content.back()["text"]).get_ref<std::string&>();
+    const std::string_view words(text.data(), jinja::skip_space_backwards(text, text.size()));
+    const auto own = std::ranges::find_if(ends, [&](const std::string& end) { return words.ends_with(end); });
+    if (own != ends.end() && added_token(tokenizer, *own)) text.resize(words.size() - own->size());
+  }
+}
+
 /// A template with all that has been found out about it.
 struct Format {
   Format(const std::string& source, const std::map<std::string, std::string>& special_tokens, const std::tm& now,
@@ -84,14 +105,15 @@ Encoder& Encoder::operator=(Encoder&&) noexcept = default;
 Encoder::~Encoder() = default;
 
 EncodedChat Encoder::encode(const Json& record) {
-  const Conversation chat = read_conversation(record);
+  Conversation chat = read_conversation(record);
   const Format& format = parts_->format_for(chat);
   if (chat.messages.empty()) return {};
+  drop_own_ends(chat, format.turns.turn_ends(), parts_->tokenizer);
   Rendering rendering = naming_template([&] { return format.renderer.render(chat, chat.messages.size(), false); });
+  const std::vector<ByteRange> turns = naming_template([&] { return format.turns.trained_turns(chat, rendering); });
   EncodedChat encoded;
   parts_->tokenizer.encode(rendering.text, encoded.tokens);
-  encoded.trained =
-      token_mask(parts_->tokenizer, rendering.text, encoded.tokens, format.turns.trained_turns(chat, rendering));
+  encoded.trained = token_mask(parts_->tokenizer, rendering.text, encoded.tokens, turns);
   encoded.text = std::move(rendering.text);
   return encoded;
 }
@@ -120,11 +142,8 @@ TokenizerFiles with_end_of_turn(TokenizerFiles files) {
   if (!templates.contains(kDefaultTemplate)) return files;
   const Tokenizer tokenizer(files);
   const std::vector<std::string> ends = Encoder(files, tokenizer).turn_ends();
-  std::vector<int32_t> tokens;
-  if (!ends.empty()) tokenizer.encode(ends.front(), tokens);
-  const auto end = std::ranges::find_if(
-      tokens, [&](int32_t token) { return tokenizer.is_added(token) && tokenizer.spelling(token) == ends.front(); });
-  if (end == tokens.end() || *end == tokenizer.end_of_text()) return files;
+  const std::optional<int32_t> end = ends.empty() ? std::nullopt : added_token(tokenizer, ends.front());
+  if (!end || end == tokenizer.end_of_text()) return files;
 
   // A template that prints eos_token must go on printing the old one.
   const nlohmann::json old = tokenizer.spelling(tokenizer.end_of_text().value_or(-1));

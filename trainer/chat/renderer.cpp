@@ -22,7 +22,24 @@ bool is_parts(const Json& content) {
   return content.is_array() && std::ranges::all_of(content, [](const Json& part) { return part.contains("text"); });
 }
 
+Conversation sample_as_parts(Conversation chat) {
+  for (Json& message : chat.messages) message["content"] = Json::array({text_part(message["content"])});
+  return chat;
+}
+
 Json& function_of(Json& call) { return call.contains("function") ? call["function"] : call; }
+
+/// A template that has reached a limit gets no further try.
+template <typename Render>
+std::optional<Rendering> unless_refused(const Render& render) {
+  try {
+    return render();
+  } catch (const jinja::LimitError&) {
+    throw;
+  } catch (const UsageError&) {
+    return std::nullopt;
+  }
+}
 
 /// Turns messages into a template's values, whose strings have tags that tell where they are from.
 class Tagger {
@@ -120,16 +137,16 @@ Renderer::Renderer(const std::string& source, const std::map<std::string, std::s
 
 void Renderer::probe_forms() {
   const auto prints = [this](Conversation chat, size_t index, bool as_parts) {
-    chat.messages[index]["content"] =
-        as_parts ? Json::array({text_part("First1"), text_part("Second2")}) : "First1Second2";
+    chat.messages[index]["content"] = as_parts ? Json::array({text_part("70701"), text_part("80802")}) : "7070180802";
     const std::string text = try_render(chat, chat.messages.size(), false).value_or(Rendering()).text;
     const auto has = [&text](const char* part) { return text.find(part) != std::string::npos; };
-    return has("First1") && has("Second2") && !has("1'}") && !has("1\"}");
+    return has("70701") && has("80802") && !has("1'}") && !has("1\"}");
   };
   content_forms_[""] = Form::Either;
   const Conversation exchange = sample_chat({"user", "assistant"});
-  const bool needs_parts = !prints(exchange, 0, /*as_parts=*/false);
-  const Form usual = content_forms_[""] = needs_parts ? Form::Structure : Form::String;
+  const bool needs_parts =
+      !prints(exchange, 0, /*as_parts=*/false) && prints(sample_as_parts(exchange), 0, /*as_parts=*/true);
+  const Form usual = content_forms_[""] = needs_parts ? Form::OnePart : Form::String;
   probe_arguments();
   const std::pair<Conversation, size_t> probes[] = {{exchange, 0},
                                                     {exchange, 1},
@@ -159,11 +176,12 @@ std::optional<Json> Renderer::converted(const Json& message) const {
   if (const auto content = message.find("content"); content != message.end()) {
     const auto own = content_forms_.find(message.at("role").get_ref<const std::string&>());
     const Form form = own != content_forms_.end() ? own->second : content_forms_.at("");
-    if (form == Form::Structure && content->is_string()) changed()["content"] = Json::array({text_part(*content)});
-    if (form == Form::String && is_parts(*content)) {
+    if ((form == Form::Structure || form == Form::OnePart) && content->is_string())
+      changed()["content"] = Json::array({text_part(*content)});
+    if ((form == Form::String || form == Form::OnePart) && is_parts(*content)) {
       std::string joined;
       for (const Json& part : *content) joined += part.at("text").get_ref<const std::string&>();
-      changed()["content"] = std::move(joined);
+      changed()["content"] = form == Form::String ? Json(joined) : Json::array({text_part(joined)});
     }
   }
   if (arguments_form_ == Form::Either || !message.contains("tool_calls")) return result;
@@ -203,11 +221,8 @@ Rendering Renderer::render(const Conversation& chat, size_t count, bool add_gene
   const auto has_content = [](const Json& message) { return message.contains("content"); };
   if (!std::all_of(chat.messages.begin(), chat.messages.begin() + static_cast<ptrdiff_t>(count), has_content)) {
     for (const std::optional<Json>& content : {std::optional<Json>(), std::make_optional<Json>()}) {
-      try {
-        return render_with(chat, count, add_generation_prompt, content);
-      } catch (const UsageError&) {
-        continue;
-      }
+      if (auto rendering = unless_refused([&] { return render_with(chat, count, add_generation_prompt, content); }))
+        return std::move(*rendering);
     }
   }
   return render_with(chat, count, add_generation_prompt, std::make_optional<Json>(""));
@@ -215,11 +230,7 @@ Rendering Renderer::render(const Conversation& chat, size_t count, bool add_gene
 
 std::optional<Rendering> Renderer::try_render(const Conversation& chat, size_t count,
                                               bool add_generation_prompt) const {
-  try {
-    return render(chat, count, add_generation_prompt);
-  } catch (const UsageError&) {
-    return std::nullopt;
-  }
+  return unless_refused([&] { return render(chat, count, add_generation_prompt); });
 }
 
 }  // namespace braid::chat

@@ -4,7 +4,6 @@
 #include "jinja/template.h"
 
 #include <map>
-#include <set>
 
 namespace braid::chat {
 
@@ -43,7 +42,8 @@ class Renderer {
   bool has_generation_prompt() const { return has_generation_prompt_; }
 
  private:
-  enum class Form : uint8_t { Either, String, Structure };
+  /// A `Structure` is parts, or an object. Some templates print only the first of the parts.
+  enum class Form : uint8_t { Either, String, Structure, OnePart };
 
   void probe_forms();
   void probe_arguments();

@@ -48,18 +48,24 @@ void move_places(const Tokenizer& tokenizer, std::string_view text, std::string_
   places.push_back(text.size());
   const std::vector<size_t> counts = visible_counts(tokenizer, text, places, std::ranges::count_if(joined, is_visible));
   places.pop_back();
+  // SentencePiece's tokenizers take their own sign for a space as a space.
+  constexpr std::string_view kSpaceSign = "\u2581";
+  const bool has_space_sign = visible_bytes(tokenizer, kSpaceSign) == 0;
+  const auto is_space_at = [&](size_t place) {
+    return place < text.size() &&
+           (!is_visible(text[place]) || (has_space_sign && text.substr(place).starts_with(kSpaceSign)));
+  };
   size_t at = 0;
   size_t seen = 0;
   for (size_t index = 0; index < places.size(); ++index) {
     while (seen < counts[index]) seen += is_visible(joined[at++]) ? 1 : 0;
-    const auto spaces_at = [](std::string_view bytes, size_t from) {
-      return std::min(bytes.find_first_not_of(kSpaces, from), bytes.size()) - from;
-    };
     // Within white space, the place keeps its distance from the next word.
     size_t& place = places[index];
-    const bool follows_space = place > 0 && !is_visible(text[place - 1]);
-    const size_t spaces = spaces_at(joined, at);
-    place = follows_space ? at + spaces - std::min(spaces, spaces_at(text, place)) : at;
+    const size_t spaces = std::min(joined.find_first_not_of(kSpaces, at), joined.size()) - at;
+    size_t ahead = 0;
+    for (size_t next = place; is_space_at(next); next = jinja::next_character(text, next)) ++ahead;
+    const bool follows_space = place > 0 && is_space_at(jinja::previous_character(text, place));
+    place = follows_space ? at + spaces - std::min(spaces, ahead) : at;
   }
 }
 

@@ -3,6 +3,7 @@
 #include "jinja/strings.h"
 
 #include <algorithm>
+#include <set>
 
 namespace braid::chat {
 namespace {

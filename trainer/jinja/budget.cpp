@@ -1,7 +1,5 @@
 #include "jinja/budget.h"
 
-#include <braid/error.h>
-
 namespace braid::jinja {
 namespace {
 
@@ -23,14 +21,14 @@ Budget::~Budget() { account = {}; }
 void spend(size_t steps) {
   if (!account.is_open) return;
   if (steps > static_cast<size_t>(account.most_steps - account.steps))
-    throw UsageError("the template takes more than {} steps, which is the limit for this input", account.most_steps);
+    throw LimitError("the template takes more than {} steps, which is the limit for this input", account.most_steps);
   account.steps += static_cast<int64_t>(steps);
 }
 
 void take_memory(size_t bytes) {
   if (!account.is_open) return;
   if (bytes > static_cast<size_t>(account.most_bytes - account.bytes)) {
-    throw UsageError("the template takes more than {} MiB of memory, which is the limit for this input",
+    throw LimitError("the template takes more than {} MiB of memory, which is the limit for this input",
                      account.most_bytes >> 20);
   }
   spend_on_bytes(bytes);

@@ -2,6 +2,8 @@
 
 // Bounds the time and memory of a rendering. Whatever loops calls `spend`, and whatever grows uses `Counted`.
 
+#include <braid/error.h>
+
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -9,7 +11,13 @@
 
 namespace braid::jinja {
 
-/// While a budget exists, `spend` and `Counted` on its thread throw a UsageError once it is used up.
+/// The error of a rendering that has reached a limit on its steps, memory or output.
+class LimitError : public UsageError {
+ public:
+  using UsageError::UsageError;
+};
+
+/// While a budget exists, `spend` and `Counted` on its thread throw a LimitError once it is used up.
 class Budget {
  public:
   /// A step is one operation of a template, or the reading or writing of `kBytesPerStep` bytes.

@@ -26,7 +26,7 @@ class Interpreter {
       line = statement.line;
       const Flow flow = run(statement, scope, out);
       if (out.size() > longest_output_)
-        throw UsageError("the template writes more than {} bytes, which is the limit for this input", longest_output_);
+        throw LimitError("the template writes more than {} bytes, which is the limit for this input", longest_output_);
       if (flow != Flow::Next) return flow;
     }
     return Flow::Next;
@@ -278,6 +278,8 @@ Text interpret(const Block& statements, const Entries& variables, const std::tm&
     Text out;
     interpreter.run(statements, *scope, out);
     return out;
+  } catch (const LimitError& error) {
+    throw LimitError("line {}: {}", interpreter.line, error.what());
   } catch (const UsageError& error) {
     throw UsageError("line {}: {}", interpreter.line, error.what());
   }

@@ -15,7 +15,7 @@ struct Limit {
   int64_t per_value;
   int64_t per_byte;
 };
-constexpr Limit kSteps = {10'000'000, 4000, 100};
+constexpr Limit kSteps = {2'000'000, 4000, 100};
 constexpr Limit kMemory = {64 << 20, 4000, 200};
 constexpr Limit kOutput = {1 << 20, 1000, 16};
 
