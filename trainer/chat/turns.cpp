@@ -118,9 +118,11 @@ class TurnFinder::Search {
     if (is_new)
       ending->second = finder_.renderer_.try_render(chat_, turn.message + 1, false).value_or(Rendering()).tail();
     const std::vector<std::string_view> marks = finder_.marks_in(ending->second);
-    const size_t last = marks.empty() ? kNone : after.rfind(marks.back());
-    const size_t end =
-        last != kNone ? last + marks.back().size() : common_length(after, without_trailing_space(ending->second));
+    size_t end = common_length(after, without_trailing_space(ending->second));
+    if (!marks.empty()) {
+      const size_t last = after.rfind(marks.back());
+      end = last != kNone ? last + marks.back().size() : 0;
+    }
     if (!finder_.ends_with_next_header_) return end;
     const std::vector<std::string_view> next = finder_.marks_in(after.substr(end));
     const bool is_answer_next = turn.end < excerpts_.size() && excerpts_[turn.end].is_spoken;
