@@ -1,4 +1,4 @@
-"""What the benchmark of fine-tuning asks of TRL. This module imports no PyTorch, so the measuring process stays small."""
+"""What the benchmark of fine-tuning asks of TRL. Unlike trl_peer.py, this module is quick to import."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -12,12 +12,13 @@ import datasets
 import peft
 import torch
 import transformers
-import trl
+from trl.trainer.sft_config import SFTConfig
+from trl.trainer.sft_trainer import SFTTrainer
 
 from bench.trl_job import FineTuning, TrlSetting
 
 
-class Meter(transformers.TrainerCallback):  # type: ignore[misc, unused-ignore]
+class Meter(transformers.TrainerCallback):
     """Counts what a trainer's steps hold, and writes a line for each step with the keys of braid's metrics."""
 
     def __init__(self, trainer: Any, path: Path) -> None:
@@ -60,11 +61,11 @@ class Meter(transformers.TrainerCallback):  # type: ignore[misc, unused-ignore]
 
 def make_trainer(job: FineTuning, setting: TrlSetting, folder: Path) -> Any:
     chats = datasets.Dataset.from_parquet(str(job.chats), cache_dir=str(folder / "datasets"))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(job.model)
     packs = setting.batching == "packing"
     lengths = (len(tokenizer.apply_chat_template(chat["messages"])["input_ids"]) for chat in chats)
     microbatch_tokens = setting.microbatch * (job.seq_len if packs else statistics.mean(lengths))
-    config = trl.SFTConfig(
+    config = SFTConfig(
         output_dir=str(folder / "run"),
         use_cpu=True,
         ddp_backend="gloo" if setting.ranks > 1 else None,
@@ -91,7 +92,7 @@ def make_trainer(job: FineTuning, setting: TrlSetting, folder: Path) -> Any:
         lora = peft.LoraConfig(
             r=job.lora_rank, lora_alpha=2 * job.lora_rank, target_modules="all-linear", task_type="CAUSAL_LM"
         )
-    trainer = trl.SFTTrainer(job.model, config, train_dataset=chats, processing_class=tokenizer, peft_config=lora)
+    trainer: Any = SFTTrainer(job.model, config, train_dataset=chats, processing_class=tokenizer, peft_config=lora)
     if setting.compiled:
         # The blocks share one compilation. `torch_compile` would compile each of them anew, for many minutes.
         for module in trainer.model.modules():
