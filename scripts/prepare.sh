@@ -63,8 +63,8 @@ use_libtorch() {
 # use_pyarrow FOLDER: takes Apache Arrow from that pyarrow, whose wheel has the headers and the libraries. Without them,
 # CMake looks in the usual places. The names of the libraries hold their version, so an upgrade configures again.
 use_pyarrow() {
-  local libraries=("$1"/libarrow.so.*)
-  [[ ! -f ${libraries[0]} ]] || cmake_args+=("-DApacheArrow_ROOT=$1" "-DApacheArrow_arrow_LIBRARY=${libraries[0]}")
+  local arrow=("$1"/libarrow.so.*)
+  [[ ! -f ${arrow[0]} ]] || cmake_args+=("-DApacheArrow_ROOT=$1" "-DApacheArrow_arrow_LIBRARY=${arrow[0]}")
 }
 
 configure() {
