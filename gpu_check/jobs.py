@@ -30,6 +30,8 @@ AXES = [
     "training.dtype=bfloat16 model.architecture=qwen3 parallel.dp_shard=2 optimizer.offload=true",
     "training.dtype=bfloat16 training.reproducible=true parallel.tp=2",
     "training.dtype=bfloat16 data.path=pairs.jsonl",
+    "lora.rank=8 lora.dropout=0.1 parallel.tp=2",
+    "lora.rank=8 training.dtype=bfloat16 parallel.pp=2 parallel.dp_shard=2",
     "parallel.pp=2 parallel.split_mode=tracer",
     "parallel.pp=2 parallel.dp_shard=2 parallel.tp=2 model.tie_embeddings=true",
 ]

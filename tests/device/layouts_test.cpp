@@ -52,6 +52,15 @@ TEST_F(Device, EveryKindOfFamilyGivesThePlainGradients) {
   }
 }
 
+TEST_F(Device, LoraGivesThePlainGradients) {
+  const std::string lora = "--lora.rank 3 --optimizer.lr 0.02 --training.global_batch 5 --model.layers 2 ";
+  expect_plain_steps(lora + "--lora.dropout 0.2 --parallel.tp 2 --training.recompute selective", JobFolder::kGpt2);
+  expect_plain_steps(lora + "--training.dtype bfloat16 --optimizer.offload true --parallel.dp_replicate 2");
+  expect_plain_steps(lora + "--training.dtype bfloat16 --parallel.dp_shard 2 --training.recompute full");
+  expect_plain_steps(lora + "--parallel.pp 2 --parallel.schedule ZB-H1 --lora.targets layers.1.mlp.down_proj");
+  expect_plain_steps(lora + "--parallel.pp 2 --parallel.split_mode tracer --model.tie_embeddings true");
+}
+
 TEST_F(Device, EveryScheduleGivesThePlainGradients) {
   for (const std::string& name : schedule::names())
     expect_plain_steps("--training.global_batch 8 --parallel.pp 4 --parallel.schedule " + name);
