@@ -39,13 +39,16 @@ std::vector<LinearSite> linear_sites(Module& root, const std::string& prefix, co
   std::vector<LinearSite> sites;
   std::set<const Module*> seen;
   const auto visit = [&](Module& module, const std::string& name) {
-    const bool is_linear = module.as<torch::nn::Linear>() != nullptr || module.as<detail::decoder::LinearImpl>() != nullptr;
-    if (!is_linear || !seen.insert(&module).second) return;
+    const auto* const stock = module.as<torch::nn::Linear>();
+    const auto* const own = module.as<detail::decoder::LinearImpl>();
+    if ((stock == nullptr && own == nullptr) || !seen.insert(&module).second) return;
+    // The member, which a user may have tied to another module's weight, is what `forward` multiplies by.
+    const at::Tensor& weight = stock != nullptr ? stock->weight : own->weight;
     std::string target = name;
     for (const auto& [whole, parts] : options.fused) {
       if (std::ranges::count(parts, last_part(name)) > 0) target = name.substr(0, name.rfind('.') + 1) + whole;
     }
-    sites.push_back({&module, name, target, Parameter(module.named_parameters(/*recurse=*/false)["weight"], name)});
+    sites.push_back({&module, name, target, Parameter(weight, name)});
   };
   visit(root, prefix);
   for (const auto& item : root.named_modules(prefix, /*include_self=*/false)) visit(*item.value(), item.key());
@@ -97,18 +100,20 @@ class TargetCheck {
 void freeze(const Parameter& parameter) {
   detail::ParameterState& state = detail::state_of(parameter);
   if (!state.frozen_in && (!state.placements.empty() || state.local.defined())) {
-    throw UsageError("parameter '{}' is distributed, or has a master weight; call add_lora before other transformations",
-                     parameter.name());
+    throw UsageError(
+        "parameter '{}' is distributed, or has a master weight; call add_lora before other transformations",
+        parameter.name());
   }
   if (!state.frozen_in) state.frozen_in = parameter.tensor().scalar_type();
   parameter.tensor().requires_grad_(false);
   parameter.local().requires_grad_(false).mutable_grad().reset();
 }
 
-at::Tensor add_matrix(const LinearSite& site, const char* child, at::IntArrayRef shape, const Init& init, uint64_t seed) {
+at::Tensor add_matrix(const LinearSite& site, const char* child, at::IntArrayRef shape, const Init& init,
+                      uint64_t seed) {
   const Parameter matrix(Parameter(shape, init).tensor(), detail::qualified_name(site.name, child) + ".weight");
   matrix.initialize(seed);
-  const at::ScalarType dtype = detail::state_of(site.weight).frozen_in.value();
+  const at::ScalarType dtype = detail::state_of(site.weight).frozen_in.value_or(site.weight.tensor().scalar_type());
   matrix.tensor().set_data(matrix.tensor().to(site.weight.tensor().device(), dtype));
   return site.module->register_module(child, std::make_shared<Module>())->register_parameter("weight", matrix.tensor());
 }
@@ -132,18 +137,28 @@ detail::Adapter add_input_side(const LinearSite& site, const LoraOptions& option
   return adapter;
 }
 
-void adapt(Module& module, const std::string& prefix, const LoraOptions& options) {
-  const std::vector<LinearSite> sites = linear_sites(module, prefix, options);
-  for (const LinearSite& site : sites) {
-    const auto shares_weight = [&](const LinearSite& other) { return &other != &site && other.weight == site.weight; };
-    if (site.module->named_children().contains(kUpModule))
+/// The linear modules that one call of `add_lora` has come to, by their weights.
+using KnownSites = std::unordered_map<detail::TensorId, LinearSite>;
+
+/// Returns the sites that no other layer has too. An adapter belongs to a weight, so a target's must be its own.
+std::vector<LinearSite> new_sites(std::vector<LinearSite> sites, const LoraOptions& options, KnownSites& known) {
+  std::erase_if(sites, [&](const LinearSite& site) {
+    const auto [entry, is_new] = known.emplace(detail::id_of(site.weight.tensor()), site);
+    const LinearSite& first = entry->second;
+    if (is_new && detail::adapter_of(site.weight.tensor()) != nullptr)
       throw UsageError("'{}' has a LoRA adapter already; call add_lora once, or after merge_lora", site.name);
-    if (detail::adapter_of(site.weight.tensor()) != nullptr ||
-        (is_targeted(site, options) && std::ranges::any_of(sites, shares_weight))) {
-      throw UsageError("'{}' shares its weight with another linear module, so leave both out of LoRA's targets", site.name);
-    }
+    if (first.module != site.module && (is_targeted(first, options) || is_targeted(site, options)))
+      throw UsageError("'{}' and '{}' share their weight; leave both out of LoRA's targets", first.name, site.name);
+    return !is_new;
+  });
+  return sites;
+}
+
+void adapt(Module& module, const std::string& prefix, const LoraOptions& options, KnownSites& known) {
+  const std::vector<LinearSite> sites = new_sites(linear_sites(module, prefix, options), options, known);
+  for (const Parameter& parameter : parameters(module, prefix)) {
+    if (!is_adapter(parameter.name())) freeze(parameter);
   }
-  std::ranges::for_each(parameters(module, prefix), freeze);
 
   std::map<std::string, detail::Adapter> by_target;
   for (const LinearSite& site : sites) {
@@ -164,9 +179,11 @@ void pass_sample_keys(Layer& layer) {
   if (!is_own_input) layer.read(kSampleKeys);
   layer.wrap([=, state = &detail::state_of(layer)](Layer::Forward inner) {
     return [=, inner = std::move(inner)](Tensors inputs) {
-      if (inputs.size() < state->reads.size() || (inputs.back().defined() && state->reads.size() == 1 && inputs.back().is_floating_point())) {
-        throw UsageError("layer '{}' has LoRA's dropout, and so takes its samples' keys; pass them as the named input '{}'",
-                         state->name, kSampleKeys);
+      if (inputs.size() < state->reads.size() ||
+          (inputs.back().defined() && state->reads.size() == 1 && inputs.back().is_floating_point())) {
+        throw UsageError(
+            "layer '{}' has LoRA's dropout, and so takes its samples' keys; pass them as the named input '{}'",
+            state->name, kSampleKeys);
       }
       const auto keys = inputs.end() - std::ssize(state->reads) + place;
       const auto restore = c10::make_scope_exit([outer = std::exchange(detail::forward_modes().sample_keys, *keys)] {
@@ -185,7 +202,8 @@ void find_adapters(Module& module, const std::string& prefix, std::vector<Linear
     if (site.module->named_children().contains(kUpModule)) sites.push_back(site);
   }
   const auto note = [&](const Module& holder) {
-    for (const at::Tensor& tensor : holder.parameters(/*recurse=*/false)) holders[detail::id_of(tensor)].insert(&holder);
+    for (const at::Tensor& tensor : holder.parameters(/*recurse=*/false))
+      holders[detail::id_of(tensor)].insert(&holder);
   };
   note(module);
   for (const auto& child : module.modules(/*include_self=*/false)) note(*child);
@@ -202,8 +220,10 @@ void merge_modules(const std::vector<std::pair<Module*, std::string>>& modules) 
                        site.name);
     }
     if (holders[detail::id_of(site.weight.tensor())].size() > 1 || state.tie)
-      throw UsageError("the weight of '{}' is tied to another module's, which merging its adapter would change", site.name);
-    if (!site.weight.has_value()) throw UsageError("the weight of '{}' has no value yet to merge its adapter into", site.name);
+      throw UsageError("the weight of '{}' is tied to another module's, which merging its adapter would change",
+                       site.name);
+    if (!site.weight.has_value())
+      throw UsageError("the weight of '{}' has no value yet to merge its adapter into", site.name);
   }
   const at::NoGradGuard no_grad;
   for (const LinearSite& site : sites) {
@@ -224,6 +244,10 @@ bool is_lora_target(std::string_view module, std::string_view target) {
          (module.size() == target.size() || module[module.size() - target.size() - 1] == '.');
 }
 
+bool is_adapter(std::string_view parameter) {
+  return is_lora_target(parameter, "lora_A.weight") || is_lora_target(parameter, "lora_B.weight");
+}
+
 void add_lora(const Layers& layers, const LoraOptions& options) {
   TargetCheck check(options);
   for (const Layer& layer : layers) {
@@ -237,8 +261,9 @@ void add_lora(const Layers& layers, const LoraOptions& options) {
   check.finish();
 
   const auto shared = std::make_shared<const LoraOptions>(options);
+  const auto known = std::make_shared<KnownSites>();
   for (Layer layer : layers) {
-    layer.when_built([shared](Layer& built) { adapt(built.module(), built.prefix(), *shared); });
+    layer.when_built([shared, known](Layer& built) { adapt(built.module(), built.prefix(), *shared, *known); });
     if (options.dropout > 0) pass_sample_keys(layer);
   }
 }
@@ -249,7 +274,8 @@ void add_lora(Module& model, const LoraOptions& options) {
   TargetCheck check(options);
   check.look_at(model, "");
   check.finish();
-  adapt(model, "", options);
+  KnownSites known;
+  adapt(model, "", options, known);
 }
 
 // Each product of two floats is exact in a double, so the result does not depend on whether the BLAS fuses its sums.

@@ -16,6 +16,7 @@ namespace {
 
 /// A side below this length is too short to repay packing the factors, or giving it a thread.
 constexpr int64_t kShortestSide = 32;
+constexpr int64_t kThinnestSide = 8;
 
 std::atomic<bool> avoids_blas = false;
 
@@ -69,7 +70,11 @@ at::ScalarType CpuKernels::product_dtype(at::ScalarType dtype) const {
 
 void CpuKernels::multiply(at::Tensor output, const at::Tensor& left, const at::Tensor& right,
                           const at::Tensor& addend) const {
-  const bool is_large = std::min({left.size(0), left.size(1), right.size(1)}) >= kShortestSide;
+  const int64_t narrower = std::min(left.size(1), right.size(1));
+  const int64_t wider = std::max(left.size(1), right.size(1));
+  // Many rows repay packing a thin right factor too, such as a LoRA adapter's.
+  const bool is_large = std::min(left.size(0), narrower) >= kShortestSide ||
+                        (narrower >= kThinnestSide && std::min(left.size(0), wider) >= 4 * kShortestSide);
   if (product_dtype(output.scalar_type()) != at::kFloat) {
     Kernels::multiply(output, left, right, addend);
   } else if (output.scalar_type() != at::kFloat) {

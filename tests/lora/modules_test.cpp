@@ -52,8 +52,8 @@ TEST(LoraModules, AStockLinearComputesTheFormulaWithItsGradients) {
       const at::Tensor a = copy("first.lora_A.weight");
       const at::Tensor b = copy("first.lora_B.weight");
       const at::Tensor input = x.detach().requires_grad_();
-      const at::Tensor hidden = at::linear(input, copy("first.weight"), net->first->bias) +
-                                (5.0 / 3 * at::linear(at::linear(input, a), b));
+      const at::Tensor hidden =
+          at::linear(input, copy("first.weight"), net->first->bias) + (5.0 / 3 * at::linear(at::linear(input, a), b));
       const at::Tensor expected = net->second(hidden.tanh());
       expected.square().sum().backward();
       EXPECT_TRUE(close(output, expected));
@@ -130,6 +130,19 @@ TEST(LoraModules, DropoutWithoutALayerDrawsFromTheGeneratorAndOnlyInTraining) {
   EXPECT_GT(drawn.std(0).min().item<double>(), 0.01);
   net->eval();
   EXPECT_TRUE(close(drawn.mean(0, /*keepdim=*/true), net->first(x), 0.02));
+}
+
+TEST(LoraModules, LayersMayShareAModuleButTargetsMayNotShareAWeight) {
+  const torch::nn::Linear twice(4, 4);
+  const Layers layers = {{"one", twice}, {"two", twice}};
+  add_lora(layers, {});
+  EXPECT_THAT(names_of(trainable(parameters(layers))), ElementsAre("one.lora_A.weight", "one.lora_B.weight"));
+
+  torch::nn::Linear first(4, 4);
+  torch::nn::Linear other(4, 4);
+  other->weight = first->weight;
+  const Layers tied = {{"one", first}, {"two", other}};
+  EXPECT_THAT([&] { add_lora(tied, {.targets = {"two"}}); }, throws("'one' and 'two' share"));
 }
 
 TEST(LoraModules, MistakesAreRefused) {
@@ -242,9 +255,9 @@ TEST(LoraModules, FrozenWeightsAreKeptInTheComputeDtypeAlone) {
              : set_precision(layers, {.compute_dtype = at::kBFloat16});
       backward_on(layers, keyed_batch());
       for (const Parameter& parameter : parameters(layers)) {
-        const bool is_adapter = parameter.name().find("lora_") != std::string::npos;
-        EXPECT_EQ(parameter.local().scalar_type(), is_adapter ? at::kFloat : at::kBFloat16) << parameter.name();
-        EXPECT_EQ(parameter.local().grad().defined(), is_adapter) << parameter.name();
+        const bool trains = is_adapter(parameter.name());
+        EXPECT_EQ(parameter.local().scalar_type(), trains ? at::kFloat : at::kBFloat16) << parameter.name();
+        EXPECT_EQ(parameter.local().grad().defined(), trains) << parameter.name();
       }
       expect_gradients(parameters(layers), reference, 0.05);
     });

@@ -202,7 +202,7 @@ void give_first_weights(const Model& model, uint64_t seed, const Parameters& par
   if (model.folder.empty()) return initialize(parameters, seed);
   StoredWeights weights(model);
   for (const Parameter& parameter : parameters) {
-    if (parameter.name().find(".lora_") != std::string::npos) continue;
+    if (is_adapter(parameter.name())) continue;
     parameter.assign(with_rows(weights.read(parameter.name()), parameter.shape()[0]));
   }
 }

@@ -39,6 +39,9 @@ struct LoraOptions {
 /// PEFT's rule: whether `target` is the whole name of `module`, or the end of that name after a dot.
 bool is_lora_target(std::string_view module, std::string_view target);
 
+/// Whether the parameter of that name is an adapter's A or B.
+bool is_adapter(std::string_view parameter);
+
 /// Freezes every parameter of the layers, and gives each target the trainable parameters `lora_A.weight` [rank, in] and
 /// `lora_B.weight` [out, rank]. A target is a `torch::nn::Linear`, `Hooked` or not, or a projection of braid's decoder.
 /// Give the optimiser and the checkpoint's `State` the `trainable` parameters.
