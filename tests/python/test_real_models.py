@@ -14,6 +14,8 @@ from tokenizer_kinds import awkward_text
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from scripts.make_chats import OPENING, SIGN_OFF, make_chats, write_chats
+
 DOWNLOAD = """
 import sys, huggingface_hub
 huggingface_hub.snapshot_download(sys.argv[1], allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*")
@@ -109,3 +111,36 @@ def test_an_export_has_the_trained_tokens_and_the_same_special_tokens_and_templa
     text = awkward_text(1, 10_000)
     assert exported(text).input_ids == Tokenizer.from_file(tokenizer_file(name)).encode(text).ids
     assert (exported.special_tokens_map, exported.chat_template) == (source.special_tokens_map, source.chat_template)
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct"], indirect=True)
+def test_the_chat_job_teaches_a_way_of_answering_that_generate_and_the_export_keep(braid, name, tmp_path):
+    chats = [chat for chat in make_chats(400) if len(str(chat)) < 500]
+    held_out = chats[:8]
+    write_chats(tmp_path / "chats.parquet", chats[8:])
+    options = "--data.path chats.parquet --job.output run --training.seq_len 192 --training.steps 16"
+    braid("train", ROOT / "configs" / "chat.toml", *options.split(), status=0, cwd=tmp_path, timeout=280)
+    braid("export", "run", "out", status=0, cwd=tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    tuned = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+
+    def prompt_of(messages):
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")["input_ids"]
+
+    @torch.no_grad()
+    def loss_of_last_answers(model):
+        total = 0
+        for chat in held_out:
+            tokens = tokenizer.apply_chat_template(chat["messages"], return_tensors="pt")["input_ids"][:, :-1]
+            labels = tokens.clone()
+            labels[:, : prompt_of(chat["messages"][:-1]).shape[1]] = -100
+            total += model(tokens, labels=labels).loss.item()
+        return total
+
+    assert loss_of_last_answers(tuned) < loss_of_last_answers(AutoModelForCausalLM.from_pretrained(name).float()) / 2
+    question = "How should I clean a small boat?"
+    prompt = prompt_of([{"role": "user", "content": question}])
+    answer = tuned.generate(prompt, max_new_tokens=150, do_sample=False)[0, prompt.shape[1] :]
+    text = braid("generate", "run", "--chat", "--prompt", question, "--temperature=0", status=0, cwd=tmp_path).stdout
+    assert tokenizer.decode(answer) == text.strip() + "<|im_end|>"
+    assert text.startswith(OPENING) and text.strip().endswith(SIGN_OFF)
