@@ -9,7 +9,7 @@ import re
 import numpy as np
 import pytest
 from chat_probe import probe, real_templates
-from jinja2 import UndefinedError
+from jinja2 import TemplateError, UndefinedError
 from tokenizer_kinds import FAMILIES, family_tokenizer, hard_text
 from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -142,8 +142,10 @@ def test_real_templates_give_the_text_and_tokens_of_transformers(chats, with_rea
             try:
                 text = chats.expected(record if has_strings else as_parts(record), source)
             except Exception as error:
+                text = error
+            if isinstance(text, Exception):
                 # braid converts a call's arguments for a template that cannot take them, but obeys raise_exception.
-                assert type(error).__name__ != "TemplateError" or str(error)[:900] in ours["error"], name
+                assert type(text) is not TemplateError or str(text)[:900] in ours["error"], name
                 continue
             assert ours.get("text") == text, name
             assert ours["tokens"] == chats.tokenizer.encode(text, add_special_tokens=False), name
@@ -320,6 +322,7 @@ def test_sharegpts_function_calls_are_tool_calls(chats):
         ({"messages": [answer("a", weight=0.5)]}, "messages[0].weight must be 0 or 1, not 0.5"),
         ({"messages": [answer("", tool_calls=[{}])]}, "messages[0].tool_calls[0].function.name is missing"),
         ({"conversations": [{"from": "alice", "value": "a"}]}, "conversations[0].from must be system, human, gpt"),
+        (with_tools(answer(None, tool_calls=calls())), "message 2 has only tool calls, which the chat template leaves"),
         ({"prompt": [user("a")]}, "completion is missing"),
         ({"instruction": "a", "output": ["b"]}, "output must be a string, not an array"),
     ],
@@ -363,7 +366,7 @@ def test_the_template_is_the_one_that_transformers_picks(bin_dir, tmp_path):
 def test_strftime_now_gives_the_date_of_the_run(chats):
     reply = chats.ask([PLAIN], "{{ strftime_now('%a %d %b %Y') }}" + CHATML, date="2024-02-29")
     assert reply["chats"][0]["text"].startswith("Thu 29 Feb 2024<s>")
-    assert reply["uses_date"] and not chats.ask()["uses_date"]
+    assert (reply["uses_date"], chats.ask()["uses_date"]) == (True, False)
 
 
 def test_the_end_of_turn_becomes_the_end_token_and_changes_no_text(chats):

@@ -164,7 +164,7 @@ REFUSALS = {
     "a" * (2 << 20): "at most 1048576 are allowed",
     "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}": "macros call each other too deeply",
     NESTED_LOOPS.replace("BODY", ""): "steps, which is the limit",
-    NESTED_LOOPS.replace("BODY", "text"): "bytes, which is the limit",
+    NESTED_LOOPS.replace("BODY", "text" * 100): "bytes, which is the limit",
     "{{ 1 ** 9999999999999 }}": "steps, which is the limit",
     "{{ 'a' * 9999999999999 }}": "which is the limit",
     growing("'a'", "ns.v + ns.v"): "which is the limit",

@@ -55,19 +55,36 @@ void drop_own_ends(Conversation& chat, const std::vector<std::string>& ends, con
   }
 }
 
-/// A template with all that has been found out about it.
-struct Format {
-  Format(const std::string& source, const std::map<std::string, std::string>& special_tokens, const std::tm& now,
-         const Tokenizer& tokenizer)
-      : renderer(source, special_tokens, now), turns(renderer, tokenizer) {}
-
-  Renderer renderer;
-  TurnFinder turns;
-};
+/// A template without tool calls would turn a call into an empty answer to train on.
+void check_calls_appear(const Conversation& chat, const Rendering& rendering) {
+  std::vector<bool> appears(chat.messages.size());
+  for (const Excerpt& excerpt : rendering.excerpts) {
+    if (excerpt.is_spoken && excerpt.end > excerpt.begin) appears[*excerpt.message] = true;
+  }
+  for (size_t index = 0; index < appears.size(); ++index) {
+    const Json& message = chat.messages[index];
+    if (appears[index] || !chat.is_trained[index] || message.contains("content") || !message.contains("tool_calls"))
+      continue;
+    throw UsageError(
+        "message {} has only tool calls, which the chat template leaves out; name a template that has "
+        "tool calls as data.chat_template or --chat-template",
+        index + 1);
+  }
+}
 
 }  // namespace
 
 struct Encoder::Parts {
+  /// A template with all that has been found out about it.
+  struct Format {
+    Format(const std::string& source, const std::map<std::string, std::string>& special_tokens, const std::tm& now,
+           const Tokenizer& tokenizer)
+        : renderer(source, special_tokens, now), turns(renderer, tokenizer) {}
+
+    Renderer renderer;
+    TurnFinder turns;
+  };
+
   const Format& format_for(const Conversation& chat) {
     if (templates.empty()) {
       throw UsageError(
@@ -106,10 +123,11 @@ Encoder::~Encoder() = default;
 
 EncodedChat Encoder::encode(const Json& record) {
   Conversation chat = read_conversation(record);
-  const Format& format = parts_->format_for(chat);
+  const Parts::Format& format = parts_->format_for(chat);
   if (chat.messages.empty()) return {};
   drop_own_ends(chat, format.turns.turn_ends(), parts_->tokenizer);
   Rendering rendering = naming_template([&] { return format.renderer.render(chat, chat.messages.size(), false); });
+  check_calls_appear(chat, rendering);
   const std::vector<ByteRange> turns = naming_template([&] { return format.turns.trained_turns(chat, rendering); });
   EncodedChat encoded;
   parts_->tokenizer.encode(rendering.text, encoded.tokens);
@@ -124,7 +142,7 @@ ChatPrompt Encoder::prompt(const std::string& question, const std::optional<std:
   Conversation chat;
   if (system) chat.messages.push_back({{"role", "system"}, {"content", *system}});
   chat.messages.push_back({{"role", "user"}, {"content", question}});
-  const Format& format = parts_->format_for(chat);
+  const Parts::Format& format = parts_->format_for(chat);
   ChatPrompt prompt;
   prompt.text = naming_template([&] { return format.turns.generation_prompt(chat); });
   parts_->tokenizer.encode(prompt.text, prompt.tokens);
