@@ -205,7 +205,7 @@ def test_text_is_tokenised_again_only_when_it_changes(train, tmp_path):
 
 def test_samples_that_hold_only_prompts_are_reported(braid, train, tmp_path):
     (tmp_path / "chat.jsonl").write_text(json.dumps({"prompt": "a" * 999, "completion": "b"}))
-    job = ["train", "job.toml", "--data.path=chat.jsonl", "--data.shuffle=false"]
+    job = ["train", "job.toml", "--data.path=chat.jsonl", "--data.shuffle=false", "--data.packing=stream"]
     assert braid(*job, status=0, cwd=tmp_path).stderr.count("only prompts") == 1
     validation = ["--validation.fraction=0.5", "--validation.samples=8"]
     assert "8 validation samples" in braid(*job, *validation, status=2, cwd=tmp_path).stderr

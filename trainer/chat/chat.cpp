@@ -63,8 +63,8 @@ void check_calls_appear(const Conversation& chat, const Rendering& rendering) {
   }
   for (size_t index = 0; index < appears.size(); ++index) {
     const Json& message = chat.messages[index];
-    if (appears[index] || !chat.is_trained[index] || message.contains("content") || !message.contains("tool_calls"))
-      continue;
+    const bool has_only_calls = message.contains("tool_calls") && message.value("content", Json("")) == "";
+    if (appears[index] || !chat.is_trained[index] || !has_only_calls) continue;
     throw UsageError(
         "message {} has only tool calls, which the chat template leaves out; name a template that has "
         "tool calls as data.chat_template or --chat-template",
