@@ -137,7 +137,7 @@ def parse_options() -> argparse.Namespace:
     )
     parser.add_argument("--only", type=str.lower, choices=[side.lower() for side in SIDES], help="run one side")
     parser.add_argument("--rounds", type=int, default=1, help="times to run each side, taking turns (1)")
-    parser.add_argument("--steps", type=int, help=f"timed steps in a run ({STEPS}, and 3 in fine-tuning)")
+    parser.add_argument("--steps", type=int, help=f"timed steps in a run ({STEPS}, and 2 in fine-tuning)")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where both sides train (cpu)")
     parser.add_argument("--tune", action="store_true", help="try every candidate setting, not only the best known")
     parser.add_argument(

@@ -9,6 +9,7 @@ import itertools
 import json
 import pickle
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import psutil
+import pyarrow.parquet
 
 from bench import runs, tables
 from bench.trl_job import FineTuning, TrlSetting
@@ -28,6 +30,7 @@ from bench.workloads import CORES
 
 CONFIG = runs.ROOT / "configs" / "chat.toml"
 CHATS = 200
+TRIAL_CHATS = 24
 LORA_RANKS = {"in full": 0, "LoRA": 16}
 BATCHINGS = [TrlSetting("single chats"), TrlSetting("packing"), TrlSetting("grouped by length", microbatch=4)]
 OPTIONS: dict[str, Callable[[TrlSetting], TrlSetting]] = {
@@ -120,6 +123,15 @@ def has_bfloat16_products() -> bool:
     return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
 
 
+def write_trial_chats(source: Path, target: Path) -> None:
+    """Writes the chats whose lengths are nearest to the mean. A trial sees too few chats for lengths to even out."""
+    table = pyarrow.parquet.read_table(source)
+    lengths = [len(str(chat)) for chat in table.to_pylist()]
+    mean = statistics.mean(lengths)
+    nearest = sorted(range(len(lengths)), key=lambda index: abs(lengths[index] - mean))[:TRIAL_CHATS]
+    pyarrow.parquet.write_table(table.take(nearest), target)
+
+
 def search(job: FineTuning) -> dict[TrlSetting, float]:
     """Returns the tokens a second of each setting that was tried. A trial times one step of about one sample's tokens,
     without the optimiser, which all settings share."""
@@ -174,18 +186,19 @@ def chat_job(chats: Path, steps: int) -> FineTuning:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-search", action="store_true", help="run TRL only at the settings in docs/performance.md")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps in a run (3)")
+    parser.add_argument("--steps", type=int, default=2, help="timed steps in a run (2)")
     options = parser.parse_args()
     rows, trials = [], []
     with tempfile.TemporaryDirectory(prefix="braid-bench-") as name:
-        chats = Path(name) / "chats.parquet"
+        chats, trial_chats = Path(name) / "chats.parquet", Path(name) / "trial.parquet"
         subprocess.run([sys.executable, runs.ROOT / "scripts" / "make_chats.py", chats, f"--count={CHATS}"], check=True)
+        write_trial_chats(chats, trial_chats)
         for training, lora_rank in LORA_RANKS.items():
             job = replace(chat_job(chats, steps=1 + options.steps), lora_rank=lora_rank)
             if options.no_search:
                 setting = recorded_setting(training)
             else:
-                speeds = search(job)
+                speeds = search(replace(job, chats=trial_chats))
                 setting = max(speeds, key=speeds.__getitem__)
                 trials.append(
                     f"- TRL's trials, {training}, in tokens/s: "
