@@ -22,7 +22,6 @@ from importlib.metadata import version
 from pathlib import Path
 
 import psutil
-import pyarrow.parquet
 
 from bench import runs, tables
 from bench.trl_job import FineTuning, TrlSetting
@@ -125,6 +124,8 @@ def has_bfloat16_products() -> bool:
 
 def write_trial_chats(source: Path, target: Path) -> None:
     """Writes the chats whose lengths are nearest to the mean. A trial sees too few chats for lengths to even out."""
+    import pyarrow.parquet  # Imported first, it would load a libstdc++ that is too old for the tests' PyTorch.
+
     table = pyarrow.parquet.read_table(source)
     lengths = [len(str(chat)) for chat in table.to_pylist()]
     mean = statistics.mean(lengths)
