@@ -112,7 +112,8 @@ struct AdaptedProducts {
     const at::Tensor of_downs = at::empty_like(downs);
     const auto of_down_runs = of_downs.split_with_sizes(runs);
     for (size_t i = 0; i < runs.size(); ++i)
-      kernels->multiply(of_down_runs[i], of_runs[i].t(), has_masks ? masked(input, node.saved(first_mask + i)) : input, {});
+      kernels->multiply(of_down_runs[i], of_runs[i].t(), has_masks ? masked(input, node.saved(first_mask + i)) : input,
+                        {});
     std::ranges::copy(of_downs.split_with_sizes(ranks), grads.begin() + kFirstDown);
     if (!node.needs(kInput)) return grads;
 

@@ -21,7 +21,8 @@ using OptionalTensor = std::optional<at::Tensor>;
 /// Which elements of `input` the adapter's dropout keeps.
 at::Tensor dropout_mask(const DropoutImpl& dropout, const at::Tensor& input) {
   const at::Tensor& keys = forward_modes().sample_keys;
-  if (!keys.defined()) return at::empty(input.sizes(), input.options().dtype(at::kBool)).bernoulli_(1 - dropout.probability());
+  if (!keys.defined())
+    return at::empty(input.sizes(), input.options().dtype(at::kBool)).bernoulli_(1 - dropout.probability());
   // A module may have flattened the samples' rows into one dimension.
   const int64_t samples = keys.numel();
   const int64_t rows = c10::multiply_integers(input.sizes().slice(0, input.dim() - 1));
@@ -39,7 +40,8 @@ at::Tensor adapted_product(const at::Tensor& input, at::TensorList weights, cons
   for (const at::Tensor& weight : weights) {
     const Adapter* const adapter = adapter_of(weight);
     const auto is_its_down = [&](const at::Tensor& down) { return down.is_same(adapter->down); };
-    terms.down_of.push_back(adapter == nullptr ? -1 : std::ranges::find_if(terms.downs, is_its_down) - terms.downs.begin());
+    terms.down_of.push_back(adapter == nullptr ? -1
+                                               : std::ranges::find_if(terms.downs, is_its_down) - terms.downs.begin());
     if (adapter == nullptr) continue;
     terms.ups.push_back(adapter->up);
     if (terms.down_of.back() < std::ssize(terms.downs)) continue;
@@ -52,7 +54,8 @@ at::Tensor adapted_product(const at::Tensor& input, at::TensorList weights, cons
     terms.downs.push_back(adapter->down);
     if (drops) terms.masks.push_back(dropout_mask(*adapter->dropout, input));
   }
-  return ops::detail::adapted_linear(input, weights, bias.value_or(at::Tensor()), residual.value_or(at::Tensor()), terms);
+  return ops::detail::adapted_linear(input, weights, bias.value_or(at::Tensor()), residual.value_or(at::Tensor()),
+                                     terms);
 }
 
 /// What the transpose of an adapted weight remembers.

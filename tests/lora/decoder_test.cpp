@@ -67,10 +67,10 @@ TEST(LoraDecoder, MergedWeightsGiveTheSameLoss) {
 TEST(LoraDecoder, FusedModulesShareOneA) {
   DecoderConfig config = kOddLlama;
   config.layers = 1;
-  EXPECT_THAT(names_of(trainable(parameters(adapted_decoder(config, kLoraCases[3])))),
-              ::testing::ElementsAre("layers.0.self_attn.q_proj.lora_A.weight", "layers.0.self_attn.q_proj.lora_B.weight",
-                                     "layers.0.self_attn.k_proj.lora_B.weight",
-                                     "layers.0.self_attn.v_proj.lora_B.weight"));
+  EXPECT_THAT(
+      names_of(trainable(parameters(adapted_decoder(config, kLoraCases[3])))),
+      ::testing::ElementsAre("layers.0.self_attn.q_proj.lora_A.weight", "layers.0.self_attn.q_proj.lora_B.weight",
+                             "layers.0.self_attn.k_proj.lora_B.weight", "layers.0.self_attn.v_proj.lora_B.weight"));
 }
 
 TEST(LoraDecoder, NothingBelowTheFirstAdapterHasABackward) {

@@ -33,7 +33,9 @@ def save_family(family, folder):
     if family != "gpt2":
         return save_case(family, folder)
     config = GPT2Config(vocab_size=VOCABULARY, n_embd=30, n_layer=3, n_head=5, n_positions=40)
-    config.update(dict.fromkeys(["embd_pdrop", "attn_pdrop", "resid_pdrop"], 0) | {"bos_token_id": 1, "eos_token_id": 2})
+    config.update(
+        dict.fromkeys(["embd_pdrop", "attn_pdrop", "resid_pdrop"], 0) | {"bos_token_id": 1, "eos_token_id": 2}
+    )
     return randomized(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
 
 
@@ -128,7 +130,8 @@ def test_a_base_that_has_moved_or_changed_is_noticed_and_can_be_named(call, tmp_
     uses = ["export run out", "export run out --adapter", "train lora.toml --model.path run --job.output next"]
     for command in uses:
         message = call(command, status=2)
-        assert f"'{tmp_path / 'model'}' does not exist" in message and "ln -sfn" in message
+        assert f"'{tmp_path / 'model'}' does not exist" in message
+        assert "ln -sfn" in message
 
     changed = load(tmp_path / "moved")
     changed.model.layers[2].mlp.up_proj.weight.data[3, 4] += 1e-3
@@ -157,7 +160,8 @@ def test_a_base_that_has_moved_or_changed_is_noticed_and_can_be_named(call, tmp_
 @pytest.mark.parametrize("start", ["a full run", "a LoRA run", "the seed", "more tokens", "another RoPE"])
 def test_a_run_outlives_a_base_that_is_no_published_model(call, tmp_path, start):
     save_family("qwen3", tmp_path / "model")
-    options = {"more tokens": f"--model.vocabulary {VOCABULARY + 4}", "another RoPE": "--model.rope_theta 20"}.get(start)
+    changes = {"more tokens": f"--model.vocabulary {VOCABULARY + 4}", "another RoPE": "--model.rope_theta 20"}
+    options = changes.get(start)
     if start == "the seed":
         (tmp_path / "lora.toml").write_text(LORA_JOB.replace('model.path = "model"', 'model.config = "model"'))
         options = "--job.seed 7"
@@ -167,7 +171,7 @@ def test_a_run_outlives_a_base_that_is_no_published_model(call, tmp_path, start)
         options = "--model.path first"
     call(f"train lora.toml {options} --training.steps 3 --job.output whole")
     call(f"train lora.toml {options} --training.steps 2 --parallel.dp_shard 2")
-    if start not in ("more tokens", "another RoPE"):
+    if start not in changes:
         for folder in ("first", "model"):
             shutil.rmtree(tmp_path / folder, ignore_errors=True)
 
