@@ -142,6 +142,17 @@ TEST_F(Inputs, ACardsDataFilesGiveTheSplits) {
   }
 }
 
+TEST_F(Inputs, OfSeveralSplitsToTrainOnNoneIsChosenUnlessOneIsNamedTrain) {
+  for (const char* name : {"c/a.txt", "c/b.txt"}) file(name, "d");
+  const auto with_splits = [&](const char* first) {
+    file("c/README.md", "---\nconfigs:\n- config_name: default\n  data_files:\n  - {split: "s + first +
+                            ", path: a.txt}\n  - {split: train_gen, path: b.txt}\n---\n");
+    return names("c");
+  };
+  EXPECT_THAT([&] { with_splits("train_sft"); }, throws("'train_sft' has", "'train_gen' has", "pattern"));
+  EXPECT_THAT(with_splits("train"), ElementsAre("c/a.txt"));
+}
+
 TEST_F(Inputs, EveryFormOfDataFilesIsFollowedOrRefused) {
   for (const char* name : {"c/d/a_dev.txt", "c/d/e/b.txt", "c/other.txt"}) file(name, "d");
   const auto listing = [&](const std::string& configs) {

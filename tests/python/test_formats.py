@@ -372,3 +372,38 @@ def test_only_a_table_loads_arrow(bin_dir, tmp_path):
     alone = subprocess.run([program, "prepare", "a.csv", "-o", "a.npy"], cwd=tmp_path, capture_output=True, text=True)
     assert alone.returncode == 2
     assert "libbraid_tables.so" in alone.stderr
+
+
+def test_text_that_only_looks_like_a_chat_stays_text(prepare):
+    staff = json.dumps([{"name": "Ann", "role": "user"}])
+    quoted = json.dumps(chat("a", "b"))
+    records = [
+        {"prompt": "p", "completion": staff},
+        {"prompt": "p", "completion": quoted},
+        {"text": "t", "conversations": 3},
+        {"text": "u", "instruction": "n/a", "output": 0},
+    ]
+    expected = f"p«{staff}</s>»p«{quoted}</s>t</s>u</s>»"
+    assert prepare({"a.jsonl": as_lines(records)}) == expected
+
+
+def test_what_a_chat_holds_and_the_model_will_not_learn_is_counted(prepare, tmp_path):
+    (tmp_path / "bare.jinja").write_text(
+        "{% for m in messages if m.role != 'developer' %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    question, answer = chat("q", "a")
+    records = [
+        {"messages": [question, answer | {"tool_calls": [CALL], "reasoning_content": "why"}], "tools": [CALL]},
+        {"messages": [{"role": "developer", "content": "d"}, {"role": "critic", "content": "c"}, answer], "input": "i"},
+        {"messages": [question, {"role": "ai", "content": None, "refusal": "no"}], "documents": ["a text"]},
+    ]
+    assert "no»" in prepare({"a.jsonl": as_lines(records)}, "--chat-template=bare.jinja")
+    notices = prepare.process.stderr
+    for missing in ("the tools", "tool calls", "reasoning_content", "a message of the role 'developer'"):
+        assert f"in 1 of the 3 chats, the chat template leaves out {missing}" in notices
+    assert "the role 'critic' is not trained on" in notices and "not used: input" in notices
+    assert "in 3 of the 3 chats, the chat template ends an answer with no token" in notices
+
+    prepare({"a.jsonl": as_lines([*CHATS, {"messages": [question, answer], "tools": [CALL]}])})
+    assert prepare.process.stderr == ""

@@ -129,6 +129,15 @@ def test_a_fraction_holds_out_whole_records(run, tmp_path):
     assert step["validation_loss"] == pytest.approx(expected, rel=2e-6)
 
 
+def test_a_fraction_reaches_back_past_records_that_are_dropped_and_never_divides_a_lone_one(run, tmp_path):
+    write_lines(tmp_path / "pairs.jsonl", [*PAIRS, *[{"prompt": "p" * 99, "completion": "c"}] * 2])
+    run(f"train job.toml {ONE_STEP} --validation.fraction 0.05")
+    expected = loss_of_records_alone(load(tmp_path / "model"), as_records(PAIRS[-1:])).item()
+    assert read_metrics(tmp_path / "run")[0]["validation_loss"] == pytest.approx(expected, rel=2e-6)
+    write_lines(tmp_path / "pairs.jsonl", PAIRS[:1])
+    assert "leaves no whole record" in run("inspect job.toml --validation.fraction 0.3", status=2).stderr
+
+
 def test_a_resumed_run_keeps_its_packing(run, tmp_path):
     run("train job.toml --training.steps 4 --data.packing stream --job.output whole")
     run("train job.toml --training.steps 2 --data.packing stream")

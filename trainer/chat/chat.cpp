@@ -1,5 +1,6 @@
 #include "chat/chat.h"
 
+#include "chat/omissions.h"
 #include "chat/token_mask.h"
 #include "jinja/strings.h"
 #include "tokenizer/companions.h"
@@ -52,23 +53,6 @@ void drop_own_ends(Conversation& chat, const std::vector<std::string>& ends, con
     const std::string_view words(text.data(), jinja::skip_space_backwards(text, text.size()));
     const auto own = std::ranges::find_if(ends, [&](const std::string& end) { return words.ends_with(end); });
     if (own != ends.end() && added_token(tokenizer, *own)) text.resize(words.size() - own->size());
-  }
-}
-
-/// A template without tool calls would turn a call into an empty answer to train on.
-void check_calls_appear(const Conversation& chat, const Rendering& rendering) {
-  std::vector<bool> appears(chat.messages.size());
-  for (const Excerpt& excerpt : rendering.excerpts) {
-    if (excerpt.is_spoken && excerpt.end > excerpt.begin) appears[*excerpt.message] = true;
-  }
-  for (size_t index = 0; index < appears.size(); ++index) {
-    const Json& message = chat.messages[index];
-    const bool has_only_calls = message.contains("tool_calls") && message.value("content", Json("")) == "";
-    if (appears[index] || !chat.is_trained[index] || !has_only_calls) continue;
-    throw UsageError(
-        "message {} has only tool calls, which the chat template leaves out; name a template that has "
-        "tool calls as data.chat_template or --chat-template",
-        index + 1);
   }
 }
 
@@ -127,9 +111,13 @@ EncodedChat Encoder::encode(const Json& record) {
   if (chat.messages.empty()) return {};
   drop_own_ends(chat, format.turns.turn_ends(), parts_->tokenizer);
   Rendering rendering = naming_template([&] { return format.renderer.render(chat, chat.messages.size(), false); });
-  check_calls_appear(chat, rendering);
+  EncodedChat encoded{.notices = find_omissions(chat, rendering)};
+  if (format.turns.turn_ends().empty()) {
+    encoded.notices.insert(
+        "the chat template ends an answer with no token, so the model is not taught to stop; write {{ eos_token }} "
+        "after an answer");
+  }
   const std::vector<ByteRange> turns = naming_template([&] { return format.turns.trained_turns(chat, rendering); });
-  EncodedChat encoded;
   parts_->tokenizer.encode(rendering.text, encoded.tokens);
   encoded.trained = token_mask(parts_->tokenizer, rendering.text, encoded.tokens, turns);
   encoded.text = std::move(rendering.text);

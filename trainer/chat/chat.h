@@ -9,6 +9,7 @@
 
 #include <array>
 #include <memory>
+#include <set>
 
 namespace braid::chat {
 
@@ -22,9 +23,10 @@ inline constexpr std::array<std::string_view, 14> kFields = {
 bool is_chat(const nlohmann::ordered_json& record);
 
 struct EncodedChat {
-  std::string text;              ///< What `apply_chat_template` gives.
-  std::vector<int32_t> tokens;   ///< The tokens of `text`, with no token added before or after them.
-  std::vector<uint8_t> trained;  ///< For each token, 1 if it is trained on. All are 0 if no assistant speaks.
+  std::string text;               ///< What `apply_chat_template` gives.
+  std::vector<int32_t> tokens;    ///< The tokens of `text`, with no token added before or after them.
+  std::vector<uint8_t> trained;   ///< For each token, 1 if it is trained on. All are 0 if no assistant speaks.
+  std::set<std::string> notices;  ///< For the user: a clause on each thing of the chat that the model will not learn.
 };
 
 /// What a model is given, to answer a question.

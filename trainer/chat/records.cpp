@@ -12,6 +12,23 @@
 namespace braid::chat {
 namespace {
 
+/// OpenAI's name for each name of a role.
+const std::map<std::string, std::string> kRoles = {{"system", "system"},
+                                                   {"developer", "developer"},
+                                                   {"user", "user"},
+                                                   {"human", "user"},
+                                                   {"assistant", "assistant"},
+                                                   {"gpt", "assistant"},
+                                                   {"chatgpt", "assistant"},
+                                                   {"bing", "assistant"},
+                                                   {"bard", "assistant"},
+                                                   {"bot", "assistant"},
+                                                   {"ai", "assistant"},
+                                                   {"model", "assistant"},
+                                                   {"function_call", "function_call"},
+                                                   {"tool", "tool"},
+                                                   {"function_response", "tool"}};
+
 /// Null if `object` has no such field.
 const Json& field_of(const Json& object, const char* name) {
   static const Json kAbsent;
@@ -61,13 +78,22 @@ std::string text_in(const Json& value, std::string_view place) {
   return value.is_string() ? value.get<std::string>() : value.dump();
 }
 
-bool holds_messages(const Json& value) {
-  if (value.is_string()) {
-    const auto& text = value.get_ref<const std::string&>();
-    if (!text.starts_with('[') || text.find("role") == std::string::npos) return false;
-    return holds_messages(parse_literal(text).value_or(Json()));
-  }
-  return value.is_array() && !value.empty() && value.front().contains("role");
+/// Whether `item` has a known role, and something that the role says.
+bool is_plainly_a_message(const Json& item) {
+  const Json& role = field_of(item, "role");
+  return role.is_string() && kRoles.contains(detail::lowercase(role.get_ref<const std::string&>())) &&
+         (item.contains("content") || item.contains("tool_calls"));
+}
+
+/// A string may also be a text that holds JSON, such as an answer that lists people and their roles. So it counts only
+/// if it is plainly a list of messages, of which the first has `first_role`, if that is given.
+bool holds_messages(const Json& value, const char* first_role = nullptr) {
+  if (!value.is_string()) return value.is_array() && !value.empty() && value.front().contains("role");
+  const auto& text = value.get_ref<const std::string&>();
+  if (!text.starts_with('[') || text.find("role") == std::string::npos) return false;
+  const Json list = parse_literal(text).value_or(Json());
+  return holds_messages(list) && std::ranges::all_of(list, is_plainly_a_message) &&
+         (first_role == nullptr || list.front()["role"] == first_role);
 }
 
 Json read_content(Json content, bool is_result, const std::string& place) {
@@ -112,12 +138,6 @@ Json as_tools(Json functions) {
 
 /// OpenAI's name for a role. A `role` that braid does not know is left to the template.
 std::string read_role(const Json& value, bool must_be_known, const std::string& place) {
-  static const std::map<std::string, std::string> kRoles = {
-      {"system", "system"},     {"developer", "developer"},   {"user", "user"},
-      {"human", "user"},        {"assistant", "assistant"},   {"gpt", "assistant"},
-      {"chatgpt", "assistant"}, {"bing", "assistant"},        {"bard", "assistant"},
-      {"bot", "assistant"},     {"model", "assistant"},       {"function_call", "function_call"},
-      {"tool", "tool"},         {"function_response", "tool"}};
   if (!value.is_string()) refuse(place, "a role such as 'user' or 'assistant'", value);
   const std::string name = detail::lowercase(value.get_ref<const std::string&>());
   if (const auto known = kRoles.find(name); known != kRoles.end()) return known->second;
@@ -156,6 +176,7 @@ void add_message(Conversation& chat, Json given, const std::string& place, bool 
     message.erase("function_call");
   }
   message["role"] = role;
+  if (!message.contains("content") && message.contains("refusal")) message["content"] = Json(message["refusal"]);
   if (message.contains("tool_calls")) message["tool_calls"] = read_calls(message["tool_calls"], place + ".tool_calls");
   if (field_of(message, "tool_calls").empty()) message.erase("tool_calls");
   if (message.contains("content")) {
@@ -214,6 +235,15 @@ Json objects_in(const Json& record, const char* name) {
   return list.empty() ? Json() : list;
 }
 
+/// Few templates read the documents, so a field of that name that holds something else is passed on as it is.
+Json read_documents(const Json& record) {
+  try {
+    return objects_in(record, "documents");
+  } catch (const UsageError&) {
+    return field_of(record, "documents");
+  }
+}
+
 /// The field that holds the record's messages, or else null.
 const char* list_field(const Json& record) {
   for (const char* name : {"messages", "conversations"}) {
@@ -223,7 +253,7 @@ const char* list_field(const Json& record) {
 }
 
 bool is_conversational_pair(const Json& record) {
-  return holds_messages(field_of(record, "prompt")) || holds_messages(field_of(record, "completion"));
+  return holds_messages(field_of(record, "prompt")) || holds_messages(field_of(record, "completion"), "assistant");
 }
 
 }  // namespace
@@ -252,7 +282,7 @@ Conversation read_conversation(const Json& record) {
     chat.is_trained.insert(chat.is_trained.begin(), false);
   }
 
-  chat.documents = objects_in(record, "documents");
+  chat.documents = read_documents(record);
   chat.tools = objects_in(record, "tools");
   const bool has_bare_functions = chat.tools.is_null() || (list != nullptr && list != std::string_view("messages"));
   if (chat.tools.is_null()) chat.tools = objects_in(record, "functions");

@@ -16,7 +16,7 @@ struct Conversation {
   Json messages = Json::array();
   std::vector<bool> is_trained;     ///< For each message.
   Json tools;                       ///< A list, or null.
-  Json documents;                   ///< A list, or null.
+  Json documents;                   ///< Null if there are none.
   Json variables = Json::object();  ///< The record's `chat_template_kwargs`.
 };
 

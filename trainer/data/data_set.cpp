@@ -7,6 +7,8 @@
 #include "data/saved_data_set.h"
 #include "support/choices.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <map>
 
@@ -72,11 +74,16 @@ Splits splits_by_name(const fs::path& folder, const std::vector<fs::path>& files
   return splits;
 }
 
-/// Of the splits that a card's configurations give one file, one that is held out counts, or else the train split.
-std::string deciding_split(const std::set<std::string>& names) {
+/// Of the splits that a card's configurations give one file, one that is held out counts, or else the train split. A
+/// name such as "train_sft" stands for the train split only if no other name of the card does.
+std::string deciding_split(const std::set<std::string>& names, const Card& card) {
   for (const std::string_view split : {"validation", "test", "train"}) {
     const auto is_that = [split](const std::string& name) { return split_in_name(name) == split; };
-    if (std::ranges::any_of(names, is_that)) return std::string(split);
+    const auto own = std::ranges::find_if(names, is_that);
+    if (own == names.end()) continue;
+    const bool is_clear =
+        split_of_word(detail::lowercase(*own)) == split || std::ranges::count_if(card.splits(), is_that) == 1;
+    return is_clear ? std::string(split) : *own;
   }
   return *names.begin();
 }
@@ -95,7 +102,7 @@ Splits splits_under_card(const fs::path& folder, const std::vector<fs::path>& fi
   });
   for (const fs::path& file : files) {
     if (!is_listed(file)) continue;
-    const std::string split = deciding_split(card.splits_of(file.lexically_relative(folder)));
+    const std::string split = deciding_split(card.splits_of(file.lexically_relative(folder)), card);
     splits[card.splits().size() == 1 && split_in_name(split).empty() ? "" : split].push_back(file);
   }
   return splits;
@@ -132,9 +139,12 @@ DataSetSplit wanted_split(const fs::path& folder, const Splits& splits, Split sp
     if (splits.contains(name))
       return DataSetSplit{std::string(name.empty() ? "train" : name), splits.find(name)->second};
   }
-  const auto& [name, others] = *splits.begin();
-  throw UsageError("the data set in '{}' has no {} split; name the files to use. Its split '{}' has '{}', for example",
-                   folder.string(), wanted.front(), name.empty() ? "train" : name, others.front().string());
+  std::vector<std::string> others;
+  for (const auto& [name, files] : splits)
+    others.push_back(fmt::format("'{}' has '{}'", name.empty() ? "train" : name, files.front().string()));
+  throw UsageError(
+      "the data set in '{}' has no {} split; name the files to use, with a pattern. Its split {}, for example",
+      folder.string(), wanted.front(), fmt::join(others, ", and "));
 }
 
 }  // namespace

@@ -102,6 +102,7 @@ void Encoder::add_chat(const Record& record, Encoded& encoded) {
         "a BOS token is to begin each document, but the chat template begins this chat without one; put bos_token in "
         "the template, or do without data.add_bos (--add-bos)");
   }
+  for (const std::string& notice : chat.notices) ++encoded.chat_notices[notice];
   encoded.tokens.insert(encoded.tokens.end(), chat.tokens.begin(), chat.tokens.end());
   encoded.trained.insert(encoded.trained.end(), chat.trained.begin(), chat.trained.end());
 }

@@ -4,6 +4,7 @@
 #include "data/record_parser.h"
 #include "data/records.h"
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -21,6 +22,7 @@ struct Encoded {
   std::vector<uint8_t> trained;  ///< For each token of a record, whether it is trained on.
   std::vector<Document> documents;
   FieldUse use;
+  std::map<std::string, int64_t> chat_notices;  ///< How many chats have each of the `EncodedChat::notices`.
   int64_t empty_pairs = 0;    ///< They are left out, like the rows of a sheet that have only their numbers so far.
   int64_t dropped_bytes = 0;  ///< How many bytes were left out because the vocabulary lacks them.
   int64_t rows = 0;           ///< The rows or lines that were read, up to the `fault` if there is one.

@@ -122,6 +122,9 @@ class Preparation {
     row_ += encoded.rows;
     if (encoded.fault) refuse(*encoded.fault);
     use_.add(encoded.use);
+    for (const auto& [notice, chats] : encoded.chat_notices) {
+      if (chat_notices_.size() < kMostFieldsNamed || chat_notices_.contains(notice)) chat_notices_[notice] += chats;
+    }
     empty_pairs_ += encoded.empty_pairs;
     if (dropped_bytes_ == 0 && encoded.dropped_bytes > 0) first_lossy_file_ = file_;
     dropped_bytes_ += encoded.dropped_bytes;
@@ -154,6 +157,8 @@ class Preparation {
       prepared_.notices.push_back(fmt::format("{} of the {} chats have no assistant's turn, and so nothing to train on",
                                               documents_.untrained_chats(), prepared_.chats));
     }
+    for (const auto& [notice, chats] : chat_notices_)
+      prepared_.notices.push_back(fmt::format("in {} of the {} chats, {}", chats, prepared_.chats, notice));
     if (dropped_bytes_ > 0) {
       prepared_.notices.push_back(fmt::format(
           "the tokenizer's vocabulary lacks {} of the text's bytes, first in '{}'; they are left out, as the "
@@ -171,6 +176,7 @@ class Preparation {
   DocumentWriter documents_;
   detail::ProgressBar bar_;
   FieldUse use_;
+  std::map<std::string, int64_t> chat_notices_;
   std::vector<std::string> notices_of_readers_;
   bool has_text_ = false;
   int64_t empty_pairs_ = 0;

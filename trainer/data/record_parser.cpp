@@ -79,12 +79,15 @@ struct RecordParser::State {
   }
 
   /// The record's fields for a chat, or null if it is none. An empty cell is the only null that a CSV file has.
-  OrderedJson chat_of(Object record, Source source) const {
+  /// In a record that `has_text`, a field of another type than a chat's is that text's metadata.
+  OrderedJson chat_of(Object record, Source source, bool has_text = false) const {
     OrderedJson chat = OrderedJson::object();
     for (const auto field : record) {
       if (!is_chat_field(field.key) || is_among(field.key, {"prompt", "completion"})) continue;
       const bool is_alpaca = is_among(field.key, {"instruction", "output"});
-      if (source != Source::Chat && (is_alpaca || is_among(field.key, {"messages", "conversations"}))) continue;
+      const bool is_list = is_among(field.key, {"messages", "conversations"});
+      if (source != Source::Chat && (is_alpaca || is_list)) continue;
+      if (has_text && ((is_alpaca && !field.value.is_string()) || (is_list && !may_be_list(field.value)))) continue;
       if (is_alpaca || !is_empty_string(field.value)) chat[std::string(field.key)] = converted(field.value);
     }
     if (source == Source::Pair) {
@@ -94,6 +97,10 @@ struct RecordParser::State {
       OrderedJson messages = converted(*find(record, fields.text));
       if (!chat::is_chat({{"prompt", messages}, {"completion", messages}})) return nullptr;
       chat["messages"] = std::move(messages);
+    }
+    const auto has = [&](const char* name) { return chat.contains(name) && !chat[name].is_null(); };
+    if (source != Source::Chat || has("messages") || has("conversations")) {
+      for (const char* of_alpaca : {"instruction", "input", "output", "history"}) chat.erase(of_alpaca);
     }
     return chat::is_chat(chat) ? std::move(chat) : nullptr;
   }
@@ -109,7 +116,8 @@ struct RecordParser::State {
     if (rules == Rules::Current) {
       if (!has_pair && ((sets_prompt && prompt) || (sets_completion && completion)))
         refuse_fields(record, fmt::format("both '{}' and '{}'", fields.prompt, fields.completion));
-      if (has_chat_template || !text || is_empty_string(*text)) chat = chat_of(record, Source::Chat);
+      const bool has_text = text && !is_empty_string(*text);
+      if (has_chat_template || !has_text) chat = chat_of(record, Source::Chat, has_text);
       if (!chat.is_null()) return Source::Chat;
     }
     if (text) return Source::Text;

@@ -24,9 +24,9 @@ struct TrainingData {
     record.packed = packs_records(config, set.tokens);
     record.fraction = config.validation.fraction;
     record.held_out = last_share_of_each(files.training, set.ends, record.fraction, config.training.seq_len + 1);
-    if (!record.packed) return;
+    if (!record.packed || !set.tokens.has_mask()) return;
     const Sampling sampling(config, record.packed, source.tokenizer(), cache);
-    record.held_out = of_whole_records({set.tokens, record.held_out, sampling.separator(set)});
+    record.held_out = of_whole_records({set.tokens, record.held_out, sampling.separator(set)}, config.training.seq_len);
   }
 
   DataFiles files;
@@ -135,6 +135,12 @@ void open_validation(const Config& config, const TrainingData& data, const std::
     corpus.validation_checksum = set->digest.checksum;
     for (const std::string& notice : set->notices) corpus.notices.push_back("validation.path: " + notice);
   } else if (config.validation.fraction > 0 && record.fraction > 0) {
+    if (packed && record.held_out.empty()) {
+      throw UsageError(
+          "validation.fraction = {} leaves no whole record to validate on, beside those to train on; give more data, "
+          "change the fraction, or set it to 0",
+          record.fraction);
+    }
     open("validation.fraction", data.set, {.spans = record.held_out, .spread = spread});
   }
   if (corpus.validation) corpus.validation_samples = count_for_validation(*corpus.validation, config);

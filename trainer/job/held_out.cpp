@@ -1,5 +1,6 @@
 #include "job/held_out.h"
 
+#include "data/counts.h"
 #include "data/formats.h"
 #include "data/stream.h"
 #include "support/checksum.h"
@@ -46,6 +47,16 @@ bool have_same_tokens(const data::Tokens& one, int64_t start, const data::Tokens
     if (first != second) return false;
   }
   return true;
+}
+
+/// The last position of `span`, its end included, at which a record begins. `span.begin` if there is no other.
+int64_t last_record_start(const data::Records& records, data::Span span) {
+  constexpr int64_t kBlock = 4096;
+  for (int64_t end = span.end; end > span.begin; end -= kBlock) {
+    const auto starts = records.tokens.record_ends({std::max(end - kBlock, span.begin), end}, records.separator);
+    if (!starts.empty()) return starts.back();
+  }
+  return span.begin;
 }
 
 }  // namespace
@@ -115,18 +126,18 @@ std::vector<data::Span> last_share_of_each(const std::vector<data::Input>& input
   return spans;
 }
 
-std::vector<data::Span> of_whole_records(const data::Records& records) {
+std::vector<data::Span> of_whole_records(const data::Records& records, int64_t seq_len) {
   std::vector<data::Span> spans;
   for (int64_t floor = 0; const data::Span& span : records.spans) {
-    std::vector<int64_t> starts;
-    // The search widens until it meets a record's beginning. A lone record, such as a book, is divided as it is.
-    data::Span around;
-    for (int64_t reach = 1024; starts.empty() && around != data::Span{floor, span.end - 1}; reach *= 2) {
-      around = {std::max(span.begin - reach, floor), std::min(span.begin + reach, span.end - 1)};
-      starts = records.tokens.record_ends(around, records.separator);
+    const auto has_kept_record = [&](data::Span part) {
+      return data::Counts::of({records.tokens, {part}, records.separator}, seq_len, /*packed=*/true).trained > 0;
+    };
+    int64_t begin = last_record_start(records, {floor, span.begin});
+    for (int64_t end = span.end; begin > floor && !has_kept_record({begin, end});) {
+      end = std::exchange(begin, last_record_start(records, {floor, begin - 1}));
     }
-    const auto distance = [&](int64_t start) { return std::abs(start - span.begin); };
-    spans.push_back({starts.empty() ? span.begin : std::ranges::min(starts, {}, distance), span.end});
+    if (begin == floor) continue;
+    spans.push_back({begin, span.end});
     floor = span.end;
   }
   return spans;

@@ -38,8 +38,9 @@ std::vector<data::Span> inputs_with_same_tokens(const TokenSet& training, const 
 std::vector<data::Span> last_share_of_each(const std::vector<data::Input>& inputs, const std::vector<int64_t>& ends,
                                            double fraction, int64_t least);
 
-/// Moves the beginning of each of the `records`' spans to the nearest beginning of a record, so that no record is
-/// trained on in part and validated on in part. A span keeps at least one record.
-std::vector<data::Span> of_whole_records(const data::Records& records);
+/// Moves the beginning of each of the `records`' spans back to that of a record, so that no answer is parted from its
+/// question, and further until the span has a record that samples of `seq_len` positions keep. A span that would
+/// take all the records since the last span is given up.
+std::vector<data::Span> of_whole_records(const data::Records& records, int64_t seq_len);
 
 }  // namespace braid::train

@@ -32,8 +32,12 @@ bool is_same_folder(const Config::Path& one, const Config::Path& other) {
   return equivalent(one, other, absent);
 }
 
-std::map<std::string, std::string> deciding_settings(const Config& config) {
-  return compared_settings(with_explicit_decay(config));
+std::map<std::string, std::string> deciding_settings(Config config) {
+  // As their values, since a default may be written out. `check_same_adapters` has compared the targets.
+  if (config.lora.alpha == 0) config.lora.alpha = 2 * static_cast<double>(config.lora.rank);
+  config.given.insert("lora.alpha");
+  config.given.erase("lora.targets");
+  return compared_settings(with_explicit_decay(std::move(config)));
 }
 
 /// "optimizer.lr from 0.1 to 0.2", for each key that changes the numbers.
