@@ -1,7 +1,7 @@
 """configs/chat.toml beside TRL's SFTTrainer, in full and with LoRA.
 
 TRL's setting is searched in short runs: first the way of batching, and then each further option on top of the fastest
-setting so far. Every run begins with one step of warm-up.
+setting so far. The settings that come close to the fastest then all run the whole job. Every run begins with one step of warm-up.
 """
 
 import argparse
@@ -30,6 +30,7 @@ from bench.workloads import CORES
 CONFIG = runs.ROOT / "configs" / "chat.toml"
 CHATS = 200
 TRIAL_CHATS = 24
+TRIAL_NOISE = 0.05
 LORA_RANKS = {"in full": 0, "LoRA": 16}
 BATCHINGS = [TrlSetting("single chats"), TrlSetting("packing"), TrlSetting("grouped by length", microbatch=4)]
 OPTIONS: dict[str, Callable[[TrlSetting], TrlSetting]] = {
@@ -197,16 +198,25 @@ def main() -> None:
         for training, lora_rank in LORA_RANKS.items():
             job = replace(chat_job(chats, steps=1 + options.steps), lora_rank=lora_rank)
             if options.no_search:
-                setting = recorded_setting(training)
+                finalists = [recorded_setting(training)]
             else:
                 speeds = search(replace(job, chats=trial_chats))
-                setting = max(speeds, key=speeds.__getitem__)
+                finalists = [key for key, speed in speeds.items() if speed >= (1 - TRIAL_NOISE) * max(speeds.values())]
                 trials.append(
                     f"- TRL's trials, {training}, in tokens/s: "
                     + "; ".join(f"{key}: {speed:,.0f}" for key, speed in speeds.items())
                     + "."
                 )
-            rows.append(row(training, run_braid(job), run_trl(job, setting), setting))
+            theirs = {setting: run_trl(job, setting) for setting in finalists}
+            best = max(theirs, key=lambda setting: theirs[setting].per_second("tokens"))
+            rows.append(row(training, run_braid(job), theirs[best], best))
+            trials.append(
+                f"- TRL's whole runs, {training}, in tokens/s and MB: "
+                + "; ".join(
+                    f"{key}: {run.per_second('tokens'):,.0f}, {run.peak_memory_mb:,.0f}" for key, run in theirs.items()
+                )
+                + "."
+            )
     versions = ", ".join(f"{package} {version(package)}" for package in ("trl", "transformers", "peft"))
     print(f"{runs.hardware()} {versions}. `--steps {options.steps}`.\n", tables.table(rows), *trials, sep="\n")
 

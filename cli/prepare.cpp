@@ -50,7 +50,8 @@ void run_prepare(PrepareArguments arguments) {
   files = arguments.tokenizer.empty() ? byte_tokenizer_files()
                                       : read_tokenizer_files(train::locate_tokenizer(arguments.tokenizer));
   arguments.options.require_chats = !arguments.chat_template.empty();
-  if (arguments.options.require_chats) files = chat::with_chat_template(files, arguments.chat_template);
+  if (arguments.options.require_chats)
+    files = chat::with_chat_template(files, train::locate_tokenizer(arguments.chat_template));
   const Tokenizer tokenizer(files, arguments.tokenizer);
   if (arguments.options.add_bos) files = with_begin_of_text(files);
   std::error_code error;

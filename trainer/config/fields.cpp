@@ -104,7 +104,7 @@ std::vector<Field> data_fields(decltype(Config::data)& data) {
     by_content({"data.add_bos", &data.add_bos, "false",
         "Whether each document begins with the tokenizer's BOS token, even if the tokenizer does not add one"}),
     by_content({"data.chat_template", &data.chat_template, "",
-        "The Jinja template that renders chats: a file that holds it, a tokenizer_config.json, or a model's folder. Default: the tokenizer's own template"}),
+        "The Jinja template that renders chats: a file that holds it, a tokenizer_config.json, a model's folder, or a model's name on the Hugging Face hub. Default: the tokenizer's own template"}),
     by_content(choice_field("data.packing", &data.packing, "", {"stream", "records"},
         "How tokens become samples: stream cuts them anywhere, and records packs whole records, each of which attends only to itself. Default: records for chats and for prompts with completions, and stream for text")),
     {"data.document_mask", &data.document_mask, "false",

@@ -78,7 +78,8 @@ struct ValueReader {
   Config::Path resolve(const std::string& text) const {
     std::string path = setting.list ? unescape_path(text) : text;
     const Config::Path whole = setting.folder / detail::expand_home(path);
-    const bool takes_names = field.key == "model.path" || field.key == "data.tokenizer";
+    const bool takes_names =
+        field.key == "model.path" || field.key == "data.tokenizer" || field.key == "data.chat_template";
     if (path.empty() || (takes_names && is_hub_name(path) && !exists(symlink_status(whole)))) return path;
     if (starts_with_variable(path) && !exists(whole))
       refuse("a path without environment variables, which braid does not expand");

@@ -3,6 +3,7 @@
 #include "chat/templates.h"
 #include "config/lr_schedule.h"
 #include "hub/end_tokens.h"
+#include "hub/locate.h"
 #include "job/check.h"
 #include "job/data_files.h"
 #include "job/resume.h"
@@ -72,7 +73,7 @@ Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& sav
   if (!config.data.chat_template.empty()) {
     tokenizer = naming_key("data.chat_template", [&] {
       return chat::with_chat_template(tokenizer.empty() ? byte_tokenizer_files() : tokenizer,
-                                      config.data.chat_template);
+                                      locate_tokenizer(config.data.chat_template));
     });
   }
   Layout layout = plan_layout(config, model);

@@ -17,7 +17,7 @@ std::string describe_packing(const data::Counts& counts, int64_t samples, int64_
 
 std::string describe_stream(const data::Counts& counts, int64_t samples) {
   std::string text = fmt::format("{} of one stream", counted(samples, "sample"));
-  if (counts.records > 0) text += fmt::format("; {} cut between samples", counted(counts.split, "record"));
+  if (counts.records > 0) text += fmt::format("; {} split between samples", counted(counts.split, "record"));
   return text;
 }
 
