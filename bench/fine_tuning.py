@@ -1,7 +1,8 @@
 """configs/chat.toml beside TRL's SFTTrainer, in full and with LoRA.
 
 TRL's setting is searched in short runs: first the way of batching, and then each further option on top of the fastest
-setting so far. The settings that come close to the fastest then all run the whole job. Every run begins with one step of warm-up.
+setting so far. The settings that come close to the fastest then all run the whole job. Every run begins with one step
+of warm-up.
 """
 
 import argparse

@@ -18,10 +18,13 @@ void add_generate(CLI::App& app) {
       ->required();
   const CLI::Option* revision = add_revision(*command);
   CLI::Option* prompt = command->add_option("-p,--prompt", options->prompt, "The text to continue");
-  CLI::Option* chat = command->add_flag("--chat", options->chat, "Wrap the prompt in the chat template, and print only the answer")->needs(prompt);
+  CLI::Option* chat =
+      command->add_flag("--chat", options->chat, "Wrap the prompt in the chat template, and print only the answer")
+          ->needs(prompt);
   command->add_option("--system", options->system, "The system message of the chat")->needs(chat);
   add_path(*command, "--chat-template", options->chat_template,
-           "A .jinja file, a model's folder or a name on the hub, in place of the model's template")->needs(chat);
+           "A .jinja file, a model's folder or a name on the hub, in place of the model's template")
+      ->needs(chat);
   command->add_option("-n,--tokens,--max-new-tokens", options->tokens, "The most tokens to add (200)");
   command->add_option("--temperature", options->temperature, "0 always takes the likeliest token (0.8)");
   command->add_option("--top-k", options->top_k, "Sample from the k most likely tokens, or from all if k is 0 (0)");

@@ -44,7 +44,7 @@ at::Tensor Head::loss(const at::Tensor& x, const at::Tensor& targets) {
     throw UsageError("lm_head computes the loss, but has only {} of its {} rows; give it the style LossParallel",
                      weight.size(0), classes_);
   }
-  if (!has_hooks()) return ops::linear_cross_entropy(divided(x), weight, targets, shard, soft_cap_);
+  if (is_plain()) return ops::linear_cross_entropy(divided(x), weight, targets, shard, soft_cap_);
   return shard ? sharded_cross_entropy(logits(x), targets, *shard) : ops::cross_entropy(logits(x), targets);
 }
 

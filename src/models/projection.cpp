@@ -45,7 +45,7 @@ LinearImpl::LinearImpl(int64_t in, int64_t out, const Init& init, bool has_bias)
 
 at::Tensor LinearImpl::forward(const at::Tensor& x) const { return ops::linear(x, weight, bias); }
 
-bool Linear::has_hooks() const { return is_hooked(this) || adapter_of(weight) != nullptr; }
+bool Linear::is_plain() const { return !has_hooks() && adapter_of(weight) == nullptr; }
 
 at::Tensor project(const at::Tensor& x, c10::ArrayRef<Linear*> projections, const at::Tensor& residual) {
   const bool hooked = std::ranges::any_of(projections, is_hooked);

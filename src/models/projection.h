@@ -31,8 +31,8 @@ struct LinearImpl : Weighted {
 struct Linear : HookedImpl<LinearImpl> {
   using HookedImpl<LinearImpl>::HookedImpl;
 
-  /// Whether the output is more than the product with `weight`: the module has a hook, or a LoRA adapter.
-  bool has_hooks() const;
+  /// Whether the output is the product with `weight` and no more: the module has neither a hook nor a LoRA adapter.
+  bool is_plain() const;
 };
 
 /// Returns the outputs of `projections` for `x`, side by side in the last dimension, plus `residual` if that is

@@ -402,7 +402,8 @@ def test_what_a_chat_holds_and_the_model_will_not_learn_is_counted(prepare, tmp_
     notices = prepare.process.stderr
     for missing in ("the tools", "tool calls", "reasoning_content", "a message of the role 'developer'"):
         assert f"in 1 of the 3 chats, the chat template leaves out {missing}" in notices
-    assert "the role 'critic' is not trained on" in notices and "not used: input" in notices
+    assert "the role 'critic' is not trained on" in notices
+    assert "not used: input" in notices
     assert "in 3 of the 3 chats, the chat template ends an answer with no token" in notices
 
     prepare({"a.jsonl": as_lines([*CHATS, {"messages": [question, answer], "tools": [CALL]}])})

@@ -93,7 +93,9 @@ def test_with_a_document_mask_each_part_of_a_document_runs_alone(run, tmp_path, 
 def test_a_document_mask_is_refused_where_nothing_says_where_documents_end(run, tmp_path):
     np.save(tmp_path / "bare.npy", np.arange(200))
     message = run("train job.toml --data.path bare.npy --data.document_mask true", status=2).stderr
-    assert "data.document_mask" in message and "bare.npy" in message and "data.tokenizer" in message
+    assert "data.document_mask" in message
+    assert "bare.npy" in message
+    assert "data.tokenizer" in message
 
 
 @pytest.mark.parametrize(
@@ -175,7 +177,8 @@ def test_inspect_marks_the_trained_tokens_and_counts_what_train_counts(run, tmp_
     records = re.findall(r"^(\w+)⟦(\w+)\n?⟧$", shown.stdout, re.MULTILINE)
     assert sorted(records) == sorted([*(tuple(pair.values()) for pair in PAIRS), ("p" * 40, "c" * 9)])
     counts = shown.stdout[shown.stdout.index("records 22, ") :]
-    assert f"of which {TRAINED + 9} " in counts and "1 record cut, 1 dropped" in counts
+    assert f"of which {TRAINED + 9} " in counts
+    assert "1 record cut, 1 dropped" in counts
     assert "training.seq_len = 74 holds every record" in shown.stderr
     assert counts in run("train job.toml").stdout
     assert "\\x1b[2J" in run("inspect job.toml --samples 100 --training.seq_len 74").stdout

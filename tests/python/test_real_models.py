@@ -143,4 +143,5 @@ def test_the_chat_job_teaches_a_way_of_answering_that_generate_and_the_export_ke
     answer = tuned.generate(prompt, max_new_tokens=150, do_sample=False)[0, prompt.shape[1] :]
     text = braid("generate", "run", "--chat", "--prompt", question, "--temperature=0", status=0, cwd=tmp_path).stdout
     assert tokenizer.decode(answer) == text.strip() + "<|im_end|>"
-    assert text.startswith(OPENING) and text.strip().endswith(SIGN_OFF)
+    assert text.startswith(OPENING)
+    assert text.strip().endswith(SIGN_OFF)

@@ -187,7 +187,7 @@ std::optional<Json> Renderer::converted(const Json& message) const {
   if (arguments_form_ == Form::Either || !message.contains("tool_calls")) return result;
   for (Json& call : changed()["tool_calls"]) {
     Json& arguments = function_of(call)["arguments"];
-    if (arguments.is_null() || arguments == "") arguments = Json::object();
+    if (arguments.is_null() || arguments == Json("")) arguments = Json::object();
     if (arguments_form_ == Form::String && !arguments.is_string()) {
       arguments = jinja::to_json(Value::from_json(arguments)).view();
     } else if (arguments_form_ == Form::Structure && arguments.is_string()) {
