@@ -49,8 +49,8 @@ void run_prepare(PrepareArguments arguments) {
   TokenizerFiles& files = arguments.options.tokenizer_files;
   files = arguments.tokenizer.empty() ? byte_tokenizer_files()
                                       : read_tokenizer_files(train::locate_tokenizer(arguments.tokenizer));
-  arguments.options.require_chats = !arguments.chat_template.empty();
-  if (arguments.options.require_chats)
+  arguments.options.names_template = !arguments.chat_template.empty();
+  if (arguments.options.names_template)
     files = chat::with_chat_template(files, train::locate_tokenizer(arguments.chat_template));
   const Tokenizer tokenizer(files, arguments.tokenizer);
   if (arguments.options.add_bos) files = with_begin_of_text(files);

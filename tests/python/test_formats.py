@@ -406,5 +406,32 @@ def test_what_a_chat_holds_and_the_model_will_not_learn_is_counted(prepare, tmp_
     assert "not used: input" in notices
     assert "in 3 of the 3 chats, the chat template ends an answer with no token" in notices
 
+    calls = {"messages": [question, {"role": "assistant", "tool_calls": [CALL]}, question, answer]}
+    (tmp_path / "toolless.jinja").write_text(TEMPLATE.replace("{{ m.tool_calls | tojson }}", ""))
+    assert prepare({"a.jsonl": as_lines([calls])}, "--chat-template=toolless.jinja").count("«") == 1
+    assert "a message that has only calls is not trained on" in prepare.process.stderr
+
     prepare({"a.jsonl": as_lines([*CHATS, {"messages": [question, answer], "tools": [CALL]}])})
     assert prepare.process.stderr == ""
+
+
+def test_a_named_template_renders_plain_pairs_and_a_repeated_prompt_counts_once(prepare, tokenizer_folder):
+    expected = "<s>user\nq</s><s>assistant\n«a</s>»"
+    table = {"a.csv": "question,answer\nq,a\n"}
+    fields = ["--prompt-field=question", "--completion-field=answer"]
+    assert prepare(table, *fields) == "q«a</s>»"
+    assert "without the model's chat template" in prepare.process.stderr
+    assert prepare(table, *fields, "--chat-template", tokenizer_folder) == expected
+    preferred = {"a.jsonl": as_lines([{"prompt": "q", "chosen": chat("q", "a")}])}
+    assert prepare(preferred, "--completion-field=chosen") == expected
+
+
+def test_likely_mistakes_are_named(prepare, tmp_path):
+    prepare({"a.csv": "instruction,output\nq,\nq,a\n"})
+    assert "in 1 of the 2 chats, an answer is empty" in prepare.process.stderr
+    prepare({"a.txt": "Instruction\tOutput\nq\ta\n"})
+    assert "ends in .tsv" in prepare.process.stderr
+    assert "orient='records'" in prepare({"a.json": json.dumps({"messages": {"0": chat("q", "a")}})}, status=2)
+    (tmp_path / "foreign.jinja").write_text(TEMPLATE.replace("</s>", "<|im_end|>"))
+    prepare({"a.jsonl": as_lines(CHATS)}, "--chat-template=foreign.jinja")
+    assert '"<|im_end|>", which is no special token' in prepare.process.stderr

@@ -78,7 +78,7 @@ def test_pytorchs_files_run_and_give_one_processs_gradients(braid, tmp_path, nam
     ranks = 2 if communication else 3
     (tmp_path / "s.csv").write_text(pytorch_csv(name, ranks, 6, STAGES_PER_RANK[name][0], communication))
     (tmp_path / "job.toml").write_text(
-        f"job.output = 'run'\nmodel = {{dim = 8, layers = 4, heads = 2}}\ndata.path = 's.csv'\n"
+        f"job.output = 'run'\nmodel = {{dim = 8, layers = 4, heads = 2}}\ndata.path = 'job.toml'\n"
         "training = {seq_len = 5, global_batch = 13}\nverify = {steps = 2, tolerance = 1e-5}\n"
         f"parallel = {{pp = {ranks}, dp_shard = {1 + communication}, schedule_file = 's.csv', timeout = 60}}"
     )

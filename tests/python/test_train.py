@@ -16,6 +16,8 @@ from conftest import DEVICE, ROOT, losses, read_metrics
 from safetensors.torch import load_file, save_file
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
+from scripts.make_chats import make_chats, write_chats
+
 STEPS, SEQ_LEN, BATCH, VOCABULARY, LR, WARMUP = 20, 17, 7, 101, 3e-3, 4
 TOKENS = np.random.default_rng(0).zipf(1.3, STEPS * BATCH * SEQ_LEN + 1) % VOCABULARY
 JOB = f"""
@@ -184,7 +186,7 @@ def test_metrics_have_every_field_for_every_step(train):
     assert [step["step"] for step in metrics] == list(range(1, STEPS + 1))
     assert [step["lr"] for step in metrics[:5]] == pytest.approx([LR / 4, LR / 2, 3 * LR / 4, LR, LR], rel=1e-15)
     for step in metrics:
-        fields = {"step", "loss", "grad_norm", "lr", "tokens_per_second", "peak_memory_mb"}
+        fields = {"step", "loss", "grad_norm", "lr", "tokens", "trained_tokens", "tokens_per_second", "peak_memory_mb"}
         assert set(step) - ({"mfu"} if DEVICE == "cuda" else set()) == fields
         assert step["tokens_per_second"] > 0
         assert 10 < step["peak_memory_mb"] < 2000
@@ -313,10 +315,15 @@ def test_gpt2_follows_transformers(train, folder):
 
 
 @pytest.mark.parametrize("name", sorted(file.name for file in (ROOT / "configs").glob("*.toml")))
-def test_the_shipped_jobs_learn(braid, tmp_path, name):
+def test_the_shipped_jobs_learn(braid, tmp_path, tmp_path_factory, name):
     options = ["--training.steps=30", "--training.global_batch=4", "--optimizer.warmup_steps=5"]
     data = [] if name == "quickstart.toml" else ["--data.path", ROOT / "docs"]
-    model = ["--model.flavour=tiny", "--optimizer.lr=3e-3"] if name == "finetune.toml" else []
+    model = ["--model.flavour=tiny", "--optimizer.lr=3e-3"] if name in ("finetune.toml", "chat.toml") else []
+    if name == "chat.toml":
+        inputs = tmp_path_factory.mktemp("inputs")
+        write_chats(inputs / "chats.jsonl", make_chats(100))
+        (inputs / "t.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}")
+        data = ["--data.path", inputs / "chats.jsonl", "--data.chat_template", inputs / "t.jinja"]
     braid("train", ROOT / "configs" / name, "--job.output", tmp_path, *options, *data, *model, status=0)
     curve = losses(read_metrics(tmp_path))
     assert curve[-1] < curve[0] - 1.5

@@ -61,6 +61,7 @@ TEST_F(Settings, AModelOrScheduleOnTheCommandLineReplacesTheFilesOwn) {
 
 TEST_F(Settings, MistakesAreNamedWithTheNearestChoice) {
   EXPECT_THAT(loading("--training.stepz 3"), throws("training.stepz", "'training.steps'"));
+  EXPECT_THAT(loading("--max_length 3"), throws("'training.seq_len'"));
   EXPECT_THAT(loading("--training.lr 3"), throws("'optimizer.lr'"));
   EXPECT_THAT(loading("--optimizer.decay cosin"), throws("optimizer.decay", "'cosine'"));
   EXPECT_THAT(loading("--training.steps 2.5"), throws("training.steps", "whole number", "2.5"));
@@ -145,7 +146,7 @@ TEST_F(Settings, PrintedSettingsReadBackTheSame) {
     Config config = folder.load();
     const std::vector<Field> written = fields(config, model_choices());
     for (const Field& field : written) {
-      if (random() % 2 == 0) continue;
+      if (random() % 2 == 0 || (field.key == "training.epochs" && config.given.contains("training.steps"))) continue;
       std::visit(RandomValue{field, random}, field.target);
       config.given.insert(field.key);
     }

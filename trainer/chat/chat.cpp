@@ -56,6 +56,19 @@ void drop_own_ends(Conversation& chat, const std::vector<std::string>& ends, con
   }
 }
 
+/// Why a model that has learnt these `ends` of a turn will not stop at them. Empty if it will.
+std::string why_no_stop(const std::vector<std::string>& ends, const Tokenizer& tokenizer) {
+  if (ends.empty())
+    return "the chat template ends an answer with no token, so the model is not taught to stop; write {{ eos_token }} "
+           "after an answer";
+  if (added_token(tokenizer, ends.front())) return "";
+  return fmt::format(
+      "an answer ends with {:?}, which is no special token of the tokenizer, so an export will not stop at it; use a "
+      "template that writes "
+      "{{{{ eos_token }}}} after an answer, or add that token and set data.tokenizer and model.vocabulary",
+      ends.front());
+}
+
 }  // namespace
 
 struct Encoder::Parts {
@@ -63,17 +76,20 @@ struct Encoder::Parts {
   struct Format {
     Format(const std::string& source, const std::map<std::string, std::string>& special_tokens, const std::tm& now,
            const Tokenizer& tokenizer)
-        : renderer(source, special_tokens, now), turns(renderer, tokenizer) {}
+        : renderer(source, special_tokens, now),
+          turns(renderer, tokenizer),
+          stop_notice(why_no_stop(turns.turn_ends(), tokenizer)) {}
 
     Renderer renderer;
     TurnFinder turns;
+    std::string stop_notice;
   };
 
   const Format& format_for(const Conversation& chat) {
     if (templates.empty()) {
       throw UsageError(
           "the tokenizer has no chat template; name a .jinja file, or the folder of a model that has one, "
-          "as data.chat_template or --chat-template");
+          "as data.chat_template or --chat-template. `braid prepare` also needs the model as --tokenizer");
     }
     const char* name = !chat.tools.is_null() && templates.contains(kToolTemplate) ? kToolTemplate : kDefaultTemplate;
     if (!templates.contains(name)) {
@@ -111,12 +127,8 @@ EncodedChat Encoder::encode(const Json& record) {
   if (chat.messages.empty()) return {};
   drop_own_ends(chat, format.turns.turn_ends(), parts_->tokenizer);
   Rendering rendering = naming_template([&] { return format.renderer.render(chat, chat.messages.size(), false); });
-  EncodedChat encoded{.notices = find_omissions(chat, rendering)};
-  if (format.turns.turn_ends().empty()) {
-    encoded.notices.insert(
-        "the chat template ends an answer with no token, so the model is not taught to stop; write {{ eos_token }} "
-        "after an answer");
-  }
+  EncodedChat encoded{.notices = note_omissions(chat, rendering)};
+  if (!format.stop_notice.empty()) encoded.notices.insert(format.stop_notice);
   const std::vector<ByteRange> turns = naming_template([&] { return format.turns.trained_turns(chat, rendering); });
   parts_->tokenizer.encode(rendering.text, encoded.tokens);
   encoded.trained = token_mask(parts_->tokenizer, rendering.text, encoded.tokens, turns);

@@ -1,6 +1,6 @@
 #include "chat/omissions.h"
 
-#include <braid/error.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -32,7 +32,7 @@ bool lacks_reasoning(const Json& last, const std::string& text) {
 
 }  // namespace
 
-std::set<std::string> find_omissions(const Conversation& chat, const Rendering& rendering) {
+std::set<std::string> note_omissions(Conversation& chat, const Rendering& rendering) {
   std::vector<bool> appears(chat.messages.size());
   bool has_tools = false;
   for (const Excerpt& excerpt : rendering.excerpts) {
@@ -54,10 +54,13 @@ std::set<std::string> find_omissions(const Conversation& chat, const Rendering& 
     if (!appears[index] && says_something(message, "content")) {
       note_missing(fmt::format("a message of the role '{:.40}'", role));
     } else if (!appears[index] && chat.is_trained[index] && message.contains("tool_calls")) {
-      throw UsageError(
-          "message {} has only tool calls, which the chat template leaves out; name a template that has "
-          "tool calls as data.chat_template or --chat-template",
-          index + 1);
+      chat.is_trained[index] = false;
+      note_missing(
+          "tool calls, so a message that has only calls is not trained on; name a template that has tool calls as "
+          "data.chat_template (--chat-template)");
+    } else if (chat.is_trained[index] && !says_something(message, "content") && message.size() <= 2 &&
+               !message.contains("tool_calls")) {
+      found.insert("an answer is empty, so the model is taught to say nothing; fill it in, or remove the record");
     } else if (!names_every_call(message, rendering.text)) {
       note_missing("tool calls");
     } else if (!std::set<std::string_view>{"system", "developer", "user", "assistant", "tool"}.contains(role)) {

@@ -9,7 +9,7 @@
 namespace braid::chat {
 
 /// Returns a clause for the user on each part of `chat` that `rendering` lacks, and on each role that braid does not
-/// know. Throws a UsageError if the template has turned a message of tool calls into an empty answer to train on.
-std::set<std::string> find_omissions(const Conversation& chat, const Rendering& rendering);
+/// know. Takes each message of tool calls out of the loss that the template has turned into an empty answer.
+std::set<std::string> note_omissions(Conversation& chat, const Rendering& rendering);
 
 }  // namespace braid::chat

@@ -194,20 +194,28 @@ void add_text(Conversation& chat, const char* role, std::string text) {
 }
 
 void add_messages(Conversation& chat, const Json& record, const char* name, bool may_be_trained) {
+  if (field_of(record, name).is_object() && field_of(record, name).contains("0"))
+    throw UsageError("{} is a whole column, as pandas' to_json writes by default; pass it orient='records'", name);
   Json messages = list_in(field_of(record, name), name, "a list of messages");
   for (size_t index = 0; index < messages.size(); ++index)
     add_message(chat, std::move(messages[index]), fmt::format("{}[{}]", name, index), may_be_trained);
 }
 
 void add_pair(Conversation& chat, const Json& record) {
-  for (const auto& [name, role] : {std::pair("prompt", "user"), std::pair("completion", "assistant")}) {
+  const auto add = [&](const char* name, const char* role) {
     const Json& value = field_of(record, name);
     if (value.is_null()) refuse(name, "a list of messages", value);
-    if (value.is_array() || holds_messages(value)) {
-      add_messages(chat, record, name, /*may_be_trained=*/name == std::string_view("completion"));
-    } else {
-      add_text(chat, role, text_in(value, name));
-    }
+    if (!value.is_array() && !holds_messages(value)) return add_text(chat, role, text_in(value, name));
+    add_messages(chat, record, name, /*may_be_trained=*/name == std::string_view("completion"));
+  };
+  add("prompt", "user");
+  const auto asked = std::ssize(chat.messages);
+  add("completion", "assistant");
+  // The completions of preference data often repeat their prompt.
+  const auto repeat = chat.messages.begin() + asked;
+  if (std::ssize(chat.messages) > 2 * asked && std::equal(chat.messages.begin(), repeat, repeat)) {
+    chat.messages.erase(repeat, repeat + asked);
+    chat.is_trained.erase(chat.is_trained.begin() + asked, chat.is_trained.begin() + (2 * asked));
   }
 }
 

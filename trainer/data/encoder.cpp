@@ -26,7 +26,9 @@ std::string word_past_limit() {
 }  // namespace
 
 Encoder::Encoder(Tokenizer tokenizer, const PrepareOptions& options, bool has_chat_template)
-    : tokenizer_(std::move(tokenizer)), options_(options), parser_(options.fields, options.rules, has_chat_template) {}
+    : tokenizer_(std::move(tokenizer)),
+      options_(options),
+      parser_(options.fields, options.rules, has_chat_template, options.names_template) {}
 
 Encoded Encoder::encode(const Rows& rows) {
   Encoded encoded;

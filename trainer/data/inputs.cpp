@@ -68,6 +68,7 @@ class Finder {
     }
     mention_repeats();
     mention_json_read_as_text();
+    mention_table_read_as_text();
     mention_bare_tokens();
     for (std::string& notice : skipped_.notices()) listing_.notices.push_back(std::move(notice));
     return std::move(listing_);
@@ -176,6 +177,25 @@ class Finder {
         fmt::format("'{}' begins like JSON, but is read as plain text, with its keys and quotes; to read it as JSON "
                     "Lines, give it a "
                     "name that ends in .jsonl",
+                    found->path.string()));
+  }
+
+  // Spreadsheets save tab-separated tables as .txt.
+  void mention_table_read_as_text() {
+    const auto is_table = [](const Input& input) {
+      if (input.kind != Input::Kind::Text) return false;
+      const std::string start = detail::lowercase(first_text(input.path));
+      const std::string header = fmt::format("\t{}\t", start.substr(0, start.find_first_of("\r\n")));
+      const auto has = [&](const char* column) {
+        return header.find(fmt::format("\t{}\t", column)) != std::string::npos;
+      };
+      return (has("prompt") && has("completion")) || (has("instruction") && has("output"));
+    };
+    const auto found = std::ranges::find_if(listing_.inputs, is_table);
+    if (found == listing_.inputs.end()) return;
+    listing_.notices.push_back(
+        fmt::format("'{}' begins like a table, but is read as plain text; to read its rows as records, give it a name "
+                    "that ends in .tsv",
                     found->path.string()));
   }
 

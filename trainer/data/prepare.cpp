@@ -139,7 +139,7 @@ class Preparation {
     if (!has_text_ || writer_.size() == 0)
       throw UsageError("there is no text in '{}'{}", file_, prepared_.ends.size() > 1 ? " or the files before it" : "");
     if (options_.require_fields && options_.rules == Rules::Current) use_.check_were_used(options_.fields);
-    if (options_.require_chats && prepared_.chats == 0)
+    if (options_.names_template && options_.require_fields && prepared_.chats == 0)
       throw UsageError(
           "a chat template is given, but no record is a chat; remove data.chat_template (--chat-template)");
     writer_.finish(options_.tokenizer_files);
@@ -156,6 +156,12 @@ class Preparation {
     if (documents_.untrained_chats() > 0) {
       prepared_.notices.push_back(fmt::format("{} of the {} chats have no assistant's turn, and so nothing to train on",
                                               documents_.untrained_chats(), prepared_.chats));
+    }
+    if (prepared_.pairs > 0 && has_chat_template_ && options_.rules == Rules::Current) {
+      prepared_.notices.emplace_back(
+          "prompts and completions that are plain strings are joined as they are, without the model's chat template; "
+          "to train on them as "
+          "chats, name that model as data.chat_template (--chat-template)");
     }
     for (const auto& [notice, chats] : chat_notices_)
       prepared_.notices.push_back(fmt::format("in {} of the {} chats, {}", chats, prepared_.chats, notice));

@@ -37,8 +37,8 @@ struct PrepareOptions {
   TokenizerFiles tokenizer_files;
   /// The day that a chat template takes for today.
   std::string date = chat::today();
-  /// Whether data without a chat is refused, because the user has named a chat template.
-  bool require_chats = false;
+  /// Whether the user has named the chat template. It then also renders each prompt with its completion.
+  bool names_template = false;
   /// How many threads tokenise, or 0 for one on each core. The output does not depend on it.
   int threads = 0;
 };

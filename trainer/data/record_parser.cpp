@@ -74,8 +74,11 @@ struct RecordParser::State {
         throw UsageError("the field '{}' must have a value, but is null; remove the record, or fill it in", field.key);
       if (names.size() < kMostFieldsNamed) names.push_back(field.key);
     }
-    throw UsageError("a record needs {}, but this has [{}]; name yours as the text, prompt or completion field", needed,
-                     fmt::join(names, ", "));
+    throw UsageError(
+        "a record needs {}, but this has [{}]; name a field of text or of messages as data.text_field (--text-field), "
+        "or a prompt and its completion as data.prompt_field and data.completion_field (--prompt-field, "
+        "--completion-field)",
+        needed, fmt::join(names, ", "));
   }
 
   /// The record's fields for a chat, or null if it is none. An empty cell is the only null that a CSV file has.
@@ -93,6 +96,8 @@ struct RecordParser::State {
     if (source == Source::Pair) {
       chat["prompt"] = converted(*find(record, fields.prompt));
       chat["completion"] = converted(*find(record, fields.completion));
+      if (renders_pairs && !chat::is_chat(chat))
+        chat["prompt"] = OrderedJson::array({{{"role", "user"}, {"content", string_field(record, fields.prompt)}}});
     } else if (source == Source::Text) {
       OrderedJson messages = converted(*find(record, fields.text));
       if (!chat::is_chat({{"prompt", messages}, {"completion", messages}})) return nullptr;
@@ -136,7 +141,10 @@ struct RecordParser::State {
       const bool decodes = has_chat_template && (holds_only_strings || is_chat_field(name));
       return rules == Rules::Current && (value.is_array() || (decodes && may_be_list(value)));
     };
-    if ((source == Source::Text && may_be_chat(fields.text)) ||
+    const bool is_asked_for =
+        source == Source::Pair && renders_pairs &&
+        !(is_empty_string(*find(record, fields.prompt)) && is_empty_string(*find(record, fields.completion)));
+    if (is_asked_for || (source == Source::Text && may_be_chat(fields.text)) ||
         (source == Source::Pair && (may_be_chat(fields.prompt) || may_be_chat(fields.completion)))) {
       picked.chat = chat_of(record, source);
     }
@@ -168,6 +176,7 @@ struct RecordParser::State {
   JsonFields fields;
   Rules rules;
   bool has_chat_template;
+  bool renders_pairs;
   bool sets_text = rules == Rules::Current ? fields.sets_text() : fields.text != JsonFields().text;
   bool sets_prompt = fields.prompt != JsonFields().prompt;
   bool sets_completion = fields.completion != JsonFields().completion;
@@ -176,8 +185,8 @@ struct RecordParser::State {
   std::vector<std::string_view> used;
 };
 
-RecordParser::RecordParser(JsonFields fields, Rules rules, bool has_chat_template)
-    : state_(std::make_unique<State>(State{std::move(fields), rules, has_chat_template})) {}
+RecordParser::RecordParser(JsonFields fields, Rules rules, bool has_chat_template, bool renders_pairs)
+    : state_(std::make_unique<State>(State{std::move(fields), rules, has_chat_template, renders_pairs})) {}
 
 RecordParser::~RecordParser() = default;
 

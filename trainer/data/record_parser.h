@@ -26,7 +26,8 @@ struct Record {
 class RecordParser {
  public:
   /// Without a chat template, a record is read as a chat only if it cannot be read otherwise.
-  RecordParser(JsonFields fields, Rules rules, bool has_chat_template = true);
+  /// If it `renders_pairs`, a prompt and its completion are a user's message and its answer.
+  RecordParser(JsonFields fields, Rules rules, bool has_chat_template = true, bool renders_pairs = false);
   RecordParser(const RecordParser&) = delete;
   RecordParser& operator=(const RecordParser&) = delete;
   ~RecordParser();

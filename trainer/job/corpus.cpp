@@ -141,6 +141,13 @@ void open_validation(const Config& config, const TrainingData& data, const std::
           "change the fraction, or set it to 0",
           record.fraction);
     }
+    if (const int64_t held = record.tokens - corpus.training.token_count();
+        !packed && held <= config.training.seq_len) {
+      throw UsageError(
+          "validation.fraction = {} holds out {} of the {} tokens, but one sample takes training.seq_len + 1 = {}; "
+          "give more data, raise the fraction, or set it to 0",
+          record.fraction, held, record.tokens, config.training.seq_len + 1);
+    }
     open("validation.fraction", data.set, {.spans = record.held_out, .spread = spread});
   }
   if (corpus.validation) corpus.validation_samples = count_for_validation(*corpus.validation, config);
@@ -169,12 +176,6 @@ Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFil
       return data->source.open("validation", files.validation, !holds_text(files.training));
     });
     if (!files.validates_on_training) hold_out_same_tokens(*data, *validation, continues);
-  }
-  const auto has_chats = [](const TokenSet& set) { return set.tokens.record_kind() == data::RecordKind::Chat; };
-  if (!config.data.chat_template.empty() && !has_chats(data->set) && !(validation && has_chats(*validation))) {
-    throw UsageError(
-        "data.chat_template is for chats, but no record of data.path is one; remove it, or give records with the field "
-        "'messages'");
   }
 
   const data::Samples::Options options{

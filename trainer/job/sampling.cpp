@@ -20,7 +20,8 @@ void check_some_record_is_kept(const data::Counts& counts, int64_t seq_len) {
         "no record has a token to train on within training.seq_len = {}; raise it to {}, which holds every record",
         seq_len, counts.needed);
   }
-  throw UsageError("none of the {} records has a token to train on; a chat needs an assistant's turn", counts.records);
+  throw UsageError("none of the {} records has a token to train on; a chat needs a message of the role 'assistant'",
+                   counts.records);
 }
 
 }  // namespace

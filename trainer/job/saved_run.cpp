@@ -21,8 +21,9 @@ constexpr const char* kDeviceAnnotation = "trainer.device";
 void check_same_adapters(const Model& saved, const Config& config) {
   const auto refuse = [&](const std::string& before) {
     throw UsageError(
-        "'{}' holds checkpoints of a run with {}, which no resumed run can change. To start a new run from "
-        "its result, pass --model.path '{}' and set another job.output",
+        "'{}' holds checkpoints of a run with {}, which no resumed run can change. To start a new run, set another "
+        "job.output; to start it from "
+        "that run's result, also pass --model.path '{}'",
         config.job.output.string(), before, config.job.output.string());
   };
   const SavedAdapters adapters = saved.saved_adapters.value_or(SavedAdapters());

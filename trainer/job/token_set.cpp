@@ -23,6 +23,7 @@ std::string token_file_name(const std::string& role, const std::vector<data::Inp
                         options.fields.completion, options.fields.names_text, options.fields.names_pair,
                         options.require_fields, options.add_bos, static_cast<int>(options.rules)));
   facts.add(braid::to_json(options.tokenizer_files));
+  if (options.names_template) facts.add("with a named template");
   if (chat::uses_date(options.tokenizer_files)) facts.add(options.date);
   fs::perms readers = fs::perms::group_read | fs::perms::others_read;
   for (const data::Input& input : inputs) {

@@ -52,6 +52,7 @@ TokenSet TokenSource::open_text(const std::string& role, const std::vector<data:
   if (tokenizer_.empty()) adopt(byte_tokenizer_files());
   if (date_.empty() && chat::uses_date(tokenizer_)) date_ = cache_.remember("date", {}, chat::today);
   data::PrepareOptions options{json_fields(config_), require_fields, config_.data.add_bos, rules_, tokenizer_};
+  options.names_template = !config_.data.chat_template.empty();
   if (!date_.empty()) options.date = date_;
   TokenSet set = tokenise_text(role, inputs, options, [this] { return make_tokenizer(); }, cache_);
   if (set.digest.largest < model_.vocabulary) return set;

@@ -15,9 +15,11 @@ std::string describe_packing(const data::Counts& counts, int64_t samples, int64_
   return text;
 }
 
-std::string describe_stream(const data::Counts& counts, int64_t samples) {
+std::string describe_stream(const data::Counts& counts, int64_t samples, int64_t seq_len) {
   std::string text = fmt::format("{} of one stream", counted(samples, "sample"));
   if (counts.records > 0) text += fmt::format("; {} split between samples", counted(counts.split, "record"));
+  if (const int64_t rest = counts.tokens - 1 - (samples * seq_len); rest > 0)
+    text += fmt::format("; the last {} left out, for want of a whole sample", counted(rest, "token"));
   return text;
 }
 
@@ -35,8 +37,9 @@ std::string describe_records(const data::Counts& counts, const data::Samples& sa
   }
   text += fmt::format("tokens  {}, of which {} ({:.1f}%) count in the loss\n", counts.tokens, counts.trained,
                       percent(counts.trained, counts.tokens));
-  return text + fmt::format("packing {}\n", samples.is_packed() ? describe_packing(counts, samples.per_epoch(), seq_len)
-                                                                : describe_stream(counts, samples.per_epoch()));
+  return text + fmt::format("packing {}\n", samples.is_packed()
+                                                ? describe_packing(counts, samples.per_epoch(), seq_len)
+                                                : describe_stream(counts, samples.per_epoch(), seq_len));
 }
 
 }  // namespace braid::train
