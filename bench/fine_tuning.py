@@ -189,7 +189,7 @@ def chat_job(chats: Path, steps: int) -> FineTuning:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-search", action="store_true", help="run TRL only at the settings in docs/performance.md")
-    parser.add_argument("--steps", type=int, default=2, help="timed steps in a run (2)")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps in a run (3)")
     options = parser.parse_args()
     rows, trials = [], []
     with tempfile.TemporaryDirectory(prefix="braid-bench-") as name:
