@@ -32,6 +32,7 @@ CONFIG = runs.ROOT / "configs" / "chat.toml"
 CHATS = 200
 TRIAL_CHATS = 24
 TRIAL_NOISE = 0.05
+TIE = 0.01  # Of TRL's whole runs that are this close to the fastest, the one with the least memory counts.
 LORA_RANKS = {"in full": 0, "LoRA": 16}
 BATCHINGS = [TrlSetting("single chats"), TrlSetting("packing"), TrlSetting("grouped by length", microbatch=4)]
 OPTIONS: dict[str, Callable[[TrlSetting], TrlSetting]] = {
@@ -80,7 +81,7 @@ def measure(commands_in: Callable[[Path], list[Command]]) -> Measured:
                 if time.monotonic() > deadline:
                     break
                 peak = max(peak, peak_mb(processes))
-                time.sleep(0.2)
+                time.sleep(1)  # Listing the processes takes a core from the run.
         finally:
             for process in processes:
                 if process.poll() is None:
@@ -153,13 +154,16 @@ def search(job: FineTuning) -> dict[TrlSetting, float]:
     return speeds
 
 
+def recorded_lines() -> list[str]:
+    return "".join(tables.section("fine-tuning").findall(tables.PAGE.read_text())).splitlines()
+
+
 def recorded_setting(training: str) -> TrlSetting:
     """The setting in that row of the page's table."""
     settings = list(BATCHINGS)
     for with_option in OPTIONS.values():
         settings += [with_option(setting) for setting in settings]
-    lines = "".join(tables.section("fine-tuning").findall(tables.PAGE.read_text())).splitlines()
-    for line, setting in itertools.product(lines, settings):
+    for line, setting in itertools.product(recorded_lines(), settings):
         if line.startswith(f"| {training} |") and line.endswith(f"| {setting} |"):
             return setting
     sys.exit(f"{tables.PAGE} has no setting of TRL for '{training}'; run the benchmark without --no-search")
@@ -189,7 +193,7 @@ def chat_job(chats: Path, steps: int) -> FineTuning:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-search", action="store_true", help="run TRL only at the settings in docs/performance.md")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps in a run (3)")
+    parser.add_argument("--steps", type=int, default=6, help="timed steps in a run (6)")
     options = parser.parse_args()
     rows, trials = [], []
     with tempfile.TemporaryDirectory(prefix="braid-bench-") as name:
@@ -200,6 +204,7 @@ def main() -> None:
             job = replace(chat_job(chats, steps=1 + options.steps), lora_rank=lora_rank)
             if options.no_search:
                 finalists = [recorded_setting(training)]
+                trials += [line for line in recorded_lines() if line.startswith(f"- TRL's trials, {training},")]
             else:
                 speeds = search(replace(job, chats=trial_chats))
                 finalists = [key for key, speed in speeds.items() if speed >= (1 - TRIAL_NOISE) * max(speeds.values())]
@@ -209,15 +214,10 @@ def main() -> None:
                     + "."
                 )
             theirs = {setting: run_trl(job, setting) for setting in finalists}
-            best = max(theirs, key=lambda setting: theirs[setting].per_second("tokens"))
+            fastest = max(run.per_second("tokens") for run in theirs.values())
+            tied = [setting for setting, run in theirs.items() if run.per_second("tokens") >= (1 - TIE) * fastest]
+            best = min(tied, key=lambda setting: theirs[setting].peak_memory_mb)
             rows.append(row(training, run_braid(job), theirs[best], best))
-            trials.append(
-                f"- TRL's whole runs, {training}, in tokens/s and MB: "
-                + "; ".join(
-                    f"{key}: {run.per_second('tokens'):,.0f}, {run.peak_memory_mb:,.0f}" for key, run in theirs.items()
-                )
-                + "."
-            )
     versions = ", ".join(f"{package} {version(package)}" for package in ("trl", "transformers", "peft"))
     print(f"{runs.hardware()} {versions}. `--steps {options.steps}`.\n", tables.table(rows), *trials, sep="\n")
 
