@@ -255,7 +255,7 @@ def test_turns_are_found_however_a_template_builds_them(chats, template, turns):
 
 def test_every_format_of_a_chat_gives_the_same_tokens(chats):
     messages = [system("S"), user("U1"), answer("A1"), user("Do\n\nthis"), answer("7")]
-    names = {"system": "system", "user": "Human", "assistant": "gpt"}
+    names = {"system": "system", "user": "Human", "assistant": " gpt "}
     shared = [{"from": names[one["role"]], "value": one["content"]} for one in messages]
     halves = [
         [{"type": "text", "text": half, "image": None} for half in (m["content"][0], m["content"][1:])]

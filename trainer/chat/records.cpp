@@ -139,7 +139,8 @@ Json as_tools(Json functions) {
 /// OpenAI's name for a role. A `role` that braid does not know is left to the template.
 std::string read_role(const Json& value, bool must_be_known, const std::string& place) {
   if (!value.is_string()) refuse(place, "a role such as 'user' or 'assistant'", value);
-  const std::string name = detail::lowercase(value.get_ref<const std::string&>());
+  std::string name = detail::lowercase(value.get_ref<const std::string&>());
+  std::erase(name, ' ');
   if (const auto known = kRoles.find(name); known != kRoles.end()) return known->second;
   if (!must_be_known) return value;
   if (name == "observation" || name == "function") return "tool";
