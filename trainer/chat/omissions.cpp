@@ -11,7 +11,8 @@ constexpr std::string_view kSpace = " \t\r\n";
 
 /// Whether the message has that key, with more than white space.
 bool says_something(const Json& message, const char* key) {
-  const Json value = message.value(key, Json());
+  if (!message.contains(key)) return false;
+  const Json& value = message[key];
   return value.is_string() ? value.get_ref<const std::string&>().find_first_not_of(kSpace) != std::string::npos
                            : !value.empty();
 }

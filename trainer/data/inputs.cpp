@@ -28,6 +28,13 @@ namespace fs = std::filesystem;
                    in_folder ? ". To leave it out, give a pattern in place of its folder" : "");
 }
 
+/// Spreadsheets save tab-separated tables as .txt.
+bool begins_with_table_header(std::string_view text) {
+  const std::string header = fmt::format("\t{}\t", detail::lowercase(text.substr(0, text.find_first_of("\r\n"))));
+  const auto has = [&](const char* column) { return header.find(fmt::format("\t{}\t", column)) != std::string::npos; };
+  return (has("prompt") && has("completion")) || (has("instruction") && has("output"));
+}
+
 /// Megatron names a pair of files by what comes before ".bin" and ".idx".
 bool is_megatron_prefix(const fs::path& path) {
   std::error_code absent;
@@ -67,8 +74,7 @@ class Finder {
                        input.path.string());
     }
     mention_repeats();
-    mention_json_read_as_text();
-    mention_table_read_as_text();
+    mention_records_read_as_text();
     mention_bare_tokens();
     for (std::string& notice : skipped_.notices()) listing_.notices.push_back(std::move(notice));
     return std::move(listing_);
@@ -167,36 +173,27 @@ class Finder {
     }
   }
 
-  void mention_json_read_as_text() {
-    const auto is_json = [](const Input& input) {
-      return input.kind == Input::Kind::Text && first_text(input.path).starts_with("{\"");
-    };
-    const auto found = std::ranges::find_if(listing_.inputs, is_json);
-    if (found == listing_.inputs.end()) return;
-    listing_.notices.push_back(
-        fmt::format("'{}' begins like JSON, but is read as plain text, with its keys and quotes; to read it as JSON "
-                    "Lines, give it a "
-                    "name that ends in .jsonl",
-                    found->path.string()));
-  }
-
-  // Spreadsheets save tab-separated tables as .txt.
-  void mention_table_read_as_text() {
-    const auto is_table = [](const Input& input) {
-      if (input.kind != Input::Kind::Text) return false;
-      const std::string start = detail::lowercase(first_text(input.path));
-      const std::string header = fmt::format("\t{}\t", start.substr(0, start.find_first_of("\r\n")));
-      const auto has = [&](const char* column) {
-        return header.find(fmt::format("\t{}\t", column)) != std::string::npos;
-      };
-      return (has("prompt") && has("completion")) || (has("instruction") && has("output"));
-    };
-    const auto found = std::ranges::find_if(listing_.inputs, is_table);
-    if (found == listing_.inputs.end()) return;
-    listing_.notices.push_back(
-        fmt::format("'{}' begins like a table, but is read as plain text; to read its rows as records, give it a name "
-                    "that ends in .tsv",
-                    found->path.string()));
+  void mention_records_read_as_text() {
+    const Input* json = nullptr;
+    const Input* table = nullptr;
+    for (const Input& input : listing_.inputs) {
+      if (input.kind != Input::Kind::Text) continue;
+      const std::string start = first_text(input.path);
+      if (json == nullptr && start.starts_with("{\"")) json = &input;
+      if (table == nullptr && begins_with_table_header(start)) table = &input;
+    }
+    if (json != nullptr) {
+      listing_.notices.push_back(
+          fmt::format("'{}' begins like JSON, but is read as plain text, with its keys and quotes; to read it as JSON "
+                      "Lines, give it a name that ends in .jsonl",
+                      json->path.string()));
+    }
+    if (table != nullptr) {
+      listing_.notices.push_back(fmt::format(
+          "'{}' begins like a table, but is read as plain text; to read its rows as records, give it a name "
+          "that ends in .tsv",
+          table->path.string()));
+    }
   }
 
   void mention_bare_tokens() {

@@ -58,9 +58,11 @@ void add_once(std::vector<std::string>& names, std::string name) {
 
 }  // namespace
 
+double lora_alpha(const LoraKeys& keys) { return keys.alpha > 0 ? keys.alpha : 2 * static_cast<double>(keys.rank); }
+
 Adapters::Adapters(const Model& model, const LoraKeys& keys) : options_{.rank = keys.rank, .dropout = keys.dropout} {
   if (keys.rank == 0) return;
-  options_.alpha = keys.alpha > 0 ? keys.alpha : 2 * static_cast<double>(keys.rank);
+  options_.alpha = lora_alpha(keys);
   const std::vector<Projection> all = projections_of(model);
   std::vector<std::string> choices;
   for (const Projection& projection : all) add_once(choices, last_part_of(projection.hub_name));

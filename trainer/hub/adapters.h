@@ -15,6 +15,9 @@ namespace braid::train {
 
 using LoraKeys = decltype(Config::lora);
 
+/// lora.alpha, or else its default.
+double lora_alpha(const LoraKeys& keys);
+
 /// One of the decoder's linear modules.
 struct Projection {
   std::string name;      ///< In braid's decoder.

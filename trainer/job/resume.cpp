@@ -3,6 +3,7 @@
 #include <braid/checkpoint/checkpoint.h>
 
 #include "config/lr_schedule.h"
+#include "hub/adapters.h"
 #include "job/check.h"
 #include "job/read_config.h"
 #include "job/run_folder.h"
@@ -34,7 +35,7 @@ bool is_same_folder(const Config::Path& one, const Config::Path& other) {
 
 std::map<std::string, std::string> deciding_settings(Config config) {
   // As their values, since a default may be written out. `check_same_adapters` has compared the targets.
-  if (config.lora.alpha == 0) config.lora.alpha = 2 * static_cast<double>(config.lora.rank);
+  config.lora.alpha = lora_alpha(config.lora);
   config.given.insert("lora.alpha");
   config.given.erase("lora.targets");
   return compared_settings(with_explicit_decay(std::move(config)));
