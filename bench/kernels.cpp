@@ -1,10 +1,12 @@
 // Times the fused operators beside their plain forms, on one thread. The two take turns, so both meet the same noise.
+// Prints a Markdown table.
 //
 //   bench_kernels [products | attention | head | split | step]...
 
 #include <braid/models/llama.h>
 #include <braid/nn/backward.h>
 #include <braid/ops/adamw.h>
+#include <braid/ops/allocator.h>
 #include <braid/ops/ops.h>
 #include <braid/ops/rope_table.h>
 
@@ -49,21 +51,18 @@ void compare(const std::string& name, double work, const char* unit, int rounds,
     const ops::PlainScope scope;
     plain.push_back(work / seconds(run));
   }
-  fmt::print("{:<28} fused {:7.1f}  plain {:7.1f} {:<9} {:.2f}x\n", name, median(fused), median(plain), unit,
+  fmt::print("| {}, {} | {:.0f} | {:.0f} | {:.2f} |\n", name, unit, median(fused), median(plain),
              median(fused) / median(plain));
 }
 
 void products(const Workload& workload) {
   const braid::LlamaConfig& model = workload.model;
   const int64_t rows = workload.microbatch * model.seq_len;
-  for (const auto& [in, out] :
-       {std::pair{model.dim, model.dim}, {model.dim, model.ffn_dim}, {model.ffn_dim, model.dim}}) {
-    const auto input = at::randn({rows, in}).requires_grad_();
-    const auto weight = at::randn({out, in}).requires_grad_();
-    const Tensors grad{at::randn({rows, out})};
-    compare(fmt::format("{} linear {} to {}", workload.name, in, out), 6e-9 * static_cast<double>(rows * in * out),
-            "GFLOP/s", 21, [&] { braid::stage_backward({ops::linear(input, weight)}, grad, {input}); });
-  }
+  const auto input = at::randn({rows, model.dim}).requires_grad_();
+  const auto weight = at::randn({model.ffn_dim, model.dim}).requires_grad_();
+  const Tensors grad{at::randn({rows, model.ffn_dim})};
+  compare(fmt::format("`{}`: a linear layer", workload.name), 6e-9 * static_cast<double>(rows * weight.numel()),
+          "GFLOP/s", 21, [&] { braid::stage_backward({ops::linear(input, weight)}, grad, {input}); });
 }
 
 void attention(const Workload& workload) {
@@ -72,7 +71,7 @@ void attention(const Workload& workload) {
   const auto qkv = at::randn({workload.microbatch, model.seq_len, width}).requires_grad_();
   const Tensors grad{at::randn({workload.microbatch, model.seq_len, model.dim})};
   const auto table = ops::RopeTable(ops::rope_frequencies(model.head_dim, 1e4)).rows(model.seq_len, at::kCPU);
-  compare(fmt::format("{} attention", workload.name), 6e-9 * static_cast<double>(grad[0].numel() * model.seq_len),
+  compare(fmt::format("`{}`: attention", workload.name), 6e-9 * static_cast<double>(grad[0].numel() * model.seq_len),
           "GFLOP/s", 21, [&] {
             const auto output = ops::packed_attention(qkv, model.heads, model.kv_heads, {.rope_table = table});
             braid::stage_backward({output}, grad, {qkv});
@@ -85,8 +84,9 @@ void head(const Workload& workload) {
   const auto input = at::randn({tokens, model.dim}).requires_grad_();
   const auto weight = (0.02 * at::randn({model.vocab_size, model.dim})).requires_grad_();
   const auto targets = at::randint(model.vocab_size, {tokens}, at::kLong);
-  compare(fmt::format("{} head and loss", workload.name), 6e-9 * static_cast<double>(tokens * weight.numel()),
-          "GFLOP/s", 11, [&] { ops::linear_cross_entropy(input, weight, targets).backward(); });
+  compare(fmt::format("`{}`: the head and the loss", workload.name),
+          6e-9 * static_cast<double>(tokens * weight.numel()), "GFLOP/s", 11,
+          [&] { ops::linear_cross_entropy(input, weight, targets).backward(); });
 }
 
 void compare_split(const Workload& workload, const char* kind, const braid::Layer& block) {
@@ -100,19 +100,20 @@ void compare_split(const Workload& workload, const char* kind, const braid::Laye
     ratios.push_back(seconds([&] { braid::backward_weights(braid::backward_inputs(output, grad, input).second); }) /
                      whole);
   }
-  fmt::print("{} {}: a split backward takes {:.2f} times a whole one\n", workload.name, kind, median(ratios));
+  fmt::print("| `{}`: a split backward of {}, speed over a whole one's | | | {:.2f} |\n", workload.name, kind,
+             1 / median(ratios));
 }
 
 void split(const Workload& workload) {
   const braid::LlamaConfig& model = workload.model;
   const braid::Layer block = braid::llama_layers(model)[1];
   braid::initialize(block.parameters(), 0);
-  compare_split(workload, "block", block);
+  compare_split(workload, "a block", block);
 
   namespace nn = torch::nn;
   nn::Sequential mlp(nn::LayerNorm(nn::LayerNormOptions({model.dim})), nn::Linear(model.dim, model.ffn_dim), nn::GELU(),
                      nn::Linear(model.ffn_dim, model.dim));
-  compare_split(workload, "MLP of stock modules",
+  compare_split(workload, "an MLP of stock modules",
                 {"mlp", {mlp.ptr(), [&](const Tensors& x) { return Tensors{mlp->forward(x[0])}; }}});
 }
 
@@ -127,8 +128,8 @@ void step(const Workload& workload) {
   }
   const auto tokens = at::randint(model.vocab_size, {workload.microbatch, model.seq_len}, at::kLong);
   int64_t count = 0;
-  compare(fmt::format("{} step", workload.name), static_cast<double>(kMicrobatches * tokens.numel()), "tokens/s", 3,
-          [&] {
+  compare(fmt::format("`{}`: a whole step", workload.name), static_cast<double>(kMicrobatches * tokens.numel()),
+          "tokens/s", 3, [&] {
             for (int64_t i = 0; i < kMicrobatches; ++i) {
               ops::cross_entropy(braid::forward(layers, {tokens})[0], tokens.roll(1)).backward();
             }
@@ -148,6 +149,8 @@ int main(int argc, char** argv) {
   std::vector<std::string> names(argv + 1, argv + argc);
   if (names.empty()) names = {"products", "attention", "head", "split", "step"};
   at::set_num_threads(1);
+  ops::use_caching_allocator();
+  fmt::print("| Forward and backward | braid | Plain ATen | Ratio |\n|---|---|---|---|\n");
   for (const std::string& name : names) {
     if (!parts.contains(name)) {
       fmt::print(stderr, "there is no part '{}'; choose from products, attention, head, split and step\n", name);

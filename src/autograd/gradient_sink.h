@@ -1,6 +1,9 @@
 #pragma once
 
 #include "torch_internals/autograd.h"
+#include "torch_internals/tensor.h"
+
+#include <functional>
 
 namespace braid::detail {
 
@@ -28,5 +31,13 @@ inline GradientSink* in_place_sink(const Edge& edge) {
   auto* const sink = dynamic_cast<GradientSink*>(edge.function.get());
   return sink != nullptr && sink->adds_in_place() ? sink : nullptr;
 }
+
+/// A leaf's listener that may have memory set aside for the leaf's gradient, as `DataParallel` has in its buckets.
+struct GradientKeeper : GradientListener {
+  /// Returns that memory, zeroed, for a first gradient to be added to. The result is undefined if there is none.
+  at::Tensor first_total() const { return zeroed_room ? zeroed_room() : at::Tensor(); }
+
+  std::function<at::Tensor()> zeroed_room;
+};
 
 }  // namespace braid::detail

@@ -125,6 +125,12 @@ void Buckets::start(double scale) {
   scale_ = scale;
 }
 
+at::Tensor Buckets::zeroed_room(size_t index) const {
+  const Slot& slot = slots_[index];
+  const bool is_free = slot.view.defined() && fits(slot) && slot.bucket >= sent_.size();
+  return is_free && slot.view.is_cpu() && slot.view.is_contiguous() ? slot.view.variable_data().zero_() : at::Tensor();
+}
+
 void Buckets::arrive(size_t index, bool counts) {
   const at::NoGradGuard no_grad;
   Slot& slot = slots_[index];

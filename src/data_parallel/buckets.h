@@ -26,6 +26,10 @@ class Buckets {
   void start(double scale);
   bool started() const { return started_; }
 
+  /// The place of parameter `index` in its bucket, zeroed, so that a product can make the gradient there and `arrive`
+  /// need not copy it. Undefined if that place is in use or does not suit a product on the CPU.
+  at::Tensor zeroed_room(size_t index) const;
+
   /// Backward has added to the gradient of parameter `index`. If that `counts` towards the reduction, the buckets that
   /// it completes are sent.
   void arrive(size_t index, bool counts);

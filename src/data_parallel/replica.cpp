@@ -73,10 +73,12 @@ void Replica::add(const Modules& modules, Parameters parameters, NamedTensors bu
       throw UsageError(
           "a mean is not exact; with exact_terms, set DataParallelOptions::reduce to Reduce::Sum and scale the loss");
     }
-    replicated_.emplace_back(parameter, group_, [this, index = parameters_.size()] {
+    const size_t index = parameters_.size();
+    const auto on_gradient = [this, index] {
       on_backward();
       buckets_.arrive(index, !in_schedule_ || last_pass_);
-    });
+    };
+    replicated_.emplace_back(parameter, group_, on_gradient, [this, index] { return buckets_.zeroed_room(index); });
     parameters_.push_back(parameter);
     buckets_.add(parameter);
   }

@@ -62,9 +62,8 @@ LayerCost Head::cost(const DecoderConfig& config, const CostSettings& settings) 
   const double per_token = 1 / static_cast<double>(tokens);
   const double finished = static_cast<double>(finished_tokens) * per_token;
   const double float32 = 4 / static_cast<double>(settings.element_bytes);
-  // The CPU may compute a bfloat16 model's logits in float32.
   const double logits = static_cast<double>(chunk) * classes * per_token;
-  const double kept = dim + (settings.on_gpu ? logits : float32 * logits) + (finished * float32 * dim) +
+  const double kept = dim + logits + (finished * (settings.on_gpu ? float32 : 1) * dim) +
                       (finished_tokens > 0 && settings.trains_weights ? float32 * weight * per_token : 0);
   // LibTorch's operators take a float32 copy of the logits, and two more for a soft cap.
   const double copies = settings.has_fused_kernels ? 0 : config.logit_soft_cap > 0 ? 3 : 1;
@@ -72,8 +71,8 @@ LayerCost Head::cost(const DecoderConfig& config, const CostSettings& settings) 
           .tied_parameters = config.tied_head ? weight : 0,
           .product_flops = 2 * weight,
           .kept = {kept, kept, kept},
-          .temporary = settings.on_gpu ? copies * float32 * logits : (float32 - 1) * 2 * weight * per_token,
-          .written = settings.on_gpu ? classes : classes * float32,
+          .temporary = settings.on_gpu ? copies * float32 * logits : 0,
+          .written = classes,
           .backward_done_in_forward = finished};
 }
 

@@ -6,6 +6,7 @@
 #include <braid/nn/parameter.h>
 #include <braid/nn/precision.h>
 
+#include "autograd/gradient_sink.h"
 #include "torch_internals/tensor.h"
 
 #include <functional>
@@ -30,7 +31,7 @@ struct Adapter {
 };
 
 /// The tensor owns its state, so the state survives `Module::to` and `torch::load`.
-struct ParameterState : GradientListener {
+struct ParameterState : GradientKeeper {
   void operator()(const at::Tensor& /*tensor*/) override {
     if (on_gradient) on_gradient();
   }

@@ -77,11 +77,9 @@ void make_master_weight(const Parameter& parameter, const Precision& precision) 
   add_working_user(parameter, 0);
 }
 
-/// Whether a product on this device can add to a float32 gradient from factors of the working copy's dtype.
+/// Whether a product can add to a float32 gradient from factors of the working copy's dtype.
 bool products_add_in_place(const Parameter& parameter) {
-  const at::Tensor& working = parameter.tensor();
-  return !working.is_cpu() && at::isReducedFloatingType(working.scalar_type()) &&
-         gradient_dtype(parameter) == at::kFloat;
+  return at::isReducedFloatingType(parameter.tensor().scalar_type()) && gradient_dtype(parameter) == at::kFloat;
 }
 
 at::Tensor& gradient_sum(const Parameter& parameter) {
@@ -103,7 +101,7 @@ class MasterSink : public GradientSink {
                           ? sum.layout() == at::kStrided && sum.scalar_type() == at::kFloat && sum.is_contiguous()
                           : parameter_.local().is_contiguous();
     if (!fits) return false;
-    sum = add(sum, at::kFloat);
+    sum = add(sum.defined() ? sum : state_of(parameter_).first_total(), at::kFloat);
     bump_version(sum);
     has_added_ = true;
     return true;

@@ -35,17 +35,6 @@ void sum_chunk_gradients(const at::Tensor& grad, const Qkv& rotated, const Atten
 
 }  // namespace
 
-void fill_through_float(const Qkv& grads, c10::function_ref<void(const Qkv&)> fill) {
-  Qkv wide = grads;
-  for (at::Tensor& grad : wide) {
-    if (grad.defined() && grad.scalar_type() != at::kFloat) grad = grad.new_empty(grad.sizes(), at::kFloat);
-  }
-  fill(wide);
-  for (size_t i = 0; i < grads.size(); ++i) {
-    if (!wide[i].is_same(grads[i])) grads[i].copy_(wide[i]);
-  }
-}
-
 void Kernels::multiply(at::Tensor output, const at::Tensor& left, const at::Tensor& right,
                        const at::Tensor& addend) const {
   if (output.scalar_type() == left.scalar_type()) {
@@ -138,13 +127,18 @@ Forward Kernels::attention(const Qkv& qkv, const AttentionOptions& options) cons
 
 void Kernels::attention_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOptions& options,
                                  const Forward& /*forward*/, const Qkv& grads) const {
-  fill_through_float(grads, [&](const Qkv& totals) {
-    sum_chunk_gradients(grad, plain::rotate(qkv, options), options, totals);
-    for (const size_t i : {0, 1}) {
-      const at::Tensor table = plain::rope_rows(qkv, i, options);
-      if (totals[i].defined() && table.defined()) totals[i].copy_(rope(totals[i], table, /*inverse=*/true));
-    }
-  });
+  Qkv totals = grads;
+  for (at::Tensor& total : totals) {
+    if (total.defined() && total.scalar_type() != at::kFloat) total = total.new_empty(total.sizes(), at::kFloat);
+  }
+  sum_chunk_gradients(grad, plain::rotate(qkv, options), options, totals);
+  for (const size_t i : {0, 1}) {
+    const at::Tensor table = plain::rope_rows(qkv, i, options);
+    if (totals[i].defined() && table.defined()) totals[i].copy_(rope(totals[i], table, /*inverse=*/true));
+  }
+  for (size_t i = 0; i < grads.size(); ++i) {
+    if (!totals[i].is_same(grads[i])) grads[i].copy_(totals[i]);
+  }
 }
 
 at::Tensor Kernels::soft_cap(const at::Tensor& logits, double cap) const {

@@ -1,6 +1,6 @@
 // Deals the CPU's attention kernel to threads.
 
-#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/attention.h"
 #include "ops/cpu_kernels.h"
 #include "ops/dispatch.h"
 #include "ops/plain.h"
@@ -16,15 +16,15 @@
 namespace braid::ops::detail {
 namespace {
 
-at::Tensor readable_heads(const at::Tensor& heads) { return widen(heads.stride(3) == 1 ? heads : heads.contiguous()); }
+at::Tensor readable_heads(const at::Tensor& heads) { return heads.stride(3) == 1 ? heads : heads.contiguous(); }
 
 at::Tensor contiguous_if_defined(const at::Tensor& tensor) { return tensor.defined() ? tensor.contiguous() : tensor; }
 
 template <typename T>
 cpu::Heads<T> heads_from(const at::Tensor& tensor, const Segment& segment, int64_t head) {
   if (!tensor.defined()) return {};
-  return {tensor.data_ptr<float>() + segment.row * tensor.stride(0) + segment.first * tensor.stride(1) +
-              head * tensor.stride(2),
+  return {elements_of(tensor) +
+              (segment.row * tensor.stride(0) + segment.first * tensor.stride(1) + head * tensor.stride(2)),
           tensor.stride(1), tensor.stride(2)};
 }
 
@@ -58,38 +58,42 @@ class AttentionTasks {
         sharing_(heads_ / key_.size(2)),
         task_heads_(groups_keep_threads_busy() ? sharing_ : 1) {}
 
-  /// Fills the float32 `output`, and returns the normalisers that `backward` needs.
+  /// Fills `output`, and returns the normalisers that `backward` needs.
   at::Tensor forward(const at::Tensor& output) const {
     const auto normalisers = at::empty({query_.size(0), heads_, query_.size(1), 2}, at::kFloat);
     for_each([&](const cpu::Attention& problem, const Segment& segment, int64_t head) {
-      cpu::attention(problem, heads_from<float>(output, segment, head), normalisers_from(normalisers, segment, head));
+      cpu::attention(problem, heads_from<cpu::Target>(output, segment, head),
+                     normalisers_from(normalisers, segment, head));
     });
     return normalisers;
   }
 
-  /// Fills those of the float32 `grads` that are defined.
+  /// Fills those of `grads` that are defined.
   void backward(const at::Tensor& grad, const at::Tensor& output, const at::Tensor& normalisers,
                 const Qkv& grads) const {
     const auto grad_outputs = readable_heads(grad);
     const auto outputs = readable_heads(output);
-    // Tasks that share a key head each write their own term of its gradients.
+    // Tasks that share a key head each write their own term of its gradients. Terms are added in float32.
+    const int64_t tasks_of_a_key = sharing_ / task_heads_;
     Qkv terms = grads;
     for (const int i : {1, 2}) {
-      if (grads[i].defined() && task_heads_ != sharing_) terms[i] = at::empty(query_.sizes(), at::kFloat);
+      if (!grads[i].defined() || sharing_ == 1 || (tasks_of_a_key == 1 && grads[i].scalar_type() == at::kFloat))
+        continue;
+      terms[i] = at::empty(tasks_of_a_key == 1 ? key_.sizes() : query_.sizes(), at::kFloat);
     }
     const auto dense_normalisers = normalisers.contiguous();
     for_each([&](const cpu::Attention& problem, const Segment& segment, int64_t head) {
       cpu::attention_backward(
-          problem, heads_from<const float>(outputs, segment, head), normalisers_from(dense_normalisers, segment, head),
-          {heads_from<const float>(grad_outputs, segment, head), heads_from<float>(terms[0], segment, head),
-           heads_from<float>(terms[1], segment, head / task_heads_),
-           heads_from<float>(terms[2], segment, head / task_heads_)});
+          problem, heads_from<cpu::Source>(outputs, segment, head), normalisers_from(dense_normalisers, segment, head),
+          {heads_from<cpu::Source>(grad_outputs, segment, head), heads_from<cpu::Target>(terms[0], segment, head),
+           heads_from<cpu::Target>(terms[1], segment, head / task_heads_),
+           heads_from<cpu::Target>(terms[2], segment, head / task_heads_)});
     });
     for (const int i : {1, 2}) {
       if (terms[i].is_same(grads[i])) continue;
-      const auto by_head = terms[i].unflatten(2, {-1, sharing_}).unbind(3);
-      grads[i].copy_(by_head[0]);
-      for (int64_t head = 1; head < sharing_; ++head) grads[i].add_(by_head[head]);
+      const auto by_task = terms[i].unflatten(2, {-1, tasks_of_a_key}).unbind(3);
+      for (int64_t task = 1; task < tasks_of_a_key; ++task) by_task[0].add_(by_task[task]);
+      grads[i].copy_(by_task[0]);
     }
   }
 
@@ -123,14 +127,15 @@ class AttentionTasks {
             .heads = task_heads_,
             .rope_table = table_.defined() ? table_.const_data_ptr<float>() + table_row * rotated : nullptr,
             .rotated = rotated,
-            .query = heads_from<const float>(query_, segment, head),
-            .key = heads_from<const float>(key_, segment, head / sharing_),
-            .value = heads_from<const float>(value_, segment, head / sharing_),
+            .query = heads_from<cpu::Source>(query_, segment, head),
+            .key = heads_from<cpu::Source>(key_, segment, head / sharing_),
+            .value = heads_from<cpu::Source>(value_, segment, head / sharing_),
             .window = std::min(window_, segment.length),
             .scale = scale_,
             .soft_cap = soft_cap_,
             .kept = kept_.defined() ? kept_.const_data_ptr<bool>() + first_weight : nullptr,
-            .kept_scale = kept_scale_};
+            .kept_scale = kept_scale_,
+            .arithmetic = arithmetic_for(query_.scalar_type())};
   }
 
   template <typename Body>
@@ -166,18 +171,16 @@ class AttentionTasks {
 Forward CpuKernels::attention(const Qkv& qkv, const AttentionOptions& options) const {
   auto segments = kernel_segments(qkv, options);
   if (!segments) return Kernels::attention(qkv, options);
-  const auto output = at::empty(qkv[0].sizes(), at::kFloat);
+  const auto output = qkv[0].new_empty(qkv[0].sizes());
   const auto normalisers = AttentionTasks(qkv, options, std::move(*segments)).forward(output);
-  return {output.to(qkv[0].scalar_type()), {normalisers}};
+  return {output, {normalisers}};
 }
 
 void CpuKernels::attention_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOptions& options,
                                     const Forward& forward, const Qkv& grads) const {
   const auto segments = kernel_segments(qkv, options);
   if (!segments) return Kernels::attention_backward(grad, qkv, options, forward, grads);
-  fill_through_float(grads, [&](const Qkv& wide) {
-    AttentionTasks(qkv, options, *segments).backward(grad, forward.output, forward.state[0], wide);
-  });
+  AttentionTasks(qkv, options, *segments).backward(grad, forward.output, forward.state[0], grads);
 }
 
 }  // namespace braid::ops::detail

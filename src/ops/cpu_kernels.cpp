@@ -3,7 +3,8 @@
 
 #include "ops/cpu_kernels.h"
 
-#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/rows.h"
+#include "ops/cpu_rows.h"
 #include "ops/dispatch.h"
 #include "torch_internals/tensor.h"
 
@@ -20,48 +21,24 @@ namespace {
 /// The elements that one call of a kernel takes from a tensor that has no rows to speak of.
 constexpr int64_t kFlatRun = 1 << 14;
 
-/// A tensor as contiguous float32 rows along its last dimension: the tensor itself if it is that already.
-class Rows {
- public:
-  Rows() = default;
-  explicit Rows(const at::Tensor& tensor)
-      : tensor_(widen(tensor).contiguous()), data_(tensor_.data_ptr<float>()), width_(tensor_.size(-1)) {}
-
-  /// New rows, shaped as `like` but `width` long.
-  static Rows blank(const at::Tensor& like, int64_t width) {
-    return Rows(at::empty(with_width(like, width), at::kFloat));
-  }
-
-  int64_t count() const { return tensor_.numel() / width_; }
-  int64_t width() const { return width_; }
-  /// Null if there are no rows.
-  float* operator[](int64_t row) const { return data_ + row * width_; }
-  /// Undefined if there are no rows.
-  at::Tensor as(at::ScalarType dtype) const { return tensor_.defined() ? tensor_.to(dtype) : tensor_; }
-
-  template <typename Body>
-  void for_each(const Body& body) const {
-    parallel_each(count(), width_, body);
-  }
-
- private:
-  at::Tensor tensor_;
-  float* data_ = nullptr;
-  int64_t width_ = 0;
-};
-
 }  // namespace
+
+cpu::Target elements_of(const at::Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  if (tensor.scalar_type() == at::kBFloat16) return static_cast<cpu::Bfloat16*>(tensor.data_ptr());
+  return tensor.data_ptr<float>();
+}
 
 at::Tensor CpuKernels::sum_rows(const at::Tensor& matrix) const {
   constexpr int64_t kColumns = 128;
-  const Rows rows(matrix);
+  const Rows rows(widen(matrix));
   const Rows sums(at::empty({rows.width()}, at::kFloat));
   parallel_each(at::ceil_div(rows.width(), kColumns), rows.count() * kColumns, [&](int64_t run) {
     const int64_t first = run * kColumns;
     cpu::sum_rows(rows[0] + first, rows.count(), rows.width(), sums[0] + first,
                   std::min(kColumns, rows.width() - first));
   });
-  return sums.as(matrix.scalar_type());
+  return sums.tensor().to(matrix.scalar_type());
 }
 
 at::Tensor CpuKernels::embedding_backward(at::Tensor total, const at::Tensor& grad, const at::Tensor& tokens,
@@ -76,15 +53,16 @@ at::Tensor CpuKernels::embedding_backward(at::Tensor total, const at::Tensor& gr
 
 Forward CpuKernels::norm(Norm kind, const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) const {
   const Rows inputs(input);
-  const Rows weights(kind.gain(weight));
-  const Rows biases = bias.defined() ? Rows(bias) : Rows();
+  const Rows weights(widen(kind.gain(weight)));
+  const Rows biases = bias.defined() ? Rows(widen(bias)) : Rows();
   const Rows outputs = Rows::blank(input, inputs.width());
   const auto eps = static_cast<float>(kind.eps);
   inputs.for_each([&](int64_t row) {
-    if (kind.centred) return cpu::layer_norm(inputs[row], weights[0], biases[0], eps, outputs[row], inputs.width());
-    cpu::rms_norm(inputs[row], weights[0], eps, outputs[row], inputs.width());
+    if (kind.centred)
+      return cpu::layer_norm(inputs.read(row), weights[0], biases[0], eps, outputs.write(row), inputs.width());
+    cpu::rms_norm(inputs.read(row), weights[0], eps, outputs.write(row), inputs.width());
   });
-  return {outputs.as(input.scalar_type())};
+  return {outputs.tensor()};
 }
 
 std::array<at::Tensor, 3> CpuKernels::norm_backward(Norm kind, const at::Tensor& grad, const at::Tensor& input,
@@ -96,81 +74,86 @@ std::array<at::Tensor, 3> CpuKernels::norm_backward(Norm kind, const at::Tensor&
   const int64_t count = grads.count();
   const int64_t width = grads.width();
   const int64_t runs = at::ceil_div(count, kRun);
-  const Rows weights = wanted[0] ? Rows(kind.gain(weight)) : Rows();
+  const Rows weights = wanted[0] ? Rows(widen(kind.gain(weight))) : Rows();
   const Rows grad_inputs = wanted[0] ? Rows::blank(grad, width) : Rows();
   const Rows partial_sums = wanted[1] ? Rows(at::zeros({runs, width}, at::kFloat)) : Rows();
   const auto kernel = kind.centred ? cpu::layer_norm_backward : cpu::rms_norm_backward;
   parallel_each(runs, kRun * width, [&](int64_t run) {
     for (int64_t row = run * kRun; row < std::min(count, (run + 1) * kRun); ++row) {
-      kernel(grads[row], inputs[row], weights[0], static_cast<float>(kind.eps), grad_inputs[row], partial_sums[run],
-             width);
+      kernel(grads.read(row), inputs.read(row), weights[0], static_cast<float>(kind.eps), grad_inputs.write(row),
+             partial_sums[run], width);
     }
   });
-  const auto total = [&](const Rows& rows) { return sum_rows(as_matrix(rows.as(at::kFloat))).to(grad.scalar_type()); };
-  return {grad_inputs.as(grad.scalar_type()), wanted[1] ? total(partial_sums) : at::Tensor(),
+  const auto total = [&](const Rows& rows) { return sum_rows(as_matrix(rows.tensor())).to(grad.scalar_type()); };
+  return {grad_inputs.tensor(), wanted[1] ? total(partial_sums) : at::Tensor(),
           wanted[2] ? total(grads) : at::Tensor()};
 }
 
 at::Tensor CpuKernels::gated(Gate gate, const at::Tensor& gate_up) const {
   const Rows pairs(gate_up);
   const Rows outputs = Rows::blank(gate_up, pairs.width() / 2);
-  pairs.for_each([&](int64_t row) { cpu::gated(gate, pairs[row], outputs[row], outputs.width()); });
-  return outputs.as(gate_up.scalar_type());
+  pairs.for_each([&](int64_t row) { cpu::gated(gate, pairs.read(row), outputs.write(row), outputs.width()); });
+  return outputs.tensor();
 }
 
 at::Tensor CpuKernels::gated_backward(Gate gate, const at::Tensor& grad, const at::Tensor& gate_up) const {
   const Rows grads(grad);
   const Rows pairs(gate_up);
   const Rows results = Rows::blank(grad, pairs.width());
-  pairs.for_each([&](int64_t row) { cpu::gated_backward(gate, grads[row], pairs[row], results[row], grads.width()); });
-  return results.as(grad.scalar_type());
+  pairs.for_each([&](int64_t row) {
+    cpu::gated_backward(gate, grads.read(row), pairs.read(row), results.write(row), grads.width());
+  });
+  return results.tensor();
 }
 
 at::Tensor CpuKernels::gelu_tanh(const at::Tensor& input) const {
   const Rows inputs(input);
   const Rows outputs = Rows::blank(input, inputs.width());
-  inputs.for_each([&](int64_t row) { cpu::gelu_tanh(inputs[row], outputs[row], inputs.width()); });
-  return outputs.as(input.scalar_type());
+  inputs.for_each([&](int64_t row) { cpu::gelu_tanh(inputs.read(row), outputs.write(row), inputs.width()); });
+  return outputs.tensor();
 }
 
 at::Tensor CpuKernels::gelu_tanh_backward(const at::Tensor& grad, const at::Tensor& input) const {
   const Rows grads(grad);
   const Rows inputs(input);
   const Rows results = Rows::blank(grad, inputs.width());
-  inputs.for_each([&](int64_t row) { cpu::gelu_tanh_backward(grads[row], inputs[row], results[row], grads.width()); });
-  return results.as(grad.scalar_type());
+  inputs.for_each([&](int64_t row) {
+    cpu::gelu_tanh_backward(grads.read(row), inputs.read(row), results.write(row), grads.width());
+  });
+  return results.tensor();
 }
 
 at::Tensor CpuKernels::rope(const at::Tensor& input, const at::Tensor& table, bool inverse) const {
   const Rows heads(input);
-  const Rows angles(table);
+  const Rows angles(widen(table));
   const Rows outputs = Rows::blank(input, heads.width());
   const int64_t length = table.numel() / table.size(-1);
   const int64_t per_position = input.size(2);
   heads.for_each([&](int64_t row) {
-    cpu::rope(heads[row], angles[row / per_position % length], angles.width(), inverse ? -1 : 1, outputs[row],
-              heads.width());
+    cpu::rope(heads.read(row), angles[row / per_position % length], angles.width(), inverse ? -1 : 1,
+              outputs.write(row), heads.width());
   });
-  return outputs.as(input.scalar_type());
+  return outputs.tensor();
 }
 
 at::Tensor CpuKernels::soft_cap(const at::Tensor& logits, double cap) const {
   const Rows rows(logits);
-  rows.for_each([&](int64_t row) { cpu::apply_soft_cap(rows[row], static_cast<float>(cap), rows.width()); });
-  return rows.as(logits.scalar_type());
+  rows.for_each([&](int64_t row) { cpu::apply_soft_cap(rows.update(row), static_cast<float>(cap), rows.width()); });
+  return rows.tensor();
 }
 
 at::Tensor CpuKernels::softmax_statistics(const at::Tensor& logits, const at::Tensor& targets) const {
   const Rows rows(logits);
-  const Rows statistics = Rows::blank(logits, 3);
+  const Rows statistics(at::empty(with_width(logits, 3), at::kFloat));
   const auto* target = targets.const_data_ptr<int64_t>();
   rows.for_each([&](int64_t row) {
-    const auto [max, sum] = cpu::normaliser(rows[row], rows.width());
+    WideRow values = rows.read(row);
+    const auto [max, sum] = cpu::normaliser(values, rows.width());
     statistics[row][0] = max;
     statistics[row][1] = sum;
-    statistics[row][2] = target[row] == kIgnoreIndex ? 0 : rows[row][target[row]];
+    statistics[row][2] = target[row] == kIgnoreIndex ? 0 : values[target[row]];
   });
-  return statistics.as(at::kFloat);
+  return statistics.tensor();
 }
 
 at::Tensor CpuKernels::sum_losses(const at::Tensor& statistics, const at::Tensor& targets) const {
@@ -195,21 +178,23 @@ at::Tensor CpuKernels::softmax_backward(const at::Tensor& logits, const at::Tens
   rows.for_each([&](int64_t row) {
     const cpu::Normaliser normaliser{normalisers[row][0], normalisers[row][1]};
     const bool has_target = target[row] != kIgnoreIndex;
-    const auto of_cap = static_cast<float>(has_target && cap > 0 ? rows[row][target[row]] / cap : 0);
+    WideRow values = rows.read(row);
+    WideRow result = grads.write(row);
+    const auto of_cap = static_cast<float>(has_target && cap > 0 ? values[target[row]] / cap : 0);
     if (scales[row][0] == 0) {
-      std::fill_n(grads[row], grads.width(), 0.0F);
+      std::fill_n(&result[0], grads.width(), 0.0F);
     } else {
-      cpu::scaled_softmax(rows[row], normaliser, scales[row][0], static_cast<float>(cap), grads[row], grads.width());
+      cpu::scaled_softmax(values, normaliser, scales[row][0], static_cast<float>(cap), result, grads.width());
     }
-    if (has_target) grads[row][target[row]] += scales[row][1] * std::max(1 - (of_cap * of_cap), 0.0F);
+    if (has_target) result[target[row]] += scales[row][1] * std::max(1 - (of_cap * of_cap), 0.0F);
   });
-  return grads.as(logits.scalar_type());
+  return grads.tensor();
 }
 
 at::Tensor CpuKernels::sum_of_squares(at::TensorList tensors) const {
   double total = 0;
   for (const at::Tensor& tensor : tensors) {
-    const Rows flat(tensor.flatten());
+    const Rows flat(widen(tensor).flatten());
     std::vector<double> sums(at::ceil_div(flat.width(), kFlatRun));
     parallel_each(std::ssize(sums), kFlatRun, [&](int64_t run) {
       sums[run] = cpu::sum_of_squares(flat[0] + run * kFlatRun, std::min(kFlatRun, flat.width() - run * kFlatRun));
@@ -222,7 +207,7 @@ at::Tensor CpuKernels::sum_of_squares(at::TensorList tensors) const {
 void CpuKernels::adamw(std::span<const AdamWUpdate> updates) const {
   for (const AdamWUpdate& update : updates) {
     const AdamWFactors factors = adamw_factors(update.step);
-    const Rows grads(update.grad.flatten());
+    const Rows grads(widen(update.grad).flatten());
     auto* values = update.param.mutable_data_ptr<float>();
     auto* means = update.exp_avg.mutable_data_ptr<float>();
     auto* squares = update.exp_avg_sq.mutable_data_ptr<float>();

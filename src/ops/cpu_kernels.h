@@ -1,16 +1,16 @@
 #pragma once
 
+#include "kernels/cpu/elements.h"
 #include "ops/kernels.h"
 
 namespace braid::ops::detail {
 
-/// Runs the kernels of src/kernels/cpu on the intra-op threads. Those kernels compute in float32, so bfloat16 is
-/// widened on the way in and rounded once on the way out. The order of every sum follows from the problem's shape,
-/// and never from the number of threads.
+/// Runs the kernels of src/kernels/cpu on the intra-op threads. Those kernels sum in float32, and round a
+/// bfloat16 result once. No tensor of activations is widened whole. The order of every sum follows from the problem's
+/// shape, and never from the number of threads.
 class CpuKernels final : public Kernels {
  public:
   bool prefers_recomputing() const override { return true; }
-  at::ScalarType product_dtype(at::ScalarType dtype) const override;
   void multiply(at::Tensor output, const at::Tensor& left, const at::Tensor& right,
                 const at::Tensor& addend) const override;
   at::Tensor sum_rows(const at::Tensor& matrix) const override;
@@ -38,10 +38,19 @@ class CpuKernels final : public Kernels {
   at::Tensor sum_of_squares(at::TensorList tensors) const override;
 };
 
-/// Makes every product of `CpuKernels` run on braid's own kernel.
+/// The first element of a float32 or bfloat16 tensor. Null for an undefined tensor.
+cpu::Target elements_of(const at::Tensor& tensor);
+
+/// Makes every product of `CpuKernels` run on braid's own kernel, in float32 arithmetic.
 void avoid_blas(bool avoids);
 
-/// `Kernels::multiply` for float32 matrices on braid's own kernel, whether or not the BLAS is faster.
+/// How braid's own kernels multiply factors of `dtype` on this processor.
+cpu::Arithmetic arithmetic_for(at::ScalarType dtype);
+
+/// Sets the arithmetic of bfloat16 factors, so that a test can run what another processor would choose.
+void override_arithmetic(std::optional<cpu::Arithmetic> arithmetic);
+
+/// `Kernels::multiply` on braid's own kernel, whether or not the BLAS is faster.
 void tiled_product(const at::Tensor& output, const at::Tensor& left, const at::Tensor& right, const at::Tensor& addend);
 
 }  // namespace braid::ops::detail

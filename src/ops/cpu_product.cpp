@@ -1,6 +1,7 @@
 // The CPU's matrix products: the choice between braid's kernel and LibTorch's BLAS, and the cut among threads.
 
-#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/processor.h"
+#include "kernels/cpu/product.h"
 #include "ops/cpu_kernels.h"
 #include "ops/dispatch.h"
 
@@ -19,10 +20,11 @@ constexpr int64_t kShortestSide = 32;
 constexpr int64_t kThinnestSide = 8;
 
 std::atomic<bool> avoids_blas = false;
+std::atomic<std::optional<cpu::Arithmetic>> overridden_arithmetic;
 
 cpu::Factor as_factor(const at::Tensor& matrix) {
   if (!matrix.defined()) return {};
-  return {matrix.const_data_ptr<float>(), matrix.dim() == 1 ? 0 : matrix.stride(0), matrix.stride(-1)};
+  return {elements_of(matrix), matrix.dim() == 1 ? 0 : matrix.stride(0), matrix.stride(-1)};
 }
 
 /// Into how many runs of rows and of columns to cut a product, so that each thread gets a piece that is nearly square.
@@ -41,6 +43,15 @@ std::pair<int64_t, int64_t> thread_grid(int64_t rows, int64_t columns) {
 
 void avoid_blas(bool avoids) { avoids_blas = avoids; }
 
+void override_arithmetic(std::optional<cpu::Arithmetic> arithmetic) { overridden_arithmetic = arithmetic; }
+
+cpu::Arithmetic arithmetic_for(at::ScalarType dtype) {
+  if (dtype == at::kFloat || avoids_blas) return cpu::Arithmetic::Float32;
+  // On Intel's processors, the instruction for pairs is no faster than two for float32.
+  const bool pairs = cpu::has_bfloat16_products() && cpu::product_beats_blas();
+  return overridden_arithmetic.load().value_or(pairs ? cpu::Arithmetic::Bfloat16Pairs : cpu::Arithmetic::Float32);
+}
+
 void tiled_product(const at::Tensor& output, const at::Tensor& left, const at::Tensor& right,
                    const at::Tensor& addend) {
   const int64_t rows = output.size(0);
@@ -51,8 +62,8 @@ void tiled_product(const at::Tensor& output, const at::Tensor& left, const at::T
                            as_factor(left),
                            as_factor(right),
                            as_factor(addend),
-                           output.mutable_data_ptr<float>(),
-                           output.stride(0)};
+                           {elements_of(output), output.stride(0), 1},
+                           arithmetic_for(left.scalar_type())};
   const auto grid = thread_grid(rows, columns);
   const int64_t height = at::ceil_div(rows, grid.first * kShortestSide) * kShortestSide;
   const int64_t width = at::ceil_div(columns, grid.second * kShortestSide) * kShortestSide;
@@ -64,10 +75,6 @@ void tiled_product(const at::Tensor& output, const at::Tensor& left, const at::T
   });
 }
 
-at::ScalarType CpuKernels::product_dtype(at::ScalarType dtype) const {
-  return cpu::has_bfloat16_products() && !avoids_blas ? dtype : at::kFloat;
-}
-
 void CpuKernels::multiply(at::Tensor output, const at::Tensor& left, const at::Tensor& right,
                           const at::Tensor& addend) const {
   const int64_t narrower = std::min(left.size(1), right.size(1));
@@ -75,17 +82,10 @@ void CpuKernels::multiply(at::Tensor output, const at::Tensor& left, const at::T
   // Many rows repay packing a thin right factor too, such as a LoRA adapter's.
   const bool is_large = std::min(left.size(0), narrower) >= kShortestSide ||
                         (narrower >= kThinnestSide && std::min(left.size(0), wider) >= 4 * kShortestSide);
-  if (product_dtype(output.scalar_type()) != at::kFloat) {
-    Kernels::multiply(output, left, right, addend);
-  } else if (output.scalar_type() != at::kFloat) {
-    const at::Tensor wide = at::empty(output.sizes(), at::kFloat);
-    multiply(wide, left, right, addend.defined() ? wide.copy_(addend) : addend);
-    output.copy_(wide);
-  } else if (avoids_blas || (is_large && cpu::product_beats_blas())) {
-    tiled_product(output, widen(left), widen(right), addend);
-  } else {
-    Kernels::multiply(output, widen(left), widen(right), addend);
-  }
+  const bool blas_has_dtype = left.scalar_type() == at::kFloat || cpu::has_bfloat16_products();
+  if (avoids_blas || !blas_has_dtype || (is_large && cpu::product_beats_blas()))
+    return tiled_product(output, left, right, addend);
+  Kernels::multiply(output, left, right, addend);
 }
 
 }  // namespace braid::ops::detail

@@ -1,6 +1,6 @@
 #include "ops/kernels.h"
 
-#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/processor.h"
 #include "ops/cpu_kernels.h"
 #include "ops/gpu/kernels.h"
 

@@ -12,7 +12,6 @@
 #include "kernels/arguments.h"
 
 #include <ATen/core/Tensor.h>
-#include <c10/util/FunctionRef.h>
 
 #include <array>
 #include <optional>
@@ -55,9 +54,6 @@ class Kernels {
 
   /// Whether formulas should recompute a result that is cheap or very wide, rather than keep it for backward.
   virtual bool prefers_recomputing() const { return false; }
-
-  /// The dtype to which `multiply` converts factors of `dtype`. A caller that reuses a factor can convert it once.
-  virtual at::ScalarType product_dtype(at::ScalarType dtype) const { return dtype; }
 
   /// Computes `output = left @ right + addend`. Each factor has a stride of 1, and the rows of the other two are
   /// contiguous. The addend may be undefined, one row, or the output itself. Output and addend may be float32 although
@@ -136,10 +132,6 @@ class Kernels {
   /// Returns one float64 sum for all of `tensors`.
   virtual at::Tensor sum_of_squares(at::TensorList tensors) const;
 };
-
-/// Calls `fill` with float32 stand-ins for those of `grads` that are defined and narrower, and rounds its results into
-/// them.
-void fill_through_float(const Qkv& grads, c10::function_ref<void(const Qkv&)> fill);
 
 /// The `factors` with which `softmax_backward` gives the gradient of `sum_losses`.
 at::Tensor loss_factors(const at::Tensor& targets);

@@ -77,12 +77,12 @@ Gradients head_backward(const Kernels& kernels, Backward& node, const at::Tensor
     const auto total = last.new_empty(rows.sizes());
     if (folded_rows > 0) total.narrow(0, 0, folded_rows).copy_(node.saved(FoldedInputGradient));
     multiply_classes(kernels, total.slice(0, folded_rows), last, node.saved(HeadWeight).contiguous());
-    grads[0] = total.mul_(grad).view(input.sizes()).to(input.scalar_type());
+    grads[0] = total.mul_(grad).view(input.sizes());
   }
   if (!node.needs(1)) return grads;
 
   const std::array shape{last.size(1), rows.size(1)};
-  const auto scaled_rows = (rows.slice(0, folded_rows).to(last.scalar_type()) * grad).contiguous();
+  const auto scaled_rows = (rows.slice(0, folded_rows) * grad).contiguous();
   const auto add = [&](const at::Tensor& total, at::ScalarType dtype) {
     if (folded_rows == 0) {
       const at::Tensor sum = total.defined() ? total : input.new_empty(shape, dtype);
@@ -110,9 +110,8 @@ at::Tensor chunked_loss(const Kernels& kernels, const at::Tensor& input, const a
       loss_chunk_tokens(tokens, shard ? shard->classes : classes, weight.size(1), /*on_gpu=*/!input.is_cpu(),
                         /*trains_weight=*/recording.records() && weight.requires_grad());
   const int64_t folded_rows = (tokens - 1) / length * length;
-  const auto dtype = kernels.product_dtype(input.scalar_type());
-  const auto rows = as_matrix(input).to(dtype).contiguous();
-  const auto matrix = weight.to(dtype).contiguous();
+  const auto rows = as_matrix(input).contiguous();
+  const auto matrix = weight.contiguous();
   const auto columns = shard ? own_targets(targets, *shard, classes) : targets;
 
   const bool folds = recording.records() && folded_rows > 0;

@@ -60,11 +60,16 @@ at::Tensor Backward::weight_gradient(size_t input, at::IntArrayRef shape, at::Sc
   auto* const sink = braid::detail::in_place_sink(next_edge(input));
   if (sink != nullptr && sink->try_add(add)) return {};
   // The sparse zero is known to work on the CPU. Other devices need not have sparse tensors at all.
-  const bool added = braid::detail::try_accumulate(*this, input, [&](const at::Tensor& total) {
-    const bool fits = total.defined() && total.layout() == at::kStrided && total.is_cpu() &&
-                      total.scalar_type() == dtype && total.sizes() == shape && total.is_contiguous();
-    if (fits) braid::detail::bump_version(add(total, dtype));
-    return fits;
+  const bool added = braid::detail::try_accumulate(*this, input, [&](const at::Tensor& leaf) {
+    at::Tensor& total = leaf.mutable_grad();
+    const at::Tensor& like = total.defined() ? total : leaf;
+    const bool fits = like.layout() == at::kStrided && like.is_cpu() && like.scalar_type() == dtype &&
+                      like.sizes() == shape && like.is_contiguous();
+    if (!fits) return false;
+    const auto* keeper = dynamic_cast<braid::detail::GradientKeeper*>(braid::detail::gradient_listener(leaf).get());
+    total = add(total.defined() || keeper == nullptr ? total : keeper->first_total(), dtype);
+    braid::detail::bump_version(total);
+    return true;
   });
   return added ? at::empty(shape, at::dtype(dtype).layout(at::kSparse)) : add({}, dtype);
 }

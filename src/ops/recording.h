@@ -42,7 +42,7 @@ class Backward : public braid::detail::Node {
 
   /// The gradient to return for the weight that is input number `input`. Where nothing could tell the difference,
   /// `add` works on the weight's `.grad` itself and the result is a sparse zero, so that autograd's own accumulation
-  /// has nothing to do but still runs its hooks. For the working copy of a master weight on a GPU, `add` works on the
+  /// has nothing to do but still runs its hooks. For the working copy of a master weight, `add` works on the
   /// master's float32 gradient, and the result is undefined.
   at::Tensor weight_gradient(size_t input, at::IntArrayRef shape, at::ScalarType dtype, Adder add) const;
 

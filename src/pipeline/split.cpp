@@ -1,9 +1,10 @@
 #include <braid/pipeline/split.h>
 
+#include "pipeline/balancing.h"
 #include "support/choices.h"
 
 #include <algorithm>
-#include <limits>
+#include <numeric>
 
 namespace braid {
 namespace {
@@ -31,6 +32,12 @@ Stages cut_before(const Layers& layers, const std::vector<std::ptrdiff_t>& first
     next = end;
   }
   return stages;
+}
+
+void check_stage_count(std::ptrdiff_t layers, std::ptrdiff_t stages) {
+  if (stages >= 1 && stages <= layers) return;
+  throw UsageError("cannot cut {} layers into {} stages; the number of stages must be from 1 to {}", layers, stages,
+                   layers);
 }
 
 }  // namespace
@@ -63,44 +70,24 @@ Stages split(const Layers& layers, const std::vector<std::string>& points) {
   return cut_before(layers, firsts);
 }
 
-// Dynamic programming over (stages, layers) prefixes, twice: first for the least possible cost of the costliest stage,
-// then, among the cuts that keep to it, for the least sum of squared costs, which evens out the other stages.
 Stages balance(const Layers& layers, int stages) {
-  const Layers pieces = finest(layers);
-  const auto count = std::ssize(pieces);
-  if (stages < 1 || stages > count) {
-    throw UsageError("cannot cut {} layers into {} stages; the number of stages must be from 1 to {}", count, stages,
-                     count);
-  }
-  std::vector<double> before = {0};
-  for (const Layer& layer : pieces) before.push_back(before.back() + layer.cost());
+  check_stage_count(std::ssize(finest(layers)), stages);
+  std::vector<int> placement(stages);
+  std::iota(placement.begin(), placement.end(), 0);
+  return balance(layers, placement);
+}
 
-  constexpr double kImpossible = std::numeric_limits<double>::infinity();
-  std::vector<std::vector<std::ptrdiff_t>> last_cut(stages, std::vector<std::ptrdiff_t>(count + 1));
-  const auto minimize = [&](const auto& with_stage) {
-    std::vector<double> best(count + 1, kImpossible);
-    best[0] = 0;
-    for (int stage = 0; stage < stages; ++stage) {
-      auto& cuts = last_cut[stage];
-      // The first stage has only one place to begin, and the last only one to end.
-      for (auto end = count; end >= (stage + 1 == stages ? count : 0); --end) {
-        best[end] = kImpossible;
-        for (std::ptrdiff_t cut = 0; cut < (stage == 0 ? std::min<std::ptrdiff_t>(end, 1) : end); ++cut) {
-          const double score = with_stage(best[cut], before[end] - before[cut]);
-          if (score < best[end]) std::tie(best[end], cuts[end]) = std::pair(score, cut);
-        }
-      }
-    }
-    return best[count];
-  };
-  const double limit = minimize([](double so_far, double cost) { return std::max(so_far, cost); });
-  minimize([&](double so_far, double cost) { return cost <= limit ? so_far + (cost * cost) : kImpossible; });
-
-  std::vector<std::ptrdiff_t> firsts(stages);
-  for (int stage = stages - 1; stage > 0; --stage) {
-    firsts[stage] = last_cut[stage][stage == stages - 1 ? count : firsts[stage + 1]];
+Stages balance(const Layers& layers, const std::vector<int>& placement) {
+  std::vector<double> costs;
+  for (const Layer& layer : finest(layers)) costs.push_back(layer.cost());
+  check_stage_count(std::ssize(costs), std::ssize(placement));
+  for (const int rank : placement) {
+    if (rank < 0 || rank >= std::ssize(placement))
+      throw UsageError(
+          "a stage is placed on rank {}, but {} stages need ranks from 0 to {}; pass Schedule::placement()", rank,
+          placement.size(), placement.size() - 1);
   }
-  return cut_before(layers, firsts);
+  return cut_before(layers, detail::balanced_cuts(costs, placement));
 }
 
 }  // namespace braid

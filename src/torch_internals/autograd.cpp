@@ -72,7 +72,7 @@ bool try_accumulate(const Node& node, size_t index, c10::function_ref<bool(const
   const bool watched = !node.post_hooks().empty() || autograd::AnomalyMode::is_enabled();
   if (leaf == nullptr || watched || !only_accumulates(*leaf)) return false;
   const std::scoped_lock lock(LeafLock::of(*leaf));
-  return add(leaf->variable.grad());
+  return add(leaf->variable);
 }
 
 void run_backward(const Edges& roots, const std::vector<at::Tensor>& gradients) {

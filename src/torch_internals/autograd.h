@@ -70,8 +70,8 @@ std::vector<std::unique_ptr<NodePreHook>>& tensor_hooks(const at::Tensor& leaf);
 
 /// Lets a running node add to a leaf's `.grad` by itself. If the node's edge `index` leads to a leaf, and no hook,
 /// anomaly check or `autograd::grad` call would see the gradient on its way there, this function calls `add` with the
-/// leaf's `.grad`, under the leaf's lock, and returns what `add` returns. Otherwise it returns false.
-bool try_accumulate(const Node& node, size_t index, c10::function_ref<bool(const at::Tensor& grad)> add);
+/// leaf, under the leaf's lock, and returns what `add` returns. Otherwise it returns false.
+bool try_accumulate(const Node& node, size_t index, c10::function_ref<bool(const at::Tensor& leaf)> add);
 
 // Running a backward.
 

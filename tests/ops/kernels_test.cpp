@@ -5,6 +5,8 @@
 #include <braid/ops/ops.h>
 #include <braid/ops/rope_table.h>
 
+#include "kernels/cpu/processor.h"
+#include "kernels/cpu/rows.h"
 #include "kernels/cpu/targets.h"
 #include "ops/cpu_kernels.h"
 #include "tests/helpers/parity.h"
@@ -76,6 +78,7 @@ void expect_plain_on(at::Device device, const Operator& op, const Tensors& value
 }
 
 constexpr int64_t kOtherDevice = 0;
+const bool kHasBfloat16Products = ops::cpu::has_bfloat16_products();  // Before any test limits the targets.
 
 std::vector<int64_t> all_targets() {
   auto targets = hwy::SupportedAndGeneratedTargets();
@@ -86,13 +89,29 @@ std::vector<int64_t> all_targets() {
 class Kernels : public ::testing::TestWithParam<int64_t> {
  protected:
   void SetUp() override { hwy::SetSupportedTargetsForTest(GetParam()); }
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+  void TearDown() override {
+    hwy::SetSupportedTargetsForTest(0);
+    ops::detail::override_arithmetic(std::nullopt);
+  }
+
+  /// Runs `check` with bfloat16 multiplied in each way that the target can run.
+  static void in_each_arithmetic(const std::function<void()>& check) {
+    using ops::cpu::Arithmetic;
+    for (const Arithmetic arithmetic : {Arithmetic::Float32, Arithmetic::Bfloat16Pairs}) {
+      const bool pairs = arithmetic == Arithmetic::Bfloat16Pairs;
+      if (pairs && (GetParam() == kOtherDevice || (GetParam() == HWY_AVX3 && !kHasBfloat16Products))) continue;
+      SCOPED_TRACE(pairs ? "in pairs" : "widened");
+      ops::detail::override_arithmetic(arithmetic);
+      check();
+    }
+  }
 
   static at::Device device() { return GetParam() == kOtherDevice ? at::Device(mock::kDevice, 0) : at::kCPU; }
 
   /// In both dtypes, and with each input as the only one that needs a gradient.
   static void expect_plain(const Operator& op, const Tensors& values) {
-    for (const auto dtype : {at::kFloat, at::kBFloat16}) expect_plain_on(device(), op, values, dtype, ~0U);
+    expect_plain_on(device(), op, values, at::kFloat, ~0U);
+    in_each_arithmetic([&] { expect_plain_on(device(), op, values, at::kBFloat16, ~0U); });
     for (size_t i = 0; values.size() > 1 && i < values.size(); ++i)
       expect_plain_on(device(), op, values, at::kFloat, 1U << i);
   }
@@ -102,30 +121,56 @@ INSTANTIATE_TEST_SUITE_P(OnEachTarget, Kernels, ::testing::ValuesIn(all_targets(
   return target.param == kOtherDevice ? "OtherDevice" : hwy::TargetName(target.param);
 });
 
-TEST_P(Kernels, ProductAtAnySizeAndInAnyOrder) {
+/// Checks products of random sizes and layouts, and that they write nothing around their outputs.
+void expect_right_products(at::ScalarType of_factors, at::ScalarType of_output) {
   std::mt19937 generator(1);
-  const auto side = [&] { return static_cast<int64_t>(1 + generator() % (generator() % 3 == 0 ? 600 : 70)); };
-  const auto matrix = [&](int64_t rows, int64_t columns) {
-    return generator() % 2 == 0 ? random({rows, columns + 3}, generator()).narrow(1, 1, columns)
-                                : random({columns, rows}, generator()).t();
+  const auto side = [&] { return static_cast<int64_t>(1 + generator() % (generator() % 3 == 0 ? 700 : 70)); };
+  // A term that is read from beside a factor makes the result NaN.
+  const auto inside_nans = [&](int64_t rows, int64_t columns) {
+    const at::Tensor frame = at::full({rows + 2, columns + 3}, NAN, of_factors);
+    return frame.narrow(0, 1, rows).narrow(1, 1, columns).copy_(random({rows, columns}, generator()));
   };
-  for (int trial = 0; trial < 60; ++trial) {
-    const int64_t rows = side();
+  const auto matrix = [&](int64_t rows, int64_t columns) {
+    return generator() % 2 == 0 ? inside_nans(rows, columns) : inside_nans(columns, rows).t();
+  };
+  for (int trial = 0; trial < 48; ++trial) {
+    const int64_t rows = trial < 4 ? 1300 : side();
     const int64_t columns = side();
     const int64_t depth = side();
     const at::Tensor left = matrix(rows, depth);
     const at::Tensor right = matrix(depth, columns);
-    const at::Tensor frame = random({rows + 2, columns + 2}, 1);
+    const at::Tensor frame = random({rows + 2, columns + 2}, 1).to(of_output);
     const at::Tensor output = frame.narrow(0, 1, rows).narrow(1, 1, columns);
-    const at::Tensor addend = Tensors{{}, output, random({rows, columns}, 2)}[trial % 3];
+    const at::Tensor addend =
+        Tensors{{}, output, random({rows, columns}, 2).to(of_output), random({columns}, 3).to(of_output)}[trial % 4];
     const at::Tensor expected = frame.to(at::kDouble);
     const at::Tensor inside = expected.narrow(0, 1, rows).narrow(1, 1, columns);
     inside.copy_(left.to(at::kDouble).mm(right.to(at::kDouble)));
     if (addend.defined()) inside.add_(addend);
 
     ops::detail::tiled_product(output, left, right, addend);
-    EXPECT_TRUE(close(frame, expected, 1e-6)) << rows << " x " << depth << " x " << columns;
+    // A bfloat16 output is rounded once, and so differs from the exact result, rounded, in very few elements.
+    EXPECT_TRUE(close(frame, expected.to(of_output), of_output == at::kFloat ? 1e-6 : 3e-4))
+        << rows << " x " << depth << " x " << columns << " into " << of_output;
   }
+}
+
+TEST_P(Kernels, ProductAtAnySizeAndInAnyOrder) { expect_right_products(at::kFloat, at::kFloat); }
+
+TEST_P(Kernels, ProductOfBfloat16SumsInFloat32) {
+  in_each_arithmetic([] {
+    for (const auto of_output : {at::kFloat, at::kBFloat16}) expect_right_products(at::kBFloat16, of_output);
+  });
+}
+
+TEST_P(Kernels, RoundsToBfloat16AsLibTorchDoes) {
+  // Every upper half, with lower halves on both sides of a tie.
+  const at::Tensor lower = at::tensor({0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF});
+  const at::Tensor bits = (at::arange(-0x8000, 0x8000).unsqueeze(1) * 0x10000 + lower).flatten().slice(0, 1);
+  const at::Tensor values = bits.to(at::kInt).view(at::kFloat);
+  const at::Tensor rounded = at::empty_like(values, at::kBFloat16);
+  ops::cpu::convert(ops::detail::elements_of(values), ops::detail::elements_of(rounded), values.numel());
+  EXPECT_TRUE(at::allclose(rounded, values.to(at::kBFloat16), 0, 0, /*equal_nan=*/true));
 }
 
 TEST_P(Kernels, Linear) {
@@ -243,7 +288,7 @@ TEST_P(Kernels, AttentionWithAWindowASoftCapAndAPartialRope) {
       return ops::packed_attention(
           x[0], 2, 1, {.rope_table = rope_table(210, 12, x[0].device()), .window = window, .soft_cap = cap});
     };
-    expect_plain_on(device(), attend, qkv, at::kFloat, ~0U);
+    expect_plain(attend, qkv);
   }
 }
 

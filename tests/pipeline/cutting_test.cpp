@@ -90,6 +90,42 @@ TEST(Balance, NoOtherCutHasACheaperWorstStage) {
   }
 }
 
+TEST(Balance, EvensOutRanksThatHaveSeveralStages) {
+  const Layers layers = layers_costing({0, 1, 2.4, 1, 2.4, 1, 2.4, 1, 2.4, 1, 2.4, 1, 2.4, 1, 2.4, 1, 2.4, 4.2});
+  // With even stages, one rank of the V has 14.4 and the other 17.
+  EXPECT_THAT(lengths(balance(layers, 4)), ElementsAre(5, 5, 5, 3));
+  const auto in_a_v = lengths(balance(layers, {0, 1, 1, 0}));
+  EXPECT_EQ(in_a_v.front(), 6);
+  EXPECT_EQ(in_a_v.back(), 3);
+  EXPECT_THAT([&] { balance(layers, {0, -1}); }, throws("rank -1", "from 0 to 1"));
+}
+
+TEST(Balance, NeverLoadsTheRanksLessEvenlyThanEvenStagesDo) {
+  std::mt19937 draws(3);
+  int improved = 0;
+  for (int trial = 0; trial < 100; ++trial) {
+    std::vector<int> placement(3 + (draws() % 6));
+    for (int& rank : placement) rank = static_cast<int>(draws() % 2);
+    std::vector<double> costs(placement.size() + (draws() % 20));
+    for (double& cost : costs) cost = static_cast<double>(draws() % 10);
+    const auto gap = [&](const Stages& stages) {
+      std::array<double, 2> loads{};
+      for (size_t stage = 0; stage < stages.size(); ++stage) {
+        for (const Layer& layer : stages[stage]) loads.at(placement[stage]) += layer.cost();
+      }
+      return std::abs(loads[0] - loads[1]);
+    };
+    const Layers layers = layers_costing(costs);
+    const Stages placed = balance(layers, placement);
+    ASSERT_THAT(lengths(placed),
+                ::testing::AllOf(::testing::SizeIs(placement.size()), ::testing::Each(::testing::Gt(0))));
+    const double even = gap(balance(layers, static_cast<int>(placement.size())));
+    ASSERT_LE(gap(placed), even) << "trial " << trial;
+    improved += gap(placed) < even ? 1 : 0;
+  }
+  EXPECT_GT(improved, 30);
+}
+
 TEST(SplitBatch, MergingUndoesIt) {
   for (int64_t samples = 1; samples <= 9; ++samples) {
     for (int count = 1; count <= samples; ++count) {

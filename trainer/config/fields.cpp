@@ -213,7 +213,7 @@ std::vector<Field> parallel_fields(decltype(Config::parallel)& parallel) {
     {"parallel.stages_per_rank", &parallel.stages_per_rank, "",
         "The number of pipeline stages on each rank. Default: 1 or 2, as the schedule needs", kDegree},
     {"parallel.split_points", &parallel.split_points, "",
-        "The names of the layers that begin the pipeline stages after the first. Default: the layers that balance the stages' costs"},
+        "The names of the layers that begin the pipeline stages after the first. Default: the layers that even out the ranks' work"},
     choice_field("parallel.split_mode", &parallel.split_mode, "manual", {"manual", "tracer"},
         "The source of the pipeline stages: manual cuts the model's list of layers, and tracer cuts a trace of its forward pass"),
     choice_field("parallel.accumulation", &parallel.accumulation, "auto", {"auto", "unsharded", "sharded", "reduced"},

@@ -75,7 +75,9 @@ schedule::Schedule schedule_from_file(const Config& config) {
   return schedule;
 }
 
-std::vector<std::string> choose_split_points(const Config& config, const Layers& layers, int stages) {
+std::vector<std::string> choose_split_points(const Config& config, const Layers& layers,
+                                             const schedule::Schedule& schedule) {
+  const int stages = schedule.stages();
   if (stages > std::ssize(layers)) {
     const auto each = at::ceil_div<int64_t>(stages, config.parallel.pp);
     throw UsageError(
@@ -83,7 +85,7 @@ std::vector<std::string> choose_split_points(const Config& config, const Layers&
         "norm and head included; lower it to {}",
         config.parallel.pp, stages, layers.size(), std::ssize(layers) / each);
   }
-  std::vector<std::string> balanced = balanced_split_points(layers, stages);
+  std::vector<std::string> balanced = balanced_split_points(layers, schedule.placement());
   const std::vector<std::string>& points = config.parallel.split_points;
   if (points.empty()) return balanced;
   if (stages == 1) throw UsageError("parallel.split_points needs a pipeline; set parallel.pp to {}", points.size() + 1);
@@ -152,9 +154,9 @@ int64_t chosen_microbatch(const Config& config) {
   return std::max<int64_t>(std::min(tokens / training.seq_len, most), 1);
 }
 
-std::vector<std::string> balanced_split_points(const Layers& layers, int stages) {
+std::vector<std::string> balanced_split_points(const Layers& layers, const std::vector<int>& placement) {
   std::vector<std::string> points;
-  for (const Layers& stage : balance(layers, stages)) points.push_back(stage.front().name());
+  for (const Layers& stage : balance(layers, placement)) points.push_back(stage.front().name());
   points.erase(points.begin());
   return points;
 }
@@ -177,7 +179,7 @@ Layout plan_layout(const Config& config, const Model& model) {
 
   const bool from_file = !keys.schedule_file.empty();
   layout.schedule = schedule::compile(from_file ? schedule_from_file(config) : generated_schedule(config));
-  layout.split_points = choose_split_points(config, model.layers(), layout.schedule.stages());
+  layout.split_points = choose_split_points(config, model.layers(), layout.schedule);
   if (from_file || !layout.split_points.empty())
     layout.schedule_name = from_file ? keys.schedule_file.filename().string() : keys.schedule;
   layout.microbatches = layout.schedule.microbatches();

@@ -52,7 +52,7 @@ Layout plan_layout(const Config& config, const Model& model);
 /// The parts of that decision which the planner also needs.
 int64_t chosen_microbatch(const Config& config);
 Sharding chosen_sharding(const Config& config, const Degrees& degrees);
-std::vector<std::string> balanced_split_points(const Layers& layers, int stages);
+std::vector<std::string> balanced_split_points(const Layers& layers, const std::vector<int>& placement);
 
 /// This rank's part of the model. Its loss is a sum over tokens, and its gradients are summed over the data-parallel
 /// ranks.

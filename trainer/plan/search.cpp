@@ -123,12 +123,11 @@ class Search {
     const std::vector<int64_t> depths = choice.pp == 1 ? std::vector<int64_t>{1} : std::vector<int64_t>{1, 2, 4, 8};
     for (const std::string& name : values("parallel.schedule", keys.schedule, names)) {
       for (const int64_t depth : values("parallel.stages_per_rank", keys.stages_per_rank, depths)) {
-        const int64_t stages = choice.pp * depth;
         // With one stage a rank, the schedules that take any number are others under a new name.
         const bool twin = depth == 1 && !is_fixed("parallel.schedule") && outline(name, choice.pp, 2, 1);
         const auto& shape = outline(name, choice.pp, depth, choice.microbatches(config_));
         if (twin || !shape) continue;
-        for (const Cut& cut : cuts(stages)) {
+        for (const Cut& cut : cuts(shape->placement)) {
           const Estimate least = estimator.bound(cut.stages, shape->placement, shape->warm_up);
           if (least.memory <= machine_.memory) {
             candidates_.push_back({choice, name, depth, &cut, least});
@@ -171,12 +170,12 @@ class Search {
   }
 
   /// The trainer's own, which balances FLOPs, and one that balances times if that differs.
-  const std::vector<Cut>& cuts(int64_t stages) {
-    const auto [known, is_new] = cuts_.try_emplace(stages);
+  const std::vector<Cut>& cuts(const std::vector<int>& placement) {
+    const auto [known, is_new] = cuts_.try_emplace(placement);
     std::vector<Cut>& found = known->second;
     if (!is_new) return found;
     const auto add = [&](const std::vector<std::string>& points) {
-      if (std::ssize(points) + 1 != stages || (!found.empty() && found[0].split_points == points)) return;
+      if (points.size() + 1 != placement.size() || (!found.empty() && found[0].split_points == points)) return;
       found.push_back({points, cut_into_stages(model_, finest_, points), found.empty()});
     };
     const Layers layers = model_.layers();
@@ -185,12 +184,12 @@ class Search {
       add(config_.parallel.split_points);
       return found;
     }
-    add(balanced_split_points(layers, static_cast<int>(stages)));
+    add(balanced_split_points(layers, placement));
     const auto is_of_a_block = [this](const auto& timing) { return model_.layer_kinds[timing.first].in_block; };
     if (std::ranges::none_of(machine_.timings, is_of_a_block)) return found;
     const Estimator estimator(model_, config_, machine_, {});
     for (auto [layer, kind] : finest_layers(model_, layers)) layer.set_cost(estimator.seconds(kind));
-    add(balanced_split_points(layers, static_cast<int>(stages)));
+    add(balanced_split_points(layers, placement));
     return found;
   }
 
@@ -257,7 +256,7 @@ class Search {
   const Machine& machine_;
   FinestLayers finest_;
   std::map<std::tuple<std::string, int64_t, int64_t, int64_t>, std::optional<Outline>> outlines_;
-  std::map<int64_t, std::vector<Cut>> cuts_;
+  std::map<std::vector<int>, std::vector<Cut>> cuts_;
   std::vector<Candidate> candidates_;
   double least_memory_ = INFINITY;
 };

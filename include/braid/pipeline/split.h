@@ -18,4 +18,8 @@ Stages split(const Layers& layers, const std::vector<std::string>& points);
 /// The call builds no layer.
 Stages balance(const Layers& layers, int stages);
 
+/// The same for a schedule with several stages on a rank, whose `Schedule::placement()` gives the rank of each stage.
+/// The cut evens out the ranks, and then the stages.
+Stages balance(const Layers& layers, const std::vector<int>& placement);
+
 }  // namespace braid

@@ -12,10 +12,11 @@
 // its slope multiplies dS. Under a sliding window, the tiles that no query sees are left out.
 //
 // Q is multiplied by log2(e) and the scale as it is read. The division by the softmax's sum is applied to O and to dO,
-// which are far smaller than P. Rotation happens on the way in and out, and the copies are padded with zeros to
-// multiples of kSide, so the inner loops know of no strides, odd sizes or RoPE.
+// which are far smaller than P. The inner loops work on the copies of a `Workspace`, and so know of no strides, odd
+// sizes, dtypes or RoPE. Each factor passes through `words_along` or `words_down`, which in float32 do nothing.
 
-#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/attention.h"
+
 #include "kernels/cpu/targets.h"
 
 #include <algorithm>
@@ -23,89 +24,18 @@
 #include <cmath>
 #include <limits>
 #include <numbers>
-#include <vector>
 
 // clang-format off
 #define HWY_TARGET_INCLUDE "kernels/cpu/attention.cpp"
 #include <hwy/foreach_target.h>
-#include "kernels/cpu/tiles-inl.h"
+#include "kernels/cpu/heads-inl.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
 namespace braid::ops::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kBlock = 64;
-
-using ByPosition = Matrix<int64_t>;     // One position to a row.
-using ByQuery = Matrix<Fixed<kBlock>>;  // One query of the block to a column.
 using PerQuery = std::array<float, kBlock>;
-
-int64_t padded(int64_t size) { return (size + kSide - 1) / kSide * kSide; }
-
-/// `count` consecutive positions, and the query head that is being read or written there.
-struct Run {
-  int64_t first;
-  int64_t count;
-  int64_t head = 0;
-};
-
-/// Padded working copies of a problem's heads: their memory, and the ways in and out.
-class Workspace {
- public:
-  explicit Workspace(const Attention& problem)
-      : head_dim_(problem.head_dim),
-        width_(padded(problem.head_dim)),
-        rope_table_(problem.rope_table),
-        rotated_(problem.rotated) {}
-
-  int64_t width() const { return width_; }
-
-  ByPosition by_position(int64_t positions) { return {allocate(padded(positions) * width_), width_}; }
-  ByQuery by_query(int64_t rows) { return {allocate(rows * kBlock)}; }
-
-  void read(ByPosition to, Heads<const float> from, Run run, bool rotated = false, float scale = 1) const {
-    if (width_ != head_dim_ || run.count % kSide != 0) std::fill_n(to.data, padded(run.count) * width_, 0.0F);
-    for (int64_t i = 0; i < run.count; ++i) {
-      copy_head(from.at(run.first + i, run.head), to.at(i), run.first + i, rotated ? 1 : 0, scale);
-    }
-  }
-
-  HWY_NOINLINE void write(Heads<float> to, ByPosition from, Run run, bool rotated = false, float scale = 1) const {
-    if (to.data == nullptr) return;
-    for (int64_t i = 0; i < run.count; ++i) {
-      copy_head(from.at(i), to.at(run.first + i, run.head), run.first + i, rotated ? -1 : 0, scale);
-    }
-  }
-
-  /// Adds to `to` what `write` would write there. Overwrites `from`.
-  void add(Heads<float> to, ByPosition from, Run run, bool rotated = false, float scale = 1) const {
-    if (to.data == nullptr) return;
-    // In a pass of its own, so that no compiler fuses the scaling with the addition.
-    if (rotated || scale != 1) write({from.data, width_, 0}, from, run, rotated, scale);
-    for (int64_t i = 0; i < run.count; ++i) {
-      float* total = to.at(run.first + i, run.head);
-      for_slices(head_dim_, [&](Slice at) BRAID_SIMD { at.store(at.load(total) + at.load(from.at(i)), total); });
-    }
-  }
-
- private:
-  HWY_INLINE void copy_head(const float* from, float* to, int64_t position, float direction, float scale) const {
-    if (direction != 0 && rope_table_ != nullptr) {
-      rotate(from, rope_table_ + position * rotated_, rotated_, direction, scale, to, head_dim_);
-    } else {
-      for_slices(head_dim_, [&](Slice at) BRAID_SIMD { at.store(at.load(from) * splat(scale), to); });
-    }
-  }
-
-  float* allocate(int64_t size) { return buffers_.emplace_back(allocate_floats(size)).get(); }
-
-  int64_t head_dim_;
-  int64_t width_;
-  const float* rope_table_;
-  int64_t rotated_;
-  std::vector<Floats> buffers_;
-};
 
 /// Keys [key, key + keys) against the block's queries [query, query + queries).
 struct Tile {
@@ -144,10 +74,10 @@ void mask_scores(ByQuery scores, Tile tile, int64_t window) {
   for (int64_t column = 0; column < tile.queries; column += kLanes) {
     const int64_t lead = tile.lead + column;
     if (lead >= tile.keys - 1 && lead + kLanes <= window) continue;
-    const Vec lane = hn::Iota(kTag, 0);
-    for (int64_t key = 0; key < tile.keys; ++key) {
-      const auto hidden =
-          hn::Or(lane < splat(static_cast<float>(key - lead)), lane >= splat(static_cast<float>(key - lead + window)));
+    const Vec reach = splat(static_cast<float>(window));
+    Vec distance = hn::Iota(kTag, 0) + splat(static_cast<float>(lead));
+    for (int64_t key = 0; key < tile.keys; ++key, distance -= splat(1)) {
+      const auto hidden = hn::Or(distance < splat(0), distance >= reach);
       store(hn::IfThenElse(hidden, splat(kMinusInfinity), load(scores.at(key, column))), scores.at(key, column));
     }
   }
@@ -156,16 +86,17 @@ void mask_scores(ByQuery scores, Tile tile, int64_t window) {
 /// The problem's soft cap, for scores that have been multiplied by log2(e).
 SoftCap cap_of(const Attention& problem) { return SoftCap(problem.soft_cap * kLog2e); }
 
+template <typename Words>
 void compute_scores(ByQuery scores, ByPosition keys, ByQuery queries, Tile tile, const Attention& problem) {
-  multiply<Write::Assign>(scores, keys.from(tile.key), queries.from(0, tile.query),
-                          {tile.keys, tile.queries, padded(problem.head_dim)});
+  multiply<Words, Write::Assign>(scores, keys.from(tile.key), queries.from(0, tile.query),
+                                 {tile.keys, tile.queries, padded(problem.head_dim)});
   if (problem.soft_cap > 0) cap_scores(scores, tile, cap_of(problem));
   mask_scores(scores, tile, problem.window);
 }
 
 /// Fills a tile with the factors that dropout gives its weights.
 void read_dropout(ByQuery factors, const Attention& problem, Run block, Tile tile) {
-  std::fill_n(factors.data, tile.keys * kBlock, 0.0F);
+  clear(factors, tile.keys);
   const int64_t keys = std::min(tile.keys, problem.length - tile.key);
   for (int64_t query = tile.query; query < std::min(block.count, tile.query + tile.queries); ++query) {
     const bool* kept =
@@ -208,7 +139,8 @@ void update_softmax(ByQuery scores, ByQuery outputs, PerQuery& maxima, PerQuery&
   }
 }
 
-void attention(const Attention& problem, const Heads<float>& output, Normaliser* normalisers) {
+template <typename Words>
+void forward(const Attention& problem, const Heads<Target>& output, Normaliser* normalisers) {
   Workspace space(problem);
   const int64_t width = space.width();
   const ByPosition keys = space.by_position(problem.length);
@@ -220,27 +152,31 @@ void attention(const Attention& problem, const Heads<float>& output, Normaliser*
   const ByQuery dropout = problem.kept == nullptr ? ByQuery{} : space.by_query(kBlock);
   space.read(keys, problem.key, {0, problem.length}, /*rotated=*/true);
   space.read(values, problem.value, {0, problem.length});
+  words_along<Words>(keys, keys, padded(problem.length), width);
+  words_down<Words>(values, values, padded(problem.length), width);
 
   for (int64_t head = 0; head < problem.heads; ++head) {
     for (int64_t first = 0; first < problem.length; first += kBlock) {
       const Run block{first, std::min(kBlock, problem.length - first), head};
       space.read(staging, problem.query, block, /*rotated=*/true, problem.scale * kLog2e);
       transpose(queries, staging, padded(block.count), width);
-      std::fill_n(outputs.data, width * kBlock, 0.0F);
+      words_down<Words>(queries, queries, width, padded(block.count));
+      clear(outputs, width);
       alignas(64) PerQuery sums{};
       alignas(64) PerQuery maxima;
       // Finite, because a window may hide all of a query's first tile, and the difference of two infinities is NaN.
       maxima.fill(std::numeric_limits<float>::lowest());
 
       for_tiles(block, problem.window, [&](Tile tile) BRAID_SIMD {
-        compute_scores(scores, keys, queries, tile, problem);
+        compute_scores<Words>(scores, keys, queries, tile, problem);
         update_softmax(scores, outputs, maxima, sums, tile, width);
         if (problem.kept != nullptr) {
           read_dropout(dropout, problem, block, tile);
           apply_dropout(scores, dropout, tile);
         }
-        multiply<Write::Add>(outputs.from(0, tile.query), values.from(tile.key).transposed(), scores,
-                             {width, tile.queries, tile.keys});
+        multiply<Words, Write::Add>(outputs.from(0, tile.query), values.from(tile.key / Words::kTerms).transposed(),
+                                    words_down<Words>(scores, scores, tile.keys, tile.queries),
+                                    {width, tile.queries, tile.keys});
       });
 
       for (int64_t query = 0; query < block.count; query += kLanes) {
@@ -255,18 +191,21 @@ void attention(const Attention& problem, const Heads<float>& output, Normaliser*
   }
 }
 
-/// Divides each query's dO by its softmax's sum, and gives its maximum and its rowsum(dO * O).
+/// Divides each query's dO by its softmax's sum, and gives its maximum and its rowsum(dO * O). For pairs, the
+/// maximum takes the division over, because dO would have to be rounded again.
+template <typename Words>
 void normalise_gradients(ByPosition grads, ByPosition outputs, const Normaliser* normalisers, PerQuery& maxima,
                          PerQuery& overlaps, int64_t count, int64_t width) {
   for (int64_t i = 0; i < count; ++i) {
-    const Vec scale = splat(1 / normalisers[i].sum);
+    const auto [max, sum] = normalisers[i];
+    const Vec scale = splat(Words::kTerms == 1 ? 1 / sum : 1);
     Vec overlap = splat(0);
     for (int64_t column = 0; column < width; column += kLanes) {
       const Vec grad = load(grads.at(i, column)) * scale;
       store(grad, grads.at(i, column));
       overlap = hn::MulAdd(grad, load(outputs.at(i, column)), overlap);
     }
-    maxima[i] = normalisers[i].max;
+    maxima[i] = Words::kTerms == 1 ? max : max + std::log2(sum);
     overlaps[i] = sum_lanes(overlap);
   }
 }
@@ -288,8 +227,10 @@ void softmax_backward(ByQuery scores, ByQuery grad_scores, const PerQuery& maxim
   }
 }
 
-void attention_backward(const Attention& problem, const Heads<const float>& output, const Normaliser* normalisers,
-                        const AttentionGradients& grads) {
+template <typename Words>
+void backward(const Attention& problem, const Heads<Source>& output, const Normaliser* normalisers,
+              const AttentionGradients& grads) {
+  constexpr bool kPairs = Words::kTerms > 1;
   Workspace space(problem);
   const int64_t width = space.width();
   const Run all{0, problem.length};
@@ -308,10 +249,14 @@ void attention_backward(const Attention& problem, const Heads<const float>& outp
   const ByQuery grad_scores = space.by_query(kBlock);
   space.read(keys, problem.key, all, /*rotated=*/true);
   space.read(values, problem.value, all);
+  const ByPosition keys_down =
+      words_down<Words>(keys, kPairs ? space.by_position(all.count) : keys, padded(all.count), width);
+  words_along<Words>(keys, keys, padded(all.count), width);
+  words_along<Words>(values, values, padded(all.count), width);
 
   for (int64_t head = 0; head < problem.heads; ++head) {
-    std::fill_n(grad_keys.data, padded(all.count) * width, 0.0F);
-    std::fill_n(grad_values.data, padded(all.count) * width, 0.0F);
+    clear(grad_keys, padded(all.count));
+    clear(grad_values, padded(all.count));
     for (int64_t first = 0; first < problem.length; first += kBlock) {
       const Run block{first, std::min(kBlock, problem.length - first), head};
       space.read(query_rows, problem.query, block, /*rotated=*/true, problem.scale * kLog2e);
@@ -319,16 +264,20 @@ void attention_backward(const Attention& problem, const Heads<const float>& outp
       space.read(staging, output, block);
       alignas(64) PerQuery maxima{};
       alignas(64) PerQuery overlaps{};
-      normalise_gradients(grad_output_rows, staging, normalisers + head * problem.row_length + first, maxima, overlaps,
-                          block.count, width);
+      normalise_gradients<Words>(grad_output_rows, staging, normalisers + head * problem.row_length + first, maxima,
+                                 overlaps, block.count, width);
       transpose(queries, query_rows, padded(block.count), width);
       transpose(grad_outputs, grad_output_rows, padded(block.count), width);
-      std::fill_n(grad_queries.data, width * kBlock, 0.0F);
+      for (const ByQuery columns : {queries, grad_outputs})
+        words_down<Words>(columns, columns, width, padded(block.count));
+      for (const ByPosition rows : {query_rows, grad_output_rows})
+        words_down<Words>(rows, rows, padded(block.count), width);
+      clear(grad_queries, width);
 
       for_tiles(block, problem.window, [&](Tile tile) BRAID_SIMD {
-        compute_scores(scores, keys, queries, tile, problem);
-        multiply<Write::Assign>(grad_scores, values.from(tile.key), grad_outputs.from(0, tile.query),
-                                {tile.keys, tile.queries, width});
+        compute_scores<Words>(scores, keys, queries, tile, problem);
+        multiply<Words, Write::Assign>(grad_scores, values.from(tile.key), grad_outputs.from(0, tile.query),
+                                       {tile.keys, tile.queries, width});
         if (problem.kept != nullptr) {
           read_dropout(dropout, problem, block, tile);
           apply_dropout(grad_scores, dropout, tile);
@@ -336,15 +285,21 @@ void attention_backward(const Attention& problem, const Heads<const float>& outp
         softmax_backward(scores, grad_scores, maxima, overlaps, tile, cap_of(problem));
         if (problem.kept != nullptr) apply_dropout(scores, dropout, tile);
         const Sides by_key{tile.keys, width, tile.queries};
-        if (grads.value.data != nullptr) {
-          multiply<Write::Add>(grad_values.from(tile.key), scores, grad_output_rows.from(tile.query), by_key);
+        const int64_t first_word = tile.query / Words::kTerms;
+        if (grads.value.data) {
+          multiply<Words, Write::Add>(grad_values.from(tile.key),
+                                      words_along<Words>(scores, scores, tile.keys, tile.queries),
+                                      grad_output_rows.from(first_word), by_key);
         }
-        if (grads.key.data != nullptr) {
-          multiply<Write::Add>(grad_keys.from(tile.key), grad_scores, query_rows.from(tile.query), by_key);
+        if (grads.key.data) {
+          multiply<Words, Write::Add>(grad_keys.from(tile.key),
+                                      words_along<Words>(grad_scores, scores, tile.keys, tile.queries),
+                                      query_rows.from(first_word), by_key);
         }
-        if (grads.query.data != nullptr) {
-          multiply<Write::Add>(grad_queries.from(0, tile.query), keys.from(tile.key).transposed(), grad_scores,
-                               {width, tile.queries, tile.keys});
+        if (grads.query.data) {
+          multiply<Words, Write::Add>(
+              grad_queries.from(0, tile.query), keys_down.from(tile.key / Words::kTerms).transposed(),
+              words_down<Words>(grad_scores, scores, tile.keys, tile.queries), {width, tile.queries, tile.keys});
         }
       });
 
@@ -357,6 +312,16 @@ void attention_backward(const Attention& problem, const Heads<const float>& outp
   }
 }
 
+void attention(const Attention& problem, const Heads<Target>& output, Normaliser* normalisers) {
+  (problem.arithmetic == Arithmetic::Float32 ? forward<Singles> : forward<Pairs>)(problem, output, normalisers);
+}
+
+void attention_backward(const Attention& problem, const Heads<Source>& output, const Normaliser* normalisers,
+                        const AttentionGradients& grads) {
+  (problem.arithmetic == Arithmetic::Float32 ? backward<Singles> : backward<Pairs>)(problem, output, normalisers,
+                                                                                    grads);
+}
+
 }  // namespace
 }  // namespace braid::ops::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -365,12 +330,12 @@ HWY_AFTER_NAMESPACE();
 namespace braid::ops::cpu {
 
 HWY_EXPORT(attention);
-void attention(const Attention& problem, const Heads<float>& output, Normaliser* normalisers) {
+void attention(const Attention& problem, const Heads<Target>& output, Normaliser* normalisers) {
   HWY_DYNAMIC_DISPATCH(attention)(problem, output, normalisers);
 }
 
 HWY_EXPORT(attention_backward);
-void attention_backward(const Attention& problem, const Heads<const float>& output, const Normaliser* normalisers,
+void attention_backward(const Attention& problem, const Heads<Source>& output, const Normaliser* normalisers,
                         const AttentionGradients& grads) {
   HWY_DYNAMIC_DISPATCH(attention_backward)(problem, output, normalisers, grads);
 }

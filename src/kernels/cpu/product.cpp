@@ -1,152 +1,203 @@
 // The product of two large matrices, after Goto and van de Geijn's scheme.
 //
-// A block of the right factor, at most kDepth by kBlockColumns, is packed into panels that are one tile wide, and stays
-// in the second-level cache. kRows rows of the left factor stay in the first-level cache while they meet every panel.
-// They are read where they lie if their elements are contiguous, and are otherwise packed a band at a time. Every
-// element of the output sums its terms in one order, however the output is cut into parts.
+// A block of the right factor is packed into panels that are one tile wide, and stays in the second-level cache. A
+// strip of kTileRows rows of the left factor stays in the first-level cache while it meets every panel. Those rows are
+// read where they lie if they are contiguous float32, and are otherwise packed. Packing is also where bfloat16 is
+// widened or paired, so the tiles know only words and float32 sums.
 
-#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/product.h"
+
 #include "kernels/cpu/targets.h"
 
-#include <hwy/cache_control.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
-#include <cstring>
+#include <memory>
+#include <type_traits>
 
 // clang-format off
 #define HWY_TARGET_INCLUDE "kernels/cpu/product.cpp"
 #include <hwy/foreach_target.h>
-#include "kernels/cpu/tiles-inl.h"
+#include "kernels/cpu/packing-inl.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
 namespace braid::ops::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kRows = 6;
-constexpr int64_t kVectors = kManyRegisters ? 4 : 2;
-constexpr int64_t kPanel = kVectors * kLanes;
-constexpr int64_t kDepth = 256;
-constexpr int64_t kBlockColumns = 320;
-constexpr int64_t kBand = 96;
+constexpr int64_t kShortTileRows = 4;
 constexpr int64_t kCacheLine = 16;
-static_assert(kBand % kRows == 0 && kBlockColumns % kPanel == 0);
 
-/// Copies `from` [depth, columns] into panels [depth, kPanel], one after another, with zeros up to a whole vector.
-void pack(float* panels, Factor from, int64_t depth, int64_t columns) {
-  const auto place = [=](int64_t k, int64_t column) {
-    return panels + (column - column % kPanel) * depth + k * kPanel + column % kPanel;
-  };
-  if (from.column_stride == 1) {
-    for (int64_t k = 0; k < depth; ++k) {
-      for_slices(columns, [&](Slice at) BRAID_SIMD { store(at.load(from.at(k)), place(k, at.offset)); });
-    }
-    return;
-  }
-  for (int64_t column = 0; column < columns; column += kLanes) {
-    const int64_t count = std::min(kLanes, columns - column);
-    const int64_t whole = count == kLanes ? depth - depth % kLanes : 0;
-    transpose(Matrix<Fixed<kPanel>>{place(0, column)}, from.from(0, column).transposed(), kLanes, whole);
-    for (int64_t k = whole; k < depth; ++k) {
-      for (int64_t i = 0; i < kLanes; ++i) place(k, column)[i] = i < count ? *from.at(k, column + i) : 0;
-    }
-  }
+/// The largest block of the right factor.
+struct BlockSize {
+  int64_t words;
+  int64_t columns;
+
+  // A line more, so that neither the panels nor the strips all begin in one set of the cache.
+  constexpr int64_t panel_size() const { return words * kPanel + kCacheLine; }
+  constexpr int64_t strip_size() const { return words * kTileRows + kCacheLine; }
+  constexpr int64_t size() const { return columns / kPanel * panel_size(); }
+};
+constexpr BlockSize kDeepBlock{256, 320};
+// For a transposed left factor, which is packed once for each block of columns.
+constexpr BlockSize kWideBlock{128, 640};
+constexpr int64_t kBand = 32 * kTileRows;  // The rows of a transposed left factor that are packed together.
+constexpr size_t kHugePage = size_t{2} << 20;
+
+/// A thread's working memory. In small pages, the panels would fall unevenly on the sets of the second-level cache.
+struct alignas(kHugePage) Buffers {
+  std::array<float, std::max(kDeepBlock.size(), kWideBlock.size())> panels;
+  std::array<float, kBand / kTileRows * kWideBlock.strip_size()> strips;
+  std::array<float, 1200 * kDeepBlock.columns> sums;  // Of a bfloat16 output, from one block to the next.
+};
+static_assert(sizeof(Buffers) == kHugePage);
+
+Buffers& own_buffers() {
+  thread_local const auto buffers = [] {
+    auto made = std::make_unique_for_overwrite<Buffers>();
+    madvise(made.get(), sizeof(Buffers), MADV_HUGEPAGE);
+    return made;
+  }();
+  return *buffers;
 }
 
-/// Up to kRows by kPanel of the output. The left factor's columns are `Step` apart, and the right one is a panel.
-template <int64_t Step, int64_t Vectors = kVectors>
-HWY_NOINLINE void multiply_tile(const Product& tile) {
-  if constexpr (Vectors > 1) {
-    if (tile.columns <= (Vectors - 1) * kLanes) return multiply_tile<Step, Vectors - 1>(tile);
+/// Up to kTileRows rows of a block's product.
+struct Strip {
+  int64_t rows, columns, words;
+  const float* panels;
+  int64_t panel_size;
+  Strided<const float*> left, addend;
+  Strided<float*> sums;
+};
+
+/// The strip's tiles from column `first` on, each of `Rows` by `Vectors` vectors while that many are left. The words of
+/// a row of the left factor are `Step` apart.
+template <typename Words, int64_t Step, int64_t Rows = kTileRows, int64_t Vectors = kPanelVectors>
+HWY_NOINLINE void multiply_tiles(const Strip strip, int64_t first = 0) {
+  if constexpr (Rows > kShortTileRows && Vectors == kPanelVectors) {
+    if (strip.rows <= kShortTileRows) return multiply_tiles<Words, Step, kShortTileRows>(strip);
   }
   // A short tile computes its last row again in place of the missing ones.
-  std::array<const float*, kRows> left;
-  for (int64_t i = 0; i < kRows; ++i) {
-    const int64_t row = std::min(i, tile.rows - 1);
-    left[i] = tile.left.at(row);
-    for (int64_t column = 0; column < Vectors * kLanes; column += kCacheLine) {
-      hwy::Prefetch(tile.output + row * tile.output_stride + column);
-    }
-  }
-  const auto sums = sum_products<kRows, Vectors>([&](int64_t i, int64_t k) BRAID_SIMD { return left[i][k * Step]; },
-                                                 Factor{tile.right.data, kPanel, 1}, tile.depth);
-  const auto write = [&](int64_t rows, int64_t columns) BRAID_SIMD {
-    const Factor addend = tile.addend;
-    float* const output = tile.output;
-    const int64_t stride = tile.output_stride;
-    HWY_UNROLL(6)
-    for (int64_t i = 0; i < kRows; ++i) {
-      if (i >= rows) break;
-      HWY_UNROLL(4)
-      for (int64_t j = 0; j < Vectors; ++j) {
-        const Slice at{j * kLanes, j + 1 < Vectors ? kLanes : columns - j * kLanes};
-        at.store(addend.data == nullptr ? sums[i][j] : sums[i][j] + at.load(addend.at(i)), output + i * stride);
+  std::array<const float*, Rows> left;
+  for (int64_t i = 0; i < Rows; ++i)
+    left[i] = strip.left.data + (Step == 1 ? std::min(i, strip.rows - 1) * strip.left.row_stride : i);
+  const float* panel = strip.panels + first / kPanel * strip.panel_size;
+  for (; first + (Vectors - 1) * kLanes < strip.columns; first += Vectors * kLanes, panel += strip.panel_size) {
+    for (int64_t i = 0; i < Rows; ++i) prefetch(strip.sums.data, i * strip.sums.row_stride + first, Vectors * kLanes);
+    const auto sums =
+        sum_products<Words, Rows, Vectors>([&](int64_t i, int64_t k) BRAID_SIMD { return left[i][k * Step]; },
+                                           Strided<const float*>{panel, kPanel, 1}, strip.words);
+    const auto write = [&](int64_t rows, int64_t columns) BRAID_SIMD {
+      HWY_UNROLL(6)
+      for (int64_t i = 0; i < Rows; ++i) {
+        if (i >= rows) break;
+        HWY_UNROLL(4)
+        for (int64_t j = 0; j < Vectors; ++j) {
+          const Slice at{first + j * kLanes, j + 1 < Vectors ? kLanes : std::min(columns - j * kLanes, kLanes)};
+          at.store(strip.addend.data == nullptr ? sums[i][j] : sums[i][j] + at.load(strip.addend.at(i)),
+                   strip.sums.at(i));
+        }
       }
+    };
+    if (HWY_LIKELY(strip.rows == Rows && first + Vectors * kLanes <= strip.columns)) {
+      write(Rows, Vectors * kLanes);
+    } else {
+      write(strip.rows, strip.columns - first);
     }
+  }
+  if constexpr (Vectors > 1) {
+    if (first < strip.columns) multiply_tiles<Words, Step, Rows, Vectors - 1>(strip, first);
+  }
+}
+
+template <typename T, typename Pointer>
+auto typed(Strided<Pointer> matrix) {
+  return Strided<decltype(matrix.data.template as<T>())>{matrix.data.template as<T>(), matrix.row_stride,
+                                                         matrix.column_stride};
+}
+
+template <typename From, typename To>
+HWY_NOINLINE void convert_rows(Strided<From> from, Strided<To> to, int64_t rows, int64_t columns) {
+  for (int64_t row = 0; row < rows; ++row) convert_row(from.at(row), to.at(row), columns);
+}
+
+/// Writes a block's product to the float32 `sums`. A bfloat16 output gets those sums too, rounded.
+template <typename Words, typename T>
+void multiply_block(const Product& block, Strided<float*> sums, BlockSize size, Buffers& buffers) {
+  const auto lines = [&](Factor matrix, int64_t count) {
+    return Lines<Words, T>{typed<T>(matrix), count, block.depth};
   };
-  if (tile.rows == kRows && tile.columns == Vectors * kLanes) {
-    write(kRows, Vectors * kLanes);
-  } else {
-    write(tile.rows, tile.columns);
-  }
-}
+  const auto columns = lines(block.right.transposed(), block.columns);
+  pack_panels(buffers.panels.data(), size.panel_size(), columns);
 
-template <int64_t Step>
-void multiply_band(const Product& band, const float* panels) {
-  for (int64_t top = 0; top < band.rows; top += kRows) {
-    for (int64_t first = 0; first < band.columns; first += kPanel) {
-      Product tile = band.part(top, first, std::min(kRows, band.rows - top), std::min(kPanel, band.columns - first));
-      tile.right.data = panels + first * band.depth;
-      multiply_tile<Step>(tile);
+  float* const packed = buffers.strips.data();
+  for (int64_t top = 0; top < block.rows; top += kTileRows) {
+    const Product part = block.part(top, 0, std::min(kTileRows, block.rows - top), block.columns);
+    Strip strip{part.rows,
+                part.columns,
+                columns.words(),
+                buffers.panels.data(),
+                size.panel_size(),
+                typed<float>(part.left),
+                typed<float>(part.addend),
+                sums.from(top, 0)};
+    if (part.addend.data.is_bfloat16()) {
+      convert_rows(typed<Bfloat16>(part.addend), strip.sums, part.rows, part.columns);
+      strip.addend = {strip.sums.data, sums.row_stride, 1};
     }
+    if (part.left.column_stride != 1) {
+      if (top % kBand == 0) pack_strips(packed, size.strip_size(), lines(part.left, std::min(kBand, block.rows - top)));
+      strip.left.data = packed + top % kBand / kTileRows * size.strip_size();
+      multiply_tiles<Words, kTileRows>(strip);
+    } else {
+      if constexpr (!std::is_same_v<T, float>) {
+        pack_rows(packed, size.words, lines(part.left, part.rows));
+        strip.left = {packed, size.words, 1};
+      }
+      multiply_tiles<Words, 1>(strip);
+    }
+    if (part.output.data.is_bfloat16()) convert_rows(strip.sums, typed<Bfloat16>(part.output), part.rows, part.columns);
   }
 }
 
-/// Copies a band of a left factor whose columns are contiguous into strips [depth, kRows], one after another.
-void pack_band(float* strips, Factor band, int64_t rows, int64_t depth) {
-  constexpr int64_t kAhead = 8;
-  for (int64_t k = 0; k < depth; ++k) {
-    const float* const column = band.at(0, k);
-    // The columns lie too far apart for the processor to foresee them.
-    for (int64_t i = 0; k + kAhead < depth && i < rows + kCacheLine - 1; i += kCacheLine)
-      hwy::Prefetch(band.at(std::min(i, rows - 1), k + kAhead));
-    int64_t top = 0;
-    for (; top + kRows <= rows; top += kRows)
-      std::memcpy(strips + top * depth + k * kRows, column + top, kRows * sizeof(float));
-    for (int64_t row = top; row < rows; ++row) strips[top * depth + k * kRows + row - top] = column[row];
-  }
+/// The length of equal runs, each a multiple of `unit` and at most `most`, that cover `size`. A thin last block would
+/// read the whole left factor or output for little work.
+int64_t even_runs(int64_t size, int64_t most, int64_t unit) {
+  return round_up(ceil_div(size, ceil_div(size, most)), unit);
 }
 
-void multiply_block(const Product& block, float* panels, float* strips) {
-  pack(panels, block.right, block.depth, block.columns);
-  if (block.left.column_stride == 1) return multiply_band<1>(block, panels);
-  for (int64_t top = 0; top < block.rows; top += kBand) {
-    const int64_t rows = std::min(kBand, block.rows - top);
-    pack_band(strips, block.left.from(top, 0), rows, block.depth);
-    for (int64_t row = 0; row < rows; row += kRows) {
-      Product strip = block.part(top + row, 0, std::min(kRows, rows - row), block.columns);
-      strip.left = {strips + row * block.depth, 1, kRows};
-      multiply_band<kRows>(strip, panels);
+template <typename Words, typename T>
+void multiply_blocks(const Product& whole) {
+  Buffers& buffers = own_buffers();
+  const bool rounds = whole.output.data.is_bfloat16();
+  const BlockSize size = whole.left.column_stride == 1 ? kDeepBlock : kWideBlock;
+  const int64_t height =
+      rounds ? even_runs(whole.rows, std::ssize(buffers.sums) / size.columns, kTileRows) : whole.rows;
+  const int64_t width = even_runs(whole.columns, size.columns, kPanel);
+  const int64_t depth = even_runs(whole.depth, size.words * Words::kTerms, kCacheLine * Words::kTerms);
+  for (int64_t top = 0; top < whole.rows; top += height) {
+    for (int64_t first = 0; first < whole.columns; first += width) {
+      const Product part =
+          whole.part(top, first, std::min(height, whole.rows - top), std::min(width, whole.columns - first));
+      const Strided<float*> sums = rounds ? Strided<float*>{buffers.sums.data(), width, 1} : typed<float>(part.output);
+      for (int64_t done = 0; done < whole.depth; done += depth) {
+        Product block = part;
+        block.depth = std::min(depth, whole.depth - done);
+        block.left = part.left.from(0, done);
+        block.right = part.right.from(done, 0);
+        if (done > 0) block.addend = {sums.data, sums.row_stride, 1};
+        if (done + depth < whole.depth) block.output = {};
+        multiply_block<Words, T>(block, sums, size, buffers);
+      }
     }
   }
 }
 
 void product(const Product& whole) {
-  thread_local const auto buffer = allocate_floats(kDepth * (kBlockColumns + kBand));
-  // Blocks of one width, because a narrow last block would read the whole left factor for little work.
-  const int64_t blocks = (whole.columns + kBlockColumns - 1) / kBlockColumns;
-  const int64_t width = (whole.columns + blocks * kPanel - 1) / (blocks * kPanel) * kPanel;
-  for (int64_t first = 0; first < whole.columns; first += width) {
-    for (int64_t done = 0; done < whole.depth; done += kDepth) {
-      Product block = whole.part(0, first, whole.rows, std::min(width, whole.columns - first));
-      block.depth = std::min(kDepth, whole.depth - done);
-      block.left = block.left.from(0, done);
-      block.right = block.right.from(done, 0);
-      if (done > 0) block.addend = {block.output, block.output_stride, 1};
-      multiply_block(block, buffer.get(), buffer.get() + kDepth * kBlockColumns);
-    }
-  }
+  if (!whole.left.data.is_bfloat16()) return multiply_blocks<Singles, float>(whole);
+  if (whole.arithmetic == Arithmetic::Float32) return multiply_blocks<Singles, Bfloat16>(whole);
+  multiply_blocks<Pairs, Bfloat16>(whole);
 }
 
 }  // namespace
@@ -158,15 +209,6 @@ namespace braid::ops::cpu {
 
 HWY_EXPORT(product);
 void product(const Product& whole) { HWY_DYNAMIC_DISPATCH(product)(whole); }
-
-bool product_beats_blas() {
-#if HWY_ARCH_X86
-  static const bool beats = __builtin_cpu_is("amd") && (hwy::SupportedTargets() & HWY_AVX2) != 0;
-  return beats;
-#else
-  return false;
-#endif
-}
 
 }  // namespace braid::ops::cpu
 #endif

@@ -1,4 +1,5 @@
-#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/rows.h"
+
 #include "kernels/cpu/targets.h"
 
 #include <algorithm>
@@ -28,6 +29,11 @@ HWY_INLINE double sum_slices(int64_t size, const Add& add) {
     total += sum_lanes(sum);
   }
   return total;
+}
+
+void convert(Source input, Target output, int64_t size) {
+  with_type(input, [&](const auto* from)
+                       BRAID_SIMD { with_type(output, [&](auto* to) BRAID_SIMD { convert_row(from, to, size); }); });
 }
 
 double sum_of_squares(const float* input, int64_t size) {
@@ -163,9 +169,15 @@ void gelu_tanh_backward(const float* grad, const float* input, float* grad_input
   });
 }
 
+/// The two halves of a row are read side by side, which keeps the processor from seeing that the rows are consecutive.
+HWY_INLINE void prefetch_next_row(const float* gate_up, Slice at, int64_t size) {
+  for (const int64_t half : {2, 3}) prefetch(gate_up, half * size + at.offset);
+}
+
 template <typename Activation>
 void gated_by(const float* gate_up, float* output, int64_t size) {
   for_slices(size, [&](Slice at) BRAID_SIMD {
+    prefetch_next_row(gate_up, at, size);
     const Vec gate = at.load(gate_up);
     at.store(gate * sigmoid(Activation::inner(gate)) * at.load(gate_up + size), output);
   });
@@ -174,6 +186,7 @@ void gated_by(const float* gate_up, float* output, int64_t size) {
 template <typename Activation>
 void gated_by_backward(const float* grad, const float* gate_up, float* grad_gate_up, int64_t size) {
   for_slices(size, [&](Slice at) BRAID_SIMD {
+    prefetch_next_row(gate_up, at, size);
     const Vec gate = at.load(gate_up);
     const Vec open = sigmoid(Activation::inner(gate));
     const Vec passed = at.load(grad) * open;
@@ -241,6 +254,9 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace braid::ops::cpu {
+
+HWY_EXPORT(convert);
+void convert(Source input, Target output, int64_t size) { HWY_DYNAMIC_DISPATCH(convert)(input, output, size); }
 
 HWY_EXPORT(rms_norm);
 void rms_norm(const float* input, const float* weight, float eps, float* output, int64_t size) {

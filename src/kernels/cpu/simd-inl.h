@@ -6,11 +6,14 @@
 #define BRAID_OPS_CPU_SIMD_INL_H
 #endif
 
+#include "kernels/cpu/elements.h"
+
 #include <hwy/aligned_allocator.h>
 #include <hwy/highway.h>
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <limits>
 #include <new>
@@ -23,9 +26,13 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Tag = hn::ScalableTag<float>;
 using Vec = hn::Vec<Tag>;
 inline constexpr Tag kTag;
+inline constexpr hn::RebindToUnsigned<Tag> kBits;
 inline constexpr int64_t kLanes = hn::MaxLanes(kTag);
 inline constexpr float kLog2e = std::numbers::log2e_v<float>;
 inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+// For the lambdas of inner loops, which take no target from the code around them.
+#define BRAID_SIMD HWY_ATTR __attribute__((always_inline))
 
 using Floats = hwy::AlignedFreeUniquePtr<float[]>;
 inline Floats allocate_floats(int64_t size) {
@@ -39,29 +46,62 @@ HWY_INLINE Vec load(const float* from) { return hn::LoadU(kTag, from); }
 HWY_INLINE void store(Vec value, float* to) { hn::StoreU(value, kTag, to); }
 HWY_INLINE float sum_lanes(Vec value) { return hn::GetLane(hn::SumOfLanes(kTag, value)); }
 
+template <typename D>
+HWY_INLINE hn::Vec<D> load(D tag, const float* from) {
+  return hn::LoadU(tag, from);
+}
+
+/// The bits of one bfloat16 in the lower half of each lane.
+template <typename D>
+HWY_INLINE auto load_bits(D /*tag*/, const Bfloat16* from) {
+  return hn::PromoteTo(hn::RebindToUnsigned<D>(),
+                       hn::LoadU(hn::Rebind<uint16_t, D>(), reinterpret_cast<const uint16_t*>(from)));
+}
+
+template <typename D>
+HWY_INLINE hn::Vec<D> load(D tag, const Bfloat16* from) {
+  return hn::BitCast(tag, hn::ShiftLeft<16>(load_bits(tag, from)));
+}
+
+/// Rounds to the nearest bfloat16, and a tie to the even one, as LibTorch does.
+HWY_INLINE void store(Vec value, Bfloat16* to) {
+  constexpr hn::Rebind<uint16_t, Tag> kHalves;
+  const Vec quiet = hn::IfThenElse(value == value, value, splat(std::numeric_limits<float>::quiet_NaN()));
+  const auto bits = hn::BitCast(kBits, quiet);
+  const auto rounded = bits + hn::Set(kBits, 0x7FFF) + (hn::ShiftRight<16>(bits) & hn::Set(kBits, 1));
+  hn::StoreU(hn::DemoteTo(kHalves, hn::BitCast(hn::RebindToSigned<Tag>(), hn::ShiftRight<16>(rounded))), kHalves,
+             reinterpret_cast<uint16_t*>(to));
+}
+
+/// Returns `read(from)`, which reads `Size` elements. Those past the first `count` read as `padding`.
+template <int64_t Size, typename T, typename Read>
+HWY_INLINE auto read_first(int64_t count, const T* from, T padding, const Read& read) {
+  if (HWY_LIKELY(count >= Size)) return read(from);
+  std::array<T, Size> elements;
+  elements.fill(padding);
+  std::copy_n(from, count, elements.data());
+  return read(elements.data());
+}
+
 /// The `count` elements at `offset` of any row. Lanes past them read as `padding` and are not written.
 struct Slice {
   int64_t offset;
   int64_t count;
 
-  HWY_INLINE Vec load(const float* row, float padding = 0) const {
-    if (count == kLanes) return hn::LoadU(kTag, row + offset);
-    std::array<float, kLanes> lanes;
-    lanes.fill(padding);
-    std::copy_n(row + offset, count, lanes.data());
-    return hn::LoadU(kTag, lanes.data());
+  template <typename T>
+  HWY_INLINE Vec load(const T* row, T padding = {}) const {
+    return read_first<kLanes>(count, row + offset, padding,
+                              [](const T* from) BRAID_SIMD { return HWY_NAMESPACE::load(kTag, from); });
   }
 
-  HWY_INLINE void store(Vec value, float* row) const {
-    if (count == kLanes) return hn::StoreU(value, kTag, row + offset);
-    std::array<float, kLanes> lanes;
-    hn::StoreU(value, kTag, lanes.data());
+  template <typename T>
+  HWY_INLINE void store(Vec value, T* row) const {
+    if (count == kLanes) return HWY_NAMESPACE::store(value, row + offset);
+    std::array<T, kLanes> lanes;
+    HWY_NAMESPACE::store(value, lanes.data());
     std::copy_n(lanes.data(), count, row + offset);
   }
 };
-
-// For the lambdas of inner loops, which take no target from the code around them.
-#define BRAID_SIMD HWY_ATTR __attribute__((always_inline))
 
 /// Calls `body` on each vector's Slice of a row. It is inlined twice, so only the last slice pays for being short.
 template <typename Body>
@@ -71,13 +111,34 @@ HWY_INLINE void for_slices(int64_t size, const Body& body) {
   if (offset < size) body(Slice{offset, size - offset});
 }
 
+/// Starts to fetch into the cache the `count` elements that begin `distance` after `from`. Those elements need not
+/// exist. By itself, the processor is late for short runs that lie far apart.
+template <typename T>
+HWY_INLINE void prefetch(const T* from, int64_t distance, int64_t count = 1) {
+  constexpr int64_t kLine = 64;
+  const auto first = std::bit_cast<uintptr_t>(from) + distance * sizeof(T);
+  for (size_t offset = 0; offset < count * sizeof(T); offset += kLine)
+    __builtin_prefetch(std::bit_cast<const void*>(first + offset));
+}
+
+template <typename From, typename To>
+HWY_INLINE void convert_row(const From* from, To* to, int64_t size) {
+  for_slices(size, [&](Slice at) BRAID_SIMD { at.store(at.load(from), to); });
+}
+
+/// Calls `body` with a pointer of the elements' own type.
+template <typename Float, typename Body>
+HWY_INLINE void with_type(Elements<Float> elements, const Body& body) {
+  elements.is_bfloat16() ? body(elements.template as<Bfloat16>()) : body(elements.template as<float>());
+}
+
 /// 2^x for x <= 0, to about one unit in the last place. It is 0 below 2^-64, which no sum of probabilities can see,
 /// and which keeps products clear of subnormal numbers and their slow arithmetic.
 HWY_INLINE Vec exp2(Vec x) {
   // The sum rounds x to an integer n, and holds the exponent field of 2^n in its low bits.
   const Vec shifter = splat(0x1.8p23F + 127);
   const Vec shifted = x + shifter;
-  const Vec power = hn::BitCast(kTag, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToUnsigned<Tag>(), shifted)));
+  const Vec power = hn::BitCast(kTag, hn::ShiftLeft<23>(hn::BitCast(kBits, shifted)));
   const Vec fraction = x - (shifted - shifter);
   // A minimax fit of 2^f on [-1/2, 1/2] that is exact at 0.
   Vec fit = splat(0.00132647273F);

@@ -1,6 +1,6 @@
-#include "kernels/cpu/targets.h"
+#include "kernels/cpu/processor.h"
 
-#include "kernels/cpu/kernels.h"
+#include "kernels/cpu/targets.h"
 
 #include <hwy/targets.h>
 
@@ -22,13 +22,19 @@ const char* target_name() {
   return hwy::TargetName(usable & -usable);
 }
 
-bool has_bfloat16_products() {
 #if HWY_ARCH_X86
+bool has_bfloat16_products() {
   static const bool has = __builtin_cpu_supports("avx512bf16") && (hwy::SupportedTargets() & HWY_AVX3) != 0;
   return has;
-#else
-  return false;
-#endif
 }
+
+bool product_beats_blas() {
+  static const bool beats = __builtin_cpu_is("amd") && (hwy::SupportedTargets() & HWY_AVX2) != 0;
+  return beats;
+}
+#else
+bool has_bfloat16_products() { return false; }
+bool product_beats_blas() { return false; }
+#endif
 
 }  // namespace braid::ops::cpu
