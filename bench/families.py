@@ -1,12 +1,10 @@
 """Each model family beside Llama, at the same shape and with DDP. The families take turns with Llama."""
 
-import statistics
 from dataclasses import replace
 
 from bench import runs, tables
 from bench.workloads import LAYOUTS, WORKLOADS, Job, Setting, Workload
 
-ROUNDS = 3
 WINDOW = 128
 # For each family with a sliding window, every how many layers has full attention instead. 0 stands for none.
 FULL_ATTENTION_INTERVALS = {"mistral": 0, "gemma2": 2, "gemma3_text": 6, "olmo3": 4}
@@ -23,24 +21,20 @@ def flop_per_token(workload: Workload, family: str) -> float:
     return workload.flop_per_token - 12 * sliding * workload.dim * hidden_keys
 
 
-def rate(workload: Workload, family: str) -> float:
-    """FLOP/s."""
+def job(workload: Workload, family: str) -> Job:
     keys: dict[str, object] = {"architecture": family}
     if family in FULL_ATTENTION_INTERVALS:
         keys["sliding_window"] = WINDOW
-    job = Job(workload, LAYOUTS["ddp"], Setting(workload.microbatch), steps=6, warm_up=1, model_keys=keys)
-    return runs.run(runs.braid, job).tokens_per_second * flop_per_token(workload, family)
+    return Job(workload, LAYOUTS["ddp"], Setting(workload.microbatch), steps=5, warm_up=1, model_keys=keys)
 
 
 def shares_of_llama(workload: Workload) -> dict[str, list[float]]:
-    shares: dict[str, list[float]] = {family: [] for family in FAMILIES}
-    for _ in range(ROUNDS):
-        before = rate(workload, "llama")
-        for family in FAMILIES:
-            own, after = rate(workload, family), rate(workload, "llama")
-            shares[family].append(own / statistics.mean((before, after)))
-            before = after
-    return shares
+    """Of Llama's FLOP/s."""
+    speeds = runs.speeds_over(job(workload, "llama"), {family: job(workload, family) for family in FAMILIES})
+    return {
+        family: [speed * flop_per_token(workload, family) / workload.flop_per_token for speed in speeds[family]]
+        for family in FAMILIES
+    }
 
 
 def main() -> None:

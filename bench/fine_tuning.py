@@ -121,10 +121,6 @@ def run_trl(job: FineTuning, setting: TrlSetting) -> Measured:
     return measure(commands_in)
 
 
-def has_bfloat16_products() -> bool:
-    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
-
-
 def write_trial_chats(source: Path, target: Path) -> None:
     """Writes the chats whose lengths are nearest to the mean. A trial sees too few chats for lengths to even out."""
     import pyarrow.parquet  # Imported first, it would load a libstdc++ that is too old for the tests' PyTorch.
@@ -149,7 +145,7 @@ def search(job: FineTuning) -> dict[TrlSetting, float]:
     for setting in BATCHINGS:
         try_out(setting)
     for name, with_option in OPTIONS.items():
-        if name != "bfloat16" or has_bfloat16_products():
+        if name != "bfloat16" or runs.has_bfloat16_products():
             try_out(with_option(max(speeds, key=speeds.__getitem__)))
     return speeds
 
@@ -219,7 +215,7 @@ def main() -> None:
             best = min(tied, key=lambda setting: theirs[setting].peak_memory_mb)
             rows.append(row(training, run_braid(job), theirs[best], best))
     versions = ", ".join(f"{package} {version(package)}" for package in ("trl", "transformers", "peft"))
-    print(f"{runs.hardware()} {versions}. `--steps {options.steps}`.\n", tables.table(rows), *trials, sep="\n")
+    print(f"{versions}. `--steps {options.steps}`.\n", tables.table(rows), *trials, sep="\n")
 
 
 if __name__ == "__main__":

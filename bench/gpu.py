@@ -62,9 +62,7 @@ def run_pytorch(workload: Workload, steps: int, microbatch: int, device: str) ->
 
     with torch.device(device):
         model = llama(workload)
-    embedding, *blocks, head = model
-    list(head.children())[-1].weight = embedding.weight
-    for module in (*blocks, head):
+    for module in list(model)[1:]:
         module.compile(dynamic=False)
     tokens_per_step = workload.global_batch * workload.seq_len
 

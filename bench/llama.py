@@ -2,12 +2,38 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from bench.workloads import ROPE_THETA, Workload
+
+
+class OneDnnProducts(torch.autograd.Function):
+    """`x @ weight.T` with all three products on oneDNN, which PyTorch by itself uses in float32 only for inference."""
+
+    @staticmethod
+    def product(x: Tensor, weight: Tensor) -> Tensor:
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
+        return output
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(x, weight)
+        return OneDnnProducts.product(x, weight)
+
+    @staticmethod
+    def backward(context: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
+        (x, weight), (grad,) = context.saved_tensors, grads
+        return OneDnnProducts.product(grad, weight.T), OneDnnProducts.product(grad.flatten(0, -2).T, x.flatten(0, -2).T)
+
+
+class OneDnnLinear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        output: Tensor = OneDnnProducts.apply(x, self.weight)  # type: ignore[no-untyped-call]
+        return output
 
 
 class Rope(nn.Module):
@@ -19,7 +45,9 @@ class Rope(nn.Module):
 
     def rotate(self, x: Tensor) -> Tensor:
         first, second = x.chunk(2, dim=-1)
-        return torch.cat((first * self.cos - second * self.sin, second * self.cos + first * self.sin), dim=-1)
+        return torch.cat((first * self.cos - second * self.sin, second * self.cos + first * self.sin), dim=-1).to(
+            x.dtype
+        )
 
     def forward(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
         return self.rotate(q), self.rotate(k)
@@ -78,14 +106,21 @@ class Block(nn.Module):
         return output
 
 
-def llama(workload: Workload) -> nn.Sequential:
+def llama(workload: Workload, onednn: bool = False) -> nn.Sequential:
     """The embedding, the blocks, and the output head with its norm. Every call gives the same weights."""
     torch.manual_seed(0)
+    embedding = nn.Embedding(workload.vocabulary, workload.dim)
+    head = nn.Linear(workload.dim, workload.vocabulary, bias=False)
+    if workload.tied:
+        head.weight = embedding.weight
     model = nn.Sequential(
-        nn.Embedding(workload.vocabulary, workload.dim),
+        embedding,
         *(Block(workload) for _ in range(workload.layers)),
-        nn.Sequential(nn.RMSNorm(workload.dim, eps=1e-5), nn.Linear(workload.dim, workload.vocabulary, bias=False)),
+        nn.Sequential(nn.RMSNorm(workload.dim, eps=1e-5), head),
     )
+    for module in model.modules():
+        if onednn and isinstance(module, nn.Linear):
+            module.__class__ = OneDnnLinear
     for parameter in model.parameters():
         if parameter.dim() > 1:
             nn.init.normal_(parameter, std=0.02)
@@ -111,4 +146,5 @@ def load_weights(model: nn.Sequential, file: Path) -> None:
             name = name.replace(theirs, ours)
         return re.sub(r"model\.layers\.(\d+)", lambda block: str(int(block[1]) + 1), name)
 
-    model.load_state_dict({own_name(name): weight for name, weight in load_file(file).items()})
+    weights = {own_name(name): weight for name, weight in load_file(file).items()}
+    model.load_state_dict({f"{head}.1.weight": weights["0.weight"]} | weights)  # A tied head is not in the file.

@@ -1,4 +1,4 @@
-"""What small microbatches, more ranks than cores, and starting cost braid on `debug`. The cases take turns."""
+"""What sharding, more ranks than cores, reproducible mode and starting cost braid on `debug`."""
 
 import subprocess
 import tempfile
@@ -11,10 +11,6 @@ from bench.workloads import LAYOUTS, WORKLOADS, Job, Layout, Setting
 
 ROUNDS = 3
 DEBUG = WORKLOADS["debug"]
-
-
-def speed(layout: Layout, setting: Setting) -> float:
-    return runs.run(runs.braid, Job(DEBUG, layout, setting, steps=4, warm_up=1)).tokens_per_second
 
 
 def seconds_to_first_step(layout: Layout) -> float:
@@ -35,17 +31,15 @@ def seconds_to_first_step(layout: Layout) -> float:
 
 def main() -> None:
     ddp, fsdp = LAYOUTS["ddp"], LAYOUTS["fsdp"]
+    base = Job(DEBUG, ddp, Setting(1), steps=4, warm_up=1)
     cases = {
-        "FSDP": (fsdp, Setting(1)),
-        "FSDP, gathering and reducing for each microbatch": (fsdp, Setting(1, lean=True)),
-        "tp": (LAYOUTS["tp"], Setting(1)),
-        "DDP on 8 ranks": (replace(ddp, degree=8), Setting(1)),
+        "FSDP": replace(base, layout=fsdp),
+        "FSDP, gathering and reducing for each microbatch": replace(base, layout=fsdp, setting=Setting(1, lean=True)),
+        "tp": replace(base, layout=LAYOUTS["tp"]),
+        "DDP on 8 ranks": replace(base, layout=replace(ddp, degree=8)),
+        "DDP in reproducible mode": replace(base, reproducible=True),
     }
-    shares: dict[str, list[float]] = {name: [] for name in cases}
-    for _ in range(ROUNDS):
-        base = speed(ddp, Setting(1))
-        for name, case in cases.items():
-            shares[name].append(speed(*case) / base)
+    shares = runs.speeds_over(base, cases, ROUNDS)
     rows = [{"With microbatches of 1": name, "Of DDP's speed": tables.summary(shares[name], ".0%")} for name in cases]
     print(tables.table(rows))
     seconds = tables.summary((seconds_to_first_step(fsdp) for _ in range(ROUNDS)), ".2f")

@@ -35,9 +35,9 @@ def build(job: Job) -> Part:
     tokens = job.workload.global_batch * job.workload.seq_len
 
     def loss(logits: Tensor, targets: Tensor) -> Tensor:
-        return nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum") / tokens
+        return nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum") / tokens
 
-    model = llama(job.workload)
+    model = llama(job.workload, job.setting.onednn)
     if job.weights:
         load_weights(model, job.weights)
     if job.setting.compiled:
@@ -87,7 +87,10 @@ def train(job: Job, folder: Path) -> None:
     for step, batch in enumerate(samples.split(job.workload.global_batch)[: job.steps], start=1):
         start = time.perf_counter()
         inputs, targets = batch[:, :-1].contiguous(), batch[:, 1:].contiguous()
-        loss, norm = clip(parameters, part.backward(inputs, targets), pipelined=job.layout.axis == "pp")
+        # Around all of the microbatches, so that eager code keeps the weights that autocast has cast.
+        with torch.autocast(job.device, torch.bfloat16, enabled=job.dtype == "bfloat16"):
+            own_loss = part.backward(inputs, targets)
+        loss, norm = clip(parameters, own_loss, pipelined=job.layout.axis == "pp")
         optimizer.step()
         optimizer.zero_grad()
         speed = inputs.numel() / (time.perf_counter() - start)

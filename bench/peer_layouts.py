@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.pipelining import PipelineStage
 from torch.distributed.pipelining.schedules import get_schedule_class
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -71,9 +71,11 @@ def replicate(model: nn.Sequential, loss: Loss, job: Job) -> Part:
 def shard(model: nn.Sequential, loss: Loss, job: Job) -> Part:
     """Gathers and reduces once a step, which is the least traffic that FSDP2 can be set to."""
     mesh = init_device_mesh(job.device, (CORES,))
-    for layer in model:
-        fully_shard(layer, mesh=mesh, reshard_after_forward=False)
-    root = fully_shard(model, mesh=mesh, reshard_after_forward=False)
+    policy = MixedPrecisionPolicy(getattr(torch, job.dtype), reduce_dtype=torch.float32)
+    # A tied weight must be in one unit with both of its users, which is the root.
+    for layer in list(model)[1:-1] if job.workload.tied else model:
+        fully_shard(layer, mesh=mesh, reshard_after_forward=False, mp_policy=policy)
+    root = fully_shard(model, mesh=mesh, reshard_after_forward=False, mp_policy=policy)
 
     def context(last: bool) -> AbstractContextManager[object]:
         root.set_requires_gradient_sync(last)

@@ -5,7 +5,6 @@
 
 #include <braid/ops/allocator.h>
 
-#include "kernels/cpu/processor.h"
 #include "ops/cpu_kernels.h"
 #include "timing.h"
 
@@ -14,6 +13,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <fmt/ranges.h>
 
+#include <barrier>
 #include <future>
 #include <map>
 #include <string>
@@ -60,11 +60,12 @@ std::function<int()> onednn_with_a_packed_weight(const Sizes& sizes) {
   };
 }
 
-double rate_on_this_core(const Library& library, const Sizes& sizes) {
+double rate_on_this_core(const Library& library, const Sizes& sizes, std::barrier<>& start) {
   constexpr double kSeconds = 0.25;
   at::set_num_threads(1);
   const auto compute = library(sizes);
   compute();
+  start.arrive_and_wait();
   double products = 0;
   double seconds = 0;
   while (seconds < kSeconds) seconds += braid::bench::seconds([&] { products += compute(); });
@@ -72,9 +73,10 @@ double rate_on_this_core(const Library& library, const Sizes& sizes) {
 }
 
 double rate_on(int cores, const Library& library, const Sizes& sizes) {
+  std::barrier start(cores);
   std::vector<std::future<double>> rates;
   for (int core = 0; core < cores; ++core)
-    rates.push_back(std::async(std::launch::async, rate_on_this_core, library, sizes));
+    rates.push_back(std::async(std::launch::async, rate_on_this_core, library, sizes, std::ref(start)));
   double total = 0;
   for (auto& rate : rates) total += rate.get();
   return total;
@@ -94,11 +96,8 @@ int main(int argc, char** argv) {
   std::map<std::string, Library> libraries{{"braid", three_products([](auto output, auto left, auto right) {
                                               braid::ops::detail::tiled_product(output, left, right, {});
                                             })}};
-  // Without instructions for bfloat16, oneDNN refuses that dtype, and at::mm takes minutes.
-  if (dtype == at::kFloat || braid::ops::cpu::has_bfloat16_products()) {
-    libraries["at::mm"] = three_products([](auto output, auto left, auto right) { at::mm_out(output, left, right); });
-    if (at::hasMKLDNN()) libraries["oneDNN"] = onednn_with_a_packed_weight;
-  }
+  libraries["at::mm"] = three_products([](auto output, auto left, auto right) { at::mm_out(output, left, right); });
+  if (at::hasMKLDNN()) libraries["oneDNN"] = onednn_with_a_packed_weight;
   std::vector<std::string> entries;
   for (const auto& [name, library] : libraries) {
     double best = 0;

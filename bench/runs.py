@@ -1,7 +1,7 @@
 """Runs one job with braid or with the peer, and measures both in the same way.
 
-A job has warm-up steps, timed steps, and one last step. Memory is sampled only during that last step, because reading
-it takes time from the ranks.
+A job has warm-up steps and timed steps. Memory is sampled only during the last step of the warm-up, because reading it
+takes time from the ranks.
 """
 
 import json
@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +26,6 @@ from bench.workloads import CORES, LEARNING_RATE, ROPE_THETA, Job
 
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(os.environ.get("BRAID_BIN_DIR", ROOT / "build" / "bin"))
-UNTIMED_STEPS = Job.warm_up + 1
 TIMEOUT_SECONDS = 1800
 
 ENVIRONMENT = os.environ | {
@@ -52,7 +51,7 @@ class Result:
 
     @property
     def tokens_per_second(self) -> float:
-        return statistics.median(step["tokens_per_second"] for step in self.metrics[self.warm_up : -1])
+        return statistics.median(step["tokens_per_second"] for step in self.metrics[self.warm_up :])
 
 
 def braid(job: Job, folder: Path) -> list[list[str]]:
@@ -71,6 +70,7 @@ def braid(job: Job, folder: Path) -> list[list[str]]:
             "seq_len": workload.seq_len,
             "global_batch": workload.global_batch,
             "microbatch": job.setting.microbatch,
+            "dtype": job.dtype,
             "reproducible": job.reproducible,
         },
         "optimizer": {"lr": LEARNING_RATE},
@@ -90,9 +90,16 @@ def peer(job: Job, folder: Path) -> list[list[str]]:
 
 def hardware() -> str:
     cpu = Path("/proc/cpuinfo").read_text()
-    name = "".join(re.findall(r"model name\s*: (.*)", cpu)[:1]) or platform.machine()
+    fields = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", cpu, re.MULTILINE))
+    name = fields.get("model name", platform.machine())
+    if "cpu family" in fields:  # A virtual machine may give every generation one name.
+        name += f" (family {fields['cpu family']}, model {fields['model']})"
     version = subprocess.check_output([BIN / "braid", "--version"], text=True).splitlines()
-    return f"Two cores of an {name}; {version[1]}; {version[-1]}."
+    return f"Two cores: {name}; {version[1]}; {version[-1]}."
+
+
+def has_bfloat16_products() -> bool:
+    return not {"avx512_bf16", "amx_bf16", "bf16"}.isdisjoint(Path("/proc/cpuinfo").read_text().split())
 
 
 def own_text() -> str:
@@ -111,19 +118,19 @@ def memory_mb(processes: list[psutil.Process]) -> float:
     return total / 2**20
 
 
-def watch(processes: list[psutil.Popen], metrics: Path, steps: int) -> float:
-    """Waits until all of the processes have ended or one has failed. Returns the last step's peak memory."""
+def watch(processes: list[psutil.Popen], metrics: Path, step: int) -> float:
+    """Waits until all of the processes have ended or one has failed. Returns the peak memory of that `step`."""
     deadline = time.monotonic() + TIMEOUT_SECONDS
-    family: list[psutil.Process] = []
     peak = 0.0
     while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
         if time.monotonic() > deadline:
             break
-        if not family and metrics.exists() and metrics.read_text().count("\n") >= steps - 1:
+        finished = metrics.read_text().count("\n") if metrics.exists() else 0
+        if finished == step - 1:
             with suppress(psutil.Error):
                 family = [member for process in processes for member in (process, *process.children(recursive=True))]
-        peak = max(peak, memory_mb(family))
-        time.sleep(0.005 if family else 0.03)
+                peak = max(peak, memory_mb(family))
+        time.sleep(0.01 if finished == step - 1 else 0.1)
     return peak
 
 
@@ -143,7 +150,7 @@ def run(trainer: Trainer, job: Job) -> Result:
                 psutil.Popen(command, stdout=output, stderr=output, env=environment) for command in trainer(job, folder)
             ]
         try:
-            peak = watch(processes, metrics, job.steps)
+            peak = watch(processes, metrics, job.warm_up)
         finally:
             for process in processes:
                 if process.poll() is None:
@@ -151,3 +158,15 @@ def run(trainer: Trainer, job: Job) -> Result:
         if any(statuses := [process.wait() for process in processes]):
             raise RunError(f"exit statuses {statuses}\n{log.read_text(errors='replace')[-3000:]}")
         return Result([json.loads(line) for line in metrics.read_text().splitlines()], peak, job.warm_up)
+
+
+def speeds_over(base: Job, jobs: Mapping[str, Job], rounds: int = 3) -> dict[str, list[float]]:
+    """braid's speed in each job, over its mean speed in the runs of `base` just before and just after."""
+    ratios: dict[str, list[float]] = {name: [] for name in jobs}
+    before = run(braid, base).tokens_per_second
+    for _ in range(rounds):
+        for name, job in jobs.items():
+            own, after = run(braid, job).tokens_per_second, run(braid, base).tokens_per_second
+            ratios[name].append(own / statistics.mean((before, after)))
+            before = after
+    return ratios

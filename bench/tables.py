@@ -3,7 +3,6 @@
 import re
 import statistics
 from collections.abc import Iterable
-from html import escape
 from pathlib import Path
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
@@ -18,6 +17,10 @@ def summary(values: Iterable[float], form: str) -> str:
     return f"{statistics.median(ordered):{form}}{spread}"
 
 
+def median(values: Iterable[float], form: str) -> str:
+    return summary(values, form).partition(" ")[0]
+
+
 def table(rows: list[dict[str, str]]) -> str:
     lines = [list(rows[0]), ["---"] * len(rows[0]), *(list(cells.values()) for cells in rows)]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
@@ -28,30 +31,7 @@ def section(name: str) -> re.Pattern[str]:
 
 
 def write_section(name: str, text: str) -> None:
-    PAGE.write_text(section(name).sub(lambda _: f"\n{text.strip()}\n\n", PAGE.read_text(), count=1))
-
-
-def draw_chart(workloads: list[str]) -> None:
-    """Draws the ratios in the page's tables of those workloads."""
-    left, unit, row, panel = 90, 130, 24, 400
-    parts = []
-    height = 0
-    for index, name in enumerate(workloads):
-        ratios = re.findall(
-            r"^\| (\S+) \| \*\*([\d.]+)", "".join(section(name).findall(PAGE.read_text())), re.MULTILINE
-        )
-        x, bottom = index * panel + left, 32 + row * len(ratios)
-        parts.append(f'<text x="{x}" y="18" font-weight="bold">{name}: speed over PyTorch\'s</text>')
-        for place, (layout, ratio) in enumerate(ratios):
-            y, width = 30 + row * place, round(unit * float(ratio))
-            parts.append(f'<text x="{x - 8}" y="{y + 14}" text-anchor="end">{escape(layout)}</text>')
-            parts.append(f'<rect x="{x}" y="{y}" width="{width}" height="{row - 5}" fill="#9cc7f0"/>')
-            parts.append(f'<text x="{x + width + 5}" y="{y + 14}">{ratio}×</text>')
-        parts.append(f'<path d="M{x + unit} 26V{bottom}" stroke="#c8362f" stroke-dasharray="4 3"/>')
-        parts.append(f'<text x="{x + unit}" y="{bottom + 14}" text-anchor="middle" fill="#c8362f">PyTorch</text>')
-        height = max(height, bottom + 22)
-    size = f'width="{panel * len(workloads)}" height="{height}"'
-    head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
-    (PAGE.parent / "images" / "speed.svg").write_text(
-        "\n".join([head, f'<rect {size} fill="#fff"/>', *parts, "</svg>\n"])
-    )
+    page, places = section(name).subn(lambda _: f"\n{text.strip()}\n\n", PAGE.read_text())
+    if places != 1:
+        raise LookupError(f"{PAGE} must have one '<!-- bench {name} -->' before an '<!-- end -->', but has {places}")
+    PAGE.write_text(page)

@@ -127,7 +127,9 @@ void Buckets::start(double scale) {
 
 at::Tensor Buckets::zeroed_room(size_t index) const {
   const Slot& slot = slots_[index];
-  const bool is_free = slot.view.defined() && fits(slot) && slot.bucket >= sent_.size();
+  // This backward may still need the last gradient, if the program has kept that for its loss.
+  const bool is_kept = slot.reduced.defined() && slot.reduced.use_count() > 1;
+  const bool is_free = slot.view.defined() && fits(slot) && slot.bucket >= sent_.size() && !is_kept;
   return is_free && slot.view.is_cpu() && slot.view.is_contiguous() ? slot.view.variable_data().zero_() : at::Tensor();
 }
 
@@ -192,6 +194,7 @@ void Buckets::finish() {
   for (size_t i = 0; i < slots_.size(); ++i) {
     Slot& slot = slots_[i];
     if (fate[i] != None) make_gradient(slot.parameter, slot.view);
+    slot.reduced = slot.parameter.local().grad();
     slot.expected = std::max({guessing_ ? 0 : slot.expected, slot.arrivals, fate[i] == None ? 0 : 1});
   }
   guessing_ = false;

@@ -43,7 +43,8 @@ class Buckets {
  private:
   struct Slot {
     Parameter parameter;
-    at::Tensor view;  // Undefined for a frozen parameter.
+    at::Tensor view;     // Undefined for a frozen parameter.
+    at::Tensor reduced;  // The alias of `view` that the last reduction made the gradient.
     size_t bucket = 0;
     int arrivals = 0;
     int expected = 1;

@@ -67,11 +67,12 @@ LayerCost Head::cost(const DecoderConfig& config, const CostSettings& settings) 
                       (finished_tokens > 0 && settings.trains_weights ? float32 * weight * per_token : 0);
   // LibTorch's operators take a float32 copy of the logits, and two more for a soft cap.
   const double copies = settings.has_fused_kernels ? 0 : config.logit_soft_cap > 0 ? 3 : 1;
+  // On the CPU, LibTorch's product makes a bfloat16 gradient of the weight, which is then widened to be added.
   return {.parameters = weight,
           .tied_parameters = config.tied_head ? weight : 0,
           .product_flops = 2 * weight,
           .kept = {kept, kept, kept},
-          .temporary = settings.on_gpu ? copies * float32 * logits : 0,
+          .temporary = settings.on_gpu ? copies * float32 * logits : (float32 - 1) * 2 * weight * per_token,
           .written = classes,
           .backward_done_in_forward = finished};
 }

@@ -95,6 +95,7 @@ class MasterSink : public GradientSink {
   bool adds_in_place() const override { return products_add_in_place(parameter_); }
 
   bool try_add(Adder add) override {
+    if (passes_gradients_on() && !only_accumulates(*this, 0)) return false;
     follow_zero_grad(parameter_);
     at::Tensor& sum = gradient_sum(parameter_);
     const bool fits = sum.defined()
@@ -108,7 +109,15 @@ class MasterSink : public GradientSink {
   }
 
  private:
+  /// Whether the sink takes only what a product adds in place. FSDP collects the other gradients at the working copy,
+  /// where hooks and `autograd::grad` see them.
+  bool passes_gradients_on() const {
+    const ParameterState& state = state_of(parameter_);
+    return state.fully_sharded && state.precision.exact_terms == 0 && parameter_.tensor().is_cpu();
+  }
+
   Tensors apply(Tensors&& gradients) override {
+    if (passes_gradients_on()) return std::move(gradients);
     if (gradients[0].defined()) {
       follow_zero_grad(parameter_);
       add_gradient(parameter_, gradients[0]);

@@ -6,7 +6,7 @@
 namespace braid::ops::detail {
 
 /// Runs the kernels of src/kernels/cpu on the intra-op threads. Those kernels sum in float32, and round a
-/// bfloat16 result once. No tensor of activations is widened whole. The order of every sum follows from the problem's
+/// bfloat16 result once. The order of every sum follows from the problem's
 /// shape, and never from the number of threads.
 class CpuKernels final : public Kernels {
  public:

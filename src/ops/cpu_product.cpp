@@ -54,6 +54,7 @@ cpu::Arithmetic arithmetic_for(at::ScalarType dtype) {
 
 void tiled_product(const at::Tensor& output, const at::Tensor& left, const at::Tensor& right,
                    const at::Tensor& addend) {
+  TORCH_INTERNAL_ASSERT(left.scalar_type() == right.scalar_type());
   const int64_t rows = output.size(0);
   const int64_t columns = output.size(1);
   const cpu::Product whole{rows,
@@ -83,7 +84,9 @@ void CpuKernels::multiply(at::Tensor output, const at::Tensor& left, const at::T
   const bool is_large = std::min(left.size(0), narrower) >= kShortestSide ||
                         (narrower >= kThinnestSide && std::min(left.size(0), wider) >= 4 * kShortestSide);
   const bool blas_has_dtype = left.scalar_type() == at::kFloat || cpu::has_bfloat16_products();
-  if (avoids_blas || !blas_has_dtype || (is_large && cpu::product_beats_blas()))
+  // LibTorch rounds a product of bfloat16 before it adds that to a float32 sum, which only AMX's speed makes up for.
+  const bool is_mixed = output.scalar_type() != left.scalar_type();
+  if (avoids_blas || !blas_has_dtype || ((is_large || is_mixed) && cpu::product_beats_blas()))
     return tiled_product(output, left, right, addend);
   Kernels::multiply(output, left, right, addend);
 }

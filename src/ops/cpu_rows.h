@@ -72,7 +72,10 @@ class Rows {
   WideRow write(int64_t row) const { return {data_ + row * width_, width_, WideRow::Write}; }
   WideRow update(int64_t row) const { return {data_ + row * width_, width_, WideRow::Update}; }
   /// A row of a float32 tensor.
-  float* operator[](int64_t row) const { return data_.as<float>() + row * width_; }
+  float* operator[](int64_t row) const {
+    TORCH_INTERNAL_ASSERT(!data_.is_bfloat16());
+    return data_.as<float>() + row * width_;
+  }
 
   template <typename Body>
   void for_each(const Body& body) const {

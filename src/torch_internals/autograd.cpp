@@ -67,10 +67,15 @@ NodePtr accumulator_of(const at::Tensor& leaf) { return autograd::impl::try_get_
 
 std::vector<std::unique_ptr<NodePreHook>>& tensor_hooks(const at::Tensor& leaf) { return autograd::impl::hooks(leaf); }
 
-bool try_accumulate(const Node& node, size_t index, c10::function_ref<bool(const at::Tensor&)> add) {
+bool only_accumulates(const Node& node, size_t index) {
   auto* const leaf = dynamic_cast<autograd::AccumulateGrad*>(node.next_edge(index).function.get());
   const bool watched = !node.post_hooks().empty() || autograd::AnomalyMode::is_enabled();
-  if (leaf == nullptr || watched || !only_accumulates(*leaf)) return false;
+  return leaf != nullptr && !watched && only_accumulates(*leaf);
+}
+
+bool try_accumulate(const Node& node, size_t index, c10::function_ref<bool(const at::Tensor&)> add) {
+  if (!only_accumulates(node, index)) return false;
+  auto* const leaf = static_cast<autograd::AccumulateGrad*>(node.next_edge(index).function.get());
   const std::scoped_lock lock(LeafLock::of(*leaf));
   return add(leaf->variable);
 }

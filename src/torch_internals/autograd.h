@@ -68,9 +68,12 @@ NodePtr accumulator_of(const at::Tensor& leaf);
 /// The hooks that `Tensor::register_hook` has put on a leaf tensor.
 std::vector<std::unique_ptr<NodePreHook>>& tensor_hooks(const at::Tensor& leaf);
 
-/// Lets a running node add to a leaf's `.grad` by itself. If the node's edge `index` leads to a leaf, and no hook,
-/// anomaly check or `autograd::grad` call would see the gradient on its way there, this function calls `add` with the
-/// leaf, under the leaf's lock, and returns what `add` returns. Otherwise it returns false.
+/// Whether the edge `index` of a running node leads to a leaf, and no hook, anomaly check or `autograd::grad` call
+/// would see the gradient on its way there.
+bool only_accumulates(const Node& node, size_t index);
+
+/// Lets a running node add to a leaf's `.grad` by itself. If that edge `only_accumulates`, this function calls `add`
+/// with the leaf, under the leaf's lock, and returns what `add` returns. Otherwise it returns false.
 bool try_accumulate(const Node& node, size_t index, c10::function_ref<bool(const at::Tensor& leaf)> add);
 
 // Running a backward.

@@ -1,4 +1,4 @@
 braid_test(ddp SOURCES ddp_data_test.cpp ddp_gradients_test.cpp ddp_hooks_test.cpp
            DEPENDS braid_data_parallel braid_pipeline braid_test_helpers)
 braid_test(fully_shard SOURCES fully_shard_layouts_test.cpp fully_shard_test.cpp
-           DEPENDS braid_data_parallel braid_test_helpers)
+           DEPENDS braid_data_parallel braid_optim braid_test_helpers)

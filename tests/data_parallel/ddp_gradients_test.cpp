@@ -321,6 +321,36 @@ TEST(DataParallel, ComputesInBfloat16AndReducesInFloat32) {
   });
 }
 
+TEST(DataParallel, MakesAGradientInItsBucketUnlessTheProgramStillHoldsTheLastOne) {
+  on_ranks(2, [](const Group& world) {
+    torch::nn::Linear model(torch::nn::LinearOptions(5, 7).bias(false));
+    DataParallel ddp(model, world);
+    const at::Tensor& weight = model->weight;
+    const at::Tensor input = random({3, 5}, world.rank());
+    const at::Tensor expected = (random({3, 5}, 0) + random({3, 5}, 1)).sum(0).div(2).expand({7, 5});
+    ops::linear(input, weight).sum().backward();
+    const void* const bucket = weight.grad().const_data_ptr();
+
+    model->zero_grad();
+    const at::Tensor leaf = input.clone().requires_grad_();
+    const void* before_the_reduction = nullptr;
+    // This use comes last in backward, and so the weight's gradient is not complete when the hook runs.
+    const at::Tensor nothing = (weight * 0).sum();
+    const at::Tensor hidden = leaf * 1;
+    hidden.register_hook(
+        [&](const at::Tensor& /*gradient*/) { before_the_reduction = weight.grad().const_data_ptr(); });
+    (ops::linear(hidden, weight).sum() + nothing).backward();
+    EXPECT_EQ(before_the_reduction, bucket);
+    EXPECT_TRUE(close(weight.grad(), expected));
+
+    const at::Tensor held = weight.grad();
+    model->zero_grad();
+    const at::Tensor penalty = (weight * held).sum();
+    (ops::linear(3 * input, weight).sum() + penalty).backward();
+    EXPECT_TRUE(close(weight.grad(), 4 * expected));
+  });
+}
+
 TEST(DataParallel, RefusesModelsThatDifferByName) {
   on_ranks(3, [](const Group& world) {
     const auto wrap_after = [&](const std::function<void(MlpImpl&)>& change) {

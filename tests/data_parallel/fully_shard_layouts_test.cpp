@@ -1,3 +1,6 @@
+#include <braid/ops/ops.h>
+#include <braid/optim/clip.h>
+
 #include "tests/data_parallel/fully_shard_fixture.h"
 
 #include <random>
@@ -153,6 +156,25 @@ TEST_P(EveryLayout, Bfloat16ComputeKeepsWeightsAndSumsInFloat32) {
     expect_gradients(sharded.parameters(), parameters(master));
     expect_values(sharded.parameters(), parameters(master), /*tolerance=*/0);
     EXPECT_EQ(forward(layers, {batch_of(world)})[0].scalar_type(), at::kBFloat16);
+  });
+}
+
+TEST_P(EveryLayout, AProductOfBfloat16AddsToTheFloat32GradientUnlessAHookMustSeeIt) {
+  run([](const Group& world, const DataAxes& axes) {
+    torch::nn::Linear model(torch::nn::LinearOptions(40, 8).bias(false));
+    const Layers layers{
+        {"linear", {model.ptr(), [&](const Tensors& x) { return Tensors{ops::linear(x[0], model->weight)}; }}}};
+    const auto sharded = fully_shard(layers, axes, {.compute_dtype = at::kBFloat16});
+    const at::Tensor x = random({50, 40}, 1).to(at::kBFloat16);
+    const auto norm_after_backward = [&] {
+      model->zero_grad();
+      forward(layers, {x})[0].sum().backward();
+      return gradient_norm(sharded.parameters(), world);
+    };
+    const double exact = x.to(at::kDouble).sum(0).expand({8, 40}).norm().item<double>();
+    EXPECT_NEAR(norm_after_backward(), exact, 1e-6 * exact);
+    model->weight.register_hook([](const at::Tensor& gradient) { return 2 * gradient; });
+    EXPECT_NEAR(norm_after_backward(), 2 * exact, 1e-2 * exact);
   });
 }
 

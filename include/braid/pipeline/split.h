@@ -19,7 +19,7 @@ Stages split(const Layers& layers, const std::vector<std::string>& points);
 Stages balance(const Layers& layers, int stages);
 
 /// The same for a schedule with several stages on a rank, whose `Schedule::placement()` gives the rank of each stage.
-/// The cut evens out the ranks, and then the stages.
+/// The cut evens out the ranks' total costs, and gives less weight to even stages.
 Stages balance(const Layers& layers, const std::vector<int>& placement);
 
 }  // namespace braid
