@@ -11,28 +11,28 @@ from torch.nn import functional
 from bench.workloads import ROPE_THETA, Workload
 
 
-class OneDnnProducts(torch.autograd.Function):
-    """`x @ weight.T` with all three products on oneDNN, which PyTorch by itself uses in float32 only for inference."""
+# An operator of its own, because the compiler can lower oneDNN's only for inference.
+@torch.library.custom_op("peer::onednn_linear", mutates_args=())
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """`x @ weight.T` on oneDNN, which PyTorch by itself does not use to train in float32."""
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
+    return output
 
-    @staticmethod
-    def product(x: Tensor, weight: Tensor) -> Tensor:
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, None, "none", [], "")
-        return output
 
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
-        context.save_for_backward(x, weight)
-        return OneDnnProducts.product(x, weight)
+def onednn_gradients(context: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    x, weight = context.saved_tensors
+    return onednn_linear(grad, weight.T), onednn_linear(grad.flatten(0, -2).T, x.flatten(0, -2).T)
 
-    @staticmethod
-    def backward(context: Any, *grads: Tensor) -> tuple[Tensor, Tensor]:
-        (x, weight), (grad,) = context.saved_tensors, grads
-        return OneDnnProducts.product(grad, weight.T), OneDnnProducts.product(grad.flatten(0, -2).T, x.flatten(0, -2).T)
+
+onednn_linear.register_fake(lambda x, weight: x.new_empty(*x.shape[:-1], len(weight)))
+onednn_linear.register_autograd(
+    onednn_gradients, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)
 
 
 class OneDnnLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = OneDnnProducts.apply(x, self.weight)  # type: ignore[no-untyped-call]
+        output: Tensor = onednn_linear(x, self.weight)
         return output
 
 

@@ -130,7 +130,7 @@ def watch(processes: list[psutil.Popen], metrics: Path, step: int) -> float:
             with suppress(psutil.Error):
                 family = [member for process in processes for member in (process, *process.children(recursive=True))]
                 peak = max(peak, memory_mb(family))
-        time.sleep(0.01 if finished == step - 1 else 0.1)
+        time.sleep(0.03 if finished == step - 1 else 0.1)
     return peak
 
 

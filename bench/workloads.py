@@ -130,10 +130,13 @@ WORKLOADS = {
 
 
 def microbatch_sizes(workload: Workload, layout: Layout) -> list[int]:
+    """The candidates, with the one that has been fastest for the peer first."""
     base = workload.microbatch
     if layout.schedule:
         return [base, max(base // 2, 1), 2 * base]
-    sizes = [4 * base, 2 * base, base] if layout.axis == "dp_shard" else [base, 2 * base, 4 * base]
+    # Each microbatch of the peer makes whole gradients of the embedding and the head, which a large vocabulary feels.
+    first = 4 if layout.axis == "dp_shard" else 2 if workload.vocabulary > 16 * workload.ffn else 1
+    sizes = dict.fromkeys(factor * base for factor in (first, 1, 2, 4))
     return [size for size in sizes if size * CORES <= workload.global_batch]
 
 

@@ -24,6 +24,7 @@ using detail::Node;
 
 struct Fork {
   std::vector<size_t> weight_edges;
+  uintptr_t hook = 0;  // The key of its `NoteOrFree`.
   Tensors arriving;
   Tensors leaving;  // In their place, those along `weight_edges` if it has given them all.
 };
@@ -97,7 +98,7 @@ std::pair<Tensors, WeightPass> backward_inputs(const Tensors& outputs, const Ten
     for (size_t i = 0; i < node->num_outputs(); ++i) {
       if (to_weights(node->next_edge(i))) fork->weight_edges.push_back(i);
     }
-    node->add_post_hook(std::make_unique<NoteOrFree>(*node, fork));
+    fork->hook = node->add_post_hook(std::make_unique<NoteOrFree>(*node, fork));
     if (!fork->weight_edges.empty()) forks.emplace_back(node, fork);
   }
   Tensors input_gradients = detail::gradients_at(from, inputs, /*keep_graph=*/true);
@@ -117,6 +118,8 @@ std::pair<Tensors, WeightPass> backward_inputs(const Tensors& outputs, const Ten
     for (size_t i = 0; i < node->num_outputs(); ++i) {
       if (to_inputs(node->next_edge(i))) detail::cut_edge(*node, i);
     }
+    // With any hook left, the node would not add a weight's gradient to `.grad` inside its product.
+    node->del_post_hook(fork->hook);
     // The noted gradients have been through the node's hooks already.
     node->tensor_pre_hooks().clear();
     node->retains_grad_hooks().clear();

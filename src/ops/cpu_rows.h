@@ -20,22 +20,14 @@ class WideRow {
   enum Access : uint8_t { Read = 1, Write = 2, Update = Read | Write };
 
   WideRow(cpu::Target row, int64_t size, Access access) : row_(row), size_(size), access_(access) {
-    if (!row.is_bfloat16()) return;
-    if (!spare().empty()) {
-      copy_ = std::move(spare().back());
-      spare().pop_back();
-    }
-    if (std::ssize(copy_) < size) copy_.resize(size);
-    if ((access & Read) != 0) cpu::convert(row, copy_.data(), size);
+    if (row.is_bfloat16()) take_copy();
   }
 
   WideRow(const WideRow&) = delete;
   WideRow& operator=(const WideRow&) = delete;
 
   ~WideRow() {
-    if (!row_.is_bfloat16()) return;
-    if ((access_ & Write) != 0) cpu::convert(copy_.data(), row_, size_);
-    spare().push_back(std::move(copy_));
+    if (row_.is_bfloat16()) return_copy();
   }
 
   operator float*() { return row_.is_bfloat16() ? copy_.data() : row_.as<float>(); }
@@ -45,6 +37,20 @@ class WideRow {
   static std::vector<std::vector<float>>& spare() {
     thread_local std::vector<std::vector<float>> copies;
     return copies;
+  }
+
+  C10_NOINLINE void take_copy() {
+    if (!spare().empty()) {
+      copy_ = std::move(spare().back());
+      spare().pop_back();
+    }
+    if (std::ssize(copy_) < size_) copy_.resize(size_);
+    if ((access_ & Read) != 0) cpu::convert(row_, copy_.data(), size_);
+  }
+
+  C10_NOINLINE void return_copy() {
+    if ((access_ & Write) != 0) cpu::convert(copy_.data(), row_, size_);
+    spare().push_back(std::move(copy_));
   }
 
   cpu::Target row_;

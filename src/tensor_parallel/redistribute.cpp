@@ -53,7 +53,25 @@ Tensors shards_in(const at::Tensor& stack, const Spread& spread) {
   return shards;
 }
 
+// Equal shards already lie end to end within each index of the dimensions before theirs, such as each sample. Shared
+// memory takes a list of such runs as fast as one tensor, so a few of them need no stack and no copies.
+bool needs_stack(const at::Tensor& tensor, const Spread& spread, const Group& group) {
+  constexpr int64_t kMostRuns = 64;
+  const auto [shortest, longest] = std::ranges::minmax(spread.lengths);
+  return group.backend() != Backend::Shm || !tensor.is_cpu() || shortest != longest || tensor.numel() == 0 ||
+         c10::multiply_integers(tensor.sizes().slice(0, spread.dim)) > kMostRuns;
+}
+
+Tensors runs_of(const at::Tensor& tensor, const Spread& spread) {
+  return tensor.contiguous().view({c10::multiply_integers(tensor.sizes().slice(0, spread.dim)), -1}).unbind();
+}
+
 at::Tensor join_shards(const at::Tensor& shard, const Spread& from, const Group& group) {
+  if (!needs_stack(shard, from, group)) {
+    at::Tensor whole = shard.new_empty(shape_with(shard, from.dim, total(from.lengths)));
+    group.all_gather(runs_of(whole, from), runs_of(shard, from)).wait();
+    return whole;
+  }
   const at::Tensor stack = blank_stack(shard, from);
   const Tensors shards = shards_in(stack, from);
   shards[group.rank()].copy_(shard);
@@ -70,6 +88,11 @@ bool needs_own_order(const Group& group) {
 }
 
 at::Tensor sum_to_shards(const at::Tensor& term, const Spread& to, const Group& group) {
+  if (!needs_stack(term, to, group)) {
+    at::Tensor sum = term.new_empty(shape_with(term, to.dim, to.lengths.front()));
+    group.reduce_scatter(runs_of(sum, to), runs_of(term, to)).wait();
+    return sum;
+  }
   const at::Tensor stack = blank_stack(term, to);
   Tensors shards = shards_in(stack, to);
   at::split_with_sizes_copy_out(shards, term, to.lengths, to.dim);

@@ -1,5 +1,6 @@
 // Adding a weight's gradient in place must look, from outside, like autograd's own accumulation.
 
+#include <braid/nn/backward.h>
 #include <braid/ops/ops.h>
 
 #include "tests/helpers/parity.h"
@@ -58,6 +59,21 @@ TEST_F(Accumulation, AddsInPlaceAndStillRunsTheLeafsHooks) {
   EXPECT_TRUE(close(finished[0], earlier + gradient));
   ASSERT_EQ(arrived.size(), 1);
   EXPECT_TRUE(arrived[0].is_sparse()) << "the gradient was built whole";
+}
+
+TEST_F(Accumulation, AddsInPlaceInTheWeightPassOfASplitBackward) {
+  bool arrived_whole = true;
+  const auto leaf = torch::autograd::impl::grad_accumulator(weight);
+  leaf->add_post_hook(
+      std::make_unique<torch::autograd::utils::LambdaPostHook>([&](const Tensors& results, const Tensors& grads) {
+        arrived_whole = !grads[0].is_sparse();
+        return results;
+      }));
+  const at::Tensor input = random({5, 33}, 3).requires_grad_();
+  const at::Tensor grad = random({5, 40}, 4);
+  backward_weights(backward_inputs({ops::linear(input, weight)}, {grad}, {input}).second);
+  EXPECT_FALSE(arrived_whole);
+  EXPECT_TRUE(close(weight.grad(), earlier + grad.t().mm(input.detach())));
 }
 
 TEST_F(Accumulation, MakesTheFirstGradient) {
