@@ -27,11 +27,13 @@ def table(rows: list[dict[str, str]]) -> str:
 
 
 def section(name: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<=<!-- bench {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    return re.compile(rf"<!-- bench {name} -->\n(.*?)<!-- end -->", re.DOTALL)
 
 
 def write_section(name: str, text: str) -> None:
-    page, places = section(name).subn(lambda _: f"\n{text.strip()}\n\n", PAGE.read_text())
+    page, places = section(name).subn(
+        lambda _: f"<!-- bench {name} -->\n\n{text.strip()}\n\n<!-- end -->", PAGE.read_text()
+    )
     if places != 1:
         raise LookupError(f"{PAGE} must have one '<!-- bench {name} -->' before an '<!-- end -->', but has {places}")
     PAGE.write_text(page)

@@ -30,6 +30,7 @@ class WideRow {
     if (row_.is_bfloat16()) return_copy();
   }
 
+  // NOLINTNEXTLINE(google-explicit-constructor): the row is passed to kernels as a pointer.
   operator float*() { return row_.is_bfloat16() ? copy_.data() : row_.as<float>(); }
 
  private:

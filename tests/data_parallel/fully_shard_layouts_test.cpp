@@ -171,7 +171,7 @@ TEST_P(EveryLayout, AProductOfBfloat16AddsToTheFloat32GradientUnlessAHookMustSee
       forward(layers, {x})[0].sum().backward();
       return gradient_norm(sharded.parameters(), world);
     };
-    const double exact = x.to(at::kDouble).sum(0).expand({8, 40}).norm().item<double>();
+    const auto exact = x.to(at::kDouble).sum(0).expand({8, 40}).norm().item<double>();
     EXPECT_NEAR(norm_after_backward(), exact, 1e-6 * exact);
     model->weight.register_hook([](const at::Tensor& gradient) { return 2 * gradient; });
     EXPECT_NEAR(norm_after_backward(), 2 * exact, 1e-2 * exact);

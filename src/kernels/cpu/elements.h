@@ -19,6 +19,7 @@ class Elements {
 
  public:
   Elements() = default;
+  // NOLINTBEGIN(google-explicit-constructor): these are the conversions of a pointer.
   Elements(Float* data) : data_(data) {}
   Elements(Like<Bfloat16>* data) : data_(data), is_bfloat16_(true) {}
   operator Elements<const float>() const
@@ -26,6 +27,7 @@ class Elements {
   {
     return is_bfloat16_ ? Elements<const float>(as<Bfloat16>()) : as<float>();
   }
+  // NOLINTEND(google-explicit-constructor)
 
   explicit operator bool() const { return data_ != nullptr; }
   bool is_bfloat16() const { return is_bfloat16_; }
