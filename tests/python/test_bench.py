@@ -1,30 +1,37 @@
 """The benchmark is fair only if braid and the peer do the same work in every layout."""
 
 import multiprocessing
+import re
 import runpy
 import sys
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from conftest import read_metrics, wait_until
 
-from bench import fine_tuning, runs, tables
+from bench import fine_tuning, precision, runs, tables
+from bench.__main__ import PROGRAMS
+from bench.limit import Limit
 from bench.trl_job import TrlSetting
-from bench.workloads import LAYOUTS, WORKLOADS, Job, Setting, Workload, peer_settings
+from bench.workloads import DTYPES, LAYOUTS, WORKLOADS, Job, Setting, Workload, peer_settings
 
 TINY = Workload("tiny", 16, 8, 4, 2, ffn=24, vocabulary=32, seq_len=8, global_batch=8, microbatch=2)
 
 
-@pytest.fixture(scope="module")
-def first_weights(braid, tmp_path_factory):
+def export_first_weights(braid, workload, folder):
     """Those that braid starts from: what it has after a step that changes nothing."""
-    folder = tmp_path_factory.mktemp("weights")
-    job = Job(TINY, LAYOUTS["threads"], Setting(8), steps=1)
+    job = Job(workload, LAYOUTS["threads"], Setting(8), steps=1)
     runs.write_tokens(job, folder)
     (command,) = runs.braid(job, folder)
     braid(*command[1:], "--optimizer.lr=0", "--checkpoint.interval=1", status=0)
     braid("export", folder / "run", folder / "model", status=0)
     return folder / "model" / "model.safetensors"
+
+
+@pytest.fixture(scope="module")
+def first_weights(braid, tmp_path_factory):
+    return export_first_weights(braid, TINY, tmp_path_factory.mktemp("weights"))
 
 
 def curves(metrics):
@@ -67,6 +74,7 @@ def run_module(name, *arguments):
         ("threads", Setting(8)),
         ("ddp", Setting(2)),
         ("fsdp", Setting(2)),
+        ("threads", Setting(8, onednn=True)),
         ("tp", Setting(4)),
         ("tp", Setting(8, sequence_parallel=True)),
         ("1f1b", Setting(2, split=(5, 3))),
@@ -82,6 +90,42 @@ def test_the_peer_and_braid_train_alike_from_the_same_weights(first_weights, run
     # Importing PyTorch takes longer than the training, so only one layout starts the peer as the benchmark does.
     theirs = runs.run(runs.peer, job).metrics if layout == "ddp" else run_forked_peer(job)
     assert curves(theirs) == pytest.approx(ours, rel=1e-5)
+
+
+def test_the_peer_and_braid_train_alike_with_a_tied_head(braid, run_forked_peer, tmp_path_factory):
+    tied = replace(TINY, tied=True)
+    weights = export_first_weights(braid, tied, tmp_path_factory.mktemp("tied"))
+    job = Job(tied, LAYOUTS["fsdp"], Setting(2), steps=3, weights=weights)
+    assert curves(run_forked_peer(job)) == pytest.approx(curves(runs.run(runs.braid, job).metrics), rel=1e-5)
+
+
+def test_both_sides_round_in_bfloat16(first_weights, run_forked_peer):
+    job = Job(TINY, LAYOUTS["ddp"], Setting(2), steps=3, weights=first_weights)
+    wide = curves(runs.run(runs.braid, job).metrics)
+    narrow = replace(job, dtype="bfloat16")
+    for metrics in (runs.run(runs.braid, narrow).metrics, run_forked_peer(narrow)):
+        assert curves(metrics) == pytest.approx(wide, rel=2e-2)
+        assert curves(metrics) != pytest.approx(wide, rel=1e-5)
+
+
+def test_the_limit_is_that_of_the_fastest_library():
+    limit = Limit(TINY, "float32")
+    tokens_per_second = limit.measure()
+    (rates,) = limit.rates
+    assert {"at::mm", "braid"} <= rates.keys()
+    assert tokens_per_second * TINY.flop_per_token == pytest.approx(max(rates.values()))
+
+
+def test_the_page_has_a_place_for_every_table():
+    names = [*PROGRAMS, *(f"{workload} {dtype}" for workload in WORKLOADS for dtype in DTYPES)]
+    assert sorted(re.findall(r"<!-- bench (.*) -->", tables.PAGE.read_text())) == sorted(names)
+
+
+def test_bfloat16_follows_float32_over_hundreds_of_steps():
+    model = replace(precision.MODEL, dim=32, layers=2, ffn=96, seq_len=64)
+    wide, narrow = (np.array(precision.curve(model, dtype)) for dtype in DTYPES)
+    assert wide[-50:].mean() < 0.6 * wide[0]
+    assert 0 < np.abs(narrow - wide).max() < 0.02
 
 
 def test_every_split_holds_all_of_the_blocks():
@@ -137,7 +181,7 @@ def test_the_search_keeps_an_option_only_if_it_is_faster_and_the_page_remembers_
         return fine_tuning.Measured([{"tokens": 1, "seconds_in_passes": seconds}], 0)
 
     monkeypatch.setattr(fine_tuning, "run_trl", timed)
-    monkeypatch.setattr(fine_tuning, "has_bfloat16_products", lambda: False)
+    monkeypatch.setattr(runs, "has_bfloat16_products", lambda: False)
     speeds = fine_tuning.search(fine_tuning.chat_job(tmp_path, steps=2))
     fastest = max(speeds, key=speeds.get)
     assert fastest == TrlSetting("packing", compiled=True)
