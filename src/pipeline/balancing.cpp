@@ -77,8 +77,8 @@ class Loads {
   }
 
  private:
-  // The busiest rank sets the pace, and uneven stages lengthen the bubbles. In simulations of random Llamas, under
-  // every schedule with several stages on a rank, this weight came within 2% of the best cut on average.
+  // The busiest rank sets the pace, and uneven stages lengthen the bubbles. On random Llamas under five schedules, this
+  // weight came within 2%, on average, of the same search guided by the simulator's step time.
   static constexpr double kWeightOfStages = 0.25;
 
   void add(size_t stage, double cost) {

@@ -2,7 +2,6 @@
 
 // The memory that the CPU's kernels read and write, and the instructions with which they multiply.
 
-#include <cstddef>
 #include <cstdint>
 #include <type_traits>
 
@@ -31,12 +30,11 @@ class Elements {
 
   explicit operator bool() const { return data_ != nullptr; }
   bool is_bfloat16() const { return is_bfloat16_; }
-  int64_t element_bytes() const { return is_bfloat16_ ? sizeof(Bfloat16) : sizeof(float); }
   Elements operator+(int64_t count) const {
     return is_bfloat16_ ? Elements(as<Bfloat16>() + count) : Elements(as<float>() + count);
   }
 
-  /// `T` is the type of the elements, or `std::byte`.
+  /// `T` is the type of the elements.
   template <typename T>
   Like<T>* as() const {
     return static_cast<Like<T>*>(data_);

@@ -24,7 +24,7 @@ inline constexpr int64_t kQueryStride = kBlock + kSide;
 using ByPosition = Matrix<int64_t>;           // One position to a row.
 using ByQuery = Matrix<Fixed<kQueryStride>>;  // One query of the block to a column.
 
-constexpr int64_t padded(int64_t size) { return (size + kSide - 1) / kSide * kSide; }
+constexpr int64_t padded(int64_t size) { return round_up(size, kSide); }
 
 template <typename Rows>
 void clear(Rows matrix, int64_t rows) {

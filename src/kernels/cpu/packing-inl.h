@@ -18,14 +18,10 @@ HWY_BEFORE_NAMESPACE();
 namespace braid::ops::cpu::HWY_NAMESPACE {
 
 inline constexpr int64_t kTileRows = 6;
-inline constexpr int64_t kPanelVectors = kManyRegisters ? 4 : 2;
-inline constexpr int64_t kPanel = kPanelVectors * kLanes;
+inline constexpr int64_t kPanel = kTileVectors * kLanes;
 /// The words of lines that lie side by side are packed this many at a time, which fills whole lines of the cache.
 inline constexpr int64_t kTogether = 4;
 inline constexpr int64_t kWordsAhead = 2 * kTogether;
-
-constexpr int64_t ceil_div(int64_t size, int64_t unit) { return (size + unit - 1) / unit; }
-constexpr int64_t round_up(int64_t size, int64_t unit) { return ceil_div(size, unit) * unit; }
 
 /// Some rows of a left factor, or some columns of a right one: `count` lines of `depth` terms. Words outside read as 0.
 /// Each read also prefetches what the packing loops read a little later.

@@ -73,9 +73,9 @@ struct Strip {
 
 /// The strip's tiles from column `first` on, each of `Rows` by `Vectors` vectors while that many are left. The words of
 /// a row of the left factor are `Step` apart.
-template <typename Words, int64_t Step, int64_t Rows = kTileRows, int64_t Vectors = kPanelVectors>
+template <typename Words, int64_t Step, int64_t Rows = kTileRows, int64_t Vectors = kTileVectors>
 HWY_NOINLINE void multiply_tiles(const Strip strip, int64_t first = 0) {
-  if constexpr (Rows > kShortTileRows && Vectors == kPanelVectors) {
+  if constexpr (Rows > kShortTileRows && Vectors == kTileVectors) {
     if (strip.rows <= kShortTileRows) return multiply_tiles<Words, Step, kShortTileRows>(strip);
   }
   // A short tile computes its last row again in place of the missing ones.

@@ -19,6 +19,9 @@ namespace braid::ops::cpu::HWY_NAMESPACE {
 inline constexpr int64_t kSide = 16;
 static_assert(kSide % kLanes == 0);
 
+constexpr int64_t ceil_div(int64_t size, int64_t unit) { return (size + unit - 1) / unit; }
+constexpr int64_t round_up(int64_t size, int64_t unit) { return ceil_div(size, unit) * unit; }
+
 template <int64_t Value>
 using Fixed = std::integral_constant<int64_t, Value>;
 
