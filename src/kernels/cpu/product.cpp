@@ -84,7 +84,11 @@ HWY_NOINLINE void multiply_tiles(const Strip strip, int64_t first = 0) {
     left[i] = strip.left.data + (Step == 1 ? std::min(i, strip.rows - 1) * strip.left.row_stride : i);
   const float* panel = strip.panels + first / kPanel * strip.panel_size;
   for (; first + (Vectors - 1) * kLanes < strip.columns; first += Vectors * kLanes, panel += strip.panel_size) {
-    for (int64_t i = 0; i < Rows; ++i) prefetch(strip.sums.data, i * strip.sums.row_stride + first, Vectors * kLanes);
+    const auto prefetch_tile = [&](auto matrix) BRAID_SIMD {
+      for (int64_t i = 0; i < Rows; ++i) prefetch(matrix.data, i * matrix.row_stride + first, Vectors * kLanes);
+    };
+    prefetch_tile(strip.sums);
+    if (strip.addend.data != nullptr && strip.addend.data != strip.sums.data) prefetch_tile(strip.addend);
     const auto sums =
         sum_products<Words, Rows, Vectors>([&](int64_t i, int64_t k) BRAID_SIMD { return left[i][k * Step]; },
                                            Strided<const float*>{panel, kPanel, 1}, strip.words);
