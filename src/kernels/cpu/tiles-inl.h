@@ -53,7 +53,7 @@ HWY_INLINE std::array<std::array<Vec, Vectors>, Rows> sum_products(const Left& l
   for (auto& row : sums) {
     for (Vec& sum : row) sum = splat(0);
   }
-  HWY_UNROLL(2)
+  HWY_UNROLL(4)
   for (int64_t k = 0; k < depth; ++k) {
     std::array<Vec, Vectors> factors;
     for (int64_t j = 0; j < Vectors; ++j) factors[j] = load(right.at(k, j * kLanes));
