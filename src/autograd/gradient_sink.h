@@ -19,7 +19,7 @@ class GradientSink : public Node {
   // Like a leaf's own node, a sink runs as soon as it can, so that the gradient is freed.
   explicit GradientSink(const Edge& leaf) : Node(UINT64_MAX, {leaf}) {}
 
-  /// Whether `try_add` is worth calling.
+  /// Whether `try_add` may be called in the running backward.
   virtual bool adds_in_place() const = 0;
 
   /// Calls `add` with the sum, unless that sum has a form that `add` does not take. Returns whether it has.

@@ -1,6 +1,6 @@
 #include "data_parallel/sharded_parameter.h"
 
-#include "nn/master_weights.h"
+#include "nn/master_gradients.h"
 #include "nn/stock_calls.h"
 
 #include <ATen/ATen.h>

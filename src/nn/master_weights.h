@@ -12,8 +12,4 @@ void check_precision(const Precision& precision);
 void apply_precision(Layer& layer, const Parameters& parameters, const Precision& precision,
                      const std::shared_ptr<Parameters>& model = std::make_shared<Parameters>());
 
-/// Adds a term, of the module's shape, to this rank's own sum of the parameter's gradients. That sum is
-/// `local().grad()`, or under FSDP the unsharded gradient.
-void add_gradient(const Parameter& parameter, const at::Tensor& term);
-
 }  // namespace braid::detail

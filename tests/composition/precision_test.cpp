@@ -76,6 +76,60 @@ TEST(Precision, MasterWeightsGetTheGradientsOfACastModel) {
   });
 }
 
+/// One weight that two layers share, and that a hook can be put on.
+struct TwiceUsed {
+  TwiceUsed(const Precision& precision, bool recomputes) {
+    linear->weight.set_data(0.15 * random({40, 40}, 0));
+    const auto use = [linear = linear](const Tensors& x) { return Tensors{ops::linear(x[0], linear->weight).tanh()}; };
+    layers = {{"first", {linear.ptr(), use}}, {"second", {linear.ptr(), use}}};
+    if (recomputes) recompute(layers);
+    set_precision(layers, precision);
+  }
+
+  at::Tensor loss() const { return forward(layers, {at::linspace(-1, 1, 2000).view({50, 40})})[0].sum(at::kFloat); }
+
+  torch::nn::Linear linear{torch::nn::LinearOptions(40, 40).bias(false)};
+  Layers layers;
+};
+
+TEST(Precision, AHookOnAWeightChangesTheMasterWeightsGradient) {
+  on_ranks(2, [](const Group& world) {
+    const auto mask = [](const at::Tensor& gradient) { return gradient.triu(); };
+    const TwiceUsed plain({}, /*recomputes=*/false);
+    plain.linear->weight.register_hook(mask);
+    (2 * plain.loss()).backward();
+    for (const Kind kind : {Kind::Alone, Kind::Replicated, Kind::Sharded}) {
+      for (const bool recomputes : {false, true}) {
+        SCOPED_TRACE(fmt::format("kind {}, recomputes {}", fmt::underlying(kind), recomputes));
+        const TwiceUsed model({.compute_dtype = at::kBFloat16}, recomputes);
+        std::optional<DataParallel<>> replicas;
+        if (kind == Kind::Replicated) replicas.emplace(model.layers, world);
+        if (kind == Kind::Sharded) fully_shard(model.layers, world);
+        int calls = 0;
+        model.linear->weight.register_hook([&](const at::Tensor& gradient) {
+          ++calls;
+          return mask(gradient);
+        });
+        for (int microbatch = 0; microbatch < 2; ++microbatch) model.loss().backward();
+        EXPECT_EQ(calls, 2);
+        expect_gradients(parameters(model.layers), parameters(plain.layers), /*tolerance=*/3e-2);
+      }
+    }
+  });
+}
+
+TEST(Precision, AutogradGradReturnsAWeightsGradientAndAddsNothing) {
+  const TwiceUsed plain({}, /*recomputes=*/false);
+  plain.loss().backward();
+  const at::Tensor expected = plain.linear->weight.grad();
+  for (const Precision& precision : {Precision{.compute_dtype = at::kBFloat16}, Precision{.exact_terms = 2}}) {
+    const TwiceUsed model(precision, /*recomputes=*/false);
+    const at::Tensor found = torch::autograd::grad({model.loss()}, {model.linear->weight})[0];
+    EXPECT_LT((found - expected).norm().item<double>(), 3e-2 * expected.norm().item<double>());
+    EXPECT_FALSE(parameters(model.layers)[0].local().grad().defined());
+  }
+}
+
 TEST(Precision, APipelineHidesTheOtherRanksMasterWeights) {
   on_ranks(2, [](const Group& world) {
     const Layers layers = MlpStack(2)->as_layers();

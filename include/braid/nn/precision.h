@@ -21,7 +21,8 @@ struct Precision {
 };
 
 /// Mixed precision and exact sums, in one process or under any data parallelism. Give the optimiser the `local_tensors`
-/// of the parameters, and call the modules through their layers.
+/// of the parameters, and call the modules through their layers. A hook on a module's weight, or `autograd::grad` with
+/// that weight, sees the gradient in the compute dtype, before it is added to the master weight's gradient.
 ///
 /// Call `set_precision` after `recompute` and `to_device`, and before data parallelism. It builds no deferred layer.
 void set_precision(const Layers& layers, const Precision& precision);

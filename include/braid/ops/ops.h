@@ -54,9 +54,9 @@ std::vector<std::string> check_gpu_kernels(at::Device device);
 std::string_view simd_target();
 
 /// Returns `input @ weight.T + bias + residual`, for `input` [..., in], `weight` [out, in], `bias` [out] and `residual`
-/// [..., out]. The bias and the residual may be undefined. On the CPU, the matrix product of the backward pass adds the
-/// weight's gradient straight to its `.grad`, unless a hook or an `autograd::grad` call has to see that gradient. Under
-/// `set_precision`, the product adds it to the master weight's float32 gradient.
+/// [..., out]. The bias and the residual may be undefined. The matrix product of the backward pass adds the weight's
+/// gradient straight to the master weight's float32 gradient under `set_precision`, and otherwise, on the CPU, to the
+/// weight's `.grad`. A gradient that a hook or an `autograd::grad` call has to see goes through autograd instead.
 at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias = {},
                   const at::Tensor& residual = {});
 
