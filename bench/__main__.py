@@ -10,7 +10,6 @@ from bench import chart, runs, tables
 from bench.comparison import SIDES, Method, compare
 from bench.workloads import CORES, DTYPES, LAYOUTS, WORKLOADS, Layout, Workload
 
-ROUNDS = 3
 PROGRAMS = {name: [str(runs.BIN / f"bench_{name}")] for name in ("collectives", "kernels", "memory")} | {
     name: [sys.executable, "-m", f"bench.{name.replace('-', '_')}"]
     for name in (
@@ -38,7 +37,7 @@ def run_workload(workload: Workload, chosen: list[Layout], dtype: str, options: 
     method = Method(options.rounds, options.steps or workload.timed_steps, dtype, options.device, options.tune)
     text, succeeded = compare(workload, chosen or usual_layouts, sides, method)
     print(f"\n{workload.name}\n\n{text}", flush=True)
-    is_whole = chosen in ([], usual_layouts) and sides == usual_sides and options.rounds >= ROUNDS
+    is_whole = chosen in ([], usual_layouts) and sides == usual_sides and options.rounds >= runs.ROUNDS
     if succeeded and is_whole and options.device == "cpu":
         tables.write_section(f"{workload.name} {dtype}", text)
         chart.draw()
@@ -69,7 +68,9 @@ def parse_options() -> argparse.Namespace:
         " name everything",
     )
     parser.add_argument("--only", type=str.lower, choices=[side.lower() for side in SIDES], help="run one side")
-    parser.add_argument("--rounds", type=int, default=ROUNDS, help=f"times to run each side, taking turns ({ROUNDS})")
+    parser.add_argument(
+        "--rounds", type=int, default=runs.ROUNDS, help=f"times to run each side, taking turns ({runs.ROUNDS})"
+    )
     parser.add_argument("--steps", type=int, help="timed steps in a run (each workload has its own number)")
     parser.add_argument(
         "--dtype", choices=DTYPES, help="default: float32, and bfloat16 too if there are instructions for it"

@@ -9,7 +9,6 @@ from pathlib import Path
 from bench import runs, tables
 from bench.workloads import LAYOUTS, WORKLOADS, Job, Layout, Setting
 
-ROUNDS = 3
 DEBUG = WORKLOADS["debug"]
 
 
@@ -39,10 +38,10 @@ def main() -> None:
         "DDP on 8 ranks": replace(base, layout=replace(ddp, degree=8)),
         "DDP in reproducible mode": replace(base, reproducible=True),
     }
-    shares = runs.speeds_over(base, cases, ROUNDS)
+    shares = runs.speeds_over(base, cases)
     rows = [{"With microbatches of 1": name, "Of DDP's speed": tables.summary(shares[name], ".0%")} for name in cases]
     print(tables.table(rows))
-    seconds = tables.summary((seconds_to_first_step(fsdp) for _ in range(ROUNDS)), ".2f")
+    seconds = tables.summary((seconds_to_first_step(fsdp) for _ in range(runs.ROUNDS)), ".2f")
     print(f"From the command to the start of the first step, with FSDP: {seconds} s.")
 
 

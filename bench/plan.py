@@ -11,7 +11,6 @@ from typing import TypedDict
 from bench import runs, tables
 from bench.workloads import CORES, LAYOUTS, WORKLOADS, Job, Setting
 
-ROUNDS = 3
 JOB = Job(WORKLOADS["debug"], LAYOUTS["ddp"], Setting(1), steps=4, warm_up=1)
 # A run in each of these families, at the setting that the plan finds best for it.
 FAMILIES = ["dp_replicate=2", "dp_shard=2", "tp=2", "schedule=1F1B", "schedule=ZBVZeroBubble"]
@@ -37,7 +36,7 @@ def measure(plan: Plan) -> runs.Result:
 def main() -> None:
     speeds, time_errors, memory_errors = (defaultdict[str, list[float]](list) for _ in range(3))
     picks = []
-    for _ in range(ROUNDS):
+    for _ in range(runs.ROUNDS):
         plans = predictions()
         for family in FAMILIES:
             plan = next(plan for plan in plans if f"--parallel.{family}" in plan["flags"])

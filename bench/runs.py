@@ -27,6 +27,7 @@ from bench.workloads import CORES, LEARNING_RATE, ROPE_THETA, Job
 ROOT = Path(__file__).resolve().parents[1]
 BIN = Path(os.environ.get("BRAID_BIN_DIR", ROOT / "build" / "bin"))
 TIMEOUT_SECONDS = 1800
+ROUNDS = 3
 
 ENVIRONMENT = os.environ | {
     "PYTHONPATH": str(ROOT),
@@ -160,11 +161,11 @@ def run(trainer: Trainer, job: Job) -> Result:
         return Result([json.loads(line) for line in metrics.read_text().splitlines()], peak, job.warm_up)
 
 
-def speeds_over(base: Job, jobs: Mapping[str, Job], rounds: int = 3) -> dict[str, list[float]]:
+def speeds_over(base: Job, jobs: Mapping[str, Job]) -> dict[str, list[float]]:
     """braid's speed in each job, over its mean speed in the runs of `base` just before and just after."""
     ratios: dict[str, list[float]] = {name: [] for name in jobs}
     before = run(braid, base).tokens_per_second
-    for _ in range(rounds):
+    for _ in range(ROUNDS):
         for name, job in jobs.items():
             own, after = run(braid, job).tokens_per_second, run(braid, base).tokens_per_second
             ratios[name].append(own / statistics.mean((before, after)))

@@ -5,14 +5,13 @@ from dataclasses import replace
 from bench import runs, tables
 from bench.workloads import LAYOUTS, WORKLOADS, Job, Setting, Workload
 
-ROUNDS = 3
 SMALL = replace(WORKLOADS["small"], global_batch=2)
 SHAPES = [SMALL, Workload("10 × small", 1280, 16, 20, 10, ffn=3840, vocabulary=8192, seq_len=512, global_batch=2)]
 
 
 def row(shape: Workload) -> dict[str, str]:
     job = Job(shape, LAYOUTS["fsdp"], Setting(1, lean=True), steps=3)
-    results = [runs.run(runs.braid, job) for _ in range(ROUNDS)]
+    results = [runs.run(runs.braid, job) for _ in range(runs.ROUNDS)]
     return {
         "Shape": shape.name,
         "Parameters": f"{shape.parameters / 1e6:.0f}M",
