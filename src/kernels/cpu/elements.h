@@ -48,6 +48,18 @@ class Elements {
 using Source = Elements<const float>;
 using Target = Elements<float>;
 
+/// A matrix in someone else's memory. A stride is an int64_t, or a constant's type where that saves registers.
+template <typename Pointer, typename RowStride = int64_t, typename ColumnStride = int64_t>
+struct Strided {
+  Pointer data{};
+  RowStride row_stride{};
+  ColumnStride column_stride{};
+
+  Pointer at(int64_t row, int64_t column = 0) const { return data + (row * row_stride + column * column_stride); }
+  Strided from(int64_t row, int64_t column = 0) const { return {at(row, column), row_stride, column_stride}; }
+  Strided<Pointer, ColumnStride, RowStride> transposed() const { return {data, column_stride, row_stride}; }
+};
+
 /// How a kernel multiplies matrices. The sums are float32 in both cases.
 enum class Arithmetic : uint8_t {
   Float32,  ///< One fused multiply-add for each term. A bfloat16 factor is widened.

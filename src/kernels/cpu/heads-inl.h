@@ -12,6 +12,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 #include <vector>
 
 HWY_BEFORE_NAMESPACE();
@@ -21,8 +22,11 @@ inline constexpr int64_t kBlock = 64;
 // Rows are a line of the cache longer than a power of two, so that a column does not crowd into a few of its sets.
 inline constexpr int64_t kQueryStride = kBlock + kSide;
 
-using ByPosition = Matrix<int64_t>;           // One position to a row.
-using ByQuery = Matrix<Fixed<kQueryStride>>;  // One query of the block to a column.
+template <int64_t Value>
+using Fixed = std::integral_constant<int64_t, Value>;
+
+using ByPosition = Strided<float*, int64_t, Fixed<1>>;           // One position to a row.
+using ByQuery = Strided<float*, Fixed<kQueryStride>, Fixed<1>>;  // One query of the block to a column.
 
 constexpr int64_t padded(int64_t size) { return round_up(size, kSide); }
 

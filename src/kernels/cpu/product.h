@@ -6,18 +6,7 @@
 
 namespace braid::ops::cpu {
 
-/// A matrix in someone else's memory. One of its strides is 1.
-template <typename Pointer>
-struct Strided {
-  Pointer data{};
-  int64_t row_stride = 0;
-  int64_t column_stride = 0;
-
-  Pointer at(int64_t row, int64_t column = 0) const { return data + (row * row_stride + column * column_stride); }
-  Strided from(int64_t row, int64_t column) const { return {at(row, column), row_stride, column_stride}; }
-  Strided transposed() const { return {data, column_stride, row_stride}; }
-};
-
+/// One of its strides is 1.
 using Factor = Strided<Source>;
 
 /// `output` [rows, columns] = `left` [rows, depth] times `right` [depth, columns], plus `addend`. No side is 0.

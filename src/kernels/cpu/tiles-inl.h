@@ -11,7 +11,6 @@
 
 #include <array>
 #include <cstdint>
-#include <type_traits>
 
 HWY_BEFORE_NAMESPACE();
 namespace braid::ops::cpu::HWY_NAMESPACE {
@@ -21,21 +20,6 @@ static_assert(kSide % kLanes == 0);
 
 constexpr int64_t ceil_div(int64_t size, int64_t unit) { return (size + unit - 1) / unit; }
 constexpr int64_t round_up(int64_t size, int64_t unit) { return ceil_div(size, unit) * unit; }
-
-template <int64_t Value>
-using Fixed = std::integral_constant<int64_t, Value>;
-
-/// A matrix in someone else's memory. A stride is an int64_t, or a Fixed where that saves registers.
-template <typename RowStride, typename ColumnStride = Fixed<1>>
-struct Matrix {
-  float* data;
-  RowStride row_stride{};
-  ColumnStride column_stride{};
-
-  float* at(int64_t row, int64_t column = 0) const { return data + row * row_stride + column * column_stride; }
-  Matrix from(int64_t row, int64_t column = 0) const { return {at(row, column), row_stride, column_stride}; }
-  Matrix<ColumnStride, RowStride> transposed() const { return {data, column_stride, row_stride}; }
-};
 
 enum class Write : uint8_t { Assign, Add };
 
