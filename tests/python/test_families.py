@@ -156,6 +156,19 @@ def test_a_model_from_scratch_is_planned_trained_resumed_and_exported(run, tmp_p
     assert len(read_metrics(tmp_path / "run")) == 2
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gemma3_text", "qwen3"])
+def test_a_shape_that_transformers_refuses_is_said_to_be_so(run, tmp_path, family):
+    (tmp_path / "job.toml").write_text(JOB.replace('model.path = "model"', f'model.architecture = "{family}"'))
+    shape = "--model.flavour tiny --model.dim 22 --model.heads 4 --model.kv_heads 2 --model.head_dim 6"
+    outputs = run(f"train job.toml {shape} --model.vocabulary {VOCABULARY}"), run("export run out")
+    assert {"transformers 5 cannot load" in output for output in outputs} == {family != "qwen3"}
+    if family == "qwen3":
+        assert loss_of(load(tmp_path / "out")).item() == first_loss(tmp_path)
+    else:
+        with pytest.raises(Exception, match="not a multiple of the number of attention heads"):
+            load(tmp_path / "out")
+
+
 def test_a_config_json_alone_gives_a_model_from_scratch(run, tmp_path):
     save_case("granite", tmp_path / "model")
     run("train job.toml --model.config model/config.json --model.vocabulary 110")

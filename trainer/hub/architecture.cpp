@@ -96,6 +96,12 @@ Model describe_model(const Architecture& row, DecoderConfig decoder, const nlohm
               .settings = settings};
   model.parameter_count = parameter_count(model.layer_kinds);
   record_settings(row, model);
+  if (row.heads_must_divide_dim && decoder.dim % decoder.heads != 0) {
+    model.notices.push_back(fmt::format(
+        "transformers 5 cannot load this {}, because its dim of {} is not a multiple of its {} heads; for a model that "
+        "it loads, change model.dim or model.heads",
+        row.name, decoder.dim, decoder.heads));
+  }
   return model;
 }
 

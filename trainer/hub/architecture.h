@@ -43,7 +43,8 @@ struct Architecture {
   /// transformers' defaults for the settings that a config.json leaves out, where they differ from Llama's. A
   /// config.json must give the sizes that are not here.
   nlohmann::json defaults = nlohmann::json::object();
-  int64_t ffn_per_dim = 3;  ///< The MLP's width in multiples of `dim`, when nothing else gives it.
+  bool heads_must_divide_dim = false;  ///< Whether transformers 5 insists on that, even with a `head_dim`.
+  int64_t ffn_per_dim = 3;             ///< The MLP's width in multiples of `dim`, when nothing else gives it.
   SettingNames names;
   RopeForm rope = RopeForm::Usual;
   std::vector<ModelOption> options;

@@ -37,6 +37,7 @@ std::vector<Flavour> gpt2_flavours() {
 
 Architecture llama() {
   return {.name = "llama", .transformers_class = "LlamaForCausalLM", .family = kLlamaFamily,
+          .heads_must_divide_dim = true,
           .options = {option::activation(), option::attention_bias(), option::mlp_bias()},
           .fixed = {{"rope_interleaved", {false}}},
           .harmless = {"pretraining_tp", "is_llama_config", "max_sequence_length"},
@@ -91,6 +92,7 @@ Architecture gemma2() {
           .defaults = gemma_defaults({{"vocab_size", 256000}, {"max_position_embeddings", 8192},
                                       {"attn_logit_softcapping", 50.0}, {"final_logit_softcapping", 30.0},
                                       {"hidden_act", "gelu_pytorch_tanh"}}),
+          .heads_must_divide_dim = true,
           .options = {option::activation("hidden_activation"), option::attention_bias(), option::layer_types(),
                       option::query_pre_attn_scalar(),
                       option::number("attn_logit_softcapping", &DecoderConfig::attention_soft_cap),
@@ -103,6 +105,7 @@ Architecture gemma3() {
   return {.name = "gemma3_text", .transformers_class = "Gemma3ForCausalLM", .family = kGemma3Family,
           .defaults = gemma_defaults({{"vocab_size", 262208}, {"max_position_embeddings", 131072},
                                       {"rope_theta", 1e6}}),
+          .heads_must_divide_dim = true,
           .rope = RopeForm::Gemma3,
           .options = {option::activation("hidden_activation"), option::attention_bias(),
                       option::sliding_window_pattern(), option::layer_types(), option::query_pre_attn_scalar(),
