@@ -1,7 +1,9 @@
-"""Measures braid and PyTorch in turn, on two cores, and prints Markdown tables. A whole table from the CPU, of three
-rounds or more, also replaces its like in docs/performance.md. Progress goes to standard error."""
+"""Measures braid and PyTorch in turn, on two cores, and prints Markdown tables. Progress goes to standard error.
+A table also replaces the one in docs/performance.md, unless it comes from a GPU, from fewer than three rounds of a
+workload, or from other layouts or sides than the page shows."""
 
 import argparse
+import itertools
 import os
 import subprocess
 import sys
@@ -10,34 +12,49 @@ from bench import chart, runs, tables
 from bench.comparison import SIDES, Method, compare
 from bench.workloads import CORES, DTYPES, LAYOUTS, WORKLOADS, Layout, Workload
 
-PROGRAMS = {name: [str(runs.BIN / f"bench_{name}")] for name in ("collectives", "kernels", "memory")} | {
-    name: [sys.executable, "-m", f"bench.{name.replace('-', '_')}"]
-    for name in (
-        "checkpoints",
-        "families",
-        "fine-tuning",
-        "hashing",
-        "launches",
-        "overheads",
-        "plan",
-        "precision",
-        "scaling",
-        "step-profile",
-        "tokenizer",
-        "zero-bubble",
-    )
+PROGRAMS = {
+    "collectives": "shared memory beside Gloo",
+    "kernels": "the fused operators beside plain ATen",
+    "memory": "what FSDP, each schedule and the loss hold",
+    "checkpoints": "saving and loading beside torch.distributed.checkpoint",
+    "families": "each model family beside Llama",
+    "fine-tuning": "configs/chat.toml beside TRL",
+    "hashing": "what hashing the data adds to tokenising it",
+    "launches": "the kernels that a step launches on the mock of a GPU",
+    "overheads": "what sharding, many ranks, reproducible mode and starting cost",
+    "plan": "the errors of `braid plan`",
+    "precision": "bfloat16's loss curve beside float32's",
+    "scaling": "speed and memory on a much larger model",
+    "step-profile": "where a step's time goes",
+    "tokenizer": "`braid prepare` beside the tokenizers package",
+    "zero-bubble": "ZBVZeroBubble beside 1F1B",
 }
+COMPILED_PROGRAMS = ("collectives", "kernels", "memory")
+WORKLOAD_OPTIONS = ("only", "rounds", "steps", "dtype", "device", "tune")
+NAMES = f"""\
+workloads: {", ".join(WORKLOADS)}
+layouts: {", ".join(LAYOUTS)}
+  A workload without layouts runs in those of its table. A layout without workloads runs each one whose table has it.
+programs, each with a method of its own:
+""" + "".join(f"  {name:14}{subject}\n" for name, subject in PROGRAMS.items())
+
+
+def usual_sides(workload: Workload) -> list[str]:
+    return list(SIDES) if workload.has_peer else ["braid"]
+
+
+def chosen_sides(workload: Workload, options: argparse.Namespace) -> list[str]:
+    return [side for side in SIDES if side.lower() == options.only] or usual_sides(workload)
 
 
 def run_workload(workload: Workload, chosen: list[Layout], dtype: str, options: argparse.Namespace) -> bool:
     """Prints the workload's table. Returns whether every run succeeded."""
     usual_layouts = [LAYOUTS[name] for name in workload.layouts]
-    usual_sides = list(SIDES) if workload.has_peer else ["braid"]
-    sides = [side for side in SIDES if side.lower() == options.only] or usual_sides
+    sides = chosen_sides(workload, options)
     method = Method(options.rounds, options.steps or workload.timed_steps, dtype, options.device, options.tune)
     text, succeeded = compare(workload, chosen or usual_layouts, sides, method)
     print(f"\n{workload.name}\n\n{text}", flush=True)
-    is_whole = chosen in ([], usual_layouts) and sides == usual_sides and options.rounds >= runs.ROUNDS
+    is_whole = chosen in ([], usual_layouts) and sides == usual_sides(workload) and options.rounds >= runs.ROUNDS
     if succeeded and is_whole and options.device == "cpu":
         tables.write_section(f"{workload.name} {dtype}", text)
         chart.draw()
@@ -48,7 +65,9 @@ def run_program(name: str, options: argparse.Namespace) -> bool:
     flags = []
     if name == "fine-tuning":
         flags = ["--no-search"] * options.no_search + [f"--steps={options.steps}"] * (options.steps is not None)
-    process = subprocess.run(PROGRAMS[name] + flags, stdout=subprocess.PIPE, text=True)
+    module = [sys.executable, "-m", f"bench.{name.replace('-', '_')}"]
+    command = [str(runs.BIN / f"bench_{name}")] if name in COMPILED_PROGRAMS else module
+    process = subprocess.run(command + flags, stdout=subprocess.PIPE, text=True)
     text = f"{runs.hardware()}\n\n{process.stdout}"
     print(f"\n{name}\n\n{text}", flush=True)
     if process.returncode == 0:
@@ -56,17 +75,11 @@ def run_program(name: str, options: argparse.Namespace) -> bool:
     return process.returncode == 0
 
 
-def parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="./run bench", description=__doc__)
-    parser.add_argument(
-        "names",
-        nargs="*",
-        type=str.lower,
-        metavar="NAME",
-        help=f"workloads ({', '.join(WORKLOADS)}), layouts ({', '.join(LAYOUTS)}) and programs ({', '.join(PROGRAMS)})."
-        " Workloads alone mean their usual layouts, layouts alone the workloads that usually have them, and no"
-        " name everything",
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="./run bench", description=__doc__, epilog=NAMES, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("names", nargs="*", type=str.lower, metavar="NAME", help="what to measure (all of it)")
     parser.add_argument("--only", type=str.lower, choices=[side.lower() for side in SIDES], help="run one side")
     parser.add_argument(
         "--rounds", type=int, default=runs.ROUNDS, help=f"times to run each side, taking turns ({runs.ROUNDS})"
@@ -80,29 +93,43 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--no-search", action="store_true", help="in fine-tuning, run TRL only at its recorded settings"
     )
-    options = parser.parse_args()
+    return parser
+
+
+def has_gpu() -> bool:
+    import torch  # Only here, because it takes seconds and memory.
+
+    return torch.cuda.is_available()
+
+
+def parse_options(arguments: list[str]) -> argparse.Namespace:
+    parser = make_parser()
+    options = parser.parse_args(arguments)
     known = [*WORKLOADS, *LAYOUTS, *PROGRAMS]
     for name in set(options.names) - set(known):
         parser.error(f"unknown name '{name}'; the choices are {', '.join(known)}")
-    tied = [name for name in options.names if name in WORKLOADS and WORKLOADS[name].tied]
-    if (
-        tied
-        and options.only != "braid"
-        and any(LAYOUTS[name].axis in ("tp", "pp") for name in options.names if name in LAYOUTS)
-    ):
-        parser.error(f"the peer cannot tie the weights of {tied[0]} under tp or in a pipeline; add --only braid")
     if options.rounds < 1 or (options.steps is not None and options.steps < 1):
         parser.error("--rounds and --steps must be at least 1")
-    if (options.device != "cpu" or options.dtype) and PROGRAMS.keys() & options.names:
-        parser.error("--device and --dtype are for workloads and layouts")
-    options.names = options.names or [*WORKLOADS, *(PROGRAMS if options.device == "cpu" and not options.dtype else [])]
+    given = [option for option in WORKLOAD_OPTIONS if getattr(options, option) != parser.get_default(option)]
+    options.names = options.names or [*WORKLOADS, *([] if given else PROGRAMS)]
+    for name, option in itertools.product(options.names, given):
+        if name in PROGRAMS and (name, option) != ("fine-tuning", "steps"):
+            parser.error(f"--{option} is for workloads and layouts; run {name} without it")
     if options.no_search and "fine-tuning" not in options.names:
         parser.error("--no-search is for fine-tuning")
+    splits_weights = any(LAYOUTS[name].axis in ("tp", "pp") for name in options.names if name in LAYOUTS)
+    for workload in (WORKLOADS[name] for name in options.names if name in WORKLOADS):
+        if workload.tied and splits_weights and "PyTorch" in chosen_sides(workload, options):
+            parser.error(
+                f"the peer cannot tie the weights of {workload.name} under tp or in a pipeline; add --only braid"
+            )
+    if options.device == "cuda" and not has_gpu():
+        parser.error("--device is cuda, but PyTorch finds no GPU; leave it out to measure the CPU")
     return options
 
 
 def main() -> int:
-    options = parse_options()
+    options = parse_options(sys.argv[1:])
     cores = sorted(os.sched_getaffinity(0))
     if len(cores) < CORES:
         sys.exit(f"the benchmark needs {CORES} cores, and may use only {len(cores)}")

@@ -1,6 +1,5 @@
 """A workload's table: braid beside PyTorch and beside the limit, in each layout."""
 
-import re
 import sys
 from dataclasses import dataclass, field, replace
 
@@ -61,8 +60,7 @@ class Row:
         cells = {"Layout": self.layout.name}
         if len(self.entries) == len(SIDES):
             ours, peer = self.entries
-            ratio = summary((a / b for a, b in zip(ours.speeds, peer.speeds, strict=False)), ".2f")
-            cells["Ratio"] = re.sub(r"^\S+", r"**\g<0>**", ratio)
+            cells["Ratio"] = tables.ratio(a / b for a, b in zip(ours.speeds, peer.speeds, strict=False))
         cells["Tokens/s"] = " and ".join(median(entry.speeds, ",.0f") for entry in self.entries)
         if self.limits:
             first, *others = ([a / b for a, b in zip(e.speeds, self.limits, strict=False)] for e in self.entries)

@@ -1,8 +1,8 @@
 """configs/chat.toml beside TRL's SFTTrainer, in full and with LoRA.
 
 TRL's setting is searched in short runs: first the way of batching, and then each further option on top of the fastest
-setting so far. The settings that come close to the fastest then all run the whole job. Every run begins with one step
-of warm-up.
+setting so far. The settings that come close to the fastest then all run the whole job, and the best of them takes
+turns with braid for three rounds. Every run begins with one step of warm-up.
 """
 
 import argparse
@@ -165,16 +165,18 @@ def recorded_setting(training: str) -> TrlSetting:
     sys.exit(f"{tables.PAGE} has no setting of TRL for '{training}'; run the benchmark without --no-search")
 
 
-def compared(ours: float, theirs: float) -> str:
-    return f"{ours:,.0f} and {theirs:,.0f}: **{ours / theirs:.2f}**"
+def row(training: str, rounds: list[tuple[Measured, Measured]], setting: TrlSetting) -> dict[str, str]:
+    """Each round has braid's run and TRL's."""
 
+    def compared(figure: Callable[[Measured], float]) -> str:
+        sides = (tables.median(map(figure, side), ",.0f") for side in zip(*rounds, strict=True))
+        return f"{' and '.join(sides)}: {tables.ratio(figure(ours) / figure(theirs) for ours, theirs in rounds)}"
 
-def row(training: str, ours: Measured, theirs: Measured, setting: TrlSetting) -> dict[str, str]:
     return {
         "Training": training,
-        "Trained tokens/s": compared(ours.per_second("trained_tokens"), theirs.per_second("trained_tokens")),
-        "All tokens/s": compared(ours.per_second("tokens"), theirs.per_second("tokens")),
-        "Peak memory, MB": compared(ours.peak_memory_mb, theirs.peak_memory_mb),
+        "Trained tokens/s": compared(lambda run: run.per_second("trained_tokens")),
+        "All tokens/s": compared(lambda run: run.per_second("tokens")),
+        "Peak memory, MB": compared(lambda run: run.peak_memory_mb),
         "TRL's setting": str(setting),
     }
 
@@ -189,7 +191,7 @@ def chat_job(chats: Path, steps: int) -> FineTuning:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-search", action="store_true", help="run TRL only at the settings in docs/performance.md")
-    parser.add_argument("--steps", type=int, default=6, help="timed steps in a run (6)")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps in a run (3)")
     options = parser.parse_args()
     rows, trials = [], []
     with tempfile.TemporaryDirectory(prefix="braid-bench-") as name:
@@ -213,7 +215,9 @@ def main() -> None:
             fastest = max(run.per_second("tokens") for run in theirs.values())
             tied = [setting for setting, run in theirs.items() if run.per_second("tokens") >= (1 - TIE) * fastest]
             best = min(tied, key=lambda setting: theirs[setting].peak_memory_mb)
-            rows.append(row(training, run_braid(job), theirs[best], best))
+            rounds = [(run_braid(job), theirs[best])]
+            rounds += [(run_braid(job), run_trl(job, best)) for _ in range(runs.ROUNDS - 1)]
+            rows.append(row(training, rounds, best))
     versions = ", ".join(f"{package} {version(package)}" for package in ("trl", "transformers", "peft"))
     print(f"{versions}. `--steps {options.steps}`.\n", tables.table(rows), *trials, sep="\n")
 

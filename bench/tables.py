@@ -17,6 +17,11 @@ def summary(values: Iterable[float], form: str) -> str:
     return f"{statistics.median(ordered):{form}}{spread}"
 
 
+def ratio(values: Iterable[float]) -> str:
+    """The summary of a ratio to the peer, with its median in bold."""
+    return re.sub(r"^\S+", r"**\g<0>**", summary(values, ".2f"))
+
+
 def median(values: Iterable[float], form: str) -> str:
     return summary(values, form).partition(" ")[0]
 

@@ -11,7 +11,7 @@ import pytest
 from conftest import read_metrics, wait_until
 
 from bench import fine_tuning, precision, runs, tables
-from bench.__main__ import PROGRAMS
+from bench.__main__ import PROGRAMS, parse_options
 from bench.limit import Limit
 from bench.trl_job import TrlSetting
 from bench.workloads import DTYPES, LAYOUTS, WORKLOADS, Job, Setting, Workload, peer_settings
@@ -121,6 +121,29 @@ def test_the_page_has_a_place_for_every_table():
     assert sorted(re.findall(r"<!-- bench (.*) -->", tables.PAGE.read_text())) == sorted(names)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("overheads --rounds 1", "--rounds is for workloads"),
+        ("debug kernels --tune", "run kernels without it"),
+        ("fine-tuning --only braid", "--only is for workloads"),
+        ("debug --no-search", "is for fine-tuning"),
+        ("135m zbv", "cannot tie"),
+    ],
+)
+def test_options_that_cannot_apply_are_refused(capsys, arguments, words):
+    with pytest.raises(SystemExit):
+        parse_options(arguments.split())
+    assert words in capsys.readouterr().err
+
+
+def test_options_choose_what_they_apply_to():
+    assert parse_options([]).names == [*WORKLOADS, *PROGRAMS]
+    assert parse_options(["--rounds=1"]).names == list(WORKLOADS)
+    assert parse_options(["fine-tuning", "--steps=2"]).steps == 2
+    assert parse_options(["135m-long", "zbv"]).names == ["135m-long", "zbv"]
+
+
 def test_bfloat16_follows_float32_over_hundreds_of_steps():
     model = replace(precision.MODEL, dim=32, layers=2, ffn=96, seq_len=64)
     wide, narrow = (np.array(precision.curve(model, dtype)) for dtype in DTYPES)
@@ -172,7 +195,7 @@ def test_trl_and_braid_train_on_the_same_tokens_with_the_same_loss(tiny_chat_job
     assert ours.metrics[0]["trained_tokens"] == 2 * theirs.metrics[0]["trained_tokens"] > 0
     assert ours.metrics[0]["loss"] == pytest.approx(theirs.metrics[0]["loss"], rel=1e-5)
     assert theirs.peak_memory_mb > 0
-    assert fine_tuning.row("LoRA", ours, theirs, setting)["TRL's setting"] == str(setting)
+    assert fine_tuning.row("LoRA", [(ours, theirs)], setting)["TRL's setting"] == str(setting)
 
 
 def test_the_search_keeps_an_option_only_if_it_is_faster_and_the_page_remembers_the_choice(monkeypatch, tmp_path):
