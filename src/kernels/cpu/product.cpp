@@ -4,6 +4,9 @@
 // strip of kTileRows rows of the left factor stays in the first-level cache while it meets every panel. Those rows are
 // read where they lie if they are contiguous float32, and are otherwise packed. Packing is also where bfloat16 is
 // widened or paired, so the tiles know only words and float32 sums.
+//
+// Each product packs its weight anew. Most of that time goes to reading the weight from memory, which a packed copy
+// that was kept between microbatches would need too.
 
 #include "kernels/cpu/product.h"
 
