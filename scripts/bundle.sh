@@ -42,3 +42,5 @@ provide_python() {
   [[ ${cmake_args[*]} != *-DBRAID_PYTHON=* ]] ||
     say "python3 lacks packages of scripts/pins/pip-tools.txt, so tests/python is left out"
 }
+
+provide_doxygen() { have doxygen || die "the API reference needs doxygen on the PATH, and the bundle has none"; }

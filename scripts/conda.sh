@@ -37,3 +37,8 @@ gather_libraries() {
   libraries=$deps/conda-libraries
   provide_environment conda-libraries "$(pinned conda-libraries)" --no-deps
 }
+
+provide_doxygen() {
+  provide_environment conda-docs "$(pinned conda-docs)"
+  PATH=$deps/conda-docs/bin:$PATH
+}

@@ -4,6 +4,7 @@
 #   provide_toolchain  installs a compiler, CMake, Ninja, LibTorch and the libraries. It extends PATH and $cmake_args,
 #                      and sets $toolchain to a text that changes whenever they do.
 #   provide_python     installs $python_env, for the tests, the linters and the benchmark.
+#   provide_doxygen    puts Doxygen on the PATH, for the API reference and its check.
 #   gather_libraries   installs the libraries alone, for a bundle, and sets $libraries to their prefix. The bundle route
 #                      has no such function.
 

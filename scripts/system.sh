@@ -1,5 +1,5 @@
 # The system route: the machine's compiler and Python, Debian's or Ubuntu's libraries, and the LibTorch inside PyPI's
-# torch unless LibTorch_ROOT names another. Only a missing compiler or Python needs root.
+# torch unless LibTorch_ROOT names another. Only a missing compiler, Python or Doxygen needs root.
 
 python_env=$deps/venv${BRAID_TORCH:+-$BRAID_TORCH}
 python=$python_env/bin/python
@@ -79,3 +79,5 @@ provide_python() {
   ensure "$python_env/tools.stamp" "$(pinned pip-tools)" pip_install "$python_env" pip-tools
   provide_readers
 }
+
+provide_doxygen() { have doxygen || install_as_root doxygen >&2; }

@@ -1,6 +1,7 @@
 #pragma once
 
-// All of the library. Its parts can be included one by one, which compiles faster.
+/// \file
+/// The whole library in one header. Including only the headers that a file needs compiles faster.
 
 #include <braid/checkpoint/checkpoint.h>
 #include <braid/checkpoint/safetensors.h>

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// The exceptions that braid throws.
+
 #include <fmt/format.h>
 
 #include <stdexcept>
@@ -10,6 +13,7 @@ namespace braid {
 /// The base of all errors that braid throws. Its message is complete, and can be shown to a user as it is.
 class Error : public std::runtime_error {
  public:
+  /// Formats the message from a format string and its arguments, as `fmt::format` does.
   template <typename... Args>
   explicit Error(fmt::format_string<Args...> message, Args&&... args)
       : std::runtime_error(fmt::format(message, std::forward<Args>(args)...)) {}
@@ -19,12 +23,14 @@ class Error : public std::runtime_error {
 /// received, what was expected, and the fix.
 class UsageError : public Error {
  public:
+  /// Formats the message as `Error` does.
   using Error::Error;
 };
 
 /// The error for a checkpoint that is no longer as it was saved: a file is missing, cut short or changed.
 class DamagedCheckpoint : public UsageError {
  public:
+  /// Formats the message as `Error` does.
   using UsageError::UsageError;
 };
 

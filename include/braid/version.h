@@ -1,8 +1,11 @@
 #pragma once
 
+/// \file
+/// The library's version.
+
 namespace braid {
 
-/// CMakeLists.txt reads it from here.
+/// The version, as "major.minor.patch". CMakeLists.txt reads it from this line.
 inline constexpr const char* kVersion = "0.2.0";
 
 }  // namespace braid

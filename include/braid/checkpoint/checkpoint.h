@@ -1,8 +1,9 @@
 #pragma once
 
-// A checkpoint is a folder with a safetensors file for each rank that saved it, and a manifest. Any layout can load a
-// checkpoint. docs/checkpoints.md gives the format. The calls below are collective over `world`, whose ranks together
-// hold the state and must all see the folder. If one rank fails, every rank throws that rank's error.
+/// \file
+/// A checkpoint is a folder with a safetensors file for each rank that saved it, and a manifest. Any layout can load a
+/// checkpoint. docs/checkpoints.md gives the format. The calls below are collective over `world`, whose ranks together
+/// hold the state and must all see the folder. If one rank fails, every rank throws that rank's error.
 
 #include <braid/checkpoint/state.h>
 #include <braid/error.h>
@@ -20,6 +21,7 @@ namespace braid {
 /// flushed to the disk.
 void save_checkpoint(const State& state, const std::filesystem::path& folder, const Group& world = {});
 
+/// The settings of `load_checkpoint`.
 struct LoadOptions {
   /// Whether the checkpoint may have entries that no rank's state has, such as those of an optimiser.
   bool allow_unread = false;
@@ -38,6 +40,7 @@ bool is_checkpoint(const std::filesystem::path& folder);
 /// DamagedCheckpoint if the manifest is missing or damaged.
 std::map<std::string, std::string> read_annotations(const std::filesystem::path& folder);
 
+/// The settings of `Checkpoints`.
 struct CheckpointOptions {
   int64_t keep = 2;    ///< The number of newest checkpoints to keep. 0 keeps all.
   bool async = false;  ///< Whether `save` returns as soon as it has a copy of the state in memory.
@@ -46,10 +49,14 @@ struct CheckpointOptions {
 /// Saves, resumes and removes the checkpoints of one run, which are the folders `root/step-N`.
 class Checkpoints {
  public:
+  /// A function that `resume` calls on rank 0 for each damaged checkpoint that it passes over.
   using DamageHandler = std::function<void(const DamagedCheckpoint& damage)>;
 
+  /// Manages the checkpoints in the folder `root`, for the ranks of `world`.
   Checkpoints(std::filesystem::path root, const Group& world, const CheckpointOptions& options = {});
+  /// Takes over the other object's folder, and any save that is still running.
   Checkpoints(Checkpoints&& other) noexcept;
+  /// Waits for this object's last save as the destructor does, and takes over the other object's.
   Checkpoints& operator=(Checkpoints&& other) noexcept;
   /// Waits for the last save. If that save has failed and no call has thrown its error, rank 0 prints it to stderr.
   ~Checkpoints();

@@ -1,6 +1,7 @@
 #pragma once
 
-// Reads and writes tensors by name, without a model and without other ranks: to convert, inspect or average weights.
+/// \file
+/// Reads and writes tensors by name, without a model and without other ranks: to convert, inspect or average weights.
 
 #include <braid/error.h>
 
@@ -22,8 +23,8 @@ void write_safetensors(const std::filesystem::path& file, const std::map<std::st
 
 /// The dtype and the whole shape of a tensor in a `TensorStore`.
 struct StoredTensor {
-  at::ScalarType dtype = at::ScalarType::Undefined;
-  std::vector<int64_t> shape;
+  at::ScalarType dtype = at::ScalarType::Undefined;  ///< The dtype in the file.
+  std::vector<int64_t> shape;  ///< The shape of the whole tensor, over all files that hold a part of it.
 
   /// False if the tensor that was saved was undefined, as a moment is before an optimiser's first step.
   bool defined() const { return dtype != at::ScalarType::Undefined; }
@@ -38,11 +39,15 @@ class TensorStore {
   /// model.safetensors.index.json, or else all safetensors files. Throws a DamagedCheckpoint for a damaged manifest,
   /// and a UsageError for a folder without weights or with two sets of them.
   explicit TensorStore(std::filesystem::path folder);
+  /// Takes over the other store's open files.
   TensorStore(TensorStore&& other) noexcept;
+  /// Closes this store's files, and takes over the other store's.
   TensorStore& operator=(TensorStore&& other) noexcept;
   ~TensorStore();
 
+  /// The folder that the constructor was given.
   const std::filesystem::path& folder() const;
+  /// The dtype and shape of every tensor in the store, by name. The call reads no tensor's data.
   const std::map<std::string, StoredTensor>& tensors() const { return tensors_; }
 
   /// The files that hold the tensors, with the manifest or the index that lists them.

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// The list of what a checkpoint saves and loads.
+
 #include <braid/nn/layer.h>
 #include <braid/optim/adamw.h>
 
@@ -21,15 +24,16 @@ namespace braid {
 /// loading writes to them. Each rank adds what it has, after the model is distributed.
 class State {
  public:
-  /// Adds parameters under their own names. Layers and modules add their buffers too, and a checkpoint holds the
-  /// buffers of the first replica, as DDP keeps those of rank 0. Each rank of a pipeline saves and loads only its own
-  /// stages.
+  /// Adds parameters under their own names. Each rank of a pipeline saves and loads only those of its own stages.
   State& add(const Parameters& parameters);
+  /// Adds the layers' parameters and buffers. A checkpoint holds the buffers of the first replica, as DDP keeps those
+  /// of rank 0.
   State& add(const Layers& layers);
+  /// Adds a module's parameters and buffers, as the overload for layers does.
   State& add(const torch::nn::Module& module);
 
-  /// Adds an optimiser's moments, step counts and numeric options, such as the learning rate, as
-  /// `<prefix>.<parameter>.<field>`. Loading replaces those options, as PyTorch's `load_state_dict` does.
+  /// Adds an optimiser's moments, step counts and numeric options, such as the learning rate, under the names
+  /// `PREFIX.PARAMETER.FIELD`. Loading replaces those options, as PyTorch's `load_state_dict` does.
   State& add(Optimizer& optimizer, const std::string& prefix = "optimizer");
 
   /// Adds LibTorch's SGD, Adam, AdamW, Adagrad or RMSprop, made from the `local_tensors` of some of `parameters`.
@@ -42,8 +46,11 @@ class State {
   /// Adds a value of your own. A tensor is loaded in place, and so must have the shape that was saved. Saving throws if
   /// two ranks have different values under one name. `per_rank` makes the name for a value that is each rank's own.
   State& add(const std::string& name, const at::Tensor& tensor);
+  /// Adds an integer, such as the epoch. The variable must outlive the state, and have the same value on all ranks.
   State& add(const std::string& name, int64_t& value);
+  /// Adds a number, such as the best loss. The variable must outlive the state, and have the same value on all ranks.
   State& add(const std::string& name, double& value);
+  /// Adds a string of any length. The variable must outlive the state, and have the same value on all ranks.
   State& add(const std::string& name, std::string& value);
 
   /// Adds a tensor that is laid out as `like.local()` is, such as an average of the weights.
@@ -63,6 +70,7 @@ class State {
     /// Whether a checkpoint may lack the entry, which loading then leaves as it is.
     bool optional = false;
   };
+  /// Adds a value that is read and written through the functions of `entry`.
   State& add(const std::string& name, Entry entry);
 
   /// Stores a UTF-8 text about the checkpoint in its manifest, such as the settings that it was trained with. Rank 0's
@@ -72,6 +80,7 @@ class State {
   /// Gives the files of a checkpoint these permissions, less the umask. By default they are readable and writable.
   State& set_permissions(std::filesystem::perms permissions);
 
+  /// The permissions that `set_permissions` has set, or 0666.
   std::filesystem::perms permissions() const { return permissions_; }
   /// The entries that this rank saves and loads.
   std::map<std::string, Entry> entries() const;
@@ -79,6 +88,7 @@ class State {
   /// The names of the entries that this rank leaves to other ranks of a pipeline. Throws a UsageError if it leaves them
   /// whole layers, and `world` lacks some of those ranks.
   std::vector<std::string> left_to_others(const Group& world) const;
+  /// The texts that `annotate` has stored, by name.
   const std::map<std::string, std::string>& annotations() const { return annotations_; }
 
  private:

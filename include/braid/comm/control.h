@@ -1,8 +1,9 @@
 #pragma once
 
-// Blocking collectives for the work around training: reading settings, making folders, writing files. They exchange
-// strings of any length and any bytes, as PyTorch's `gather_object` and its relatives exchange objects. Every rank of
-// `group` must make the same call. What a rank other than rank 0 receives does not grow with the number of ranks.
+/// \file
+/// Blocking collectives for the work around training: reading settings, making folders, writing files. They exchange
+/// strings of any length and any bytes, as PyTorch's `gather_object` and its relatives exchange objects. Every rank of
+/// `group` must make the same call. What a rank other than rank 0 receives does not grow with the number of ranks.
 
 #include <braid/comm/group.h>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Counts collectives and their bytes, to test how much a program communicates.
+
 #include <braid/comm/types.h>
 
 #include <cstdint>
@@ -17,11 +20,14 @@ namespace braid {
 /// An operation counts with the bytes of its larger side: the outputs of an all-gather, the inputs of a reduce-scatter.
 class CommCounter {
  public:
+  /// The amount of communication of one kind.
   struct Tally {
-    int64_t count = 0;
-    int64_t bytes = 0;
+    int64_t count = 0;  ///< The number of calls.
+    int64_t bytes = 0;  ///< The bytes of all of those calls together.
+    /// Whether the calls and the bytes are both equal.
     bool operator==(const Tally&) const = default;
   };
+  /// A `Tally` for each pair of a group's name and an operation.
   using Tallies = std::map<std::pair<std::string, Operation>, Tally>;
 
   CommCounter();
@@ -29,8 +35,9 @@ class CommCounter {
   CommCounter& operator=(const CommCounter&) = delete;
   ~CommCounter();
 
-  /// The number of calls of `operation` in the groups named `group`, and the bytes of those calls.
+  /// The number of calls of `operation` in the groups named `group`.
   int64_t count(std::string_view group, Operation operation) const;
+  /// The bytes of the calls that `count` counts.
   int64_t bytes(std::string_view group, Operation operation) const;
 
   /// The calls and bytes of all operations in all groups.
@@ -39,6 +46,7 @@ class CommCounter {
   /// The calls and bytes by group name and operation.
   const Tallies& tallies() const { return tallies_; }
 
+  /// Forgets everything that has been counted so far.
   void reset() { tallies_.clear(); }
 
  private:

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// The handle that every collective returns.
+
 #include <ATen/core/ivalue.h>
 
 #include <functional>
@@ -22,7 +25,9 @@ class Future {
   explicit Future(std::function<void()> block);
   /// Makes a future that completes with `future`, and throws its error.
   explicit Future(std::future<void> future);
+  /// Makes a future that completes with `future`, and throws its error.
   explicit Future(std::shared_future<void> future);
+  /// Makes a future that completes with a future of LibTorch's, such as c10d's `Work::getFuture` returns.
   explicit Future(c10::intrusive_ptr<c10::ivalue::Future> future);
 
   /// Blocks until the operation is complete. If the operation failed, every call of `wait` throws its error.
@@ -46,10 +51,10 @@ class Future {
   /// Returns a future that waits for every one of `futures`, in order, and then throws the first failure, if any.
   [[nodiscard]] static Future all(std::vector<Future> futures);
 
-  /// Internal. Of a collective over tensors on both the GPU and the CPU, the part for those on the GPU, for which the
-  /// host waits for no other rank. Of any other future, the whole.
+  /// \private For a collective over tensors on both the GPU and the CPU, returns the part for those on the GPU. Waiting
+  /// for that part does not make the host wait for another rank. For any other future, returns the whole.
   [[nodiscard]] Future device_part() const;
-  /// Internal. Returns the future of such a collective.
+  /// \private Returns the future of a collective that has a part on the CPU and a part on the GPU.
   [[nodiscard]] static Future of_parts(const Future& on_host, const Future& on_device);
 
  private:

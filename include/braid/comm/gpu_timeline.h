@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Records what a GPU's streams do, and when.
+
 #include <braid/monitor/timeline.h>
 
 #include <c10/core/Device.h>
@@ -14,6 +17,7 @@ namespace braid {
 /// A span costs two CUDA events, and the host waits for nothing until `stop`. A GPU has one timeline at a time.
 class GpuTimeline {
  public:
+  /// The spans of one stream.
   using Spans = std::vector<Timeline::Span>;
 
   /// Starts recording. The same thread must destroy the timeline.

@@ -1,6 +1,7 @@
 #pragma once
 
-// Questions about this host's GPUs that a program can ask without including CUDA's headers.
+/// \file
+/// Questions about this host's GPUs that a program can ask without including CUDA's headers.
 
 #include <c10/core/Device.h>
 
@@ -23,11 +24,13 @@ inline std::string why_no_gpu() {
   return built_with_cuda() ? "this host has no GPU that CUDA can use" : "this braid was built without BRAID_CUDA=ON";
 }
 
+/// What `gpu_properties` finds out about one GPU.
 struct GpuProperties {
-  std::string name;  ///< "NVIDIA H100 80GB HBM3"
-  bool has_bfloat16 = false;
-  double free_memory = 0;  ///< The bytes that no process holds now.
+  std::string name;           ///< The product's name, such as "NVIDIA H100 80GB HBM3".
+  bool has_bfloat16 = false;  ///< Whether the GPU computes in bfloat16.
+  double free_memory = 0;     ///< The bytes that no process holds now.
 };
+/// Asks CUDA about the GPU `device`. The call starts CUDA in this process.
 GpuProperties gpu_properties(c10::Device device);
 
 /// The UUID of the GPU `device`. All processes see the same UUID, whichever index each has for the GPU.

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// A group of ranks, with its collectives and its point-to-point transfers.
+
 #include <braid/comm/future.h>
 #include <braid/comm/types.h>
 
@@ -15,31 +18,37 @@ struct Request;
 struct Tag;
 }  // namespace detail
 
-/// Ranks that communicate. A small handle: copies refer to the same group.
+/// A set of ranks that communicate, like c10d's `ProcessGroup`. A `Group` is a small handle: its copies refer to the
+/// same group.
 ///
-/// Every rank must issue a group's collectives in the same order. They are asynchronous, any number may be pending on
-/// any number of groups, and their futures may be waited for in any order. Leave the tensors alone until then. A list
-/// of tensors is one collective, and may mix dtypes. Tensors may have any strides; autograd sees nothing.
-/// Reductions take float, double, half, bfloat16 (both summed in float), int32, int64 and uint8.
+/// Every rank must issue a group's collectives in the same order. Collectives are asynchronous: any number may be
+/// pending on any number of groups, and their futures may be waited for in any order. Do not use a collective's tensors
+/// until its future has been waited for. A list of tensors is one collective, and may mix dtypes. Tensors may have any
+/// strides. Autograd does not record collectives. Reductions take float, double, half, bfloat16, int32, int64 and
+/// uint8, and sum half and bfloat16 in float.
 class Group {
  public:
   /// A group of one, in which every collective is a local copy or nothing.
   Group() = default;
 
+  /// This process's index in the group, from 0 to `size() - 1`.
   int rank() const;
+  /// The number of ranks in the group.
   int size() const;
+  /// The name by which error messages and a `CommCounter` refer to the group: "world", or the name given to `split`.
   const std::string& name() const { return name_; }
 
-  /// Shm, Gloo or Nccl. A group of one needs none, and says Auto.
+  /// The backend that carries the group's traffic. A group of one rank needs none, and returns `Backend::Auto`.
   Backend backend() const;
-  /// Where this rank computes. Tensors may be there or on the CPU, alike on all ranks. Waiting for an operation of
-  /// NCCL's makes the current stream wait, and not the host. If the ranks disagree in it, a later call throws.
+  /// The device on which this rank computes. A collective's tensors may be on that device or on the CPU, but all ranks
+  /// must make the same choice. Waiting for an NCCL operation makes the current stream wait, and not the host. If the
+  /// ranks disagree about an NCCL operation, a later call throws.
   at::Device device() const { return device_; }
 
   /// Whether both are handles to one group. All groups of one are equal.
   bool operator==(const Group& other) const { return connection_ == other.connection_; }
 
-  /// Whether the member of `other` that has that `rank` there is a member of this group too.
+  /// Whether the process that has the rank `rank` in `other` is a member of this group too.
   bool includes(const Group& other, int rank) const;
 
   /// Replaces each tensor by its reduction over the ranks. Every rank gets the same bits.
@@ -62,18 +71,20 @@ class Group {
   Future all_to_all(const at::Tensor& output, const at::Tensor& input, at::IntArrayRef output_splits = {},
                     at::IntArrayRef input_splits = {}) const;
 
-  /// Done once every rank has called it. With NCCL, the call first waits until the other ranks are known to agree in
-  /// every operation that this rank has waited for.
+  /// Returns a future that completes once every rank has called `barrier`. With NCCL, the call first waits until the
+  /// other ranks are known to agree about every operation that this rank has waited for.
   Future barrier() const;
 
-  /// The n-th send to a peer meets that peer's n-th receive from this rank, which has the same size in bytes. Neither
-  /// call blocks, and both are independent of the group's collectives. A send may not end until it is received.
-  /// With NCCL alone, the first transfer between two ranks blocks until both have come to one. So in a ring, have the
-  /// pairs meet in one order first.
+  /// Starts sending `tensor` to rank `peer`. The n-th send to a peer meets that peer's n-th receive from this rank,
+  /// which must have the same size in bytes. Neither call blocks, and both are independent of the group's collectives.
+  /// A send may not complete until it has been received. With NCCL only, the first transfer between two ranks blocks
+  /// until both ranks have reached it, so in a ring the pairs must first meet in one order.
   Future send(const at::Tensor& tensor, int peer) const;
+  /// Starts receiving into `tensor` from rank `peer`, under the rules of `send`.
   Future recv(const at::Tensor& tensor, int peer) const;
-  /// Several tensors as one transfer.
+  /// Sends several tensors as one transfer, which the peer receives with `recv_batch`.
   Future send_batch(at::TensorList tensors, int peer) const;
+  /// Receives the tensors of one `send_batch` of rank `peer`.
   Future recv_batch(at::TensorList tensors, int peer) const;
 
   /// Every rank's `text`, in rank order. A blocking collective for small control data of any length.
@@ -82,11 +93,11 @@ class Group {
   /// The group of the ranks that pass the same `color`, in their present order. A blocking collective.
   Group split(int color, std::string name) const;
 
-  /// Internal. A handle to this group whose operations carry `name`, so that ranks fail with both names if one calls
-  /// through it and another does not. Every rank makes the group's tagged handles in the same order.
+  /// \private Returns a handle to this group whose operations carry `name`. If one rank calls through this handle and
+  /// another does not, both fail with both names. Every rank makes the group's tagged handles in the same order.
   Group tagged(std::string name) const;
 
-  /// Internal, for `init` and `split`. A null connection makes a group of one.
+  /// \private For `init` and `split`. A null connection makes a group of one.
   Group(std::shared_ptr<const detail::Connection> connection, std::string name, at::Device device = at::kCPU);
 
  private:

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Joining a job: the first call that a distributed program makes.
+
 #include <braid/comm/group.h>
 
 #include <chrono>
@@ -8,8 +11,9 @@
 
 namespace braid {
 
+/// The settings of `init`.
 struct InitOptions {
-  Backend backend = Backend::Auto;
+  Backend backend = Backend::Auto;  ///< The backend of the world and of the groups that are split from it.
   /// How long a rank waits for another, at the rendezvous or in an operation, before it throws.
   std::chrono::duration<double> timeout = std::chrono::minutes(5);
   /// The number of intra-op threads for the calling thread. 0 means OMP_NUM_THREADS if that is set, and otherwise the

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Ranks as a grid, for a job that combines several kinds of parallelism.
+
 #include <braid/comm/group.h>
 
 #include <initializer_list>
@@ -15,9 +18,10 @@ namespace braid {
 /// ranks along it are consecutive. Copies of a mesh share its groups.
 class Mesh {
  public:
+  /// One dimension of the grid.
   struct Axis {
-    std::string name;
-    int size = 1;
+    std::string name;  ///< The name by which `operator[]` finds the axis, such as "dp".
+    int size = 1;      ///< The number of ranks along the axis.
   };
 
   /// Makes a mesh of one rank, with no axes.
@@ -26,7 +30,9 @@ class Mesh {
   /// Arranges the ranks of `world`, whose size must be the product of the axes' sizes. This is a blocking collective.
   Mesh(Group world, std::vector<Axis> axes);
 
+  /// The group of all ranks in the mesh.
   const Group& world() const { return world_; }
+  /// The axes, from the outermost to the innermost.
   const std::vector<Axis>& axes() const { return axes_; }
 
   /// Returns the group of the ranks that differ from this rank along `axis` only. The group is named after the axis,

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// DDP: a whole replica of the model on every rank, as with PyTorch's `DistributedDataParallel`.
+
 #include <braid/comm/init.h>
 #include <braid/data_parallel/distributed_sampler.h>
 #include <braid/data_parallel/gradient_hooks.h>
@@ -18,6 +21,7 @@
 
 namespace braid {
 
+/// The settings of `DataParallel`. Every rank must give the same settings.
 struct DataParallelOptions {
   int64_t bucket_bytes = 25 << 20;  ///< The most bytes that a bucket of several gradients holds.
   GradientHook gradient_hook;       ///< The function that reduces a bucket. The default is an all-reduce.
@@ -39,7 +43,10 @@ struct DataParallelOptions {
 using BufferHook = std::function<std::vector<Future>(const NamedTensors& buffers)>;
 
 /// When a `BufferHook` runs.
-enum class HookPosition : uint8_t { BeforeForward, AfterForward };
+enum class HookPosition : uint8_t {
+  BeforeForward,  ///< The hook runs before the model's `forward` starts.
+  AfterForward,   ///< The hook runs when the model's `forward` has returned.
+};
 
 namespace detail {
 class Replica;
@@ -49,7 +56,7 @@ using Outputs = std::vector<at::Tensor*>;
 /// The part of `DataParallel` that does not depend on the model's type.
 class DataParallelBase {
  public:
-  /// See `no_sync`.
+  /// The guard that `no_sync` returns. Its destructor restores the setting from before that call.
   class [[nodiscard]] NoSync {
    public:
     NoSync(const NoSync&) = delete;
@@ -64,7 +71,9 @@ class DataParallelBase {
     bool synchronized_before_;
   };
 
+  /// Takes over the model. The wrapper that was moved from must not be used again.
   DataParallelBase(DataParallelBase&&) = default;
+  /// Releases this wrapper's model as the destructor does, and takes over the other wrapper's model.
   DataParallelBase& operator=(DataParallelBase&&) = default;
   /// Waits for the buffer hooks' futures, and leaves the model a plain one, with no hook or placement of DDP's.
   ~DataParallelBase() = default;
@@ -93,12 +102,15 @@ class DataParallelBase {
   const Parameters& parameters() const;
 
  protected:
+  /// \private
   DataParallelBase(std::shared_ptr<torch::nn::Module> module, const Group& group, DataParallelOptions options);
+  /// \private
   DataParallelBase(Layers layers, const Group& group, DataParallelOptions options);
 
-  /// Calls `forward`, which returns where the tensors among the model's outputs are.
+  /// \private Calls `forward`, which returns where the tensors among the model's outputs are.
   void run(c10::function_ref<detail::Outputs()> forward);
 
+  /// \private
   const Layers& layers() const { return layers_; }
 
  private:
@@ -143,12 +155,14 @@ Outputs outputs_in(T& value) {
 template <typename M = Layers>
 class DataParallel : public DataParallelBase {
  public:
+  /// Wraps a module, and shares its ownership.
   [[nodiscard]] DataParallel(std::shared_ptr<M> module, const Group& group, DataParallelOptions options = {})
       : DataParallelBase(module, group, std::move(options)), module_(std::move(module)) {}
+  /// Wraps the module in a holder such as `torch::nn::Sequential`, and shares its ownership.
   [[nodiscard]] DataParallel(const torch::nn::ModuleHolder<M>& module, const Group& group,
                              DataParallelOptions options = {})
       : DataParallel(module.ptr(), group, std::move(options)) {}
-  /// The module must outlive the wrapper.
+  /// Wraps a module without owning it, so the module must outlive the wrapper.
   [[nodiscard]] DataParallel(M& module, const Group& group, DataParallelOptions options = {})
     requires std::derived_from<M, torch::nn::Module>
       : DataParallel(std::shared_ptr<M>(std::shared_ptr<M>(), &module), group, std::move(options)) {}
@@ -168,11 +182,13 @@ class DataParallel : public DataParallelBase {
       return std::move(result).value();
     }
   }
+  /// Calls `forward`.
   template <typename... Args>
   auto operator()(Args&&... args) {
     return forward(std::forward<Args>(args)...);
   }
 
+  /// Gives access to the module's own members, as in `ddp->eval()`. `ddp->forward(x)` bypasses the wrapper.
   M* operator->() const { return module_.get(); }
 
  private:
@@ -184,6 +200,7 @@ class DataParallel : public DataParallelBase {
 template <>
 class DataParallel<Layers> : public DataParallelBase {
  public:
+  /// Wraps this rank's layers, such as `Pipeline::layers`. The call builds no deferred layer.
   [[nodiscard]] DataParallel(Layers layers, const Group& group, DataParallelOptions options = {})
       : DataParallelBase(std::move(layers), group, std::move(options)) {}
 
@@ -192,9 +209,11 @@ class DataParallel<Layers> : public DataParallelBase {
     run([&] { return detail::outputs_in(inputs = braid::forward(layers(), std::move(inputs), std::move(named))); });
     return inputs;
   }
+  /// Calls `forward`.
   Tensors operator()(Tensors inputs, NamedTensors named = {}) { return forward(std::move(inputs), std::move(named)); }
 };
 
+/// Lets `DataParallel ddp(layers, group)` deduce `DataParallel<Layers>`.
 DataParallel(Layers, const Group&, DataParallelOptions = {}) -> DataParallel<Layers>;
 
 }  // namespace braid

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// FSDP and HSDP: parameters, gradients and optimiser state sharded over ranks, as with PyTorch's `fully_shard`.
+
 #include <braid/comm/group.h>
 #include <braid/nn/layer.h>
 #include <braid/nn/precision.h>
@@ -18,11 +21,13 @@ class ShardedLayer;
 
 /// The two axes of data parallelism. Sharding over one group is FSDP, and replicating those shards too is HSDP.
 struct DataAxes {
+  /// FSDP over the ranks of `shard`.
   DataAxes(Group shard) : shard(std::move(shard)) {}  // NOLINT(google-explicit-constructor)
+  /// HSDP: FSDP over `shard`, with the shards replicated over `replicate`.
   DataAxes(Group replicate, Group shard) : replicate(std::move(replicate)), shard(std::move(shard)) {}
 
-  Group replicate;
-  Group shard;
+  Group replicate;  ///< The ranks that hold the same shard, and all-reduce its gradient.
+  Group shard;      ///< The ranks that together hold one copy of each parameter.
 };
 
 /// Where a microbatch's gradient is added to the gradients of the microbatches before it.
@@ -32,6 +37,7 @@ enum class Accumulation : uint8_t {
   Unsharded,  ///< On the rank that computed the gradient, which takes the least traffic.
 };
 
+/// The settings of `fully_shard`.
 struct ShardOptions {
   /// Whether a unit frees its gathered parameters after forward, and gathers them again for backward. By default a unit
   /// does so, except in a `Pipeline`, where a stage stays gathered from the schedule's UNSHARD to its RESHARD.
@@ -78,6 +84,7 @@ class FullyShardedLayers {
   /// Does the work of `set_requires_gradient_sync` and `set_requires_all_reduce` in one call.
   void set_accumulation(Accumulation accumulation, bool recurse = true) const;
 
+  /// Changes `ShardOptions::reshard_after_forward` for the forward passes that follow.
   void set_reshard_after_forward(bool reshard, bool recurse = true) const;
 
   /// Copies of the whole parameters and of this rank's buffers, by name. The call is collective.
@@ -106,6 +113,7 @@ class FullyShardedLayers {
 /// call the inner modules through their `Layer`s. Inside a unit, ranks may take different branches. Ranks that call
 /// different units, or call them in another order, throw an error that names both units.
 FullyShardedLayers fully_shard(const Layers& layers, const DataAxes& axes, const ShardOptions& options = {});
+/// Makes one unit of a single layer, such as the whole model around units that are sharded already.
 FullyShardedLayers fully_shard(const Layer& layer, const DataAxes& axes, const ShardOptions& options = {});
 
 }  // namespace braid

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Functions that replace DDP's all-reduce, like PyTorch's communication hooks.
+
 #include <braid/comm/group.h>
 #include <braid/nn/parameter.h>
 
@@ -24,10 +27,12 @@ using GradientHook = std::function<Future(const GradientBucket& bucket)>;
 /// One all-reduce of the bucket as it is.
 Future all_reduce_hook(const GradientBucket& bucket);
 
-/// One all-reduce of a 16-bit copy of the bucket.
+/// One all-reduce of a float16 copy of the bucket, which halves the traffic of float32 gradients.
 Future fp16_hook(const GradientBucket& bucket);
+/// One all-reduce of a bfloat16 copy of the bucket, which has float32's range but fewer digits than float16.
 Future bf16_hook(const GradientBucket& bucket);
 
+/// The settings of `power_sgd_hook`.
 struct PowerSgdOptions {
   int64_t rank = 1;            ///< The rank of the approximation of each gradient matrix.
   int64_t start_step = 10;     ///< Steps before this one are reduced exactly.

@@ -1,11 +1,15 @@
 #pragma once
 
+/// \file
+/// Starts the ranks of a job on one host, and reports the job's first failure.
+
 #include <exception>
 #include <string>
 #include <vector>
 
 namespace braid {
 
+/// How `launch` and `fork_ranks` treat failures and signals.
 struct LaunchOptions {
   /// The most times that the launcher restarts all ranks after a failure. It never restarts after exit status 2.
   int max_restarts = 0;
@@ -23,6 +27,7 @@ struct LaunchOptions {
 ///
 /// To start the running program again, pass "/proc/self/exe".
 int launch(int ranks, const std::vector<std::string>& command);
+/// Runs a job as the overload without `options` does, with restarts or an orderly stop.
 int launch(int ranks, const std::vector<std::string>& command, const LaunchOptions& options);
 
 /// Whether a launcher, braid's or a cluster's, started this process as a rank.

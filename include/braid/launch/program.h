@@ -1,10 +1,11 @@
 #pragma once
 
-// For a program that starts its own ranks, as `braid train` does:
-//
-//   int main() {
-//     return braid::run_program([] { return braid::fork_ranks(4, [] { train(braid::init()); }); });
-//   }
+/// \file
+/// For a program that starts its own ranks, as `braid train` does:
+///
+///     int main() {
+///       return braid::run_program([] { return braid::fork_ranks(4, [] { train(braid::init()); }); });
+///     }
 
 #include <braid/launch/launch.h>
 

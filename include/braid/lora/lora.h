@@ -1,7 +1,8 @@
 #pragma once
 
-// LoRA: low-rank adapters on the linear modules of a frozen model, with the meaning that they have in PEFT.
-// docs/lora.md shows how to use them.
+/// \file
+/// LoRA: low-rank adapters on the linear modules of a frozen model, with the meaning that they have in PEFT.
+/// docs/lora.md shows how to use them.
 
 #include <braid/nn/layer.h>
 
@@ -14,15 +15,16 @@
 
 namespace braid {
 
-/// A module with an adapter computes `x @ weight.T + bias + (alpha / rank) * dropout(x) @ A.T @ B.T`.
+/// The settings of `add_lora`. A module with an adapter computes
+/// `x @ weight.T + bias + (alpha / rank) * dropout(x) @ A.T @ B.T`.
 struct LoraOptions {
-  int64_t rank = 8;
-  std::optional<double> alpha = {};  ///< Default: 2 * rank.
+  int64_t rank = 8;                  ///< The inner dimension of the product of A and B.
+  std::optional<double> alpha = {};  ///< The numerator of `scale`. Default: 2 * rank.
 
   /// The modules that get adapters, as `is_lora_target` matches them. Default: every linear module but `lm_head`.
   std::vector<std::string> targets = {};
 
-  double dropout = 0;
+  double dropout = 0;  ///< The probability with which an element of an adapter's input is dropped in training.
 
   /// A begins with normal values of PEFT's variance, which depend only on this seed, A's name and the global index.
   /// B begins at zero, so the model's outputs are at first unchanged.
@@ -33,6 +35,7 @@ struct LoraOptions {
   /// The first part holds that A, and each part holds its own rows of B.
   std::map<std::string, std::vector<std::string>> fused = {};
 
+  /// The factor of an adapter's output: `alpha / rank`.
   double scale() const { return alpha ? *alpha / static_cast<double>(rank) : 2; }
 };
 
@@ -52,9 +55,11 @@ bool is_adapter(std::string_view parameter);
 /// layer, but looks into copies of such layers until it has seen each target, and throws a UsageError that lists the
 /// choices if a target matches no module.
 void add_lora(const Layers& layers, const LoraOptions& options);
+/// Adds adapters to a whole model that is one layer, as the overload for a list of layers does.
 void add_lora(const Layer& model, const LoraOptions& options);
 
-/// The same for a module that is called directly. Dropout then draws its masks from LibTorch's generator.
+/// Adds adapters to a module that is called directly, without a `Layer`. Dropout then draws its masks from LibTorch's
+/// generator.
 void add_lora(torch::nn::Module& model, const LoraOptions& options);
 
 /// Returns `weight + scale * B @ A` in float32, or in float64 if the weight has that dtype.
@@ -64,6 +69,7 @@ at::Tensor merged_weight(const at::Tensor& weight, const at::Tensor& a, const at
 /// must be whole on this rank: use `gather_model` to copy a sharded model into a plain one with the same adapters.
 /// Throws a UsageError, and changes nothing, if an adapted weight is sharded or is tied to another module's.
 void merge_lora(const Layers& layers);
+/// Merges the adapters of a module that is called directly, as the overload for layers does.
 void merge_lora(torch::nn::Module& model);
 
 }  // namespace braid

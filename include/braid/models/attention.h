@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// The attention module of braid's decoder.
+
 #include <braid/nn/dropout.h>
 #include <braid/nn/hooked.h>
 #include <braid/ops/ops.h>
@@ -15,16 +18,17 @@ namespace braid {
 /// module of its own so that a hook, or a style in a plan, can see and replace the queries, keys and values.
 class CoreAttentionImpl : public torch::nn::Module {
  public:
+  /// What stays the same in every call of one attention module.
   struct Settings {
     std::shared_ptr<ops::RopeTable> rope;  ///< Null for attention without RoPE.
-    // These three are those of `ops::AttentionOptions`.
-    int64_t window = 0;
-    std::optional<double> scale;
-    double soft_cap = 0;
-    double dropout = 0;          ///< The probability of dropping an attention weight.
-    std::string dropout_stream;  ///< The stream of the child module `dropout`, which draws the mask.
+    int64_t window = 0;                    ///< See `ops::AttentionOptions::window`.
+    std::optional<double> scale;           ///< See `ops::AttentionOptions::scale`.
+    double soft_cap = 0;                   ///< See `ops::AttentionOptions::soft_cap`.
+    double dropout = 0;                    ///< The probability of dropping an attention weight.
+    std::string dropout_stream;            ///< The stream of the child module `dropout`, which draws the mask.
   };
 
+  /// Makes the module, which has no parameters.
   explicit CoreAttentionImpl(Settings settings);
 
   /// `query` is [batch, seq, heads, head_dim], and so is the result. `key` and `value` are [batch, key_seq, kv_heads,
@@ -40,6 +44,7 @@ class CoreAttentionImpl : public torch::nn::Module {
   /// Returns `options` with the segments and the RoPE rows of the records in `input` [batch, seq, ...].
   ops::AttentionOptions within_records(ops::AttentionOptions options, const at::Tensor& positions,
                                        const at::Tensor& input) const;
+  /// The module's RoPE table, or null if it has none.
   ops::RopeTable* rope() const { return settings_.rope.get(); }
 
  private:
@@ -53,6 +58,7 @@ class CoreAttention : public HookedImpl<CoreAttentionImpl> {
  public:
   using HookedImpl::HookedImpl;
 
+  /// Calls `CoreAttentionImpl::forward` inside the hooks.
   at::Tensor forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const at::Tensor& sample_keys, const at::Tensor& positions = {});
 

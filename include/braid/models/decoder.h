@@ -1,6 +1,7 @@
 #pragma once
 
-// braid's decoder-only transformer. docs/models.md shows how to use it, and how to add a family.
+/// \file
+/// braid's decoder-only transformer. docs/models.md shows how to use it, and how to add a family.
 
 #include <braid/models/costs.h>
 #include <braid/models/families.h>
@@ -17,17 +18,17 @@ namespace braid {
 
 /// One model: its sizes, its settings and its family.
 struct DecoderConfig {
-  int64_t vocab_size = 0;
-  int64_t dim = 0;
-  int64_t layers = 0;
-  int64_t heads = 0;
-  int64_t kv_heads = 0;  ///< 0 stands for `heads`.
-  int64_t head_dim = 0;  ///< 0 stands for `dim / heads`.
-  int64_t ffn_dim = 0;
-  double rope_theta = 500000;
-  std::optional<RopeScaling> rope_scaling;
-  double norm_eps = 1e-5;
-  bool tied_head = false;  ///< Whether `lm_head` uses the embedding's weight.
+  int64_t vocab_size = 0;                   ///< The number of tokens: the rows of the embedding and of `lm_head`.
+  int64_t dim = 0;                          ///< The width of the residual stream, like transformers' `hidden_size`.
+  int64_t layers = 0;                       ///< The number of transformer blocks.
+  int64_t heads = 0;                        ///< The number of query heads.
+  int64_t kv_heads = 0;                     ///< The number of key and value heads. 0 stands for `heads`.
+  int64_t head_dim = 0;                     ///< The width of one head. 0 stands for `dim / heads`.
+  int64_t ffn_dim = 0;                      ///< The width inside the MLP, like transformers' `intermediate_size`.
+  double rope_theta = 500000;               ///< The base of RoPE's frequencies.
+  std::optional<RopeScaling> rope_scaling;  ///< How RoPE is stretched to a longer context, if it is.
+  double norm_eps = 1e-5;                   ///< The epsilon of every norm.
+  bool tied_head = false;                   ///< Whether `lm_head` uses the embedding's weight.
   /// The row of the embedding that gets no gradient from the lookup, as with PyTorch's `padding_idx`.
   std::optional<int64_t> padding_token;
   /// The length of the sequences that the model will be given. Only the layers' costs depend on it.
@@ -38,7 +39,7 @@ struct DecoderConfig {
   double embedding_dropout = 0;  ///< Applied after learned positions are added.
   double attention_dropout = 0;  ///< Applied to the attention weights.
   double residual_dropout = 0;   ///< Applied to the outputs of attention and of the MLP.
-  Family family = kLlamaFamily;
+  Family family = kLlamaFamily;  ///< The architecture: one of the rows of families.h, or your own.
 
   /// How many positions a query of a sliding block sees, its own included. 0 means that no block slides.
   int64_t sliding_window = 0;
@@ -48,13 +49,14 @@ struct DecoderConfig {
   double rotary_fraction = 1;        ///< The share of a head's elements, from its start, that RoPE rotates.
 
   std::optional<double> attention_scale;  ///< The factor of attention's scores. Default: 1 / sqrt(head_dim).
-  /// With a cap c above 0, a score or a logit x becomes c * tanh(x / c).
+  /// With a cap c above 0, an attention score x becomes c * tanh(x / c).
   double attention_soft_cap = 0;
-  double logit_soft_cap = 0;
-  double embedding_multiplier = 1;
-  double residual_multiplier = 1;  ///< Multiplies the outputs of attention and of the MLP.
-  double logit_divisor = 1;
+  double logit_soft_cap = 0;        ///< With a cap c above 0, a logit x becomes c * tanh(x / c).
+  double embedding_multiplier = 1;  ///< Multiplies the output of the token embedding.
+  double residual_multiplier = 1;   ///< Multiplies the outputs of attention and of the MLP.
+  double logit_divisor = 1;         ///< Divides the logits, like Granite's `logits_scaling`.
 
+  /// The RoPE that `rope_theta` and `rope_scaling` describe.
   Rope rope() const { return {rope_theta, rope_scaling}; }
   /// How many elements of a head RoPE rotates. The config must be resolved.
   int64_t rotary_dim() const { return static_cast<int64_t>(static_cast<double>(head_dim) * rotary_fraction); }

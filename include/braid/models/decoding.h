@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// A KV cache, for generating text with braid's decoder.
+
 #include <braid/ops/ops.h>
 #include <braid/ops/rope_table.h>
 
@@ -24,8 +27,6 @@ class Decoding {
   /// Call this after each forward, with the length of that forward's input.
   void advance(int64_t tokens) { position_ += tokens; }
 
-  // For models.
-
   /// Whether the thread has a `Decoding`.
   static bool is_active();
 
@@ -37,7 +38,7 @@ class Decoding {
   /// may be null. Without a `Decoding`, nothing is cached.
   static at::Tensor attend(const void* site, const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                            ops::RopeTable* rope, ops::AttentionOptions options = {});
-  /// The same for the arguments and the result of `ops::packed_attention`.
+  /// `attend` for the arguments and the result of `ops::packed_attention`.
   static at::Tensor attend(const void* site, const at::Tensor& qkv, int64_t heads, int64_t kv_heads,
                            ops::RopeTable* rope, ops::AttentionOptions options = {});
 

@@ -1,6 +1,7 @@
 #pragma once
 
-// Llama: the decoder's default family.
+/// \file
+/// Llama: the decoder's default family.
 
 #include <braid/models/decoder.h>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Records how a thread divides its time between computing, communicating and waiting.
+
 #include <chrono>
 #include <cstdint>
 #include <functional>
@@ -16,15 +19,22 @@ namespace braid {
 /// waiting, and keeps the spans themselves only between `start_tracing` and `stop_tracing`.
 class Timeline {
  public:
+  /// The clock of all spans, which never goes backwards.
   using Clock = std::chrono::steady_clock;
 
-  enum class Kind : uint8_t { Compute, Communication, Waiting };
+  /// What a thread does during a span.
+  enum class Kind : uint8_t {
+    Compute,        ///< The thread computes, as in a pipeline stage's forward or backward pass.
+    Communication,  ///< The thread issues or runs a collective or a transfer.
+    Waiting,        ///< The thread waits for another rank. `waited` sums these spans.
+  };
 
+  /// One interval of a thread's time.
   struct Span {
-    Kind kind;
-    std::string name;
-    Clock::time_point start;
-    Clock::time_point end;
+    Kind kind;                ///< What the thread did.
+    std::string name;         ///< The label in a trace, such as a pipeline action's name.
+    Clock::time_point start;  ///< When the span's `Scope` was constructed.
+    Clock::time_point end;    ///< When the span's `Scope` was destroyed.
   };
 
   /// Begins a copy of a span on another timeline. The copy ends when the returned object is destroyed.
@@ -60,6 +70,7 @@ class Timeline {
     std::shared_ptr<void> copy_;
   };
 
+  /// Returns the calling thread's timeline, which lives as long as the thread.
   static Timeline& of_this_thread() {
     thread_local Timeline line;
     return line;
@@ -68,6 +79,7 @@ class Timeline {
   /// The total time that the thread has spent waiting for other ranks.
   Clock::duration waited() const { return waited_; }
 
+  /// Keeps every span from now until `stop_tracing`.
   void start_tracing() { tracing_ = true; }
   /// While the thread traces, each span is also given to `mirror`. `GpuTimeline` sets one.
   void set_mirror(Mirror mirror) { mirror_ = std::move(mirror); }

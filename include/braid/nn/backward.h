@@ -1,11 +1,12 @@
 #pragma once
 
-// Backward through one stage of a model, whole or in two passes.
-//
-// The stage has computed `outputs` from `inputs`. Each input is a leaf (`x.detach().requires_grad_()`) or needs no
-// gradient. `output_gradients` has a tensor for each output, which is undefined if that output has no gradient. The
-// list may be empty if the stage's one output is a loss. The result has a gradient for each input, which is undefined
-// if the input got none.
+/// \file
+/// Backward through one stage of a model, whole or in two passes.
+///
+/// The stage has computed `outputs` from `inputs`. Each input is a leaf (`x.detach().requires_grad_()`) or needs no
+/// gradient. `output_gradients` has a tensor for each output, which is undefined if that output has no gradient. The
+/// list may be empty if the stage's one output is a loss. The result has a gradient for each input, which is undefined
+/// if the input got none.
 
 #include <braid/comm/types.h>
 
@@ -24,6 +25,7 @@ Tensors stage_backward(const Tensors& outputs, const Tensors& output_gradients, 
 /// The part of a backward that `backward_inputs` has left. It keeps only the tensors that the parameters' gradients
 /// need.
 struct WeightPass {
+  /// \private
   std::shared_ptr<const detail::BackwardRoots> roots;
 };
 

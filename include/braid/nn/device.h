@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Moves layers and batches to a GPU.
+
 #include <braid/nn/layer.h>
 
 namespace braid {

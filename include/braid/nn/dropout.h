@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Dropout whose masks do not depend on how the batch is divided among ranks.
+
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
 
@@ -32,6 +35,7 @@ class DropoutImpl : public torch::nn::Module {
   /// Which elements of an input of `shape` the module keeps in training, as booleans on the device of `keys`.
   at::Tensor mask(at::IntArrayRef shape, const at::Tensor& keys) const;
 
+  /// The probability with which an element is set to zero.
   double probability() const { return probability_; }
 
   /// Whether `forward` drops anything in the module's present mode.
@@ -45,6 +49,7 @@ class DropoutImpl : public torch::nn::Module {
   int64_t stream_;
   Locator locator_;
 };
+/// The holder of a `DropoutImpl`, which is constructed and called as `torch::nn::Dropout` is.
 TORCH_MODULE(Dropout);
 
 }  // namespace braid

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Copies a distributed model into a plain one.
+
 #include <braid/nn/layer.h>
 
 #include <optional>
@@ -12,11 +15,16 @@ class ModelRef {
  public:
   ModelRef() = default;
   // NOLINTBEGIN(google-explicit-constructor)
+  /// Refers to the tensors of a list of layers, under their names in the whole model.
   ModelRef(const Layers& layers);
+  /// Refers to the tensors of one layer, under their names in the whole model.
   ModelRef(const Layer& layer) : ModelRef(Layers{layer}) {}
+  /// Refers to the tensors of a module, under their names in that module.
   ModelRef(const torch::nn::Module& module) { add(module, ""); }
+  /// Refers to the tensors of the module in a holder such as `torch::nn::Sequential`.
   template <typename M>
   ModelRef(const torch::nn::ModuleHolder<M>& module) : ModelRef(*module) {}
+  /// Refers to the tensors of the module that the pointer owns.
   template <std::derived_from<torch::nn::Module> M>
   ModelRef(const std::shared_ptr<M>& module) : ModelRef(*module) {}
   // NOLINTEND(google-explicit-constructor)

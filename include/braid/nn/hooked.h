@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Forward hooks for LibTorch's C++ modules.
+
 #include <braid/comm/types.h>
 
 #include <torch/nn/module.h>
@@ -16,6 +19,7 @@ namespace braid {
 /// a hook.
 class Hookable {
  public:
+  /// The module's `forward`, inside the hooks that were added earlier.
   using Forward = std::function<Tensors(Tensors inputs)>;
 
   /// A hook runs in place of the module's `forward`. It gets the arguments of the call, and calls `inner` to run the
@@ -26,6 +30,7 @@ class Hookable {
 
   /// Adds a hook, which goes around the hooks that were added before it.
   void add_hook(Hook hook) { hooks_.push_back(std::move(hook)); }
+  /// Whether `add_hook` has been called. A module without hooks may take a faster path.
   bool has_hooks() const { return !hooks_.empty(); }
 
   /// The member in which `forward` finds its bias, or null. `Rowwise` takes the bias out until the products are summed.
@@ -64,12 +69,14 @@ constexpr size_t tensors_taken() {
 template <typename M, typename = std::make_index_sequence<detail::tensors_taken<M, const at::Tensor&>()>>
 class HookedImpl;
 
+/// The definition of `HookedImpl`, in which `Index` counts the tensors that `forward` takes.
 template <typename M, size_t... Index>
 class HookedImpl<M, std::index_sequence<Index...>> : public M, public Hookable {
  public:
   using M::M;
 
   // Not a template, since `torch::nn::Sequential` takes its address.
+  /// Calls the `forward` of `M` inside the hooks.
   at::Tensor forward(detail::TensorArgument<Index>... inputs) {
     if (!has_hooks()) return M::forward(inputs...);
     return through_hooks([this](const Tensors& x) { return Tensors{M::forward(x.at(Index)...)}; }, {inputs...}).at(0);

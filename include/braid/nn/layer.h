@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// The layer: the unit to which braid applies every kind of parallelism.
+
 #include <braid/error.h>
 #include <braid/nn/parameter.h>
 
@@ -15,6 +18,7 @@
 
 namespace braid {
 
+/// Tensors by name, such as a batch's named inputs or a model's state.
 using NamedTensors = std::map<std::string, at::Tensor>;
 
 class Layer;
@@ -33,10 +37,12 @@ inline constexpr const char* kAddedLoss = "braid.added_loss";
 /// A `Layer` is a handle: its copies are the same layer, and see each other's changes.
 class Layer {
  public:
+  /// The function that a layer runs, from its inputs to its outputs.
   using Forward = std::function<Tensors(Tensors)>;
 
   /// A module and the function that runs it.
   struct Body {
+    /// Runs `forward`, which may use the parameters and buffers of `module` in any way.
     Body(std::shared_ptr<torch::nn::Module> module, Forward forward)
         : module(std::move(module)), forward(std::move(forward)) {}
 
@@ -44,14 +50,16 @@ class Layer {
     /// tuple or a vector.
     template <std::derived_from<torch::nn::Module> M>
     Body(std::shared_ptr<M> module);  // NOLINT(google-explicit-constructor)
+    /// Runs the own `forward` of the module in a holder such as `torch::nn::Linear`.
     template <typename M>
     Body(const torch::nn::ModuleHolder<M>& module) : Body(module.ptr()) {}  // NOLINT(google-explicit-constructor)
 
     std::shared_ptr<torch::nn::Module> module;  ///< Null for a plain function.
-    Forward forward;
+    Forward forward;                            ///< The function that a call of the layer runs.
     bool global_names = false;  ///< Whether the names in the module are already those of the whole model.
   };
 
+  /// A layer whose module exists already, and so takes memory on every rank that makes the layer.
   Layer(std::string name, Body body);
 
   /// A layer that is built when it is first used, and so only on the ranks that run it. While `build` runs, LibTorch's
@@ -59,6 +67,7 @@ class Layer {
   /// layer's weights are therefore the same whichever other layers a rank builds.
   static Layer deferred(std::string name, std::function<Body()> build);
 
+  /// The name by which a split point, a plan or an error message refers to the layer.
   const std::string& name() const;
 
   /// False for a deferred layer that has not been used yet.
@@ -66,21 +75,27 @@ class Layer {
 
   /// The time that the layer takes, in any unit that the model's layers share. `balance` cuts by it. The default is 1.
   double cost() const;
+  /// Sets `cost`, which must be finite and not negative, and returns this layer.
   Layer& set_cost(double cost);
 
   /// Deferred layers that together do what this layer does, with the same parameters under the same names. A pipeline
   /// that is cut between two parts runs the parts in place of this layer. The first part has this layer's name.
   /// A layer can be split into parts only before it is built or transformed.
   const std::vector<Layer>& parts() const;
+  /// Sets `parts`, and returns this layer. Throws a UsageError if the parts are not as `parts` describes them.
   Layer& set_parts(std::vector<Layer> parts);
+  /// Whether this layer is one of the `parts` of another layer.
   bool is_part() const;
 
-  /// Named values are skip connections, and side inputs such as masks. A layer gets the values that it reads after its
-  /// other inputs, and returns the values that it writes after its other outputs. A value that no earlier layer writes
-  /// is a named input of the batch.
+  /// The named values that the layer reads. Named values are skip connections, and side inputs such as masks. A layer
+  /// gets the values that it reads after its other inputs. A value that no earlier layer writes is a named input of the
+  /// batch.
   const std::vector<std::string>& reads() const;
+  /// The named values that the layer writes, which it returns after its other outputs.
   const std::vector<std::string>& writes() const;
+  /// Appends `value` to the layer's `reads`, and returns this layer.
   Layer& read(std::string value);
+  /// Appends `value` to the layer's `writes`, and returns this layer.
   Layer& write(std::string value);
   /// As `read`, but if the value is missing, the layer gets an undefined tensor in its place.
   Layer& read_optional(std::string value);
@@ -88,11 +103,15 @@ class Layer {
   /// Declares that the layer's very last output is a scalar to add to the loss, such as a router's balance loss. A
   /// `Pipeline` weighs that term as it weighs the result of its loss function, whichever stage the layer is in.
   Layer& add_loss();
+  /// Whether `add_loss` has been called.
   bool adds_loss() const;
 
-  /// These calls build a deferred layer. A parameter's name is the layer's name, a dot, and its name in the module.
+  /// The layer's module. The call builds a deferred layer.
   torch::nn::Module& module() const;
+  /// The layer's parameters, each named by `prefix`, a dot, and its name in the module. The call builds a deferred
+  /// layer.
   const Parameters& parameters() const;
+  /// Runs the layer, with every transformation that has been applied to it. The call builds a deferred layer.
   Tensors operator()(Tensors inputs) const;
 
   /// The prefix of the parameters' names: the layer's name, or nothing if the names in the module are global.
@@ -114,6 +133,7 @@ class Layer {
   std::shared_ptr<detail::LayerState> state_;
 };
 
+/// A model: layers in the order in which they run.
 using Layers = std::vector<Layer>;
 
 /// Runs the layers in order. `named` holds the values that the layers read. The values that they write are put into

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// A parameter together with its place in the whole model.
+
 #include <braid/comm/group.h>
 
 #include <ATen/core/Tensor.h>
@@ -25,14 +28,14 @@ ParameterState& state_of(const Parameter& parameter);
 
 /// The distribution of a parameter's initial values: normal, or constant if `std` is 0.
 struct Init {
-  double mean = 0;
-  double std = 0;
-  double cut = 0;  ///< The distribution is truncated at this many standard deviations. 0 leaves it whole.
+  double mean = 0;  ///< The mean of the distribution, or the constant.
+  double std = 0;   ///< The standard deviation before any truncation.
+  double cut = 0;   ///< The distribution is truncated at this many standard deviations. 0 leaves it whole.
 };
 
 /// How a parameter is distributed over one axis of the mesh, as a DTensor's placement says.
 struct Placement {
-  Group group;
+  Group group;            ///< The ranks along the axis.
   bool sharded = false;   ///< The ranks hold disjoint boxes of the parameter. Otherwise each holds the same box.
   bool partial = false;   ///< Backward leaves each rank with one term of the gradient, and the step sums those terms.
   bool repeated = false;  ///< Although the axis is `sharded`, a lower rank holds this rank's box too.
@@ -80,6 +83,7 @@ class Parameter {
   /// The view of this rank's box in a tensor of the whole `shape()`.
   at::Tensor box_in(const at::Tensor& whole) const;
 
+  /// How the parameter is distributed over each axis that a transformation has added. A plain parameter has none.
   const std::vector<Placement>& placements() const;
 
   /// Whether this rank is the first in `world` to hold its box. A sum over `world` counts only the primary boxes.
@@ -102,6 +106,7 @@ class Parameter {
   /// moment. An undefined `box` stands for zeros. The call is collective over the sharded axes.
   at::Tensor gather(const at::Tensor& box) const;
 
+  /// Whether both are handles to the same tensor. Their names and values are not compared.
   bool operator==(const Parameter& other) const { return tensor_.is_same(other.tensor_); }
 
  private:
@@ -112,6 +117,7 @@ class Parameter {
   detail::ParameterState* state_;  // Owned by the tensor.
 };
 
+/// A list of parameters: what braid's optimisers, clipping and checkpoints take.
 using Parameters = std::vector<Parameter>;
 
 /// The parameters of a module and its children, each once. They have their names in the module, after `prefix` and a

@@ -1,11 +1,15 @@
 #pragma once
 
+/// \file
+/// Mixed precision, and gradient sums that do not depend on their order.
+
 #include <braid/nn/layer.h>
 
 #include <optional>
 
 namespace braid {
 
+/// The settings of `set_precision`.
 struct Precision {
   /// The dtype in which the layers compute, such as `at::kBFloat16`. Their floating-point inputs are cast to it, and
   /// their modules get copies of the weights in it. Each `Parameter::local()` is the master weight, which keeps its own
@@ -17,6 +21,7 @@ struct Precision {
   /// `round_exact_gradients`, and data parallelism must reduce them with `Reduce::Sum`.
   int64_t exact_terms = 0;
 
+  /// Whether all settings are equal.
   bool operator==(const Precision&) const = default;
 };
 
@@ -28,7 +33,8 @@ struct Precision {
 void set_precision(const Layers& layers, const Precision& precision);
 
 /// Ends a step of layers that have `exact_terms`, by rounding each gradient to its parameter's dtype. Returns the
-/// `gradient_norm`, which has the same bits in every layout too. The call is collective over `world`.
+/// `gradient_norm`, which is also summed in a way that does not depend on the order. The call is collective over
+/// `world`.
 double round_exact_gradients(const Parameters& parameters, const Group& world);
 
 }  // namespace braid

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Activation checkpointing.
+
 #include <braid/nn/layer.h>
 
 #include <cstdint>
@@ -21,6 +24,7 @@ enum class Recompute : uint8_t {
 ///
 /// Call `recompute` after `parallelize` and before data parallelism. It builds no deferred layer.
 void recompute(const Layer& layer, Recompute mode = Recompute::Full);
+/// Calls `recompute` on each layer, so each keeps its own inputs.
 void recompute(const Layers& layers, Recompute mode = Recompute::Full);
 
 }  // namespace braid

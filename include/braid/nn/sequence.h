@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Turns a list of layers into one `torch::nn::Module`.
+
 #include <braid/nn/layer.h>
 
 #include <map>
@@ -10,6 +13,7 @@ namespace braid {
 /// constructor builds every deferred layer.
 class Sequence : public torch::nn::Module {
  public:
+  /// Builds the layers, and registers their modules as children.
   explicit Sequence(Layers layers);
 
   /// Takes the first layer's inputs, and then each of `named_inputs`. Returns the last layer's outputs and then, if the
@@ -20,6 +24,7 @@ class Sequence : public torch::nn::Module {
   /// are left out.
   const std::vector<std::string>& named_inputs() const { return named_inputs_; }
 
+  /// Whether any layer adds to the loss, so that `forward` returns one more tensor.
   bool adds_loss() const;
 
  private:

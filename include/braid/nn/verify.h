@@ -1,8 +1,9 @@
 #pragma once
 
-// Checks a distributed model against the same model in one process. Each rank of `world` passes its own parameters as
-// `distributed`. Rank 0 passes the parameters of the whole, plain model as `reference`, and the other ranks'
-// `reference` is not read. Parameters are matched by name.
+/// \file
+/// Checks a distributed model against the same model in one process. Each rank of `world` passes its own parameters as
+/// `distributed`. Rank 0 passes the parameters of the whole, plain model as `reference`, and the other ranks'
+/// `reference` is not read. Parameters are matched by name.
 
 #include <braid/nn/parameter.h>
 
@@ -11,8 +12,9 @@
 
 namespace braid {
 
+/// How far one parameter's gradient is from the reference's gradient.
 struct GradientError {
-  std::string name;
+  std::string name;  ///< The parameter's name in the whole model.
   /// The norm of the gradient's difference from the reference's gradient, divided by the norm of the latter. Where
   /// several ranks hold the same box, the worst of them counts. The error is infinite if no rank holds some part of the
   /// parameter, or if the reference lacks the parameter.

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// The base of modules whose weight tensor parallelism cuts along the vocabulary.
+
 #include <braid/ops/class_shard.h>
 
 #include <optional>

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// The kernels of an optimiser's step: AdamW's update, and the sum of squares for clipping.
+
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
@@ -9,13 +12,13 @@ namespace braid::ops {
 
 /// The hyperparameters of one call of `adamw`, named as in `torch.optim.AdamW`.
 struct AdamWStep {
-  double lr = 1e-3;
-  double beta1 = 0.9;
-  double beta2 = 0.95;
-  double eps = 1e-8;
-  double weight_decay = 0;
-  int64_t step = 1;       ///< The number of this step. The first step is 1.
-  double grad_scale = 1;  ///< A factor of the gradient, so that clipping needs no pass over memory of its own.
+  double lr = 1e-3;         ///< The learning rate.
+  double beta1 = 0.9;       ///< The decay of `exp_avg`.
+  double beta2 = 0.95;      ///< The decay of `exp_avg_sq`.
+  double eps = 1e-8;        ///< The term that is added to the denominator of the update.
+  double weight_decay = 0;  ///< The step first multiplies the parameter by `1 - lr * weight_decay`.
+  int64_t step = 1;         ///< The number of this step. The first step is 1.
+  double grad_scale = 1;    ///< A factor of the gradient, so that clipping needs no pass over memory of its own.
 };
 
 /// Takes one step of `torch.optim.AdamW`, in one pass over memory. The step updates `param` and both moments in place,
@@ -25,11 +28,11 @@ void adamw(const at::Tensor& param, const at::Tensor& grad, const at::Tensor& ex
 
 /// The arguments of one call of `adamw`.
 struct AdamWUpdate {
-  at::Tensor param;
-  at::Tensor grad;
-  at::Tensor exp_avg;
-  at::Tensor exp_avg_sq;
-  AdamWStep step;
+  at::Tensor param;       ///< The parameter, which is updated in place.
+  at::Tensor grad;        ///< The parameter's gradient, which is only read.
+  at::Tensor exp_avg;     ///< The running mean of the gradient, which is updated in place.
+  at::Tensor exp_avg_sq;  ///< The running mean of the squared gradient, which is updated in place.
+  AdamWStep step;         ///< The hyperparameters for this parameter.
 };
 
 /// `adamw` for each of `updates`, whose tensors must not overlap. On a GPU, one launch takes hundreds of them.

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// A caching allocator for CPU tensors.
+
 #include <cstddef>
 
 namespace braid::ops {

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Describes the part of a vocabulary that one rank holds.
+
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>

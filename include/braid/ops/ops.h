@@ -1,11 +1,12 @@
 #pragma once
 
-// The differentiable operators of a transformer.
-//
-// Each function is one dispatcher operator, `braid::<name>`, so a trace records it as one node. An operator has one
-// autograd formula, which calls the kernels of the tensors' device: braid's own or LibTorch's, for float32 and
-// bfloat16, and on GPUs for float16 too. Every operator also has a plain form, made of differentiable ATen operators,
-// which runs for all other dtypes and inside a PlainScope. Arguments that do not fit together throw UsageError.
+/// \file
+/// The differentiable operators of a transformer.
+///
+/// Each function is one dispatcher operator, `braid::<name>`, so a trace records it as one node. An operator has one
+/// autograd formula, which calls the kernels of the tensors' device: braid's own or LibTorch's, for float32 and
+/// bfloat16, and on GPUs for float16 too. Every operator also has a plain form, made of differentiable ATen operators,
+/// which runs for all other dtypes and inside a PlainScope. Arguments that do not fit together throw UsageError.
 
 #include <braid/ops/class_shard.h>
 
@@ -29,6 +30,7 @@ class PlainScope {
   PlainScope(const PlainScope&) = delete;
   PlainScope& operator=(const PlainScope&) = delete;
 
+  /// Whether the calling thread is inside a PlainScope.
   static bool active();
 
  private:

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// The cosines and sines of rotary position embeddings (RoPE).
+
 #include <ATen/core/Tensor.h>
 
 #include <array>
@@ -19,8 +22,8 @@ class RopeTable {
  public:
   /// Other frequencies for all positions of a sequence that is longer than `beyond`, as LongRoPE has them.
   struct LongSequences {
-    int64_t beyond;
-    std::vector<float> frequencies;
+    int64_t beyond;                  ///< The longest sequence that still uses the ordinary frequencies.
+    std::vector<float> frequencies;  ///< For each pair of a head's elements, its radians per position.
   };
 
   /// `magnitude` multiplies the cosines and the sines.

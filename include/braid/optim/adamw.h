@@ -1,14 +1,18 @@
 #pragma once
 
+/// \file
+/// A fused AdamW that works in every layout.
+
 #include <braid/optim/optimizer.h>
 
 namespace braid {
 
+/// The settings of `AdamW`. The defaults are those usual for language models, and differ from PyTorch's.
 struct AdamWOptions {
-  double lr = 1e-3;
-  double beta1 = 0.9;
-  double beta2 = 0.95;
-  double eps = 1e-8;
+  double lr = 1e-3;            ///< The learning rate.
+  double beta1 = 0.9;          ///< The decay of the running mean of the gradient.
+  double beta2 = 0.95;         ///< The decay of the running mean of the squared gradient.
+  double eps = 1e-8;           ///< The term that is added to the denominator of the update.
   double weight_decay = 0.1;   ///< The decay of the parameters that have two or more dimensions.
   bool decay_vectors = false;  ///< Whether the weight decay applies to the other parameters too.
   /// Whether the moments of parameters on a GPU stay in the host's memory, and the host computes the update. That frees
@@ -19,6 +23,7 @@ struct AdamWOptions {
 /// AdamW on the box of each parameter that this rank keeps, in one fused pass over the boxes.
 class AdamW : public Optimizer {
  public:
+  /// Makes an optimiser for `parameters`, after the model has been distributed. The first step allocates the moments.
   AdamW(const Parameters& parameters, const AdamWOptions& options);
 
   /// The options may be changed between steps, as a learning-rate schedule does.

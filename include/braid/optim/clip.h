@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Gradient clipping for a distributed model.
+
 #include <braid/nn/parameter.h>
 
 namespace braid {

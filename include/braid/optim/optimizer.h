@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// The interface of braid's optimisers.
+
 #include <braid/nn/parameter.h>
 
 #include <map>
@@ -15,11 +18,11 @@ class Optimizer {
  public:
   /// What the optimiser keeps for one parameter.
   struct Slot {
-    Parameter parameter;
+    Parameter parameter;  ///< The parameter that the slot's state belongs to.
     /// Tensors that are laid out as `parameter.local()` is, by PyTorch's names, such as "exp_avg". They are undefined
     /// before the parameter's first update.
     std::map<std::string, at::Tensor> state;
-    int64_t steps = 0;
+    int64_t steps = 0;  ///< The number of updates that the parameter has had.
   };
 
   virtual ~Optimizer() = default;
@@ -30,6 +33,7 @@ class Optimizer {
   /// Frees the gradients.
   void zero_grad();
 
+  /// One slot for each parameter, in the order in which the constructor got them.
   std::span<Slot> slots() { return slots_; }
 
   /// The device on which the optimiser keeps a parameter's state.
@@ -40,10 +44,15 @@ class Optimizer {
   virtual std::vector<double*> numeric_options(const Parameter& parameter) = 0;
 
  protected:
+  /// Makes a slot for each parameter, with an undefined tensor for each of `state_names`.
   Optimizer(const Parameters& parameters, const std::vector<std::string>& state_names);
+  /// A copy shares the parameters, and the state tensors that exist already.
   Optimizer(const Optimizer&) = default;
+  /// Takes over the other optimiser's parameters and state.
   Optimizer(Optimizer&&) = default;
+  /// Shares the other optimiser's parameters, and the state tensors that exist already.
   Optimizer& operator=(const Optimizer&) = default;
+  /// Takes over the other optimiser's parameters and state.
   Optimizer& operator=(Optimizer&&) = default;
 
   /// Updates the parameters that have gradients. Each slot's step is counted already, and its state is zeros at first.

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// A step's data, and how it is cut into microbatches.
+
 #include <braid/nn/layer.h>
 
 #include <functional>
@@ -19,14 +22,15 @@ struct Batch {
 
 /// The dimension along which a tensor is cut into microbatches, or `kReplicate` for a whole copy in each.
 using SplitDim = std::optional<int64_t>;
+/// The `SplitDim` of a tensor that every microbatch gets whole.
 inline constexpr SplitDim kReplicate = std::nullopt;
 
 /// How each tensor of a batch is cut. A tensor that is not listed is cut along dimension 0, or is
 /// replicated if it is a scalar.
 struct BatchSplit {
-  std::vector<SplitDim> inputs;
-  std::vector<SplitDim> targets;
-  std::map<std::string, SplitDim> named;
+  std::vector<SplitDim> inputs;           ///< The dimension for each of `Batch::inputs`, in order.
+  std::vector<SplitDim> targets;          ///< The dimension for each of `Batch::targets`, in order.
+  std::map<std::string, SplitDim> named;  ///< The dimension for each of `Batch::named`, by name.
 };
 
 /// Cuts a batch into `count` microbatches of views. Where the microbatches cannot be equal, the first ones have

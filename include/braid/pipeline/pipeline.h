@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Pipeline parallelism, and gradient accumulation as its one-stage case.
+
 #include <braid/comm/group.h>
 #include <braid/pipeline/batch.h>
 #include <braid/pipeline/split.h>
@@ -12,6 +15,7 @@
 
 namespace braid {
 
+/// The settings of one call of `Pipeline::step` or `Pipeline::evaluate`.
 struct StepOptions {
   /// What the loss function returns, which decides how the microbatches' losses add up to the loss of the batch.
   enum class Loss {
@@ -22,7 +26,7 @@ struct StepOptions {
     SampleMean,  ///< Whatever the function returns is weighted by the microbatch's share of the samples.
   };
 
-  Loss loss = Loss::Mean;
+  Loss loss = Loss::Mean;     ///< What kind of value the loss function returns.
   double loss_scale = 1;      ///< Multiplies the loss, and so this step's gradients but not those of earlier steps.
   BatchSplit split;           ///< How `step` and `evaluate` cut their batch into microbatches.
   bool keep_outputs = false;  ///< Whether the step returns the model's outputs.
@@ -33,6 +37,7 @@ struct StepOptions {
   bool static_graph = false;
 };
 
+/// What one step or evaluation of a `Pipeline` returns.
 struct StepResult {
   /// The loss of the batch, times `loss_scale`, as a double on every rank. It is undefined if the model has no loss.
   at::Tensor loss;
@@ -50,6 +55,7 @@ struct StepResult {
 /// collects the whole model. Several pipelines on one group may run the same layers, at once or one after another.
 class Pipeline {
  public:
+  /// Returns a microbatch's loss, as a scalar, from the last layer's outputs and that microbatch's `Batch::targets`.
   using Loss = std::function<at::Tensor(const Tensors& outputs, const Tensors& targets)>;
 
   /// The schedule says which rank runs which stage. The constructor compiles and checks the schedule, and builds no
@@ -61,6 +67,7 @@ class Pipeline {
 
   /// The layers that this rank runs, in the model's order. Apply recomputation and data parallelism to these layers.
   const Layers& layers() const;
+  /// The parameters of this rank's `layers`, for its optimiser. The call builds those layers.
   Parameters parameters() const { return braid::parameters(layers()); }
 
   /// Runs forward and backward, and adds to the parameters' gradients, which it reduces over all of their axes.
@@ -69,9 +76,10 @@ class Pipeline {
   /// Runs forward only, without gradients. The call does not change the modules' training mode.
   StepResult evaluate(const Batch& batch, const StepOptions& options = {});
 
-  /// `step` and `evaluate` for data that is cut already, into as many microbatches as the schedule has. The
-  /// microbatches may differ in shape.
+  /// `step` for data that is cut already, into as many microbatches as the schedule has. The microbatches may differ in
+  /// shape.
   StepResult step_microbatches(const std::vector<Batch>& microbatches, const StepOptions& options = {});
+  /// `evaluate` for data that is cut already, as `step_microbatches` takes it.
   StepResult evaluate_microbatches(const std::vector<Batch>& microbatches, const StepOptions& options = {});
 
  private:

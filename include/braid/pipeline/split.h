@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Cuts a list of layers into the stages of a pipeline.
+
 #include <braid/nn/layer.h>
 
 #include <string>
@@ -18,8 +21,9 @@ Stages split(const Layers& layers, const std::vector<std::string>& points);
 /// The call builds no layer.
 Stages balance(const Layers& layers, int stages);
 
-/// The same for a schedule with several stages on a rank, whose `Schedule::placement()` gives the rank of each stage.
-/// The cut evens out the ranks' total costs, and gives less weight to even stages.
+/// `balance` for a schedule with several stages on a rank. `placement` is the rank of each stage, as
+/// `Schedule::placement()` returns it. The cut first evens out the ranks' total costs, and gives less weight to even
+/// stages.
 Stages balance(const Layers& layers, const std::vector<int>& placement);
 
 }  // namespace braid

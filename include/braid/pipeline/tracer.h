@@ -1,9 +1,10 @@
 #pragma once
 
-// The tracer front end: stages from a module with an ordinary `forward`. It records the operators that `forward` calls
-// on stand-ins for the inputs and parameters, so it reads no parameter's value and changes nothing. The layers replay
-// their share of the record on the module's own parameters and buffers, and trace again in each step and at each new
-// input shape or training mode. docs/pipeline.md says what the tracer refuses, and what memory it needs.
+/// \file
+/// The tracer front end: stages from a module with an ordinary `forward`. It records the operators that `forward` calls
+/// on stand-ins for the inputs and parameters, so it reads no parameter's value and changes nothing. The layers replay
+/// their share of the record on the module's own parameters and buffers, and trace again in each step and at each new
+/// input shape or training mode. docs/pipeline.md says what the tracer refuses, and what memory it needs.
 
 #include <braid/nn/layer.h>
 #include <braid/pipeline/split.h>
@@ -13,6 +14,7 @@
 
 namespace braid {
 
+/// The settings of `trace` and `trace_layers`.
 struct TraceOptions {
   /// Whether `forward` is traced again in each step of a pipeline, or outside one in each call, so that a change to the
   /// C++ values that it reads takes effect. False saves that time, for a `forward` whose C++ values never change.

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Proves that a schedule is complete and cannot deadlock.
+
 #include <braid/schedule/schedule.h>
 
 namespace braid::schedule {

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Schedules as CSV files, in the form that PyTorch reads and writes.
+
 #include <braid/schedule/schedule.h>
 
 #include <filesystem>

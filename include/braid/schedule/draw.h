@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Pictures of a simulated step.
+
 #include <braid/schedule/simulator.h>
 
 #include <string>

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// The built-in pipeline schedules.
+
 #include <braid/schedule/schedule.h>
 
 #include <string>
@@ -10,8 +13,8 @@ namespace braid::schedule {
 
 /// The size of the pipeline that a schedule is generated for.
 struct Shape {
-  int ranks = 1;
-  int microbatches = 1;
+  int ranks = 1;            ///< The number of ranks in the pipeline.
+  int microbatches = 1;     ///< The number of microbatches in one step.
   int stages_per_rank = 0;  ///< 0 means 1 for GPipe, 1F1B and ZB-H1, and 2 for the other schedules.
 };
 

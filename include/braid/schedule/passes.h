@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// The passes that turn a list of compute actions into a schedule that can run.
+
 #include <braid/schedule/check.h>
 #include <braid/schedule/schedule.h>
 

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// A pipeline schedule: the actions of each rank in one step.
+
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -7,7 +10,7 @@
 
 namespace braid::schedule {
 
-/// The limits on the size of a schedule.
+/// The most stages that a schedule can have.
 inline constexpr int kMaxStages = 4096;
 inline constexpr int kMaxStageMicrobatches = 1 << 21;  ///< The limit on stages times microbatches.
 
@@ -34,23 +37,26 @@ constexpr bool is_transfer(Kind kind) { return kind >= Kind::SendForward && kind
 
 /// One thing that a rank does for one stage, such as the forward pass of one microbatch.
 struct Action {
-  int stage = 0;
-  Kind kind = Kind::Forward;
-  int microbatch = -1;  ///< -1 for Unshard, Reshard and ReduceGrad
+  int stage = 0;              ///< The stage's index in the whole model, from 0.
+  Kind kind = Kind::Forward;  ///< What the rank does for that stage.
+  int microbatch = -1;        ///< The microbatch's index, or -1 for Unshard, Reshard and ReduceGrad.
 
+  /// Whether the stage, the kind and the microbatch are all equal.
   bool operator==(const Action&) const = default;
 };
 
-/// Returns the spelling in a CSV file: "SEND_F"; "2F0", "1SEND_B3", "0UNSHARD".
+/// Returns the kind's spelling in a CSV file, such as "F" or "SEND_F".
 std::string_view to_string(Kind kind);
+/// Returns the action's cell in a CSV file, such as "2F0", "1SEND_B3" or "0UNSHARD".
 std::string to_string(const Action& action);
 
 /// One step of a pipeline: the actions that each rank runs, in order.
 struct Schedule {
-  std::vector<std::vector<Action>> ranks;
+  std::vector<std::vector<Action>> ranks;  ///< For each rank, its actions in the order in which it runs them.
 
-  /// The number of stages and of microbatches: one more than the largest index in any action.
+  /// The number of stages: one more than the largest stage in any action.
   int stages() const;
+  /// The number of microbatches: one more than the largest microbatch in any action.
   int microbatches() const;
 
   /// The rank of each stage; -1 for a stage without actions, which `check` refuses.
@@ -59,6 +65,7 @@ struct Schedule {
   /// Whether the schedule has backward actions. A checked schedule then has them for every stage and microbatch.
   bool trains() const;
 
+  /// Whether every rank has the same actions in the same order.
   bool operator==(const Schedule&) const = default;
 };
 

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Cross-entropy over logits that are sharded along the vocabulary.
+
 #include <braid/comm/group.h>
 
 namespace braid {

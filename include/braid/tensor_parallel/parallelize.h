@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Tensor parallelism by a plan, as with PyTorch's `parallelize_module`.
+
 #include <braid/nn/hooked.h>
 #include <braid/nn/layer.h>
 #include <braid/tensor_parallel/loss.h>
@@ -24,6 +27,7 @@ using Plan = std::vector<std::pair<std::string, Style>>;
 /// `split`, `recompute` and data parallelism. The call is collective, and builds no deferred layer. A module whose
 /// style communicates must be a layer's own module, or be declared as `Hooked`.
 void parallelize(const Layers& layers, const Group& group, const Plan& plan);
+/// Parallelizes a whole model that is one layer, as the overload for a list of layers does.
 void parallelize(const Layer& model, const Group& group, const Plan& plan);
 
 }  // namespace braid

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Rules that say which part of a dimension each rank holds.
+
 #include <cstdint>
 #include <functional>
 
@@ -7,9 +10,10 @@ namespace braid {
 
 /// The indices from `start` up to `start + length`.
 struct Range {
-  int64_t start = 0;
-  int64_t length = 0;
+  int64_t start = 0;   ///< The first index in the range.
+  int64_t length = 0;  ///< The number of indices, which may be 0.
 
+  /// Whether the starts and the lengths are both equal.
   bool operator==(const Range&) const = default;
 };
 
@@ -20,10 +24,12 @@ using Partition = std::function<Range(int64_t length, int rank, int ranks)>;
 /// Parts in rank order, of which the first are one longer where the ranks do not divide the length.
 Range even_part(int64_t length, int rank, int ranks);
 
-/// Partitions for attention, in which runs of `heads / kv_heads` query heads share a key and value head. The ranks
-/// divide those runs. If there are fewer runs than ranks, several ranks divide the query heads of one run, and each of
-/// those ranks holds the run's key and value head.
+/// The partition of attention's query features, in which runs of `heads / kv_heads` query heads share a key and value
+/// head. The ranks divide those runs. If there are fewer runs than ranks, several ranks divide the query heads of one
+/// run.
 Partition query_heads(int64_t heads, int64_t kv_heads);
+/// The partition of the key and value features that goes with `query_heads`: each rank holds the key and value heads of
+/// its query heads, so several ranks may hold the same head.
 Partition key_value_heads(int64_t heads, int64_t kv_heads);
 
 }  // namespace braid

@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Differentiable conversions between replicated, sharded and partial tensors.
+
 #include <braid/comm/group.h>
 
 #include <cstdint>
@@ -9,12 +12,18 @@ namespace braid {
 
 /// How the ranks of a group hold one tensor between them, as a DTensor's placement says.
 struct Distribution {
-  enum class Kind : uint8_t { Replicated, Sharded, Partial };
+  /// The three ways to hold a tensor, which are DTensor's `Replicate`, `Shard` and `Partial`.
+  enum class Kind : uint8_t {
+    Replicated,  ///< Each rank has the whole tensor.
+    Sharded,     ///< Each rank has a run of the dimension `dim`.
+    Partial,     ///< The tensor is the sum of the ranks' tensors.
+  };
 
-  Kind kind = Kind::Replicated;
-  int64_t dim = 0;
-  bool is_sequence = false;  ///< See `sharded_sequence`.
+  Kind kind = Kind::Replicated;  ///< How the ranks hold the tensor.
+  int64_t dim = 0;               ///< The dimension that is cut, if the tensor is sharded.
+  bool is_sequence = false;      ///< See `sharded_sequence`.
 
+  /// Whether all members are equal.
   bool operator==(const Distribution&) const = default;
 };
 

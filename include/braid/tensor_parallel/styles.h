@@ -1,7 +1,8 @@
 #pragma once
 
-// What a plan of tensor parallelism can do to a module. A `Distribution` in a style is that of the module's first input
-// or of its first output.
+/// \file
+/// What a plan of tensor parallelism can do to a module. A `Distribution` in a style is that of the module's first
+/// input or of its first output.
 
 #include <braid/nn/hooked.h>
 #include <braid/nn/parameter.h>
@@ -15,8 +16,8 @@ namespace braid {
 
 /// A module that a plan names, and what a style may do to that module.
 struct StyleSite {
-  std::string name;  ///< The module's name in the whole model.
-  torch::nn::Module& module;
+  std::string name;           ///< The module's name in the whole model.
+  torch::nn::Module& module;  ///< The module that the style changes.
 
   /// The ranks that divide the module. Collectives on this handle carry `name`, so ranks that run different modules
   /// throw an error that names both.
@@ -35,6 +36,7 @@ struct StyleSite {
 /// true`.
 class Style {
  public:
+  /// Holds a copy of any type that is a style.
   template <typename S>
     requires requires(const S& style, const StyleSite& site) { style.apply(site); }
   Style(S style)  // NOLINT(google-explicit-constructor)
@@ -42,7 +44,9 @@ class Style {
     if constexpr (requires { S::kShardsOutput; }) shards_output_ = S::kShardsOutput;
   }
 
+  /// Calls the style's `apply`.
   void operator()(const StyleSite& site) const { apply_(site); }
+  /// The style's `kShardsOutput`, or false if it declares none.
   bool shards_output() const { return shards_output_; }
 
  private:
@@ -53,42 +57,47 @@ class Style {
 /// A linear module keeps some of its output features, which are rows of `weight` and of `bias`. The module's input is
 /// replicated. Its output is sharded along the last dimension, unless `gather_output` is set.
 struct Colwise {
-  Partition partition = even_part;
-  bool gather_output = false;
+  Partition partition = even_part;  ///< Which output features each rank keeps.
+  bool gather_output = false;       ///< Whether every rank gets the whole output, by an all-gather.
 
+  /// Cuts the weight and the bias. Only `gather_output` adds a hook.
   void apply(const StyleSite& site) const;
 };
 
 /// A linear module keeps some of its input features, which are columns of `weight`. Those features must be the ones
 /// that the `Colwise` modules before it keep. The ranks' products are summed, and then `bias` is added.
 struct Rowwise {
-  Partition partition = even_part;
-  Distribution output = kReplicated;
+  Partition partition = even_part;    ///< Which input features each rank keeps.
+  Distribution output = kReplicated;  ///< How the sum is left: whole on every rank, or sharded.
 
+  /// Cuts the weight, and adds the hook that sums the ranks' products.
   void apply(const StyleSite& site) const;
 };
 
 /// An embedding keeps some of its rows, and the ranks' lookups are summed.
 struct VocabularyParallel {
-  Distribution output = kReplicated;
+  Distribution output = kReplicated;  ///< How the sum is left: whole on every rank, or sharded.
 
+  /// Cuts the weight by rows, and adds the hook that looks up only this rank's tokens.
   void apply(const StyleSite& site) const;
 };
 
 /// The output head keeps some of its classes. The model returns only their logits, for `parallel_cross_entropy`. A head
 /// that is a `VocabularyShard` may return the loss instead.
 struct LossParallel {
-  static constexpr bool kShardsOutput = true;
+  static constexpr bool kShardsOutput = true;  ///< Tells `parallelize` not to expect a whole output from the model.
 
+  /// Cuts the head as `Colwise` does, and tells a `VocabularyShard` which rows it has.
   void apply(const StyleSite& site) const;
 };
 
 /// A norm runs on a shard along `dim`, which it does not normalise over, and its output is gathered.
 struct SequenceParallel {
-  int64_t dim = 1;
-  bool input_is_sharded = true;
-  bool fixed_length = false;  ///< Whether the shards are a `sharded_sequence`.
+  int64_t dim = 1;               ///< The dimension of the input that is sharded, usually the sequence.
+  bool input_is_sharded = true;  ///< Whether the input arrives as a shard. Otherwise it arrives whole, and is cut.
+  bool fixed_length = false;     ///< Whether the shards are a `sharded_sequence`.
 
+  /// Adds the hook that gives the norm a shard and gathers its output.
   void apply(const StyleSite& site) const;
 };
 
@@ -96,32 +105,36 @@ struct SequenceParallel {
 /// The ranks sum one number for each row, so that the mean of the squares is over all features. `eps` is the norm's
 /// own.
 struct ShardedRmsNorm {
-  Partition partition = even_part;
-  double eps = 0;
+  Partition partition = even_part;  ///< The partition of the `Colwise` module before the norm.
+  double eps = 0;                   ///< The norm's own epsilon, which must be positive.
 
+  /// Cuts the weight, and adds the hook that corrects the norm's divisor.
   void apply(const StyleSite& site) const;
 };
 
 /// A `braid::Dropout` whose input is a shard along `dim` draws that part of the whole tensor's mask.
 struct ShardedDropout {
-  int64_t dim = 1;
+  int64_t dim = 1;  ///< The dimension of the input that is sharded.
 
+  /// Tells the module where its shard begins, through `DropoutImpl::set_locator`.
   void apply(const StyleSite& site) const;
 };
 
 /// Calls `redistribute` on the module's first input.
 struct RedistributeInput {
-  Distribution from;
-  Distribution to;
+  Distribution from;  ///< How the ranks hold the input that the caller passes.
+  Distribution to;    ///< How the ranks hold the input that the module gets.
 
+  /// Adds the hook that converts the input.
   void apply(const StyleSite& site) const;
 };
 
 /// Calls `redistribute` on the module's first output.
 struct RedistributeOutput {
-  Distribution from;
-  Distribution to;
+  Distribution from;  ///< How the ranks hold the output that the module returns.
+  Distribution to;    ///< How the ranks hold the output that the caller gets.
 
+  /// Adds the hook that converts the output.
   void apply(const StyleSite& site) const;
 };
 
