@@ -2,6 +2,7 @@
 #include <braid/comm/group.h>
 #include <braid/error.h>
 
+#include "comm/arguments.h"
 #include "comm/connection.h"
 #include "comm/dispatch.h"
 
@@ -10,73 +11,15 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 #include <utility>
 
 namespace braid {
 namespace {
 
-void check_dense(Operation operation, at::TensorList tensors) {
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    if (!tensors[i].defined()) throw UsageError("{}: tensor {} is undefined", to_string(operation), i);
-    if (tensors[i].layout() != at::kStrided) {
-      throw UsageError("{}: tensor {} is sparse, but must be dense", to_string(operation), i);
-    }
-  }
-}
-
-void check_reducible(Operation operation, at::TensorList tensors, Reduce reduce) {
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const auto type = tensors[i].scalar_type();
-    if (type == at::kFloat || type == at::kDouble || type == at::kHalf || type == at::kBFloat16) continue;
-    if (reduce == Reduce::Mean || (type != at::kInt && type != at::kLong && type != at::kByte)) {
-      throw UsageError("{}: cannot take the {} of tensor {}, which is {}. Convert it to Float, Double, Half{}",
-                       to_string(operation), to_string(reduce), i, c10::toString(type),
-                       reduce == Reduce::Mean ? " or BFloat16" : ", BFloat16, Int, Long or Byte");
-    }
-  }
-}
-
-/// Checks that each of `wholes` is `ranks` of the matching one of `parts`.
-void check_parts(Operation operation, at::TensorList wholes, at::TensorList parts, int ranks) {
-  const auto name = to_string(operation);
-  if (wholes.size() != parts.size()) {
-    throw UsageError("{}: got {} whole tensors for {} parts, but needs one for each", name, wholes.size(),
-                     parts.size());
-  }
-  check_dense(operation, wholes);
-  check_dense(operation, parts);
-  for (size_t i = 0; i < parts.size(); ++i) {
-    const bool casts =
-        operation == Operation::AllGather && wholes[i].is_floating_point() && parts[i].is_floating_point();
-    if (wholes[i].scalar_type() != parts[i].scalar_type() && !casts) {
-      throw UsageError("{}: whole tensor {} is {}, but its part is {}", name, i, c10::toString(wholes[i].scalar_type()),
-                       c10::toString(parts[i].scalar_type()));
-    }
-    if (wholes[i].device() != parts[i].device()) {
-      throw UsageError("{}: whole tensor {} is on {}, but its part is on {}", name, i, wholes[i].device().str(),
-                       parts[i].device().str());
-    }
-    if (wholes[i].numel() != ranks * parts[i].numel()) {
-      throw UsageError("{}: whole tensor {} has {} elements, but must have {} ranks x {} = {}", name, i,
-                       wholes[i].numel(), ranks, parts[i].numel(), ranks * parts[i].numel());
-    }
-  }
-}
-
-/// The bytes of `tensor` that go to or come from each rank in an all-to-all.
-std::vector<int64_t> bytes_by_rank(const char* role, const at::Tensor& tensor, at::IntArrayRef splits, int ranks) {
-  if (tensor.dim() == 0) throw UsageError("all_to_all: the {} is a scalar, but needs rows to split", role);
-  const int64_t rows = tensor.size(0);
-  std::vector<int64_t> parts = splits.empty() ? std::vector<int64_t>(ranks, rows / ranks) : splits.vec();
-  if (std::ssize(parts) != ranks || *std::ranges::min_element(parts) < 0 ||
-      std::accumulate(parts.begin(), parts.end(), int64_t{0}) != rows) {
-    throw UsageError("all_to_all: the {} has {} rows, which [{}] does not split among {} ranks", role, rows,
-                     fmt::join(parts, ", "), ranks);
-  }
-  for (int64_t& part : parts) part *= static_cast<int64_t>(tensor.nbytes()) / std::max<int64_t>(rows, 1);
-  return parts;
-}
+using detail::bytes_by_rank;
+using detail::check_dense;
+using detail::check_parts;
+using detail::check_reducible;
 
 int64_t total_bytes(const Tensors& tensors) {
   int64_t bytes = 0;
@@ -112,6 +55,14 @@ Future Group::all_gather(at::TensorList outputs, at::TensorList inputs) const {
   return issue({.operation = Operation::AllGather, .outputs = outputs.vec(), .inputs = inputs.vec()});
 }
 
+Future Group::all_gather_uneven(at::TensorList outputs, at::TensorList inputs, at::IntArrayRef rows) const {
+  detail::check_rows(outputs, inputs, rows, rank(), size());
+  return issue({.operation = Operation::AllGatherUneven,
+                .outputs = outputs.vec(),
+                .inputs = inputs.vec(),
+                .row_offsets = detail::offsets_of(rows)});
+}
+
 Future Group::reduce_scatter(at::TensorList outputs, at::TensorList inputs, Reduce reduce) const {
   check_parts(Operation::ReduceScatter, /*wholes=*/inputs, /*parts=*/outputs, size());
   check_reducible(Operation::ReduceScatter, inputs, reduce);
@@ -123,6 +74,35 @@ Future Group::broadcast(at::TensorList tensors, int root) const {
   check_dense(Operation::Broadcast, tensors);
   check_peer(Operation::Broadcast, root);
   return issue({.operation = Operation::Broadcast, .outputs = tensors.vec(), .peer = root});
+}
+
+Future Group::reduce(at::TensorList tensors, int root, Reduce reduce) const {
+  check_dense(Operation::Reduce, tensors);
+  check_reducible(Operation::Reduce, tensors, reduce);
+  check_peer(Operation::Reduce, root);
+  detail::Request request{.operation = Operation::Reduce, .reduce = reduce, .peer = root};
+  (rank() == root ? request.outputs : request.inputs) = tensors.vec();
+  return issue(std::move(request));
+}
+
+Future Group::gather(at::TensorList outputs, at::TensorList inputs, int root) const {
+  check_dense(Operation::Gather, inputs);
+  check_peer(Operation::Gather, root);
+  if (rank() == root) check_parts(Operation::Gather, outputs, inputs, size());
+  return issue({.operation = Operation::Gather,
+                .outputs = rank() == root ? outputs.vec() : Tensors(),
+                .inputs = inputs.vec(),
+                .peer = root});
+}
+
+Future Group::scatter(at::TensorList outputs, at::TensorList inputs, int root) const {
+  check_dense(Operation::Scatter, outputs);
+  check_peer(Operation::Scatter, root);
+  if (rank() == root) check_parts(Operation::Scatter, /*wholes=*/inputs, /*parts=*/outputs, size());
+  return issue({.operation = Operation::Scatter,
+                .outputs = outputs.vec(),
+                .inputs = rank() == root ? inputs.vec() : Tensors(),
+                .peer = root});
 }
 
 Future Group::all_to_all(const at::Tensor& output, const at::Tensor& input, at::IntArrayRef output_splits,
@@ -244,7 +224,7 @@ void Group::check_peer(Operation operation, int peer) const {
     throw UsageError("{}: there is no rank {} in group '{}', whose ranks are 0 to {}", to_string(operation), peer,
                      name_, size() - 1);
   }
-  if (peer == rank() && operation != Operation::Broadcast) {
+  if (peer == rank() && detail::is_transfer(operation)) {
     throw UsageError("{}: rank {} of group '{}' cannot be its own peer", to_string(operation), peer, name_);
   }
 }

@@ -11,7 +11,8 @@ Header Header::of(const Request& request) {
   if (request.stands_for) return *request.stands_for;
   if (request.operation == Operation::AllToAll) return {.operation = Operation::AllToAll};
   const bool transfer = is_transfer(request.operation);
-  const bool of_inputs = request.operation == Operation::ReduceScatter || request.operation == Operation::Send;
+  const bool of_inputs = request.operation == Operation::ReduceScatter || request.operation == Operation::Gather ||
+                         request.outputs.empty();
   Header header = transfer ? Header{Operation::Send} : Header{request.operation, request.reduce, request.peer};
   if (request.tag) {
     const std::string& name = request.tag->name;
@@ -19,6 +20,7 @@ Header Header::of(const Request& request) {
     name.copy(header.subject.data(), shown, name.size() - shown);
     header.layout = c10::get_hash(name, request.tag->number);
   }
+  for (const int64_t offset : request.row_offsets) header.layout = c10::get_hash(header.layout, offset);
   for (const auto& tensor : of_inputs ? request.inputs : request.outputs) {
     header.tensors += 1;
     header.bytes += tensor.nbytes();
@@ -31,10 +33,8 @@ Header Header::of(const Request& request) {
 std::string Header::describe() const {
   std::string text(to_string(operation));
   if (tensors == 0) return text;
-  if (operation == Operation::AllReduce || operation == Operation::ReduceScatter) {
-    text += fmt::format(" ({})", to_string(reduce));
-  }
-  if (operation == Operation::Broadcast) text += fmt::format(" (root {})", root);
+  if (is_reduction(operation)) text += fmt::format(" ({})", to_string(reduce));
+  if (has_root(operation)) text += fmt::format(" (root {})", root);
   text += fmt::format(" of {} bytes{}", bytes, tensors == 1 ? "" : fmt::format(" in {} tensors", tensors));
   return subject[0] == '\0' ? text : fmt::format("{} for '{}'", text, subject.data());
 }

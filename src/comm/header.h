@@ -20,7 +20,7 @@ struct Header {
   int32_t root = 0;
   uint64_t tensors = 0;
   uint64_t bytes = 0;
-  /// A hash of the request's tag, of each tensor's length, and in a collective of its dtype.
+  /// A hash of the request's tag and rows, of each tensor's length, and in a collective of its dtype.
   uint64_t layout = 0;
   /// The end of the tag's name, and a zero byte.
   std::array<char, 32> subject{};

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <utility>
@@ -26,18 +27,21 @@ struct Tag {
 struct Request {
   Operation operation = Operation::Barrier;
 
-  /// The tensors that are written, and those that are only read. All-reduce and broadcast have only outputs.
+  /// The tensors that are written, and those that are only read. All-reduce and broadcast have only outputs. A reduce
+  /// has only outputs on its root, and only inputs elsewhere. Only the root of a gather or a scatter has its wholes.
   Tensors outputs;
   Tensors inputs;
 
   Reduce reduce = Reduce::Sum;
 
-  /// The root of a broadcast, or the other end of a send or a receive.
+  /// The root of a collective, or the other end of a send or a receive.
   int peer = 0;
 
   /// For an all-to-all, the bytes from each rank and to each rank.
   std::vector<int64_t> output_bytes;
   std::vector<int64_t> input_bytes;
+  /// For an uneven all-gather, the row of the outputs at which each rank's part begins, and then their number of rows.
+  std::vector<int64_t> row_offsets;
 
   /// If set, the transport calls it, in any thread, once the outputs are written and before the future is done.
   std::function<void()> finish;
@@ -50,6 +54,12 @@ struct Request {
   /// The operation in the rank's record.
   Record::Entry entry;
 
+  /// The first element of `rank`'s part of a whole of `elements`. Parts follow `row_offsets`, or else are nearly equal.
+  int64_t part_start(int64_t elements, int rank, int ranks) const {
+    if (row_offsets.empty()) return elements * rank / ranks;
+    return elements / std::max<int64_t>(row_offsets.back(), 1) * row_offsets[rank];
+  }
+
   /// Whether the request is an all-gather with an input of another dtype than its output. Only a transport for GPUs
   /// gets such a request, and casts while it packs.
   bool casts_inputs() const {
@@ -59,6 +69,22 @@ struct Request {
 };
 
 constexpr bool is_transfer(Operation operation) { return operation == Operation::Send || operation == Operation::Recv; }
+
+constexpr bool has_root(Operation operation) {
+  return operation == Operation::Broadcast || operation == Operation::Reduce || operation == Operation::Gather ||
+         operation == Operation::Scatter;
+}
+
+constexpr bool is_reduction(Operation operation) {
+  return operation == Operation::AllReduce || operation == Operation::ReduceScatter || operation == Operation::Reduce;
+}
+
+/// The `row_offsets` of parts of these lengths.
+inline std::vector<int64_t> offsets_of(at::IntArrayRef lengths) {
+  std::vector<int64_t> offsets(lengths.size() + 1);
+  std::partial_sum(lengths.begin(), lengths.end(), offsets.begin() + 1);
+  return offsets;
+}
 
 /// Operations that end in the order in which they began: a group's collectives, or the transfers to or from one peer.
 using LaneKey = std::pair<Operation, int>;

@@ -13,7 +13,8 @@ std::string_view to_string(Backend backend) {
 }
 
 std::string_view to_string(Operation operation) {
-  return std::array{"all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all", "barrier", "send", "recv"}
+  return std::array{"all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all", "barrier",
+                    "send",       "recv",       "gather",         "scatter",   "reduce",     "all_gather_uneven"}
       .at(static_cast<size_t>(operation));
 }
 

@@ -1,4 +1,4 @@
-braid_test(comm SOURCES conformance_test.cpp control_test.cpp failure_test.cpp parts_test.cpp
+braid_test(comm SOURCES conformance_test.cpp control_test.cpp failure_test.cpp parts_test.cpp rooted_test.cpp
            DEPENDS braid_test_helpers)
 
 foreach(program early_leaver faulty_rank)

@@ -57,6 +57,43 @@ TEST_F(Device, AnAllToAllMayBeUneven) {
   });
 }
 
+TEST_F(Device, CollectivesWithARootGiveTheCpusValues) {
+  const at::Tensor all = random({3, 4, 2}, 0);
+  on_devices(3, [&](const Group& world) {
+    const bool is_root = world.rank() == 1;
+    const auto own = [&] { return all[world.rank()].to(world.device()); };
+    const Tensors sums = {own(), own().t(), own().cpu()};
+    const at::Tensor largest = own();
+    const Tensors wholes = {at::zeros_like(all, world.device()), at::zeros_like(all, at::kDouble).to(world.device())};
+    const at::Tensor part = at::empty({2, 4}, world.device()).t();
+    Future::all({world.reduce(sums, 1, Reduce::Mean), world.reduce(largest, 1, Reduce::Max),
+                 world.gather(is_root ? wholes : Tensors(), {own(), own().to(at::kDouble)}, 1)})
+        .wait();
+    world.scatter(part, wholes[0], 1).wait();
+    const at::Tensor mean = is_root ? all.mean(0) : all[world.rank()];
+    EXPECT_TRUE(close(sums[0].cpu(), mean));
+    EXPECT_TRUE(close(sums[1].cpu(), mean.t()));
+    EXPECT_TRUE(close(sums[2], mean));
+    EXPECT_TRUE(largest.cpu().equal(is_root ? all.amax(0) : all[world.rank()]));
+    EXPECT_TRUE(wholes[1].cpu().equal((is_root ? all : at::zeros_like(all)).to(at::kDouble)));
+    EXPECT_TRUE(part.cpu().equal(all[world.rank()]));
+  });
+}
+
+TEST_F(Device, AnAllGatherMayBeUneven) {
+  const at::Tensor all = random({5, 3}, 0);
+  const std::vector<int64_t> rows = {2, 0, 3};
+  on_devices(3, [&](const Group& world) {
+    const at::Tensor own = all.split_with_sizes(rows)[world.rank()].to(world.device());
+    const Tensors wholes = {at::empty_like(all, own.options()), at::empty_like(all, own.options().dtype(at::kDouble))};
+    world.all_gather_uneven(wholes, {own, own.to(at::kDouble)}, rows).wait();
+    for (const at::Tensor& whole : wholes) EXPECT_TRUE(whole.cpu().to(at::kFloat).equal(all));
+    const Tensors parts = world.all_gather_uneven(world.rank() == 1 ? at::empty({0}) : own);
+    EXPECT_EQ(parts[2].device(), world.device());
+    EXPECT_TRUE(parts[2].cpu().equal(all.slice(0, 2)));
+  });
+}
+
 TEST_F(Device, CopyAsyncGoesThereAndBack) {
   on_devices(1, [](const Group& world) {
     const Tensors values = {random({3, 5}, 0).t(), at::arange(4).expand({2, 4}), at::zeros({0})};

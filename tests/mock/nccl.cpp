@@ -85,6 +85,13 @@ class Nccl : public c10d::Backend {
     return launch("all_reduce", tensors[0].nbytes(), {tensors, Tensors(size_, tensors[0]), options.reduceOp.op_});
   }
 
+  WorkPointer reduce(Tensors& tensors, const c10d::ReduceOptions& options) override {
+    Part part{Tensors(size_), Tensors(size_)};
+    part.inputs[options.rootRank] = tensors[0];
+    if (options.rootRank == rank_) part = {tensors, part.inputs, options.reduceOp.op_};
+    return launch("reduce", tensors[0].nbytes(), part);
+  }
+
   WorkPointer _reduce_scatter_base(at::Tensor& output, at::Tensor& input,
                                    const c10d::ReduceScatterOptions& options) override {
     return launch("reduce_scatter", input.nbytes(), {{output}, input.chunk(size_), options.reduceOp.op_});

@@ -18,6 +18,7 @@ namespace braid {
 /// Operations in a group of one rank are not counted, and neither are `Group::split` and `Group::all_gather_text`.
 ///
 /// An operation counts with the bytes of its larger side: the outputs of an all-gather, the inputs of a reduce-scatter.
+/// A gather or a scatter counts with the whole tensors on its root, and with the rank's own part elsewhere.
 class CommCounter {
  public:
   /// The amount of communication of one kind.

@@ -59,12 +59,32 @@ class Group {
   /// floating-point output, in which it also travels.
   Future all_gather(at::TensorList outputs, at::TensorList inputs) const;
 
+  /// An all-gather in which rank r gives `rows[r]` rows, which may be none. Rows run along dimension 0. Every rank
+  /// passes the same `rows`, and `outputs[i]` has as many rows as their sum, of the shape and dtype of `inputs[i]`'s.
+  Future all_gather_uneven(at::TensorList outputs, at::TensorList inputs, at::IntArrayRef rows) const;
+
+  /// Returns every rank's `input`, in rank order. The tensors may differ in their number of rows, and `at::cat` joins
+  /// them. A rank without rows may pass `at::empty({0})`, whatever the shape and dtype of the other ranks' rows. The
+  /// call blocks, because the ranks first exchange their shapes.
+  Tensors all_gather_uneven(const at::Tensor& input) const;
+
   /// Fills `outputs[i]` with slice `rank()` of the reduction of `inputs[i]`, which has `size()` times its elements.
   /// An output may be this rank's own slice of its input. Otherwise the inputs are left as they are.
   Future reduce_scatter(at::TensorList outputs, at::TensorList inputs, Reduce reduce = Reduce::Sum) const;
 
   /// Copies the tensors of rank `root` to every other rank.
   Future broadcast(at::TensorList tensors, int root) const;
+
+  /// Replaces each tensor of rank `root` by its reduction over the ranks. The other ranks' tensors stay as they are.
+  Future reduce(at::TensorList tensors, int root, Reduce reduce = Reduce::Sum) const;
+
+  /// On rank `root`, fills `outputs[i]`, which has `size()` times the elements of `inputs[i]`, with every rank's
+  /// `inputs[i]` in rank order. The other ranks do not use `outputs`, and may pass `{}`.
+  Future gather(at::TensorList outputs, at::TensorList inputs, int root) const;
+
+  /// Fills `outputs[i]` with slice `rank()` of rank `root`'s `inputs[i]`, which has `size()` times its elements. The
+  /// other ranks do not use `inputs`, and may pass `{}`.
+  Future scatter(at::TensorList outputs, at::TensorList inputs, int root) const;
 
   /// Sends `input_splits[r]` rows of `input` to rank r, and fills `output_splits[r]` rows of `output` from rank r.
   /// Rows run along dimension 0, in rank order. Empty splits mean equal parts.

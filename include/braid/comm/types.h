@@ -32,14 +32,18 @@ enum class Backend : uint8_t {
 
 /// The operations of a `Group`, by which a `CommCounter` counts.
 enum class Operation : uint8_t {
-  AllReduce,      ///< `Group::all_reduce`
-  AllGather,      ///< `Group::all_gather`
-  ReduceScatter,  ///< `Group::reduce_scatter`
-  Broadcast,      ///< `Group::broadcast`
-  AllToAll,       ///< `Group::all_to_all`
-  Barrier,        ///< `Group::barrier`
-  Send,           ///< `Group::send` and `Group::send_batch`
-  Recv,           ///< `Group::recv` and `Group::recv_batch`
+  AllReduce,        ///< `Group::all_reduce`
+  AllGather,        ///< `Group::all_gather`
+  ReduceScatter,    ///< `Group::reduce_scatter`
+  Broadcast,        ///< `Group::broadcast`
+  AllToAll,         ///< `Group::all_to_all`
+  Barrier,          ///< `Group::barrier`
+  Send,             ///< `Group::send` and `Group::send_batch`
+  Recv,             ///< `Group::recv` and `Group::recv_batch`
+  Gather,           ///< `Group::gather`
+  Scatter,          ///< `Group::scatter`
+  Reduce,           ///< `Group::reduce`
+  AllGatherUneven,  ///< `Group::all_gather_uneven`
 };
 
 /// Returns the reduction's name in lower case, such as "mean".

@@ -1,6 +1,7 @@
 #include "comm/c10d/calls.h"
 
 #include "comm/c10d/packed.h"
+#include "comm/dispatch.h"
 
 #include <cmath>
 
@@ -27,13 +28,16 @@ std::vector<Call> start_reductions(c10d::Backend& backend, const Request& reques
                                                             : c10d::ReduceOp::SUM;
   const int divisor = request.reduce == Reduce::Mean ? backend.getSize() : 1;
   const auto inputs = by_reduction_type(request.inputs);
+  const bool only_gives = request.outputs.empty();
   std::vector<Call> calls;
-  for (const auto& [type, tensors] : by_reduction_type(request.outputs)) {
+  for (const auto& [type, tensors] : only_gives ? inputs : by_reduction_type(request.outputs)) {
     const Packed result(tensors, 1, type);
     const bool scatter = request.operation == Operation::ReduceScatter;
     const bool as_integers = at::isFloatingType(type) && op != c10d::ReduceOp::SUM;
     at::Tensor input = scatter ? Packed(inputs.at(type), backend.getSize(), type).pack() : result.pack();
     if (as_integers) input = as_ordered_integers(input, request.reduce);
+    // Gloo's reduce leaves partial sums in the tensor of every rank.
+    if (only_gives && input.is_alias_of(tensors.front())) input = input.clone();
     at::Tensor output = scatter ? result.flat().view(input.scalar_type()) : input;
 
     Call& call = calls.emplace_back(Call{.input = input});
@@ -41,13 +45,18 @@ std::vector<Call> start_reductions(c10d::Backend& backend, const Request& reques
       c10d::ReduceScatterOptions options;
       options.reduceOp = op;
       call.work = backend._reduce_scatter_base(output, input, options);
+    } else if (Tensors list{output}; request.operation == Operation::Reduce) {
+      c10d::ReduceOptions options;
+      options.reduceOp = op;
+      options.rootRank = request.peer;
+      call.work = backend.reduce(list, options);
     } else {
-      Tensors list{output};
       c10d::AllreduceOptions options;
       options.reduceOp = op;
       call.work = backend.allreduce(list, options);
     }
-    call.unpack = [result, output, as_integers, divisor] {
+    call.unpack = [result, output, as_integers, divisor, only_gives] {
+      if (only_gives) return;
       if (as_integers) result.flat().view(output.scalar_type()).copy_(reorder_bits(output));
       if (divisor != 1) output.div_(divisor);
       result.unpack();
@@ -56,11 +65,43 @@ std::vector<Call> start_reductions(c10d::Backend& backend, const Request& reques
   return calls;
 }
 
-/// The inputs of an operation that only moves bytes, end to end. An all-gather's are cast to its outputs' dtype, which
-/// is then the same for all.
-at::Tensor pack_inputs(const Request& request) {
+c10::intrusive_ptr<c10d::Work> start_broadcast(c10d::Backend& backend, const Packed& data, int root) {
+  Tensors list{backend.getRank() == root ? data.pack() : data.flat()};
+  c10d::BroadcastOptions options;
+  options.rootRank = root;
+  return backend.broadcast(list, options);
+}
+
+/// Each rank that has rows broadcasts them, so that no padding travels.
+std::vector<Call> start_uneven_all_gather(c10d::Backend& backend, const Request& request) {
+  std::vector<Call> calls;
+  for (int rank = 0; rank < backend.getSize(); ++rank) {
+    const Tensors parts = output_parts(request, rank);
+    const Packed part(parts, 1, at::kByte);
+    if (part.empty()) continue;
+    if (rank == backend.getRank()) copy_each(parts, request.inputs);
+    calls.push_back({start_broadcast(backend, part, rank), [part] { part.unpack(); }});
+  }
+  return calls;
+}
+
+/// A gather or a scatter is an all-to-all in which bytes pass only between the root and each rank.
+c10::intrusive_ptr<c10d::Work> start_with_root(c10d::Backend& backend, const Request& request, at::Tensor output,
+                                               at::Tensor input) {
+  const bool gathers = request.operation == Operation::Gather;
+  const at::Tensor& part = gathers ? input : output;
+  std::vector<int64_t> part_bytes(backend.getSize());
+  part_bytes[request.peer] = part.numel();
+  std::vector<int64_t> whole_bytes(backend.getSize(), backend.getRank() == request.peer ? part.numel() : 0);
+  if (backend.getRank() != request.peer) (gathers ? output : input) = part.new_empty({0});
+  return backend.alltoall_base(output, input, gathers ? whole_bytes : part_bytes, gathers ? part_bytes : whole_bytes);
+}
+
+/// The inputs of an operation that only moves bytes, end to end, and a scatter's rank by rank. An all-gather's are cast
+/// to its outputs' dtype, which is then the same for all.
+at::Tensor pack_inputs(const Request& request, int ranks) {
   const at::ScalarType type = request.casts_inputs() ? request.outputs.front().scalar_type() : at::kByte;
-  return Packed(request.inputs, 1, type).pack().view(at::kByte);
+  return Packed(request.inputs, request.operation == Operation::Scatter ? ranks : 1, type).pack().view(at::kByte);
 }
 
 /// Starts an operation that only moves bytes. Returns null if there are none.
@@ -77,20 +118,18 @@ c10::intrusive_ptr<c10d::Work> start_movement(c10d::Backend& backend, const Requ
   if (request.operation == Operation::AllGather) return backend._allgather_base(output[0], input[0]);
   if (request.operation == Operation::Send) return backend.send(input, request.peer, /*tag=*/0);
   if (request.operation == Operation::Recv) return backend.recv(output, request.peer, /*tag=*/0);
-  if (backend.getRank() == request.peer) result.pack();
-  c10d::BroadcastOptions options;
-  options.rootRank = request.peer;
-  return backend.broadcast(output, options);
+  if (request.operation == Operation::Broadcast) return start_broadcast(backend, result, request.peer);
+  return start_with_root(backend, request, output[0], input[0]);
 }
 
 }  // namespace
 
 std::vector<Call> start_calls(c10d::Backend& backend, const Request& request) {
-  if (request.operation == Operation::AllReduce || request.operation == Operation::ReduceScatter) {
-    return start_reductions(backend, request);
-  }
-  const Packed result(request.outputs, request.operation == Operation::AllGather ? backend.getSize() : 1, at::kByte);
-  const at::Tensor input = pack_inputs(request);
+  if (is_reduction(request.operation)) return start_reductions(backend, request);
+  if (request.operation == Operation::AllGatherUneven) return start_uneven_all_gather(backend, request);
+  const bool gathers = request.operation == Operation::AllGather || request.operation == Operation::Gather;
+  const Packed result(request.outputs, gathers ? backend.getSize() : 1, at::kByte);
+  const at::Tensor input = pack_inputs(request, backend.getSize());
   auto work = start_movement(backend, request, result, input);
   if (!work) return {};
   return {{std::move(work), [result] { result.unpack(); }, input}};

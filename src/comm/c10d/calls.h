@@ -16,8 +16,8 @@ struct Call {
   at::Tensor input;  ///< The packed input, which must outlive the wait for `work`.
 };
 
-/// Starts the calls that carry out `request`: one for each dtype of a reduction, and otherwise one, on packed bytes.
-/// There are none when there is nothing to move, as in a barrier.
+/// Starts the calls that carry out `request`: one for each dtype of a reduction, one for each rank of an uneven
+/// all-gather, and otherwise one, on packed bytes. There are none when there is nothing to move, as in a barrier.
 std::vector<Call> start_calls(c10d::Backend& backend, const Request& request);
 
 }  // namespace braid::detail

@@ -30,6 +30,16 @@ at::Tensor Packed::pack() const {
 
 void Packed::unpack() const { gpu::copy_all(blocks_, places_); }
 
+Tensors output_parts(const Request& request, int rank) {
+  const int ranks = static_cast<int>(request.row_offsets.size()) - 1;
+  Tensors parts;
+  for (const at::Tensor& whole : request.outputs) {
+    parts.push_back(whole.view(-1).slice(0, request.part_start(whole.numel(), rank, ranks),
+                                         request.part_start(whole.numel(), rank + 1, ranks)));
+  }
+  return parts;
+}
+
 std::map<at::ScalarType, Tensors> by_reduction_type(const Tensors& tensors) {
   std::map<at::ScalarType, Tensors> lists;
   for (const auto& tensor : tensors) {

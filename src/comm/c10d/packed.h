@@ -1,6 +1,6 @@
 #pragma once
 
-#include <braid/comm/types.h>
+#include "comm/transport.h"
 
 #include <map>
 
@@ -26,6 +26,9 @@ class Packed {
   Tensors places_;
   at::Tensor matrix_;
 };
+
+/// Flat views of `rank`'s part of each output of an uneven all-gather.
+Tensors output_parts(const Request& request, int rank);
 
 /// The tensors that have elements, by the dtype in which they are reduced.
 std::map<at::ScalarType, Tensors> by_reduction_type(const Tensors& tensors);

@@ -16,7 +16,7 @@ class TwoLevels {
   TwoLevels(std::vector<std::vector<int>> hosts, int rank, std::shared_ptr<Transport> local,
             c10::intrusive_ptr<c10d::Backend> leaders);
 
-  /// Carries out an all-reduce, a reduce-scatter or an all-gather. Returns false for anything else.
+  /// Carries out a reduction or an all-gather. Returns false for anything else.
   bool carry_out(const Request& request, Lane& lane) const;
 
   /// Starts a transfer if its peer is on this host.
@@ -24,12 +24,16 @@ class TwoLevels {
 
  private:
   void reduce(const Request& request, Lane& lane) const;
+  void reduce_to_root(const Request& request, Lane& lane) const;
   void gather(const Request& request, Lane& lane) const;
+  void gather_unevenly(const Request& request, Lane& lane) const;
   void within_host(Request request) const;
   /// Among the leaders, who then give their host the output.
   void across_hosts(const Request& request, Lane& lane) const;
 
+  std::vector<std::vector<int>> members_;  // Those of each host.
   std::vector<int> neighbours_;
+  int64_t host_ = 0;
   int64_t local_rank_ = 0;
   int64_t hosts_;
   int64_t widest_ = 0;

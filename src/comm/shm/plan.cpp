@@ -2,7 +2,8 @@
 
 // Every pair of ranks has a ring each way, so every operation is direct: a rank sends each peer what that peer needs,
 // straight from the user's tensors. An all-gather sends its input to all. A reduce-scatter sends slice r to rank r,
-// which reduces the slices in rank order as they arrive.
+// which reduces the slices in rank order as they arrive. A gather or a reduce sends to its root alone. All ranks trade
+// headers in every collective, so each of them notices a disagreement.
 //
 // An all-reduce of S bytes on n ranks is a reduce-scatter and then an all-gather, 2 S (n - 1) / n bytes from each rank.
 // Sending everything to everyone takes S (n - 1) bytes but a single round, so it wins on two ranks and for small S.
@@ -17,12 +18,6 @@ Bytes bytes_of(const at::Tensor& tensor) {
   return tensor.numel() == 0 ? Bytes() : Bytes(static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes());
 }
 
-/// Slice `index` of `count` nearly equal slices.
-Bytes slice_of(const at::Tensor& tensor, int index, int count) {
-  const auto edge = [&](int at) { return static_cast<size_t>(tensor.numel() * at / count) * tensor.itemsize(); };
-  return bytes_of(tensor).subspan(edge(index), edge(index + 1) - edge(index));
-}
-
 class Planner {
  public:
   Planner(const Request& request, int rank, int ranks)
@@ -34,14 +29,18 @@ class Planner {
         all_reduce();
         break;
       case Operation::AllGather:
+      case Operation::AllGatherUneven:
         gather([&](size_t i) { return bytes_of(request_.inputs[i]); });
         break;
       case Operation::ReduceScatter:
-        reduce([&](size_t i, int peer) { return slice_of(request_.inputs[i], peer, ranks_); },
+        reduce([&](size_t i, int peer) { return slice_of(request_.inputs[i], peer); },
                [&](size_t i) { return bytes_of(request_.outputs[i]); });
         break;
       case Operation::Broadcast:
-        broadcast();
+      case Operation::Gather:
+      case Operation::Scatter:
+      case Operation::Reduce:
+        rank_ == request_.peer ? serve_as_root() : serve_root();
         break;
       case Operation::AllToAll:
         all_to_all();
@@ -60,6 +59,11 @@ class Planner {
   }
 
  private:
+  Bytes slice_of(const at::Tensor& tensor, int rank) const {
+    const auto edge = [&](int at) { return request_.part_start(tensor.numel(), at, ranks_) * tensor.itemsize(); };
+    return bytes_of(tensor).subspan(edge(rank), edge(rank + 1) - edge(rank));
+  }
+
   static void add(Stream& stream, Bytes run) {
     if (!run.empty()) stream.runs.push_back(run);
   }
@@ -91,8 +95,8 @@ class Planner {
     Step& step = begin_round();
     for (size_t i = 0; i < request_.outputs.size(); ++i) {
       for (Stream& stream : step.outgoing) add(stream, part(i));
-      for (Stream& stream : step.incoming) add(stream, slice_of(request_.outputs[i], stream.peer, ranks_));
-      keep(step, slice_of(request_.outputs[i], rank_, ranks_), part(i));
+      for (Stream& stream : step.incoming) add(stream, slice_of(request_.outputs[i], stream.peer));
+      keep(step, slice_of(request_.outputs[i], rank_), part(i));
     }
   }
 
@@ -114,18 +118,39 @@ class Planner {
       reduce([&](size_t i, int /*peer*/) { return whole(i); }, whole).in_place = true;
       return;
     }
-    const auto slice = [&](size_t i, int peer) { return slice_of(request_.outputs[i], peer, ranks_); };
+    const auto slice = [&](size_t i, int peer) { return slice_of(request_.outputs[i], peer); };
     const auto own_slice = [&](size_t i) { return slice(i, rank_); };
     reduce(slice, own_slice);
     gather(own_slice);
   }
 
-  void broadcast() {
-    Step& step = begin_round();
-    for (Stream& stream : rank_ == request_.peer ? step.outgoing : step.incoming) {
-      if (rank_ != request_.peer && stream.peer != request_.peer) continue;
-      for (const auto& tensor : request_.outputs) add(stream, bytes_of(tensor));
+  /// The root's side of a broadcast, a gather, a scatter or a reduce.
+  void serve_as_root() {
+    const auto output = [&](size_t i) { return bytes_of(request_.outputs[i]); };
+    if (request_.operation == Operation::Reduce) {
+      reduce([&](size_t i, int peer) { return peer == rank_ ? output(i) : Bytes(); }, output);
+      return;
     }
+    Step& step = begin_round();
+    for (size_t i = 0; i < request_.outputs.size(); ++i) {
+      if (request_.operation == Operation::Broadcast) {
+        for (Stream& stream : step.outgoing) add(stream, output(i));
+      } else if (request_.operation == Operation::Gather) {
+        for (Stream& stream : step.incoming) add(stream, slice_of(request_.outputs[i], stream.peer));
+        keep(step, slice_of(request_.outputs[i], rank_), bytes_of(request_.inputs[i]));
+      } else {
+        for (Stream& stream : step.outgoing) add(stream, slice_of(request_.inputs[i], stream.peer));
+        keep(step, output(i), slice_of(request_.inputs[i], rank_));
+      }
+    }
+  }
+
+  /// The side of any other rank, whose inputs go to the root and whose outputs come from it.
+  void serve_root() {
+    Step& step = begin_round();
+    const int root = request_.peer - (request_.peer > rank_ ? 1 : 0);
+    for (const auto& tensor : request_.inputs) add(step.outgoing[root], bytes_of(tensor));
+    for (const auto& tensor : request_.outputs) add(step.incoming[root], bytes_of(tensor));
   }
 
   void all_to_all() {
