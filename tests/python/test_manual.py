@@ -1,10 +1,15 @@
 """The manual says what the tree is and what the program does. tests/docs compiles its C++."""
 
+import os
 import re
 import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-from conftest import ROOT
+from conftest import ROOT, read_metrics
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 INCLUDE = r'^#include (?:<(braid/[^>]+)>|"([^"]+)")'
@@ -20,7 +25,72 @@ def test_a_command_prints_what_the_manual_shows(braid, command, output):
     assert braid(*shlex.split(command), cwd=ROOT, status=0).stdout.split() == output.split()
 
 
+@pytest.fixture(scope="module")
+def demo(braid, bin_dir, tmp_path_factory):
+    """demo(script, folder) runs commands as a user does, in a copy of the example files.
+
+    To be quick and need no network, a job takes two steps, a tiny model stands in the Hugging Face cache for SmolLM2,
+    and `cmake` only links to the examples of this build.
+    """
+    home = tmp_path_factory.mktemp("home")
+    (home / "job.toml").write_text(
+        f"job.output = 'run'\ndata.path = '{ROOT / 'README.md'}'\nmodel = {{dim = 16, layers = 1, heads = 2}}\n"
+        "training = {steps = 1, seq_len = 1024, global_batch = 1}"
+    )
+    entry, commit = home / "hub" / "models--HuggingFaceTB--SmolLM2-135M-Instruct", "0" * 40
+    braid("train", home / "job.toml", status=0)
+    braid("export", home / "run", entry / "snapshots" / commit, status=0)
+    (entry / "snapshots" / commit / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    (entry / "refs").mkdir()
+    (entry / "refs" / "main").write_text(commit)
+    programs = {
+        "braid": f'[ "$1" != train ] || set -- "$@" --training.steps 2\nexec "{bin_dir}/braid" "$@"',
+        "cmake": f'ln -sfn "{bin_dir}" examples/build',
+        "torchrun": f'exec "{sys.executable}" -m torch.distributed.run "$@"',
+    }
+    for name, text in programs.items():
+        (home / name).write_text(f"#!/bin/sh\n{text}\n")
+        (home / name).chmod(0o755)
+    path = os.pathsep.join([str(home), str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = os.environ | {"PATH": path, "HF_HUB_CACHE": str(home / "hub")}
+
+    def run(script, folder):
+        for name in ("configs", "docs", "examples", "scripts"):
+            shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("build"))
+        subprocess.run(["bash", "-ec", script], cwd=folder, env=environment, check=True, timeout=240)
+
+    return run
+
+
+TASKS = re.findall(r"\(docs/(.*?)\)", PAGES[0].read_text().partition("| I want to |")[2].partition("\n\n")[0])
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_the_page_of_a_task_begins_with_commands_that_run(demo, tmp_path, name):
+    opening = (ROOT / "docs" / name).read_text().partition("\n## ")[0]
+    script = re.search(r"```sh\n(.*?)```", opening, re.DOTALL)[1]
+    demo(script, tmp_path)
+    assert [len(read_metrics(run)) for run in tmp_path.glob("runs/*")] == [2] * script.count("braid train")
+
+
+def test_the_readme_lists_the_tasks_and_every_other_page():
+    assert {"porting.md", "fine-tuning.md", "pre-training.md", "clusters.md", "from-trl.md"} <= set(TASKS)
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_keys_that_a_page_names_exist(page):
+    keys = set(re.findall(r"^\| `(\w+\.\w+)`", (ROOT / "docs" / "keys.md").read_text(), re.MULTILINE))
+    sections = "|".join({key.partition(".")[0] for key in keys})
+    named = re.findall(rf"(?:`|--)((?:{sections})\.\w+)(?=[` =])", page.read_text())
+    files = (".jsonl", ".toml", ".safetensors", ".h", ".md")
+    assert {name for name in named if not name.endswith(files)} - keys <= {"job.description"}  # torchtitan's
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     for target, anchor in re.findall(r"(?<!\[)\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
