@@ -10,6 +10,7 @@
 #include <braid/comm/gpu_timeline.h>
 #include <braid/comm/gpus.h>
 #include <braid/comm/init.h>
+#include <braid/comm/join.h>
 #include <braid/comm/mesh.h>
 #include <braid/data_parallel/data_parallel.h>
 #include <braid/data_parallel/distributed_sampler.h>

@@ -1,8 +1,8 @@
 braid_library(
   comm
   SOURCES arguments.cpp c10d/calls.cpp c10d/packed.cpp connection.cpp control.cpp counter.cpp dispatch.cpp future.cpp
-          gpu_timeline.cpp gpus.cpp group.cpp header.cpp init.cpp meeting.cpp mesh.cpp rendezvous.cpp session.cpp
-          static_graph.cpp types.cpp uneven.cpp
+          gpu_timeline.cpp gpus.cpp group.cpp header.cpp init.cpp introduction.cpp join.cpp meeting.cpp mesh.cpp
+          rendezvous.cpp session.cpp static_graph.cpp types.cpp uneven.cpp
           gloo/backend.cpp gloo/lane.cpp gloo/transport.cpp gloo/two_levels.cpp nccl/communicators.cpp
           nccl/environment.cpp nccl/transport.cpp nccl/watchdog.cpp shm/fold.cpp shm/plan.cpp shm/queue.cpp
           shm/segment.cpp shm/transport.cpp

@@ -11,6 +11,8 @@
 #include "comm/shm/transport.h"
 #include "support/place.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <map>
 #include <set>
@@ -126,6 +128,11 @@ std::vector<int> find_hosts(int rank, const Exchange& exchange) {
   return hosts;
 }
 
+std::string process_name() {
+  static const std::string drawn = random_name();
+  return fmt::format("{}-{}", drawn, getpid());  // A forked process inherits `drawn`.
+}
+
 }  // namespace
 
 Group connect(const Roster& roster, const std::string& key, const Exchange& exchange) {
@@ -153,7 +160,8 @@ Group join(const std::shared_ptr<Session>& session) {
   session->take_device(std::count(firsts.begin(), firsts.begin() + session->rank, firsts[session->rank]));
   // NCCL accepts ranks on one GPU if it takes them to be on different hosts.
   if (on_gpus) session->gpus = exchange(gpu_uuid(session->device) + variable("NCCL_HOSTID"));
-  return connect(roster, "world", exchange);
+  session->processes = exchange(process_name());
+  return connect(roster, session->key, exchange);
 }
 
 }  // namespace braid::detail

@@ -40,8 +40,12 @@ Backend Group::backend() const { return connection_ ? connection_->backend : Bac
 
 bool Group::includes(const Group& other, int rank) const {
   if (rank == other.rank()) return true;
-  return connection_ && other.connection_ &&
-         std::ranges::binary_search(connection_->roster.world_ranks, other.connection_->roster.world_ranks.at(rank));
+  if (!connection_ || !other.connection_) return false;
+  const detail::Roster& ours = connection_->roster;
+  const detail::Roster& theirs = other.connection_->roster;
+  if (ours.session == theirs.session) return std::ranges::binary_search(ours.world_ranks, theirs.world_ranks.at(rank));
+  const std::string& process = theirs.session->processes[theirs.world_ranks.at(rank)];
+  return std::ranges::any_of(ours.world_ranks, [&](int member) { return ours.session->processes[member] == process; });
 }
 
 Future Group::all_reduce(at::TensorList tensors, Reduce reduce) const {

@@ -5,6 +5,7 @@
 #include "comm/connection.h"
 #include "comm/meeting.h"
 #include "comm/nccl/environment.h"
+#include "comm/startup.h"
 #include "support/console.h"
 #include "support/cores.h"
 #include "support/network.h"
@@ -19,29 +20,13 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <climits>
 #include <string>
 
 namespace braid {
 namespace {
 
 using detail::variable;
-
-void check_options(const InitOptions& options) {
-  if (!(options.timeout.count() > 0)) {
-    throw UsageError("the timeout is {:g} s, but must be positive", options.timeout.count());
-  }
-  if (options.threads < 0) {
-    throw UsageError("threads is {}, but must be positive, or 0 for a share of the cores", options.threads);
-  }
-  if (options.device != at::kCPU && options.device != at::kCUDA) {
-    throw UsageError("the device is {}, but must be cpu or cuda", c10::DeviceTypeName(options.device, true));
-  }
-  if (options.device == at::kCUDA && !cuda_available()) throw UsageError("the device is cuda, but {}", why_no_gpu());
-  detail::addresses_of_interfaces(options.interface);
-  if (options.backend == Backend::Nccl && options.device != at::kCUDA) {
-    throw UsageError("the nccl backend needs the device cuda");
-  }
-}
 
 /// How many ranks run on the same cores of the same host as this one. A cluster's launcher may have pinned them apart.
 int ranks_sharing_cores(const Group& world) {
@@ -72,38 +57,65 @@ void point_out_torchruns_default(int share) {
 
 }  // namespace
 
-Group init(const InitOptions& options) {
-  check_options(options);
-  detail::start_openmp([] { at::get_num_threads(); });
-  const detail::Place place = detail::Place::from_environment();
-  const auto session = std::make_shared<detail::Session>();
-  session->options = options;
-  session->options.timeout = std::min<std::chrono::duration<double>>(options.timeout, detail::kNeverTimeOut);
-  session->rank = place.rank;
-  session->size = place.size;
-  if (!variable("BRAID_LAUNCHER").empty()) session->grace = std::chrono::seconds(2);
-
-  if (place.size > 1) {
-    detail::meet(place, session);
-    if (options.device != at::kCPU) detail::configure_nccl(session->address, options.interface);
-  } else {
-    session->take_device(0);
+void detail::check_options(const InitOptions& options) {
+  if (options.threads < 0) {
+    throw UsageError("threads is {}, but must be positive, or 0 for a share of the cores", options.threads);
   }
-  const Group world = place.size > 1 ? detail::join(session) : Group(nullptr, "world", session->device);
+  if (options.device != at::kCPU && options.device != at::kCUDA) {
+    throw UsageError("the device is {}, but must be cpu or cuda", c10::DeviceTypeName(options.device, true));
+  }
+  if (options.device == at::kCUDA && !cuda_available()) throw UsageError("the device is cuda, but {}", why_no_gpu());
+  detail::addresses_of_interfaces(options.interface);
+  if (options.backend == Backend::Nccl && options.device != at::kCUDA) {
+    throw UsageError("the nccl backend needs the device cuda");
+  }
+}
+
+std::shared_ptr<detail::Session> detail::open_session(const InitOptions& options, int rank, int size) {
+  if (!(options.timeout.count() > 0)) {
+    throw UsageError("the timeout is {:g} s, but must be positive", options.timeout.count());
+  }
+  start_openmp([] { at::get_num_threads(); });
+  auto session = std::make_shared<Session>();
+  session->options = options;
+  session->options.timeout = std::min<std::chrono::duration<double>>(options.timeout, kNeverTimeOut);
+  session->rank = rank;
+  session->size = size;
+  if (!variable("BRAID_LAUNCHER").empty()) session->grace = std::chrono::seconds(2);
+  return session;
+}
+
+Group detail::start_job(const std::shared_ptr<Session>& session, int most_threads) {
+  const InitOptions& options = session->options;
+  const bool alone = session->size == 1;
+  if (alone) session->take_device(0);
+  if (!alone && options.device != at::kCPU) configure_nccl_errors();
+  const Group world = alone ? Group(nullptr, "world", session->device) : join(session);
   const int neighbours = ranks_sharing_cores(world);
-  if (place.size > 1) {
-    const detail::Starter starter = detail::starter();
-    const bool one_terminal = starter != detail::Starter::Variables && starter != detail::Starter::Torchrun;
+  if (!alone) {
+    const Starter by = starter();
+    const bool one_terminal = by == Starter::Mpirun || by == Starter::Hydra || by == Starter::Slurm;
     // This also keeps rank 0, and with it the store, alive until every rank has joined.
     session->start_monitor(one_terminal, std::bind_front(&Group::all_gather_text, world));
   }
 
-  const int cores = detail::usable_cores();
+  const int cores = usable_cores();
   session->may_spin = neighbours <= cores;
-  const int share = std::max(1, cores / neighbours);
+  const int share = std::clamp(cores / neighbours, 1, most_threads);
   start_threads(options.threads, share);
   if (world.rank() == 0 && options.threads == 0 && options.device == at::kCPU) point_out_torchruns_default(share);
   return world;
+}
+
+Group init(const InitOptions& options) {
+  detail::check_options(options);
+  const detail::Place place = detail::Place::from_environment();
+  const auto session = detail::open_session(options, place.rank, place.size);
+  if (place.size > 1) {
+    detail::meet(place, session);
+    if (options.device != at::kCPU) detail::configure_nccl_network(session->address, options.interface);
+  }
+  return detail::start_job(session, INT_MAX);
 }
 
 bool cuda_available() { return gpu_count() > 0; }

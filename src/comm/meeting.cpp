@@ -13,9 +13,12 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <map>
+#include <mutex>
 
 namespace braid::detail {
 namespace {
@@ -166,19 +169,41 @@ void move_store(const Roster& job, const std::string& prefix, const std::optiona
   if (first) store_servers().erase(first->port);
 }
 
+void require_room_for_store(const Session& session) {
+  // Rank 0 has two connections to each rank, and a store's server needs a dozen files for itself.
+  require_open_files(session.rank == 0 ? (2 * session.size) + 14 : 8);
+  require_threads(2);
+}
+
 }  // namespace
+
+std::vector<std::string> named_addresses(const InitOptions& options) {
+  return addresses_of_interfaces(options.interface.empty() ? variable("GLOO_SOCKET_IFNAME") : options.interface);
+}
+
+// One server for each address serves all jobs of this process, so that joining again costs no further thread or port.
+int serve_store_at(Session& session, const std::string& address) {
+  static std::mutex mutex;
+  static std::map<std::pair<pid_t, std::string>, int> ports;
+  require_room_for_store(session);
+  const std::scoped_lock lock(mutex);
+  int& port = ports[{getpid(), address}];
+  return port = serve_store(session, address, port).port;
+}
+
+void meet_at(const std::string& address, int port, const std::shared_ptr<Session>& session) {
+  if (session->rank != 0) require_room_for_store(*session);
+  session->store = c10::make_intrusive<c10d::PrefixStore>(session->key, reach_store(*session, {address}, port).first);
+  agree_on_addresses(whole_job(session), address, named_addresses(session->options));
+}
 
 void meet(const Place& place, const std::shared_ptr<Session>& session) {
   // torchrun's agent hosts the store itself, and keeps it across restarts.
   const bool agent_serves = variable("TORCHELASTIC_USE_AGENT_STORE") == "True";
   const auto hosts =
       place.spread == Place::Spread::OneHost && !agent_serves ? std::vector<std::string>{kLoopback} : place.addresses;
-  const std::vector<std::string> named = addresses_of_interfaces(
-      session->options.interface.empty() ? variable("GLOO_SOCKET_IFNAME") : session->options.interface);
-
-  // Rank 0 has two connections to each rank, and a store's server needs a dozen files for itself.
-  require_open_files(place.rank == 0 ? (2 * place.size) + 14 : 8);
-  require_threads(2);
+  const std::vector<std::string> named = named_addresses(session->options);
+  require_room_for_store(*session);
   std::optional<StoreServer> server;
   std::string host = hosts.front();
   if (place.rank == 0 && !agent_serves) {

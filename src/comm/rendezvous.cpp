@@ -5,6 +5,7 @@
 #include <c10/util/Logging.h>
 
 #include <mutex>
+#include <random>
 #include <sstream>
 
 namespace braid::detail {
@@ -119,6 +120,11 @@ std::vector<std::string> exchange_in_store(const Roster& roster, const std::stri
     texts.emplace_back(bytes.begin(), bytes.end());
   }
   return texts;
+}
+
+std::string random_name() {
+  std::random_device random;
+  return fmt::format("{:08x}{:08x}", random(), random());
 }
 
 std::string plain_message(const std::exception& error) {

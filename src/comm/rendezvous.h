@@ -70,6 +70,9 @@ std::vector<std::string> exchange_in_store(const Roster& roster, const std::stri
                                            const std::string& purpose = kToJoin,
                                            const std::function<void()>& meanwhile = nullptr);
 
+/// 64 random bits as text.
+std::string random_name();
+
 /// The first line of an error from LibTorch, without the source location and the stack that come with it.
 std::string plain_message(const std::exception& error);
 

@@ -20,7 +20,8 @@ Session::~Session() {
 
 void Session::take_device(int64_t place) {
   if (options.device == at::kCPU) return;
-  device = at::Device(options.device, static_cast<at::DeviceIndex>(place % device_count(options.device)));
+  device = at::Device(options.device,
+                      chosen_gpu.value_or(static_cast<at::DeviceIndex>(place % device_count(options.device))));
   set_current_device(device);
   // Backward then runs in the thread that calls it, as it does on a CPU. With one device there is nothing to lose.
   c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
@@ -28,7 +29,7 @@ void Session::take_device(int64_t place) {
 
 void Session::start_monitor(bool one_terminal, const Monitor::Exchange& exchange) {
   const auto abort = [doomed = communicators](const Diagnosis& diagnosis) { doomed->abort(diagnosis.message()); };
-  monitor = Monitor::start({rank, hosts, options.timeout, one_terminal, record, abort}, address, exchange);
+  monitor = Monitor::start({rank, hosts, options.timeout, one_terminal, record, abort, key}, address, exchange);
 }
 
 RunningClock::time_point Session::deadline() const {

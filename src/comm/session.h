@@ -12,6 +12,7 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -37,6 +38,8 @@ struct Session {
   int rank = 0;
   int size = 1;
   InitOptions options;
+  /// The key of the group of all ranks, with which the keys of the other groups begin. It tells a process's jobs apart.
+  std::string key = "world";
   c10::intrusive_ptr<c10d::Store> store;
   /// Where this rank listens for the others.
   std::string address = "127.0.0.1";
@@ -45,7 +48,11 @@ struct Session {
   /// For each rank, the first rank of its host and, on GPUs, what NCCL knows its GPU by.
   std::vector<int> hosts;
   std::vector<std::string> gpus;
+  /// For each rank, a name of its process, which is the same in all jobs that the process has joined.
+  std::vector<std::string> processes;
   at::Device device = at::kCPU;
+  /// The GPU that the program had chosen for this rank before it joined, if any.
+  std::optional<at::DeviceIndex> chosen_gpu;
   const std::shared_ptr<Communicators> communicators = std::make_shared<Communicators>();
 
   std::shared_ptr<Record> record = Record::of_this_thread();
@@ -60,8 +67,8 @@ struct Session {
   /// first.
   std::chrono::milliseconds grace{0};
 
-  /// Chooses among the devices of the options' type by this rank's `place` among those that see them, and makes that
-  /// the thread's.
+  /// Makes a device of the options' type the thread's: `chosen_gpu`, or else the one for this rank's `place` among the
+  /// ranks that see the same devices.
   void take_device(int64_t place);
 
   /// Connects the ranks' monitors through `exchange`, which trades one text among all of them. Collective.

@@ -22,7 +22,15 @@ namespace {
 using namespace std::chrono_literals;
 
 struct Registry {
+  ~Registry() {
+    for (const auto& known : all) {
+      if (const auto monitor = known.lock(); monitor && marks_done) monitor->mark_done();
+    }
+  }
+
   std::mutex mutex;
+  std::vector<std::weak_ptr<Monitor>> all;
+  std::atomic<bool> marks_done = false;
   std::function<void(const Diagnosis&)> handler;
   std::shared_ptr<Monitor> current;  // Last, so that its thread ends first.
 };
@@ -82,6 +90,8 @@ std::shared_ptr<Monitor> Monitor::start(Setup setup, const std::string& address,
   auto monitor = std::make_shared<Monitor>(std::move(setup), std::move(wires));
   std::shared_ptr<Monitor> earlier;
   const std::scoped_lock lock(registry().mutex);
+  std::erase_if(registry().all, [](const auto& known) { return known.expired(); });
+  registry().all.push_back(monitor);
   earlier = std::exchange(registry().current, monitor);
   return monitor;
 }
@@ -95,6 +105,8 @@ void Monitor::on_diagnosis(std::function<void(const Diagnosis&)> handler) {
   const std::scoped_lock lock(registry().mutex);
   registry().handler = std::move(handler);
 }
+
+void Monitor::mark_all_done_at_exit() { registry().marks_done = true; }
 
 Monitor::Monitor(Setup setup, std::map<int, Wire> wires)
     : setup_(std::move(setup)), beat_(std::clamp<RunningClock::duration>(setup_.hosts.size() * 500us, 100ms, 1s)) {
@@ -181,6 +193,9 @@ void Monitor::listen(int rank, Peer& peer) {
 
 Status Monitor::own_status() {
   Status status = setup_.record->status();
+  // Another job numbers its ranks differently.
+  const std::string& group = status.wait.group;
+  if (group != setup_.job && !group.starts_with(setup_.job + "/")) status.wait.peer = -1;
   status.host = host_name();
   status.done = done_;
   status.oom = oom_.look();

@@ -26,6 +26,7 @@ class Monitor {
     std::shared_ptr<const Record> record;
     /// Called in the monitor's thread when the job has failed, before this rank tells anyone why.
     std::function<void(const Diagnosis&)> before_reporting;
+    std::string job;  ///< What the keys of the job's groups begin with. The record may also show other jobs' groups.
   };
 
   /// Trades one text among all ranks.
@@ -39,6 +40,9 @@ class Monitor {
 
   /// Has `handler` called, in the monitor's thread, when a job of this process has failed.
   static void on_diagnosis(std::function<void(const Diagnosis&)> handler);
+
+  /// Has every monitor marked as done when the process exits. This is for programs that need not destroy their groups.
+  static void mark_all_done_at_exit();
 
   Monitor(Setup setup, std::map<int, Wire> wires);
   ~Monitor();

@@ -22,21 +22,6 @@ std::pair<std::string, int> numeric(const sockaddr* address) {
   return {host.data(), std::stoi(port.data())};
 }
 
-/// Each interface with each of its numeric addresses. Those of version 4 come first.
-std::vector<std::pair<std::string, std::string>> interface_addresses() {
-  ifaddrs* list = nullptr;
-  if (getifaddrs(&list) != 0) throw Error("cannot list the network interfaces: {}", system_reason());
-  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
-  std::vector<std::pair<std::string, std::string>> all;
-  for (const int family : {AF_INET, AF_INET6}) {
-    for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
-      if (entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == family)
-        all.emplace_back(entry->ifa_name, numeric(entry->ifa_addr).first);
-    }
-  }
-  return all;
-}
-
 std::string address_of_interface(std::string_view name) {
   std::vector<std::string> names;
   for (const auto& [interface, address] : interface_addresses()) {
@@ -126,6 +111,20 @@ std::string address_towards(const std::string& host) {
     }
   }
   throw UsageError("this host has no route to '{}'. Check MASTER_ADDR", host);
+}
+
+std::vector<std::pair<std::string, std::string>> interface_addresses() {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) throw Error("cannot list the network interfaces: {}", system_reason());
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
+  std::vector<std::pair<std::string, std::string>> all;
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
+      if (entry->ifa_addr != nullptr && entry->ifa_addr->sa_family == family)
+        all.emplace_back(entry->ifa_name, numeric(entry->ifa_addr).first);
+    }
+  }
+  return all;
 }
 
 std::vector<std::string> addresses_of_interfaces(const std::string& names) {

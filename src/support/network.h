@@ -36,6 +36,9 @@ std::string connected_to(const Descriptor& socket);
 /// The numeric address from which this host would reach `host`. It sends nothing.
 std::string address_towards(const std::string& host);
 
+/// Each interface with each of its numeric addresses. Those of version 4 come first.
+std::vector<std::pair<std::string, std::string>> interface_addresses();
+
 /// The numeric address of each network interface in a list such as "eth0,eth1". For an interface without an address,
 /// the call throws a UsageError that lists those that have one.
 std::vector<std::string> addresses_of_interfaces(const std::string& names);

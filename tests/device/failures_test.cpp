@@ -198,10 +198,10 @@ TEST(Nccl, AReceiveThatNobodyWantsDoesNotHoldUpTheEnd) {
 
 TEST(Nccl, ListensOnLoopbackInAJobOnOneHostWhateverTheClusterSets) {
   for (const char* name : {"NCCL_SOCKET_IFNAME", "NCCL_COMM_ID", "NCCL_NET"}) setenv(name, "the cluster's", 1);
-  detail::configure_nccl("192.0.2.1", "ib0");
+  detail::configure_nccl_network("192.0.2.1", "ib0");
   EXPECT_EQ(detail::variable("NCCL_SOCKET_IFNAME"), "=ib0");
   EXPECT_EQ(detail::variable("NCCL_NET"), "the cluster's");
-  detail::configure_nccl("127.0.0.1", "ib0");
+  detail::configure_nccl_network("127.0.0.1", "ib0");
   EXPECT_EQ(detail::variable("NCCL_SOCKET_IFNAME"), "=lo");
   EXPECT_EQ(detail::variable("NCCL_NET"), "Socket");
   EXPECT_EQ(detail::variable("NCCL_COMM_ID"), "");

@@ -2,6 +2,7 @@
 
 #include <braid/braid.h>
 
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 #include <torch/torch.h>
 
 namespace manual {
@@ -25,6 +26,13 @@ extern torch::optim::AdamW optimizer;
 extern Examples dataset;
 extern size_t size, batch_size;
 void train();
+extern c10::intrusive_ptr<c10d::Store> store;
+extern c10::intrusive_ptr<c10d::ProcessGroup> process_group;
+extern int rank, ranks;
+// NOLINTBEGIN(readability-identifier-naming)
+extern int MPI_BYTE, MPI_COMM_WORLD;
+int MPI_Bcast(void* data, int count, int type, int root, int communicator);
+// NOLINTEND(readability-identifier-naming)
 
 #include "blocks.inc"
 

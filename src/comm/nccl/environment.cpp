@@ -6,7 +6,7 @@
 
 namespace braid::detail {
 
-void configure_nccl(const std::string& address, const std::string& interface) {
+void configure_nccl_errors() {
   // c10d would abort a process whose watchdog has been silent for eight minutes, as a suspended one's is.
   setenv("TORCH_NCCL_ENABLE_MONITORING", "0", /*replace=*/0);
   // braid's watchdog ends a failed job, with its cause. c10d's would abort the process, and torchrun tells it to.
@@ -15,7 +15,13 @@ void configure_nccl(const std::string& address, const std::string& interface) {
         "TORCH_NCCL_DUMP_ON_TIMEOUT", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC"}) {
     setenv(name, "0", /*replace=*/1);
   }
+}
 
+void choose_nccl_interface(const std::string& interface) {
+  setenv("NCCL_SOCKET_IFNAME", ("=" + interface).c_str(), /*replace=*/1);
+}
+
+void configure_nccl_network(const std::string& address, const std::string& interface) {
   // NCCL listens on an interface of its own choice, which is never loopback. Clusters set these variables for all jobs,
   // and so they give way in a job on one host, whose data goes between the GPUs or through shared memory.
   const bool one_host = is_loopback(address);
