@@ -14,7 +14,7 @@ static void check(braid_status status) {
 }
 
 int main(void) {
-  enum { kPoints = 100, kSteps = 300 };
+  enum { Points = 100, Steps = 300 };
   braid_group* world;
   int rank, size;
   check(braid_init(NULL, &world));
@@ -26,13 +26,13 @@ int main(void) {
   braid_tensor* tensor;  // A handle to `gradient`, which stays the program's own array.
   check(braid_tensor_from_memory(gradient, BRAID_FLOAT64, shape, 1, &tensor));
 
-  for (int step = 0; step < kSteps; ++step) {
+  for (int step = 0; step < Steps; ++step) {
     gradient[0] = gradient[1] = 0;
-    for (int point = rank; point < kPoints; point += size) {
-      const double x = (double)point / kPoints;
+    for (int point = rank; point < Points; point += size) {
+      const double x = (double)point / Points;
       const double error = (slope * x + offset) - (3 * x + 2);
-      gradient[0] += error * x / kPoints;
-      gradient[1] += error / kPoints;
+      gradient[0] += error * x / Points;
+      gradient[1] += error / Points;
     }
     check(braid_all_reduce(world, tensor, BRAID_SUM, NULL));
     slope -= gradient[0];

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { kMostRanks = 4 };
+enum { MostRanks = 4 };
 
 static braid_group* world;
 static int rank, size;
@@ -29,7 +29,7 @@ static braid_tensor* over(int32_t* values, int64_t count) {
 
 static void test_collectives(void) {
   const int root = size - 1, total = size * (size + 1) / 2;
-  int32_t one = rank + 1, all[kMostRanks] = {0}, other[kMostRanks] = {0};
+  int32_t one = rank + 1, all[MostRanks] = {0}, other[MostRanks] = {0};
   braid_tensor *own = over(&one, 1), *whole = over(all, size), *second = over(other, size);
   braid_future *first, *last;
 
@@ -60,7 +60,7 @@ static void test_collectives(void) {
 
   // Rank r gives r rows, each of which is r + 1.
   braid_tensor* joined;
-  int64_t rows[kMostRanks], elements;
+  int64_t rows[MostRanks], elements;
   void* data;
   OK(braid_all_gather_uneven(world, &joined, over(rank == 0 ? NULL : all, rank), rows));
   OK(braid_tensor_data(joined, &data, &elements));
@@ -227,7 +227,7 @@ int main(int count, char** arguments) {
   OK(braid_init(NULL, &world));
   OK(braid_group_rank(world, &rank));
   OK(braid_group_size(world, &size));
-  EXPECT(size <= kMostRanks);
+  EXPECT(size <= MostRanks);
   if (count > 1 && strcmp(arguments[1], "desert") == 0) {
     if (rank != 1) EXPECT(braid_barrier(world, NULL) == BRAID_ERROR);
     puts(braid_last_error());
