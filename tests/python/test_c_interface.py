@@ -21,8 +21,9 @@ def build(bin_dir, tmp_path):
 
     def run(compiler, source):
         library = bin_dir.parent / "lib"
-        flags = ["-std=c99", "-Wall", "-Werror", f"-I{ROOT}/include", f"-L{library}", f"-Wl,-rpath,{library}"]
-        subprocess.run([compiler, source, *flags, "-lbraid", "-o", tmp_path / "program"], check=True, timeout=120)
+        flags = ["-std=c99", "-Wall", "-Werror", f"-I{ROOT}/include", f"-L{library}", "-lbraid"]
+        flags.append(f"-Wl,-rpath,{library},--allow-shlib-undefined")
+        subprocess.run([compiler, source, *flags, "-o", tmp_path / "program"], check=True, timeout=120)
         return tmp_path / "program"
 
     return run
@@ -48,12 +49,11 @@ def test_the_example_needs_only_a_c_compiler(braid, build):
 
 
 def test_the_manuals_mpi_program_joins_through_its_own_broadcast(build, tmp_path):
-    if (
-        not shutil.which("mpicc")
-        or subprocess.run(["mpicc", "-E", "-"], input=b"#include <mpi.h>", capture_output=True).returncode
-    ):
+    source = tmp_path / "mpi.c"
+    source.write_text("#include <mpi.h>")
+    if not shutil.which("mpicc") or subprocess.run(["mpicc", "-E", source], capture_output=True).returncode:
         pytest.skip("MPI's headers are not installed")
-    (tmp_path / "mpi.c").write_text(re.search(r"```c\n([^`]*<mpi.h>[^`]*)```", MANUAL)[1])
-    with Job([*OPEN_MPI.split(), "-n", 3, build("mpicc", tmp_path / "mpi.c")]) as job:
+    source.write_text(re.search(r"```c\n([^`]*<mpi.h>[^`]*)```", MANUAL)[1])
+    with Job([*OPEN_MPI.split(), "-n", 3, build("mpicc", source)]) as job:
         assert job.wait() == [0], job.stderr
         assert job.stdout == "the ranks add up to 3\n" * 3
