@@ -10,9 +10,20 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <sstream>
 
 namespace {
+
+/// The folder that holds the installation's bin/, and so the folder for CMAKE_PREFIX_PATH.
+std::filesystem::path cmake_prefix() {
+  const std::filesystem::path prefix = std::filesystem::read_symlink("/proc/self/exe").parent_path().parent_path();
+  if (std::filesystem::exists(prefix / "include/braid")) return prefix;
+  throw braid::UsageError(
+      "this braid is not installed, so it has no CMake package. Run `cmake --install {} --prefix FOLDER`, and then "
+      "FOLDER/bin/braid",
+      prefix.string());
+}
 
 int run(int argc, char** argv) {
   CLI::App app("Distributed training of language models", "braid");
@@ -29,6 +40,10 @@ int run(int argc, char** argv) {
   braid::cli::add_schedule(app);
   braid::cli::add_keys(app);
   app.set_version_flag("--version", braid::train::describe_build);
+  app.add_flag_callback(
+         "--cmake-prefix", [] { throw CLI::CallForVersion(cmake_prefix().string(), 0); },
+         "Print the folder of the installed library and its CMake package, for CMAKE_PREFIX_PATH, and exit")
+      ->trigger_on_parse();
   // Its output is all that it makes, so it ends with its reader.
   app.get_subcommand("generate")->preparse_callback([](size_t /*arguments*/) { std::signal(SIGPIPE, SIG_DFL); });
 

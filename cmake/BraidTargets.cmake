@@ -63,7 +63,7 @@ braid_precompile(braid_pch)
 braid_precompile(braid_no_torch_pch NO_TORCH)
 
 function(braid_use_pch target pch)
-  target_link_libraries(${target} PRIVATE $<BUILD_INTERFACE:found::headers>)
+  target_link_libraries(${target} PRIVATE found::headers)
   target_precompile_headers(${target} REUSE_FROM ${pch})
 endfunction()
 
@@ -86,8 +86,7 @@ function(braid_library folder)
   if(folder IN_LIST library_folders)
     set(private_headers ${PROJECT_SOURCE_DIR}/src)
   endif()
-  target_include_directories(braid_${folder} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-                                                    $<INSTALL_INTERFACE:include> PRIVATE ${private_headers})
+  target_include_directories(braid_${folder} PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE ${private_headers})
   target_compile_features(braid_${folder} PUBLIC cxx_std_20)
   target_link_libraries(braid_${folder} PUBLIC LibTorch::fmt Threads::Threads ${arg_DEPENDS} PRIVATE ${arg_PRIVATE})
   if(BRAID_FUZZ AND folder MATCHES "^(support|chat|checkpoint|data|jinja|schedule|tokenizer)$")
@@ -107,6 +106,15 @@ function(braid_program name)
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE ${arg_DEPENDS})
   braid_use_torch(${name} braid_pch)
+endfunction()
+
+# braid_make_relocatable(<target> <folder> <path>...) builds a shared library in that folder of the build. Once it is
+# installed, it looks for its own libraries only in those paths. A DT_RPATH, unlike a DT_RUNPATH, also serves the
+# libraries that these libraries need.
+function(braid_make_relocatable target folder)
+  set_target_properties(${target} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${folder}
+                                             SKIP_BUILD_RPATH OFF BUILD_WITH_INSTALL_RPATH OFF BUILD_RPATH "${ARGN}")
+  target_link_options(${target} PRIVATE LINKER:--disable-new-dtags,--as-needed)
 endfunction()
 
 # braid_find_library(<library> <header>) makes found::<library>, for those that not every distribution gives a CMake

@@ -1,7 +1,8 @@
 # Finds Apache Arrow's C++ libraries with Parquet, in an installation such as conda's, or in the folder of PyPI's pyarrow,
-# which has no CMake package and only versioned names. Defines ApacheArrow::parquet.
+# which has no CMake package and only versioned names. Caches nothing, so that it can
+# be asked again with another ApacheArrow_ROOT.
 
-find_path(ApacheArrow_INCLUDE_DIR parquet/arrow/reader.h PATH_SUFFIXES include)
+find_path(ApacheArrow_INCLUDE_DIR parquet/arrow/reader.h PATH_SUFFIXES include NO_CACHE)
 if(EXISTS ${ApacheArrow_INCLUDE_DIR}/arrow/util/config.h)
   file(READ ${ApacheArrow_INCLUDE_DIR}/arrow/util/config.h config)
   string(REGEX REPLACE ".*ARROW_VERSION_STRING \"([0-9.]+).*" "\\1" ApacheArrow_VERSION "${config}")
@@ -15,9 +16,3 @@ endif()
 include(FindPackageHandleStandardArgs)
 find_package_handle_standard_args(ApacheArrow VERSION_VAR ApacheArrow_VERSION HANDLE_VERSION_RANGE
   REQUIRED_VARS ApacheArrow_arrow_LIBRARY ApacheArrow_parquet_LIBRARY ApacheArrow_INCLUDE_DIR)
-
-if(ApacheArrow_FOUND AND NOT TARGET ApacheArrow::parquet)
-  add_library(ApacheArrow::parquet INTERFACE IMPORTED)
-  target_include_directories(ApacheArrow::parquet INTERFACE ${ApacheArrow_INCLUDE_DIR})
-  target_link_libraries(ApacheArrow::parquet INTERFACE ${ApacheArrow_parquet_LIBRARY} ${ApacheArrow_arrow_LIBRARY})
-endif()

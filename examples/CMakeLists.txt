@@ -1,3 +1,18 @@
+# As a project of its own, this folder builds against an installed braid.
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  cmake_minimum_required(VERSION 3.25)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type")
+  project(braid_examples C CXX)
+  find_package(braid REQUIRED)
+  file(GLOB sources *.c *.cpp)
+  foreach(source IN LISTS sources)
+    cmake_path(GET source STEM name)
+    add_executable(example_${name} ${source})
+    target_link_libraries(example_${name} PRIVATE braid::braid)
+  endforeach()
+  return()
+endif()
+
 foreach(example ddp hsdp pipeline_manual pipeline_tracer tensor_parallel three_axes)
   braid_program(example_${example} SOURCES ${example}.cpp DEPENDS braid::braid)
 endforeach()

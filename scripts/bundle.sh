@@ -30,7 +30,7 @@ provide_toolchain() {
   have ninja || cmake_args+=(-G "Unix Makefiles")
   checksum=$(cksum < "$bundle")
   ensure "$deps/bundle/run.stamp" "$checksum" unpack_bundle
-  cmake_args+=("-DCMAKE_PREFIX_PATH=$deps/bundle")
+  cmake_args+=("-DCMAKE_PREFIX_PATH=$deps/bundle" -DBRAID_FETCH=OFF)
   use_pyarrow "$(module_folder pyarrow)"
   use_libtorch "$torch" "$checksum"
   for module in pytest pytest_timeout psutil tensorboard transformers zstandard; do

@@ -13,8 +13,7 @@ create_environment() {
   local specs
   mapfile -t specs <<< "$2"
   say "installing $deps/$1 (up to a few minutes)"
-  rm -rf "${deps:?}/$1"
-  "$conda" create --yes --quiet --prefix "$deps/$1" --override-channels --channel conda-forge "${@:3}" "${specs[@]}"
+  install_conda "$deps/$1" "${@:3}" "${specs[@]}"
 }
 
 provide_environment() { ensure "$deps/$1/run.stamp" "$2" create_environment "$@"; }
@@ -25,7 +24,7 @@ provide_toolchain() {
   provide_environment conda-build "$toolchain"
   PATH=$prefix/bin:$PATH
   cmake_args+=("-DCMAKE_CXX_COMPILER=$prefix/bin/clang++" "-DCMAKE_PREFIX_PATH=$prefix"
-    -DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=mold)
+    -DCMAKE_{EXE,SHARED,MODULE}_LINKER_FLAGS=-fuse-ld=mold)
 }
 
 provide_python() {

@@ -48,7 +48,7 @@ check clang-format clang-format --dry-run --Werror < <(files '\.(h|cpp|cu)$')
 check "ruff check" ruff check --quiet < <(files '\.py$')
 check "ruff format" ruff format --quiet --diff < <(files '\.py$')
 check mypy python -m mypy --no-error-summary < <(files '\.py$' | grep -v ^tests/)
-check shellcheck shellcheck --external-sources --check-sourced < <(files '(^|/)run$|^scripts/(lint|docs)\.sh$')
+check shellcheck shellcheck --external-sources --check-sourced < <(files '(^|/)run$|^scripts/(lint|docs|fetch)\.sh$')
 check "the API reference" -I{} scripts/docs.sh < <(files '^include/|^docs/(api\.dox|Doxyfile)$' | sed -n 1p)
 check clang-tidy -n 1 -P "$(nproc)" "${tidy[@]}" < <(translation_units)
 # The build has no compile command for these two. The plugin is checked wherever it is used.

@@ -12,26 +12,10 @@ deps=$root/.deps
 preset=${BRAID_PRESET:-default}
 build=$root/build
 [[ $preset == default || $preset == dev ]] || build+=-$preset
-pins=$root/scripts/pins
 bundle=$root/bundle/libraries.tar.gz
 cmake_args=()
-
-say() { echo "run: $*" >&2; }
-die() { say "$*" && exit 1; }
-have() { command -v "$1" > /dev/null; }
-pinned() { sed -e 's/ *#.*//; /^$/d' -e "${BRAID_TORCH:+s/^torch==.*/torch==$BRAID_TORCH/}" "$pins/$1.txt"; }
-
-# ensure STAMP WANTED COMMAND...: runs COMMAND unless it has last finished, in this checkout, for the text WANTED.
-ensure() {
-  local stamp=$1 wanted=$root$'\n'$2
-  [[ -f $stamp && $(< "$stamp") == "$wanted" ]] && return
-  rm -f "$stamp"
-  (
-    [[ -w ${HOME-} ]] || { export HOME=$deps/home && mkdir -p "$HOME"; }
-    "${@:3}"
-  ) >&2 < /dev/null
-  echo "$wanted" > "$stamp"
-}
+# shellcheck source=scripts/common.sh
+source "$root/scripts/common.sh"
 
 pip_install() {
   say "installing scripts/pins/$2.txt into $1"
@@ -134,7 +118,6 @@ write_bundle() {
 is_installed() { grep -qsxF "$root" "${@/%//run.stamp}"; }
 
 [[ $OSTYPE == linux* ]] || die "braid runs on Linux only"
-conda=$(type -P micromamba mamba conda "${MAMBA_EXE-}" "${CONDA_EXE-}" | sed -n 1p) || true
 route=system
 [[ -n $conda && -z ${LibTorch_ROOT-}${BRAID_TORCH-} && $preset != cuda && $HOSTTYPE == x86_64 ]] && route=conda
 if [[ -f $bundle && ${1-} != bundle && -z ${BRAID_ROUTE-}${BRAID_TORCH-} ]] && ! is_installed "$deps"/{conda-build,venv*}; then

@@ -16,32 +16,16 @@ install_as_root() {
   "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600 install --no-install-recommends "$@"
 }
 
-# Unpacks the packages, and those that they need at their own version, into .deps/debian. That takes no privileges.
-unpack_libraries() {
-  local state=$deps/debian/apt siblings package
-  local options=(-qq -o "Dir::State::Lists=$state" -o "Dir::Cache=$state" -o "APT::Sandbox::User=$(id -un)")
-  say "unpacking $* into $deps/debian"
-  rm -rf "$deps/debian"
-  mkdir -p "$state/partial"
-  cd "$state" || exit
-  apt-get "${options[@]}" update
-  mapfile -t siblings < <(apt-cache "${options[@]}" --no-all-versions show "$@" | grep ^Depends: |
-    grep -oP '\S+(?= \(= )')
-  apt-get "${options[@]}" download "$@" "${siblings[@]}"
-  for package in *.deb; do dpkg -x "$package" ..; done
-  rm -rf "$state"
-}
-
 gather_libraries() {
   local packages
   have apt-get || die "a bundle is made with apt-get or from conda-forge; put micromamba on the PATH, and run again"
   mapfile -t packages < <(pinned debian)
   libraries=$deps/debian/usr
-  ensure "$deps/debian/run.stamp" "${packages[*]}" unpack_libraries "${packages[@]}"
+  ensure "$deps/debian/run.stamp" "${packages[*]}" unpack_debian "$deps/debian" "${packages[@]}"
 }
 
 provide_libraries() {
-  # On another distribution the libraries are the user's to install, and CMake names any that is missing.
+  # On another distribution, CMake fetches those that are missing.
   have apt-get && ! pinned debian | xargs dpkg -s &> /dev/null || return 0
   gather_libraries
   cmake_args+=("-DCMAKE_PREFIX_PATH=$libraries")

@@ -1,6 +1,11 @@
 find_package(CLI11 REQUIRED)
 find_package(tomlplusplus REQUIRED)
 
+set(missing_feature WARNING)
+if(BRAID_REQUIRE_ALL)
+  set(missing_feature FATAL_ERROR)
+endif()
+
 include_directories(.)
 foreach(folder tokenizer jinja chat download report data)
   add_subdirectory(${folder})

@@ -13,7 +13,7 @@ namespace braid {
 namespace {
 
 c10::Event timed_event(c10::Stream stream) {
-  c10::Event event(stream.device_type(), c10::EventFlag::BACKEND_DEFAULT);
+  c10::Event event(stream.device_type(), detail::kTimedEvent);
   event.record(stream);
   return event;
 }

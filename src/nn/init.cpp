@@ -1,9 +1,9 @@
 #include "nn/init.h"
 
 #include "support/random.h"
+#include "torch_internals/threads.h"
 
 #include <ATen/ATen.h>
-#include <ATen/Parallel.h>
 
 #include <cmath>
 #include <numbers>
@@ -34,7 +34,7 @@ void fill_box(const at::Tensor& box, at::IntArrayRef offsets, at::IntArrayRef sh
   auto* const data = values.data_ptr<float>();
   const int64_t width = box.dim() == 0 ? 1 : box.size(-1);
 
-  at::parallel_for(0, box.numel() / width, 1, [&](int64_t begin, int64_t end) {
+  parallel_for(box.numel() / width, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
       int64_t first = 0;  // The global index of the row's first element.
       for (int64_t dim = box.dim() - 1, rest = row * width, stride = 1; dim >= 0; --dim) {

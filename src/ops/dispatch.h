@@ -2,6 +2,8 @@
 
 // Helpers that the operators' sources share: calling the dispatcher, checking arguments, and running on threads.
 
+#include "torch_internals/threads.h"
+
 #include <ATen/Parallel.h>
 #include <ATen/ceil_div.h>
 #include <ATen/core/Tensor.h>
@@ -40,7 +42,7 @@ void parallel_each(int64_t count, int64_t work, const Body& body) {
   const int64_t run = at::ceil_div(count, std::max<int64_t>(threads, 1) * kRunsOfAThread);
   // Each thread takes the next run when it is free, since cores that are shared with others are seldom equally fast.
   std::atomic<int64_t> next = 0;
-  at::parallel_for(0, threads, 1, [&](int64_t /*begin*/, int64_t /*end*/) {
+  braid::detail::parallel_for(threads, [&](int64_t /*begin*/, int64_t /*end*/) {
     for (int64_t first = next.fetch_add(run); first < count; first = next.fetch_add(run)) {
       for (int64_t i = first; i < std::min(count, first + run); ++i) body(i);
     }

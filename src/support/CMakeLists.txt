@@ -3,5 +3,5 @@ braid_library(support NO_TORCH
                       mapped_file.cpp markup.cpp memory.cpp network.cpp openmp_note.cpp paths.cpp permissions.cpp place.cpp
                       progress_bar.cpp resource_limits.cpp running_clock.cpp signals.cpp slurm.cpp stamp.cpp unfinished.cpp
                       unicode.cpp
-              DEPENDS $<BUILD_INTERFACE:found::headers>)
+              DEPENDS found::headers)
 target_link_libraries(braid_support PRIVATE ICU::uc)

@@ -8,6 +8,9 @@
 
 namespace braid::detail {
 
+/// The flag of an event that keeps its time. LibTorch has renamed it from BACKEND_DEFAULT to TIMING.
+inline constexpr c10::EventFlag kTimedEvent{1};
+
 inline c10::DeviceIndex device_count(c10::DeviceType type) { return c10::impl::VirtualGuardImpl(type).deviceCount(); }
 
 /// Makes `device` the calling thread's current device of its type.

@@ -106,7 +106,7 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     if (*event == nullptr) *event = new Event();
     auto& [id, clock, time] = *static_cast<Event*>(*event);
     id = id_of_stream(stream);
-    if (flag == c10::EventFlag::BACKEND_DEFAULT) {
+    if (flag != c10::EventFlag::PYTORCH_DEFAULT) {
       time = std::make_shared<Event::Time>();
       Machine::get().launch(id, {.name = "timestamp", .run = [noted = time] { *noted = Event::Time::clock::now(); }});
     }

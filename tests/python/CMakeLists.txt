@@ -7,7 +7,7 @@ endif()
 option(BRAID_TEST_MODELS "Also run the tests that download pretrained models" OFF)
 
 # CTest starts the costliest tests first, so that no long one is left to run alone at the end.
-set(longest bench checkpoints clusters failures families gpu_check hub_transfers launchers real_models stopping train)
+set(longest bench checkpoints clusters failures families gpu_check hub_transfers install launchers real_models stopping train)
 
 # Two tests run at once, so an OpenMP thread that spins while it waits takes a core from the other test.
 set(environment BRAID_BIN_DIR=${CMAKE_RUNTIME_OUTPUT_DIRECTORY} OMP_WAIT_POLICY=passive)

@@ -19,8 +19,8 @@ decltype(&braid_read_table) load_tables_module(const Input& input) {
   void* const entry = library != nullptr ? dlsym(library, "braid_read_table") : nullptr;
   if (entry != nullptr) return reinterpret_cast<decltype(&braid_read_table)>(entry);
   throw UsageError(
-      "reading '{}' takes Apache Arrow, but braid cannot load its module for that: {}. Install braid with `cmake "
-      "--install`, which copies the module too, or convert the file to JSON Lines",
+      "reading '{}' takes Apache Arrow, but braid cannot load its module for that: {}. Keep lib/ beside bin/ when you "
+      "copy braid, or convert the file to JSON Lines",
       input.path.string(), dlerror());
 }
 

@@ -12,8 +12,9 @@ endif()
 if(network_libraries AND BRAID_CURL_LINKS)
   set(network_sources blob.cpp download.cpp http.cpp lock.cpp repository.cpp retry.cpp)
 else()
-  message(WARNING "This braid will download no models, and only read the Hugging Face cache. Downloads need libcurl "
-                  "7.77 or later and OpenSSL, which on Debian are libcurl4-openssl-dev and libssl-dev.")
+  message(${missing_feature}
+          "This braid will download no models, and only read the Hugging Face cache. Downloads need libcurl 7.77 or later "
+          "and OpenSSL, which on Debian are libcurl4-openssl-dev and libssl-dev. -DBRAID_REQUIRE_ALL=OFF does without.")
   unset(BRAID_CURL_LINKS CACHE)
   unset(network_libraries)
   set(network_sources absent.cpp)

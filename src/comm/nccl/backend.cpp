@@ -1,16 +1,24 @@
 #include "comm/nccl/backend.h"
 
+#include "torch_internals/nccl.h"
+#include "torch_internals/nvrtc.h"
+
 #include <ATen/cuda/CUDAContextLight.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
-#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
 #include <cstdlib>
 
 namespace braid {
+namespace {
+
+// At the start, since a program may use its GPU before it calls braid.
+[[gnu::constructor]] void prepare_nvrtc() { detail::load_nvrtc_builtins(); }
+
+}  // namespace
 
 bool built_with_cuda() { return true; }
 
@@ -38,12 +46,12 @@ std::string gpu_uuid(at::Device device) {
 
 detail::BackendPointer detail::make_nccl_backend(const Roster& roster, const std::string& key) {
   const Session& session = *roster.session;
-  const auto options = c10d::ProcessGroupNCCL::Options::create();
+  const auto options = nccl_options();
   options->timeout = kNeverTimeOut;
   options->group_name = key;
   options->global_ranks_in_group.assign(roster.world_ranks.begin(), roster.world_ranks.end());
-  auto backend = c10::make_intrusive<c10d::ProcessGroupNCCL>(c10::make_intrusive<c10d::PrefixStore>(key, session.store),
-                                                             roster.rank, roster.size(), options);
+  auto backend = c10::make_intrusive<NcclBackend>(c10::make_intrusive<c10d::PrefixStore>(key, session.store),
+                                                  roster.rank, roster.size(), options);
   backend->setBoundDeviceId(session.device);
   return backend;
 }

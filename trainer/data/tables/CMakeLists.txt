@@ -2,22 +2,20 @@
 
 set(module "")
 if(BRAID_ARROW)
-  # Arrow's C++ interface changes between versions, and an unknown one must not break the build.
-  find_package(ApacheArrow 25...<28)
+  find_package(ApacheArrow ${arrow_versions})
   if(NOT ApacheArrow_FOUND)
-    message(WARNING "This braid will refuse Parquet, Arrow and CSV files. They need Apache Arrow 25 to 27: conda's "
-                    "libparquet, or the folder of PyPI's pyarrow as ApacheArrow_ROOT. -DBRAID_ARROW=OFF does without.")
+    message(${missing_feature}
+            "This braid will refuse Parquet, Arrow and CSV files. They need Apache Arrow 25 to 27: conda's libparquet, "
+            "or the folder of PyPI's pyarrow as ApacheArrow_ROOT. -DBRAID_ARROW=OFF does without.")
   endif()
 endif()
 
 if(BRAID_ARROW AND ApacheArrow_FOUND)
   add_library(braid_tables MODULE columnar.cpp csv.cpp csv_header.cpp csv_row.cpp json_row.cpp module.cpp)
   target_include_directories(braid_tables PRIVATE ${PROJECT_SOURCE_DIR}/include)
-  target_link_libraries(braid_tables PRIVATE ApacheArrow::parquet LibTorch::fmt)
-  cmake_path(GET ApacheArrow_arrow_LIBRARY PARENT_PATH arrow_folder)
-  # The module looks for its shared libraries in the prefix's lib/, and then where they were when it was built.
-  set_target_properties(braid_tables PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/braid
-                                                INSTALL_RPATH "$ORIGIN/..;${arrow_folder}" BUILD_WITH_INSTALL_RPATH ON)
+  target_link_libraries(braid_tables PRIVATE ${ApacheArrow_parquet_LIBRARY} ${ApacheArrow_arrow_LIBRARY} LibTorch::fmt)
+  target_include_directories(braid_tables SYSTEM PRIVATE ${ApacheArrow_INCLUDE_DIR})
+  braid_make_relocatable(braid_tables lib/braid $ORIGIN)
   add_dependencies(braid_data braid_tables)
   set(module ../lib/braid/libbraid_tables.so)
 endif()
