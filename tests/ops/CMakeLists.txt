@@ -1,3 +1,3 @@
-braid_test(ops SOURCES accumulation_test.cpp attention_test.cpp kernels_test.cpp linear_cross_entropy_test.cpp
-                       operators_test.cpp
+braid_test(ops SOURCES accumulation_test.cpp attention_test.cpp convolution_test.cpp kernels_test.cpp
+                       linear_cross_entropy_test.cpp operators_test.cpp
            DEPENDS braid_mock braid_ops braid_test_helpers hwy::hwy)
