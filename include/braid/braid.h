@@ -16,6 +16,7 @@
 #include <braid/data_parallel/distributed_sampler.h>
 #include <braid/data_parallel/fully_shard.h>
 #include <braid/data_parallel/gradient_hooks.h>
+#include <braid/data_parallel/sync_batch_norm.h>
 #include <braid/launch/launch.h>
 #include <braid/launch/program.h>
 #include <braid/lora/lora.h>
@@ -33,6 +34,7 @@
 #include <braid/nn/verify.h>
 #include <braid/ops/adamw.h>
 #include <braid/ops/allocator.h>
+#include <braid/ops/convolution.h>
 #include <braid/ops/ops.h>
 #include <braid/optim/adamw.h>
 #include <braid/optim/clip.h>

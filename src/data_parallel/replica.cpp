@@ -2,6 +2,7 @@
 
 #include <braid/error.h>
 
+#include "data_parallel/sync_batch_norm.h"
 #include "nn/parameter_state.h"
 #include "nn/partial_sums.h"
 #include "nn/replicas.h"
@@ -83,6 +84,7 @@ void Replica::add(const Modules& modules, Parameters parameters, NamedTensors bu
     buckets_.add(parameter);
   }
   replicate(parameters, buffers, group_);
+  for (const auto& module : modules) link_batch_norms(*module, weak_from_this());
   modules_.insert(modules_.end(), modules.begin(), modules.end());
   buffers_.merge(buffers);
 }
@@ -91,7 +93,17 @@ void Replica::set_weight(double weight) {
   if (!std::isfinite(weight) || weight < 0) {
     throw UsageError("set_weight was given {}, but needs a count of samples or tokens, 0 or more", weight);
   }
+  if (weight_used_ && weight != weight_.value_or(1)) {
+    throw UsageError(
+        "set_weight came after a backward through a synchronised batch norm, which needed that weight; call "
+        "set_weight before the first backward of the step");
+  }
   weight_ = weight;
+}
+
+double Replica::use_weight() {
+  weight_used_ |= in_backward_ || in_schedule_ || !backward_has_targets();
+  return weight_.value_or(1);
 }
 
 void Replica::add_buffer_hook(BufferHook hook, HookPosition position) {
@@ -205,6 +217,7 @@ void Replica::end_backward() {
 
 void Replica::finish_reduction() {
   weight_.reset();
+  weight_used_ = false;
   unreduced_ = false;
   buckets_.finish();
   if (options_.broadcast_buffers && buffer_hooks_.empty()) broadcast_buffers(buffers_, group_, share_.root);

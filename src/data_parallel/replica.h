@@ -16,7 +16,7 @@ namespace braid::detail {
 /// and waits for the hooks' futures. Autograd reports these events, or a schedule does.
 class Replica : public std::enable_shared_from_this<Replica> {
  public:
-  using Modules = std::vector<std::shared_ptr<const torch::nn::Module>>;
+  using Modules = std::vector<std::shared_ptr<torch::nn::Module>>;
 
   Replica(const Group& group, DataParallelOptions options);
   Replica(const Replica&) = delete;
@@ -30,6 +30,9 @@ class Replica : public std::enable_shared_from_this<Replica> {
   void set_synchronizing(bool synchronizing) { synchronizing_ = synchronizing; }
   bool synchronizing() const { return synchronizing_; }
   void set_weight(double weight);
+  /// This rank's weight, for a synchronised batch norm's backward. The weight is then fixed until the reduction.
+  double use_weight();
+  bool is_joining() const { return update_ != nullptr; }
   void add_buffer_hook(BufferHook hook, HookPosition position);
   void join(const std::function<void()>& loop, const std::function<void()>& update);
 
@@ -89,6 +92,7 @@ class Replica : public std::enable_shared_from_this<Replica> {
   bool in_backward_ = false;
   bool unreduced_ = false;  // Whether a backward has run since the last reduction.
   std::optional<double> weight_;
+  bool weight_used_ = false;
   Share share_;
   const std::function<void()>* update_ = nullptr;  // Set inside a join.
 

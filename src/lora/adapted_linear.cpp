@@ -155,7 +155,7 @@ struct AdaptedProducts {
 at::Tensor adapted_linear_op(const at::Tensor& input, at::TensorList weights, const OptionalTensor& optional_bias,
                              const OptionalTensor& optional_residual, at::TensorList downs, at::TensorList ups,
                              at::IntArrayRef down_of, at::TensorList masks, double scale) {
-  const braid::detail::WithoutDispatchKey adapted_once(braid::detail::kAdaptedWeightKey);
+  const braid::detail::WithoutDispatchKey adapted_once(braid::detail::kMarkedTensorKey);
   const at::Tensor bias = optional_bias.value_or(at::Tensor());
   const at::Tensor residual = optional_residual.value_or(at::Tensor());
   const LowRankTerms terms{downs.vec(), ups.vec(), down_of.vec(), masks.vec(), scale};

@@ -68,7 +68,7 @@ struct Transposed : GradientListener {
 
 /// The adapted weight of which `matrix` is the transpose, or null.
 const at::Tensor* weight_behind(const at::Tensor& matrix) {
-  if (!matrix.key_set().has(kAdaptedWeightKey)) return nullptr;
+  if (!matrix.key_set().has(kMarkedTensorKey)) return nullptr;
   const auto* const transposed = dynamic_cast<const Transposed*>(gradient_listener(matrix).get());
   return transposed != nullptr && adapter_of(transposed->weight) != nullptr ? &transposed->weight : nullptr;
 }
@@ -76,23 +76,23 @@ const at::Tensor* weight_behind(const at::Tensor& matrix) {
 // Each kernel calls its own operator again, without the key, for a product that has no adapter.
 
 at::Tensor transpose(const at::Tensor& matrix) {
-  const WithoutDispatchKey below(kAdaptedWeightKey);
+  const WithoutDispatchKey below(kMarkedTensorKey);
   at::Tensor transposed = matrix.t();
   if (adapter_of(matrix) == nullptr) return transposed;
-  add_dispatch_key(transposed, kAdaptedWeightKey);
+  add_dispatch_key(transposed, kMarkedTensorKey);
   gradient_listener(transposed) = std::make_unique<Transposed>(matrix);
   return transposed;
 }
 
 at::Tensor matmul(const at::Tensor& input, const at::Tensor& matrix) {
-  const WithoutDispatchKey below(kAdaptedWeightKey);
+  const WithoutDispatchKey below(kMarkedTensorKey);
   const at::Tensor* const weight = weight_behind(matrix);
   return weight != nullptr ? adapted_product(input, *weight, {}) : at::matmul(input, matrix);
 }
 
 at::Tensor addmm(const at::Tensor& bias, const at::Tensor& input, const at::Tensor& matrix, const at::Scalar& beta,
                  const at::Scalar& alpha) {
-  const WithoutDispatchKey below(kAdaptedWeightKey);
+  const WithoutDispatchKey below(kMarkedTensorKey);
   const at::Tensor* const weight = weight_behind(matrix);
   if (weight == nullptr) return at::addmm(bias, input, matrix, beta, alpha);
   if (beta.equal(1) && alpha.equal(1) && bias.sizes() == weight->sizes().slice(0, 1))
@@ -101,19 +101,19 @@ at::Tensor addmm(const at::Tensor& bias, const at::Tensor& input, const at::Tens
 }
 
 at::Tensor aten_linear(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias) {
-  const WithoutDispatchKey below(kAdaptedWeightKey);
+  const WithoutDispatchKey below(kMarkedTensorKey);
   return adapter_of(weight) != nullptr ? adapted_product(input, weight, bias) : at::linear(input, weight, bias);
 }
 
 at::Tensor linear(const at::Tensor& input, const at::Tensor& weight, const OptionalTensor& bias,
                   const OptionalTensor& residual) {
-  const WithoutDispatchKey below(kAdaptedWeightKey);
+  const WithoutDispatchKey below(kMarkedTensorKey);
   if (adapter_of(weight) != nullptr) return adapted_product(input, weight, bias, residual);
   return ops::linear(input, weight, bias.value_or(at::Tensor()), residual.value_or(at::Tensor()));
 }
 
 at::Tensor packed_linear(const at::Tensor& input, at::TensorList weights, const OptionalTensor& bias) {
-  const WithoutDispatchKey below(kAdaptedWeightKey);
+  const WithoutDispatchKey below(kMarkedTensorKey);
   if (std::ranges::any_of(weights, adapter_of)) return adapted_product(input, weights, bias);
   return ops::packed_linear(input, weights, bias.value_or(at::Tensor()));
 }
@@ -125,8 +125,8 @@ struct AdapterKernels {
     of_braid.impl("linear", linear).impl("packed_linear", packed_linear);
   }
 
-  torch::Library of_aten{torch::Library::IMPL, "aten", kAdaptedWeightKey, __FILE__, __LINE__};
-  torch::Library of_braid{torch::Library::IMPL, "braid", kAdaptedWeightKey, __FILE__, __LINE__};
+  torch::Library of_aten{torch::Library::IMPL, "aten", kMarkedTensorKey, __FILE__, __LINE__};
+  torch::Library of_braid{torch::Library::IMPL, "braid", kMarkedTensorKey, __FILE__, __LINE__};
 };
 
 }  // namespace
@@ -134,7 +134,7 @@ struct AdapterKernels {
 void attach_adapter(const Parameter& weight, Adapter adapter) {
   static const AdapterKernels kKernels;
   state_of(weight).adapter = std::move(adapter);
-  add_dispatch_key(weight.tensor(), kAdaptedWeightKey);
+  add_dispatch_key(weight.tensor(), kMarkedTensorKey);
 }
 
 }  // namespace braid::detail

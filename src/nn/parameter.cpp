@@ -130,7 +130,7 @@ ParameterState* find_state(const at::Tensor& tensor) {
 }
 
 const Adapter* adapter_of(const at::Tensor& weight) {
-  if (!weight.key_set().has(kAdaptedWeightKey)) return nullptr;
+  if (!weight.key_set().has(kMarkedTensorKey)) return nullptr;
   const ParameterState* const state = find_state(weight);
   return state != nullptr && state->adapter ? &*state->adapter : nullptr;
 }

@@ -30,6 +30,8 @@ struct Adapter {
   std::shared_ptr<DropoutImpl> dropout;  ///< Null without dropout.
 };
 
+struct BatchNormPeers;
+
 /// The tensor owns its state, so the state survives `Module::to` and `torch::load`.
 struct ParameterState : GradientKeeper {
   void operator()(const at::Tensor& /*tensor*/) override {
@@ -50,6 +52,7 @@ struct ParameterState : GradientKeeper {
   /// Set if `add_lora` has frozen the parameter: the dtype that it had then. Such a parameter needs no master weight.
   std::optional<at::ScalarType> frozen_in;
   std::optional<Adapter> adapter;
+  std::shared_ptr<BatchNormPeers> batch_norm;  ///< Set on the running mean of a synchronised batch norm.
 
   Precision precision;
   at::Storage working_storage;  ///< The memory of the module's tensor, if that is a cast of the master weight.

@@ -14,9 +14,10 @@ inline constexpr c10::DispatchKey kTracerKey = c10::DispatchKey::DeferredInit;
 inline constexpr c10::DispatchKey kBatchMeansKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 /// Carried by a gradient that is only one rank's part of the model's.
 inline constexpr c10::DispatchKey kPartialGradientKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
-/// Carried by a weight that has a LoRA adapter. Unlike the keys above, this key stays on a tensor through `set_data`,
-/// and no view or copy inherits it. LibTorch's own kernel for the key only passes each call on.
-inline constexpr c10::DispatchKey kAdaptedWeightKey = c10::DispatchKey::PythonTLSSnapshot;
+/// Carried by a weight that has a LoRA adapter, and by the running mean of a synchronised batch norm. Unlike the keys
+/// above, this key stays on a tensor through `set_data`, and no view or copy inherits it. LibTorch's own kernel for the
+/// key only passes each call on.
+inline constexpr c10::DispatchKey kMarkedTensorKey = c10::DispatchKey::PythonTLSSnapshot;
 
 /// The keys that a thread has switched on and off, and scopes that change them.
 using DispatchModes = c10::impl::LocalDispatchKeySet;

@@ -1,4 +1,5 @@
 #include <braid/checkpoint/checkpoint.h>
+#include <braid/data_parallel/sync_batch_norm.h>
 #include <braid/schedule/generators.h>
 
 #include "run/verify.h"
@@ -101,6 +102,27 @@ TEST_F(Device, DataParallelismGivesTheMeanGradientWithoutAPipeline) {
       }
     });
   }
+}
+
+TEST_F(Device, SynchronisedBatchNormIsThatOfTheWholeBatch) {
+  on_devices(2, [](const Group& world) {
+    const auto make = [] {
+      torch::nn::Sequential net(torch::nn::Linear(torch::nn::LinearOptions(4, 3).bias(false)),
+                                torch::nn::BatchNorm1d(3));
+      randomize(*net, 0);
+      return net;
+    };
+    torch::nn::Sequential net = make();
+    torch::nn::Sequential plain = make();
+    sync_batch_norm(net, world);
+    net->to(world.device());
+    const DataParallel model(net, world);
+    const at::Tensor whole = random({8, 4}, 0);
+    net->forward(whole.chunk(2)[world.rank()].to(world.device())).sin().mean().backward();
+    plain->forward(whole).sin().mean().backward();
+    expect_same_gradients(model.parameters(), parameters(*plain), world);
+    EXPECT_TRUE(close(net->buffers()[1].cpu(), plain->buffers()[1]));
+  });
 }
 
 TEST_F(Device, ReplicasThatDriftApartAreNamed) {
