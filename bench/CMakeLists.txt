@@ -6,6 +6,8 @@ endfunction()
 cmake_language(DEFER CALL braid_gather_benchmarks)
 
 braid_program(bench_collectives SOURCES collectives.cpp DEPENDS braid::braid)
+braid_program(bench_resnet SOURCES resnet.cpp DEPENDS braid::braid)
+target_include_directories(bench_resnet PRIVATE ..)
 if(BRAID_CLI)
   braid_program(bench_kernels SOURCES kernels.cpp DEPENDS braid::braid)
   braid_program(bench_memory SOURCES memory.cpp DEPENDS braid::braid)

@@ -24,6 +24,7 @@ PROGRAMS = {
     "overheads": "what sharding, many ranks, reproducible mode and starting cost",
     "plan": "the errors of `braid plan`",
     "precision": "bfloat16's loss curve beside float32's",
+    "resnet": "DDP on the ResNet of examples/self_play beside PyTorch's",
     "scaling": "speed and memory on a much larger model",
     "step-profile": "where a step's time goes",
     "tokenizer": "`braid prepare` beside the tokenizers package",

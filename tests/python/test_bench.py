@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from conftest import read_metrics, wait_until
 
-from bench import fine_tuning, precision, runs, tables
+from bench import fine_tuning, precision, resnet, runs, tables
 from bench.__main__ import PROGRAMS, parse_options
 from bench.limit import Limit
 from bench.trl_job import TrlSetting
@@ -213,3 +213,9 @@ def test_the_search_keeps_an_option_only_if_it_is_faster_and_the_page_remembers_
     monkeypatch.setattr(tables, "PAGE", tmp_path / "page.md")
     tables.write_section("fine-tuning", tables.table([{"Training": "LoRA", "TRL's setting": str(fastest)}]))
     assert fine_tuning.recorded_setting("LoRA") == fastest
+
+
+def test_both_sides_of_the_resnet_benchmark_train_alike(tmp_path):
+    own = resnet.braid(tmp_path, ["fast-convolutions"], steps=3, batch=32).losses
+    assert resnet.peer(tmp_path, ["channels-last"], steps=3).losses == pytest.approx(own, rel=1e-4)
+    assert own[0] != pytest.approx(own[2], rel=1e-2)
