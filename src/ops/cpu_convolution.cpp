@@ -84,7 +84,7 @@ at::Tensor convolve(const at::Tensor& any_input, const at::Tensor& filters, cons
   const cpu::Tiles tiles = all_tiles(output);
   const int64_t length = std::min(kRun, at::ceil_div<int64_t>(tiles.count, at::get_num_threads()));
   const cpu::Factor first_filters{elements_of(filters), filters.stride(1), filters.stride(2)};
-  at::parallel_for(0, at::ceil_div(tiles.count, length), 1, [&](int64_t begin, int64_t end) {
+  braid::detail::parallel_for(at::ceil_div(tiles.count, length), [&](int64_t begin, int64_t end) {
     const PointsBuffer patches(length, in);
     const PointsBuffer products(length, out);
     for (int64_t index = begin; index < end; ++index) {
