@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Batch norm with the statistics of all ranks' samples, like PyTorch's `SyncBatchNorm`.
+
 #include <braid/comm/group.h>
 #include <braid/nn/layer.h>
 

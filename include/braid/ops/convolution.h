@@ -1,5 +1,8 @@
 #pragma once
 
+/// \file
+/// Faster 3x3 convolutions on the CPU, for any model.
+
 namespace braid::ops {
 
 /// Makes this process's 3x3 convolutions on the CPU faster, forward and backward, with Winograd's algorithm, which
