@@ -5,6 +5,7 @@ environment that pip runs in. The backend installs no torch of its own, also whe
 """
 
 import base64
+import contextlib
 import hashlib
 import json
 import os
@@ -14,7 +15,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tempfile
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -109,10 +109,16 @@ def job_count() -> str:
 
 
 def make_work_folder() -> Path:
-    """A new, private folder. Its name is not random, so that ccache can serve a second build."""
+    """A new, private folder. Its name is not random, so that ccache can serve a second build. It is not in /tmp:
+    conda-forge's OpenSSL goes on looking for its settings where it was unpacked, and any user could put some there."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    with contextlib.suppress(OSError):
+        cache.mkdir(parents=True, exist_ok=True)
+    if not os.access(cache, os.W_OK):
+        cache = Path(sys.prefix)
     number = 0
     while True:
-        folder = Path(tempfile.gettempdir()) / f"braid-build-{number}"
+        folder = cache.absolute() / f"braid-build-{number}"
         try:
             folder.mkdir(mode=0o700)
             return folder

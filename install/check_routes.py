@@ -36,6 +36,7 @@ class Trial:
         hints = re.compile(r"BRAID_.*|LibTorch_ROOT|CMAKE_PREFIX_PATH|LD_LIBRARY_PATH|PYTHONPATH|CONDA_PREFIX")
         self.variables = {name: value for name, value in os.environ.items() if not hints.fullmatch(name)} | {
             "TMPDIR": str(self.folder / "tmp"),
+            "XDG_CACHE_HOME": str(self.folder / "tmp"),
             "HF_HUB_CACHE": str(self.folder / "hub"),
             "CMAKE_CXX_COMPILER_LAUNCHER": shutil.which("ccache") or str(folder / "ccache/bin/ccache"),
             "CCACHE_DIR": os.environ.get("CCACHE_DIR", str(folder / "objects")),

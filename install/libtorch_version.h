@@ -44,6 +44,7 @@ inline void expect_version(VersionFunction* version, std::string_view where, std
     found = {digits, size - 1};
   }
   if (found == BRAID_LIBTORCH) return;
+  // NOLINTNEXTLINE(bugprone-suspicious-missing-comma)
   refuse({"this braid was built for LibTorch " BRAID_LIBTORCH ", but ", where, " is ", found,
           ". Use LibTorch " BRAID_LIBTORCH " (`pip install torch==" BRAID_LIBTORCH "`, or ", setting,
           "), or " BRAID_REINSTALL});

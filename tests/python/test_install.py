@@ -1,4 +1,4 @@
-"""CPack's archive, with nothing but a LibTorch and the system's compilers. ./run test-install covers the other routes."""
+"""CPack's archive, with only a LibTorch and the system's compilers. ./run test-install covers the other routes."""
 
 import json
 import os
