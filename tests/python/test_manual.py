@@ -86,7 +86,7 @@ def test_the_keys_that_a_page_names_exist(page):
     keys = set(re.findall(r"^\| `(\w+\.\w+)`", (ROOT / "docs" / "keys.md").read_text(), re.MULTILINE))
     sections = "|".join({key.partition(".")[0] for key in keys})
     named = re.findall(rf"(?:`|--)((?:{sections})\.\w+)(?=[` =])", page.read_text())
-    files = (".jsonl", ".toml", ".safetensors", ".h", ".md")
+    files = (".jsonl", ".pt", ".toml", ".safetensors", ".h", ".md")
     assert {name for name in named if not name.endswith(files)} - keys <= {"job.description"}  # torchtitan's
 
 
@@ -150,7 +150,8 @@ def test_the_trainer_includes_only_public_headers_support_and_the_rows_above():
 
 def test_only_torch_internals_names_the_private_interfaces_of_libtorch():
     private = (
-        r"torch/csrc/autograd/|torch::autograd::(?!grad\b|Function\b)\w+|\bimpl::\w+|\bat::detail::\w+|unsafeGet\w+"
+        r"torch/csrc/autograd/|torch::autograd::(?!(?:grad|Function|AutogradContext)\b)\w+"
+        r"|\bimpl::\w+|\bat::detail::\w+|unsafeGet\w+"
     )
     named = [
         f"{file.relative_to(ROOT)}: {name}"
