@@ -38,7 +38,7 @@ function(braid_test folder)
   set_tests_properties(${folder} PROPERTIES TIMEOUT ${timeout})
 endfunction()
 
-foreach(folder helpers mock ${library_folders} composition device docs fuzz)
+foreach(folder helpers mock ${library_folders} composition torchscript device docs fuzz)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder})
     add_subdirectory(${folder})
   endif()

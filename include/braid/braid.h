@@ -31,6 +31,7 @@
 #include <braid/nn/hooked.h>
 #include <braid/nn/precision.h>
 #include <braid/nn/recompute.h>
+#include <braid/nn/script_module.h>
 #include <braid/nn/verify.h>
 #include <braid/ops/adamw.h>
 #include <braid/ops/allocator.h>
@@ -39,6 +40,7 @@
 #include <braid/optim/adamw.h>
 #include <braid/optim/clip.h>
 #include <braid/pipeline/pipeline.h>
+#include <braid/pipeline/script_layers.h>
 #include <braid/pipeline/tracer.h>
 #include <braid/schedule/check.h>
 #include <braid/schedule/csv.h>

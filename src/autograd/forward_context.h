@@ -29,6 +29,9 @@ struct ForwardModes {
   bool in_forward = false;       ///< A `ForwardScope` is open.
   /// The whole length of a `sharded_sequence`, once the running forward has learned it.
   std::optional<int64_t> sequence_length;
+  std::optional<at::ScalarType> compute_dtype;  ///< That of the running layer, inside a `MixedDtypesScope`.
+  /// A layer is being recomputed for a second derivative, so the graph of this run outlives the running backward.
+  bool graph_lasts = false;
   NextMean next_mean;
   at::Tensor sample_keys;  ///< The keys of the running layer's samples, if its LoRA adapters have dropout.
 };

@@ -5,6 +5,7 @@
 #include "torch_internals/autograd.h"
 
 #include <ATen/ops/ones_like.h>
+#include <torch/autograd.h>
 
 #include <algorithm>
 #include <unordered_set>
@@ -53,6 +54,27 @@ Tensors gradients_at(const BackwardRoots& from, const Tensors& leaves, bool keep
   Tensors found = run_grad(from.edges, from.gradients, edges, keep_graph);
   for (size_t i = 0, next = 0; i < leaves.size(); ++i) {
     if (needs_gradient(leaves[i])) gradients[i] = std::move(found[next++]);
+  }
+  return gradients;
+}
+
+Tensors gradients_with_graph(const Tensors& outputs, const Tensors& output_gradients, const Tensors& tensors) {
+  Tensors roots;
+  Tensors entering;
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (!output_gradients[i].defined() || !needs_gradient(outputs[i])) continue;
+    roots.push_back(outputs[i]);
+    entering.push_back(output_gradients[i]);
+  }
+  Tensors targets;
+  std::ranges::copy_if(tensors, std::back_inserter(targets), needs_gradient);
+  Tensors gradients(tensors.size());
+  if (roots.empty() || targets.empty()) return gradients;
+
+  Tensors found = torch::autograd::grad(roots, targets, entering, /*retain_graph=*/true, /*create_graph=*/true,
+                                        /*allow_unused=*/true);
+  for (size_t i = 0, next = 0; i < tensors.size(); ++i) {
+    if (needs_gradient(tensors[i])) gradients[i] = std::move(found[next++]);
   }
   return gradients;
 }

@@ -37,4 +37,7 @@ std::vector<NodePtr> graph_nodes(const Edges& roots);
 /// The gradient that flows from `from` into each of `leaves`; undefined for none. Accumulates nothing.
 Tensors gradients_at(const BackwardRoots& from, const Tensors& leaves, bool keep_graph);
 
+/// The same with `create_graph`, from `outputs` into `tensors`, which need not be leaves.
+Tensors gradients_with_graph(const Tensors& outputs, const Tensors& output_gradients, const Tensors& tensors);
+
 }  // namespace braid::detail

@@ -1,6 +1,7 @@
 // A recomputed layer is one node in the graph, with an edge to each input and to each parameter that forward used.
 // When backward reaches it, it runs forward again and differentiates that inner graph. The parameters' gradients leave
-// along its edges, so hooks, `autograd::grad` and data parallelism see an ordinary node.
+// along its edges, so hooks, `autograd::grad` and data parallelism see an ordinary node. Under `create_graph` the inner
+// graph is joined to the outer one and kept, since the second derivative runs through it.
 
 #include "autograd/recomputation.h"
 
@@ -87,9 +88,7 @@ class Recomputation : public Node {
   }
 
   Tensors apply(Tensors&& output_gradients) override {
-    if (at::GradMode::is_enabled()) {
-      throw UsageError("layer '{}' is recomputed, and so has no second derivative; do not recompute it", layer_->name);
-    }
+    if (at::GradMode::is_enabled()) return differentiable_gradients(output_gradients);
     // `backward_inputs` cuts the edges to the inputs: this is the second half of a split backward.
     const auto input_edges = c10::ArrayRef(next_edges()).slice(0, inputs_.size());
     if (weight_pass_ && std::ranges::none_of(input_edges, &Edge::is_valid)) {
@@ -98,8 +97,7 @@ class Recomputation : public Node {
 
     Tensors leaves;
     for (const auto& input : inputs_) leaves.push_back(input.unpack());
-    Tensors outputs;
-    context_->restore([&] { tape_.replay([&] { outputs = run_on_copies(*layer_, leaves); }); });
+    const Tensors outputs = run_again(leaves);
 
     if (parameters_.empty() || task_should_compute_output({{inputs_.size(), num_outputs()}})) {
       return gradients(backward_roots(outputs, output_gradients), std::move(leaves));
@@ -108,6 +106,41 @@ class Recomputation : public Node {
     std::tie(input_gradients, weight_pass_) = backward_inputs(outputs, output_gradients, leaves);
     input_gradients.resize(num_outputs());
     return input_gradients;
+  }
+
+  Tensors run_again(const Tensors& inputs) {
+    const bool creates_graph = at::GradMode::is_enabled();
+    Tensors outputs;
+    context_->restore([&] {
+      forward_modes().graph_lasts = creates_graph;
+      tape_.replay([&] { outputs = run_on_copies(*layer_, inputs); });
+    });
+    return outputs;
+  }
+
+  Tensors differentiable_gradients(const Tensors& output_gradients) {
+    Tensors inputs;
+    std::vector<NodePtr> joints;  // Each leads from an input of the inner graph to that input's place in the outer one.
+    for (size_t i = 0; i < inputs_.size(); ++i) {
+      at::Tensor& input = inputs.emplace_back(inputs_[i].unpack());
+      if (!needs_gradient(input)) continue;
+      set_gradient_edge(input = input.detach(), next_edge(i));
+      joints.push_back(identity_node(input));
+      set_history(input = input.detach(), joints.back());
+    }
+    const Tensors outputs = run_again(inputs);
+
+    // Meanwhile the inner graph ends at its inputs, or a parameter's gradient would include its uses in earlier layers.
+    Edges outer;
+    for (const NodePtr& joint : joints) outer.push_back(std::exchange(joint->next_edges().front(), {}));
+    const auto join = c10::make_scope_exit([&] {
+      for (size_t i = 0; i < joints.size(); ++i) joints[i]->next_edges().front() = outer[i];
+    });
+    const bool for_parameters = !parameters_.empty() && task_should_compute_output({{inputs_.size(), num_outputs()}});
+    if (for_parameters) inputs.insert(inputs.end(), parameters_.begin(), parameters_.end());
+    Tensors results = without_parameter_hooks([&] { return gradients_with_graph(outputs, output_gradients, inputs); });
+    results.resize(num_outputs());
+    return results;
   }
 
   /// Lets the inner graph's products add to the sums of the sinks behind this node.
@@ -128,17 +161,22 @@ class Recomputation : public Node {
     }
   }
 
-  // Of `leaves` and then the parameters. The parameters' hooks must run only once: when the gradients leave this node.
+  // Of `leaves` and then the parameters.
   Tensors gradients(const BackwardRoots& from, Tensors leaves) const {
     relay_sinks(from);
+    leaves.insert(leaves.end(), parameters_.begin(), parameters_.end());
+    return without_parameter_hooks([&] { return gradients_at(from, leaves, /*keep_graph=*/false); });
+  }
+
+  // The parameters' hooks must run only once: when the gradients leave this node.
+  Tensors without_parameter_hooks(c10::function_ref<Tensors()> differentiate) const {
     std::vector<std::vector<std::unique_ptr<NodePreHook>>> hooks(parameters_.size());
     const auto swap_hooks = [&] {
       for (size_t i = 0; i < hooks.size(); ++i) hooks[i].swap(tensor_hooks(parameters_[i]));
     };
     swap_hooks();
     const auto put_back = c10::make_scope_exit(swap_hooks);
-    leaves.insert(leaves.end(), parameters_.begin(), parameters_.end());
-    return gradients_at(from, leaves, /*keep_graph=*/false);
+    return differentiate();
   }
 
   std::shared_ptr<const RecomputedFunction> layer_;

@@ -1,4 +1,5 @@
 #include <braid/checkpoint/state.h>
+#include <braid/nn/script_module.h>
 
 #include "nn/layer_state.h"
 #include "nn/parameter_state.h"
@@ -251,6 +252,8 @@ State& State::add(const Layers& layers) {
 State& State::add(const torch::nn::Module& module) {
   return add_model(parameters(module), detail::named_buffers(module));
 }
+
+State& State::add(const torch::jit::Module& module) { return add(ScriptModuleImpl(module)); }
 
 State& State::add(Optimizer& optimizer, const std::string& prefix) {
   const auto loaders = std::make_shared<OptionLoaders>();

@@ -3,6 +3,7 @@
 #include <braid/error.h>
 
 #include "comm/static_graph.h"
+#include "data_parallel/sparse_gradients.h"
 #include "nn/parameter_state.h"
 
 #include <ATen/ATen.h>
@@ -29,16 +30,11 @@ void make_gradient(const Parameter& parameter, const at::Tensor& view) {
   parameter.local().mutable_grad() = view.variable_data();
 }
 
-// Returns whether the parameter has a gradient.
+// Returns whether the parameter has a gradient. One that has only some rows stays where it is, and does not count.
 bool move_gradient(const Parameter& parameter, const at::Tensor& view) {
   const at::Tensor& gradient = parameter.local().grad();
-  if (!gradient.defined()) return false;
-  if (gradient.requires_grad()) {
-    throw UsageError(
-        "the gradient of '{}' has a graph, which a reduction would cut; for second derivatives call "
-        "torch::autograd::grad instead of backward with create_graph",
-        parameter.name());
-  }
+  if (!gradient.defined() || has_rows(gradient)) return false;
+  if (gradient.requires_grad()) refuse_gradient_with_graph(parameter);
   if (gradient.is_sparse()) {
     view.zero_().add_(gradient);
   } else if (gradient.is_alias_of(view)) {
@@ -62,7 +58,7 @@ Buckets::Buckets(Group group, const DataParallelOptions& options) : group_(std::
 // A parameter may have been frozen, thawed, cast or moved since its bucket was made.
 bool Buckets::fits(const Slot& slot) {
   const at::Tensor& box = slot.parameter.local();
-  if (!slot.view.defined()) return !box.requires_grad();
+  if (!slot.view.defined()) return !box.requires_grad() || slot.form == Form::Rows;
   return box.requires_grad() && slot.view.scalar_type() == gradient_dtype(slot.parameter) &&
          slot.view.device() == box.device() && slot.view.sizes() == box.sizes();
 }
@@ -70,11 +66,12 @@ bool Buckets::fits(const Slot& slot) {
 void Buckets::lay_out() {
   buckets_.clear();
   guessing_ = true;
+  outdated_ = false;
   std::vector<int64_t> bytes;
   for (size_t index = slots_.size(); index-- > 0;) {
-    Slot& slot = slots_[index] = {.parameter = slots_[index].parameter};
+    Slot& slot = slots_[index] = {.parameter = slots_[index].parameter, .form = slots_[index].form};
     const at::Tensor& tensor = slot.parameter.local();
-    if (!tensor.requires_grad()) continue;
+    if (!tensor.requires_grad() || slot.form == Form::Rows) continue;
 
     const at::ScalarType dtype = gradient_dtype(slot.parameter);
     const auto latest = std::ranges::find_if(buckets_.rbegin(), buckets_.rend(), [&](const Bucket& bucket) {
@@ -115,7 +112,7 @@ void Buckets::allocate(Bucket& bucket) {
 }
 
 void Buckets::start(double scale) {
-  if (!std::ranges::all_of(slots_, fits)) lay_out();
+  if (outdated_ || !std::ranges::all_of(slots_, fits)) lay_out();
   for (Slot& slot : slots_) slot.arrivals = 0;
   for (Bucket& bucket : buckets_) {
     bucket.contents.step = step_;
@@ -149,8 +146,8 @@ void Buckets::send_next() {
   for (const size_t index : bucket.slots) {
     Slot& slot = slots_[index];
     slot.sent = move_gradient(slot.parameter, slot.view);
+    if (slot.sent) slot.parameter.local().mutable_grad().reset();
     if (!slot.sent) slot.view.zero_();
-    slot.parameter.local().mutable_grad().reset();
   }
   scale_gradient(bucket.contents.flat, scale_);
   sent_.push_back(options_.gradient_hook(bucket.contents));
@@ -160,10 +157,42 @@ at::Tensor Buckets::own_fates() const {
   at::Tensor fates = at::zeros({std::ssize(slots_)}, at::kByte);
   auto* const fate = fates.mutable_data_ptr<uint8_t>();
   for (size_t i = 0; i < slots_.size(); ++i) {
-    if (slots_[i].view.defined()) fate[i] = slots_[i].sent ? Sent : None;
-    if (slots_[i].view.defined() && slots_[i].parameter.local().grad().defined()) fate[i] = Late;
+    const at::Tensor& box = slots_[i].parameter.local();
+    if (!box.requires_grad()) continue;
+    fate[i] = slots_[i].sent ? Sent : None;
+    if (box.grad().defined()) fate[i] = has_rows(box.grad()) ? HasRows : Late;
   }
   return fates;
+}
+
+Tensors Buckets::reduce_rows(at::Tensor& fates) {
+  std::vector<size_t> sparse;
+  Parameters parameters;
+  Tensors gradients;
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    if (fates.const_data_ptr<uint8_t>()[i] != HasRows) continue;
+    sparse.push_back(i);
+    at::Tensor& gradient = parameters.emplace_back(slots_[i].parameter).local().mutable_grad();
+    gradients.push_back(has_rows(gradient) ? std::exchange(gradient, {}) : at::Tensor());
+  }
+  Tensors rows(slots_.size());
+  if (sparse.empty()) return rows;
+  fates = own_fates();
+  const Future agreed = group_.all_reduce(fates, Reduce::Max);
+  const double ranks = options_.reduce == Reduce::Mean ? group_.size() : 1;
+  gradients = sum_rows(parameters, std::move(gradients), scale_ / ranks, group_);
+  for (size_t i = 0; i < sparse.size(); ++i) rows[sparse[i]] = gradients[i];
+  agreed.wait();
+  return rows;
+}
+
+void Buckets::set_form(Slot& slot, Form form) {
+  if (slot.form == Form::Dense) return;
+  outdated_ |= (slot.form == Form::Rows) != (form == Form::Rows);
+  slot.form = form;
+  // Until the next layout gives the parameter a place in a bucket.
+  if (form == Form::Dense && !slot.view.defined())
+    slot.view = at::zeros_like(slot.parameter.local(), gradient_dtype(slot.parameter));
 }
 
 void Buckets::finish() {
@@ -179,22 +208,25 @@ void Buckets::finish() {
   for (const Slot& slot : slots_) parameters.push_back(slot.parameter);
   const at::Tensor fingerprints = options_.check_replicas ? drift_.sample(parameters, group_) : at::Tensor();
   if (fingerprints.defined()) maxima.push_back(fingerprints);
-  if (!buckets_.empty() && !maxima.empty()) sent_.push_back(group_.all_reduce(maxima, Reduce::Max));
+  if (!trainable(parameters).empty() && !maxima.empty()) sent_.push_back(group_.all_reduce(maxima, Reduce::Max));
   started_ = false;
   ++step_;
   Future::all(std::exchange(sent_, {})).wait();
 
+  const Tensors rows = reduce_rows(fates);
   const auto* const fate = fates.const_data_ptr<uint8_t>();
   std::vector<size_t> late;
   for (size_t i = 0; i < slots_.size(); ++i) {
+    if (fate[i] != None || rows[i].defined()) set_form(slots_[i], fate[i] == None ? Form::Rows : Form::Dense);
     if (fate[i] == Late) late.push_back(i);
   }
   if (!late.empty()) add_late_gradients(late);
 
   for (size_t i = 0; i < slots_.size(); ++i) {
     Slot& slot = slots_[i];
-    if (fate[i] != None) make_gradient(slot.parameter, slot.view);
+    if (fate[i] != None) make_gradient(slot.parameter, rows[i].defined() ? slot.view.add_(rows[i]) : slot.view);
     slot.reduced = slot.parameter.local().grad();
+    if (fate[i] == None && rows[i].defined()) slot.parameter.local().mutable_grad() = rows[i];
     slot.expected = std::max({guessing_ ? 0 : slot.expected, slot.arrivals, fate[i] == None ? 0 : 1});
   }
   guessing_ = false;

@@ -15,12 +15,18 @@ namespace braid::detail {
 /// is complete is a guess, from how often each gradient has arrived in earlier reductions: a nested backward may add to
 /// a gradient at any time. So a bucket that is sent is taken away from its parameters, and what arrives after that is
 /// reduced on its own at the end. A wrong guess costs time, and never changes the result.
+///
+/// A gradient that has only some rows never enters a bucket: the ranks exchange such rows at the end. A parameter that
+/// is expected to get only those has no place in a bucket either. That too is a guess, which each reduction corrects.
 class Buckets {
  public:
   Buckets(Group group, const DataParallelOptions& options);
 
-  /// Takes in the next parameter, whose index is the number of those before it.
-  void add(const Parameter& parameter) { slots_.push_back({.parameter = parameter}); }
+  /// Takes in the next parameter, whose index is the number of those before it. `sparse` says whether its
+  /// gradient is expected to be sparse.
+  void add(const Parameter& parameter, bool sparse) {
+    slots_.push_back({.parameter = parameter, .form = sparse ? Form::Rows : Form::Unknown});
+  }
 
   /// Begins a reduction, in which this rank's gradients are multiplied by `scale`.
   void start(double scale);
@@ -41,9 +47,13 @@ class Buckets {
   void abandon();
 
  private:
+  /// The gradients that a parameter has had on any rank: none yet, only rows, or a dense one at least once.
+  enum class Form : uint8_t { Unknown, Rows, Dense };
+
   struct Slot {
     Parameter parameter;
-    at::Tensor view;     // Undefined for a frozen parameter.
+    Form form = Form::Unknown;
+    at::Tensor view;     // Undefined for a parameter that is frozen, or gets only rows.
     at::Tensor reduced;  // The alias of `view` that the last reduction made the gradient.
     size_t bucket = 0;
     int arrivals = 0;
@@ -57,13 +67,17 @@ class Buckets {
   };
 
   /// The greatest over the ranks says what became of a parameter's gradient in a reduction.
-  enum Fate : uint8_t { None, Sent, Late };
+  enum Fate : uint8_t { None, Sent, Late, HasRows };
 
   static bool fits(const Slot& slot);
   void lay_out();
   void allocate(Bucket& bucket);
   void send_next();
   at::Tensor own_fates() const;
+  /// Takes the rows from the parameters that have some on any rank, and returns each slot's reduced rows. `fates` then
+  /// says what became of the dense gradients.
+  Tensors reduce_rows(at::Tensor& fates);
+  void set_form(Slot& slot, Form form);
   void add_late_gradients(const std::vector<size_t>& slots);
 
   Group group_;
@@ -72,7 +86,8 @@ class Buckets {
   std::vector<Slot> slots_;
   std::vector<Bucket> buckets_;
   int64_t step_ = 0;
-  bool guessing_ = true;  // No reduction has ended since `lay_out`.
+  bool guessing_ = true;   // No reduction has ended since `lay_out`.
+  bool outdated_ = false;  // A parameter is to enter the buckets, or to leave them.
 
   bool started_ = false;
   double scale_ = 1;

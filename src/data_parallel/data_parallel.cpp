@@ -3,6 +3,7 @@
 #include "data_parallel/replica.h"
 #include "nn/layer_state.h"
 #include "nn/replicas.h"
+#include "nn/script_values.h"
 
 namespace braid::detail {
 namespace {
@@ -100,5 +101,24 @@ void DataParallelBase::join(const std::function<void()>& loop, const std::functi
 const Parameters& DataParallelBase::parameters() const { return replica()->parameters(); }
 
 void DataParallelBase::run(c10::function_ref<detail::Outputs()> forward) { replica()->run(forward); }
+
+DataParallel<torch::jit::Module>::DataParallel(const ScriptModule& module, const Group& group,
+                                               DataParallelOptions options)
+    : DataParallelBase(module.is_empty() ? nullptr : module.ptr(), group, std::move(options)), module_(module.ptr()) {
+  detail::refuse_frozen_script(module->script());
+}
+
+c10::IValue DataParallel<torch::jit::Module>::forward(std::vector<c10::IValue> inputs,
+                                                      const torch::jit::Kwargs& keywords) {
+  c10::IValue result;
+  Tensors tensors;
+  run([&] {
+    result = module_->forward(std::move(inputs), keywords);
+    detail::map_script_tensors(result, [&tensors](const at::Tensor& tensor) { return tensors.emplace_back(tensor); });
+    return detail::outputs_in(tensors);
+  });
+  auto next = tensors.begin();
+  return detail::map_script_tensors(result, [&next](const at::Tensor& /*old*/) { return *next++; });
+}
 
 }  // namespace braid

@@ -2,10 +2,12 @@
 
 #include <braid/error.h>
 
+#include "data_parallel/sparse_gradients.h"
 #include "data_parallel/sync_batch_norm.h"
 #include "nn/parameter_state.h"
 #include "nn/partial_sums.h"
 #include "nn/replicas.h"
+#include "nn/script_values.h"
 #include "torch_internals/autograd.h"
 
 #include <ATen/ATen.h>
@@ -69,6 +71,7 @@ Replica::~Replica() {
 void Replica::add(const Modules& modules, Parameters parameters, NamedTensors buffers) {
   std::erase_if(parameters, [this](const Parameter& one) { return !known_.insert(id_of(one.tensor())).second; });
   std::erase_if(buffers, [this](const auto& one) { return !known_.insert(id_of(one.second)).second; });
+  const Tensors tables = sparse_tables(modules);
   for (const Parameter& parameter : parameters) {
     if (state_of(parameter).precision.exact_terms > 0 && options_.reduce != Reduce::Sum) {
       throw UsageError(
@@ -81,7 +84,9 @@ void Replica::add(const Modules& modules, Parameters parameters, NamedTensors bu
     };
     replicated_.emplace_back(parameter, group_, on_gradient, [this, index] { return buckets_.zeroed_room(index); });
     parameters_.push_back(parameter);
-    buckets_.add(parameter);
+    // A master weight's gradient is dense.
+    buckets_.add(parameter,
+                 std::ranges::any_of(tables, [&](const auto& table) { return table.is_same(parameter.local()); }));
   }
   replicate(parameters, buffers, group_);
   for (const auto& module : modules) link_batch_norms(*module, weak_from_this());
@@ -220,6 +225,7 @@ void Replica::finish_reduction() {
   weight_used_ = false;
   unreduced_ = false;
   buckets_.finish();
+  for (const auto& module : modules_) adopt_assigned_buffers(*module);
   if (options_.broadcast_buffers && buffer_hooks_.empty()) broadcast_buffers(buffers_, group_, share_.root);
   wait_for_buffer_hooks();
 }

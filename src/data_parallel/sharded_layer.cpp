@@ -1,5 +1,6 @@
 #include "data_parallel/sharded_layer.h"
 
+#include "autograd/forward_context.h"
 #include "data_parallel/fsdp_context.h"
 #include "data_parallel/gates.h"
 #include "torch_internals/autograd.h"
@@ -61,25 +62,32 @@ void ShardedLayer::release() {
   for (const auto& unit : units_) unit->release();
 }
 
+bool ShardedLayer::trains() const {
+  bool any = false;
+  for (const auto& unit : units_) any |= unit->trains();  // Each unit notices here what has been frozen.
+  return any;
+}
+
 Tensors ShardedLayer::forward(const Layer::Forward& inner, Tensors inputs) {
   context_->recover();
-  bool trains = false;
-  for (const auto& unit : units_) trains |= unit->trains();
+  const bool any_trains = trains();
 
   // Recomputed as part of a larger layer, whose node hands over the gradients: that layer's exit is this one's too.
-  if (in_backward()) {
-    begin_call_backward(Direction::None);
+  if (in_backward() && !forward_modes().graph_lasts) {
+    begin_call_backward(Direction::None, /*takes_gradients=*/true);
     return call(inner, std::move(inputs));
   }
 
   gather(Direction::Forward);
+  ++forwards_;
   bool recorded = false;
   const auto reshard = c10::make_scope_exit([&] {
+    --forwards_;
     if (reshards() || !(recorded || scheduled())) release();
   });
   const Gates gates(shared_from_this(), inputs);
   Tensors outputs = call(inner, std::move(inputs));
-  if (at::GradMode::is_enabled()) has_backward_ = recorded = gates.attach(outputs, trains);
+  if (at::GradMode::is_enabled()) has_backward_ = recorded = gates.attach(outputs, any_trains);
   return outputs;
 }
 
@@ -102,9 +110,9 @@ void ShardedLayer::close() {
   for (const auto& unit : units_) unit->end_backward();
 }
 
-void ShardedLayer::enter_backward() { begin_call_backward(Direction::Backward); }
+void ShardedLayer::enter_backward(Direction prefetch) { begin_call_backward(prefetch, !at::GradMode::is_enabled()); }
 
-void ShardedLayer::begin_call_backward(Direction prefetch) {
+void ShardedLayer::begin_call_backward(Direction prefetch, bool takes_gradients) {
   if (whole_pass()) return;
   if (step_) {
     step_->entered = true;
@@ -112,7 +120,7 @@ void ShardedLayer::begin_call_backward(Direction prefetch) {
     context_->expect_end_of_backward();
   }
   gather(prefetch);
-  open();
+  if (takes_gradients) open();
 }
 
 void ShardedLayer::leave_backward(const Node* exit) {
@@ -122,7 +130,8 @@ void ShardedLayer::leave_backward(const Node* exit) {
   }
   close();
   const auto needed_again = [exit](const auto& unit) { return has_earlier_call(*unit, exit); };
-  if (reshards() || !(scheduled() || std::ranges::any_of(units_, needed_again))) release();
+  const bool creates_graph = at::GradMode::is_enabled();
+  if (reshards() || !(scheduled() || creates_graph || std::ranges::any_of(units_, needed_again))) release();
   reduce(exit);
 }
 
@@ -138,8 +147,9 @@ void ShardedLayer::reduce(const Node* exit) {
 }
 
 void ShardedLayer::end_of_backward() {
+  if (forwards_ > 0) return;  // The layer's own forward has taken a derivative.
   close();
-  release();
+  if (reshards() || !at::GradMode::is_enabled()) release();
   for (const auto& unit : units_) unit->follow_zero_grad();
   reduce();
 }
@@ -198,14 +208,16 @@ void ShardedLayer::end_backward(Pass pass, bool last) {
   close();
   if (reshards()) release();
   if (pass != Pass::Inputs) reduce();
+  step_->pass = Pass::Full;  // A forward or a loss function may take a derivative too.
 }
 
 // This rank's stage was sent no gradient, but those of the other ranks may have been.
 void ShardedLayer::stand_in_for_backward() {
-  enter_backward();
+  begin_call_backward(Direction::Backward, /*takes_gradients=*/true);
   for (auto layer = nested_.rbegin(); layer != nested_.rend(); ++layer) {
     if ((*layer)->has_backward_) (*layer)->stand_in_for_backward();
   }
+  const at::NoGradGuard as_in_backward;
   leave_backward(nullptr);
 }
 

@@ -19,6 +19,8 @@ class ShardedLayer : public StepHooks, public std::enable_shared_from_this<Shard
  public:
   using Ptr = std::shared_ptr<ShardedLayer>;
   using Units = std::vector<std::shared_ptr<Unit>>;
+  /// Which of its neighbours a layer prefetches.
+  enum class Direction : uint8_t { None, Forward, Backward };
 
   /// `units` are those that the layer computes with: its own, and any that hold a weight tied to one of its.
   ShardedLayer(const Layer& layer, Units units, std::vector<Ptr> nested, const DataAxes& axes,
@@ -31,14 +33,16 @@ class ShardedLayer : public StepHooks, public std::enable_shared_from_this<Shard
   const Units& units() const { return units_; }
   const std::vector<Ptr>& nested() const { return nested_; }
   bool scheduled() const { return step_.has_value(); }
+  /// Whether any parameter is not frozen.
+  bool trains() const;
 
   void set_reshard_after_forward(bool reshard) { reshard_after_forward_ = reshard; }
   /// Makes each of the two prefetch the other.
   void follow(const Ptr& previous);
 
   Tensors forward(const Layer::Forward& inner, Tensors inputs);
-  /// Around the backward of one call.
-  void enter_backward();
+  /// Around the backward of one call. A backward with `create_graph` gathers the parameters, but takes no gradients.
+  void enter_backward(Direction prefetch);
   void leave_backward(const Node* exit);
   /// When the outermost backward is over, whether or not it came to this layer.
   void end_of_backward();
@@ -60,14 +64,12 @@ class ShardedLayer : public StepHooks, public std::enable_shared_from_this<Shard
     bool entered = false;  // In this pass.
   };
 
-  enum class Direction : uint8_t { None, Forward, Backward };
-
   bool reshards() const { return reshard_after_forward_.value_or(!scheduled()); }
   bool whole_pass() const { return step_ && step_->pass != Pass::Full; }
   Tensors call(const Layer::Forward& inner, Tensors inputs) const;
   /// The layer that runs next in that direction, if there is one.
   Ptr neighbour(Direction direction) const;
-  void begin_call_backward(Direction prefetch);
+  void begin_call_backward(Direction prefetch, bool takes_gradients);
   void hold();
   /// Gathers this layer, and starts to gather the next ones, up to the first that is not light.
   void gather(Direction prefetch);
@@ -91,6 +93,7 @@ class ShardedLayer : public StepHooks, public std::enable_shared_from_this<Shard
   std::optional<bool> reshard_after_forward_;
   bool overlap_;
 
+  int forwards_ = 0;           // Those that are running.
   bool holding_ = false;       // It has acquired its units.
   bool open_ = false;          // Its units take gradients.
   bool has_backward_ = false;  // Its last call with gradients recorded one.

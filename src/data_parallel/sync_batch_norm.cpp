@@ -6,6 +6,7 @@
 #include "data_parallel/replica.h"
 #include "nn/parameter_state.h"
 #include "torch_internals/dispatch_modes.h"
+#include "torch_internals/script_function.h"
 #include "torch_internals/tensor.h"
 
 #include <ATen/ATen.h>
@@ -86,6 +87,8 @@ void mark_batch_norms(torch::nn::Module& root, const std::string& prefix, const 
   }
   visit_modules(root, prefix, [&](const std::string& path, torch::nn::Module& module) {
     const std::string name = path.empty() ? module.name() : path;
+    // After a few calls, TorchScript's executor would replace `batch_norm`, and hand it copies without the mark.
+    if (const auto* const wrapper = module.as<ScriptModuleImpl>()) stop_optimising(wrapper->script());
     at::Tensor* const stock = running_mean_of(module);
     const bool is_bare = stock != nullptr && !stock->defined();
     if (is_bare) *stock = at::empty({0});
@@ -128,6 +131,10 @@ namespace braid {
 
 void sync_batch_norm(torch::nn::Module& module, const Group& group) {
   detail::mark_batch_norms(module, "", detail::own_group(group));
+}
+
+void sync_batch_norm(const torch::jit::Module& module, const Group& group) {
+  sync_batch_norm(ScriptModule(module), group);
 }
 
 void sync_batch_norm(const Layers& layers, const Group& group) {

@@ -35,6 +35,7 @@ void notify_listener(const Parameter& parameter) { state_of(parameter)(parameter
 /// Adds a node's one gradient, if it has any, to the sum. Returns what the node has left.
 Tensors take_gradient(const Parameter& parameter, const Tensors& gradients) {
   if (gradients[0].defined()) {
+    if (gradients[0].requires_grad()) refuse_gradient_with_graph(parameter);
     follow_zero_grad(parameter);
     add_gradient(parameter, gradients[0]);
     notify_listener(parameter);
@@ -120,6 +121,11 @@ void add_gradient(const Parameter& parameter, const at::Tensor& term) {
   const at::ScalarType dtype = gradient_dtype(parameter);
   sum = state.fully_sharded ? term.to_dense().to(at::promote_types(dtype, at::kFloat))
                             : at::empty_like(parameter.local()).copy_(term.to_dense());
+}
+
+void collect_at_leaf(const Parameter& parameter) {
+  const NodePtr leaf = accumulator_of(parameter.tensor());
+  if (leaf && is_diverted(parameter)) LeafCollector::attach_once(*leaf, parameter);
 }
 
 void divert_gradients(const std::unordered_map<TensorId, Parameter>& parameters, const Tensors& outputs,

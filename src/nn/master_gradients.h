@@ -22,6 +22,9 @@ void follow_zero_grad(const Parameter& parameter);
 /// `local().grad()`, or under FSDP the unsharded gradient.
 void add_gradient(const Parameter& parameter, const at::Tensor& term);
 
+/// Makes every gradient that reaches the working copy's leaf go to that sum, in the graphs that hold the leaf now.
+void collect_at_leaf(const Parameter& parameter);
+
 /// Makes each use of the working copies, among the nodes from `first_node` to the `outputs`, add its own term to that
 /// sum. Autograd would add the uses of a tied weight to each other first, in the working copy's dtype.
 void divert_gradients(const std::unordered_map<TensorId, Parameter>& parameters, const Tensors& outputs,

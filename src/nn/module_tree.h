@@ -11,7 +11,11 @@ namespace braid::detail {
 /// them.
 class ModuleTree {
  public:
-  explicit ModuleTree(torch::nn::Module& root) : root_(&root) {}
+  using Submodules = torch::OrderedDict<std::string, std::shared_ptr<torch::nn::Module>>;
+
+  /// A submodule that the tree makes has the class name of its namesake among `originals`, which must outlive the tree.
+  explicit ModuleTree(torch::nn::Module& root, const Submodules* originals = nullptr)
+      : root_(&root), originals_(originals) {}
 
   /// The module that `name` belongs to, made if need be, and the last part of the name.
   std::pair<torch::nn::Module*, std::string> owner_of(const std::string& name);
@@ -20,6 +24,7 @@ class ModuleTree {
 
  private:
   torch::nn::Module* root_;
+  const Submodules* originals_;
   std::map<std::string, torch::nn::Module*> submodules_;
 };
 

@@ -87,8 +87,8 @@ void Parameter::fill(const std::function<void(const at::Tensor&)>& write) const 
 
 at::Tensor Parameter::gather(const at::Tensor& box) const {
   const at::NoGradGuard no_grad;
-  at::Tensor whole = at::zeros(shape(), (box.defined() ? box : local()).options());
-  if (box.defined() && std::ranges::none_of(placements(), &Placement::repeated)) box_in(whole).copy_(box);
+  at::Tensor whole = at::zeros(shape(), (box.defined() ? box : local()).options().layout(at::kStrided));
+  if (box.defined() && std::ranges::none_of(placements(), &Placement::repeated)) box_in(whole).copy_(box.to_dense());
   for (const Placement& on : placements()) {
     if (on.sharded) on.group.all_reduce(whole).wait();
   }
@@ -161,6 +161,13 @@ bool follow_freezing(const Parameter& parameter) {
   parameter.tensor().requires_grad_(trains);
   parameter.local().requires_grad_(trains);
   return trains;
+}
+
+void refuse_gradient_with_graph(const Parameter& parameter) {
+  throw UsageError(
+      "the gradient of '{}' has a graph, which a reduction or a cast would cut; for second derivatives call "
+      "torch::autograd::grad instead of backward with create_graph",
+      parameter.name());
 }
 
 at::ScalarType gradient_dtype(const Parameter& parameter) {

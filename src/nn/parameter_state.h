@@ -87,6 +87,9 @@ void remove_placement(const Parameter& parameter, const Group& group);
 /// Applies a `requires_grad_` on the module's tensor or on `local()` to both. Returns whether the parameter trains.
 bool follow_freezing(const Parameter& parameter);
 
+/// Throws the UsageError for a `backward` with `create_graph`, whose gradients cannot be reduced or cast.
+[[noreturn]] void refuse_gradient_with_graph(const Parameter& parameter);
+
 /// The dtype in which backward leaves `local().grad()`.
 at::ScalarType gradient_dtype(const Parameter& parameter);
 

@@ -26,7 +26,8 @@ Future sum_gradients(const Group& group, Parameters parameters) {
   for (const Parameter& parameter : parameters) {
     const at::Tensor& gradient = parameter.local().grad();
     has_gradient.push_back(gradient.defined() ? 1 : 0);
-    terms.push_back(gradient.defined() ? gradient : at::zeros_like(parameter.local(), gradient_dtype(parameter)));
+    terms.push_back(gradient.defined() ? gradient.to_dense()
+                                       : at::zeros_like(parameter.local(), gradient_dtype(parameter)));
   }
   terms.push_back(at::tensor(has_gradient));
   const Future summed = group.all_reduce(terms);

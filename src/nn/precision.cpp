@@ -9,6 +9,7 @@
 #include "nn/layer_state.h"
 #include "nn/master_gradients.h"
 #include "nn/master_weights.h"
+#include "nn/mixed_dtypes.h"
 #include "nn/parameter_state.h"
 #include "nn/stock_calls.h"
 #include "torch_internals/autograd.h"
@@ -79,10 +80,12 @@ class MasterWeights : public StepHooks, public std::enable_shared_from_this<Mast
       if (compute_dtype_ && input.defined() && input.is_floating_point()) input = input.to(*compute_dtype_);
     }
     const uint64_t first_node = next_sequence_number();
+    std::optional<MixedDtypesScope> mixed;
+    if (compute_dtype_) mixed.emplace(*compute_dtype_);
     Tensors outputs = inner(std::move(inputs));
     divert_gradients(parameters_, outputs, first_node);
     for (const at::Tensor& output : outputs) {
-      if (in_schedule_ || !output.defined() || !output.grad_fn()) continue;
+      if (!output.defined() || !output.grad_fn()) continue;
       output.grad_fn()->add_pre_hook(std::make_unique<OutputHook>(shared_from_this()));
     }
     return outputs;
@@ -97,13 +100,39 @@ class MasterWeights : public StepHooks, public std::enable_shared_from_this<Mast
     explicit OutputHook(std::shared_ptr<MasterWeights> weights) : weights(std::move(weights)) {}
 
     Tensors operator()(const Tensors& gradients) override {
-      weights->hold(weights->in_backward_, true);
-      weights->backward_end_.request();
-      return gradients;
+      if (!weights->in_schedule_) {
+        weights->hold(weights->in_backward_, true);
+        weights->backward_end_.request();
+      }
+      return at::GradMode::is_enabled() ? weights->prepare_second_derivative(gradients) : gradients;
     }
 
     std::shared_ptr<MasterWeights> weights;
   };
+
+  /// Passes gradients on unchanged, and keeps the working copies readable for as long as its graph lives.
+  struct WorkingHold : Node {
+    explicit WorkingHold(std::shared_ptr<MasterWeights> owner) : weights(std::move(owner)) { weights->add_users(1); }
+    ~WorkingHold() override { weights->add_users(-1); }
+
+    Tensors apply(Tensors&& gradients) override { return std::move(gradients); }
+
+    std::shared_ptr<MasterWeights> weights;
+  };
+
+  // Under `create_graph`, the layer's backward records more uses of the working copies. A later backward runs those
+  // without coming to the layer's outputs first, or at all.
+  Tensors prepare_second_derivative(Tensors gradients) {
+    for (const auto& [id, parameter] : parameters_) collect_at_leaf(parameter);
+    const auto node = make_node<WorkingHold>(shared_from_this());
+    for (const at::Tensor& gradient : gradients) {
+      if (gradient.defined()) node->add_next_edge(gradient_edge(gradient));
+    }
+    for (at::Tensor& gradient : gradients) {
+      if (gradient.defined()) set_history(gradient = gradient.detach(), node);
+    }
+    return gradients;
+  }
 
   void add_users(int change) const {
     for (const auto& [id, parameter] : parameters_) add_working_user(parameter, change);

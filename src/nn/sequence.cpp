@@ -38,7 +38,10 @@ std::pair<torch::nn::Module*, std::string> detail::ModuleTree::owner_of(const st
   const size_t dot = name.rfind('.');
   if (dot == std::string::npos) return {root_, name};
   const std::string owner = name.substr(0, dot);
-  if (!submodules_.contains(owner)) add(owner, std::make_shared<torch::nn::Module>());
+  if (!submodules_.contains(owner)) {
+    add(owner, originals_ != nullptr ? std::make_shared<torch::nn::Module>((*originals_)[owner]->name())
+                                     : std::make_shared<torch::nn::Module>());
+  }
   return {submodules_.at(owner), name.substr(dot + 1)};
 }
 

@@ -38,7 +38,7 @@ void AdamW::update(std::span<const Slot* const> slots, double gradient_scale) {
                               .step = slot->steps,
                               .grad_scale = gradient_scale};
     (state_device(slot->parameter) == box.device() ? in_place : offloaded)
-        .push_back({box, box.grad(), slot->state.at("exp_avg"), slot->state.at("exp_avg_sq"), step});
+        .push_back({box, box.grad().to_dense(), slot->state.at("exp_avg"), slot->state.at("exp_avg_sq"), step});
   }
   ops::adamw(in_place);
   detail::adamw_on_host(offloaded);

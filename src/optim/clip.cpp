@@ -35,7 +35,8 @@ at::Tensor squared_gradient_norm(const Parameters& parameters, const Group& worl
   Tensors gradients;
   for (const Parameter& parameter : parameters) {
     const at::Tensor& gradient = parameter.local().grad();
-    if (gradient.defined() && parameter.is_primary(world)) gradients.push_back(gradient);
+    if (!gradient.defined() || !parameter.is_primary(world)) continue;
+    gradients.push_back(gradient.is_sparse() ? gradient.coalesce().values() : gradient);
   }
   at::Tensor squares = ops::sum_of_squares(gradients, world.device());
   world.all_reduce(squares).wait();

@@ -51,7 +51,9 @@ class TracedModel : public StepHooks {
   static Layers make_layers(const std::shared_ptr<TracedModel>& self, const Tensors& example_inputs) {
     const at::AutoGradMode as_in_training(true);
     const auto first = self->trace_for(Signature::of(example_inputs, std::nullopt), 0);
-    self->shares_ = divide_state(first->trace, first->segments, *self->model_.module);
+    std::vector<StateNames> used;
+    for (const Segment& segment : first->segments) used.push_back(state_used(first->trace, segment));
+    self->shares_ = with_unused_state(std::move(used), *self->model_.module);
     const auto holders = make_holders(self->model_.module, self->shares_);
     Layers layers;
     for (size_t i = 0; i < first->segments.size(); ++i) {

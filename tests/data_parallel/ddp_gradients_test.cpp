@@ -269,8 +269,9 @@ TEST(DataParallel, TakesParametersOfAnyDtypeShapeAndLayout) {
     for (const auto& item : model.named_parameters()) {
       if (!item.value().requires_grad()) continue;
       const at::Tensor expected = reference.named_parameters()[item.key()].grad().to_dense() / 2;
-      EXPECT_TRUE(item.value().grad().allclose(expected, 1e-5, 1e-6)) << item.key();
-      EXPECT_EQ(item.value().grad().strides(), item.value().strides()) << item.key();
+      EXPECT_TRUE(item.value().grad().to_dense().allclose(expected, 1e-5, 1e-6)) << item.key();
+      EXPECT_EQ(item.value().grad().is_sparse(), item.value().is_same(model.table->weight)) << item.key();
+      EXPECT_EQ(item.value().grad().to_dense().strides(), item.value().strides()) << item.key();
     }
   });
 }

@@ -3,6 +3,7 @@
 #include <braid/braid.h>
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+#include <torch/script.h>
 #include <torch/torch.h>
 
 namespace manual {

@@ -299,12 +299,6 @@ TEST(Recompute, RefusesWhatItWouldGetWrong) {
   const Layer capturing("capturing", {nullptr, [&](Tensors x) { return Tensors{x[0] * outside}; }});
   recompute(capturing);
   EXPECT_THAT([&] { const Forwarded run(capturing); }, throws("'capturing'", "pass that as an input"));
-
-  const Layer layer("stack", MlpStack(1));
-  recompute(layer);
-  const Forwarded run(layer);
-  EXPECT_THAT([&] { torch::autograd::grad(run.outputs, run.inputs, run.gradients, true, /*create_graph=*/true); },
-              throws("'stack'", "second derivative"));
 }
 
 }  // namespace

@@ -31,6 +31,8 @@ class State {
   State& add(const Layers& layers);
   /// Adds a module's parameters and buffers, as the overload for layers does.
   State& add(const torch::nn::Module& module);
+  /// Adds a TorchScript module's parameters and buffers, under the names that they have in Python.
+  State& add(const torch::jit::Module& module);
 
   /// Adds an optimiser's moments, step counts and numeric options, such as the learning rate, under the names
   /// `PREFIX.PARAMETER.FIELD`. Loading replaces those options, as PyTorch's `load_state_dict` does.

@@ -7,6 +7,7 @@
 #include <braid/data_parallel/distributed_sampler.h>
 #include <braid/data_parallel/gradient_hooks.h>
 #include <braid/nn/layer.h>
+#include <braid/nn/script_module.h>
 
 #include <c10/util/FunctionRef.h>
 
@@ -148,7 +149,7 @@ Outputs outputs_in(T& value) {
 /// Trains replicas of a module, one on each rank of a group. Construction is collective: it refuses models that differ,
 /// and gives every rank the parameters and buffers of rank 0. From then on, and as long as the wrapper lives, each
 /// `backward()` leaves every parameter with the mean of the ranks' gradients. A parameter that got a gradient on no
-/// rank has none.
+/// rank has none. The gradient of a sparse embedding stays sparse, and only its rows are sent.
 ///
 /// Buffer hooks and `compute_dtype` need forward to be called through the wrapper; backward throws if forward never
 /// was.
@@ -215,5 +216,38 @@ class DataParallel<Layers> : public DataParallelBase {
 
 /// Lets `DataParallel ddp(layers, group)` deduce `DataParallel<Layers>`.
 DataParallel(Layers, const Group&, DataParallelOptions = {}) -> DataParallel<Layers>;
+
+/// DDP for a TorchScript module, such as the result of `torch::jit::load`.
+template <>
+class DataParallel<torch::jit::Module> : public DataParallelBase {
+ public:
+  /// Wraps the module, whose own tensors are then trained. Throws a UsageError if the module is frozen.
+  [[nodiscard]] DataParallel(const torch::jit::Module& module, const Group& group, DataParallelOptions options = {})
+      : DataParallel(ScriptModule(module), group, std::move(options)) {}
+  /// The same for a module that is a `ScriptModule` already.
+  [[nodiscard]] DataParallel(const ScriptModule& module, const Group& group, DataParallelOptions options = {});
+
+  /// The module's `forward`, with the buffers synchronised. It is called as `torch::jit::Module::forward` is.
+  c10::IValue forward(std::vector<c10::IValue> inputs, const torch::jit::Kwargs& keywords = {});
+  /// Calls `forward`.
+  c10::IValue operator()(std::vector<c10::IValue> inputs, const torch::jit::Kwargs& keywords = {}) {
+    return forward(std::move(inputs), keywords);
+  }
+
+  /// The module as a `torch::nn::Module`, whose `parameters()` an optimiser takes.
+  ScriptModuleImpl* operator->() const { return module_.get(); }
+
+ private:
+  std::shared_ptr<ScriptModuleImpl> module_;
+};
+
+/// Synchronises the batch norm of a TorchScript module, as `braid/data_parallel/sync_batch_norm.h` does that of any
+/// other module.
+void sync_batch_norm(const torch::jit::Module& module, const Group& group);
+
+/// Lets `DataParallel ddp(script, group)` deduce `DataParallel<torch::jit::Module>`.
+DataParallel(torch::jit::Module, const Group&, DataParallelOptions = {}) -> DataParallel<torch::jit::Module>;
+/// The same for a `ScriptModule`.
+DataParallel(const ScriptModule&, const Group&, DataParallelOptions = {}) -> DataParallel<torch::jit::Module>;
 
 }  // namespace braid

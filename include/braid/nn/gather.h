@@ -21,6 +21,8 @@ class ModelRef {
   ModelRef(const Layer& layer) : ModelRef(Layers{layer}) {}
   /// Refers to the tensors of a module, under their names in that module.
   ModelRef(const torch::nn::Module& module) { add(module, ""); }
+  /// Refers to the tensors of a TorchScript module, under the names that they have in Python.
+  ModelRef(const torch::jit::Module& module);
   /// Refers to the tensors of the module in a holder such as `torch::nn::Sequential`.
   template <typename M>
   ModelRef(const torch::nn::ModuleHolder<M>& module) : ModelRef(*module) {}

@@ -22,6 +22,7 @@ namespace braid {
 using NamedTensors = std::map<std::string, at::Tensor>;
 
 class Layer;
+class ScriptModuleImpl;
 
 namespace detail {
 struct LayerState;
@@ -53,6 +54,12 @@ class Layer {
     /// Runs the own `forward` of the module in a holder such as `torch::nn::Linear`.
     template <typename M>
     Body(const torch::nn::ModuleHolder<M>& module) : Body(module.ptr()) {}  // NOLINT(google-explicit-constructor)
+
+    /// Runs the `forward` of a TorchScript module. The layer's inputs are its arguments in order, and the tensors in
+    /// its result are the layer's outputs. docs/torchscript.md says how tuples, lists, numbers and None are passed.
+    Body(const torch::jit::Module& script);  // NOLINT(google-explicit-constructor)
+    /// The same for a TorchScript module that is wrapped already.
+    Body(const std::shared_ptr<ScriptModuleImpl>& wrapper);  // NOLINT(google-explicit-constructor)
 
     std::shared_ptr<torch::nn::Module> module;  ///< Null for a plain function.
     Forward forward;                            ///< The function that a call of the layer runs.

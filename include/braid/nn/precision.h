@@ -14,6 +14,7 @@ struct Precision {
   /// The dtype in which the layers compute, such as `at::kBFloat16`. Their floating-point inputs are cast to it, and
   /// their modules get copies of the weights in it. Each `Parameter::local()` is the master weight, which keeps its own
   /// dtype, and so does its gradient. A weight that `add_lora` has frozen is cast itself, and has no master weight.
+  /// Buffers keep their dtype, so batch norm updates its running statistics in float32.
   std::optional<at::ScalarType> compute_dtype;
 
   /// If positive, gradients have the same bits in any order of summation. Set it to at least the uses of a parameter in

@@ -20,7 +20,8 @@ enum class Recompute : uint8_t {
 
 /// Activation checkpointing: makes the layer drop its activations after forward, and run forward again during backward.
 /// The second run happens once, even if backward is split. It sees the random state, the autocast state and the buffers
-/// that the first run saw, and changes none of them. A recomputed layer refuses second derivatives.
+/// that the first run saw, and changes none of them. `autograd::grad` with `create_graph` keeps the
+/// activations of its run for the second derivative.
 ///
 /// Call `recompute` after `parallelize` and before data parallelism. It builds no deferred layer.
 void recompute(const Layer& layer, Recompute mode = Recompute::Full);

@@ -1,6 +1,7 @@
 #include "pipeline/tracer/holders.h"
 
 #include "nn/module_tree.h"
+#include "torch_internals/tensor.h"
 
 #include <map>
 
@@ -32,12 +33,14 @@ StateNames state_used(const Trace& trace, const Segment& segment) {
   return names;
 }
 
-std::vector<StateNames> divide_state(const Trace& trace, const std::vector<Segment>& segments,
-                                     const torch::nn::Module& model) {
-  std::vector<StateNames> shares;
-  for (const Segment& segment : segments) shares.push_back(state_used(trace, segment));
-  StateNames distinct;  // A tied tensor has only its first name in a trace.
-  for (const Value& value : trace.values) distinct.insert(value.name);
+std::vector<StateNames> with_unused_state(std::vector<StateNames> shares, const torch::nn::Module& model) {
+  StateNames distinct;
+  std::set<TensorId> seen;
+  for (const auto& items : {model.named_parameters(), model.named_buffers()}) {
+    for (const auto& item : items) {
+      if (item.value().defined() && seen.insert(id_of(item.value())).second) distinct.insert(item.key());
+    }
+  }
 
   std::map<std::string, StateNames*> first_users;
   for (StateNames& share : shares) {
@@ -75,10 +78,11 @@ void refuse_divided_writes(const Trace& trace, const std::vector<Segment>& segme
 std::vector<std::shared_ptr<torch::nn::Module>> make_holders(const std::shared_ptr<torch::nn::Module>& model,
                                                              const std::vector<StateNames>& shares) {
   std::vector<std::shared_ptr<torch::nn::Module>> holders;
+  const ModuleTree::Submodules originals = model->named_modules("", /*include_self=*/false);
   std::vector<ModuleTree> trees;
   std::map<std::string, std::vector<size_t>> users;
   for (size_t i = 0; i < shares.size(); ++i) {
-    trees.emplace_back(*holders.emplace_back(std::make_shared<Holder>(model)));
+    trees.emplace_back(*holders.emplace_back(std::make_shared<Holder>(model)), &originals);
     for (const std::string& name : shares[i]) users[name].push_back(i);
   }
   for (const auto& item : model->named_parameters()) {

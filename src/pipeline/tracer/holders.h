@@ -14,9 +14,9 @@ using StateNames = std::set<std::string>;
 /// The names of the parameters and buffers that the segment uses.
 StateNames state_used(const Trace& trace, const Segment& segment);
 
-/// The same for each segment, and with them those that none uses: each goes with the one registered before it.
-std::vector<StateNames> divide_state(const Trace& trace, const std::vector<Segment>& segments,
-                                     const torch::nn::Module& model);
+/// Adds to the layers' shares the parameters and buffers that none uses: each goes with the one registered before it.
+/// A tied tensor has only its first name.
+std::vector<StateNames> with_unused_state(std::vector<StateNames> shares, const torch::nn::Module& model);
 
 /// Throws a UsageError if `forward` changes a parameter or buffer that several segments use, since each stage has its
 /// own.
