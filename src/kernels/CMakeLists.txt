@@ -6,4 +6,4 @@ braid_library(kernels NO_TORCH SOURCES cpu/attention.cpp cpu/processor.cpp cpu/p
 set_target_properties(braid_kernels PROPERTIES UNITY_BUILD OFF)
 target_compile_options(braid_kernels PRIVATE -O3)
 # GCC 12 does not see that the last slice of a row is shorter than a vector.
-target_compile_options(braid_kernels PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-array-bounds>)
+target_compile_options(braid_kernels PRIVATE "$<$<CXX_COMPILER_ID:GNU>:-Wno-array-bounds;-Wno-stringop-overread>")

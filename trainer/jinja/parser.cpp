@@ -7,6 +7,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <span>
 #include <utility>
 
 namespace braid::jinja {
@@ -76,7 +77,7 @@ class StatementParser {
       statement.kind = name == "break" ? Kind::Break : Kind::Continue;
     } else if (name.starts_with("end") || name == "else" || name == "elif") {
       if (ends.size() == 0) in_.fail(fmt::format("'{:.40}' ends no statement", name));
-      in_.fail(fmt::format("expected '{}', but found '{:.40}'", fmt::join(ends, "' or '"), name));
+      in_.fail(fmt::format("expected '{}', but found '{:.40}'", fmt::join(std::span(ends), "' or '"), name));
     } else {
       in_.fail(fmt::format("the statement '{:.40}' is not supported", name));
     }
