@@ -114,7 +114,7 @@ def test_a_frozen_module_is_refused(bin_dir, tmp_path):
 def test_the_example_trains_a_module_that_python_loads_again(braid, bin_dir, tmp_path, monkeypatch):
     torch.set_default_dtype(torch.float32)
     monkeypatch.setattr(sys, "argv", ["export.py", str(tmp_path / "model.pt")])
-    runpy.run_path(str(ROOT / "examples" / "torchscript" / "export.py"))
+    runpy.run_path(str(ROOT / "examples" / "torchscript" / "export.py"), run_name="__main__")
     stripes = torch.arange(12.0).remainder(2).expand(1, 12, 12)
     pictures = torch.stack([stripes, stripes.mT]).repeat(8, 1, 1, 1) + torch.randn(16, 1, 12, 12)
     for layout in ("ddp", "fsdp", "pipeline"):
