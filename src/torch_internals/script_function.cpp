@@ -9,7 +9,9 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/passes/autocast.h>
+#include <torch/csrc/jit/passes/constant_propagation.h>
 #include <torch/csrc/jit/passes/inliner.h>
+#include <torch/csrc/jit/passes/peephole.h>
 #include <torch/csrc/jit/serialization/import.h>
 #include <torch/csrc/jit/serialization/pickle.h>
 
@@ -21,15 +23,31 @@ namespace {
 namespace jit = torch::jit;
 namespace prim = c10::prim;
 
+// `fork` would make autograd's nodes on another thread, out of the order on which FSDP and recomputation rely. Its body
+// runs in its place instead, and the result poses as the future until `wait` takes it.
+void run_in_place(jit::Node* node) {
+  jit::Graph& graph = *node->owningGraph();
+  const jit::WithInsertPoint here(node);
+  jit::Value* const result = node->kind() == prim::fork
+                                 ? jit::insertGraph(graph, *node->g(c10::attr::Subgraph), node->inputs()).front()
+                                 : node->input();
+  node->output()->replaceAllUsesWith(graph.insertUncheckedCast(result, node->output()->type()));
+  node->destroy();
+}
+
 void inline_calls(jit::Block* block, const std::function<void(jit::Node*)>& on_call) {
   for (jit::Node* node = block->nodes().front(); node != block->return_node(); node = node->next()) {
     for (jit::Block* inner : node->blocks()) inline_calls(inner, on_call);
-    jit::GraphFunction* const callee = jit::tryToGraphFunction(node);
-    if (callee == nullptr) continue;
-    if (on_call) on_call(node);
-    if (node->kind() == prim::CallFunction) node->removeInput(0);
     jit::Node* const before = node->prev();
-    jit::inlineCallTo(node, callee, callee->graph().get());
+    if (node->kind() == prim::fork || node->kind() == c10::aten::wait) {
+      run_in_place(node);
+    } else if (jit::GraphFunction* const callee = jit::tryToGraphFunction(node)) {
+      if (on_call) on_call(node);
+      if (node->kind() == prim::CallFunction) node->removeInput(0);
+      jit::inlineCallTo(node, callee, callee->graph().get());
+    } else {
+      continue;
+    }
     node = before;
   }
 }
@@ -81,7 +99,12 @@ ScriptIr inlined_forward(const jit::Module& module, const std::function<void(jit
   }
   ScriptIr graph = forward->graph()->copy();
   inline_calls(graph->block(), on_call);
-  if (enters_autocast(graph)) jit::Autocast(graph);
+  if (enters_autocast(graph)) {
+    // The last pass needs the arguments of `autocast` as constants.
+    jit::PeepholeOptimize(graph, /*disable_shape_peepholes=*/true);
+    jit::ConstantPropagationImmutableTypes(graph);
+    jit::Autocast(graph);
+  }
   return graph;
 }
 

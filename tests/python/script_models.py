@@ -148,3 +148,31 @@ class Dynamic(nn.Module):
     @staticmethod
     def batch(rows):
         return (torch.randn(rows, 4) * 3,)
+
+
+class Ensemble(nn.Module):
+    """Forks, autocast, and a return before the last submodule."""
+
+    def __init__(self):
+        super().__init__()
+        self.members = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+        self.rounded = nn.Linear(4, 4).float().requires_grad_(False)
+        self.last = nn.Linear(4, 2)
+
+    def forward(self, x):
+        futures = [torch.jit.fork(member, x) for member in self.members]
+        x = torch.stack([torch.jit.wait(future) for future in futures]).sum(0)
+        single = x.float()
+        with torch.autocast(device_type="cpu", dtype=torch.bfloat16):
+            coarse = self.rounded(single)
+        if x.size(0) > 1:
+            if bool(x.sum() > 0):
+                return x + coarse.double()
+            y = x * coarse.double()
+        else:
+            y = x
+        return self.last(y)
+
+    @staticmethod
+    def batch(rows):
+        return (torch.randn(rows, 4),)

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from conftest import ROOT
-from script_models import Decoder, Dynamic, ResNet, Stock
+from script_models import Decoder, Dynamic, Ensemble, ResNet, Stock
 from torch.utils._pytree import tree_leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -25,6 +25,7 @@ BLOCKS = {
     Decoder: "embed blocks.0 blocks.1 blocks.2 head",
     Stock: "table lstm encoder.layers.0 encoder.layers.1 head",
     Dynamic: "teacher first repeated frozen rare last",
+    Ensemble: "members.0 members.1 rounded last",
 }
 
 
@@ -74,6 +75,7 @@ def run_probe(bin_dir, folder, *words):
         (Stock, "script", ["table", "encoder.layers.1"], ["tracer"]),
         (Stock, "trace", ["table", "encoder"], ["tracer"]),
         (Dynamic, "script", ["first", "rare"], ["tracer"]),
+        (Ensemble, "script", ["members", "last"], ["tracer"]),
     ],
     ids=lambda value: value.__name__ if isinstance(value, type) else value if isinstance(value, str) else "",
 )
