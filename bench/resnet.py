@@ -58,7 +58,7 @@ def braid(folder: Path, flags: list[str], steps: int = WARM_UP + TIMED_STEPS, ba
 
 def peer(folder: Path, flags: list[str], steps: int = WARM_UP + TIMED_STEPS) -> Steps:
     (folder / "store").unlink(missing_ok=True)
-    command = [sys.executable, "-m", "bench.resnet_peer", str(folder), str(steps)]
+    command = [sys.executable, "-Wignore::FutureWarning", "-m", "bench.resnet_peer", str(folder), str(steps)]
     return run([[*command, str(rank), *flags] for rank in range(CORES)])
 
 

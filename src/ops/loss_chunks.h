@@ -15,7 +15,8 @@ inline int64_t loss_chunk_tokens(int64_t tokens, int64_t classes, int64_t dim, b
   constexpr int64_t kShare = 16;
   constexpr int64_t kLongEnough = 1024;
   // With fewer rows, a product against a large weight no longer runs at a useful speed. On an H100, adding a chunk of
-  // 1,024 to the float32 gradient of the weight would take as long as multiplying it.
+  // 1,024 to the float32 gradient of the weight would take as long as multiplying it. On the CPU, a trained
+  // weight's gradient is already as large as the logits of `dim` tokens, so `dim / 2` adds at most half of that again.
   const int64_t fewest = on_gpu ? 4096 : trains_weight ? std::clamp<int64_t>(dim / 2, 32, kLongEnough) : 32;
   // Several chunks need a float32 gradient of the weight, which is as large as the bfloat16 logits of 2 * dim tokens.
   if (on_gpu && tokens <= fewest + (2 * dim)) return tokens;

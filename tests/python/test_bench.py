@@ -217,5 +217,7 @@ def test_the_search_keeps_an_option_only_if_it_is_faster_and_the_page_remembers_
 
 def test_both_sides_of_the_resnet_benchmark_train_alike(tmp_path):
     own = resnet.braid(tmp_path, ["fast-convolutions"], steps=3, batch=32).losses
-    assert resnet.peer(tmp_path, ["channels-last"], steps=3).losses == pytest.approx(own, rel=1e-4)
-    assert own[0] != pytest.approx(own[2], rel=1e-2)
+    theirs = resnet.peer(tmp_path, ["channels-last"], steps=3).losses
+    assert theirs[0] == pytest.approx(own[0], rel=1e-5)
+    # Adam's first steps have the size of the rate, also for a gradient whose sign is only rounding.
+    assert np.diff(theirs) == pytest.approx(np.diff(own), rel=1e-2)
