@@ -106,19 +106,21 @@ void cut(const Job& job) {
             [&](const Tensors& batch) { pipeline.step({.inputs = batch}, {.loss = StepOptions::Loss::SampleMean}); });
 }
 
-}  // namespace
-}  // namespace braid::test
-
-int main(int argc, char** argv) try {
-  using namespace braid::test;
-  const std::vector<std::string> words(argv + 1, argv + argc);
-  for (const braid::Layer& layer : braid::script_layers(Job{words.at(0)}.load())) std::cout << layer.name() << '\n';
+void probe(const std::vector<std::string>& words) {
+  for (const Layer& layer : script_layers(Job{words.at(0)}.load())) std::cout << layer.name() << '\n';
   for (const std::string& layout : std::span(words).subspan(3)) {
     std::cerr << layout << '\n';
     const bool is_sharded = layout == "fsdp" || layout == "whole" || layout == "recomputed";
     const auto run = layout == "ddp" || layout == "direct" ? replicate : is_sharded ? shard : cut;
-    on_ranks(2, [&](const braid::Group& world) { run({words[0], {words[1], words[2]}, layout, world}); });
+    on_ranks(2, [&](const Group& world) { run({words[0], {words[1], words[2]}, layout, world}); });
   }
+}
+
+}  // namespace
+}  // namespace braid::test
+
+int main(int argc, char** argv) try {
+  braid::test::probe({argv + 1, argv + argc});
   return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
