@@ -17,8 +17,8 @@ class ConnectFour {
 
   /// [2, rows, columns]: the stones of the player to move, and then the other player's. Row 0 is the bottom.
   torch::Tensor planes() const {
-    return torch::stack({torch::tensor(at::ArrayRef(stones_[moves_ % 2])),
-                         torch::tensor(at::ArrayRef(stones_[1 - moves_ % 2]))})
+    return torch::stack(
+               {torch::tensor(at::ArrayRef(stones_[moves_ % 2])), torch::tensor(at::ArrayRef(stones_[1 - moves_ % 2]))})
         .view({2, kRows, kColumns});
   }
 

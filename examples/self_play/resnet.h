@@ -10,7 +10,8 @@
 
 struct ConvNormImpl : torch::nn::Module {
   ConvNormImpl(int64_t in, int64_t out, int64_t side)
-      : conv(register_module("conv", torch::nn::Conv2d(torch::nn::Conv2dOptions(in, out, side).padding(side / 2).bias(false)))),
+      : conv(register_module("conv",
+                             torch::nn::Conv2d(torch::nn::Conv2dOptions(in, out, side).padding(side / 2).bias(false)))),
         norm(register_module("norm", torch::nn::BatchNorm2d(out))) {}
 
   torch::Tensor forward(const torch::Tensor& x) { return norm(conv(x)); }
@@ -52,7 +53,7 @@ struct ResNetImpl : torch::nn::Module {
   torch::nn::Sequential tower = register_module("tower", torch::nn::Sequential());
   ConvNorm head = register_module("head", ConvNorm(kChannels, kHeadChannels, 1));
   torch::nn::Linear policy =
-      register_module("policy", torch::nn::Linear(kHeadChannels * ConnectFour::kCells, ConnectFour::kColumns));
-  torch::nn::Linear value = register_module("value", torch::nn::Linear(kHeadChannels * ConnectFour::kCells, 1));
+      register_module("policy", torch::nn::Linear(kHeadChannels* ConnectFour::kCells, ConnectFour::kColumns));
+  torch::nn::Linear value = register_module("value", torch::nn::Linear(kHeadChannels* ConnectFour::kCells, 1));
 };
 TORCH_MODULE(ResNet);

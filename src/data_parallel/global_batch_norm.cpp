@@ -41,6 +41,14 @@ struct BatchNormCall : torch::CustomClassHolder {
 };
 using CallPtr = c10::intrusive_ptr<BatchNormCall>;
 
+/// The last batch norm whose gradients this thread has summed. One thread runs all of a device's backward.
+struct LastSum {
+  int backward = -1;
+  double weight = 1;
+  std::string name;
+};
+thread_local LastSum last_sum;
+
 at::Tensor sum_gradients(const at::Tensor& own, const CallPtr& call);
 
 /// An all-reduce with derivatives of any order.
@@ -70,6 +78,8 @@ at::Tensor sum_gradients(const at::Tensor& own, const CallPtr& call) {
         "rank without weight an empty batch",
         call->peers->group.rank(), call->peers->name);
   }
+  expect_batch_norm_weight(weight, call->peers->name);
+  last_sum = {backward_id(), weight, call->peers->name};
   return SumOverPeers::apply(own * weight, call) / (weight == 0 ? 1 : weight);
 }
 
@@ -188,6 +198,14 @@ void check_channels(const at::Tensor& input, const BatchNormArguments& arguments
 }
 
 }  // namespace
+
+void expect_batch_norm_weight(double weight, const std::string& parameter) {
+  if (last_sum.weight == weight || !in_backward() || last_sum.backward != backward_id()) return;
+  throw UsageError(
+      "the gradient of '{}' has the weight {}, but has passed the synchronised batch norm '{}' of another model with "
+      "the weight {}; put both models under DataParallel, and give both the same set_weight",
+      parameter, weight, last_sum.name, last_sum.weight);
+}
 
 at::Tensor global_batch_norm(const at::Tensor& input, const BatchNormArguments& arguments,
                              const std::shared_ptr<BatchNormPeers>& peers) {

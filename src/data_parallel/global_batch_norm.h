@@ -32,4 +32,8 @@ struct BatchNormArguments {
 at::Tensor global_batch_norm(const at::Tensor& input, const BatchNormArguments& arguments,
                              const std::shared_ptr<BatchNormPeers>& peers);
 
+/// Throws if the running backward has passed a batch norm with another weight than that of `parameter`'s replica, as it
+/// may on its way from one model into another.
+void expect_batch_norm_weight(double weight, const std::string& parameter);
+
 }  // namespace braid::detail

@@ -2,6 +2,7 @@
 
 #include <braid/error.h>
 
+#include "data_parallel/global_batch_norm.h"
 #include "data_parallel/sparse_gradients.h"
 #include "data_parallel/sync_batch_norm.h"
 #include "nn/parameter_state.h"
@@ -80,6 +81,7 @@ void Replica::add(const Modules& modules, Parameters parameters, NamedTensors bu
     const size_t index = parameters_.size();
     const auto on_gradient = [this, index] {
       on_backward();
+      expect_batch_norm_weight(weight_.value_or(1), parameters_[index].name());
       buckets_.arrive(index, !in_schedule_ || last_pass_);
     };
     replicated_.emplace_back(parameter, group_, on_gradient, [this, index] { return buckets_.zeroed_room(index); });
@@ -98,7 +100,8 @@ void Replica::set_weight(double weight) {
   if (!std::isfinite(weight) || weight < 0) {
     throw UsageError("set_weight was given {}, but needs a count of samples or tokens, 0 or more", weight);
   }
-  if (weight_used_ && weight != weight_.value_or(1)) {
+  recover();
+  if (weight_used_ && unreduced_ && weight != weight_.value_or(1)) {
     throw UsageError(
         "set_weight came after a backward through a synchronised batch norm, which needed that weight; call "
         "set_weight before the first backward of the step");
@@ -203,6 +206,7 @@ void Replica::on_backward_end(bool intact) {
 void Replica::recover() {
   if (!backward_end_.abandoned()) return;
   in_backward_ = false;
+  weight_used_ = false;
   buckets_.abandon();
 }
 

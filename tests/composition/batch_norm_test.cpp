@@ -123,6 +123,35 @@ TEST(SyncBatchNorm, HasSecondDerivatives) {
   });
 }
 
+TEST(SyncBatchNorm, PassesWeightedGradientsOnToAnotherModel) {
+  const auto train_generator = [](bool weighs_critic, const Group& world) {
+    const auto make = [] {
+      const torch::nn::Conv2d conv(torch::nn::Conv2dOptions(3, 3, 1).bias(false));
+      randomize(*conv, 0);
+      return conv;
+    };
+    torch::nn::Conv2d generator = make();
+    torch::nn::Conv2d plain = make();
+    NormedNet critic;
+    sync_batch_norm(critic, world);
+    DataParallel generators(generator, world);
+    DataParallel critics(critic, world);
+    for (const at::Tensor& parameter : critic->parameters()) parameter.requires_grad_(false);
+    for (const int64_t first : {3, 4}) {
+      const at::Tensor own = pictures(9, 0).split({first, 9 - first})[world.rank()];
+      generators.set_weight(static_cast<double>(own.size(0)));
+      if (weighs_critic) critics.set_weight(static_cast<double>(own.size(0)));
+      wavy_loss(critic(generator(own))).backward();
+      wavy_loss(NormedNet()(plain(pictures(9, 0)))).backward();
+      expect_gradients(generators.parameters(), parameters(*plain));
+      generator->zero_grad();
+      plain->zero_grad();
+    }
+  };
+  on_ranks(2, std::bind_front(train_generator, true));
+  EXPECT_THAT([&] { on_ranks(2, std::bind_front(train_generator, false)); }, throws("'image.1'", "same set_weight"));
+}
+
 TEST(SyncBatchNorm, WorksUnderFsdpWithRecomputation) {
   on_ranks(4, [](const Group& world) {
     const Mesh mesh(world, {{"replicate", 2}, {"shard", 2}});

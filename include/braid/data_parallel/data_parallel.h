@@ -241,10 +241,6 @@ class DataParallel<torch::jit::Module> : public DataParallelBase {
   std::shared_ptr<ScriptModuleImpl> module_;
 };
 
-/// Synchronises the batch norm of a TorchScript module, as `braid/data_parallel/sync_batch_norm.h` does that of any
-/// other module.
-void sync_batch_norm(const torch::jit::Module& module, const Group& group);
-
 /// Lets `DataParallel ddp(script, group)` deduce `DataParallel<torch::jit::Module>`.
 DataParallel(torch::jit::Module, const Group&, DataParallelOptions = {}) -> DataParallel<torch::jit::Module>;
 /// The same for a `ScriptModule`.

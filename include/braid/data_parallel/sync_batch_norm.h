@@ -5,6 +5,7 @@
 
 #include <braid/comm/group.h>
 #include <braid/nn/layer.h>
+#include <braid/nn/script_module.h>
 
 namespace braid {
 
@@ -30,6 +31,9 @@ inline void sync_batch_norm(const std::shared_ptr<torch::nn::Module>& module, co
   if (!module) throw UsageError("sync_batch_norm was given a null module; construct the model first");
   sync_batch_norm(*module, group);
 }
+
+/// Synchronises the batch norm of a TorchScript module.
+void sync_batch_norm(const torch::jit::Module& module, const Group& group);
 
 /// Synchronises the batch norm of each layer, when that layer is built.
 void sync_batch_norm(const Layers& layers, const Group& group);
