@@ -1,4 +1,4 @@
-"""One rank of the peer of bench/resnet.py: the ResNet and the loss of examples/self_play, under PyTorch's DDP over Gloo.
+"""One rank of the peer of bench/resnet.py: the ResNet and loss of examples/self_play, under PyTorch's DDP over Gloo.
 
 `python -m bench.resnet_peer FOLDER STEPS RANK [compiled] [channels-last]` starts from the weights and the batch that
 braid's side left in FOLDER. Rank 0 prints each step's seconds and its own loss.
@@ -61,14 +61,14 @@ def ppo_loss(net: nn.Module, positions: Tensor, memory_format: torch.memory_form
     advantage: Tensor = outcome - value
     gain = torch.min(ratio * advantage.detach(), ratio.clamp(0.7, 1.3) * advantage.detach())
     entropy: Tensor = -(policy.exp() * policy).sum(1)
-    return (advantage.square() - gain - 0.02 * entropy).mean()
+    return torch.mean(advantage.square() - gain - 0.02 * entropy)
 
 
 def train(folder: Path, steps: int, flags: list[str]) -> None:
     memory_format = torch.channels_last if "channels-last" in flags else torch.contiguous_format
     net = ResNet()
     net.load_state_dict(torch.jit.load(folder / "net.pt").state_dict())
-    net.to(memory_format=memory_format)  # type: ignore[call-overload]
+    net.to(memory_format=memory_format)
     if "compiled" in flags:
         net.compile(dynamic=False)
     model = nn.parallel.DistributedDataParallel(

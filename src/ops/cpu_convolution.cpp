@@ -112,7 +112,7 @@ at::Tensor in_format(const at::Tensor& images, at::MemoryFormat format) {
     return images.contiguous(format);
   }
   at::Tensor result = at::empty_like(images, format);
-  const float* const from = images.const_data_ptr<float>();
+  const auto* const from = images.const_data_ptr<float>();
   auto* const to = result.data_ptr<float>();
   parallel_each(images.size(0), channels * pixels, [&](int64_t sample) {
     const int64_t offset = sample * channels * pixels;

@@ -37,7 +37,7 @@ struct NormedNetImpl : torch::nn::Cloneable<NormedNetImpl> {
 
   Layers as_layers() {
     Layers layers;
-    for (auto [name, part] : {std::pair("image", image), {"volume", volume}, {"row", row}}) {
+    for (const auto& [name, part] : {std::pair("image", image), {"volume", volume}, {"row", row}}) {
       layers.emplace_back(name, Layer::Body(part.ptr(), [part = part](const Tensors& x) mutable {
                             return Tensors{part->forward(x[0])};
                           }));
