@@ -88,6 +88,11 @@ function(libtorch_define_targets libraries)
   add_library(LibTorch::runtime INTERFACE IMPORTED)
   target_link_options(LibTorch::runtime INTERFACE "LINKER:--push-state,--no-as-needed,${standard_library},--pop-state")
   libtorch_link_always(LibTorch::runtime ${libraries}/libtorch.so ${libraries}/libtorch_cpu.so ${libraries}/libc10.so)
+  # GNU's linker would check PyPI's torch against a CUDA toolkit's older NCCL, if that is in LD_LIBRARY_PATH or if
+  # find_package(Torch) has added it, though the loader takes the one beside torch.
+  file(GLOB beside ${libraries}/../../nvidia/*/lib)
+  list(TRANSFORM beside PREPEND LINKER:-rpath-link,)
+  target_link_options(LibTorch::runtime INTERFACE ${beside})
 
   add_library(LibTorch::fmt INTERFACE IMPORTED)
   target_include_directories(LibTorch::fmt INTERFACE ${LibTorch_INCLUDE_DIR})
