@@ -113,7 +113,7 @@ void mark_batch_norms(torch::nn::Module& root, const std::string& prefix, const 
 }
 
 /// Data parallelism and the program use `group` at times of their own.
-Group own_group(const Group& group) { return group.split(0, group.name()); }
+Group own_group(const Group& group) { return group.split(0, "synchronised batch norm of " + group.name()); }
 
 }  // namespace
 
