@@ -3,6 +3,7 @@
 #include "autograd/forward_context.h"
 #include "nn/layer_state.h"
 #include "nn/new_tensors.h"
+#include "nn/own_casts.h"
 #include "nn/parameter_state.h"
 #include "nn/residence.h"
 #include "support/random.h"
@@ -34,9 +35,11 @@ uint64_t manual_seed() {
 }
 
 detail::BuiltLayer with_names(const LayerState& layer, Layer::Body body) {
+  const bool has_own_casts = body.forward.target<detail::WithOwnCasts>() != nullptr;
   return {.module = body.module ? std::move(body.module) : std::make_shared<torch::nn::Module>(),
           .forward = std::move(body.forward),
-          .prefix = body.global_names ? "" : layer.whole.value_or(layer.name)};
+          .prefix = body.global_names ? "" : layer.whole.value_or(layer.name),
+          .has_own_casts = has_own_casts};
 }
 
 /// Lists the module's parameters again. A parameter that was listed before keeps its name.

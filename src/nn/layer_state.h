@@ -14,6 +14,7 @@ struct BuiltLayer {
   std::shared_ptr<torch::nn::Module> module;
   Layer::Forward forward;
   std::string prefix;
+  bool has_own_casts = false;  ///< Whether the function was a `WithOwnCasts` before any transformation.
   /// The parameters that existed before the module was built, and that other deferred layers may thus hold too.
   Parameters captured;
   bool deferred = false;

@@ -63,9 +63,11 @@ void make_master_weight(const Parameter& parameter, const Precision& precision) 
 /// The master weights of one layer.
 class MasterWeights : public StepHooks, public std::enable_shared_from_this<MasterWeights> {
  public:
-  MasterWeights(const Parameters& parameters, const Precision& precision, std::shared_ptr<Parameters> model)
-      : compute_dtype_(precision.compute_dtype), model_(std::move(model)) {
-    for (const Parameter& parameter : parameters) {
+  MasterWeights(const Layer& layer, const Precision& precision, std::shared_ptr<Parameters> model)
+      : compute_dtype_(precision.compute_dtype),
+        casts_inputs_(compute_dtype_ && !state_of(layer).built.has_own_casts),
+        model_(std::move(model)) {
+    for (const Parameter& parameter : layer.parameters()) {
       if (state_of(parameter).precision == precision) parameters_.emplace(id_of(parameter.tensor()), parameter);
     }
   }
@@ -77,7 +79,7 @@ class MasterWeights : public StepHooks, public std::enable_shared_from_this<Mast
     // An optimiser may write through `data()`, which counts no version. Only a schedule says that none has run.
     if (!std::exchange(fresh_, in_schedule_)) refresh();
     for (at::Tensor& input : inputs) {
-      if (compute_dtype_ && input.defined() && input.is_floating_point()) input = input.to(*compute_dtype_);
+      if (casts_inputs_ && input.defined() && input.is_floating_point()) input = input.to(*compute_dtype_);
     }
     const uint64_t first_node = next_sequence_number();
     std::optional<MixedDtypesScope> mixed;
@@ -164,6 +166,7 @@ class MasterWeights : public StepHooks, public std::enable_shared_from_this<Mast
 
   std::unordered_map<TensorId, Parameter> parameters_;
   std::optional<at::ScalarType> compute_dtype_;
+  bool casts_inputs_;
   std::shared_ptr<Parameters> model_;  // The master weights of all layers that got their precision with this one.
   bool in_schedule_ = false;
   bool in_backward_ = false;
@@ -188,7 +191,7 @@ void apply_precision(Layer& layer, const Parameters& parameters, const Precision
     make_master_weight(parameter, precision);
     if (state_of(parameter).precision == precision) model->push_back(parameter);
   }
-  const auto weights = std::make_shared<MasterWeights>(layer.parameters(), precision, model);
+  const auto weights = std::make_shared<MasterWeights>(layer, precision, model);
   listen(layer, weights);
   layer.wrap(
       [weights](Layer::Forward inner) { return std::bind_front(&MasterWeights::forward, weights, std::move(inner)); });

@@ -1,6 +1,7 @@
 #include <braid/nn/gather.h>
 #include <braid/nn/script_module.h>
 
+#include "nn/own_casts.h"
 #include "nn/script_values.h"
 #include "torch_internals/script_function.h"
 
@@ -39,9 +40,10 @@ Parameters parameters(const torch::jit::Module& module) { return parameters(Scri
 
 Layer::Body::Body(const torch::jit::Module& script)
     : Body(std::make_shared<ScriptModuleImpl>(script),
-           [script, run = detail::ScriptFunction(script, detail::inlined_forward(script))](const Tensors& inputs) {
-             return detail::script_outputs(run(detail::script_arguments(script, inputs)));
-           }) {}
+           detail::WithOwnCasts{
+               [script, run = detail::ScriptFunction(script, detail::inlined_forward(script))](const Tensors& inputs) {
+                 return detail::script_outputs(run(detail::script_arguments(script, inputs)));
+               }}) {}
 
 Layer::Body::Body(const std::shared_ptr<ScriptModuleImpl>& wrapper) : Body(wrapper->script()) { module = wrapper; }
 

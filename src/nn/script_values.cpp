@@ -3,6 +3,8 @@
 #include <braid/error.h>
 #include <braid/nn/script_module.h>
 
+#include "autograd/forward_context.h"
+
 #include <ATen/ATen.h>
 
 #include <span>
@@ -46,7 +48,10 @@ class ArgumentReader {
     if (left_.empty() || !left_.front().defined()) refuse(fmt::format("there is none for '{}'", name));
     const at::Tensor tensor = left_.front();
     left_ = left_.subspan(1);
-    if (type->kind() == c10::TypeKind::TensorType) return tensor;
+    if (type->kind() == c10::TypeKind::TensorType) {
+      const auto dtype = forward_modes().compute_dtype;
+      return dtype && tensor.is_floating_point() ? tensor.to(*dtype) : tensor;
+    }
     if (type->kind() == c10::TypeKind::IntType && tensor.numel() == 1) return tensor.item<int64_t>();
     if (type->kind() == c10::TypeKind::FloatType && tensor.numel() == 1) return tensor.item<double>();
     if (type->kind() == c10::TypeKind::BoolType && tensor.numel() == 1) return tensor.item<bool>();

@@ -1,6 +1,7 @@
 #include <braid/nn/script_module.h>
 #include <braid/pipeline/script_layers.h>
 
+#include "nn/own_casts.h"
 #include "nn/parameter_state.h"
 #include "nn/script_values.h"
 #include "pipeline/tracer/holders.h"
@@ -98,8 +99,10 @@ std::vector<ScriptCut> default_cuts(const ScriptGraph& graph, const std::shared_
     if (cuts.empty() || !obstacle_between(graph, cuts.back(), cut)) cuts.push_back(cut);
   }
   // A single layer would save no memory.
-  if (cuts.size() == 1 && wanted.size() > 1)
-    refuse_cut(wanted[1].name, obstacle_between(graph, wanted[0], wanted[1]).value_or(""));
+  if (cuts.size() == 1 && wanted.size() > 1) {
+    refuse_cut(wanted[1].name, obstacle_between(graph, wanted[0], wanted[1]).value_or("") +
+                                   ". No other default cut can be made either; braid::DataParallel needs none");
+  }
   return cuts;
 }
 
@@ -147,12 +150,13 @@ Layers script_layers(const torch::jit::Module& module, const std::vector<std::st
 
   Layers layers;
   for (size_t i = 0; i < cuts.size(); ++i) {
-    Layer::Body body(holders[i], [module, run = parts[i].function, name = cuts[i].name, first = i == 0,
-                                  last = i + 1 == cuts.size()](Tensors inputs) {
+    const auto run_part = [module, run = parts[i].function, name = cuts[i].name, first = i == 0,
+                           last = i + 1 == cuts.size()](Tensors inputs) {
       const c10::IValue result =
           run(first ? detail::script_arguments(module, inputs) : received_values(module, name, std::move(inputs)));
       return last ? detail::script_outputs(result) : detail::pack_script_values(result.toTupleRef().elements().vec());
-    });
+    };
+    Layer::Body body(holders[i], detail::WithOwnCasts{run_part});
     body.global_names = true;
     layers.emplace_back(cuts[i].name, std::move(body)).set_cost(static_cast<double>(parts[i].multiplied));
   }

@@ -152,6 +152,14 @@ c10::IValue ScriptFunction::operator()(c10::Stack stack) const {
 
   const jit::GraphOptimizerEnabledGuard unoptimised(false);
   function_->run(stack);
+  for (const AssignedBuffer& buffer : assigned_) {
+    const c10::IValue& now = buffer.owner->getSlot(buffer.slot);
+    if (!now.isTensor() || !now.toTensor().requires_grad() || !at::GradMode::is_enabled()) continue;
+    throw UsageError(
+        "forward assigns a tensor that requires grad to the buffer '{}', but a buffer carries no gradient to the next "
+        "call; assign the tensor's .detach(), or keep it in a plain attribute to backpropagate through time",
+        buffer.owner->type()->getAttributeName(buffer.slot));
+  }
   std::ranges::for_each(assigned_, adopt);
   return std::move(stack.back());
 }

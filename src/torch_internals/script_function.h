@@ -45,7 +45,8 @@ class ScriptFunction {
   ScriptFunction(const torch::jit::Module& module, const ScriptIr& graph);
 
   /// Runs the graph on a stack that begins with the module. A buffer to which the graph assigns a new tensor takes that
-  /// tensor's elements, and so stays the tensor that data parallelism and checkpoints know.
+  /// tensor's elements, and so stays the tensor that data parallelism and checkpoints know. Throws a UsageError if
+  /// the new tensor requires grad.
   c10::IValue operator()(c10::Stack stack) const;
 
  private:

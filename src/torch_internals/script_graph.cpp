@@ -44,6 +44,43 @@ bool changes_input(const jit::Node* node, size_t index) {
 
 bool is_a_module(const jit::Value* value) { return value->type()->is_module(); }
 
+bool is_a_tensor(const jit::Value* value) { return value->type()->isSubtypeOf(*c10::OptionalType::ofTensor()); }
+
+bool holds_tensors(const c10::TypePtr& type) {
+  if (type->kind() == c10::TypeKind::TensorType || type->kind() == c10::TypeKind::AnyType) return true;
+  return !type->is_module() && std::ranges::any_of(type->containedTypes(), holds_tensors);
+}
+
+// The values whose tensors an output of the node may be, view or hold.
+std::vector<jit::Value*> sources_of(jit::Node* node, size_t output) {
+  if (node->kind() == prim::If) return {node->blocks()[0]->outputs()[output], node->blocks()[1]->outputs()[output]};
+  if (node->kind() == prim::Loop) return {node->input(output + 2), node->blocks()[0]->outputs()[output + 1]};
+  if (node->kind() == prim::TupleUnpack || node->kind() == prim::TupleIndex) {
+    const auto items = node->input(0)->node()->inputs();
+    const auto index = node->kind() == prim::TupleUnpack ? std::optional(static_cast<int64_t>(output))
+                                                         : jit::constant_as<int64_t>(node->input(1));
+    if (node->input(0)->node()->kind() == prim::TupleConstruct && index)
+      return {items.at(*index < 0 ? *index + std::ssize(items) : *index)};
+  }
+  // The operators on lists and dictionaries take items of any type, and their schemas do not say where those go.
+  const c10::FunctionSchema* const schema = node->kind().is_prim() ? nullptr : node->maybeSchema();
+  if (schema == nullptr || output >= schema->returns().size() || schema->returns()[output].type()->hasFreeVariables())
+    return node->inputs().vec();
+  std::vector<jit::Value*> sources;
+  if (schema->returns()[output].alias_info() == nullptr) return sources;
+  for (size_t i = 0; i < std::min(node->inputs().size(), schema->arguments().size()); ++i) {
+    if (schema->arguments()[i].alias_info() != nullptr) sources.push_back(node->input(i));
+  }
+  return sources;
+}
+
+// Whether the node changes which items a list, a dictionary or an object has, as `append` does, and not their elements.
+bool changes_items(const jit::Node* node) {
+  if (node->kind() == prim::SetAttr) return true;
+  return !node->inputs().empty() && !is_a_tensor(node->input(0)) && changes_input(node, 0) &&
+         !std::string_view(node->kind().toUnqualString()).starts_with("_foreach");
+}
+
 }  // namespace
 
 ScriptGraph::ScriptGraph(const jit::Module& module)
@@ -52,8 +89,11 @@ ScriptGraph::ScriptGraph(const jit::Module& module)
   jit::ConstantPropagationImmutableTypes(graph_);
   list_statements();
   for (size_t i = 0; i < size(); ++i) {
-    note_aliases(statements_[i]);
-    visit_nodes(statements_[i], [&](jit::Node* node) { note_uses(node, i); });
+    note_aliases(statements_[i], i);
+    visit_nodes(statements_[i], [&](jit::Node* node) {
+      note_uses(node, i);
+      note_derivative(node, i);
+    });
   }
   note_uses(graph_->return_node(), size());
   note_lives();
@@ -84,34 +124,56 @@ void ScriptGraph::list_statements() {
   }
 }
 
+// The value, and each that it comes from by views and through containers.
 ScriptGraph::Values ScriptGraph::roots_of(jit::Value* value) const {
-  const auto found = roots_.find(value);
-  return found == roots_.end() ? Values{value} : found->second;
+  Values roots = {value};
+  std::unordered_set<const jit::Value*> seen = {value};
+  for (size_t i = 0; i < roots.size(); ++i) {
+    const auto [begin, end] = sources_.equal_range(roots[i]);
+    for (auto source = begin; source != end; ++source) {
+      if (seen.insert(source->second).second) roots.push_back(source->second);
+    }
+  }
+  return roots;
 }
 
-void ScriptGraph::note_aliases(jit::Node* node) {
-  for (jit::Block* block : node->blocks()) {
-    for (jit::Node* inner : block->nodes()) note_aliases(inner);
-  }
-  const c10::FunctionSchema* const schema = node->maybeSchema();
-  for (size_t i = 0; i < node->outputs().size(); ++i) {
-    Values sources;
-    if (node->kind() == prim::If) {
-      for (jit::Block* branch : node->blocks()) sources.push_back(branch->outputs()[i]);
-    } else if (node->kind() == prim::unchecked_cast) {
-      sources = {node->input()};
-    } else if (schema != nullptr && i < schema->returns().size() && schema->returns()[i].alias_info() != nullptr &&
-               !node->inputs().empty()) {
-      sources = {node->input(0)};
-    }
-    if (!node->output(i)->type()->isSubtypeOf(*c10::OptionalType::ofTensor())) continue;
+size_t ScriptGraph::first_cut_after(const jit::Value* value) const {
+  const auto maker = makers_.find(value->node());
+  return maker == makers_.end() ? 0 : maker->second + 1;
+}
+
+void ScriptGraph::note_aliases(jit::Node* node, size_t statement) {
+  const auto link = [this](const jit::Value* value, c10::ArrayRef<jit::Value*> sources) {
     for (jit::Value* source : sources) {
-      for (jit::Value* root : roots_of(source)) {
-        Values& roots = roots_[node->output(i)];
-        if (std::ranges::find(roots, root) == roots.end()) roots.push_back(root);
-      }
+      if (holds_tensors(value->type()) && holds_tensors(source->type())) sources_.emplace(value, source);
     }
+  };
+  makers_[node] = statement;
+  for (size_t i = 0; i < node->outputs().size(); ++i) {
+    link(node->output(i), sources_of(node, i));
+    if (node->kind() == prim::Loop) link(node->blocks()[0]->inputs()[i + 1], sources_of(node, i));
   }
+  for (jit::Block* block : node->blocks()) {
+    makers_[block->param_node()] = statement;
+    for (jit::Node* inner : block->nodes()) note_aliases(inner, statement);
+  }
+  for (const jit::Value* container : changes_items(node) ? roots_of(node->input(0)) : Values()) {
+    if (!is_a_tensor(container)) link(container, node->inputs().slice(1));
+  }
+}
+
+// A transformed layer gets other tensors than the layer before it returned, so autograd finds no path over a cut.
+void ScriptGraph::note_derivative(jit::Node* node, size_t statement) {
+  const std::string_view kind = node->kind().toQualString();
+  if (kind == "aten::backward") derivatives_.emplace_back(0, statement);
+  if (kind != "aten::grad" && kind != "prim::grad") return;
+  size_t first_cut = statement + 1;
+  for (const jit::Value* root : roots_of(node->input(kind == "aten::grad" ? 1 : 0))) {
+    const auto attribute = attribute_of(root, module_);
+    const auto used = attribute ? attributes_.find(attribute->name) : attributes_.end();
+    first_cut = std::min(first_cut, used == attributes_.end() ? first_cut_after(root) : *used->second.uses.begin() + 1);
+  }
+  derivatives_.emplace_back(first_cut, statement);
 }
 
 void ScriptGraph::note_uses(jit::Node* node, size_t statement) {
@@ -134,8 +196,11 @@ void ScriptGraph::note_uses(jit::Node* node, size_t statement) {
       if (looks_up) used.lookups.insert(statement);
     }
     for (jit::Value* root : changes_input(node, i) ? roots_of(node->input(i)) : Values()) {
+      const auto attribute = attribute_of(root, module_);
+      // A container that crosses a cut under two names is still one container.
+      if (changes_items(node) && (!attribute || is_a_tensor(root))) continue;
       last_writes_[root] = {statement, node->kind().toQualString()};
-      if (const auto attribute = attribute_of(root, module_)) use(attribute->name, attribute->value).written = true;
+      if (attribute) use(attribute->name, attribute->value).written = true;
     }
   }
 }
@@ -182,11 +247,26 @@ std::optional<std::string> ScriptGraph::obstacle_to(size_t cut) const {
     if (attribute.written && *attribute.uses.begin() < cut && cut <= *attribute.uses.rbegin())
       return fmt::format("forward changes '{}', and uses it on both sides of the cut", name);
   }
+  for (const auto& [first_cut, last_cut] : derivatives_) {
+    if (first_cut <= cut && cut <= last_cut)
+      return "after the cut, forward takes a gradient with respect to a tensor from before the cut";
+  }
+  Values values = crossing(cut);
+  std::unordered_set<const jit::Value*> seen;
   std::unordered_set<const jit::Value*> sent;
-  for (jit::Value* value : crossing(cut)) {
+  while (!values.empty()) {
+    jit::Value* const value = values.back();
+    values.pop_back();
+    if (!seen.insert(value).second) continue;
+    if (value->node()->kind() == prim::TupleConstruct) {
+      std::ranges::copy(value->node()->inputs(), std::back_inserter(values));
+      continue;
+    }
     if (is_a_module(value)) return "forward chooses a submodule before the cut, and calls it after the cut";
     for (const jit::Value* root : roots_of(value)) {
-      const bool has_twin = !sent.insert(root).second || attribute_of(root, module_).has_value();
+      if (first_cut_after(root) > cut) continue;
+      // A list may hold both views itself.
+      const bool has_twin = !sent.insert(root).second || !is_a_tensor(value) || attribute_of(root, module_).has_value();
       const auto write = last_writes_.find(root);
       if (!has_twin || write == last_writes_.end() || write->second.first < cut) continue;
       return fmt::format("after the cut, {} changes in place a tensor of which another view is still in use",

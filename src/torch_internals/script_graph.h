@@ -53,10 +53,12 @@ class ScriptGraph {
   };
 
   void list_statements();
-  void note_aliases(torch::jit::Node* node);
+  void note_aliases(torch::jit::Node* node, size_t statement);
+  void note_derivative(torch::jit::Node* node, size_t statement);
   void note_uses(torch::jit::Node* node, size_t statement);
   void note_lives();
   Values roots_of(torch::jit::Value* value) const;
+  size_t first_cut_after(const torch::jit::Value* value) const;
   bool is_at_hand(const torch::jit::Value* value) const;
   Values crossing(size_t cut) const;
 
@@ -66,7 +68,9 @@ class ScriptGraph {
   std::vector<size_t> nearest_cut_;            // For each cut, the last one up to it that is inside no `with`.
   std::map<std::string, size_t> first_calls_;  // By the submodule's name.
   std::map<std::string, Attribute> attributes_;
-  std::unordered_map<const torch::jit::Value*, Values> roots_;  // The values whose memory a view may share.
+  std::unordered_multimap<const torch::jit::Value*, torch::jit::Value*> sources_;  // What a value may view or hold.
+  std::unordered_map<const torch::jit::Node*, size_t> makers_;  // The statement that a node is part of.
+  std::vector<std::pair<size_t, size_t>> derivatives_;  // The first and last cut over which forward takes a gradient.
   std::unordered_map<const torch::jit::Value*, size_t> last_uses_;
   std::unordered_map<const torch::jit::Value*, std::pair<size_t, std::string>> last_writes_;  // Of roots.
   std::vector<Life> lives_;

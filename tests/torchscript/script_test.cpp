@@ -4,6 +4,7 @@
 #include <braid/data_parallel/data_parallel.h>
 #include <braid/data_parallel/sync_batch_norm.h>
 #include <braid/nn/gather.h>
+#include <braid/nn/precision.h>
 #include <braid/pipeline/pipeline.h>
 #include <braid/pipeline/script_layers.h>
 #include <braid/pipeline/tracer.h>
@@ -105,6 +106,108 @@ TEST(ScriptLayers, RefuseWrongNamesAndImpossibleCuts) {
   const std::string view = "  y = self.a.forward(x)\n  row = y[0]\n  z = self.b.forward(x)\n  y += z\n  return row";
   EXPECT_THAT(cutting(view, {"a", "b"}), throws("'b'", "aten::add_", "another view"));
   EXPECT_THAT([] { script_layers(chain_script())[1]({at::ones({2, kWidth})}); }, throws("'b'", "layer before it"));
+}
+
+std::vector<std::string> default_layers_of(const std::string& body) {
+  std::vector<std::string> names;
+  for (const Layer& layer : script_layers(script_of(body))) names.push_back(layer.name());
+  return names;
+}
+
+TEST(ScriptLayers, FollowViewsThroughContainers) {
+  const auto around_cut = [](const std::string& before, const std::string& after) {
+    return fmt::format("  y = self.a.forward(x)\n  {}\n  z = self.b.forward(x)\n  {}", before, after);
+  };
+  for (const auto& [before, after] : std::vector<std::pair<std::string, std::string>>{
+           {"p, q = y.chunk(2)", "y.mul_(2)\n  return p, z"},
+           {"p = y.unbind()[1]", "p.mul_(2)\n  return y, z"},
+           {"parts = y.split(1)", "y.mul_(2)\n  return parts, z"},
+           {"parts = [y, y[0]]", "parts[0].mul_(2)\n  return parts[1], z"},
+           {"parts = [x]\n  parts.append(y[0])", "y.mul_(2)\n  return parts, z"},
+           {"parts = [x] + y.chunk(2)[1:]", "parts[1].mul_(2)\n  return y, z"},
+           {"parts = y.chunk(2)", "torch._foreach_mul_(parts, 2)\n  return y, parts, z"},
+           {"pair = (y[0], x)", "y.mul_(2)\n  return pair, z"},
+           {"named = {'p': y[0]}", "y.mul_(2)\n  return named['p'], z"},
+           {"p = y\n  for i in range(x.dim()):\n    p = p[0]", "y.mul_(2)\n  return p, z"}}) {
+    const torch::jit::Module script = script_of(around_cut(before, after));
+    EXPECT_THAT(([&] { script_layers(script, {"a", "b"}); }), throws("'b'", "another view")) << before;
+  }
+  for (const auto& [before, after] : std::vector<std::pair<std::string, std::string>>{
+           {"p, q = y.chunk(2)", "z.mul_(2)\n  return p, y, z"},
+           {"pair = (y, x)", "p, q = pair\n  p += z\n  return p, q"},
+           {"p = torch.cat(y.chunk(2))", "y.mul_(2)\n  return p, y, z"},
+           {"skips = [y]\n  p = skips[-1]", "skips.append(z.relu_())\n  return skips, p"}}) {
+    EXPECT_EQ(default_layers_of(around_cut(before, after)).size(), 2) << before;
+  }
+}
+
+TEST(ScriptLayers, AreNotCutWhereForwardTakesAGradient) {
+  const auto taking = [](const std::string& gradient) {
+    return fmt::format(
+        "  pos = self.a.forward(x)\n  named = {{'pos': pos}}\n  e = (self.c.forward(self.b.forward(pos)) * pos).sum()\n"
+        "  {}\n  assert f is not None\n  return self.d.forward(f)",
+        gradient);
+  };
+  const std::string force = taking("f = torch.autograd.grad([e], [pos], create_graph=True)[0]");
+  for (const std::string& body : {force, taking("f = torch.autograd.grad([e], [named['pos']])[0]"),
+                                  taking("f = torch.autograd.grad([e], [self.a.weight])[0]"),
+                                  taking("e.backward()\n  f = e"), taking("torch.autograd.backward([e])\n  f = e")}) {
+    EXPECT_THAT(([&] { script_layers(script_of(body), {"a", "c"}); }), throws("'c'", "takes a gradient")) << body;
+    EXPECT_THAT(default_layers_of(body), testing::ElementsAre("a", "d")) << body;
+  }
+  EXPECT_THAT(default_layers_of(taking("f = torch.autograd.grad([e], [e])[0]")).size(), 4);
+
+  on_ranks(2, [&](const Group& world) {
+    const Layers plain = {Layer("", script_of(force))};
+    const Layers layers = script_layers(script_of(force));
+    const auto sharded = fully_shard(layers, world);
+    const at::Tensor x = random({16, kWidth}, world.rank());
+    for (const Layers& model : {plain, layers}) (forward(model, {x})[0] * x).sum().backward();
+    reduce_by_hand(parameters(plain), world);
+    expect_gradients(sharded.parameters(), parameters(plain), 1e-4);
+  });
+}
+
+TEST(ScriptModule, CarriesAGradientBetweenCallsInAnAttributeButNotInABuffer) {
+  const auto cell = [](bool is_buffer, const std::string& suffix) {
+    torch::jit::Module module("Cell");
+    module.register_parameter("weight", random({kWidth}, 0).requires_grad_(), /*is_buffer=*/false);
+    module.register_attribute("h", c10::TensorType::get(), at::zeros({kWidth}), /*is_param=*/false, is_buffer);
+    module.define(fmt::format(
+        "def forward(self, x):\n  h = torch.tanh(x + self.h * self.weight)\n  self.h = h{}\n  return h\n", suffix));
+    return module;
+  };
+  const at::Tensor x = random({kWidth}, 1);
+  EXPECT_THAT([&] { ScriptModule(cell(true, ""))->forward({x}); }, throws("buffer 'h'", ".detach()"));
+  EXPECT_THAT([&] { Layer("", cell(true, ""))({x}); }, throws("buffer 'h'", "plain attribute"));
+  for (const bool is_buffer : {false, true}) {
+    torch::jit::Module plain = cell(is_buffer, is_buffer ? ".detach()" : "");
+    ScriptModule wrapped(cell(is_buffer, is_buffer ? ".detach()" : ""));
+    at::Tensor loss = at::zeros({});
+    for (int step = 0; step < 3; ++step)
+      loss = loss + (plain.forward({x}).toTensor() + wrapped->forward({x}).toTensor()).sum();
+    loss.backward();
+    EXPECT_TRUE(close(wrapped->parameters()[0].grad(), plain.attr("weight").toTensor().grad()));
+  }
+}
+
+TEST(ScriptLayers, KeepTheScriptsDtypesUnderAComputeDtype) {
+  const auto make = [] {
+    return script_of(
+        "  positions = torch.arange(300).float()\n  y = self.b.forward(self.a.forward(x).float() * 1.001)\n"
+        "  return y, positions + time, x",
+        "x, time: float");
+  };
+  const Tensors inputs = {random({4, kWidth}, 0), at::full({}, 999.0)};
+  Tensors results;
+  for (const Layers& layers : {Layers{Layer("", make())}, script_layers(make())}) {
+    set_precision(layers, {.compute_dtype = at::kBFloat16});
+    const Tensors outputs = forward(layers, inputs);
+    results.push_back(outputs[0]);
+    EXPECT_TRUE(outputs[1].equal(at::arange(300).to(at::kFloat) + 999));
+    EXPECT_EQ(outputs[2].scalar_type(), at::kBFloat16);
+  }
+  EXPECT_TRUE(results[0].equal(results[1]));
 }
 
 TEST(ScriptLayers, BeginAtAWeightThatForwardUsesItself) {
