@@ -16,6 +16,7 @@
 #include <torch/csrc/jit/serialization/pickle.h>
 
 #include <algorithm>
+#include <unordered_set>
 
 namespace braid::detail {
 namespace {
@@ -71,6 +72,30 @@ at::Tensor with_strides(const at::Tensor& tensor, at::IntArrayRef strides) {
   return at::empty_strided(tensor.sizes(), dense, tensor.options()).copy_(tensor);
 }
 
+// The dotted names of the attributes to which forward assigns a value that may depend on a parameter.
+std::unordered_set<std::string> assigned_from_parameters(const jit::Module& module) {
+  const ScriptIr graph = inlined_forward(module);
+  std::unordered_set<const jit::Value*> dependent;
+  std::unordered_set<std::string> names;
+  for (jit::Node* statement : graph->nodes()) {
+    bool depends = false;
+    visit_nodes(statement, [&](jit::Node* node) {
+      for (const jit::Value* input : node->inputs()) {
+        const auto attribute = attribute_of(input, module);
+        depends |= dependent.contains(input) ||
+                   (attribute && attribute->value.isTensor() && attribute->value.toTensor().requires_grad());
+      }
+    });
+    if (!depends) continue;
+    visit_nodes(statement, [&](jit::Node* node) {
+      dependent.insert(node->outputs().begin(), node->outputs().end());
+      const auto owner = node->kind() == prim::SetAttr ? attribute_of(node->input(0), module) : std::nullopt;
+      if (owner) names.insert(owner->name + "." + node->s(c10::attr::name));
+    });
+  }
+  return names;
+}
+
 }  // namespace
 
 std::optional<ScriptAttribute> attribute_of(const jit::Value* value, const jit::Module& module) {
@@ -119,7 +144,7 @@ void stop_optimising(const jit::Module& module) {
   }
 }
 
-ScriptFunction::ScriptFunction(const jit::Module& module, const ScriptIr& graph)
+ScriptFunction::ScriptFunction(const jit::Module& module, const ScriptIr& graph, bool is_part)
     : function_(std::make_shared<jit::GraphFunction>("forward", graph, nullptr)) {
   const auto note_assignment = [&](jit::Node* node) {
     const auto attribute = node->kind() == prim::SetAttr ? attribute_of(node->input(0), module) : std::nullopt;
@@ -127,8 +152,11 @@ ScriptFunction::ScriptFunction(const jit::Module& module, const ScriptIr& graph)
     const auto owner = attribute->value.toObject();
     const size_t slot = owner->type()->getAttributeSlot(node->s(c10::attr::name));
     const auto is_this = [&](const AssignedBuffer& known) { return known.owner == owner && known.slot == slot; };
-    if (owner->type()->is_buffer(slot) && owner->getSlot(slot).isTensor() && std::ranges::none_of(assigned_, is_this))
-      assigned_.push_back({owner, slot, owner->getSlot(slot).toTensor()});
+    if (!owner->type()->is_buffer(slot) || !owner->getSlot(slot).isTensor() || std::ranges::any_of(assigned_, is_this))
+      return;
+    const bool may_have_gradient =
+        !is_part || assigned_from_parameters(module).contains(attribute->name + "." + node->s(c10::attr::name));
+    assigned_.push_back({owner, slot, owner->getSlot(slot).toTensor(), may_have_gradient});
   };
   for (jit::Node* statement : graph->nodes()) visit_nodes(statement, note_assignment);
 }
@@ -154,7 +182,8 @@ c10::IValue ScriptFunction::operator()(c10::Stack stack) const {
   function_->run(stack);
   for (const AssignedBuffer& buffer : assigned_) {
     const c10::IValue& now = buffer.owner->getSlot(buffer.slot);
-    if (!now.isTensor() || !now.toTensor().requires_grad() || !at::GradMode::is_enabled()) continue;
+    if (!buffer.may_have_gradient || !now.isTensor() || !now.toTensor().requires_grad() || !at::GradMode::is_enabled())
+      continue;
     throw UsageError(
         "forward assigns a tensor that requires grad to the buffer '{}', but a buffer carries no gradient to the next "
         "call; assign the tensor's .detach(), or keep it in a plain attribute to backpropagate through time",

@@ -42,7 +42,9 @@ void stop_optimising(const torch::jit::Module& module);
 /// forwards, and the operators that braid intercepts would no longer be called.
 class ScriptFunction {
  public:
-  ScriptFunction(const torch::jit::Module& module, const ScriptIr& graph);
+  /// `is_part` says that the graph is only a part of forward. FSDP may make a part's inputs require grad although no
+  /// parameter lies behind them.
+  ScriptFunction(const torch::jit::Module& module, const ScriptIr& graph, bool is_part = false);
 
   /// Runs the graph on a stack that begins with the module. A buffer to which the graph assigns a new tensor takes that
   /// tensor's elements, and so stays the tensor that data parallelism and checkpoints know. Throws a UsageError if
@@ -54,6 +56,7 @@ class ScriptFunction {
     c10::intrusive_ptr<c10::ivalue::Object> owner;
     size_t slot = 0;
     at::Tensor tensor;
+    bool may_have_gradient = true;
   };
 
   std::shared_ptr<torch::jit::Function> function_;

@@ -298,7 +298,7 @@ ScriptGraph::Part ScriptGraph::part(size_t begin, size_t end) const {
   std::ranges::transform(outputs, outputs.begin(), copy_of);
   graph->registerOutput(end == size() ? outputs.front() : graph->appendNode(graph->createTuple(outputs))->output());
 
-  Part part{ScriptFunction(module_, graph)};
+  Part part{ScriptFunction(module_, graph, /*is_part=*/true)};
   const auto is_here = [&](size_t statement) { return begin <= statement && (statement < end || end == size()); };
   for (const auto& [name, attribute] : attributes_) {
     if (std::ranges::none_of(attribute.uses, is_here)) continue;
