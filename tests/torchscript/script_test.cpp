@@ -180,6 +180,9 @@ TEST(ScriptModule, CarriesAGradientBetweenCallsInAnAttributeButNotInABuffer) {
   const at::Tensor x = random({kWidth}, 1);
   EXPECT_THAT([&] { ScriptModule(cell(true, ""))->forward({x}); }, throws("buffer 'h'", ".detach()"));
   EXPECT_THAT([&] { Layer("", cell(true, ""))({x}); }, throws("buffer 'h'", "plain attribute"));
+  const Layers cut = script_layers(
+      script_of("  y = self.a.forward(x)\n  z = self.b.forward(y)\n  self.c.mean = y[0]\n  return z"), {"a", "b"});
+  EXPECT_THAT([&] { forward(cut, {random({4, kWidth}, 0)}); }, throws("buffer 'mean'"));
   for (const bool is_buffer : {false, true}) {
     torch::jit::Module plain = cell(is_buffer, is_buffer ? ".detach()" : "");
     ScriptModule wrapped(cell(is_buffer, is_buffer ? ".detach()" : ""));
