@@ -84,7 +84,7 @@ def test_a_copy_with_the_bundle_builds_without_a_network(checkout, variables, tm
     programs = subprocess.check_output(command, env=variables | quick, text=True).strip()
     subprocess.run([f"{programs}/tokenizer_test"], check=True)
     found = (Path(programs).parent / "CMakeCache.txt").read_text()
-    assert f"LibTorch_INCLUDE_DIR:PATH={sys.prefix}/" in found
+    assert f"-isystem {sys.prefix}/" in (Path(programs).parent / "compile_commands.json").read_text()
     for library in (
         "hwy_DIR",
         "simdjson_DIR",
@@ -93,7 +93,10 @@ def test_a_copy_with_the_bundle_builds_without_a_network(checkout, variables, tm
         "yaml-cpp_LIBRARY",
         "ICU_UC_LIBRARY_RELEASE",
     ):
-        assert f"={moved}/.deps/bundle/" in next(line for line in found.splitlines() if line.startswith(f"{library}:"))
+        # The libraries beside a conda LibTorch come first, since the compiler sees their headers.
+        place = next(line for line in found.splitlines() if line.startswith(f"{library}:")).partition("=")[2]
+        assert place.startswith((f"{moved}/.deps/bundle/", f"{sys.prefix}/")), library
+    assert f"simdjson_DIR:PATH={moved}/.deps/bundle/" in found
 
 
 @pytest.mark.timeout(800)
