@@ -1,6 +1,7 @@
 // LibTorch's convolution has one composite kernel for all devices, so braid can register one for the CPU beside it.
 // That kernel lies below autograd: LibTorch's own formulas call it, those of second derivatives too.
 
+#include <braid/ops/allocator.h>
 #include <braid/ops/convolution.h>
 #include <braid/ops/ops.h>
 
@@ -105,6 +106,8 @@ torch::Library register_convolutions() {
 void use_fast_convolutions(bool enabled) {
   static const torch::Library at_first_use = register_convolutions();
   fast_convolutions = enabled;
+  // Without it, a sixth of a small ResNet's step goes to page faults in memory that malloc has just given back.
+  if (enabled) use_caching_allocator();
 }
 
 }  // namespace braid::ops
