@@ -27,7 +27,7 @@ class Trial:
 
     def __init__(self, folder: Path, name: str) -> None:
         self.kept = folder
-        self.folder = folder / "trial"
+        self.folder = folder / "braid-install-trial"
         self.checkout = self.folder / "checkout"
         self.log = folder / f"{name}.log"
         self.log.write_text("")
