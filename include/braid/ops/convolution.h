@@ -11,6 +11,8 @@ namespace braid::ops {
 /// The algorithm takes float32 convolutions with stride, dilation and groups of 1, if they are large enough to gain.
 /// Their results differ from LibTorch's only by rounding, and do not depend on the number of threads. All other
 /// convolutions, and those inside a `PlainScope`, stay LibTorch's.
+///
+/// Enabling the setting also calls `use_caching_allocator`.
 void use_fast_convolutions(bool enabled = true);
 
 }  // namespace braid::ops
