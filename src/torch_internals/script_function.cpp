@@ -3,9 +3,9 @@
 #include <braid/error.h>
 
 #include "torch_internals/dispatch_modes.h"
+#include "torch_internals/strides.h"
 
 #include <ATen/ATen.h>
-#include <ATen/ExpandUtils.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/passes/autocast.h>
@@ -63,13 +63,6 @@ bool enters_autocast(const ScriptIr& graph) {
     });
   }
   return found;
-}
-
-at::Tensor with_strides(const at::Tensor& tensor, at::IntArrayRef strides) {
-  if (tensor.strides() == strides) return tensor;
-  const std::vector<int64_t> dense = at::infer_dense_strides(tensor.sizes(), strides);
-  if (tensor.strides() == at::IntArrayRef(dense)) return tensor;
-  return at::empty_strided(tensor.sizes(), dense, tensor.options()).copy_(tensor);
 }
 
 // The dotted names of the attributes to which forward assigns a value that may depend on a parameter.

@@ -2,8 +2,9 @@
 
 #include <braid/error.h>
 
+#include "torch_internals/strides.h"
+
 #include <ATen/ATen.h>
-#include <ATen/ExpandUtils.h>
 #include <fmt/ranges.h>
 
 #include <unordered_map>
@@ -13,10 +14,7 @@ namespace {
 
 // A transfer loses strides, and mixed precision changes dtypes. `forward` has chosen its operators by both.
 at::Tensor conform(const at::Tensor& tensor, const Form& form) {
-  if (tensor.strides() == at::IntArrayRef(form.strides)) return tensor.to(form.dtype);
-  const std::vector<int64_t> dense = at::infer_dense_strides(form.sizes, form.strides);
-  if (tensor.strides() == at::IntArrayRef(dense)) return tensor.to(form.dtype);
-  return at::empty_strided(form.sizes, dense, form.options()).copy_(tensor);
+  return with_strides(tensor, form.strides).to(form.dtype);
 }
 
 Tensors run_call(const Call& call, const Tensors& inputs) {
