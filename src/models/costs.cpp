@@ -24,9 +24,10 @@ double stream_share(const DecoderConfig& config, const CostSettings& settings) {
 }
 
 LayerCost operator+(LayerCost first, const LayerCost& second) {
-  for (const auto term : {&LayerCost::parameters, &LayerCost::tied_parameters, &LayerCost::product_flops,
-                          &LayerCost::attention_flops, &LayerCost::elementwise_flops, &LayerCost::temporary,
-                          &LayerCost::written, &LayerCost::recomputed_flops, &LayerCost::all_reduced}) {
+  for (const auto term :
+       {&LayerCost::parameters, &LayerCost::tied_parameters, &LayerCost::product_flops, &LayerCost::attention_flops,
+        &LayerCost::elementwise_flops, &LayerCost::temporary, &LayerCost::written, &LayerCost::recomputed_flops,
+        &LayerCost::all_reduced, &LayerCost::expert_parameters, &LayerCost::keys_and_values, &LayerCost::dispatched}) {
     first.*term += second.*term;
   }
   for (size_t mode = 0; mode < first.kept.size(); ++mode) first.kept[mode] += second.kept[mode];

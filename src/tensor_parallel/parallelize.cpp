@@ -42,7 +42,12 @@ void wrap_module(torch::nn::Module& module, const std::string& name, const Hooka
     throw UsageError("the style of '{}' must run around its forward; declare it as braid::Hooked<...> in place of {}",
                      name, module.name());
   }
-  hookable->add_hook([hook, name](const Hookable::Forward& inner, Tensors inputs) {
+  hookable->add_hook(hook);
+}
+
+/// Outside its region, a tensor-parallel module would leave wrong gradients.
+Hookable::Hook only_inside_region(const std::string& name, const Hookable::Hook& hook) {
+  return [hook, name](const Hookable::Forward& inner, Tensors inputs) {
     if (!detail::forward_modes().tensor_parallel) {
       throw UsageError(
           "'{}' is tensor-parallel; call the model through the braid::Layers that were parallelized, or copy it into a "
@@ -50,25 +55,33 @@ void wrap_module(torch::nn::Module& module, const std::string& name, const Hooka
           name);
     }
     return hook(inner, std::move(inputs));
-  });
+  };
+}
+
+/// Whether the plan's ranks hold different tokens, and so are data-parallel for all that the plan leaves out.
+bool splits_tokens(const Plan& plan) {
+  const auto splits = [](const auto& entry) { return entry.second.splits_tokens(); };
+  const auto first = std::ranges::find_if(plan, splits);
+  const auto other = std::ranges::find_if_not(plan, splits);
+  if (first == plan.end() || other == plan.end()) return first != plan.end();
+  throw UsageError(
+      "the style of '{}' is for ranks that hold different tokens, but that of '{}' is for ranks that hold the same "
+      "tokens; put them in two plans, and call parallelize with a group for each",
+      first->first, other->first);
 }
 
 /// Applies a plan to one layer after another, as they are built.
 class Planner {
  public:
-  Planner(Group group, Plan plan)
-      : group_(std::move(group)), plan_(std::move(plan)), region_(std::make_shared<detail::Region>(group_)) {}
+  Planner(Group group, Plan plan) : group_(std::move(group)), plan_(std::move(plan)) {
+    if (!splits_tokens(plan_)) region_ = std::make_shared<detail::Region>(group_);
+  }
 
   void transform(Layer& layer, const detail::LayerEdge& edge) {
     Parameters fresh;
     for (const Parameter& parameter : layer.parameters()) {
       if (cuts_.contains(detail::id_of(parameter.tensor()))) continue;
-      if (!parameter.placements().empty() || !parameter.local().is_same(parameter.tensor())) {
-        throw UsageError(
-            "parameter '{}' is distributed already; call parallelize once, and before set_precision and data "
-            "parallelism",
-            parameter.name());
-      }
+      check_order(parameter);
       fresh.push_back(parameter);
     }
     detail::replicate(fresh, detail::named_buffers(layer.module(), layer.prefix()), group_);
@@ -80,9 +93,10 @@ class Planner {
     for (const Parameter& parameter : layer.parameters()) {
       if (std::ranges::find(planned_, parameter) == planned_.end()) cut(parameter, {});
     }
+    detail::guard_serialization(layer);
+    if (!region_) return;
     region_->enclose(layer, edge);
     if (group_.size() > 1) outside_uses_.watch(layer, edge);
-    detail::guard_serialization(layer);
   }
 
  private:
@@ -94,6 +108,16 @@ class Planner {
     bool operator==(const Cut&) const = default;
   };
 
+  void check_order(const Parameter& parameter) const {
+    const detail::ParameterState& state = detail::state_of(parameter);
+    if (state.on_gradient || !parameter.local().is_same(parameter.tensor()) || (region_ && !state.placements.empty())) {
+      throw UsageError(
+          "parameter '{}' is distributed already; call parallelize once for tensor parallelism, then for context and "
+          "expert parallelism, and all of that before set_precision and data parallelism",
+          parameter.name());
+    }
+  }
+
   void apply_entry(Layer& layer, const std::string& pattern, std::string_view rest, const Style& style) {
     std::vector<std::string> names;
     bool found = false;
@@ -103,7 +127,8 @@ class Planner {
       if (behind(rest, item.key()) != "") continue;
       found = true;
       const auto wrap = [&](const Hookable::Hook& hook) {
-        rest.empty() ? wrap_layer(layer, hook) : wrap_module(*item.value(), name, hook);
+        if (rest.empty()) return wrap_layer(layer, hook);
+        wrap_module(*item.value(), name, region_ ? only_inside_region(name, hook) : hook);
       };
       style({name, *item.value(), group_.tagged(name), wrap, std::bind_front(&Planner::shard, this)});
     }
@@ -135,7 +160,12 @@ class Planner {
           "styles, such as VocabularyParallel and LossParallel, or leave all of them out",
           parameter.name());
     }
-    if (wanted.parts.empty()) return detail::add_placement(parameter, {.group = group_, .partial = true});
+    seen_.push_back(parameter);
+    if (wanted.parts.empty()) {
+      // Without a region, data parallelism sums the gradient.
+      if (region_) detail::add_placement(parameter, {.group = group_, .partial = true});
+      return;
+    }
 
     const Range own = wanted.parts[group_.rank()];
     detail::keep_box(parameter, parameter.tensor(), wanted.dim, own.start);
@@ -172,9 +202,10 @@ class Planner {
 
   Group group_;
   Plan plan_;
-  std::shared_ptr<detail::Region> region_;
+  std::shared_ptr<detail::Region> region_;  // Null if the plan splits tokens.
   detail::OutsideUses outside_uses_;
-  std::unordered_map<detail::TensorId, Cut> cuts_;  // The region keeps these tensors alive.
+  std::unordered_map<detail::TensorId, Cut> cuts_;
+  Parameters seen_;  // Keeps the tensors of `cuts_` alive.
   std::map<std::vector<int>, Group> twins_;
   Parameters planned_;  // Of the present layer.
 };

@@ -18,9 +18,11 @@ int64_t Degrees::data_ranks() const {
 
 std::string Degrees::describe() const {
   std::string text;
-  for (const Axis& axis : kAxes)
+  for (const Axis& axis : kAxes) {
+    if (axis.degree == &Degrees::cp && cp == 1) continue;
     text += fmt::format("{}{} {}", text.empty() ? "" : " x ", axis.name, this->*axis.degree);
-  return text;
+  }
+  return ep > 1 ? fmt::format("{}, ep {}", text, ep) : text;
 }
 
 }  // namespace braid::train

@@ -17,6 +17,8 @@ struct CostSettings {
   int64_t seq_len = 0;            ///< The tokens in one sequence.
   int64_t microbatch = 1;         ///< The sequences in a microbatch.
   int64_t tp = 1;                 ///< The degree of tensor parallelism.
+  int64_t cp = 1;                 ///< The degree of context parallelism.
+  int64_t ep = 1;                 ///< The degree of expert parallelism.
   bool sequence_parallel = true;  ///< Whether tensor parallelism also shards the norms along the sequence.
   bool on_gpu = false;            ///< Whether the layers run on a GPU, whose kernels keep other tensors than the CPU's.
   bool has_fused_kernels = true;  ///< False for a GPU on which LibTorch's operators replace braid's kernels.
@@ -30,6 +32,8 @@ struct LayerCost {
   double parameters = 0;  ///< The number of parameter elements that the rank holds.
   /// How many of `parameters` are the model's embedding weight again. A rank that has both layers holds them once.
   double tied_parameters = 0;
+  /// How many of `parameters` are those of routed experts, which FSDP shards over `CostSettings::ep` times fewer ranks.
+  double expert_parameters = 0;
 
   double product_flops = 0;    ///< The FLOPs of forward's matrix products, for one token. Backward takes twice as many.
   double attention_flops = 0;  ///< The FLOPs of forward's attention, for one token.
@@ -41,6 +45,11 @@ struct LayerCost {
   double recomputed_flops = 0;  ///< How many of `product_flops` selective recomputation runs again.
   /// The elements for one token that tensor parallelism sums in forward, and again in backward.
   double all_reduced = 0;
+  /// The elements of one token's keys and values, which context parallelism gathers in forward and again in backward.
+  double keys_and_values = 0;
+  /// The elements for one token that expert parallelism sends to the experts and back in forward, and again in
+  /// backward.
+  double dispatched = 0;
 
   /// The share of backward's work that forward already does, as a head that computes the loss in chunks does.
   double backward_done_in_forward = 0;

@@ -6,6 +6,7 @@
 #include <braid/models/costs.h>
 #include <braid/models/families.h>
 #include <braid/models/rope.h>
+#include <braid/models/routing.h>
 #include <braid/nn/layer.h>
 #include <braid/tensor_parallel/parallelize.h>
 
@@ -15,6 +16,16 @@
 #include <vector>
 
 namespace braid {
+
+/// DeepSeek's multi-head latent attention (MLA), in which keys and values are projected from one narrow vector. The
+/// queries' and keys' heads are `DecoderConfig::head_dim` wide, of which the last `rope_dim` elements have RoPE.
+struct LatentAttention {
+  int64_t query_rank = 0;  ///< The width of the queries' narrow vector, like `q_lora_rank`. 0 means a plain `q_proj`.
+  int64_t key_value_rank = 0;  ///< The width of the keys' and values' narrow vector, like `kv_lora_rank`.
+  int64_t rope_dim = 0;        ///< The width of the rotary key that all heads share, like `qk_rope_head_dim`.
+  int64_t value_dim = 0;       ///< The width of one value head, like `v_head_dim`.
+  bool interleaved = true;     ///< Whether RoPE rotates neighbouring elements as a pair, like `rope_interleave`.
+};
 
 /// One model: its sizes, its settings and its family.
 struct DecoderConfig {
@@ -55,6 +66,11 @@ struct DecoderConfig {
   double embedding_multiplier = 1;  ///< Multiplies the output of the token embedding.
   double residual_multiplier = 1;   ///< Multiplies the outputs of attention and of the MLP.
   double logit_divisor = 1;         ///< Divides the logits, like Granite's `logits_scaling`.
+  /// With a limit c above 0, queries, keys and values are clamped to [-c, c] before RoPE, like OLMoE's `clip_qkv`.
+  double qkv_limit = 0;
+
+  std::optional<LatentAttention> latent_attention;  ///< Set if attention is MLA.
+  std::optional<ExpertsConfig> experts;             ///< Set if any block has a mixture of experts for its MLP.
 
   /// The RoPE that `rope_theta` and `rope_scaling` describe.
   Rope rope() const { return {rope_theta, rope_scaling}; }
@@ -64,6 +80,8 @@ struct DecoderConfig {
   bool has_sliding_block() const { return std::ranges::count(sliding_blocks, true) > 0; }
   /// The sliding window of a block, or 0 if it has none. The config must be resolved.
   int64_t window_of(int64_t block) const { return sliding_blocks.at(block) ? sliding_window : 0; }
+  /// Whether a block has a mixture of experts. The config must be resolved.
+  bool is_routed(int64_t block) const { return experts && experts->routed_blocks.at(block); }
 
   /// Whether any dropout probability is above 0. The model then reads the named input `kSampleKeys`.
   bool has_dropout() const { return embedding_dropout > 0 || attention_dropout > 0 || residual_dropout > 0; }

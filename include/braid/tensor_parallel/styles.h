@@ -33,7 +33,8 @@ struct StyleSite {
 
 /// A way to parallelize one module. Any type with a member `void apply(const StyleSite&) const` is a style, as those
 /// below are. A style that leaves the model's first output sharded declares `static constexpr bool kShardsOutput =
-/// true`.
+/// true`. A style whose ranks hold different tokens, as those of context and expert parallelism do, declares `static
+/// constexpr bool kSplitsTokens = true`.
 class Style {
  public:
   /// Holds a copy of any type that is a style.
@@ -42,16 +43,20 @@ class Style {
   Style(S style)  // NOLINT(google-explicit-constructor)
       : apply_([style = std::move(style)](const StyleSite& site) { style.apply(site); }) {
     if constexpr (requires { S::kShardsOutput; }) shards_output_ = S::kShardsOutput;
+    if constexpr (requires { S::kSplitsTokens; }) splits_tokens_ = S::kSplitsTokens;
   }
 
   /// Calls the style's `apply`.
   void operator()(const StyleSite& site) const { apply_(site); }
   /// The style's `kShardsOutput`, or false if it declares none.
   bool shards_output() const { return shards_output_; }
+  /// The style's `kSplitsTokens`, or false if it declares none.
+  bool splits_tokens() const { return splits_tokens_; }
 
  private:
   std::function<void(const StyleSite&)> apply_;
   bool shards_output_ = false;
+  bool splits_tokens_ = false;
 };
 
 /// A linear module keeps some of its output features, which are rows of `weight` and of `bias`. The module's input is
