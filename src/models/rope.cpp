@@ -43,12 +43,18 @@ std::vector<float> divided(std::vector<float> frequencies, const std::vector<dou
   return frequencies;
 }
 
+double yarn_magnitude(double factor, double mscale) { return 1 + (mscale * (0.1 * std::log(std::max(factor, 1.0)))); }
+
 }  // namespace
+
+double RopeScaling::score_factor() const { return std::pow(yarn_magnitude(factor, mscale_all_dim), 2); }
 
 double RopeScaling::magnitude() const {
   if (attention_factor) return *attention_factor;
   const double growth = std::log(std::max(factor, 1.0));
-  if (type == RopeScaling::Type::Yarn) return 1 + (0.1 * growth);
+  if (type == RopeScaling::Type::Yarn && mscale != 0 && mscale_all_dim != 0)
+    return yarn_magnitude(factor, mscale) / yarn_magnitude(factor, mscale_all_dim);
+  if (type == RopeScaling::Type::Yarn) return yarn_magnitude(factor, 1);
   if (type == RopeScaling::Type::LongRope && growth > 0)
     return std::sqrt(1 + (growth / std::log(static_cast<double>(original_seq_len))));
   return 1;

@@ -43,7 +43,8 @@ struct Config {
     int64_t dim, layers, heads, kv_heads, head_dim, ffn, vocabulary, positions, sliding_window;
     double rope_theta, rope_factor, norm_eps, dropout;
     bool tie_embeddings;
-    int64_t experts, active_experts, expert_ffn, shared_experts, dense_layers;
+    int64_t experts, active_experts, expert_ffn, shared_experts, dense_layers, expert_groups, active_groups;
+    int64_t query_rank, kv_rank, rope_dim, value_dim;
     double balance_loss, bias_update_rate;
   } model{};
 

@@ -8,6 +8,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -60,7 +61,11 @@ struct Model {
   bool trained_on_chats = false;                ///< Whether that checkpoint's run was.
   std::optional<SavedAdapters> saved_adapters;  ///< Set if that checkpoint holds only LoRA adapters.
   bool is_part_of_multimodal = false;           ///< Whether `folder` also has a vision tower.
-  TokenizerFiles tokenizer;                     ///< Empty if the model comes without a tokenizer.
+  /// The layers for multi-token prediction that `folder` may have behind the model's last block.
+  int64_t prediction_layers = 0;
+  /// If `folder` has FP8 matrices, the rows and the columns of each block that shares one scale.
+  std::optional<std::array<int64_t, 2>> scale_block;
+  TokenizerFiles tokenizer;  ///< Empty if the model comes without a tokenizer.
 
   /// Returns a new copy of the model's layers, without values.
   Layers layers(DecoderOutput output = DecoderOutput::Logits) const { return decoder_layers(decoder, output); }

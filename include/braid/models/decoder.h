@@ -19,12 +19,14 @@ namespace braid {
 
 /// DeepSeek's multi-head latent attention (MLA), in which keys and values are projected from one narrow vector. The
 /// queries' and keys' heads are `DecoderConfig::head_dim` wide, of which the last `rope_dim` elements have RoPE.
+/// Each head has its own key and value, and `Family::qkv_bias` is for the projections to the narrow vectors.
 struct LatentAttention {
   int64_t query_rank = 0;  ///< The width of the queries' narrow vector, like `q_lora_rank`. 0 means a plain `q_proj`.
   int64_t key_value_rank = 0;  ///< The width of the keys' and values' narrow vector, like `kv_lora_rank`.
   int64_t rope_dim = 0;        ///< The width of the rotary key that all heads share, like `qk_rope_head_dim`.
   int64_t value_dim = 0;       ///< The width of one value head, like `v_head_dim`.
   bool interleaved = true;     ///< Whether RoPE rotates neighbouring elements as a pair, like `rope_interleave`.
+  double norm_eps = 1e-6;      ///< The epsilon of the narrow vectors' norms, for which transformers has no setting.
 };
 
 /// One model: its sizes, its settings and its family.
@@ -59,7 +61,8 @@ struct DecoderConfig {
   std::optional<Rope> sliding_rope;  ///< The RoPE of sliding blocks, if it is not `rope()`.
   double rotary_fraction = 1;        ///< The share of a head's elements, from its start, that RoPE rotates.
 
-  std::optional<double> attention_scale;  ///< The factor of attention's scores. Default: 1 / sqrt(head_dim).
+  /// The factor of attention's scores. Default: 1 / sqrt(head_dim), in MLA times `RopeScaling::score_factor`.
+  std::optional<double> attention_scale;
   /// With a cap c above 0, an attention score x becomes c * tanh(x / c).
   double attention_soft_cap = 0;
   double logit_soft_cap = 0;        ///< With a cap c above 0, a logit x becomes c * tanh(x / c).
@@ -75,7 +78,10 @@ struct DecoderConfig {
   /// The RoPE that `rope_theta` and `rope_scaling` describe.
   Rope rope() const { return {rope_theta, rope_scaling}; }
   /// How many elements of a head RoPE rotates. The config must be resolved.
-  int64_t rotary_dim() const { return static_cast<int64_t>(static_cast<double>(head_dim) * rotary_fraction); }
+  int64_t rotary_dim() const {
+    return latent_attention ? latent_attention->rope_dim
+                            : static_cast<int64_t>(static_cast<double>(head_dim) * rotary_fraction);
+  }
   /// Whether `sliding_blocks` names any block.
   bool has_sliding_block() const { return std::ranges::count(sliding_blocks, true) > 0; }
   /// The sliding window of a block, or 0 if it has none. The config must be resolved.

@@ -46,8 +46,8 @@ struct Family {
   };
 
   /// The names of the layers and modules whose names differ between families. A parameter's first values and a
-  /// checkpoint's keys depend on them. Every family has `q_proj`, `k_proj`, `v_proj` and `lm_head`. Without norms on
-  /// the inputs, `attention_norm` and `mlp_norm` are modules that return their input.
+  /// checkpoint's keys depend on them. The other modules, such as `q_proj` and `lm_head`, have transformers' names.
+  /// Without norms on the inputs, `attention_norm` and `mlp_norm` are modules that return their input.
   struct Names {
     std::string_view embedding = "embed_tokens";          ///< The layer of token embeddings.
     std::string_view positions = "embed_positions";       ///< The layer of learned positions, if the family has one.
@@ -130,6 +130,15 @@ inline constexpr Family kOlmo3Family{.name = "OLMo 3",
                                      .qk_norm = Family::QkNorm::AllHeads,
                                      .full_attention_interval = 4,
                                      .names = kOlmo2Family.names};
+
+/// Mixtral: Mistral's architecture, with the experts that `DecoderConfig::experts` sets.
+inline constexpr Family kMixtralFamily{.name = "Mixtral"};
+/// Qwen3-MoE: Qwen3's architecture, with the experts that `DecoderConfig::experts` sets.
+inline constexpr Family kQwen3MoeFamily{.name = "Qwen3-MoE", .qk_norm = Family::QkNorm::EachHead};
+/// OLMoE: Llama with OLMo 2's norms over all heads, and with the experts that `DecoderConfig::experts` sets.
+inline constexpr Family kOlmoeFamily{.name = "OLMoE", .qk_norm = Family::QkNorm::AllHeads};
+/// DeepSeek-V3: Llama with `DecoderConfig::latent_attention` and `DecoderConfig::experts`.
+inline constexpr Family kDeepSeekV3Family{.name = "DeepSeek-V3"};
 
 /// GPT-2: LayerNorm, learned positions, an MLP without a gate, and biases on all projections in the blocks.
 inline constexpr Family kGpt2Family{.name = "GPT-2",

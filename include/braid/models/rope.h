@@ -40,9 +40,15 @@ struct RopeScaling {
   std::vector<double> long_factor;
   /// What the rotated elements are multiplied by. Default: 1, or what `Yarn` and `LongRope` derive from `factor`.
   std::optional<double> attention_factor;
+  /// DeepSeek's settings, of which each stands for m(x) = 1 + 0.1 * x * ln(`factor`). If neither is 0, `Yarn`'s default
+  /// `attention_factor` is m(`mscale`) / m(`mscale_all_dim`).
+  double mscale = 0;
+  double mscale_all_dim = 0;  ///< See `mscale` and `score_factor`.
 
   /// Returns `attention_factor`, or its default.
   double magnitude() const;
+  /// Returns the square of m(`mscale_all_dim`), by which latent attention multiplies its scores.
+  double score_factor() const;
 
   /// Whether all settings are equal.
   bool operator==(const RopeScaling&) const = default;
