@@ -22,6 +22,7 @@
 #include <braid/lora/lora.h>
 #include <braid/models/attention.h>
 #include <braid/models/decoding.h>
+#include <braid/models/experts.h>
 #include <braid/models/llama.h>
 #include <braid/monitor/timeline.h>
 #include <braid/nn/backward.h>
@@ -36,6 +37,7 @@
 #include <braid/ops/adamw.h>
 #include <braid/ops/allocator.h>
 #include <braid/ops/convolution.h>
+#include <braid/ops/experts.h>
 #include <braid/ops/ops.h>
 #include <braid/optim/adamw.h>
 #include <braid/optim/clip.h>

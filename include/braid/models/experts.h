@@ -1,0 +1,54 @@
+#pragma once
+
+/// \file
+/// The routed experts of braid's decoder, as one module.
+
+#include <braid/models/costs.h>
+#include <braid/models/families.h>
+#include <braid/nn/hooked.h>
+#include <braid/nn/parameter.h>
+
+#include <cstdint>
+
+namespace braid {
+
+/// Many gated MLPs without biases, whose weights are stacked along dimension 0, and which run as grouped products.
+///
+/// The module takes its sizes from its weights as they are, so a style may cut them: expert parallelism along dimension
+/// 0, down to no expert at all, and tensor parallelism along `ffn_dim`.
+class ExpertsImpl : public torch::nn::Module {
+ public:
+  /// The sizes of the experts, and their first weights.
+  struct Settings {
+    int64_t experts = 0;                                         ///< The number of experts.
+    int64_t dim = 0;                                             ///< The width of a row.
+    int64_t ffn_dim = 0;                                         ///< The width inside one expert.
+    Family::Activation activation = Family::Activation::SwiGlu;  ///< `SwiGlu` or `GeGlu`.
+    Init gate_init = {.std = 0.02};                              ///< The first weights of `gate_proj`.
+    Init up_init = {.std = 0.02};                                ///< The first weights of `up_proj`.
+    Init down_init = {.std = 0.02};                              ///< The first weights of `down_proj`.
+  };
+
+  /// Makes the module, whose parameters have no values until they are initialised or loaded.
+  explicit ExpertsImpl(const Settings& settings);
+
+  /// Runs each expert on its `counts[e]` consecutive `rows` [rows, dim], as `ops::sort_by_expert` orders them, and
+  /// returns [rows, dim]. The rows behind the sum of `counts` give zeros.
+  at::Tensor forward(const at::Tensor& rows, const at::Tensor& counts) const;
+
+  /// The cost of the module for a token that goes to `active` experts, if all experts have equal loads. The cost
+  /// includes keeping the module's input, and leaves out keeping its output and all communication.
+  static LayerCost cost(const Settings& settings, int64_t active, const CostSettings& run);
+
+  at::Tensor gate_proj;  ///< [experts, ffn_dim, dim].
+  at::Tensor up_proj;    ///< [experts, ffn_dim, dim].
+  at::Tensor down_proj;  ///< [experts, dim, ffn_dim].
+
+ private:
+  Family::Activation activation_;
+};
+
+/// `ExpertsImpl` with hooks, whose inputs are the rows and the counts.
+using Experts = HookedImpl<ExpertsImpl>;
+
+}  // namespace braid

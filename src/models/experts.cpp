@@ -1,0 +1,51 @@
+#include <braid/error.h>
+#include <braid/models/experts.h>
+#include <braid/ops/experts.h>
+#include <braid/ops/ops.h>
+
+#include "autograd/tape.h"
+#include "models/cost_terms.h"
+
+#include <ATen/ceil_div.h>
+
+namespace braid {
+
+ExpertsImpl::ExpertsImpl(const Settings& settings) : activation_(settings.activation) {
+  const auto& [experts, dim, ffn_dim, activation, gate_init, up_init, down_init] = settings;
+  if (experts < 1 || dim < 1 || ffn_dim < 1) {
+    throw UsageError("the experts' number, dim and ffn_dim must be at least 1, but are {}, {} and {}", experts, dim,
+                     ffn_dim);
+  }
+  if (activation == Family::Activation::GeluTanh)
+    throw UsageError("experts are gated MLPs, so their activation must be SwiGlu or GeGlu, but is GeluTanh");
+  gate_proj = register_parameter("gate_proj", Parameter({experts, ffn_dim, dim}, gate_init).tensor());
+  up_proj = register_parameter("up_proj", Parameter({experts, ffn_dim, dim}, up_init).tensor());
+  down_proj = register_parameter("down_proj", Parameter({experts, dim, ffn_dim}, down_init).tensor());
+}
+
+at::Tensor ExpertsImpl::forward(const at::Tensor& rows, const at::Tensor& counts) const {
+  const at::Tensor gate_up = ops::grouped_linear(rows, {gate_proj, up_proj}, counts);
+  const at::Tensor hidden = activation_ == Family::Activation::SwiGlu ? ops::swiglu(gate_up) : ops::geglu(gate_up);
+  return ops::grouped_linear(hidden, down_proj, counts);
+}
+
+LayerCost ExpertsImpl::cost(const Settings& settings, int64_t active, const CostSettings& run) {
+  const auto rows = static_cast<double>(active);
+  const auto dim = static_cast<double>(settings.dim);
+  const double hidden = detail::decoder::rank_share(settings.ffn_dim, run);
+  const double parameters = 3 * dim * hidden * static_cast<double>(at::ceil_div(settings.experts, run.ep));
+  // On the CPU the down projection computes the activation's output again. Frozen weights need no inputs at all.
+  const double inputs = run.trains_weights ? dim + (run.on_gpu ? hidden : 0) : 0;
+  const bool tapes_up = ops::detail::is_worth_taping(settings.dim, static_cast<int64_t>(2 * hidden));
+  const bool tapes_down = ops::detail::is_worth_taping(static_cast<int64_t>(hidden), settings.dim);
+  const double product = 2 * rows * dim * hidden;
+  return {.parameters = parameters,
+          .expert_parameters = parameters,
+          .product_flops = 3 * product,
+          .kept = {rows * (inputs + (2 * hidden)), rows * ((tapes_up ? 2 * hidden : 0) + (tapes_down ? dim : 0)), 0},
+          .temporary = rows * 4 * hidden,
+          .written = rows * ((3 * hidden) + dim),
+          .recomputed_flops = (tapes_up ? 0 : 2 * product) + (tapes_down ? 0 : product)};
+}
+
+}  // namespace braid
