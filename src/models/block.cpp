@@ -3,6 +3,7 @@
 #include <braid/nn/recompute.h>
 
 #include "models/cost_terms.h"
+#include "models/latent_attention.h"
 #include "models/mlp.h"
 #include "models/self_attention.h"
 
@@ -13,6 +14,12 @@ namespace {
 
 bool normalises_inputs(const DecoderConfig& config) { return config.family.norm_place != Family::NormPlace::Output; }
 bool normalises_outputs(const DecoderConfig& config) { return config.family.norm_place != Family::NormPlace::Input; }
+
+std::shared_ptr<Branch> make_attention(const DecoderConfig& config, int64_t index,
+                                       const std::shared_ptr<ops::RopeTable>& rope) {
+  if (config.latent_attention) return std::make_shared<LatentSelfAttention>(config, index, rope);
+  return std::make_shared<SelfAttention>(config, index, rope);
+}
 
 /// The cost of the norms around attention, or of those around the MLP.
 LayerCost norms_cost(const DecoderConfig& config, const CostSettings& settings) {
@@ -27,7 +34,7 @@ Block::Block(const DecoderConfig& config, int64_t index, BlockPart part, const s
     : residual_multiplier_(config.residual_multiplier) {
   const Family::Names& names = config.family.names;
   if (part != BlockPart::Mlp) {
-    add_half(config, names.attention_norm, names.attention, std::make_shared<SelfAttention>(config, index, rope),
+    add_half(config, names.attention_norm, names.attention, make_attention(config, index, rope),
              names.attention_output_norm);
   }
   if (part != BlockPart::Attention)
@@ -71,7 +78,8 @@ at::Tensor Block::forward(const at::Tensor& x, const SideInputs& side) const {
 LayerCost Block::cost(const DecoderConfig& config, int64_t index, BlockPart part, const CostSettings& settings) {
   LayerCost cost;
   if (part != BlockPart::Mlp) {
-    cost = norms_cost(config, settings) + SelfAttention::cost(config, index, settings);
+    const auto attention_cost = config.latent_attention ? LatentSelfAttention::cost : SelfAttention::cost;
+    cost = norms_cost(config, settings) + attention_cost(config, index, settings);
     // Recomputation starts from the block's input.
     for (const Recompute mode : {Recompute::Selective, Recompute::Full})
       cost.kept[static_cast<size_t>(mode)] += stream_share(config, settings);

@@ -1,6 +1,8 @@
 #include <braid/error.h>
 #include <braid/models/decoder.h>
 
+#include "models/latent_attention.h"
+
 #include <algorithm>
 #include <cmath>
 
@@ -66,6 +68,7 @@ void check_factors(const DecoderConfig& config) {
   expect_positive(config, "logit_divisor", config.logit_divisor);
   if (config.sliding_window != 0) expect_positive(config, "sliding_window", config.sliding_window);
   if (config.attention_soft_cap != 0) expect_positive(config, "attention_soft_cap", config.attention_soft_cap);
+  if (config.qkv_limit != 0) expect_positive(config, "qkv_limit", config.qkv_limit);
   if (config.logit_soft_cap != 0) expect_positive(config, "logit_soft_cap", config.logit_soft_cap);
 }
 
@@ -114,6 +117,7 @@ DecoderConfig DecoderConfig::resolved() const {
       throw UsageError("{}'s dropout must be at least 0 and below 1, but is {}", family.name, dropout);
     }
   }
+  if (latent_attention) detail::decoder::check_latent_attention(config);
   const bool has_rope = family.positions == Family::Positions::Rope;
   has_rope ? check_rotary_positions(config) : check_learned_positions(config);
   check_factors(config);

@@ -16,15 +16,17 @@ Plan decoder_plan(const DecoderConfig& config, bool sequence_parallel) {
   };
   const auto in_mlp = [&](std::string_view name) { return fmt::format("{}.{}", in_block("mlp"), name); };
 
-  Plan plan = {{in_attention("q_proj"), Colwise{queries}},
-               {in_attention("k_proj"), Colwise{keys}},
-               {in_attention("v_proj"), Colwise{keys}},
-               {in_attention("core_attention.dropout"), ShardedDropout{.dim = 1}},
+  Plan plan = {{in_attention("core_attention.dropout"), ShardedDropout{.dim = 1}},
                {in_attention(names.attention_output), Rowwise{queries, stream}},
                {in_mlp(names.mlp_up), Colwise()},
                {in_mlp(names.mlp_down), Rowwise{.output = stream}},
                {"lm_head", LossParallel()}};
   if (model.family.has_gated_mlp()) plan.emplace_back(in_mlp("gate_proj"), Colwise());
+  // Every rank computes latent attention's narrow vectors, and widens them to its own heads.
+  const std::optional<LatentAttention>& latent = model.latent_attention;
+  plan.emplace_back(in_attention(latent && latent->query_rank > 0 ? "q_b_proj" : "q_proj"), Colwise{queries});
+  plan.emplace_back(in_attention(latent ? "kv_b_proj" : "k_proj"), Colwise{keys});
+  if (!latent) plan.emplace_back(in_attention("v_proj"), Colwise{keys});
   // The norms of single heads and of the branches' outputs need no style: each runs on the rows that its rank has.
   if (model.family.qk_norm == Family::QkNorm::AllHeads) {
     plan.emplace_back(in_attention("q_norm"), ShardedRmsNorm{queries, model.norm_eps});

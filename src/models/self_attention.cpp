@@ -42,7 +42,10 @@ LayerCost qk_norm_cost(const DecoderConfig& config, const CostSettings& settings
 }  // namespace
 
 SelfAttention::SelfAttention(const DecoderConfig& config, int64_t block, const std::shared_ptr<ops::RopeTable>& rope)
-    : family_name_(config.family.name), qk_norm_(config.family.qk_norm), head_dim_(config.head_dim) {
+    : family_name_(config.family.name),
+      qk_norm_(config.family.qk_norm),
+      head_dim_(config.head_dim),
+      qkv_limit_(config.qkv_limit) {
   const Family& family = config.family;
   const std::string name = block_name(config, block);
   const int64_t width = config.heads * head_dim_;
@@ -50,9 +53,10 @@ SelfAttention::SelfAttention(const DecoderConfig& config, int64_t block, const s
   query_ = add_linear("q_proj", config.dim, width, kUsualInit, family.qkv_bias);
   key_ = add_linear("k_proj", config.dim, kv_width, kUsualInit, family.qkv_bias);
   value_ = add_linear("v_proj", config.dim, kv_width, kUsualInit, family.qkv_bias);
-  // Unless RoPE, a norm or a cap comes between, the key's bias adds the same number to all of a query's scores, which
+  // Unless RoPE, a norm or a limit comes between, the key's bias adds the same number to all of a query's scores, which
   // softmax ignores.
-  key_->bias_has_no_effect = rope == nullptr && qk_norm_ == Family::QkNorm::None && config.attention_soft_cap == 0;
+  key_->bias_has_no_effect =
+      rope == nullptr && qk_norm_ == Family::QkNorm::None && config.attention_soft_cap == 0 && qkv_limit_ == 0;
   if (qk_norm_ != Family::QkNorm::None) {
     const bool each_head = qk_norm_ == Family::QkNorm::EachHead;
     query_norm_ = register_module("q_norm", std::make_shared<Norm>(config, each_head ? head_dim_ : width));
@@ -78,8 +82,11 @@ at::Tensor SelfAttention::hidden(const at::Tensor& x, const SideInputs& side) co
   const int64_t heads = query_->weight.size(0) / head_dim_;
   const int64_t kv_heads = key_->weight.size(0) / head_dim_;
   const at::Tensor qkv = project(x, {query_, key_, value_});
+  const auto limited = [&](const at::Tensor& part) {
+    return qkv_limit_ > 0 ? part.clamp(-qkv_limit_, qkv_limit_) : part;
+  };
   if (qk_norm_ == Family::QkNorm::None)
-    return core_->forward_packed(qkv, heads, kv_heads, head_dim_, side.sample_keys, side.positions);
+    return core_->forward_packed(limited(qkv), heads, kv_heads, head_dim_, side.sample_keys, side.positions);
 
   const auto parts =
       qkv.unflatten(2, {heads + (2 * kv_heads), head_dim_}).split_with_sizes({heads, kv_heads, kv_heads}, 2);
@@ -89,15 +96,13 @@ at::Tensor SelfAttention::hidden(const at::Tensor& x, const SideInputs& side) co
   // In this order on every rank, because each norm may be a collective.
   const at::Tensor query = normalise(*query_norm_, parts[0]);
   const at::Tensor key = normalise(*key_norm_, parts[1]);
-  return core_->forward(query, key, parts[2], side.sample_keys, side.positions).flatten(2);
+  return core_->forward(limited(query), limited(key), limited(parts[2]), side.sample_keys, side.positions).flatten(2);
 }
 
-LayerCost SelfAttention::cost(const DecoderConfig& config, int64_t block, const CostSettings& settings) {
-  const auto head_dim = static_cast<double>(config.head_dim);
-  const double heads = most_heads(query_heads(config.heads, config.kv_heads), config.heads, settings);
-  const double queries = heads * head_dim;
-  const double keys = most_heads(key_value_heads(config.heads, config.kv_heads), config.kv_heads, settings) * head_dim;
-  const double qkv = queries + (2 * keys);
+LayerCost SelfAttention::core_cost(const DecoderConfig& config, int64_t block, const CostSettings& settings,
+                                   const CoreSizes& sizes) {
+  const auto [heads, queries, keys, values, outputs] = sizes;
+  const double qkv = queries + keys + values;
   // A GPU writes the query and the key after RoPE. In float32, LibTorch's own derivative keeps them, with
   // the keys and the values repeated for each query head.
   const double rotated = settings.on_gpu ? queries + keys : 0;
@@ -106,16 +111,29 @@ LayerCost SelfAttention::cost(const DecoderConfig& config, int64_t block, const 
   const double per_weight = 1 / static_cast<double>(settings.element_bytes);
   const double weights = config.attention_dropout > 0 ? per_weight * heads * static_cast<double>(settings.seq_len) : 0;
   // Attention keeps its output, and two float32 statistics of each head's softmax.
-  const double results = queries + (2 * heads * 4 / static_cast<double>(settings.element_bytes));
+  const double results = outputs + (2 * heads * 4 / static_cast<double>(settings.element_bytes));
+  // Two products, each over the keys that a token sees.
+  return {.attention_flops = 2 * (queries + outputs) * mean_keys_seen(config.window_of(block), settings.seq_len),
+          .kept = {qkv + kept_rotated + results + weights, results, 0},
+          .temporary = qkv + (2 * rotated) + outputs + static_cast<double>(config.dim) + weights,
+          .written = qkv + rotated + outputs + weights,
+          .keys_and_values = keys + values};
+}
+
+LayerCost SelfAttention::cost(const DecoderConfig& config, int64_t block, const CostSettings& settings) {
+  const auto head_dim = static_cast<double>(config.head_dim);
+  const double heads = most_heads(query_heads(config.heads, config.kv_heads), config.heads, settings);
+  const double queries = heads * head_dim;
+  const double keys = most_heads(key_value_heads(config.heads, config.kv_heads), config.kv_heads, settings) * head_dim;
+  const double qkv = queries + (2 * keys);
   const LayerCost inputs = input_cost(config, qkv, config.family.qkv_bias);
   const bool tapes_qkv = ops::detail::is_worth_taping(config.dim, static_cast<int64_t>(qkv));
-  // Two products, each over the keys that a token sees.
-  const LayerCost core{.attention_flops = 4 * queries * mean_keys_seen(config.window_of(block), settings.seq_len),
-                       .kept = {qkv + kept_rotated + results + weights, (tapes_qkv ? qkv : 0) + results, 0},
-                       .temporary = qkv + (2 * rotated) + queries + static_cast<double>(config.dim) + weights,
-                       .written = qkv + rotated + queries + weights,
-                       .recomputed_flops = tapes_qkv ? 0 : inputs.product_flops};
-  return inputs + qk_norm_cost(config, settings, queries + keys) + core +
+  const double clamped = config.qkv_limit > 0 ? qkv : 0;
+  const LayerCost between{.kept = {clamped, tapes_qkv ? qkv : 0, 0},
+                          .written = clamped,
+                          .recomputed_flops = tapes_qkv ? 0 : inputs.product_flops};
+  return inputs + qk_norm_cost(config, settings, queries + keys) + between +
+         core_cost(config, block, settings, {heads, queries, keys, keys, queries}) +
          output_cost(config, settings, queries, config.family.attention_output_bias);
 }
 
