@@ -24,6 +24,8 @@
 #include <braid/models/decoding.h>
 #include <braid/models/experts.h>
 #include <braid/models/llama.h>
+#include <braid/models/router.h>
+#include <braid/models/routing_log.h>
 #include <braid/monitor/timeline.h>
 #include <braid/nn/backward.h>
 #include <braid/nn/device.h>

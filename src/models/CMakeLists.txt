@@ -2,4 +2,5 @@ braid_library(models SOURCES attention.cpp experts.cpp
                              block.cpp branch.cpp costs.cpp decoder.cpp decoder_config.cpp
                              decoder_plan.cpp decoding.cpp embeddings.cpp head.cpp latent_attention.cpp mlp.cpp norm.cpp projection.cpp
                              rope.cpp self_attention.cpp
+                             routed_mlp.cpp router.cpp experts_style.cpp routing_log.cpp
               DEPENDS braid_tensor_parallel)

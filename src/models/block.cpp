@@ -5,6 +5,7 @@
 #include "models/cost_terms.h"
 #include "models/latent_attention.h"
 #include "models/mlp.h"
+#include "models/routed_mlp.h"
 #include "models/self_attention.h"
 
 #include <ATen/ATen.h>
@@ -19,6 +20,11 @@ std::shared_ptr<Branch> make_attention(const DecoderConfig& config, int64_t inde
                                        const std::shared_ptr<ops::RopeTable>& rope) {
   if (config.latent_attention) return std::make_shared<LatentSelfAttention>(config, index, rope);
   return std::make_shared<SelfAttention>(config, index, rope);
+}
+
+std::shared_ptr<torch::nn::Module> make_mlp(const DecoderConfig& config, int64_t index) {
+  if (config.is_routed(index)) return std::make_shared<RoutedMlp>(config, index);
+  return std::make_shared<Mlp>(config, index, config.ffn_dim, config.residual_dropout);
 }
 
 /// The cost of the norms around attention, or of those around the MLP.
@@ -38,23 +44,31 @@ Block::Block(const DecoderConfig& config, int64_t index, BlockPart part, const s
              names.attention_output_norm);
   }
   if (part != BlockPart::Attention)
-    add_half(config, names.mlp_norm, "mlp", std::make_shared<Mlp>(config, index), names.mlp_output_norm);
+    add_half(config, names.mlp_norm, "mlp", make_mlp(config, index), names.mlp_output_norm);
 }
 
 void Block::add_half(const DecoderConfig& config, std::string_view input_norm, std::string_view name,
-                     std::shared_ptr<Branch> branch, std::string_view output_norm) {
+                     const std::shared_ptr<torch::nn::Module>& branch, std::string_view output_norm) {
   const auto make_norm = [&] { return std::make_shared<Norm>(config, config.dim); };
   Half& half = halves_.emplace_back();
   half.input_norm =
       register_module(std::string(input_norm), normalises_inputs(config) ? make_norm() : std::make_shared<Norm>());
-  half.branch = register_module(std::string(name), std::move(branch));
+  register_module(std::string(name), branch);
+  half.branch = std::dynamic_pointer_cast<Branch>(branch);
+  half.routed = std::dynamic_pointer_cast<RoutedMlp>(branch);
   if (normalises_outputs(config)) half.output_norm = register_module(std::string(output_norm), make_norm());
 }
 
-at::Tensor Block::forward(const at::Tensor& x, const SideInputs& side) const {
+Tensors Block::forward(const at::Tensor& x, const SideInputs& side) const {
   // A GPU's product would copy the stream before it adds to it, so there the next norm adds, with less traffic. A block
   // that a pipeline has cut in two then rounds differently from a whole one, which a reproducible run cannot allow.
   const bool next_norm_adds = !x.is_cpu() && !at::globalContext().deterministicAlgorithms();
+  Tensors outputs(1);
+  const auto run = [&](const Half& half, const at::Tensor& input, const at::Tensor& residual) {
+    if (!half.routed) return half.branch->forward(input, residual, side);
+    outputs = half.routed->forward(input, residual, side);
+    return outputs[0];
+  };
   at::Tensor stream = x;
   at::Tensor update;  // A branch's output that the next norm will add to the stream.
   for (const Half& half : halves_) {
@@ -62,17 +76,18 @@ at::Tensor Block::forward(const at::Tensor& x, const SideInputs& side) const {
         half.input_norm->add_and_normalise(stream, std::exchange(update, {}), residual_multiplier_);
     stream = sum;
     if (half.output_norm) {
-      const at::Tensor output = half.branch->forward(input, {}, side);
+      const at::Tensor output = run(half, input, {});
       stream = half.output_norm->normalise_and_add(stream, output, residual_multiplier_);
     } else if (next_norm_adds && &half != &halves_.back()) {
-      update = half.branch->forward(input, {}, side);
+      update = run(half, input, {});
     } else if (residual_multiplier_ == 1) {
-      stream = half.branch->forward(input, stream, side);
+      stream = run(half, input, stream);
     } else {
-      stream = stream.add(half.branch->forward(input, {}, side), residual_multiplier_);
+      stream = stream.add(run(half, input, {}), residual_multiplier_);
     }
   }
-  return stream;
+  outputs[0] = stream;
+  return outputs;
 }
 
 LayerCost Block::cost(const DecoderConfig& config, int64_t index, BlockPart part, const CostSettings& settings) {
@@ -84,8 +99,9 @@ LayerCost Block::cost(const DecoderConfig& config, int64_t index, BlockPart part
     for (const Recompute mode : {Recompute::Selective, Recompute::Full})
       cost.kept[static_cast<size_t>(mode)] += stream_share(config, settings);
   }
-  if (part != BlockPart::Attention) cost = cost + norms_cost(config, settings) + Mlp::cost(config, settings);
-  return cost;
+  if (part == BlockPart::Attention) return cost;
+  return cost + norms_cost(config, settings) +
+         (config.is_routed(index) ? RoutedMlp::cost(config, settings) : Mlp::cost(config, config.ffn_dim, settings));
 }
 
 }  // namespace braid::detail::decoder

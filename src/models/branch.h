@@ -18,7 +18,9 @@ std::string block_name(const DecoderConfig& config, int64_t index, BlockPart par
 /// The named inputs that a block reads. Each may be undefined.
 struct SideInputs {
   at::Tensor positions;    ///< Those of packed records.
-  at::Tensor sample_keys;  ///< Only dropout needs them.
+  at::Tensor sample_keys;  ///< Only dropout and jitter need them.
+  at::Tensor token_mask;   ///< Only a router reads this and the targets.
+  at::Tensor targets;
 };
 
 /// What attention and the MLP share: each reads the residual stream, and ends in a projection back to its width.

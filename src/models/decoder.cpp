@@ -6,6 +6,7 @@
 #include "models/embeddings.h"
 #include "models/head.h"
 #include "models/initialization.h"
+#include "models/routed_mlp.h"
 
 #include <map>
 #include <memory>
@@ -23,6 +24,33 @@ LayerCost final_norm_cost(const DecoderConfig& config, const CostSettings& setti
 /// Returns the FLOPs of a token's forward and backward pass. Beside a matrix product, elementwise work does not count.
 double training_flops(const LayerCost& cost) {
   return cost.product_flops > 0 ? 3 * (cost.product_flops + cost.attention_flops) : cost.elementwise_flops;
+}
+
+/// A named input of the batch, and where a module finds it.
+struct NamedInput {
+  const char* name;
+  at::Tensor SideInputs::* member;
+};
+
+/// Declares the named inputs of a layer whose function is `with_side_inputs`. Only the samples' keys are required.
+Layer reading(const std::vector<NamedInput>& named, Layer layer) {
+  for (const auto& [name, member] : named)
+    member == &SideInputs::sample_keys ? layer.read(name) : layer.read_optional(name);
+  return layer;
+}
+
+/// A layer's function that calls `forward` with the hidden states, and with those of the `named` inputs that follow.
+Layer::Forward with_side_inputs(std::vector<NamedInput> named,
+                                std::function<Tensors(const at::Tensor&, const SideInputs&)> forward) {
+  return [named = std::move(named), forward = std::move(forward)](const Tensors& inputs) {
+    if (inputs.empty() || inputs.size() > 1 + named.size()) {
+      throw UsageError("a decoder's layer takes the hidden states and at most {} named inputs, but got {} tensors",
+                       named.size(), inputs.size());
+    }
+    SideInputs side;
+    for (size_t i = 1; i < inputs.size(); ++i) side.*named[i - 1].member = inputs[i];
+    return forward(inputs[0], side);
+  };
 }
 
 /// Makes the layers of one model. The layers share the builder, and with it the RoPE tables and a tied weight.
@@ -58,45 +86,37 @@ class LayerBuilder : public std::enable_shared_from_this<LayerBuilder> {
         .set_cost(training_flops(cost));
   }
 
-  /// Declares the named inputs of a layer whose function is `with_side_inputs`.
-  Layer reading_side_inputs(Layer layer) const {
-    if (config_.has_dropout()) layer.read(kSampleKeys);
-    return layer.read_optional(kPositions);
-  }
-
-  /// A layer's function that calls `forward` with the hidden states, and with those of the side inputs that follow.
-  Layer::Forward with_side_inputs(std::function<at::Tensor(const at::Tensor&, const SideInputs&)> forward) const {
-    return [forward = std::move(forward), has_dropout = config_.has_dropout()](Tensors inputs) {
-      const size_t most = has_dropout ? 3 : 2;
-      if (inputs.empty() || inputs.size() > most) {
-        throw UsageError("a decoder's layer takes the hidden states and at most {} named inputs, but got {} tensors",
-                         most - 1, inputs.size());
-      }
-      inputs.resize(most);
-      return Tensors{
-          forward(inputs[0], {.positions = inputs.back(), .sample_keys = has_dropout ? inputs[1] : at::Tensor()})};
-    };
+  /// The named inputs of a layer, which has a router or not.
+  std::vector<NamedInput> named_inputs(bool routes) const {
+    std::vector<NamedInput> inputs;
+    if (config_.has_dropout()) inputs.push_back({kSampleKeys, &SideInputs::sample_keys});
+    inputs.push_back({kPositions, &SideInputs::positions});
+    if (routes) inputs.insert(inputs.end(), {{kTokenMask, &SideInputs::token_mask}, {kTargets, &SideInputs::targets}});
+    return inputs;
   }
 
   Layer positions() {
-    return reading_side_inputs(
-        deferred(config_.family.names.positions, PositionEmbedding::cost(config_, settings_), [this] {
-          const auto module = std::make_shared<PositionEmbedding>(config_);
-          return Layer::Body(module, with_side_inputs([module](const at::Tensor& x, const SideInputs& side) {
-                               return module->forward(x, side.sample_keys, side.positions);
-                             }));
-        }));
+    const std::vector<NamedInput> named = named_inputs(/*routes=*/false);
+    const auto build = [this, named] {
+      const auto module = std::make_shared<PositionEmbedding>(config_);
+      return Layer::Body(module, with_side_inputs(named, [module](const at::Tensor& x, const SideInputs& side) {
+                           return Tensors{module->forward(x, side.sample_keys, side.positions)};
+                         }));
+    };
+    return reading(named, deferred(config_.family.names.positions, PositionEmbedding::cost(config_, settings_), build));
   }
 
   Layer block(int64_t index, BlockPart part) {
     std::shared_ptr<ops::RopeTable> rope;
     if (config_.rope_blocks[index]) rope = config_.sliding_blocks[index] ? sliding_rope_ : rope_;
-    const auto build = [this, index, part, rope] {
+    const std::vector<NamedInput> named = named_inputs(part != BlockPart::Attention && config_.is_routed(index));
+    const auto build = [this, index, part, rope, named] {
       const auto module = std::make_shared<Block>(config_, index, part, rope);
-      return Layer::Body(module, with_side_inputs(std::bind_front(&Block::forward, module)));
+      return Layer::Body(module, with_side_inputs(named, std::bind_front(&Block::forward, module)));
     };
     const LayerCost cost = Block::cost(config_, index, part, settings_);
-    return reading_side_inputs(deferred(block_name(config_, index, part), cost, build));
+    Layer layer = reading(named, deferred(block_name(config_, index, part), cost, build));
+    return adds_balance_loss(config_, index, part) ? layer.add_loss() : layer;
   }
 
   Layer head(DecoderOutput output) {
@@ -141,10 +161,10 @@ std::vector<LayerKind> layer_kinds(const DecoderConfig& config) {
   add_single(names.embedding, &TokenEmbedding::cost);
   if (learns_positions(config)) add_single(names.positions, &PositionEmbedding::cost);
   for (const BlockPart part : {BlockPart::Attention, BlockPart::Mlp}) {
-    std::map<int64_t, size_t> kind_by_window;
+    std::map<int64_t, size_t> kind_by_variant;
     for (int64_t i = 0; i < config.layers; ++i) {
-      const int64_t window = part == BlockPart::Attention ? config.window_of(i) : 0;
-      const auto [kind, is_new] = kind_by_window.emplace(window, kinds.size());
+      const int64_t variant = part == BlockPart::Attention ? config.window_of(i) : int64_t{config.is_routed(i)};
+      const auto [kind, is_new] = kind_by_variant.emplace(variant, kinds.size());
       if (is_new) kinds.push_back({.in_block = true, .cost = std::bind_front(&Block::cost, config, i, part)});
       kinds[kind->second].layers.push_back(block_name(config, i, part));
     }

@@ -2,6 +2,7 @@
 #include <braid/models/decoder.h>
 
 #include "models/latent_attention.h"
+#include "models/routed_mlp.h"
 
 #include <algorithm>
 #include <cmath>
@@ -95,7 +96,8 @@ DecoderConfig DecoderConfig::resolved() const {
   expect_positive(*this, "dim", dim);
   expect_positive(*this, "layers", layers);
   expect_positive(*this, "heads", heads);
-  expect_positive(*this, "ffn_dim", ffn_dim);
+  const bool has_dense_block = !experts || std::ranges::count(experts->routed_blocks, false) > 0;
+  if (has_dense_block) expect_positive(*this, "ffn_dim", ffn_dim);
   expect_positive(*this, "norm_eps", norm_eps);
   if (head_dim == 0 && dim % heads != 0) {
     throw UsageError("{}'s dim ({}) must be a multiple of its heads ({}){}", family.name, dim, heads,
@@ -126,6 +128,10 @@ DecoderConfig DecoderConfig::resolved() const {
   config.sliding_blocks =
       blocks_with(config, "sliding_blocks", sliding_blocks, sliding_window > 0, family.full_attention_interval);
   config.rope_blocks = blocks_with(config, "rope_blocks", rope_blocks, has_rope, family.no_rope_interval);
+  if (!experts) return config;
+  config.experts->routed_blocks = blocks_with(config, "routed_blocks", experts->routed_blocks, true, 0);
+  detail::decoder::check_experts(config);
+  if (std::ranges::count(config.experts->routed_blocks, true) == 0) config.experts.reset();
   return config;
 }
 

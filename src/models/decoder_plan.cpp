@@ -1,8 +1,34 @@
 #include <braid/models/decoder.h>
+#include <braid/models/router.h>
 
 #include <fmt/format.h>
 
 namespace braid {
+namespace {
+
+void add_dense_mlp(const Family& family, const std::string& mlp, Distribution output, Plan& plan) {
+  plan.emplace_back(fmt::format("{}.{}", mlp, family.names.mlp_up), Colwise());
+  plan.emplace_back(fmt::format("{}.{}", mlp, family.names.mlp_down), Rowwise{.output = output});
+  if (family.has_gated_mlp()) plan.emplace_back(mlp + ".gate_proj", Colwise());
+}
+
+void add_mlps(const DecoderConfig& model, Distribution stream, Plan& plan) {
+  const std::string_view blocks = model.family.names.blocks;
+  if (!model.experts) return add_dense_mlp(model.family, fmt::format("{}.*.mlp", blocks), stream, plan);
+  for (int64_t block = 0; block < model.layers; ++block) {
+    const std::string mlp = fmt::format("{}.{}.mlp", blocks, block);
+    if (!model.is_routed(block)) {
+      add_dense_mlp(model.family, mlp, stream, plan);
+      continue;
+    }
+    // Every rank routes all tokens. The routed and the shared experts' terms are added before the ranks sum them.
+    plan.emplace_back(mlp + ".experts", TensorParallelExperts());
+    if (model.experts->shared_ffn_dim > 0) add_dense_mlp(model.family, mlp + ".shared_experts", kPartial, plan);
+    plan.emplace_back(mlp, RedistributeOutput{kPartial, stream});
+  }
+}
+
+}  // namespace
 
 Plan decoder_plan(const DecoderConfig& config, bool sequence_parallel) {
   const DecoderConfig model = config.resolved();
@@ -18,15 +44,13 @@ Plan decoder_plan(const DecoderConfig& config, bool sequence_parallel) {
 
   Plan plan = {{in_attention("core_attention.dropout"), ShardedDropout{.dim = 1}},
                {in_attention(names.attention_output), Rowwise{queries, stream}},
-               {in_mlp(names.mlp_up), Colwise()},
-               {in_mlp(names.mlp_down), Rowwise{.output = stream}},
                {"lm_head", LossParallel()}};
-  if (model.family.has_gated_mlp()) plan.emplace_back(in_mlp("gate_proj"), Colwise());
   // Every rank computes latent attention's narrow vectors, and widens them to its own heads.
   const std::optional<LatentAttention>& latent = model.latent_attention;
   plan.emplace_back(in_attention(latent && latent->query_rank > 0 ? "q_b_proj" : "q_proj"), Colwise{queries});
   plan.emplace_back(in_attention(latent ? "kv_b_proj" : "k_proj"), Colwise{keys});
   if (!latent) plan.emplace_back(in_attention("v_proj"), Colwise{keys});
+  add_mlps(model, stream, plan);
   // The norms of single heads and of the branches' outputs need no style: each runs on the rows that its rank has.
   if (model.family.qk_norm == Family::QkNorm::AllHeads) {
     plan.emplace_back(in_attention("q_norm"), ShardedRmsNorm{queries, model.norm_eps});

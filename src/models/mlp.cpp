@@ -8,13 +8,13 @@
 
 namespace braid::detail::decoder {
 
-Mlp::Mlp(const DecoderConfig& config, int64_t block) : activation_(config.family.activation) {
+Mlp::Mlp(const DecoderConfig& config, int64_t block, int64_t ffn_dim, double dropout)
+    : activation_(config.family.activation) {
   const Family& family = config.family;
-  if (family.has_gated_mlp()) gate_ = add_linear("gate_proj", config.dim, config.ffn_dim, kUsualInit, family.mlp_bias);
-  up_ = add_linear(family.names.mlp_up, config.dim, config.ffn_dim, mlp_up_init(config, block), family.mlp_bias);
-  set_output(
-      add_linear(family.names.mlp_down, config.ffn_dim, config.dim, residual_init(config, block), family.mlp_bias),
-      config.residual_dropout, block_name(config, block, BlockPart::Mlp));
+  if (family.has_gated_mlp()) gate_ = add_linear("gate_proj", config.dim, ffn_dim, kUsualInit, family.mlp_bias);
+  up_ = add_linear(family.names.mlp_up, config.dim, ffn_dim, mlp_up_init(config, block), family.mlp_bias);
+  set_output(add_linear(family.names.mlp_down, ffn_dim, config.dim, residual_init(config, block), family.mlp_bias),
+             dropout, block_name(config, block, BlockPart::Mlp));
 }
 
 at::Tensor Mlp::hidden(const at::Tensor& x, const SideInputs& /*side*/) const {
@@ -23,9 +23,9 @@ at::Tensor Mlp::hidden(const at::Tensor& x, const SideInputs& /*side*/) const {
   return activation_ == Family::Activation::SwiGlu ? ops::swiglu(gate_up) : ops::geglu(gate_up);
 }
 
-LayerCost Mlp::cost(const DecoderConfig& config, const CostSettings& settings) {
+LayerCost Mlp::cost(const DecoderConfig& config, int64_t ffn_dim, const CostSettings& settings) {
   const bool is_gated = config.family.has_gated_mlp();
-  const double hidden = rank_share(config.ffn_dim, settings);
+  const double hidden = rank_share(ffn_dim, settings);
   const double widened = is_gated ? 2 * hidden : hidden;
   // On the CPU the down projection computes a gated activation's output again. Otherwise it keeps its input.
   const double activated = is_gated && !settings.on_gpu ? 0 : hidden;

@@ -89,8 +89,12 @@ struct DecoderConfig {
   /// Whether a block has a mixture of experts. The config must be resolved.
   bool is_routed(int64_t block) const { return experts && experts->routed_blocks.at(block); }
 
-  /// Whether any dropout probability is above 0. The model then reads the named input `kSampleKeys`.
-  bool has_dropout() const { return embedding_dropout > 0 || attention_dropout > 0 || residual_dropout > 0; }
+  /// Whether any dropout probability, or the routers' jitter, is above 0. The model then reads the named input
+  /// `kSampleKeys`.
+  bool has_dropout() const {
+    return embedding_dropout > 0 || attention_dropout > 0 || residual_dropout > 0 ||
+           (experts && experts->routing.jitter > 0);
+  }
 
   /// Returns a copy with `kv_heads`, `head_dim` and the lists of blocks filled in. Throws a UsageError if the settings
   /// make no model.
@@ -123,6 +127,9 @@ enum class DecoderOutput : uint8_t {
 ///
 /// Parameters have no values until `initialize` or `Parameter::assign`. Every embedding, norm and projection is a
 /// `Hookable` module, and so is each block's `core_attention` (see attention.h).
+///
+/// A routed block also reads the optional named inputs `kTokenMask` and `kTargets`. With a coefficient above 0 it adds
+/// to the loss its share of the mean of the blocks' `Routes::balance_loss` (see router.h).
 Layers decoder_layers(const DecoderConfig& config, DecoderOutput output = DecoderOutput::Logits);
 
 /// Returns the model's plan for `parallelize`. Under that plan, a model that ends in logits returns this rank's classes
@@ -130,7 +137,7 @@ Layers decoder_layers(const DecoderConfig& config, DecoderOutput output = Decode
 Plan decoder_plan(const DecoderConfig& config, bool sequence_parallel = true);
 
 /// Returns the sizes and costs of the layers of a model that ends in the loss, with each block as its two parts. The
-/// first kind is the embedding, and sliding attention is a kind of its own. No layer is built.
+/// first kind is the embedding, and sliding attention and routed MLPs are kinds of their own. No layer is built.
 std::vector<LayerKind> decoder_costs(const DecoderConfig& config);
 
 }  // namespace braid
