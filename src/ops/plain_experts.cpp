@@ -10,7 +10,8 @@ namespace braid::ops::detail::plain {
 
 RowOrder order_by_expert(const at::Tensor& choices, int64_t experts) {
   const at::Tensor is_none = choices.flatten() < 0;
-  const auto [sorted, order] = choices.flatten().masked_fill(is_none, experts).sort(/*stable=*/true, 0);
+  const auto [sorted, order] =
+      choices.flatten().masked_fill(is_none, experts).sort(std::optional(true), 0, /*descending=*/false);
   const at::Tensor firsts = at::searchsorted(sorted, at::arange(experts + 1, choices.options()));
   const at::Tensor places = at::empty_like(order).scatter(0, order, at::arange(order.numel(), order.options()));
   return {.counts = firsts.slice(0, 1) - firsts.slice(0, 0, experts),
