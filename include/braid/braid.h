@@ -17,6 +17,7 @@
 #include <braid/data_parallel/fully_shard.h>
 #include <braid/data_parallel/gradient_hooks.h>
 #include <braid/data_parallel/sync_batch_norm.h>
+#include <braid/expert_parallel/expert_parallel.h>
 #include <braid/launch/launch.h>
 #include <braid/launch/program.h>
 #include <braid/lora/lora.h>

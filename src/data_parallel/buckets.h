@@ -22,10 +22,12 @@ class Buckets {
  public:
   Buckets(Group group, const DataParallelOptions& options);
 
-  /// Takes in the next parameter, whose index is the number of those before it. `sparse` says whether its
-  /// gradient is expected to be sparse.
-  void add(const Parameter& parameter, bool sparse) {
+  const Group& group() const { return group_; }
+
+  /// Takes in the next parameter, and returns its index. `sparse` says whether its gradient is expected to be sparse.
+  size_t add(const Parameter& parameter, bool sparse) {
     slots_.push_back({.parameter = parameter, .form = sparse ? Form::Rows : Form::Unknown});
+    return slots_.size() - 1;
   }
 
   /// Begins a reduction, in which this rank's gradients are multiplied by `scale`.

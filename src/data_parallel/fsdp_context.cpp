@@ -1,5 +1,7 @@
 #include "data_parallel/fsdp_context.h"
 
+#include "data_parallel/token_axes.h"
+
 #include <algorithm>
 
 namespace braid::detail {
@@ -24,12 +26,26 @@ std::vector<ShardedLayer::Ptr> FsdpContext::layers() const {
   return alive;
 }
 
-void FsdpContext::reduce(const std::shared_ptr<Unit>& unit, Accumulation how, bool overlap) {
-  if (!unit->has_reduction_due(how)) return;
-  if (!unit->is_light()) advance();
-  unit->reduce(how);
-  if (std::ranges::find(in_flight_, unit) == in_flight_.end()) in_flight_.push_back(unit);
-  unchecked_.push_back(unit);
+DataAxes FsdpContext::holders(const DataAxes& axes, const Group& cut_over) {
+  if (cut_over.size() == 1) return axes;
+  const auto within = [&](const Group& group) {
+    for (const Holders& known : holders_) {
+      if (known.group == group && known.cut_over == cut_over) return known.holders;
+    }
+    return holders_.emplace_back(Holders{group, cut_over, holders_in(group, cut_over)}).holders;
+  };
+  return {within(axes.replicate), within(axes.shard)};
+}
+
+void FsdpContext::reduce(Reductions reductions, bool overlap) {
+  std::erase_if(reductions, [](const auto& one) { return !one.first->has_reduction_due(one.second); });
+  if (reductions.empty()) return;
+  if (!std::ranges::all_of(reductions, [](const auto& one) { return one.first->is_light(); })) advance();
+  for (const auto& [unit, how] : reductions) {
+    unit->reduce(how);
+    if (std::ranges::find(in_flight_, unit) == in_flight_.end()) in_flight_.push_back(unit);
+    unchecked_.push_back(unit);
+  }
   if (!overlap) wait_for_reductions();
 }
 

@@ -18,9 +18,15 @@ class FsdpContext {
   /// Those that are alive, oldest first.
   std::vector<ShardedLayer::Ptr> layers() const;
 
-  /// Starts the unit's reduction, once each in flight has moved on by one collective, unless the unit is light. Without
-  /// `overlap`, finishes it.
-  void reduce(const std::shared_ptr<Unit>& unit, Accumulation how, bool overlap);
+  /// The part of `axes` that holds this rank's part of a parameter that is `cut_over` a token axis. The first call for
+  /// each combination is collective.
+  DataAxes holders(const DataAxes& axes, const Group& cut_over);
+
+  /// The units of one layer, and how far to take their gradients.
+  using Reductions = std::vector<std::pair<std::shared_ptr<Unit>, Accumulation>>;
+  /// Starts the reductions, once each in flight has moved on by one collective, unless their units are light. Without
+  /// `overlap`, finishes them.
+  void reduce(Reductions reductions, bool overlap);
   /// Finishes the reductions in flight.
   void wait_for_reductions();
 
@@ -29,11 +35,18 @@ class FsdpContext {
   void recover();
 
  private:
+  struct Holders {
+    Group group;
+    Group cut_over;
+    Group holders;
+  };
+
   void advance();
   void abandon();
   void end_of_backward(bool intact);
 
   std::vector<std::weak_ptr<ShardedLayer>> layers_;
+  std::vector<Holders> holders_;
   ShardedLayer::Units in_flight_;
   ShardedLayer::Units unchecked_;  // Those that have begun a reduction since `wait_for_reductions`.
   BackwardEnd end_{[this](bool intact) { end_of_backward(intact); }};

@@ -1,6 +1,7 @@
 #include <braid/data_parallel/fully_shard.h>
 
 #include "data_parallel/fsdp_context.h"
+#include "data_parallel/token_axes.h"
 #include "nn/layer_state.h"
 #include "nn/master_weights.h"
 #include "nn/replicas.h"
@@ -68,7 +69,8 @@ std::shared_ptr<detail::Unit> unit_of(const Parameter& parameter, const Layer& l
 }
 
 ShardedLayer::Ptr shard_layer(Layer& layer, const DataAxes& axes, const ShardOptions& options,
-                              const ShardedLayers& sharded) {
+                              detail::FsdpContext& context) {
+  const ShardedLayers sharded = context.layers();
   const auto& listeners = detail::state_of(layer).listeners;
   if (std::ranges::find_first_of(listeners, sharded) != listeners.end()) {
     throw UsageError("layer '{}' is sharded already; pass each layer to fully_shard once", layer.name());
@@ -90,11 +92,18 @@ ShardedLayer::Ptr shard_layer(Layer& layer, const DataAxes& axes, const ShardOpt
       own.push_back(parameter);
     }
   }
-  const NamedTensors buffers = detail::named_buffers(layer.module(), layer.prefix());
-  detail::replicate(own, buffers, axes.shard);
-  detail::replicate(own, buffers, axes.replicate);
+  const std::vector<detail::ReductionSet> sets = detail::reduction_sets(own, axes);
+  NamedTensors buffers = detail::named_buffers(layer.module(), layer.prefix());
+  for (const auto& [cut_over, parameters] : sets) {
+    const DataAxes holders = context.holders(axes, cut_over);
+    detail::replicate(parameters, buffers, holders.shard);
+    detail::replicate(parameters, std::exchange(buffers, {}), holders.replicate);
+  }
   detail::apply_precision(layer, own, {options.compute_dtype, options.exact_terms});
-  if (!own.empty()) units.push_back(std::make_shared<detail::Unit>(layer.name(), own, axes, options));
+  for (const auto& [cut_over, parameters] : sets) {
+    if (!parameters.empty())
+      units.push_back(std::make_shared<detail::Unit>(layer.name(), parameters, context.holders(axes, cut_over), options));
+  }
 
   auto result = std::make_shared<ShardedLayer>(layer, std::move(units), std::move(holdings.nested), axes, options);
   detail::listen(layer, result);
@@ -111,7 +120,7 @@ FullyShardedLayers fully_shard(const Layers& layers, const DataAxes& axes, const
   const auto neighbours = std::make_shared<std::vector<std::weak_ptr<ShardedLayer>>>(layers.size() + 2);
   for (size_t place = 1; Layer layer : layers) {
     layer.when_built([=, context = detail::FsdpContext::of_this_thread()](Layer& built) {
-      const auto sharded = shard_layer(built, axes, options, context->layers());
+      const auto sharded = shard_layer(built, axes, options, *context);
       context->add(sharded);
       (*neighbours)[place] = sharded;
       if (const auto previous = (*neighbours)[place - 1].lock()) sharded->follow(previous);

@@ -5,6 +5,7 @@
 #include "data_parallel/global_batch_norm.h"
 #include "data_parallel/sparse_gradients.h"
 #include "data_parallel/sync_batch_norm.h"
+#include "data_parallel/token_axes.h"
 #include "nn/parameter_state.h"
 #include "nn/partial_sums.h"
 #include "nn/replicas.h"
@@ -57,8 +58,9 @@ DataParallelOptions validated(DataParallelOptions options) {
 Replica::Replica(const Group& group, DataParallelOptions options)
     : options_(validated(std::move(options))),
       // The model may itself use `group` in backward, between buckets that each rank sends at its own time.
-      group_(group.split(0, group.name())),
-      buckets_(group_, options_) {}
+      group_(group.split(0, group.name())) {
+  buckets_for(Group());
+}
 
 Replica::~Replica() {
   if (std::uncaught_exceptions() > 0) return;
@@ -73,33 +75,62 @@ void Replica::add(const Modules& modules, Parameters parameters, NamedTensors bu
   std::erase_if(parameters, [this](const Parameter& one) { return !known_.insert(id_of(one.tensor())).second; });
   std::erase_if(buffers, [this](const auto& one) { return !known_.insert(id_of(one.second)).second; });
   const Tensors tables = sparse_tables(modules);
+  const std::vector<ReductionSet> sets = reduction_sets(parameters, group_);
   for (const Parameter& parameter : parameters) {
-    if (state_of(parameter).precision.exact_terms > 0 && options_.reduce != Reduce::Sum) {
-      throw UsageError(
-          "a mean is not exact; with exact_terms, set DataParallelOptions::reduce to Reduce::Sum and scale the loss");
-    }
-    const size_t index = parameters_.size();
-    const auto on_gradient = [this, index] {
-      on_backward();
-      expect_batch_norm_weight(weight_.value_or(1), parameters_[index].name());
-      buckets_.arrive(index, !in_schedule_ || last_pass_);
-    };
-    replicated_.emplace_back(parameter, group_, on_gradient, [this, index] { return buckets_.zeroed_room(index); });
-    parameters_.push_back(parameter);
     // A master weight's gradient is dense.
-    buckets_.add(parameter,
-                 std::ranges::any_of(tables, [&](const auto& table) { return table.is_same(parameter.local()); }));
+    const bool sparse = std::ranges::any_of(tables, [&](const auto& table) { return table.is_same(parameter.local()); });
+    add_parameter(parameter, sparse, buckets_for(state_of(parameter).cut_over));
   }
-  replicate(parameters, buffers, group_);
+  for (const auto& [cut_over, members] : sets)
+    replicate(members, cut_over.size() == 1 ? buffers : NamedTensors(), buckets_for(cut_over).group());
   for (const auto& module : modules) link_batch_norms(*module, weak_from_this());
   modules_.insert(modules_.end(), modules.begin(), modules.end());
   buffers_.merge(buffers);
+}
+
+Buckets& Replica::buckets_for(const Group& cut_over) {
+  const auto known = std::ranges::find(bucket_sets_, cut_over, &BucketSet::cut_over);
+  if (known != bucket_sets_.end()) return known->buckets;
+  return bucket_sets_.emplace_back(BucketSet{cut_over, Buckets(holders_in(group_, cut_over), options_)}).buckets;
+}
+
+void Replica::add_parameter(const Parameter& parameter, bool sparse, Buckets& buckets) {
+  if (state_of(parameter).precision.exact_terms > 0 && options_.reduce != Reduce::Sum) {
+    throw UsageError(
+        "a mean is not exact; with exact_terms, set DataParallelOptions::reduce to Reduce::Sum and scale the loss");
+  }
+  const size_t index = buckets.add(parameter, sparse);
+  const auto on_gradient = [this, &buckets, index, name = parameter.name()] {
+    on_backward();
+    expect_batch_norm_weight(weight_.value_or(1), name);
+    buckets.arrive(index, !in_schedule_ || last_pass_);
+  };
+  replicated_.emplace_back(parameter, buckets.group(), on_gradient, [&buckets, index] { return buckets.zeroed_room(index); });
+  parameters_.push_back(parameter);
+}
+
+// Along a token axis, one rank's loss leaves gradients on the other ranks too.
+void Replica::refuse_token_axes(std::string_view call, std::string_view fix) const {
+  if (parameters_.empty() || state_of(parameters_.front()).token_axes.empty()) return;
+  throw UsageError("{} needs ranks whose backward passes are independent, but those of '{}' exchange gradients; {}", call,
+                   state_of(parameters_.front()).token_axes.front().name(), fix);
+}
+
+void Replica::start_buckets() {
+  // An expert's gradient is already a sum over the tokens of the ranks that it is cut over.
+  for (auto& [cut_over, buckets] : bucket_sets_)
+    buckets.start(share_.scale / (options_.reduce == Reduce::Mean ? cut_over.size() : 1));
+}
+
+void Replica::abandon_buckets() {
+  for (BucketSet& set : bucket_sets_) set.buckets.abandon();
 }
 
 void Replica::set_weight(double weight) {
   if (!std::isfinite(weight) || weight < 0) {
     throw UsageError("set_weight was given {}, but needs a count of samples or tokens, 0 or more", weight);
   }
+  refuse_token_axes("set_weight", "multiply each rank's loss by its weight instead");
   recover();
   if (weight_used_ && unreduced_ && weight != weight_.value_or(1)) {
     throw UsageError(
@@ -139,6 +170,7 @@ Outputs Replica::compute(c10::function_ref<Outputs()> forward) const {
 
 void Replica::join(const std::function<void()>& loop, const std::function<void()>& update) {
   if (update_ != nullptr) throw UsageError("join was called inside the loop of a join; put one after the other");
+  refuse_token_axes("join", "give every rank the same number of steps");
   const auto leave = c10::make_scope_exit([this] { update_ = nullptr; });
   update_ = &update;
   loop();
@@ -148,7 +180,7 @@ void Replica::join(const std::function<void()>& loop, const std::function<void()
 
 void Replica::begin_step() {
   if (update_ != nullptr) throw UsageError("join cannot run a Pipeline; give every replica the same number of steps");
-  buckets_.abandon();
+  abandon_buckets();
   after_hooks_due_ = true;
   if (!std::exchange(in_schedule_, true)) run_buffer_hooks(HookPosition::BeforeForward);
 }
@@ -157,7 +189,7 @@ void Replica::begin_pass(bool last) {
   last_pass_ = last;
   if (!last) return;
   end_forwards();
-  if (!buckets_.started()) begin_backward();
+  if (!buckets_started()) begin_backward();
 }
 
 void Replica::end_step() {
@@ -198,7 +230,7 @@ void Replica::on_backward() {
 void Replica::on_backward_end(bool intact) {
   in_backward_ = false;
   if (intact) return end_backward();
-  buckets_.abandon();
+  abandon_buckets();
   throw Error("an earlier backward threw, and its gradients are mixed with this one's; zero them and run it again");
 }
 
@@ -207,7 +239,7 @@ void Replica::recover() {
   if (!backward_end_.abandoned()) return;
   in_backward_ = false;
   weight_used_ = false;
-  buckets_.abandon();
+  abandon_buckets();
 }
 
 void Replica::begin_backward() {
@@ -215,11 +247,11 @@ void Replica::begin_backward() {
   if (!synchronizing_) return;
   share_ = {};
   announce(Event::Reduce);
-  buckets_.start(share_.scale);
+  start_buckets();
 }
 
 void Replica::end_backward() {
-  if (buckets_.started()) return finish_reduction();
+  if (buckets_started()) return finish_reduction();
   if (!buffer_hooks_.empty()) announce(Event::WaitForHooks);
   wait_for_buffer_hooks();
 }
@@ -228,7 +260,7 @@ void Replica::finish_reduction() {
   weight_.reset();
   weight_used_ = false;
   unreduced_ = false;
-  buckets_.finish();
+  for (BucketSet& set : bucket_sets_) set.buckets.finish();
   for (const auto& module : modules_) adopt_assigned_buffers(*module);
   if (options_.broadcast_buffers && buffer_hooks_.empty()) broadcast_buffers(buffers_, group_, share_.root);
   wait_for_buffer_hooks();
@@ -299,7 +331,7 @@ void Replica::stand_in(Event event) {
   }
   // No backward runs on this rank, so none ends by summing the partial gradients of tensor parallelism.
   begin_partial_sums(parameters_);
-  buckets_.start(share_.scale);
+  start_buckets();
   finish_reduction();
   finish_partial_sums(parameters_);
   (*update_)();

@@ -56,6 +56,19 @@ class Replica : public std::enable_shared_from_this<Replica> {
     int root = 0;      // The first rank that ran backward, whose buffers the others take.
   };
 
+  /// The buckets of the parameters that are `cut_over` one token axis, or over none.
+  struct BucketSet {
+    Group cut_over;
+    Buckets buckets;
+  };
+
+  Buckets& buckets_for(const Group& cut_over);
+  void add_parameter(const Parameter& parameter, bool sparse, Buckets& buckets);
+  void refuse_token_axes(std::string_view call, std::string_view fix) const;
+  void start_buckets();
+  bool buckets_started() const { return bucket_sets_.front().buckets.started(); }
+  void abandon_buckets();
+
   void watch_output(const at::Tensor& output);
   void on_backward();
   void on_backward_end(bool intact);
@@ -80,7 +93,7 @@ class Replica : public std::enable_shared_from_this<Replica> {
   Parameters parameters_;
   NamedTensors buffers_;
   std::unordered_set<TensorId> known_;
-  Buckets buckets_;
+  std::deque<BucketSet> bucket_sets_;
   std::deque<ReplicatedParameter> replicated_;
   BackwardEnd backward_end_{[this](bool intact) { on_backward_end(intact); }};
 

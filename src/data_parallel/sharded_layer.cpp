@@ -136,14 +136,16 @@ void ShardedLayer::leave_backward(const Node* exit) {
 }
 
 void ShardedLayer::reduce(const Node* exit) {
+  FsdpContext::Reductions reductions;
   for (const auto& unit : units_) {
     if (unit->in_backward() || has_earlier_call(*unit, exit)) continue;
     Accumulation how = unit->accumulation(scheduled());
     // With nothing to overlap or to free, the last reduction is left to REDUCE_GRAD, behind the stage's send.
     const bool early = overlap_ || how != Accumulation::Unsharded;
     if (scheduled() && unit->unfinished_users == 0 && early) how = Accumulation::Reduced;
-    context_->reduce(unit, how, overlap_);
+    reductions.emplace_back(unit, how);
   }
+  context_->reduce(std::move(reductions), overlap_);
 }
 
 void ShardedLayer::end_of_backward() {
@@ -224,9 +226,11 @@ void ShardedLayer::stand_in_for_backward() {
 void ShardedLayer::reduce_gradients() {
   finish();
   for (const Ptr& layer : nested_) layer->reduce_gradients();
+  FsdpContext::Reductions reductions;
   for (const auto& unit : units_) {
-    if (unit->unfinished_users == 0) context_->reduce(unit, Accumulation::Reduced, overlap_);
+    if (unit->unfinished_users == 0) reductions.emplace_back(unit, Accumulation::Reduced);
   }
+  context_->reduce(std::move(reductions), overlap_);
 }
 
 void ShardedLayer::end_step() {

@@ -19,6 +19,11 @@ void add_or_adopt(at::Tensor& sum, const at::Tensor& term, at::ScalarType dtype)
   sum = sum.defined() ? sum.add_(term) : term.to(dtype);
 }
 
+int64_t sharded_dimension(const Parameter& parameter, at::IntArrayRef shape, int64_t ranks) {
+  const bool has_experts = state_of(parameter).cut_over.size() > 1 && shape.size() > 1;
+  return has_experts && shape[0] % ranks != 0 && shape[1] % ranks == 0 ? 1 : 0;
+}
+
 }  // namespace
 
 ShardedParameter::ShardedParameter(Parameter parameter, const DataAxes& axes)
@@ -27,14 +32,16 @@ ShardedParameter::ShardedParameter(Parameter parameter, const DataAxes& axes)
   if (state_of(parameter_).local.defined()) follow_freezing(parameter_);
   const at::Tensor values = at::atleast_1d(parameter_.local().variable_data());
   const int64_t ranks = axes.shard.size();
-  const int64_t rows = values.size(0);
+  const int64_t dim = sharded_dimension(parameter_, values.sizes(), ranks);
+  if (dim > 0) runs_ = values.size(0);
+  const int64_t rows = values.size(dim);
   const int64_t share = (rows + ranks - 1) / ranks;
   const int64_t first = std::min(rank_ * share, rows);
-  at::Tensor kept = values.slice(0, first, first + share);
+  at::Tensor kept = values.slice(dim, first, first + share);
   if (tensor.dim() == 0 && rank_ == 0) kept = kept.squeeze(0);
 
-  const int64_t width = c10::multiply_integers(values.sizes().slice(1));
-  shard_ = ranks == 1 ? values.contiguous().view(-1) : at::zeros({share * width}, values.options());
+  const int64_t width = c10::multiply_integers(values.sizes().slice(dim + 1));
+  shard_ = ranks == 1 ? values.contiguous().view(-1) : at::zeros({runs_ * share * width}, values.options());
   const at::Tensor local = unpadded(shard_, kept.sizes()).requires_grad_(tensor.requires_grad());
   if (ranks > 1 && parameter_.has_value()) local.variable_data().copy_(kept);
   // So an update of the shard shows that a gathered copy, or a graph that has saved it, is out of date.
@@ -52,7 +59,7 @@ ShardedParameter::ShardedParameter(Parameter parameter, const DataAxes& axes)
   tensor.mutable_grad() = placeholder_;
   free();
 
-  keep_box(parameter_, local, 0, first);
+  keep_box(parameter_, local, dim, first);
   add_placement(parameter_, {.group = axes.replicate});
   add_placement(parameter_, {.group = axes.shard, .sharded = true});
   state_of(parameter_).fully_sharded = true;
@@ -79,6 +86,11 @@ void ShardedParameter::free() {
   if (whole_.is_same(shard_)) return;
   whole_.storage().set_data_ptr_noswap(at::DataPtr(nullptr, whole_.device()));
   set_storage(parameter_.tensor(), placeholder_.storage());
+}
+
+void ShardedParameter::append_runs(const at::Tensor& flat, Tensors& runs) const {
+  if (runs_ == 1) return runs.push_back(flat);
+  std::ranges::move(flat.view({runs_, flat.numel() / runs_}).unbind(), std::back_inserter(runs));
 }
 
 void ShardedParameter::begin_backward() {
@@ -110,8 +122,11 @@ at::Tensor ShardedParameter::take_sharded() {
 
 void ShardedParameter::add_sharded(const at::Tensor& term) { add_or_adopt(sharded_, term, term.scalar_type()); }
 
-void ShardedParameter::deliver() {
+void ShardedParameter::deliver(Reduce reduce) {
   if (!has_sharded()) return;
+  // An expert's gradient was already a sum over the tokens of these ranks.
+  const int summed = state_of(parameter_).cut_over.size();
+  if (reduce == Reduce::Mean && summed > 1) sharded_.div_(summed);
   const at::Tensor& local = parameter_.local();
   add_or_adopt(local.mutable_grad(), unpadded(take_sharded(), local.sizes()), gradient_dtype(parameter_));
   mark_gradient_if_sharded(parameter_);

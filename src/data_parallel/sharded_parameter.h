@@ -10,6 +10,9 @@ namespace braid::detail {
 ///
 /// Each of n ranks keeps ceil(rows / n) rows, padded where they run out. The shards, end to end, are then the whole
 /// parameter, so collectives read and write parameters and gradients where they lie.
+///
+/// A rank may have a few experts and share them with many ranks. Then the rows of each expert are divided, and each
+/// expert is a *run*, which collectives treat as a parameter of its own.
 class ShardedParameter {
  public:
   /// Cuts the parameter down to this rank's rows, and records its place.
@@ -25,6 +28,8 @@ class ShardedParameter {
   /// Returns this rank's shard, which the all-gather casts to the whole's dtype.
   at::Tensor allocate();
   void free();
+  /// Appends the runs of a flat whole or a flat shard to `runs`.
+  void append_runs(const at::Tensor& flat, Tensors& runs) const;
 
   /// The module's tensor has a `grad()` to accumulate into only between these two.
   void begin_backward();
@@ -39,8 +44,8 @@ class ShardedParameter {
   at::Tensor take_unsharded();
   at::Tensor take_sharded();
   void add_sharded(const at::Tensor& term);
-  /// Moves the sharded gradient into `local().grad()`.
-  void deliver();
+  /// Moves the sharded gradient into `local().grad()`. `reduce` is what the collectives have done.
+  void deliver(Reduce reduce);
   /// Forgets all that has not been delivered.
   void discard();
 
@@ -50,6 +55,7 @@ class ShardedParameter {
 
   Parameter parameter_;
   int rank_;
+  int64_t runs_ = 1;
   at::Tensor shard_;
   at::Tensor whole_;  // `shard_` itself, if there is one rank and one dtype.
   // Stands in for the module's tensor and for its gradient while they are away, and throws when it is read.

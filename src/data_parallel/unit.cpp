@@ -41,7 +41,9 @@ void Unit::set_accumulation(Accumulation accumulation) {
 }
 
 Accumulation Unit::accumulation(bool scheduled) const {
-  if (!requires_gradient_sync.value_or(!scheduled)) return Accumulation::Unsharded;
+  // Experts that one rank holds alone have nothing to reduce, and their gradients add up fastest where they are.
+  const bool is_alone = axes_.shard.size() == 1 && axes_.replicate.size() == 1;
+  if (!requires_gradient_sync.value_or(!scheduled) || (scheduled && is_alone)) return Accumulation::Unsharded;
   return requires_all_reduce ? Accumulation::Reduced : Accumulation::Sharded;
 }
 
@@ -70,8 +72,8 @@ void Unit::start_gather() {
   Tensors wholes;
   Tensors shards;
   for (ShardedParameter& parameter : parameters_) {
-    shards.push_back(parameter.allocate());
-    wholes.push_back(parameter.whole());
+    parameter.append_runs(parameter.allocate(), shards);
+    parameter.append_runs(parameter.whole(), wholes);
   }
   if (axes_.shard.size() > 1) {
     gather_ = axes_.shard.all_gather(wholes, shards);
@@ -138,7 +140,7 @@ bool Unit::advance() {
     start_exchange(Reduction::AllReducing);
     return true;
   }
-  for (ShardedParameter& parameter : parameters_) parameter.deliver();
+  for (ShardedParameter& parameter : parameters_) parameter.deliver(reduce_);
   return false;
 }
 
@@ -170,9 +172,16 @@ void Unit::start_exchange(Reduction kind) {
     if (exchange_.fingerprints.defined()) terms.push_back(exchange_.fingerprints);
     exchange_.done = axes_.replicate.all_reduce(terms, reduce_);
   } else if (ranks > 1) {
-    exchange_.done = axes_.shard.reduce_scatter(exchange_.results, terms, reduce_);
+    exchange_.done = axes_.shard.reduce_scatter(runs_of(exchange_.results), runs_of(terms), reduce_);
   }
   reduction_ = kind;
+}
+
+Tensors Unit::runs_of(const Tensors& flats) const {
+  Tensors runs;
+  for (size_t i = 0; i < exchange_.members.size(); ++i) exchange_.members[i]->append_runs(flats[i], runs);
+  runs.push_back(flats.back());
+  return runs;
 }
 
 at::Tensor Unit::fingerprint() {

@@ -85,6 +85,8 @@ class Unit {
   void start_gather();
   uint64_t version() const;
   void start_exchange(Reduction kind);
+  /// The runs of a flat tensor for each member of the exchange, and then the last of `flats`, which has the counts.
+  Tensors runs_of(const Tensors& flats) const;
   at::Tensor fingerprint();
   void finish_exchange();
 

@@ -123,6 +123,15 @@ void initialize(const Parameters& parameters, uint64_t seed) {
 
 namespace detail {
 
+void ParameterState::operator()(const at::Tensor& /*tensor*/) {
+  if (on_gradient) return on_gradient();
+  if (token_axes.empty() || fully_sharded) return;
+  throw UsageError(
+      "the ranks of '{0}' hold different tokens, but nothing reduces their gradients; after parallelize, call "
+      "fully_shard or DataParallel with a group that includes '{0}'",
+      token_axes.front().name());
+}
+
 ParameterState& state_of(const Parameter& parameter) { return *parameter.state_; }
 
 ParameterState* find_state(const at::Tensor& tensor) {

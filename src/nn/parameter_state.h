@@ -34,9 +34,7 @@ struct BatchNormPeers;
 
 /// The tensor owns its state, so the state survives `Module::to` and `torch::load`.
 struct ParameterState : GradientKeeper {
-  void operator()(const at::Tensor& /*tensor*/) override {
-    if (on_gradient) on_gradient();
-  }
+  void operator()(const at::Tensor& tensor) override;
 
   std::string explicit_name;
   std::optional<Init> init;
@@ -47,6 +45,8 @@ struct ParameterState : GradientKeeper {
   std::vector<int64_t> offsets;
   at::Tensor local;  ///< Undefined while it is the module's tensor, which must not own itself.
   std::vector<Placement> placements;
+  std::vector<Group> token_axes;  ///< The groups whose ranks a plan has given different tokens.
+  Group cut_over;                 ///< The token axis over which the parameter is sharded, or else a group of one.
   bool trains = true;  ///< The `requires_grad` on which `local` and the module's tensor last agreed.
 
   /// Set if `add_lora` has frozen the parameter: the dtype that it had then. Such a parameter needs no master weight.

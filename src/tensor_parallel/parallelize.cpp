@@ -82,7 +82,10 @@ class Planner {
     for (const Parameter& parameter : layer.parameters()) {
       if (cuts_.contains(detail::id_of(parameter.tensor()))) continue;
       check_order(parameter);
-      fresh.push_back(parameter);
+      detail::ParameterState& state = detail::state_of(parameter);
+      if (!region_ && group_.size() > 1) state.token_axes.push_back(group_);
+      // This group's ranks may hold different experts.
+      if (state.cut_over.size() == 1) fresh.push_back(parameter);
     }
     detail::replicate(fresh, detail::named_buffers(layer.module(), layer.prefix()), group_);
 
@@ -110,7 +113,8 @@ class Planner {
 
   void check_order(const Parameter& parameter) const {
     const detail::ParameterState& state = detail::state_of(parameter);
-    if (state.on_gradient || !parameter.local().is_same(parameter.tensor()) || (region_ && !state.placements.empty())) {
+    const bool is_late = region_ && !(state.placements.empty() && state.token_axes.empty());
+    if (is_late || state.on_gradient || !parameter.local().is_same(parameter.tensor())) {
       throw UsageError(
           "parameter '{}' is distributed already; call parallelize once for tensor parallelism, then for context and "
           "expert parallelism, and all of that before set_precision and data parallelism",
@@ -168,6 +172,7 @@ class Planner {
     }
 
     const Range own = wanted.parts[group_.rank()];
+    if (!region_) cut_over_token_axis(parameter, wanted.dim);
     detail::keep_box(parameter, parameter.tensor(), wanted.dim, own.start);
     const at::Tensor part = parameter.tensor().variable_data().narrow(wanted.dim, own.start, own.length);
     parameter.tensor().set_data(parameter.has_value() ? part.clone(at::MemoryFormat::Contiguous)
@@ -175,6 +180,15 @@ class Planner {
     const Group twins = ranks_with_own_part(parameter, wanted);
     detail::add_placement(parameter, {.group = group_, .sharded = true, .repeated = twins.rank() > 0});
     if (twins.size() > 1) detail::add_placement(parameter, {.group = twins, .partial = true});
+  }
+
+  void cut_over_token_axis(const Parameter& parameter, int64_t dim) const {
+    Group& cut_over = detail::state_of(parameter).cut_over;
+    if (cut_over.size() > 1 || parameter.tensor().size(dim) != parameter.shape()[dim]) {
+      throw UsageError("an earlier plan has cut '{}' along dimension {} or among ranks that hold different tokens, so '{}' cannot cut it again; leave it out of one plan",
+                       parameter.name(), dim, group_.name());
+    }
+    cut_over = group_;
   }
 
   Group ranks_with_own_part(const Parameter& parameter, const Cut& cut) {

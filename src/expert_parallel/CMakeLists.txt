@@ -1,0 +1,1 @@
+braid_library(expert_parallel SOURCES expert_parallel.cpp route.cpp DEPENDS braid_tensor_parallel)

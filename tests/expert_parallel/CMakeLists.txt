@@ -1,0 +1,1 @@
+braid_test(expert_parallel SOURCES expert_parallel_test.cpp DEPENDS braid::braid braid_test_helpers)
