@@ -2,6 +2,8 @@
 
 #include <braid/schedule/schedule.h>
 
+#include "hub/expert_settings.h"
+#include "hub/latent_settings.h"
 #include "hub/rope_scaling.h"
 
 #include <fmt/ranges.h>
@@ -21,8 +23,9 @@ constexpr std::array kDropoutSettings = {std::pair(&SettingNames::embedding_drop
                                          std::pair(&SettingNames::residual_dropout, &DecoderConfig::residual_dropout)};
 
 /// For these settings, null means that the model has no such thing. For the others it stands for the default.
-constexpr std::array<std::string_view, 5> kNullMeansNone = {
-    "num_key_value_heads", "sliding_window", "attn_logit_softcapping", "final_logit_softcapping", "pad_token_id"};
+constexpr std::array<std::string_view, 8> kNullMeansNone = {
+    "num_key_value_heads", "sliding_window", "attn_logit_softcapping", "final_logit_softcapping",
+    "pad_token_id",        "q_lora_rank",    "norm_topk_prob",         "rope_interleave"};
 
 void put_setting(nlohmann::json& settings, const char* name, const nlohmann::json& value) {
   if (name != nullptr) settings[name] = value;
@@ -38,13 +41,18 @@ nlohmann::json shape_settings(const Architecture& row, const DecoderConfig& mode
   put_setting(shape, row.names.head_dim, model.head_dim);
   put_setting(shape, row.names.ffn_dim, model.ffn_dim);
   if (!row.has_rope()) put_setting(shape, row.names.max_positions, model.max_positions);
+  for (const ModelOption& option : row.options) {
+    if (option.is_shape) option.write(model, shape);
+  }
   return shape;
 }
 
 /// Fills in the model's `adjustable`, and writes all that braid uses into its `settings`.
 void record_settings(const Architecture& row, Model& model) {
   const DecoderConfig& decoder = model.decoder;
-  for (const ModelOption& option : row.options) option.write(decoder, model.adjustable);
+  for (const ModelOption& option : row.options) {
+    if (!option.is_shape) option.write(decoder, model.adjustable);
+  }
   const nlohmann::json padding = decoder.padding_token ? nlohmann::json(*decoder.padding_token) : nlohmann::json();
   put_setting(model.adjustable, row.names.padding_token, padding);
   nlohmann::json dropouts;
@@ -58,11 +66,34 @@ void record_settings(const Architecture& row, Model& model) {
   settings["architectures"] = nlohmann::json::array({row.transformers_class});
   settings[row.names.max_positions] = decoder.max_positions;
   settings[row.names.norm_eps] = model.adjustable["model.norm_eps"] = decoder.norm_eps;
+  if (decoder.experts)
+    settings[kBalanceLoss] = model.adjustable["model.balance_loss"] = decoder.experts->routing.balance_loss;
   const bool all_equal = std::count(dropouts.begin(), dropouts.end(), dropouts.front()) == std::ssize(dropouts);
   model.adjustable["model.dropout"] = all_equal ? dropouts.front() : dropouts;
   if (!row.has_rope()) return;
   if (auto notice = write_rope_settings(row.rope, decoder, settings)) model.notices.push_back(std::move(*notice));
   model.adjustable.update(adjustable_rope_settings(decoder));
+}
+
+/// `model` is resolved, and so has no experts if its settings leave no block with them.
+void apply_balance_keys(const Config& job, DecoderConfig& model) {
+  for (const char* key : {"model.balance_loss", "model.bias_update_rate"}) {
+    if (!model.experts && job.given.contains(key))
+      throw UsageError("{} is set, but no layer of this model has experts; remove it", key);
+  }
+  if (model.experts && job.given.contains("model.balance_loss"))
+    model.experts->routing.balance_loss = job.model.balance_loss;
+}
+
+std::string describe_sizes(const Architecture& row, const DecoderConfig& model) {
+  std::vector<std::string> sizes = {fmt::format("{} of {} layers", model.family.name, model.layers),
+                                    fmt::format("dim {}", model.dim), fmt::format("{} heads", model.heads)};
+  if (row.names.kv_heads != nullptr) sizes.push_back(fmt::format("{} KV heads", model.kv_heads));
+  if (model.latent_attention) sizes.push_back(fmt::format("KV rank {}", model.latent_attention->key_value_rank));
+  if (!model.experts || std::ranges::count(model.experts->routed_blocks, false) > 0)
+    sizes.push_back(fmt::format("FFN {}", model.ffn_dim));
+  if (model.experts) sizes.push_back(describe_experts(*model.experts));
+  return fmt::format("{}, vocabulary {}", fmt::join(sizes, ", "), model.vocab_size);
 }
 
 /// `settings` is the config.json that the model's own is made from.
@@ -74,6 +105,7 @@ Model describe_model(const Architecture& row, DecoderConfig decoder, const nlohm
   if (decoder.ffn_dim == 0) decoder.ffn_dim = row.ffn_per_dim * decoder.dim;
   decoder.seq_len = job.training.seq_len;
   decoder = decoder.resolved();
+  apply_balance_keys(job, decoder);
   const bool scales_rope = !job.model.rope_scaling.empty() && job.model.rope_scaling != "none";
   if (scales_rope && decoder.sliding_rope && std::ranges::count(decoder.sliding_blocks, false) == 0) {
     throw UsageError(
@@ -81,13 +113,10 @@ Model describe_model(const Architecture& row, DecoderConfig decoder, const nlohm
         decoder.layers, row.name);
   }
 
-  const std::string kv_heads = row.names.kv_heads != nullptr ? fmt::format(", {} KV heads", decoder.kv_heads) : "";
   Model model{.decoder = decoder,
               .layer_kinds = decoder_costs(decoder),
               .hub_layout = row.tensors,
-              .description = fmt::format("{} of {} layers, dim {}, {} heads{}, FFN {}, vocabulary {}",
-                                         decoder.family.name, decoder.layers, decoder.dim, decoder.heads, kv_heads,
-                                         decoder.ffn_dim, decoder.vocab_size),
+              .description = describe_sizes(row, decoder),
               .vocabulary = decoder.vocab_size,
               .stored_vocabulary = decoder.vocab_size,
               .context = decoder.max_positions,
@@ -145,8 +174,9 @@ void read_padding_token(const char* name, const JsonSettings& settings, int64_t 
 }
 
 /// The config.json of a model that starts from keys, before its sizes are known.
-nlohmann::json settings_from_keys(const Architecture& row, const Config& job) {
+nlohmann::json settings_from_keys(const Architecture& row, const Config& job, const Flavour* flavour) {
   nlohmann::json settings = row.defaults;
+  if (flavour != nullptr) settings.update(flavour->settings);
   settings.update({{"bos_token_id", nullptr}, {"eos_token_id", nullptr}});
   if (!job.given.contains("model.sliding_window")) return settings;
   const int64_t window = job.model.sliding_window;
@@ -163,6 +193,7 @@ std::vector<std::string> Architecture::own_keys() const {
   if (names.kv_heads != nullptr) keys.emplace_back("model.kv_heads");
   if (names.head_dim != nullptr) keys.emplace_back("model.head_dim");
   if (defaults.contains("sliding_window")) keys.emplace_back("model.sliding_window");
+  for (const ModelOption& option : options) keys.insert(keys.end(), option.keys.begin(), option.keys.end());
   if (has_rope()) {
     keys.insert(keys.end(), {"model.rope_theta", "model.rope_scaling", "model.rope_factor"});
   } else {
@@ -181,7 +212,7 @@ std::vector<std::string> Architecture::aliases() const {
 
 Model Architecture::from_keys(const Config& job, const Flavour* flavour) const {
   const auto& keys = job.model;
-  JsonSettings settings{settings_from_keys(*this, job)};
+  JsonSettings settings{settings_from_keys(*this, job, flavour)};
   DecoderConfig model = flavour != nullptr ? flavour->config : DecoderConfig{.vocab_size = 256};
   model.tied_head |= settings.flag("tie_word_embeddings", false);
   model.family = family;
@@ -200,8 +231,13 @@ Model Architecture::from_keys(const Config& job, const Flavour* flavour) const {
   apply("model.positions", model.max_positions, keys.positions);
   apply("model.norm_eps", model.norm_eps, keys.norm_eps);
   apply("model.tie_embeddings", model.tied_head, keys.tie_embeddings);
+  if (model.ffn_dim == 0) model.ffn_dim = ffn_per_dim * model.dim;
   read_options(*this, settings, model);
-  model.attention_scale.reset();  // transformers' default suits only its default head size.
+  // transformers' defaults suit only its default sizes.
+  model.attention_scale.reset();
+  const bool keeps_sizes = std::ranges::count(flavours, keys.flavour, &Flavour::name) > 0;
+  if (model.latent_attention) apply_latent_keys(job, keeps_sizes, model);
+  const auto notices = model.experts ? apply_expert_keys(job, keeps_sizes, model) : std::vector<std::string>();
   if (has_rope()) {
     if (rope == RopeForm::Gemma3) model.sliding_rope = Rope();
     if (rope == RopeForm::Olmo3) model.sliding_rope = Rope{.theta = model.rope_theta};
@@ -212,6 +248,7 @@ Model Architecture::from_keys(const Config& job, const Flavour* flavour) const {
     settings.object["sliding_window"] = defaults["sliding_window"];
   if (settings.has(kOriginalContext)) settings.object[kOriginalContext] = model.max_positions;
   Model described = describe_model(*this, model, settings.object, job);
+  described.notices.insert(described.notices.end(), notices.begin(), notices.end());
   if (keys.sliding_window > 0 && !described.decoder.has_sliding_block()) {
     throw UsageError("model.sliding_window is set, but a {} of {} layers has no sliding layer; remove it", name,
                      model.layers);
@@ -239,7 +276,13 @@ Model Architecture::from_settings(JsonSettings& settings, const Config& job) con
     apply_rope_keys(rope, job, decoder.max_positions, decoder);
   }
 
+  // The weights of multi-token prediction are not read, so no export has them.
+  constexpr const char* kPrediction = "num_nextn_predict_layers";
+  const int64_t prediction_layers = defaults.contains(kPrediction) ? settings.count(kPrediction) : 0;
+  if (prediction_layers > 0) settings.object[kPrediction] = 0;
+
   Model model = describe_model(*this, decoder, settings.object, job);
+  if (defaults.contains(kPrediction)) model.prediction_layers = std::max<int64_t>(prediction_layers, 1);
   model.stored_vocabulary = stored_vocabulary;
   if (!settings.without_effect.empty()) {
     model.notices.push_back(

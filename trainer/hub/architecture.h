@@ -34,6 +34,9 @@ struct SettingNames {
 struct Flavour {
   std::string name;
   DecoderConfig config;
+  /// For a mixture of experts, the settings of config.json that differ from transformers' defaults and are not in
+  /// `config`. Only the architecture that lists such a flavour can have it.
+  nlohmann::json settings = nlohmann::json::object();
 };
 
 struct Architecture {
@@ -57,6 +60,7 @@ struct Architecture {
   std::vector<Flavour> flavours;
 
   bool has_rope() const { return family.positions == Family::Positions::Rope; }
+  bool has_experts() const { return defaults.contains("num_experts_per_tok"); }
   /// Returns those `model` keys of a job that apply to this architecture, but not to every one.
   std::vector<std::string> own_keys() const;
   /// Returns Llama's names of the sizes that have other names here. transformers reads both, and prefers Llama's.

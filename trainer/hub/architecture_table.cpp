@@ -2,6 +2,9 @@
 
 #include "hub/architecture.h"
 
+#include "hub/expert_settings.h"
+#include "hub/latent_settings.h"
+
 namespace braid::train {
 namespace {
 
@@ -163,6 +166,77 @@ Architecture granite() {
                       option::number("logits_scaling", &DecoderConfig::logit_divisor)}};
 }
 
+Architecture mixtral() {
+  const auto shape = [](int64_t dim, int64_t layers, int64_t heads, int64_t ffn) {
+    return DecoderConfig{.vocab_size = 32000, .dim = dim, .layers = layers, .heads = heads, .kv_heads = 8,
+                         .ffn_dim = ffn, .rope_theta = 1e6};
+  };
+  return {.name = "mixtral", .transformers_class = "MixtralForCausalLM", .family = kMixtralFamily,
+          .defaults = {{"num_key_value_heads", 8}, {"max_position_embeddings", 131072}, {"rms_norm_eps", 1e-5},
+                       {"rope_theta", 1e6}, {"sliding_window", nullptr}, {"num_local_experts", 8},
+                       {"num_experts_per_tok", 2}, {kBalanceLoss, 0.001}},
+          .options = {option::activation(), option::sliding_window(),
+                      option::experts("num_local_experts", "num_experts"), option::mixtral_router()},
+          .tensors = {.routed_mlp = "block_sparse_moe", .expert_modules = {"w1", "w3", "w2"}},
+          .fixed = {{"attention_bias", {false}}},
+          .flavours = {{"mixtral-8x7B", shape(4096, 32, 32, 14336)}, {"mixtral-8x22B", shape(6144, 56, 48, 16384)}}};
+}
+
+Architecture qwen3_moe() {
+  const auto flavour = [](const char* name, int64_t dim, int64_t layers, int64_t heads, int64_t expert_ffn) {
+    return Flavour{name, {.vocab_size = 151936, .dim = dim, .layers = layers, .heads = heads, .kv_heads = 4,
+                          .head_dim = 128, .rope_theta = 1e6, .norm_eps = 1e-6},
+                   {{"moe_intermediate_size", expert_ffn}, {"norm_topk_prob", true}}};
+  };
+  return {.name = "qwen3_moe", .transformers_class = "Qwen3MoeForCausalLM", .family = kQwen3MoeFamily,
+          .defaults = {{"intermediate_size", 6144}, {"num_key_value_heads", 4}, {"max_position_embeddings", 32768},
+                       {"use_sliding_window", false}, {"sliding_window", 4096}, {"num_experts", 128},
+                       {"num_experts_per_tok", 8}, {"moe_intermediate_size", 768}, {kBalanceLoss, 0.001}},
+          .options = {option::activation(), option::attention_bias(), option::switched_window(),
+                      option::experts("num_experts", "num_local_experts", "moe_intermediate_size"),
+                      option::softmax_router(), option::sparse_blocks()},
+          .fixed = {{"dual_chunk_attention_config", {nullptr}}, {"shared_expert_intermediate_size", {0}}},
+          .harmless = {"max_window_layers"},
+          .flavours = {flavour("qwen3-30B-A3B", 2048, 48, 32, 768), flavour("qwen3-235B-A22B", 4096, 94, 64, 1536)}};
+}
+
+Architecture olmoe() {
+  return {.name = "olmoe", .transformers_class = "OlmoeForCausalLM", .family = kOlmoeFamily,
+          .defaults = {{"max_position_embeddings", 4096}, {"rms_norm_eps", 1e-5}, {"pad_token_id", 1},
+                       {"num_experts", 64}, {"num_experts_per_tok", 8}, {kBalanceLoss, 0.01}},
+          .names = {.head_dim = nullptr},
+          .options = {option::activation(), option::attention_bias(), option::derived_head_dim(),
+                      option::number("clip_qkv", &DecoderConfig::qkv_limit),
+                      option::experts("num_experts", "num_local_experts"), option::softmax_router()},
+          .flavours = {{"olmoe-1B-7B", {.vocab_size = 50304, .dim = 2048, .layers = 16, .heads = 16, .ffn_dim = 1024,
+                                        .rope_theta = 10000}}}};
+}
+
+Architecture deepseek_v3() {
+  const RopeScaling yarn{.type = RopeScaling::Type::Yarn, .factor = 40, .original_seq_len = 4096, .mscale = 1,
+                         .mscale_all_dim = 1};
+  return {.name = "deepseek_v3", .transformers_class = "DeepseekV3ForCausalLM", .family = kDeepSeekV3Family,
+          .defaults = {{"intermediate_size", 18432}, {"max_position_embeddings", 4096}, {"q_lora_rank", 1536},
+                       {"kv_lora_rank", 512}, {"qk_rope_head_dim", 64}, {"qk_nope_head_dim", 128}, {"v_head_dim", 128},
+                       {"rope_interleave", true}, {"n_routed_experts", 256}, {"num_experts_per_tok", 8},
+                       {"moe_intermediate_size", 2048}, {"n_shared_experts", 1}, {"first_k_dense_replace", 3},
+                       {"n_group", 8}, {"topk_group", 4}, {"norm_topk_prob", true}, {"routed_scaling_factor", 2.5},
+                       // transformers has no such settings, and vLLM and llama.cpp need them.
+                       {"scoring_func", "sigmoid"}, {"topk_method", "noaux_tc"}, {"moe_layer_freq", 1},
+                       {"num_nextn_predict_layers", 0}},
+          .names = {.kv_heads = nullptr, .head_dim = nullptr},
+          .options = {option::activation(), option::attention_bias(), option::latent_attention(),
+                      option::rope_interleave(),
+                      option::experts("n_routed_experts", "num_local_experts", "moe_intermediate_size"),
+                      option::sigmoid_router(), option::shared_experts()},
+          .tensors = {.always_has_shared_experts = true},
+          .fixed = {{"scoring_func", {"sigmoid"}}, {"topk_method", {"noaux_tc"}}, {"moe_layer_freq", {1}}},
+          .harmless = {"auto_map", "ep_size", "pretraining_tp", "seq_aux"},
+          .flavours = {{"deepseek-v3", {.vocab_size = 129280, .dim = 7168, .layers = 61, .heads = 128,
+                                        .ffn_dim = 18432, .rope_theta = 10000, .rope_scaling = yarn,
+                                        .norm_eps = 1e-6}}}};
+}
+
 Architecture gpt2() {
   return {.name = "gpt2", .transformers_class = "GPT2LMHeadModel", .family = kGpt2Family,
           .defaults = {{"vocab_size", 50257}, {"n_embd", 768}, {"n_layer", 12}, {"n_head", 12}, {"n_inner", nullptr},
@@ -188,7 +262,7 @@ Architecture gpt2() {
 const std::vector<Architecture>& architectures() {
   static const std::vector<Architecture> table = {llama(),   mistral(), ministral(), qwen2(), qwen3(),
                                                   gemma2(),  gemma3(),  phi3(),      olmo2(), olmo3(),
-                                                  smollm3(), granite(), gpt2()};
+                                                  smollm3(), granite(), mixtral(), qwen3_moe(), olmoe(), deepseek_v3(), gpt2()};
   return table;
 }
 

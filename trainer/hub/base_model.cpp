@@ -74,16 +74,16 @@ std::vector<std::filesystem::path> BaseModel::files() const {
   return weights_ ? weights_->files() : std::vector<std::filesystem::path>();
 }
 
-at::Tensor BaseModel::read(const std::string& name) {
-  if (weights_) {
-    const bool has_tokens = name == "lm_head.weight" || name == weights_->names().front();
-    return has_tokens ? with_rows(weights_->read(name), decoder_.vocab_size) : weights_->read(name);
-  }
+at::Tensor BaseModel::read(const std::string& name, const Box& box) {
+  if (weights_) return weights_->read_for_vocabulary(decoder_.vocab_size, name, box);
+  if (last_drawn_.first == name) return box_of(last_drawn_.second, box);
   for (const Layer& layer : decoder_layers(decoder_)) {
     if (!name.starts_with(layer.name() + ".")) continue;
+    if (is_router_bias(name)) return box_of(router_biases({layer}).at(name), box);
     const Parameter parameter = *std::ranges::find(layer.parameters(), name, &Parameter::name);
     parameter.initialize(seed_);
-    return parameter.tensor().detach();
+    last_drawn_ = {name, parameter.tensor().detach()};
+    return box_of(last_drawn_.second, box);
   }
   throw Error("the model has no parameter '{}'", name);
 }

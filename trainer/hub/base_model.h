@@ -24,8 +24,8 @@ class BaseModel {
   bool is_kept_by_run() const { return is_kept_by_run_; }
   std::vector<std::filesystem::path> files() const;
 
-  /// Returns a frozen weight in its stored dtype, with the rows of the tokens that the run has added. It is read-only.
-  at::Tensor read(const std::string& name);
+  /// Returns a box of a frozen weight in its stored dtype, with the rows of the tokens that the run has added. It is read-only.
+  at::Tensor read(const std::string& name, const Box& box);
 
  private:
   /// Returns why the base is not at `place`, or nothing if it is.
@@ -35,6 +35,7 @@ class BaseModel {
   uint64_t seed_;
   std::optional<Model> stored_;
   std::optional<StoredWeights> weights_;
+  std::pair<std::string, at::Tensor> last_drawn_;  // The weight that was last made from the seed.
   bool is_kept_by_run_ = false;
 };
 

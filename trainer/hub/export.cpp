@@ -65,10 +65,15 @@ void write_weights(const Model& model, const std::vector<std::string>& names, co
   ShardedFiles files(folder);
   HubTensorAssembler assembler;
   for (const std::string& name : names) {
-    const at::Tensor parameter = for_export(read(name), name, dtype);
-    const HubTensor place = model.hub_tensor(name);
-    if (const auto stored = assembler.add(place, parameter)) files.add(place.name, *stored);
+    for (const Box& box : boxes_by_expert(name, model.experts())) {
+      const at::Tensor values = box.empty() ? read(name, box) : read(name, box)[0];
+      const HubTensor place = model.hub_tensor(name, box.empty() ? 0 : box.front().start);
+      // A rounded bias would choose other experts, and transformers too keeps it in float32.
+      const at::Tensor parameter = for_export(values, name, is_router_bias(name) ? "float32" : dtype);
+      if (const auto stored = assembler.add(place, parameter)) files.add(place.name, *stored);
+    }
   }
+  for (const auto& [name, empty] : model.hub_layout.empty_tensors(model.decoder)) files.add(name, for_export(empty, name, dtype));
   files.finish();
 }
 

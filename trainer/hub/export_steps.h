@@ -2,9 +2,7 @@
 
 // The steps that the export of a model and the export of adapters share. A `dtype` is float32, bfloat16 or float16.
 
-#include "hub/model.h"
-
-#include <functional>
+#include "hub/weights.h"
 
 namespace braid::train {
 
@@ -15,8 +13,6 @@ at::Tensor for_export(const at::Tensor& values, const std::string& name, const s
 
 /// The files that a model was read from, given those of its weights.
 std::vector<std::filesystem::path> source_files(const Model& model, std::vector<std::filesystem::path> files);
-
-using WeightReader = std::function<at::Tensor(const std::string& name)>;
 
 /// Writes a Hugging Face folder with the parameters `names`, which `read` takes from `files`.
 void write_model(const Model& model, const std::vector<std::string>& names, const WeightReader& read,

@@ -3,6 +3,7 @@
 #include <ATen/ATen.h>
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 
 namespace braid::train {
@@ -31,7 +32,34 @@ void place_in_fused_module(HubTensor& place, const std::string& fused, const std
   }
 }
 
+constexpr std::string_view kInExperts = ".mlp.experts.";
+
+/// Moves `place`, which has the name of a stack of experts, to the matrix of `expert`.
+void place_expert(HubTensor& place, const HubLayout& layout, const ExpertsConfig& experts, int64_t expert) {
+  const size_t part = place.name.ends_with("gate_proj") ? 0 : place.name.ends_with("up_proj") ? 1 : 2;
+  place.name.erase(place.name.rfind('.') + 1);
+  if (!layout.fused_experts) {
+    place.name += fmt::format("{}.{}.weight", expert, layout.expert_modules.at(part));
+    return;
+  }
+  place.name += part < 2 ? "gate_up_proj" : "down_proj";
+  place.stacked = experts.routing.experts;
+  place.index = expert;
+  if (part == 2) return;
+  place.part_rows = {experts.ffn_dim, experts.ffn_dim};
+  place.part = part;
+}
+
 }  // namespace
+
+at::Tensor box_of(at::Tensor whole, const Box& box) {
+  for (int64_t dim = 0; const Range& range : box) whole = whole.narrow(dim++, range.start, range.length);
+  return whole;
+}
+
+bool is_stack_of_experts(std::string_view parameter) {
+  return parameter.find(kInExperts) != std::string_view::npos && parameter.ends_with("_proj");
+}
 
 std::vector<int64_t> HubTensor::stored_shape(at::IntArrayRef shape) const {
   std::vector<int64_t> stored = shape.vec();
@@ -47,7 +75,7 @@ void HubTensor::write(const at::Tensor& stored, const at::Tensor& parameter) con
   grouped_view(*this, stored).copy_(parameter.unflatten(0, {groups, -1}));
 }
 
-HubTensor HubLayout::place(const DecoderConfig& model, const std::string& parameter) const {
+HubTensor HubLayout::place(const DecoderConfig& model, const std::string& parameter, int64_t expert) const {
   if (parameter.starts_with("lm_head.")) return {.name = parameter};
   const Family::Names& names = model.family.names;
   const auto is_in = [&](std::string_view module) {
@@ -58,7 +86,21 @@ HubTensor HubLayout::place(const DecoderConfig& model, const std::string& parame
   const int64_t kv_rows = model.kv_heads * model.head_dim;
   place_in_fused_module(place, qkv, {"q_proj", "k_proj", "v_proj"}, {model.heads * model.head_dim, kv_rows, kv_rows});
   place_in_fused_module(place, gate_up, {"gate_proj", names.mlp_up}, {model.ffn_dim, model.ffn_dim});
+  if (is_stack_of_experts(parameter)) place_expert(place, *this, model.experts.value(), expert);
+  if (is_in("mlp") && !fused_experts) place.name.replace(place.name.find(".mlp.") + 1, std::strlen("mlp"), routed_mlp);
   return place;
+}
+
+NamedTensors HubLayout::empty_tensors(const DecoderConfig& model) const {
+  NamedTensors tensors;
+  if (!always_has_shared_experts || !model.experts || model.experts->shared_ffn_dim > 0) return tensors;
+  for (int64_t i = 0; i < model.layers; ++i) {
+    if (!model.is_routed(i)) continue;
+    const std::string module = fmt::format("{}{}.{}.mlp.shared_experts.", prefix, model.family.names.blocks, i);
+    tensors[module + "gate_proj.weight"] = tensors[module + "up_proj.weight"] = at::empty({0, model.dim});
+    tensors[module + "down_proj.weight"] = at::empty({model.dim, 0});
+  }
+  return tensors;
 }
 
 std::optional<at::Tensor> HubTensorAssembler::add(const HubTensor& place, const at::Tensor& parameter) {

@@ -5,12 +5,22 @@
 
 #include <braid/models/decoder.h>
 
+#include <array>
 #include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 namespace braid::train {
+
+/// A block of a tensor, by the range of each of its first dimensions. The other dimensions are whole.
+using Box = std::vector<Range>;
+
+/// Returns the view of `box` in `whole`.
+at::Tensor box_of(at::Tensor whole, const Box& box);
+
+/// Whether the parameter of that name is a stack of matrices, with one for each routed expert.
+bool is_stack_of_experts(std::string_view parameter);
 
 /// A parameter's place in a stored tensor. The members describe the steps from the stored tensor to the parameter, in
 /// order. With their defaults, the stored tensor is the parameter.
@@ -45,8 +55,20 @@ struct HubLayout {
   std::string qkv;      ///< If not empty, the module that holds `q_proj`, `k_proj` and `v_proj`, in that order.
   std::string gate_up;  ///< If not empty, the module that holds the MLP's gate and up projections.
 
-  /// Returns the place of the parameter that has the name `parameter` in `model`, which must be resolved.
-  HubTensor place(const DecoderConfig& model, const std::string& parameter) const;
+  std::string routed_mlp = "mlp";  ///< The module that holds a block's router and experts.
+  /// The modules of one expert that are its gate, up and down projections.
+  std::array<std::string, 3> expert_modules = {"gate_proj", "up_proj", "down_proj"};
+  /// Whether the experts are stored as transformers 5 holds them in memory, in `mlp.experts.gate_up_proj` and
+  /// `mlp.experts.down_proj`. The two members above then have no effect.
+  bool fused_experts = false;
+  /// Whether transformers expects empty tensors for the shared experts of a model that has none.
+  bool always_has_shared_experts = false;
+
+  /// Returns the place of the parameter or buffer that has the name `parameter` in `model`, which must be resolved. For
+  /// a stack of experts, it is the place of the matrix of `expert`.
+  HubTensor place(const DecoderConfig& model, const std::string& parameter, int64_t expert = 0) const;
+  /// Returns the tensors without elements that transformers expects besides the parameters.
+  NamedTensors empty_tensors(const DecoderConfig& model) const;
 };
 
 /// Puts stored tensors together from their parameters, which may come in any order.

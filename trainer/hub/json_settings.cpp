@@ -6,13 +6,24 @@
 #include <cmath>
 
 namespace braid::train {
+namespace {
+
+int64_t whole_setting(const JsonSettings& settings, const char* key, std::optional<int64_t> fallback, int64_t least, int64_t most) {
+  if (!settings.has(key) && fallback) return *fallback;
+  const nlohmann::json value = settings.get(key, nullptr);
+  const bool is_whole = value.is_number() && std::floor(value.get<double>()) == value.get<double>();
+  if (!is_whole || value < least || value > most) settings.refuse(key, fmt::format("a whole number from {} to {}", least, most));
+  return value.get<int64_t>();
+}
+
+}  // namespace
 
 int64_t JsonSettings::size(const char* key, std::optional<int64_t> fallback, int64_t most) const {
-  if (!has(key) && fallback) return *fallback;
-  const nlohmann::json value = get(key, nullptr);
-  const bool is_whole = value.is_number() && std::floor(value.get<double>()) == value.get<double>();
-  if (!is_whole || value < 1 || value > most) refuse(key, fmt::format("a whole number from 1 to {}", most));
-  return value.get<int64_t>();
+  return whole_setting(*this, key, fallback, 1, most);
+}
+
+int64_t JsonSettings::count(const char* key, std::optional<int64_t> fallback) const {
+  return whole_setting(*this, key, fallback, 0, 1 << 24);
 }
 
 double JsonSettings::number(const char* key, std::optional<double> fallback) const {

@@ -27,6 +27,8 @@ struct JsonSettings {
   }
 
   int64_t size(const char* key, std::optional<int64_t> fallback = {}, int64_t most = 1 << 24) const;
+  /// A whole number that may be 0.
+  int64_t count(const char* key, std::optional<int64_t> fallback = {}) const;
   double number(const char* key, std::optional<double> fallback = {}) const;
   std::vector<double> numbers(const char* key) const;
   bool flag(const char* key, bool fallback) const;

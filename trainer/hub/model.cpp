@@ -30,7 +30,7 @@ void refuse_adapter(const std::filesystem::path& folder) {
 Model open_hub_folder(const std::filesystem::path& folder, const Config& config) {
   Model model = model_from_settings(read_json(folder / "config.json"), folder / "config.json", config);
   model.folder = folder;
-  std::ranges::move(weights_notices(folder), std::back_inserter(model.notices));
+  std::ranges::move(weights_notices(model), std::back_inserter(model.notices));
   if (has_tokenizer(folder)) model.tokenizer = read_tokenizer_files(folder);
   if (exists(folder / kGenerationFile)) model.settings[kGenerationSettings] = read_json(folder / kGenerationFile);
   return model;
@@ -72,7 +72,7 @@ Model open_newest_valid_checkpoint(const std::filesystem::path& root, const Conf
 /// Refuses the keys that a config.json settles.
 void refuse_shape_keys(const Config& config, const std::string& source) {
   const std::set<std::string> allowed = {
-      source, "model.vocabulary", "model.dropout", "model.rope_theta", "model.rope_scaling", "model.rope_factor"};
+      source, "model.vocabulary", "model.dropout", "model.rope_theta", "model.rope_scaling", "model.rope_factor", "model.balance_loss", "model.bias_update_rate"};
   for (const std::string& key : config.given) {
     if (!key.starts_with("model.") || key == "model.revision" || allowed.contains(key)) continue;
     throw UsageError("{} cannot be set with {}, whose config.json gives the shape; remove one of them", key, source);

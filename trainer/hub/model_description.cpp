@@ -1,6 +1,7 @@
 #include "hub/model_description.h"
 
 #include "hub/architecture.h"
+#include "hub/quantization.h"
 #include "hub/rope_scaling.h"
 
 #include <fmt/ranges.h>
@@ -67,7 +68,6 @@ void refuse_foreign_keys(const Architecture& chosen, const Config& config) {
 }
 
 void refuse_fixed_settings(const JsonSettings& settings) {
-  settings.require("quantization_config", nullptr);
   for (const auto& [key, only] : kFixedSettings) settings.require(key, nlohmann::json::parse(only));
 }
 
@@ -88,7 +88,9 @@ Model model_of_architecture(const Architecture& row, const nlohmann::json& setti
   refuse_fixed_settings(reader);
   refuse_foreign_keys(row, config);
   const bool has_type = reader.has("model_type");
+  const std::optional<ScaleBlock> scale_block = take_quantization(reader);
   Model model = row.from_settings(reader, config);
+  model.scale_block = scale_block;
 
   std::vector<std::string> harmless = harmless_settings();
   harmless.insert(harmless.end(), row.harmless.begin(), row.harmless.end());
@@ -123,7 +125,8 @@ std::vector<std::string> flavour_names() {
 bool flavour_suits(const std::string& flavour, const std::string& architecture) {
   const auto [owner, shape] = find_flavour(flavour);
   const Architecture* row = architecture_of_key(architecture);
-  return shape == nullptr || row == nullptr || row->has_rope() == owner->has_rope();
+  if (shape == nullptr || row == nullptr) return true;
+  return owner->has_experts() ? row == owner : row->has_rope() == owner->has_rope();
 }
 
 Model model_from_keys(const Config& config) {
@@ -154,6 +157,7 @@ Model model_from_settings(const nlohmann::json& settings, const std::filesystem:
     if (const Architecture* row = find_architecture(type)) return model_of_architecture(*row, settings, config);
     const Architecture* row = find_architecture(type, &Architecture::multimodal_name);
     if (row == nullptr) reader.refuse("model_type", fmt::format("one of {}", architecture_names()));
+    reader.require(kQuantization, nullptr);
     Model model = model_of_architecture(*row, text_settings(*row, reader), config);
     model.is_part_of_multimodal = true;
     model.notices.push_back(fmt::format(

@@ -74,6 +74,11 @@ ModelOption copy_of_context(const char* name) {
           [=](const DecoderConfig& model, json& settings) { settings[name] = model.max_positions; }};
 }
 
+ModelOption derived_head_dim() {
+  return {[](const JsonSettings& settings, DecoderConfig& model) { settings.require("head_dim", model.dim / model.heads); },
+          [](const DecoderConfig& /*model*/, json& /*settings*/) {}};
+}
+
 ModelOption activation(const char* name) {
   return {[=](const JsonSettings& settings, DecoderConfig& model) {
             if (!settings.has(name)) return;
@@ -125,6 +130,17 @@ ModelOption query_pre_attn_scalar() {
 ModelOption sliding_window() {
   return {read_window, [](const DecoderConfig& model, json& settings) {
             settings["sliding_window"] = model.sliding_window > 0 ? json(model.sliding_window) : json();
+          }};
+}
+
+ModelOption switched_window() {
+  return {[](const JsonSettings& settings, DecoderConfig& model) {
+            read_window(settings, model);
+            if (!settings.flag("use_sliding_window", false)) model.sliding_window = 0;
+          },
+          [](const DecoderConfig& model, json& settings) {
+            settings["use_sliding_window"] = model.has_sliding_block();
+            settings["sliding_window"] = model.has_sliding_block() ? json(model.sliding_window) : json();
           }};
 }
 

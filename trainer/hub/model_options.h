@@ -15,6 +15,8 @@ namespace braid::train {
 struct ModelOption {
   std::function<void(const JsonSettings& settings, DecoderConfig& model)> read;
   std::function<void(const DecoderConfig& model, nlohmann::json& settings)> write;
+  bool is_shape = false;  ///< Whether the settings decide the parameters' shapes, so that no resumed run may change them.
+  std::vector<std::string> keys;  ///< The `model` keys of a job that only a family with this option has.
 };
 
 namespace option {
@@ -27,6 +29,9 @@ ModelOption ignored(const char* name);
 /// A second name for the model's context, which transformers ignores and other readers need.
 ModelOption copy_of_context(const char* name);
 
+/// `head_dim`, for a family in which transformers runs only with `hidden_size / num_attention_heads`.
+ModelOption derived_head_dim();
+
 /// The gate's activation: SiLU, or GELU in its tanh form.
 ModelOption activation(const char* name = "hidden_act");
 ModelOption attention_bias();
@@ -38,6 +43,8 @@ ModelOption query_pre_attn_scalar();
 
 /// `sliding_window`, for every block.
 ModelOption sliding_window();
+/// `sliding_window`, for every block if `use_sliding_window` switches it on.
+ModelOption switched_window();
 /// `layer_types`, for a family that is written without it if every block slides. Comes after `sliding_window`.
 ModelOption optional_layer_types();
 /// `sliding_window`, for the blocks that `layer_types` names. Without that list, the blocks are those of the family's

@@ -22,11 +22,18 @@ void read_yarn(const JsonSettings& rope, RopeScaling& scaling) {
   if (const double beta = rope.number("beta_fast", 0); beta != 0) scaling.beta_fast = beta;
   if (const double beta = rope.number("beta_slow", 0); beta != 0) scaling.beta_slow = beta;
   scaling.truncate = rope.flag("truncate", true);
+}
+
+void read_mscale(const JsonSettings& rope, bool is_latent, RopeScaling& scaling) {
   const double mscale = rope.number("mscale", 0);
   const double mscale_all_dim = rope.number("mscale_all_dim", 0);
   const double growth = scaling.magnitude() - 1;
-  if (mscale != 0 && mscale_all_dim != 0)
+  if (is_latent) {
+    scaling.mscale = mscale;
+    scaling.mscale_all_dim = mscale_all_dim;
+  } else if (mscale != 0 && mscale_all_dim != 0) {
     scaling.attention_factor = (1 + (mscale * growth)) / (1 + (mscale_all_dim * growth));
+  }
 }
 
 }  // namespace
@@ -40,7 +47,7 @@ std::optional<RopeScaling::Type> scaling_type(std::string_view name) {
   return index < std::ssize(kScalingNames) ? std::optional(static_cast<RopeScaling::Type>(index)) : std::nullopt;
 }
 
-std::optional<RopeScaling> read_scaling(const JsonSettings& rope, int64_t context) {
+std::optional<RopeScaling> read_scaling(const JsonSettings& rope, int64_t context, bool is_latent) {
   using enum RopeScaling::Type;
   const int64_t original = rope.size(kOriginalContext, context, int64_t{1} << 31);
   const char* key = rope.has("type") && !rope.has("rope_type") ? "type" : "rope_type";
@@ -61,6 +68,7 @@ std::optional<RopeScaling> read_scaling(const JsonSettings& rope, int64_t contex
     scaling.short_factor = rope.numbers("short_factor");
     scaling.long_factor = rope.numbers("long_factor");
   }
+  if (type == Yarn || is_latent) read_mscale(rope, is_latent, scaling);
   if (may_imply_factor && rope.has("attention_factor")) scaling.attention_factor = rope.number("attention_factor");
   return scaling;
 }
@@ -69,6 +77,8 @@ nlohmann::json scaling_settings(const RopeScaling& scaling, int64_t context) {
   using enum RopeScaling::Type;
   nlohmann::json settings = {{"rope_type", scaling_name(scaling)}, {"factor", scaling.factor}};
   if (scaling.type != Linear) settings[kOriginalContext] = scaling.original_seq_len;
+  if (scaling.mscale != 0) settings["mscale"] = scaling.mscale;
+  if (scaling.mscale_all_dim != 0) settings["mscale_all_dim"] = scaling.mscale_all_dim;
   if (scaling.type == Llama3) {
     settings.update({{"low_freq_factor", scaling.low_freq_factor}, {"high_freq_factor", scaling.high_freq_factor}});
   } else if (scaling.type == Yarn) {

@@ -34,7 +34,7 @@ class Continuation {
  public:
   Continuation(const Model& model, StoredWeights& weights) : layers_(model.layers()), context_(usable_context(model)) {
     if (model.has_longrope()) short_rope_length_ = model.decoder.rope_scaling->original_seq_len;
-    for (const Parameter& parameter : parameters(layers_)) parameter.assign(weights.read(parameter.name()));
+    load_weights(std::bind_front(&StoredWeights::read, &weights), parameters(layers_), router_biases(layers_));
     for (const Layer& layer : layers_) layer.module().eval();
   }
 

@@ -81,16 +81,15 @@ Trainer::Trainer(const Job& job, const Group& world)
 
 void Trainer::load_frozen_weights() {
   const Parameters all = model_.pipeline.parameters();
-  if (!stands_for_its_base(job_)) return give_first_weights(job_.model, job_.config.job.seed, all);
+  const NamedTensors biases = router_biases(model_.pipeline.layers());
+  if (!stands_for_its_base(job_)) return give_first_weights(job_.model, job_.config.job.seed, all, biases);
   std::optional<BaseModel> base;
   without_timeout(mesh_.world(), [&] { base.emplace(job_.model); });
-  for (const Parameter& parameter : all) {
-    if (!parameter.local().requires_grad()) parameter.assign(base->read(parameter.name()));
-  }
+  load_weights(std::bind_front(&BaseModel::read, &*base), all, biases);
 }
 
 void Trainer::initialize() {
-  if (job_.config.lora.rank == 0) give_first_weights(job_.model, job_.config.job.seed, parameters_);
+  if (job_.config.lora.rank == 0) give_first_weights(job_.model, job_.config.job.seed, parameters_, router_biases(model_.pipeline.layers()));
 }
 
 void Trainer::start() {

@@ -53,7 +53,7 @@ Verifier::Verifier(const Job& job, const Group& world) : job_(job), world_(world
   trainer_.initialize();
   if (world.rank() != 0) return;
   plain_ = with_adapters(job.model.layers(), job.model, job.config);
-  give_first_weights(job.model, job.config.job.seed, braid::parameters(plain_));
+  give_first_weights(job.model, job.config.job.seed, braid::parameters(plain_), router_biases(plain_));
 }
 
 // The reference ends in logits, and takes ATen's cross-entropy of them. It runs in pieces only so that the activations
