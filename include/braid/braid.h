@@ -23,6 +23,7 @@
 #include <braid/lora/lora.h>
 #include <braid/models/attention.h>
 #include <braid/models/decoding.h>
+#include <braid/models/expert_plan.h>
 #include <braid/models/experts.h>
 #include <braid/models/llama.h>
 #include <braid/models/router.h>

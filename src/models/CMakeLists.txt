@@ -3,4 +3,4 @@ braid_library(models SOURCES attention.cpp experts.cpp
                              decoder_plan.cpp decoding.cpp embeddings.cpp head.cpp latent_attention.cpp mlp.cpp norm.cpp projection.cpp
                              rope.cpp self_attention.cpp
                              routed_mlp.cpp router.cpp experts_style.cpp routing_log.cpp
-              DEPENDS braid_tensor_parallel)
+              DEPENDS braid_expert_parallel braid_tensor_parallel)

@@ -1,4 +1,5 @@
 #include <braid/models/decoder.h>
+#include <braid/models/expert_plan.h>
 #include <braid/models/router.h>
 
 #include <fmt/format.h>
@@ -72,6 +73,18 @@ Plan decoder_plan(const DecoderConfig& config, bool sequence_parallel) {
   for (const std::string& dropout : {in_attention("dropout"), in_mlp("dropout")}) {
     plan.emplace_back(dropout, ShardedDropout{.dim = 1});
   }
+  return plan;
+}
+
+Plan decoder_expert_plan(const DecoderConfig& config) {
+  const DecoderConfig model = config.resolved();
+  Plan plan;
+  for (int64_t block = 0; block < model.layers; ++block) {
+    if (model.is_routed(block))
+      plan.emplace_back(fmt::format("{}.{}.mlp.experts", model.family.names.blocks, block), ExpertParallel());
+  }
+  if (plan.empty())
+    throw UsageError("this {} has no routed experts to divide; leave expert parallelism out", model.family.name);
   return plan;
 }
 

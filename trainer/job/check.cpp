@@ -4,6 +4,10 @@
 #include <braid/comm/init.h>
 #include <braid/error.h>
 
+#include <fmt/ranges.h>
+
+#include <numeric>
+
 namespace braid::train {
 
 bool uses_gpus(const Config& config) {
@@ -41,6 +45,38 @@ void check_settings(const Config& config) {
   if (!config.parallel.schedule_file.empty() && config.parallel.schedule != "1F1B") {
     throw UsageError("parallel.schedule and parallel.schedule_file are both set; remove one of them");
   }
+}
+
+void check_degrees(const Config& config, const Model& model) {
+  const auto& keys = config.parallel;
+  if (keys.cp > config.training.seq_len) {
+    throw UsageError(
+        "parallel.cp = {} divides each sequence among {} ranks, but training.seq_len is {}; lower parallel.cp to at "
+        "most that",
+        keys.cp, keys.cp, config.training.seq_len);
+  }
+  if (keys.ep == 1) return;
+  if (!model.decoder.experts) {
+    throw UsageError("parallel.ep = {} divides routed experts, but this {} has none; remove parallel.ep", keys.ep,
+                     model.decoder.family.name);
+  }
+  const int64_t experts = model.decoder.experts->routing.experts;
+  if (keys.ep > experts) {
+    throw UsageError(
+        "parallel.ep = {} needs an expert for each rank, but a block has {}; lower parallel.ep to at most that",
+        keys.ep, experts);
+  }
+  // The planner chooses the other degrees.
+  if (keys.auto_ranks > 0 || keys.shard_ranks() % keys.ep == 0) return;
+  std::vector<int64_t> possible;
+  for (int64_t ep = 1; ep <= experts; ++ep) {
+    if (keys.shard_ranks() % ep == 0) possible.push_back(ep);
+  }
+  const int64_t step = keys.ep / std::gcd(keys.ep, keys.cp);
+  throw UsageError(
+      "parallel.ep = {} adds no ranks, and must divide parallel.dp_shard x parallel.cp = {} x {} = {}; set "
+      "parallel.dp_shard to a multiple of {}, or parallel.ep to {}",
+      keys.ep, keys.dp_shard, keys.cp, keys.shard_ranks(), step, fmt::join(possible, " or "));
 }
 
 }  // namespace braid::train

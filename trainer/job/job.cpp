@@ -77,7 +77,7 @@ Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& sav
     });
   }
   Layout layout = plan_layout(config, model);
-  if (layout.degrees.dp_shard == 1 &&
+  if (layout.degrees.shard_ranks() == 1 &&
       (config.parallel.accumulation == "reduced" || config.parallel.accumulation == "sharded" ||
        config.parallel.reshard_after_forward == "true")) {
     config.notices.emplace_back(

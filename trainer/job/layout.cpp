@@ -1,5 +1,6 @@
 #include "job/layout.h"
 
+#include <braid/models/expert_plan.h>
 #include <braid/nn/device.h>
 #include <braid/nn/recompute.h>
 #include <braid/nn/sequence.h>
@@ -9,6 +10,7 @@
 #include <braid/schedule/passes.h>
 
 #include "hub/adapters.h"
+#include "job/check.h"
 
 #include <ATen/ceil_div.h>
 #include <ATen/ops/zeros.h>
@@ -164,7 +166,7 @@ std::vector<std::string> balanced_split_points(const Layers& layers, const std::
 Sharding chosen_sharding(const Config& config, const Degrees& degrees) {
   const auto& keys = config.parallel;
   // A pipeline has small microbatches, and a rank has only part of the model anyway.
-  const bool saves_memory = degrees.pp == 1 && degrees.dp_shard > 1;
+  const bool saves_memory = degrees.pp == 1 && degrees.shard_ranks() > 1;
   Sharding sharding{saves_memory, saves_memory ? Accumulation::Sharded : Accumulation::Unsharded};
   if (keys.accumulation == "unsharded") sharding.accumulation = Accumulation::Unsharded;
   if (keys.accumulation == "sharded") sharding.accumulation = Accumulation::Sharded;
@@ -175,6 +177,7 @@ Sharding chosen_sharding(const Config& config, const Degrees& degrees) {
 
 Layout plan_layout(const Config& config, const Model& model) {
   const auto& keys = config.parallel;
+  check_degrees(config, model);
   Layout layout{.degrees = static_cast<const Degrees&>(keys), .sharding = chosen_sharding(config, keys)};
 
   const bool from_file = !keys.schedule_file.empty();
@@ -215,6 +218,11 @@ DistributedModel apply_layout(const Config& config, const Model& model, const La
   const Layers layers =
       traces ? traced_layers(config, model, layout) : with_adapters(layers_to_cut(model, layout), model, config);
   if (config.parallel.tp > 1) parallelize(layers, mesh["tp"], model.plan(config.parallel.sequence_parallel));
+  const Group shards = layout.degrees.cp > 1 ? mesh[{"dp_shard", "cp"}] : mesh["dp_shard"];
+  if (const auto ep = static_cast<int>(layout.degrees.ep); ep > 1) {
+    // Neighbouring ranks have the fastest links, and the all-to-all is on the critical path.
+    parallelize(layers, shards.split(shards.rank() / ep, "ep"), decoder_expert_plan(model.decoder));
+  }
   Pipeline pipeline(split(layers, layout.split_points), layout.schedule, mesh["pp"]);
 
   if (config.training.recompute != "none") {
@@ -226,8 +234,8 @@ DistributedModel apply_layout(const Config& config, const Model& model, const La
   to_device(pipeline.layers(), mesh.world().device());
   set_precision(pipeline.layers(), layout.precision);
   DistributedModel distributed{pipeline};
-  if (layout.degrees.dp_shard > 1) {
-    fully_shard(pipeline.layers(), {mesh["dp_replicate"], mesh["dp_shard"]},
+  if (shards.size() > 1) {
+    fully_shard(pipeline.layers(), {mesh["dp_replicate"], shards},
                 {.reshard_after_forward = layout.sharding.reshard_after_forward,
                  .accumulation = layout.sharding.accumulation,
                  .reduce = Reduce::Sum});
