@@ -24,9 +24,10 @@ ExpertsImpl::ExpertsImpl(const Settings& settings) : activation_(settings.activa
 }
 
 at::Tensor ExpertsImpl::forward(const at::Tensor& rows, const at::Tensor& counts) const {
-  const at::Tensor gate_up = ops::grouped_linear(rows, {gate_proj, up_proj}, counts);
+  const at::Tensor sizes = ops::counts_for_products(rows, counts);
+  const at::Tensor gate_up = ops::grouped_linear(rows, {gate_proj, up_proj}, sizes);
   const at::Tensor hidden = activation_ == Family::Activation::SwiGlu ? ops::swiglu(gate_up) : ops::geglu(gate_up);
-  return ops::grouped_linear(hidden, down_proj, counts);
+  return ops::grouped_linear(hidden, down_proj, sizes);
 }
 
 LayerCost ExpertsImpl::cost(const Settings& settings, int64_t active, const CostSettings& run) {
@@ -34,8 +35,8 @@ LayerCost ExpertsImpl::cost(const Settings& settings, int64_t active, const Cost
   const auto dim = static_cast<double>(settings.dim);
   const double hidden = detail::decoder::rank_share(settings.ffn_dim, run);
   const double parameters = 3 * dim * hidden * static_cast<double>(at::ceil_div(settings.experts, run.ep));
-  // On the CPU the down projection computes the activation's output again. Frozen weights need no inputs at all.
-  const double inputs = run.trains_weights ? dim + (run.on_gpu ? hidden : 0) : 0;
+  // The CPU computes the activation's output again, and sorts the rows again unless they have come from other ranks.
+  const double inputs = (run.on_gpu || run.ep > 1 ? dim : 0) + (run.on_gpu ? hidden : 0);
   const bool tapes_up = ops::detail::is_worth_taping(settings.dim, static_cast<int64_t>(2 * hidden));
   const bool tapes_down = ops::detail::is_worth_taping(static_cast<int64_t>(hidden), settings.dim);
   const double product = 2 * rows * dim * hidden;

@@ -13,6 +13,14 @@ class CpuKernels final : public Kernels {
   bool prefers_recomputing() const override { return true; }
   void multiply(at::Tensor output, const at::Tensor& left, const at::Tensor& right,
                 const at::Tensor& addend) const override;
+  void multiply_groups(const at::Tensor& output, const at::Tensor& left, const at::Tensor& right,
+                       const RowGroups& groups, bool adds) const override;
+  void sum_over_groups(const at::Tensor& total, const at::Tensor& left, const at::Tensor& right,
+                       const RowGroups& groups, bool adds) const override;
+  RowOrder order_by_expert(const at::Tensor& choices, int64_t experts) const override;
+  at::Tensor sum_rows_at(const at::Tensor& rows, const at::Tensor& places, const at::Tensor& weights,
+                         const at::Tensor& residual) const override;
+  at::Tensor dot_rows_at(const at::Tensor& rows, const at::Tensor& places, const at::Tensor& others) const override;
   at::Tensor sum_rows(const at::Tensor& matrix) const override;
   at::Tensor embedding_backward(at::Tensor total, const at::Tensor& grad, const at::Tensor& tokens, int64_t vocabulary,
                                 std::optional<int64_t> padding_row) const override;

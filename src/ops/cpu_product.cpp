@@ -10,7 +10,9 @@
 
 #include <algorithm>
 #include <atomic>
-#include <utility>
+#include <cstring>
+#include <numeric>
+#include <span>
 
 namespace braid::ops::detail {
 namespace {
@@ -22,21 +24,61 @@ constexpr int64_t kThinnestSide = 8;
 std::atomic<bool> avoids_blas = false;
 std::atomic<std::optional<cpu::Arithmetic>> overridden_arithmetic;
 
+/// A row, a matrix, or the first of a stack of matrices.
 cpu::Factor as_factor(const at::Tensor& matrix) {
   if (!matrix.defined()) return {};
-  return {elements_of(matrix), matrix.dim() == 1 ? 0 : matrix.stride(0), matrix.stride(-1)};
+  return {elements_of(matrix), matrix.dim() == 1 ? 0 : matrix.stride(-2), matrix.stride(-1)};
 }
 
-/// Into how many runs of rows and of columns to cut a product, so that each thread gets a piece that is nearly square.
-/// The cut does not change the result, since the kernel sums an element's terms in one order.
-std::pair<int64_t, int64_t> thread_grid(int64_t rows, int64_t columns) {
-  const int64_t threads = at::in_parallel_region() ? 1 : at::get_num_threads();
-  const auto perimeter = [&](int64_t down) { return rows / down + columns / (threads / down); };
+cpu::Product product_of(const at::Tensor& output, const at::Tensor& left, const at::Tensor& right,
+                        const at::Tensor& addend) {
+  TORCH_INTERNAL_ASSERT(left.scalar_type() == right.scalar_type());
+  return {output.size(-2),
+          output.size(-1),
+          left.size(1),
+          as_factor(left),
+          as_factor(right),
+          as_factor(addend),
+          {elements_of(output), output.stride(-2), 1},
+          arithmetic_for(left.scalar_type())};
+}
+
+int64_t work_of(const cpu::Product& product) { return product.rows * product.columns * product.depth; }
+
+/// Cuts a product into at most `count` pieces that are nearly square. The cut does not change the result, since the
+/// kernel sums an element's terms in one order.
+void add_pieces(std::vector<cpu::Product>& pieces, const cpu::Product& whole, int64_t count) {
+  const auto perimeter = [&](int64_t down) { return whole.rows / down + whole.columns / (count / down); };
   int64_t best = 1;
-  for (int64_t down = 2; down <= threads; ++down) {
-    if (threads % down == 0 && perimeter(down) < perimeter(best)) best = down;
+  for (int64_t down = 2; down <= count; ++down) {
+    if (count % down == 0 && perimeter(down) < perimeter(best)) best = down;
   }
-  return {best, threads / best};
+  const int64_t height = at::ceil_div(whole.rows, best * kShortestSide) * kShortestSide;
+  const int64_t width = at::ceil_div(whole.columns, count / best * kShortestSide) * kShortestSide;
+  for (int64_t top = 0; top < whole.rows; top += height) {
+    for (int64_t first = 0; first < whole.columns; first += width) {
+      pieces.push_back(
+          whole.part(top, first, std::min(height, whole.rows - top), std::min(width, whole.columns - first)));
+    }
+  }
+}
+
+/// Runs independent products in one parallel loop. A single product gives each thread one piece. Several are of uneven
+/// sizes, so the large ones are cut further, and each thread takes the largest piece that is left when it is free.
+void run_products(std::span<const cpu::Product> products) {
+  constexpr int64_t kPiecesOfAThread = 4;
+  const int64_t threads = at::in_parallel_region() ? 1 : at::get_num_threads();
+  const int64_t wanted = threads == 1 || products.size() == 1 ? threads : threads * kPiecesOfAThread;
+  const int64_t work = std::transform_reduce(products.begin(), products.end(), int64_t{0}, std::plus(), work_of);
+  std::vector<cpu::Product> pieces;
+  for (const cpu::Product& whole : products) add_pieces(pieces, whole, at::ceil_div(work_of(whole) * wanted, work));
+  if (pieces.empty()) return;
+  std::ranges::stable_sort(pieces, std::greater(), work_of);
+  const auto count = std::ssize(pieces);
+  std::atomic<int64_t> next = 0;
+  parallel_each(std::min(threads, count), at::ceil_div(work, std::min(threads, count)), [&](int64_t /*thread*/) {
+    for (int64_t piece = next++; piece < count; piece = next++) cpu::product(pieces[piece]);
+  });
 }
 
 }  // namespace
@@ -54,26 +96,7 @@ cpu::Arithmetic arithmetic_for(at::ScalarType dtype) {
 
 void tiled_product(const at::Tensor& output, const at::Tensor& left, const at::Tensor& right,
                    const at::Tensor& addend) {
-  TORCH_INTERNAL_ASSERT(left.scalar_type() == right.scalar_type());
-  const int64_t rows = output.size(0);
-  const int64_t columns = output.size(1);
-  const cpu::Product whole{rows,
-                           columns,
-                           left.size(1),
-                           as_factor(left),
-                           as_factor(right),
-                           as_factor(addend),
-                           {elements_of(output), output.stride(0), 1},
-                           arithmetic_for(left.scalar_type())};
-  const auto grid = thread_grid(rows, columns);
-  const int64_t height = at::ceil_div(rows, grid.first * kShortestSide) * kShortestSide;
-  const int64_t width = at::ceil_div(columns, grid.second * kShortestSide) * kShortestSide;
-  const int64_t across = at::ceil_div(columns, width);
-  parallel_each(at::ceil_div(rows, height) * across, height * width * whole.depth, [&](int64_t piece) {
-    const int64_t top = piece / across * height;
-    const int64_t first = piece % across * width;
-    cpu::product(whole.part(top, first, std::min(height, rows - top), std::min(width, columns - first)));
-  });
+  run_products(std::array{product_of(output, left, right, addend)});
 }
 
 void CpuKernels::multiply(at::Tensor output, const at::Tensor& left, const at::Tensor& right,
@@ -89,6 +112,35 @@ void CpuKernels::multiply(at::Tensor output, const at::Tensor& left, const at::T
   if (avoids_blas || !blas_has_dtype || ((is_large || is_mixed) && cpu::product_beats_blas()))
     return tiled_product(output, left, right, addend);
   Kernels::multiply(output, left, right, addend);
+}
+
+void CpuKernels::multiply_groups(const at::Tensor& output, const at::Tensor& left, const at::Tensor& right,
+                                 const RowGroups& groups, bool adds) const {
+  cpu::Product rest = product_of(output, left, right, adds ? output : at::Tensor());
+  std::vector<cpu::Product> products;
+  for (const int64_t size : groups.sizes) {
+    if (size > 0) products.push_back(rest.part(0, 0, size, rest.columns));
+    rest = rest.part(size, 0, rest.rows - size, rest.columns);
+    rest.right.data = rest.right.data + right.stride(0);
+  }
+  run_products(products);
+  if (!adds && rest.rows > 0) output.slice(0, -rest.rows).zero_();
+}
+
+void CpuKernels::sum_over_groups(const at::Tensor& total, const at::Tensor& left, const at::Tensor& right,
+                                 const RowGroups& groups, bool adds) const {
+  cpu::Product next = product_of(total, left.t(), right, {});
+  std::vector<cpu::Product> products;
+  for (const int64_t size : groups.sizes) {
+    next.depth = size;
+    if (adds) next.addend = {next.output.data, next.output.row_stride, 1};
+    if (size > 0) products.push_back(next);
+    if (size == 0 && !adds) std::memset(next.output.data.as<char>(), 0, total.nbytes() / total.size(0));
+    next.left = next.left.from(0, size);
+    next.right = next.right.from(size, 0);
+    next.output.data = next.output.data + total.stride(0);
+  }
+  run_products(products);
 }
 
 }  // namespace braid::ops::detail

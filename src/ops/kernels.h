@@ -46,6 +46,21 @@ struct Forward {
   std::vector<at::Tensor> state = {};
 };
 
+/// Where sorting by expert puts each choice of each token. All are int64.
+struct RowOrder {
+  at::Tensor counts;  ///< [experts].
+  at::Tensor places;  ///< [tokens, active]: the row of each choice, or -1.
+  at::Tensor tokens;  ///< [tokens * active]: the token of each row, or -1 behind the sum of the counts.
+};
+
+/// Consecutive runs of a matrix's rows, one for each expert. Some rows may lie behind the last group.
+struct RowGroups {
+  std::vector<int64_t> sizes = {};  ///< Empty if only a GPU knows the groups, which then has the tensors below.
+  at::Tensor ends = {};             ///< int32 [experts]: the row behind each group.
+  at::Tensor is_empty = {};         ///< [experts, 1, 1].
+  at::Tensor is_behind = {};        ///< [rows, 1]: whether a row is in no group.
+};
+
 AdamWFactors adamw_factors(const AdamWStep& step);
 
 class Kernels {
@@ -60,6 +75,31 @@ class Kernels {
   /// the factors are narrower.
   virtual void multiply(at::Tensor output, const at::Tensor& left, const at::Tensor& right,
                         const at::Tensor& addend) const;
+
+  /// The groups that `counts` make of the rows of `matrix`, for the next two kernels.
+  virtual RowGroups row_groups(const at::Tensor& counts, const at::Tensor& matrix) const;
+
+  /// Multiplies each group e of the rows of `left` by `right[e]`, and writes those rows of `output`, or `adds` to them.
+  /// The product of a row in no group is zero. The strides are as `multiply` takes them.
+  virtual void multiply_groups(const at::Tensor& output, const at::Tensor& left, const at::Tensor& right,
+                               const RowGroups& groups, bool adds) const;
+
+  /// Writes `left[group].T @ right[group]` to `total[e]` for each group e, or `adds` it. The rows of both factors are
+  /// contiguous. `total` is contiguous, and may be float32 although the factors are narrower.
+  virtual void sum_over_groups(const at::Tensor& total, const at::Tensor& left, const at::Tensor& right,
+                               const RowGroups& groups, bool adds) const;
+
+  /// `choices` [tokens, active] are contiguous.
+  virtual RowOrder order_by_expert(const at::Tensor& choices, int64_t experts) const;
+
+  /// Returns [tokens, dim]: the sums of the `rows` at `places` [tokens, n] times the float32 `weights` [tokens, n],
+  /// plus `residual`. Places of -1 are skipped. The weights and the residual may be undefined.
+  virtual at::Tensor sum_rows_at(const at::Tensor& rows, const at::Tensor& places, const at::Tensor& weights,
+                                 const at::Tensor& residual) const;
+
+  /// Returns float32 [tokens, n]: the dot products of the `rows` at `places` [tokens, n] with their token's row of
+  /// `others`, and 0 for a place of -1.
+  virtual at::Tensor dot_rows_at(const at::Tensor& rows, const at::Tensor& places, const at::Tensor& others) const;
 
   /// Returns `matrix.sum(0)`.
   virtual at::Tensor sum_rows(const at::Tensor& matrix) const;

@@ -46,11 +46,7 @@ Gradients linear_backward(const Kernels& kernels, Backward& node, const at::Tens
 
   at::Tensor input;
   for (size_t i = 0; i < parts.size(); ++i) {
-    if (!node.should_compute_output(kFirstWeight + i)) continue;
-    // Until a split backward comes for the weights, the input takes less room than what it is made from.
-    if (!node.needs(kFirstWeight + i) && node.input_recipe)
-      node.input_recipe = [made = node.input_recipe()] { return made; };
-    if (!node.needs(kFirstWeight + i)) continue;
+    if (!node.wants_weight_gradient(kFirstWeight + i)) continue;
     if (!input.defined()) input = contiguous_rows(node.input_recipe ? node.input_recipe() : node.saved(0));
     const auto add = [&](const at::Tensor& total, at::ScalarType dtype) {
       const at::Tensor sum = total.defined() ? total : grad.new_empty({widths[i], depth}, dtype);

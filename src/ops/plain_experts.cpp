@@ -1,9 +1,14 @@
 #include "ops/plain_experts.h"
 
+#include <braid/error.h>
+
 #include "ops/dispatch.h"
 
 #include <ATen/ATen.h>
+#include <fmt/ranges.h>
 
+#include <numeric>
+#include <span>
 #include <vector>
 
 namespace braid::ops::detail::plain {
@@ -27,24 +32,39 @@ at::Tensor rows_at(const at::Tensor& matrix, const at::Tensor& indices) {
       .unflatten(0, indices.sizes());
 }
 
-at::Tensor grouped_linear(const at::Tensor& input, at::TensorList weights, const at::Tensor& counts) {
-  const at::Tensor weight = weights.size() == 1 ? weights[0] : at::cat(weights, 1);
-  if (input.is_meta()) return at::linear(input, weight.sum(0));
+std::vector<int64_t> group_sizes(const at::Tensor& counts, int64_t rows) {
   const at::Tensor on_host = counts.cpu().contiguous();
-  std::vector<int64_t> sizes(on_host.const_data_ptr<int64_t>(), on_host.const_data_ptr<int64_t>() + counts.numel());
-  const int64_t rest = input.size(0) - on_host.sum().item<int64_t>();
-  sizes.push_back(rest);
-  const auto parts = input.split_with_sizes(sizes);
-  std::vector<at::Tensor> products;
-  for (const at::Tensor& matrix : weight.unbind()) products.push_back(at::linear(parts[products.size()], matrix));
-  // Without any expert, the result must still lead backward to the input and to the weights.
-  if (products.empty()) products.push_back(at::linear(input.narrow(0, 0, 0), weight.sum(0)));
-  return at::constant_pad_nd(at::cat(products), {0, 0, 0, rest});
+  const std::span sizes(on_host.const_data_ptr<int64_t>(), on_host.numel());
+  int64_t sum = 0;
+  for (const int64_t size : sizes) {
+    if (size < 0 || size > rows - sum) {
+      throw UsageError("grouped_linear's counts must be 0 or more, and sum to at most its {} rows, but are {}", rows,
+                       sizes);
+    }
+    sum += size;
+  }
+  return {sizes.begin(), sizes.end()};
+}
+
+at::Tensor grouped_linear(const at::Tensor& input, at::TensorList weights, const at::Tensor& counts) {
+  std::vector<at::Tensor> parts;
+  // With nothing to multiply, the result must still lead backward to the input and to the weights.
+  if (input.is_meta() || input.size(0) == 0 || counts.numel() == 0) {
+    for (const at::Tensor& weight : weights) parts.push_back(weight.slice(0, 0, 0).sum(0));
+    return at::constant_pad_nd(at::linear(input.slice(0, 0, 0), at::cat(parts)), {0, 0, 0, input.size(0)});
+  }
+  std::vector<int64_t> sizes = group_sizes(counts, input.size(0));
+  const int64_t rest = sizes.emplace_back(input.size(0) - std::reduce(sizes.begin(), sizes.end()));
+  const auto groups = input.split_with_sizes(sizes);
+  for (const at::Tensor& matrix : at::cat(weights, 1).unbind())
+    parts.push_back(at::linear(groups[parts.size()], matrix));
+  return at::constant_pad_nd(at::cat(parts), {0, 0, 0, rest});
 }
 
 at::Tensor combine_experts(const at::Tensor& rows, const at::Tensor& places, const at::Tensor& weights,
                            const at::Tensor& residual) {
-  const at::Tensor sum = (widen(rows_at(rows, places)) * weights.masked_fill(places < 0, 0).unsqueeze(2)).sum(1);
+  const at::Tensor terms = widen(rows_at(rows, places));
+  const at::Tensor sum = (weights.defined() ? terms * weights.masked_fill(places < 0, 0).unsqueeze(2) : terms).sum(1);
   return residual.defined() ? (sum + residual).to(at::result_type(rows, residual)) : sum.to(rows.scalar_type());
 }
 

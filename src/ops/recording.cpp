@@ -51,6 +51,12 @@ void Backward::release_variables() {
   output_recipe = input_recipe = nullptr;
 }
 
+bool Backward::wants_weight_gradient(size_t input) {
+  if (!should_compute_output(input)) return false;
+  if (!needs(input) && input_recipe) input_recipe = [made = input_recipe()] { return made; };
+  return needs(input);
+}
+
 Recipe Backward::recipe_for(const at::Tensor& tensor) {
   const auto* node = dynamic_cast<const Backward*>(tensor.grad_fn().get());
   return node != nullptr && tensor.output_nr() == 0 && tensor._version() == 0 ? node->output_recipe : nullptr;

@@ -36,6 +36,10 @@ class Backward : public braid::detail::Node {
   /// Whether this run of the engine wants the gradient of an input. A split backward asks for some in each pass.
   bool needs(size_t input) const { return task_should_compute_output(input); }
 
+  /// `needs` for a weight. If a split backward will come for that weight later, the node follows its `input_recipe`
+  /// now: until then, the input takes less room than what it is made from.
+  bool wants_weight_gradient(size_t input);
+
   /// Returns a saved tensor. Ask for a weight only if the formula needs its values: a sharded weight gives up its
   /// memory between the passes of a split backward.
   at::Tensor saved(size_t index) const { return saved_[index].unpack(); }

@@ -24,6 +24,40 @@ at::Tensor& wide_addmm(const at::Tensor& addend, const at::Tensor& left, const a
   return wide_mm(left, right, dtype, out).mul_(alpha).add_(addend, beta);
 }
 
+/// Returns whether the matrices of `factor` are row-major.
+bool check_grouped_factor(const at::Tensor& factor) {
+  const bool is_row_major = !(factor.stride(-2) == 1 && factor.stride(-1) >= factor.size(-2));
+  const at::Tensor lines = is_row_major ? factor : factor.mT();
+  TORCH_CHECK(factor.dtype() == at::kBFloat16, "the grouped product of other dtypes makes the host wait");
+  TORCH_CHECK(lines.stride(-1) == 1 && lines.stride(-2) >= lines.size(-1) && lines.stride(-2) % 8 == 0 &&
+                  lines.stride(0) % 8 == 0 && reinterpret_cast<uintptr_t>(factor.const_data_ptr()) % 16 == 0,
+              "the grouped product needs addresses and strides that are multiples of 16 bytes");
+  return is_row_major;
+}
+
+/// What the real kernel may leave unwritten is NaN: the rows behind the last group, and the sum over an empty group.
+at::Tensor grouped_mm(const at::Tensor& left, const at::Tensor& right, const OptionalTensor& ends,
+                      const OptionalTensor& /*bias*/, std::optional<at::ScalarType> /*dtype*/) {
+  const bool sums_over_groups = right.dim() == 2;
+  const bool is_left_row_major = check_grouped_factor(left);
+  const bool is_right_row_major = check_grouped_factor(right);
+  TORCH_CHECK(sums_over_groups ? !is_left_row_major && is_right_row_major : is_left_row_major,
+              "groups along a contiguous dimension must be aligned");
+  TORCH_CHECK(ends.value().dtype() == at::kInt && ends->numel() < 1024 && left.size(1) == right.size(-2),
+              "the grouped product got wrong sizes");
+  const at::Tensor matrix = left.new_full({left.size(0), right.size(-1)}, NAN);
+  at::Tensor output = sums_over_groups ? matrix.repeat({ends->numel(), 1, 1}) : matrix;
+  const at::Tensor wide_left = left.to(at::kFloat);
+  const at::Tensor wide_right = right.to(at::kFloat);
+  for (int64_t group = 0, first = 0; group < ends->numel(); first = (*ends)[group++].item<int>()) {
+    const int64_t end = (*ends)[group].item<int>();
+    if (end == first) continue;
+    sums_over_groups ? output[group].copy_(wide_left.slice(1, first, end).mm(wide_right.slice(0, first, end)))
+                     : output.slice(0, first, end).copy_(wide_left.slice(0, first, end).mm(wide_right[group]));
+  }
+  return output;
+}
+
 std::tuple<at::Tensor, at::Tensor> rms_norm_backward(const at::Tensor& grad, const at::Tensor& input,
                                                      at::IntArrayRef /*shape*/, const at::Tensor& rstd,
                                                      const OptionalTensor& weight, std::array<bool, 2> /*wanted*/) {
@@ -188,6 +222,7 @@ void register_cuda_operators() {
   static_assert(kCudaStandIns == c10::DispatchKey::PrivateUse2);
   stand_ins.impl("mm.dtype_out", wide_mm);
   stand_ins.impl("addmm.dtype_out", wide_addmm);
+  stand_ins.impl("_grouped_mm", grouped_mm);
   stand_ins.impl("native_layer_norm_backward", layer_norm_backward);
   stand_ins.impl("_fused_rms_norm_backward", rms_norm_backward);
   for (const char* name : {"_flash_attention_forward", "_flash_attention_backward"})

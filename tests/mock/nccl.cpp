@@ -223,6 +223,8 @@ GpuProperties gpu_properties(at::Device device) {
   return {options.name, options.has_bfloat16, options.free_memory.at(device.index())};
 }
 
+int gpu_generation(at::Device /*device*/) { return 9; }
+
 std::string gpu_uuid(at::Device device) { return device.str(); }
 
 detail::BackendPointer detail::make_nccl_backend(const Roster& roster, const std::string& key) {

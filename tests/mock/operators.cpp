@@ -275,7 +275,7 @@ void register_operators() {
   own.impl("_reshape_alias", at::native::_reshape_alias);
   own.impl("unfold", at::native::unfold);
   // Each of these is one kernel on CUDA, and would be several here.
-  for (const char* name : {"_fused_rms_norm", "silu_backward"})
+  for (const char* name : {"_fused_rms_norm", "_grouped_mm", "silu_backward"})
     own.impl(name, torch::CppFunction::makeFromBoxedFunction<&launch_operator>());
   // So that `set_data` can move a tensor to the mock, as it can to CUDA.
   above.impl("_has_compatible_shallow_copy_type", [](const at::Tensor&, const at::Tensor&) { return true; });

@@ -33,6 +33,9 @@ struct GpuProperties {
 /// Asks CUDA about the GPU `device`. The call starts CUDA in this process.
 GpuProperties gpu_properties(c10::Device device);
 
+/// The major number of the GPU's compute capability, such as 9 for an H100. The call starts CUDA in this process.
+int gpu_generation(c10::Device device);
+
 /// The UUID of the GPU `device`. All processes see the same UUID, whichever index each has for the GPU.
 std::string gpu_uuid(c10::Device device);
 

@@ -2,7 +2,7 @@
 
 /// \file
 /// The differentiable operators of a mixture of experts. What ops.h says of its operators holds for these too. No
-/// result's shape depends on the routing, so the host never waits for a GPU here.
+/// result's shape depends on the routing, so the host need not wait for a GPU, except as `grouped_linear` says.
 
 #include <ATen/core/Tensor.h>
 
@@ -26,10 +26,19 @@ SortedTokens sort_by_expert(const at::Tensor& input, const at::Tensor& choices, 
 /// One matrix product for all experts: the `counts[e]` rows of expert e in `input` [rows, in] are multiplied by
 /// `weight[e].T`, for each of `weights` [experts, out, in]. The products are concatenated along the last dimension, as
 /// in `packed_linear`. Rows behind the sum of `counts` give zeros. An expert without rows gets a gradient of zeros.
+///
+/// `counts` is int64 [experts], on the input's device or on the CPU. LibTorch has a grouped kernel for bfloat16 on GPUs
+/// of compute capability 9 and 10, with fewer than 1,024 experts. In all other cases a GPU runs one product for each
+/// expert, and the host waits for `counts` in forward unless they are on the CPU.
 at::Tensor grouped_linear(const at::Tensor& input, at::TensorList weights, const at::Tensor& counts);
 
+/// Returns `counts`, on the CPU if `grouped_linear` would wait for them with this `input`. Several products that share
+/// the result then cost one wait.
+at::Tensor counts_for_products(const at::Tensor& input, const at::Tensor& counts);
+
 /// Returns [tokens, dim]: for each token, the sum of its `rows` at `places` times its `weights` [tokens, active], plus
-/// `residual`, which may be undefined. The sum is taken in at least float32, and skips the places that are -1.
+/// `residual`, which may be undefined. The sum is taken in at least float32, and skips the places that are -1. No
+/// row may be at two places.
 at::Tensor combine_experts(const at::Tensor& rows, const at::Tensor& places, const at::Tensor& weights,
                            const at::Tensor& residual = {});
 

@@ -39,6 +39,8 @@ GpuProperties gpu_properties(at::Device device) {
   return {properties.name, properties.major >= kFirstWithBfloat16, static_cast<double>(free)};
 }
 
+int gpu_generation(at::Device device) { return at::cuda::getDeviceProperties(device.index())->major; }
+
 std::string gpu_uuid(at::Device device) {
   const auto& bytes = at::cuda::getDeviceProperties(device.index())->uuid.bytes;
   return fmt::format("{:02x}", fmt::join(std::vector<uint8_t>(std::begin(bytes), std::end(bytes)), ""));

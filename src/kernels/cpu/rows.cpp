@@ -43,6 +43,16 @@ double sum_of_squares(const float* input, int64_t size) {
   });
 }
 
+double dot(const float* first, const float* second, int64_t size) {
+  return sum_slices(size,
+                    [&](Slice at, Vec sum) BRAID_SIMD { return hn::MulAdd(at.load(first), at.load(second), sum); });
+}
+
+void add_scaled(const float* input, float scale, float* total, int64_t size) {
+  for_slices(size,
+             [&](Slice at) BRAID_SIMD { at.store(hn::MulAdd(at.load(input), splat(scale), at.load(total)), total); });
+}
+
 float inverse_rms(const float* input, float eps, int64_t size) {
   return 1 / std::sqrt(static_cast<float>(sum_of_squares(input, size)) / static_cast<float>(size) + eps);
 }
@@ -283,6 +293,16 @@ void layer_norm_backward(const float* grad, const float* input, const float* wei
 HWY_EXPORT(sum_rows);
 void sum_rows(const float* input, int64_t rows, int64_t stride, float* output, int64_t size) {
   HWY_DYNAMIC_DISPATCH(sum_rows)(input, rows, stride, output, size);
+}
+
+HWY_EXPORT(add_scaled);
+void add_scaled(const float* input, float scale, float* total, int64_t size) {
+  HWY_DYNAMIC_DISPATCH(add_scaled)(input, scale, total, size);
+}
+
+HWY_EXPORT(dot);
+double dot(const float* first, const float* second, int64_t size) {
+  return HWY_DYNAMIC_DISPATCH(dot)(first, second, size);
 }
 
 HWY_EXPORT(gelu_tanh);

@@ -32,6 +32,10 @@ void gelu_tanh_backward(const float* grad, const float* input, float* grad_input
 /// Writes the sum of `rows` rows, which lie `stride` apart. The order of the terms depends on `rows` alone.
 void sum_rows(const float* input, int64_t rows, int64_t stride, float* output, int64_t size);
 
+/// Adds `scale * input` to `total`.
+void add_scaled(const float* input, float scale, float* total, int64_t size);
+double dot(const float* first, const float* second, int64_t size);
+
 /// `gate_up` and its gradient have 2 * `size` elements.
 void gated(Gate gate, const float* gate_up, float* output, int64_t size);
 void gated_backward(Gate gate, const float* grad, const float* gate_up, float* grad_gate_up, int64_t size);

@@ -3,6 +3,7 @@
 // kernel deals work to threads: rows for part of a warp, rows for several warps, and rows that are not aligned.
 
 #include <braid/error.h>
+#include <braid/ops/experts.h>
 #include <braid/ops/rope_table.h>
 
 #include "gpu/copy.h"
@@ -93,6 +94,27 @@ void try_gated(at::Device device) {
   }
 }
 
+void try_indexed_rows(at::Device device) {
+  const at::Tensor choices = at::tensor({2, 0, -1, 2, 0, 3, -1, -1, 3, 2}, at::kLong).view({5, 2});
+  for (const at::ScalarType dtype : kDtypes) {
+    for (const int64_t width : kWidths) {
+      expect_plain(device, dtype, {{5, width}, {5, 2}, {5, width}}, [&](const Values& x) {
+        const SortedTokens sorted = sort_by_expert(x[0], choices.to(x[0].device()), 4);
+        return Values{sorted.rows, combine_experts(sorted.rows, sorted.places, x[1], x[2])};
+      });
+    }
+  }
+}
+
+/// With empty groups, groups of odd sizes, rows behind the last group, and widths that need padding.
+void try_grouped_products(at::Device device) {
+  const at::Tensor counts = at::tensor({0, 131, 0, 1, 18}, at::kLong);
+  for (const int64_t depth : {64, 21}) {
+    expect_plain(device, at::kBFloat16, {{157, depth}, {5, 48, depth}, {5, depth, depth}},
+                 [&](const Values& x) { return Values{grouped_linear(x[0], {x[1], x[2]}, counts.to(x[0].device()))}; });
+  }
+}
+
 void try_softmax(at::Device device) {
   constexpr int64_t kRows = 6;
   // The program may allow TF32 in the products around the kernel.
@@ -179,7 +201,9 @@ GpuChecks& gpu_checks() {
                           .softmax = {"braid's kernel for cross-entropy", Braid, try_softmax},
                           .adamw = {"braid's kernel for clipping and AdamW", Braid, try_adamw},
                           .flash_attention = {"FlashAttention", LibTorch, try_flash_attention},
-                          .cudnn_attention = {"cuDNN's attention", LibTorch, try_cudnn_attention}};
+                          .cudnn_attention = {"cuDNN's attention", LibTorch, try_cudnn_attention},
+                          .grouped_products = {"LibTorch's grouped product", LibTorch, try_grouped_products},
+                          .indexed_rows = {"braid's kernel for routing tokens", Braid, try_indexed_rows}};
   return checks;
 }
 
@@ -188,9 +212,11 @@ GpuChecks& gpu_checks() {
 std::vector<std::string> check_gpu_kernels(at::Device device) {
   if (device.is_cpu() || !device.has_index())
     throw UsageError("check_gpu_kernels needs one GPU, such as cuda:0, but got {}", device.str());
-  auto& [wide_products, norm, rope, gated, softmax, adamw, flash, cudnn] = detail::gpu_checks();
+  auto& [wide_products, norm, rope, gated, softmax, adamw, flash, cudnn, grouped, indexed_rows] = detail::gpu_checks();
   std::vector<gpu::Check*> checks{&gpu::copy_check(), &wide_products, &norm, &rope, &gated, &softmax, &adamw, &flash};
   if (detail::trial_would_use_cudnn(device)) checks.push_back(&cudnn);
+  checks.push_back(&indexed_rows);
+  if (detail::has_grouped_kernel(device, at::kBFloat16, 1)) checks.push_back(&grouped);
   std::vector<std::string> problems;
   for (gpu::Check* check : checks) {
     std::string problem = check->problem(device);

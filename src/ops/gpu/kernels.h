@@ -11,6 +11,14 @@ class GpuKernels final : public Kernels {
  public:
   void multiply(at::Tensor output, const at::Tensor& left, const at::Tensor& right,
                 const at::Tensor& addend) const override;
+  RowGroups row_groups(const at::Tensor& counts, const at::Tensor& matrix) const override;
+  void multiply_groups(const at::Tensor& output, const at::Tensor& left, const at::Tensor& right,
+                       const RowGroups& groups, bool adds) const override;
+  void sum_over_groups(const at::Tensor& total, const at::Tensor& left, const at::Tensor& right,
+                       const RowGroups& groups, bool adds) const override;
+  at::Tensor sum_rows_at(const at::Tensor& rows, const at::Tensor& places, const at::Tensor& weights,
+                         const at::Tensor& residual) const override;
+  at::Tensor dot_rows_at(const at::Tensor& rows, const at::Tensor& places, const at::Tensor& others) const override;
   at::Tensor embedding_backward(at::Tensor total, const at::Tensor& grad, const at::Tensor& tokens, int64_t vocabulary,
                                 std::optional<int64_t> padding_row) const override;
   std::pair<Forward, at::Tensor> add_norm(Norm kind, const at::Tensor& input, const at::Tensor& weight,
@@ -50,11 +58,15 @@ class GpuKernels final : public Kernels {
 
 struct GpuChecks {
   gpu::Check wide_products, norm, rope, gated, softmax, adamw, flash_attention, cudnn_attention;
+  gpu::Check grouped_products, indexed_rows;
 };
 GpuChecks& gpu_checks();
 
 /// Whether braid's kernel that `check` guards may take this tensor.
 bool can_launch(gpu::Check& check, const at::Tensor& tensor);
+
+/// Whether LibTorch's grouped product is one kernel on this GPU, rather than a loop that waits for the groups' sizes.
+bool has_grouped_kernel(at::Device device, at::ScalarType dtype, int64_t experts);
 
 /// Whether `scaled_dot_product_attention` would take cuDNN's kernel for causal attention on these tensors.
 bool libtorch_prefers_cudnn(const Qkv& qkv);
