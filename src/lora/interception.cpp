@@ -1,6 +1,7 @@
 #include "lora/interception.h"
 
 #include <braid/error.h>
+#include <braid/ops/experts.h>
 #include <braid/ops/ops.h>
 
 #include "autograd/forward_context.h"
@@ -56,6 +57,24 @@ at::Tensor adapted_product(const at::Tensor& input, at::TensorList weights, cons
   }
   return ops::detail::adapted_linear(input, weights, bias.value_or(at::Tensor()), residual.value_or(at::Tensor()),
                                      terms);
+}
+
+/// The term that an adapter adds to the grouped product with its weight.
+at::Tensor grouped_update(const Adapter& adapter, const at::Tensor& rows, const at::Tensor& counts) {
+  at::Tensor kept = rows;
+  double scale = adapter.scale;
+  if (adapter.dropout && adapter.dropout->active()) {
+    const at::Tensor& keys = forward_modes().sample_keys;
+    if (keys.defined() && keys.numel() != rows.size(0)) {
+      throw UsageError(
+          "LoRA's dropout needs a key for each of the experts' {} rows, but has {}; pass the result of "
+          "Experts::row_keys to Experts::forward",
+          rows.size(0), keys.numel());
+    }
+    kept = at::native_dropout_backward(rows, dropout_mask(*adapter.dropout, rows), 1);
+    scale /= 1 - adapter.dropout->probability();
+  }
+  return ops::grouped_linear(ops::grouped_linear(kept, adapter.down, counts) * scale, adapter.up, counts);
 }
 
 /// What the transpose of an adapted weight remembers.
@@ -118,11 +137,24 @@ at::Tensor packed_linear(const at::Tensor& input, at::TensorList weights, const 
   return ops::packed_linear(input, weights, bias.value_or(at::Tensor()));
 }
 
+at::Tensor grouped_linear(const at::Tensor& input, at::TensorList weights, const at::Tensor& counts) {
+  const WithoutDispatchKey below(kMarkedTensorKey);
+  const at::Tensor output = ops::grouped_linear(input, weights, counts);
+  if (std::ranges::none_of(weights, adapter_of)) return output;
+  std::vector<at::Tensor> updates;
+  for (const at::Tensor& weight : weights) {
+    const Adapter* const adapter = adapter_of(weight);
+    updates.push_back(adapter != nullptr ? grouped_update(*adapter, input, counts)
+                                         : output.new_zeros({input.size(0), weight.size(1)}));
+  }
+  return output + (updates.size() == 1 ? updates[0] : at::cat(updates, 1));
+}
+
 /// A program without adapters registers nothing.
 struct AdapterKernels {
   AdapterKernels() {
     of_aten.impl("t", transpose).impl("matmul", matmul).impl("addmm", addmm).impl("linear", aten_linear);
-    of_braid.impl("linear", linear).impl("packed_linear", packed_linear);
+    of_braid.impl("linear", linear).impl("packed_linear", packed_linear).impl("grouped_linear", grouped_linear);
   }
 
   torch::Library of_aten{torch::Library::IMPL, "aten", kMarkedTensorKey, __FILE__, __LINE__};

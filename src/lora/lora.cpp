@@ -1,4 +1,5 @@
 #include <braid/lora/lora.h>
+#include <braid/models/experts.h>
 
 #include "autograd/forward_context.h"
 #include "lora/interception.h"
@@ -12,6 +13,7 @@
 #include <torch/nn/modules/linear.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <set>
 #include <unordered_map>
@@ -25,9 +27,14 @@ constexpr const char* kDownModule = "lora_A";
 constexpr const char* kUpModule = "lora_B";
 constexpr const char* kDropoutModule = "lora_dropout";
 
-/// A linear module.
+constexpr const char* kWeight = "weight";
+constexpr std::array kExpertsWeights{"gate_proj", "up_proj", "down_proj"};
+
+/// A linear module, or one of the projections of `Experts`, whose weight and adapter are stacks of matrices.
 struct LinearSite {
   Module* module;
+  std::string module_name;
+  std::string member;  ///< The weight's name in the module, which is also that of A and B in the module's children.
   std::string name;    ///< Its name in the whole model.
   std::string target;  ///< The name that targets are matched with, which is that of its fused module if it is a part.
   Parameter weight;
@@ -38,17 +45,23 @@ std::string last_part(const std::string& name) { return name.substr(name.rfind('
 std::vector<LinearSite> linear_sites(Module& root, const std::string& prefix, const LoraOptions& options) {
   std::vector<LinearSite> sites;
   std::set<const Module*> seen;
-  const auto visit = [&](Module& module, const std::string& name) {
-    const auto* const stock = module.as<torch::nn::Linear>();
-    const auto* const own = module.as<detail::decoder::LinearImpl>();
-    if ((stock == nullptr && own == nullptr) || !seen.insert(&module).second) return;
-    // The member, which a user may have tied to another module's weight, is what `forward` multiplies by.
-    const at::Tensor& weight = stock != nullptr ? stock->weight : own->weight;
+  const auto add = [&](Module& module, const std::string& module_name, const std::string& member,
+                       const at::Tensor& weight) {
+    const std::string name = member == kWeight ? module_name : detail::qualified_name(module_name, member);
     std::string target = name;
     for (const auto& [whole, parts] : options.fused) {
       if (std::ranges::count(parts, last_part(name)) > 0) target = name.substr(0, name.rfind('.') + 1) + whole;
     }
-    sites.push_back({&module, name, target, Parameter(weight, name)});
+    sites.push_back({&module, module_name, member, name, target, Parameter(weight, name)});
+  };
+  const auto visit = [&](Module& module, const std::string& name) {
+    if (!seen.insert(&module).second) return;
+    // The member, which a user may have tied to another module's weight, is what `forward` multiplies by.
+    if (const auto* const stock = module.as<torch::nn::Linear>()) add(module, name, kWeight, stock->weight);
+    if (const auto* const own = module.as<detail::decoder::LinearImpl>()) add(module, name, kWeight, own->weight);
+    if (module.as<ExpertsImpl>() == nullptr) return;
+    for (const char* member : kExpertsWeights)
+      add(module, name, member, module.named_parameters(/*recurse=*/false)[member]);
   };
   visit(root, prefix);
   for (const auto& item : root.named_modules(prefix, /*include_self=*/false)) visit(*item.value(), item.key());
@@ -109,29 +122,39 @@ void freeze(const Parameter& parameter) {
   parameter.local().requires_grad_(false).mutable_grad().reset();
 }
 
-at::Tensor add_matrix(const LinearSite& site, const char* child, at::IntArrayRef shape, const Init& init,
-                      uint64_t seed) {
-  const Parameter matrix(Parameter(shape, init).tensor(), detail::qualified_name(site.name, child) + ".weight");
-  matrix.initialize(seed);
+/// The child of that name, which is added if need be.
+Module& child_of(Module& module, const char* name) {
+  const auto children = module.named_children();
+  return children.contains(name) ? *children[name] : *module.register_module(name, std::make_shared<Module>());
+}
+
+/// Adds A or B, which has the weight's shape with `rank` in dimension `dim`.
+at::Tensor add_matrix(const LinearSite& site, const char* child, int64_t dim, const Init& init,
+                      const LoraOptions& options) {
+  std::vector<int64_t> shape = site.weight.shape().vec();
+  shape.end()[dim] = options.rank;
+  const Parameter matrix(Parameter(shape, init).tensor(),
+                         detail::qualified_name(site.module_name, child) + "." + site.member);
+  matrix.initialize(options.seed);
   const at::ScalarType dtype = detail::state_of(site.weight).frozen_in.value_or(site.weight.tensor().scalar_type());
   matrix.tensor().set_data(matrix.tensor().to(site.weight.tensor().device(), dtype));
-  return site.module->register_module(child, std::make_shared<Module>())->register_parameter("weight", matrix.tensor());
+  return child_of(*site.module, child).register_parameter(site.member, matrix.tensor());
 }
 
 /// Returns an adapter without its B.
 detail::Adapter add_input_side(const LinearSite& site, const LoraOptions& options) {
-  const int64_t in = site.weight.shape()[1];
+  const int64_t in = site.weight.shape().back();
   const Init init{.std = 1 / std::sqrt(3 * static_cast<double>(std::max<int64_t>(in, 1)))};
-  detail::Adapter adapter{.down = add_matrix(site, kDownModule, {options.rank, in}, init, options.seed),
-                          .scale = options.scale()};
+  detail::Adapter adapter{.down = add_matrix(site, kDownModule, -2, init, options), .scale = options.scale()};
   if (options.dropout == 0) return adapter;
-  adapter.dropout = site.module->register_module(
-      kDropoutModule, std::make_shared<DropoutImpl>(options.dropout, site.target + "." + kDropoutModule));
+  adapter.dropout = std::make_shared<DropoutImpl>(options.dropout, site.target + "." + kDropoutModule);
+  site.member == kWeight ? site.module->register_module(kDropoutModule, adapter.dropout)
+                         : child_of(*site.module, kDropoutModule).register_module(site.member, adapter.dropout);
   adapter.dropout->train(site.module->is_training());
   // Under `Rowwise`, a rank has those features of the input of which it has the columns of A.
   adapter.dropout->set_locator([down = Parameter(adapter.down)](at::IntArrayRef shape) {
     std::vector<int64_t> offsets(shape.size());
-    offsets.back() = down.offsets()[1];
+    offsets.back() = down.offsets().back();
     return offsets;
   });
   return adapter;
@@ -165,9 +188,9 @@ void adapt(Module& module, const std::string& prefix, const LoraOptions& options
     if (!is_targeted(site, options)) continue;
     if (!by_target.contains(site.target)) by_target[site.target] = add_input_side(site, options);
     detail::Adapter adapter = by_target[site.target];
-    if (adapter.down.size(1) != site.weight.shape()[1])
+    if (adapter.down.size(-1) != site.weight.shape().back())
       throw UsageError("the parts of the fused module '{}' have inputs of different widths", site.target);
-    adapter.up = add_matrix(site, kUpModule, {site.weight.shape()[0], options.rank}, Init(), options.seed);
+    adapter.up = add_matrix(site, kUpModule, -1, Init(), options);
     detail::attach_adapter(site.weight, std::move(adapter));
   }
 }
@@ -199,7 +222,7 @@ void pass_sample_keys(Layer& layer) {
 void find_adapters(Module& module, const std::string& prefix, std::vector<LinearSite>& sites,
                    std::unordered_map<detail::TensorId, std::set<const Module*>>& holders) {
   for (const LinearSite& site : linear_sites(module, prefix, {})) {
-    if (site.module->named_children().contains(kUpModule)) sites.push_back(site);
+    if (detail::adapter_of(site.weight.tensor()) != nullptr) sites.push_back(site);
   }
   const auto note = [&](const Module& holder) {
     for (const at::Tensor& tensor : holder.parameters(/*recurse=*/false))
@@ -245,7 +268,10 @@ bool is_lora_target(std::string_view module, std::string_view target) {
 }
 
 bool is_adapter(std::string_view parameter) {
-  return is_lora_target(parameter, "lora_A.weight") || is_lora_target(parameter, "lora_B.weight");
+  const size_t dot = parameter.rfind('.');
+  const std::string_view member = parameter.substr(dot + 1);
+  if (member != kWeight && std::ranges::count(kExpertsWeights, member) == 0) return false;
+  return is_lora_target(parameter.substr(0, dot), kDownModule) || is_lora_target(parameter.substr(0, dot), kUpModule);
 }
 
 void add_lora(const Layers& layers, const LoraOptions& options) {
@@ -281,6 +307,11 @@ void add_lora(Module& model, const LoraOptions& options) {
 // Each product of two floats is exact in a double, so the result does not depend on whether the BLAS fuses its sums.
 at::Tensor merged_weight(const at::Tensor& weight, const at::Tensor& a, const at::Tensor& b, double scale) {
   const at::ScalarType dtype = at::promote_types(weight.scalar_type(), at::kFloat);
+  if (weight.dim() == 3) {
+    at::Tensor stack = weight.new_empty(weight.sizes(), dtype);
+    for (int64_t i = 0; i < weight.size(0); ++i) stack[i].copy_(merged_weight(weight[i], a[i], b[i], scale));
+    return stack;
+  }
   const at::Tensor scaled = (b.to(dtype) * scale).to(at::kDouble);
   return at::mm(scaled, a.to(at::kDouble)).add_(weight).to(dtype);
 }

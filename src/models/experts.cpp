@@ -3,10 +3,14 @@
 #include <braid/ops/experts.h>
 #include <braid/ops/ops.h>
 
+#include "autograd/forward_context.h"
 #include "autograd/tape.h"
 #include "models/cost_terms.h"
+#include "nn/parameter_state.h"
 
+#include <ATen/ATen.h>
 #include <ATen/ceil_div.h>
+#include <c10/util/ScopeExit.h>
 
 namespace braid {
 
@@ -23,11 +27,46 @@ ExpertsImpl::ExpertsImpl(const Settings& settings) : activation_(settings.activa
   down_proj = register_parameter("down_proj", Parameter({experts, dim, ffn_dim}, down_init).tensor());
 }
 
-at::Tensor ExpertsImpl::forward(const at::Tensor& rows, const at::Tensor& counts) const {
+at::Tensor ExpertsImpl::forward(const at::Tensor& rows, const at::Tensor& counts, const at::Tensor& keys) const {
+  // To the adapters' dropout, each row is a sample of its own.
+  const auto restore = c10::make_scope_exit(
+      [outer = detail::forward_modes().sample_keys] { detail::forward_modes().sample_keys = outer; });
+  if (keys.defined()) detail::forward_modes().sample_keys = keys;
   const at::Tensor sizes = ops::counts_for_products(rows, counts);
   const at::Tensor gate_up = ops::grouped_linear(rows, {gate_proj, up_proj}, sizes);
   const at::Tensor hidden = activation_ == Family::Activation::SwiGlu ? ops::swiglu(gate_up) : ops::geglu(gate_up);
   return ops::grouped_linear(hidden, down_proj, sizes);
+}
+
+at::Tensor ExpertsImpl::row_keys(const at::Tensor& places) const {
+  const auto drops = [](const at::Tensor& weight) {
+    const detail::Adapter* const adapter = detail::adapter_of(weight);
+    return adapter != nullptr && adapter->dropout && adapter->dropout->active();
+  };
+  const at::Tensor& samples = detail::forward_modes().sample_keys;
+  if (!samples.defined() || !(drops(gate_proj) || drops(up_proj) || drops(down_proj))) return {};
+  if (places.dim() != 2 || (samples.numel() > 0 && places.size(0) % samples.numel() != 0)) {
+    throw UsageError("row_keys needs places [tokens, active] for the tokens of {} samples, but they have shape {}",
+                     samples.numel(), places.sizes().vec());
+  }
+  const int64_t length = places.size(0) / std::max<int64_t>(samples.numel(), 1);
+  const at::Tensor positions = at::arange(length, places.options());
+  // The samples' keys are random 64-bit numbers, so these sums all differ.
+  const at::Tensor keys = samples.to(places.options()).view({-1, 1, 1}) + (positions.unsqueeze(1) * places.size(1)) +
+                          at::arange(places.size(1), places.options());
+  // The places of -1 all go to one row more.
+  const int64_t rows = places.numel();
+  return places.new_zeros({rows + 1})
+      .scatter_(0, places.flatten().remainder(rows + 1), keys.flatten())
+      .slice(0, 0, rows);
+}
+
+at::Tensor Experts::forward(const at::Tensor& rows, const at::Tensor& counts, const at::Tensor& keys) {
+  if (!has_hooks()) return ExpertsImpl::forward(rows, counts, keys);
+  const auto inner = [this](const Tensors& x) {
+    return Tensors{ExpertsImpl::forward(x.at(0), x.at(1), x.size() > 2 ? x[2] : at::Tensor())};
+  };
+  return through_hooks(inner, keys.defined() ? Tensors{rows, counts, keys} : Tensors{rows, counts}).at(0);
 }
 
 LayerCost ExpertsImpl::cost(const Settings& settings, int64_t active, const CostSettings& run) {

@@ -93,7 +93,7 @@ Tensors RoutedMlp::forward(const at::Tensor& x, const at::Tensor& residual, cons
 Tensors RoutedMlp::mix(const at::Tensor& x, const RouterInputs& inputs, const at::Tensor& residual) const {
   const Routes routes = gate_->forward(x, inputs);
   const ops::SortedTokens sorted = ops::sort_by_expert(routes.tokens, routes.choices, gate_->routing().experts);
-  const at::Tensor rows = experts_->forward(sorted.rows, sorted.counts);
+  const at::Tensor rows = experts_->forward(sorted.rows, sorted.counts, experts_->row_keys(sorted.places));
   const at::Tensor rest = shared_experts_ ? shared_experts_->forward(x, residual, {}) : residual;
   const at::Tensor output =
       ops::combine_experts(rows, sorted.places, routes.weights, rest.defined() ? rest.flatten(0, 1) : rest).view_as(x);

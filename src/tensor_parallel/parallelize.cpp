@@ -151,8 +151,12 @@ class Planner {
     planned_.push_back(parameter);
     cut(parameter, wanted);
     // The rows of a weight are those of its adapter's B, and the columns those of A. The other matrix is replicated.
-    if (const detail::Adapter* const adapter = detail::adapter_of(parameter.tensor()))
-      shard(Parameter(dim == 0 ? adapter->up : adapter->down, parameter.name()), dim, partition);
+    // A stack of experts' weights has its experts in both.
+    if (const detail::Adapter* const adapter = detail::adapter_of(parameter.tensor())) {
+      const int64_t columns = std::ssize(parameter.shape()) - 1;
+      if (dim != columns) shard(Parameter(adapter->up, parameter.name()), dim, partition);
+      if (dim != columns - 1) shard(Parameter(adapter->down, parameter.name()), dim, partition);
+    }
     return wanted.parts[group_.rank()];
   }
 

@@ -21,7 +21,7 @@ struct LoraOptions {
   int64_t rank = 8;                  ///< The inner dimension of the product of A and B.
   std::optional<double> alpha = {};  ///< The numerator of `scale`. Default: 2 * rank.
 
-  /// The modules that get adapters, as `is_lora_target` matches them. Default: every linear module but `lm_head`.
+  /// The modules that get adapters, as `is_lora_target` matches them. Default: every possible target but `lm_head`.
   std::vector<std::string> targets = {};
 
   double dropout = 0;  ///< The probability with which an element of an adapter's input is dropped in training.
@@ -47,6 +47,9 @@ bool is_adapter(std::string_view parameter);
 
 /// Freezes every parameter of the layers, and gives each target the trainable parameters `lora_A.weight` [rank, in] and
 /// `lora_B.weight` [out, rank]. A target is a `torch::nn::Linear`, `Hooked` or not, or a projection of braid's decoder.
+/// `Experts` has the targets `gate_proj`, `up_proj` and `down_proj`. Each gets a pair of matrices for every expert,
+/// such as `lora_A.up_proj` [experts, rank, in] and `lora_B.up_proj` [experts, out, rank]. A router is no target.
+///
 /// Give the optimiser and the checkpoint's `State` the `trainable` parameters.
 ///
 /// With dropout, each layer reads the named input `kSampleKeys`, so the masks are the same in every layout.
@@ -62,7 +65,8 @@ void add_lora(const Layer& model, const LoraOptions& options);
 /// generator.
 void add_lora(torch::nn::Module& model, const LoraOptions& options);
 
-/// Returns `weight + scale * B @ A` in float32, or in float64 if the weight has that dtype.
+/// Returns `weight + scale * B @ A` in float32, or in float64 if the weight has that dtype. The three may also be
+/// stacks, with a matrix for each expert.
 at::Tensor merged_weight(const at::Tensor& weight, const at::Tensor& a, const at::Tensor& b, double scale);
 
 /// Adds each adapter to its weight, and removes it, like PEFT's `merge_and_unload`. The weights stay frozen. The model

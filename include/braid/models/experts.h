@@ -33,8 +33,13 @@ class ExpertsImpl : public torch::nn::Module {
   explicit ExpertsImpl(const Settings& settings);
 
   /// Runs each expert on its `counts[e]` consecutive `rows` [rows, dim], as `ops::sort_by_expert` orders them, and
-  /// returns [rows, dim]. The rows behind the sum of `counts` give zeros.
-  at::Tensor forward(const at::Tensor& rows, const at::Tensor& counts) const;
+  /// returns [rows, dim]. The rows behind the sum of `counts` give zeros. `keys` are the result of `row_keys`.
+  at::Tensor forward(const at::Tensor& rows, const at::Tensor& counts, const at::Tensor& keys = {}) const;
+
+  /// Returns int64 [rows]: the keys from which LoRA's dropout draws each row's mask, or an undefined tensor if nothing
+  /// is dropped. A key follows from the row's sample, position and choice, so the masks are the same in every layout.
+  /// `places` are those of `ops::sort_by_expert`, for the tokens of the running layer's samples in their order.
+  at::Tensor row_keys(const at::Tensor& places) const;
 
   /// The cost of the module for a token that goes to `active` experts, if all experts have equal loads. The cost
   /// includes keeping the module's input, and leaves out keeping its output and all communication.
@@ -48,7 +53,13 @@ class ExpertsImpl : public torch::nn::Module {
   Family::Activation activation_;
 };
 
-/// `ExpertsImpl` with hooks, whose inputs are the rows and the counts.
-using Experts = HookedImpl<ExpertsImpl>;
+/// `ExpertsImpl` with hooks, whose inputs are the rows, the counts, and then the keys if those are defined.
+class Experts : public HookedImpl<ExpertsImpl> {
+ public:
+  using HookedImpl::HookedImpl;
+
+  /// Calls `ExpertsImpl::forward` inside the hooks.
+  at::Tensor forward(const at::Tensor& rows, const at::Tensor& counts, const at::Tensor& keys = {});
+};
 
 }  // namespace braid
