@@ -36,7 +36,7 @@ add_library(braid::braid ALIAS braid)
 
 # A folder depends only on those before it.
 set(library_folders support monitor schedule kernels torch_internals gpu comm launch autograd ops nn pipeline
-                    data_parallel tensor_parallel expert_parallel optim checkpoint models lora c_api)
+                    data_parallel tensor_parallel context_parallel expert_parallel optim checkpoint models lora c_api)
 foreach(folder IN LISTS library_folders)
   add_subdirectory(src/${folder})
 endforeach()

@@ -12,6 +12,7 @@
 #include <braid/comm/init.h>
 #include <braid/comm/join.h>
 #include <braid/comm/mesh.h>
+#include <braid/context_parallel/context_parallel.h>
 #include <braid/data_parallel/data_parallel.h>
 #include <braid/data_parallel/distributed_sampler.h>
 #include <braid/data_parallel/fully_shard.h>
@@ -22,6 +23,7 @@
 #include <braid/launch/program.h>
 #include <braid/lora/lora.h>
 #include <braid/models/attention.h>
+#include <braid/models/context_plan.h>
 #include <braid/models/decoding.h>
 #include <braid/models/expert_plan.h>
 #include <braid/models/experts.h>

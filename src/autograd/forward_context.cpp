@@ -40,6 +40,7 @@ ForwardScope::~ForwardScope() {
   if (!outermost_) return;
   forward_modes().in_forward = false;
   forward_modes().sequence_length.reset();
+  forward_modes().sequence_split.reset();
 }
 
 ForwardContext::ForwardContext(const Tensors& inputs, const Tensors& buffers, c10::function_ref<void()> forward)

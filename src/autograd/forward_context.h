@@ -6,6 +6,7 @@
 #include <ATen/core/Generator.h>
 #include <c10/util/FunctionRef.h>
 
+#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -13,6 +14,7 @@
 namespace braid::detail {
 
 class BatchMeans;
+struct SequenceSplit;
 
 /// Which of a step's cross-entropies comes next, for the `BatchMeans` that gives each its divisor.
 struct NextMean {
@@ -34,6 +36,10 @@ struct ForwardModes {
   bool graph_lasts = false;
   NextMean next_mean;
   at::Tensor sample_keys;  ///< The keys of the running layer's samples, if its LoRA adapters have dropout.
+  /// How context parallelism has cut the running forward's sequence. Null while the tensors are whole.
+  std::shared_ptr<const SequenceSplit> sequence_split;
+  /// The same inside a `ContextParallel` module, whose tensors are whole although only this rank's queries count.
+  std::shared_ptr<const SequenceSplit> own_queries;
 };
 
 ForwardModes& forward_modes();

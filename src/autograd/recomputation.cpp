@@ -49,7 +49,8 @@ class Relay : public GradientSink {
 
 class Recomputation : public Node {
  public:
-  explicit Recomputation(std::shared_ptr<const RecomputedFunction> layer) : layer_(std::move(layer)) {}
+  explicit Recomputation(std::shared_ptr<const RecomputedFunction> layer)
+      : layer_(std::move(layer)), tape_(layer_->kept_operators) {}
 
   // Returns the outputs, cut loose from the graph that made them.
   Tensors first_run(const Tensors& inputs) {

@@ -14,6 +14,7 @@ struct RecomputedFunction {
   std::function<Tensors(Tensors)> forward;
   std::function<Tensors()> buffers;  ///< The tensors, other than parameters, that `forward` may read and change.
   bool keeps_products = false;       ///< Whether the results of matrix products and attention are kept.
+  std::string_view kept_operators;   ///< If not empty, only operators whose names contain this keep results.
 };
 
 /// Calls the function, and puts a single node in the graph in place of all that the function has recorded.

@@ -82,7 +82,7 @@ void Tape::replay(c10::function_ref<void()> function) {
 
 std::vector<at::Tensor> taped(std::string_view name, Tape::Compute compute, Keeping keeping) {
   Tape* const tape = running_tape;
-  if (tape == nullptr) return compute();
+  if (tape == nullptr || name.find(tape->word_) == std::string_view::npos) return compute();
   const auto only_the_outermost = with_tape(nullptr);
 
   if (tape->recording_) {

@@ -22,6 +22,10 @@ class Tape {
  public:
   using Compute = c10::function_ref<std::vector<at::Tensor>()>;
 
+  Tape() = default;
+  /// A tape that keeps only the results of operators whose names contain `word`.
+  explicit Tape(std::string_view word) : word_(word) {}
+
   /// Runs `function`, and keeps the results of its costly operators.
   void record(c10::function_ref<void()> function);
   /// Runs `function` again. Its costly operators return the kept results instead of computing.
@@ -36,6 +40,7 @@ class Tape {
     int64_t versions = 0;  ///< The sum of the results' versions when they were computed.
   };
 
+  std::string_view word_;
   std::deque<Entry> entries_;
   bool recording_ = false;
 };

@@ -1,7 +1,12 @@
+#include "ops/attention.h"
+
 #include <braid/error.h>
 #include <braid/models/attention.h>
 #include <braid/models/decoding.h>
 
+#include "autograd/forward_context.h"
+#include "context_parallel/sequence.h"
+#include "context_parallel/split_attention.h"
 #include "ops/segments.h"
 
 #include <ATen/ATen.h>
@@ -35,8 +40,33 @@ ops::AttentionOptions CoreAttentionImpl::within_records(ops::AttentionOptions op
   return options;
 }
 
+at::Tensor CoreAttentionImpl::attend_across_ranks(const at::Tensor& query, const at::Tensor& key,
+                                                  const at::Tensor& value, const at::Tensor& sample_keys,
+                                                  const at::Tensor& positions) const {
+  if (Decoding::is_active())
+    throw UsageError("a context-parallel model cannot decode; copy it into a plain one with braid::gather_model");
+  ops::detail::check_attention_shapes(query, key, value);
+  const auto split = detail::running_split("the module 'core_attention'", {query, key}, 1, *context_group);
+  ops::AttentionOptions whole{.window = settings_.window, .scale = settings_.scale, .soft_cap = settings_.soft_cap};
+  if (positions.defined()) {
+    whole = within_records(whole, positions, query.new_empty({query.size(0), split->length, 0}));
+  } else if (rope() != nullptr) {
+    whole.rope_table = rope()->rows(split->length, query.device());
+  }
+  detail::DrawDropout draw;
+  if (dropout_->active()) {
+    whole.dropout = dropout_->probability();
+    draw = [&](detail::Span queries, detail::Span keys) {
+      return dropout_->mask({query.size(0), query.size(2), queries.count, keys.count}, sample_keys,
+                            {0, 0, queries.first, keys.first});
+    };
+  }
+  return detail::split_attention({query, key, value}, whole, draw, *split, *context_group);
+}
+
 at::Tensor CoreAttentionImpl::forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                       const at::Tensor& sample_keys, const at::Tensor& positions) const {
+  if (context_group) return attend_across_ranks(query, key, value, sample_keys, positions);
   ops::AttentionOptions chosen = options(query.size(0), query.size(2), query.size(1), key.size(1), sample_keys);
   if (!positions.defined()) return Decoding::attend(this, query, key, value, rope(), chosen);
   chosen.query_offset = key.size(1) - query.size(1);
@@ -56,7 +86,7 @@ at::Tensor CoreAttention::forward(const at::Tensor& query, const at::Tensor& key
 
 at::Tensor CoreAttention::forward_packed(const at::Tensor& qkv, int64_t heads, int64_t kv_heads, int64_t head_dim,
                                          const at::Tensor& sample_keys, const at::Tensor& positions) {
-  if (!has_hooks()) {
+  if (!has_hooks() && !context_group && !detail::forward_modes().sequence_split) {
     const CoreAttentionImpl* const site = this;
     const ops::AttentionOptions chosen = options(qkv.size(0), heads, qkv.size(1), qkv.size(1), sample_keys);
     return positions.defined() ? ops::packed_attention(qkv, heads, kv_heads, within_records(chosen, positions, qkv))

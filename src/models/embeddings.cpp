@@ -4,8 +4,10 @@
 #include <braid/models/decoding.h>
 #include <braid/ops/ops.h>
 
+#include "autograd/forward_context.h"
 #include "models/cost_terms.h"
 #include "models/initialization.h"
+#include "nn/sequence_split.h"
 #include "ops/segments.h"
 
 #include <ATen/ATen.h>
@@ -45,14 +47,20 @@ PositionEmbeddingImpl::PositionEmbeddingImpl(const DecoderConfig& config)
 
 at::Tensor PositionEmbeddingImpl::forward(const at::Tensor& x, const at::Tensor& sample_keys,
                                           const at::Tensor& positions) const {
+  const SequenceSplit* const split = forward_modes().sequence_split.get();
+  const auto own = [split](const at::Tensor& whole, int64_t dim) {
+    return split == nullptr ? whole : split->own(whole, dim);
+  };
   if (x.dim() == 3 && positions.defined()) {
-    ops::detail::check_positions_fit(positions, x);
-    return dropout_->forward(x + ops::embedding(ops::detail::position_rows(positions, weight), weight), sample_keys);
+    ops::detail::check_positions_fit(own(positions, 1), x);
+    const at::Tensor rows = own(ops::detail::position_rows(positions, weight), 1);
+    return dropout_->forward(x + ops::embedding(rows, weight), sample_keys);
   }
-  if (x.dim() != 3 || Decoding::position() + x.size(1) > weight.size(0)) {
+  const int64_t length = split != nullptr ? split->length : x.dim() == 3 ? x.size(1) : 0;
+  if (x.dim() != 3 || Decoding::position() + length > weight.size(0)) {
     throw UsageError("{} takes a batch of sequences, [batch, seq], of at most {} tokens", family_name_, weight.size(0));
   }
-  return dropout_->forward(x + weight.narrow(0, Decoding::position(), x.size(1)), sample_keys);
+  return dropout_->forward(x + own(weight.narrow(0, Decoding::position(), length), 0), sample_keys);
 }
 
 LayerCost PositionEmbeddingImpl::cost(const DecoderConfig& config, const CostSettings& /*settings*/) {

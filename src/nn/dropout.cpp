@@ -1,6 +1,8 @@
 #include <braid/error.h>
 #include <braid/nn/dropout.h>
 
+#include "autograd/forward_context.h"
+#include "nn/sequence_split.h"
 #include "ops/dispatch.h"
 #include "support/random.h"
 
@@ -88,14 +90,43 @@ at::Tensor DropoutImpl::forward(const at::Tensor& input, const at::Tensor& keys)
   return at::native_dropout_backward(input, kept, 1 / (1 - probability_));
 }
 
-at::Tensor DropoutImpl::mask(at::IntArrayRef shape, const at::Tensor& keys) const {
+std::vector<int64_t> DropoutImpl::locate(at::IntArrayRef shape, const at::Tensor& keys) const {
   if (shape.empty() || !keys.defined() || keys.sizes() != shape.slice(0, 1) || keys.is_floating_point()) {
     throw UsageError("dropout needs an integer key for each sample of its input, which has shape {}; pass sample_keys",
                      shape.vec());
   }
-  const std::vector<int64_t> offsets = locator_ ? locator_(shape) : std::vector<int64_t>(shape.size());
-  return ops::detail::dispatch<kept_elements>("braid::kept_elements", keys, shape, at::IntArrayRef(offsets), stream_,
-                                              probability_);
+  return locator_ ? locator_(shape) : std::vector<int64_t>(shape.size());
+}
+
+at::Tensor DropoutImpl::draw(at::IntArrayRef shape, const at::Tensor& keys, at::IntArrayRef offsets) const {
+  return ops::detail::dispatch<kept_elements>("braid::kept_elements", keys, shape, offsets, stream_, probability_);
+}
+
+at::Tensor DropoutImpl::mask(at::IntArrayRef shape, const at::Tensor& keys, at::IntArrayRef start) const {
+  if (start.size() != shape.size())
+    throw UsageError("a mask of shape {} needs as many indices for its start, but got {}", shape.vec(), start.vec());
+  std::vector<int64_t> offsets = locate(shape, keys);
+  for (size_t dim = 0; dim < offsets.size(); ++dim) offsets[dim] += start[dim];
+  return draw(shape, keys, offsets);
+}
+
+at::Tensor DropoutImpl::mask(at::IntArrayRef shape, const at::Tensor& keys) const {
+  std::vector<int64_t> offsets = locate(shape, keys);
+  const detail::SequenceSplit* const split = detail::forward_modes().sequence_split.get();
+  if (split == nullptr || split->dim == 0 || split->dim >= std::ssize(shape)) return draw(shape, keys, offsets);
+  // Sequence parallelism may have cut this rank's shard again.
+  const detail::Span tokens{offsets[split->dim], shape[split->dim]};
+  const bool has_own_tokens = locator_ ? tokens.end() <= split->own_length() : tokens.count == split->own_length();
+  if (!has_own_tokens) return draw(shape, keys, offsets);
+
+  std::vector<int64_t> part_shape = shape.vec();
+  std::vector<at::Tensor> parts;
+  for (const detail::Span& part : split->in_whole(tokens)) {
+    offsets[split->dim] = part.first;
+    part_shape[split->dim] = part.count;
+    parts.push_back(draw(part_shape, keys, offsets));
+  }
+  return at::cat(parts, split->dim);
 }
 
 }  // namespace braid

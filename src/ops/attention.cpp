@@ -1,5 +1,7 @@
 // `attention` and `packed_attention`.
 
+#include "ops/attention.h"
+
 #include <braid/error.h>
 #include <braid/ops/ops.h>
 
@@ -126,12 +128,7 @@ at::Tensor attention_op(const at::Tensor& query, const at::Tensor& key, const at
                         int64_t window, std::optional<double> scale, double soft_cap,
                         const OptionalTensor& dropout_mask, double dropout) {
   const auto options = as_options(rope_table, query_offset, segments, window, scale, soft_cap, dropout_mask, dropout);
-  expect_layout("attention's query", query, query.dim() == 4, "[batch, seq, heads, head_dim]");
-  expect_layout("attention's key", key, key.dim() == 4, "[batch, key_seq, kv_heads, head_dim]");
-  expect_layout("attention's value", value, value.dim() == 4, "[batch, key_seq, kv_heads, value_dim]");
-  expect_shape("attention's key", key, {query.size(0), key.size(1), key.size(2), query.size(3)});
-  expect_shape("attention's value", value, with_width(key, value.size(3)));
-  check_head_counts(query.size(2), key.size(2));
+  check_attention_shapes(query, key, value);
   check_options(query, key, options);
   const auto unpack = [](at::TensorList three) { return Qkv{three[0], three[1], three[2]}; };
   return attend({autocast(query), autocast(key), autocast(value)}, unpack, options, with_width(query, value.size(3)));
@@ -176,6 +173,16 @@ at::Tensor dispatch_attention(const char* name, const AttentionOptions& options,
 }
 
 }  // namespace
+
+void check_attention_shapes(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
+  expect_layout("attention's query", query, query.dim() == 4, "[batch, seq, heads, head_dim]");
+  expect_layout("attention's key", key, key.dim() == 4, "[batch, key_seq, kv_heads, head_dim]");
+  expect_layout("attention's value", value, value.dim() == 4, "[batch, key_seq, kv_heads, value_dim]");
+  expect_shape("attention's key", key, {query.size(0), key.size(1), key.size(2), query.size(3)});
+  expect_shape("attention's value", value, with_width(key, value.size(3)));
+  check_head_counts(query.size(2), key.size(2));
+}
+
 }  // namespace detail
 
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,

@@ -29,15 +29,6 @@ at::Tensor fused_attention(Qkv qkv, const at::Tensor& visible, double scale) {
       .transpose(1, 2);
 }
 
-/// The first key that a query at `position` or later sees, in any row.
-int64_t earliest_key(const std::vector<Segment>& segments, int64_t position) {
-  int64_t key = position;
-  for (const Segment& segment : segments) {
-    if (segment.first + segment.length > position) key = std::min(key, segment.first);
-  }
-  return key;
-}
-
 }  // namespace
 
 at::Tensor linear(const at::Tensor& input, at::TensorList weights, const at::Tensor& bias, const at::Tensor& residual) {

@@ -86,6 +86,14 @@ std::optional<std::vector<Segment>> segment_runs(const at::Tensor& segments) {
   return runs;
 }
 
+int64_t earliest_key(const std::vector<Segment>& segments, int64_t position) {
+  int64_t key = position;
+  for (const Segment& segment : segments) {
+    if (segment.first + segment.length > position) key = std::min(key, segment.first);
+  }
+  return key;
+}
+
 at::Tensor send_to(const at::Tensor& host, at::Device device) {
   if (device.is_cpu()) return host;
   return at::empty(host.sizes(), host.options().pinned_memory(true)).copy_(host).to(device, /*non_blocking=*/true);

@@ -19,6 +19,9 @@ struct Segment {
 /// of positions.
 std::optional<std::vector<Segment>> segment_runs(const at::Tensor& segments);
 
+/// The first key that a query at `position` or later sees, in any row.
+int64_t earliest_key(const std::vector<Segment>& segments, int64_t position);
+
 /// Starts to copy the CPU tensor `host` to `device`. The host does not wait.
 at::Tensor send_to(const at::Tensor& host, at::Device device);
 

@@ -2,7 +2,7 @@
 
 #include <braid/ops/ops.h>
 
-#include "torch_internals/dispatch_modes.h"
+#include "torch_internals/mode_key.h"
 #include "torch_internals/tensor.h"
 
 #include <ATen/ATen.h>
@@ -24,12 +24,10 @@ constexpr size_t kReduction = 3;
 constexpr size_t kIgnored = 4;
 
 template <c10::BoxedKernel::BoxedKernelFunction_withDispatchKeys* Kernel>
-std::array<torch::Library, 2> intercept_loss_operators() {
-  torch::Library others(torch::Library::IMPL, "_", kBatchMeansKey, __FILE__, __LINE__);
-  others.fallback(torch::CppFunction::makeFallthrough());
-  torch::Library losses(torch::Library::IMPL, "aten", kBatchMeansKey, __FILE__, __LINE__);
+torch::Library intercept_loss_operators() {
+  torch::Library losses = mode_library("aten");
   for (const char* name : kLossOperators) losses.impl(name, torch::CppFunction::makeFromBoxedFunction<Kernel>());
-  return {std::move(others), std::move(losses)};
+  return losses;
 }
 
 Tensors tensors_of(const Batch& batch) {
@@ -84,14 +82,14 @@ void BatchMeans::run(int caller, int microbatch, double share, c10::function_ref
   NextMean& next = forward_modes().next_mean;
   const auto stop =
       c10::make_scope_exit([&, outer = std::exchange(next, {this, microbatch, caller})] { next = outer; });
-  const WithDispatchKey intercepting(kBatchMeansKey);
+  const WithDispatchKey intercepting(kModeKey);
   function();
 }
 
 void BatchMeans::intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, c10::Stack* stack) {
   // The tracer records the call as it is, with this key still on, so the call comes here again when it is replayed.
-  if (tracing()) return op.redispatchBoxed(keys.remove(kBatchMeansKey), stack);
-  const WithoutDispatchKey only_the_outermost(kBatchMeansKey);
+  if (tracing()) return op.redispatchBoxed(keys.remove(kModeKey), stack);
+  const WithoutDispatchKey only_the_outermost(kModeKey);
   NextMean& next = forward_modes().next_mean;
   const auto arguments = std::span(*stack).last(op.schema().arguments().size());
   const at::Tensor targets = arguments[kTargets].toTensor();

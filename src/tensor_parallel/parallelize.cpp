@@ -252,6 +252,10 @@ void parallelize(const Layers& layers, const Group& group, const Plan& plan) {
     written.insert(layer.writes().begin(), layer.writes().end());
     layer.when_built([planner, edge](Layer& built) { planner->transform(built, edge); });
   }
+  for (const auto& entry : plan) {
+    const auto is_named = [&entry](const Layer& layer) { return behind(entry.first, layer.name()).has_value(); };
+    entry.second.apply_onwards({std::ranges::find_if(layers, is_named), layers.end()}, group);
+  }
 }
 
 void parallelize(const Layer& model, const Group& group, const Plan& plan) { parallelize(Layers{model}, group, plan); }

@@ -10,8 +10,9 @@ namespace braid::detail {
 
 /// On while the tracer records a forward.
 inline constexpr c10::DispatchKey kTracerKey = c10::DispatchKey::DeferredInit;
-/// On while a stage or the loss function of a pipeline runs, if its loss is a mean.
-inline constexpr c10::DispatchKey kBatchMeansKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
+/// On while a stage or the loss function of a pipeline runs, if its loss is a mean, and while a context-parallel layer
+/// runs.
+inline constexpr c10::DispatchKey kModeKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
 /// Carried by a gradient that is only one rank's part of the model's.
 inline constexpr c10::DispatchKey kPartialGradientKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
 /// Carried by a weight that has a LoRA adapter, and by the running mean of a synchronised batch norm. Unlike the keys

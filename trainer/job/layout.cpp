@@ -1,5 +1,6 @@
 #include "job/layout.h"
 
+#include <braid/models/context_plan.h>
 #include <braid/models/expert_plan.h>
 #include <braid/nn/device.h>
 #include <braid/nn/recompute.h>
@@ -193,7 +194,7 @@ Layout plan_layout(const Config& config, const Model& model) {
   if (config.training.reproducible) {
     constexpr int64_t kUsesOfATiedWeight = 2;
     layout.precision.exact_terms =
-        kUsesOfATiedWeight * keys.tp * at::ceil_div(config.training.global_batch, layout.microbatch);
+        kUsesOfATiedWeight * keys.cp * keys.tp * at::ceil_div(config.training.global_batch, layout.microbatch);
   }
   return layout;
 }
@@ -218,6 +219,7 @@ DistributedModel apply_layout(const Config& config, const Model& model, const La
   const Layers layers =
       traces ? traced_layers(config, model, layout) : with_adapters(layers_to_cut(model, layout), model, config);
   if (config.parallel.tp > 1) parallelize(layers, mesh["tp"], model.plan(config.parallel.sequence_parallel));
+  if (layout.degrees.cp > 1) parallelize(layers, mesh["cp"], decoder_context_plan(model.decoder));
   const Group shards = layout.degrees.cp > 1 ? mesh[{"dp_shard", "cp"}] : mesh["dp_shard"];
   if (const auto ep = static_cast<int>(layout.degrees.ep); ep > 1) {
     // Neighbouring ranks have the fastest links, and the all-to-all is on the critical path.

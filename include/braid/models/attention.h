@@ -3,6 +3,7 @@
 /// \file
 /// The attention module of braid's decoder.
 
+#include <braid/context_parallel/attends_across_ranks.h>
 #include <braid/nn/dropout.h>
 #include <braid/nn/hooked.h>
 #include <braid/ops/ops.h>
@@ -16,7 +17,7 @@ namespace braid {
 
 /// Causal attention between its projections: RoPE, the KV cache of a `Decoding`, dropout, and `ops::attention`. It is a
 /// module of its own so that a hook, or a style in a plan, can see and replace the queries, keys and values.
-class CoreAttentionImpl : public torch::nn::Module {
+class CoreAttentionImpl : public torch::nn::Module, public AttendsAcrossRanks {
  public:
   /// What stays the same in every call of one attention module.
   struct Settings {
@@ -33,7 +34,8 @@ class CoreAttentionImpl : public torch::nn::Module {
 
   /// `query` is [batch, seq, heads, head_dim], and so is the result. `key` and `value` are [batch, key_seq, kv_heads,
   /// head_dim], and the queries stand at the last `seq` of those positions. Without dropout, `sample_keys` may be
-  /// undefined. `positions` are those of packed records, as `kPositions` has them.
+  /// undefined. `positions` are those of packed records, as `kPositions` has them. Under `ContextParallel`, the query,
+  /// the key and the value are shards, and `positions` are whole.
   at::Tensor forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const at::Tensor& sample_keys, const at::Tensor& positions = {}) const;
 
@@ -48,6 +50,9 @@ class CoreAttentionImpl : public torch::nn::Module {
   ops::RopeTable* rope() const { return settings_.rope.get(); }
 
  private:
+  at::Tensor attend_across_ranks(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                                 const at::Tensor& sample_keys, const at::Tensor& positions) const;
+
   Settings settings_;
   Dropout dropout_;
 };

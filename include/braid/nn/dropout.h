@@ -32,8 +32,12 @@ class DropoutImpl : public torch::nn::Module {
   /// `input` is [samples, ...], and `keys` has an integer for each sample.
   at::Tensor forward(const at::Tensor& input, const at::Tensor& keys) const;
 
-  /// Which elements of an input of `shape` the module keeps in training, as booleans on the device of `keys`.
+  /// Which elements of an input of `shape` the module keeps in training, as booleans on the device of `keys`. Under
+  /// context parallelism, an input that has this rank's tokens gets their part of the whole sequence's mask.
   at::Tensor mask(at::IntArrayRef shape, const at::Tensor& keys) const;
+
+  /// The part of a larger input's mask that has `shape`, and begins at the index `start`.
+  at::Tensor mask(at::IntArrayRef shape, const at::Tensor& keys, at::IntArrayRef start) const;
 
   /// The probability with which an element is set to zero.
   double probability() const { return probability_; }
@@ -45,6 +49,9 @@ class DropoutImpl : public torch::nn::Module {
   void set_locator(Locator locator) { locator_ = std::move(locator); }
 
  private:
+  std::vector<int64_t> locate(at::IntArrayRef shape, const at::Tensor& keys) const;
+  at::Tensor draw(at::IntArrayRef shape, const at::Tensor& keys, at::IntArrayRef offsets) const;
+
   double probability_;
   int64_t stream_;
   Locator locator_;

@@ -11,8 +11,11 @@
 
 #include <functional>
 #include <string>
+#include <vector>
 
 namespace braid {
+
+class Layer;
 
 /// A module that a plan names, and what a style may do to that module.
 struct StyleSite {
@@ -34,20 +37,28 @@ struct StyleSite {
 /// A way to parallelize one module. Any type with a member `void apply(const StyleSite&) const` is a style, as those
 /// below are. A style that leaves the model's first output sharded declares `static constexpr bool kShardsOutput =
 /// true`. A style whose ranks hold different tokens, as those of context and expert parallelism do, declares `static
-/// constexpr bool kSplitsTokens = true`.
+/// constexpr bool kSplitsTokens = true`. A style that changes what later layers see also has a member `void
+/// apply_onwards(const Layers&, const Group&) const`, which gets the layers from the first that the style's pattern
+/// names to the model's last.
 class Style {
  public:
   /// Holds a copy of any type that is a style.
   template <typename S>
     requires requires(const S& style, const StyleSite& site) { style.apply(site); }
   Style(S style)  // NOLINT(google-explicit-constructor)
-      : apply_([style = std::move(style)](const StyleSite& site) { style.apply(site); }) {
+      : apply_([style](const StyleSite& site) { style.apply(site); }) {
+    if constexpr (requires { &S::apply_onwards; })
+      apply_onwards_ = std::bind_front(&S::apply_onwards, std::move(style));
     if constexpr (requires { S::kShardsOutput; }) shards_output_ = S::kShardsOutput;
     if constexpr (requires { S::kSplitsTokens; }) splits_tokens_ = S::kSplitsTokens;
   }
 
   /// Calls the style's `apply`.
   void operator()(const StyleSite& site) const { apply_(site); }
+  /// Calls the style's `apply_onwards`, if it has one.
+  void apply_onwards(const std::vector<Layer>& layers, const Group& group) const {
+    if (apply_onwards_) apply_onwards_(layers, group);
+  }
   /// The style's `kShardsOutput`, or false if it declares none.
   bool shards_output() const { return shards_output_; }
   /// The style's `kSplitsTokens`, or false if it declares none.
@@ -55,6 +66,7 @@ class Style {
 
  private:
   std::function<void(const StyleSite&)> apply_;
+  std::function<void(const std::vector<Layer>&, const Group&)> apply_onwards_;
   bool shards_output_ = false;
   bool splits_tokens_ = false;
 };

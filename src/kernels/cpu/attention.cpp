@@ -49,15 +49,16 @@ struct Tile {
 /// The tiles that a block of queries can see. The keys that all of those queries see come in wide tiles. The diagonal
 /// and the far edge of the window are staircases of thin tiles, so little of them is masked.
 template <typename Body>
-HWY_INLINE void for_tiles(Run block, int64_t window, const Body& body) {
-  const int64_t end = block.first + padded(block.count);
-  int64_t key = std::max<int64_t>(block.first - window + 1, 0) / kSide * kSide;
-  while (key < end) {
-    const bool all_see = key < block.first && block.first + block.count - key <= window;
-    const int64_t keys = all_see ? std::min(kBlock, block.first - key) : kSide;
-    const int64_t first = std::max(key, block.first);
-    const int64_t last = std::min(end, padded(key + keys - 1 + window));
-    body(Tile{key, keys, first - block.first, last - first, first - key});
+HWY_INLINE void for_tiles(Run block, const Attention& problem, const Body& body) {
+  const int64_t window = problem.window;
+  const int64_t position = problem.query_offset() + block.first;
+  int64_t key = std::max<int64_t>(position - window + 1, 0) / kSide * kSide;
+  while (key < position + block.count) {
+    const bool all_see = key + kSide <= position && position + block.count - key <= window;
+    const int64_t keys = all_see ? std::min(kBlock, (position - key) / kSide * kSide) : kSide;
+    const int64_t first = std::max<int64_t>(key - position, 0) / kSide * kSide;
+    const int64_t last = padded(std::min(block.count, key + keys - 1 + window - position));
+    body(Tile{key, keys, first, last - first, position + first - key});
     key += keys;
   }
 }
@@ -97,10 +98,10 @@ void compute_scores(ByQuery scores, ByPosition keys, ByQuery queries, Tile tile,
 /// Fills a tile with the factors that dropout gives its weights.
 void read_dropout(ByQuery factors, const Attention& problem, Run block, Tile tile) {
   clear(factors, tile.keys);
-  const int64_t keys = std::min(tile.keys, problem.length - tile.key);
+  const int64_t keys = std::min(tile.keys, problem.keys - tile.key);
   for (int64_t query = tile.query; query < std::min(block.count, tile.query + tile.queries); ++query) {
     const bool* kept =
-        problem.kept + (block.head * problem.row_length + block.first + query) * problem.row_length + tile.key;
+        problem.kept + (block.head * problem.row_queries + block.first + query) * problem.row_keys + tile.key;
     for (int64_t key = 0; key < keys; ++key) {
       *factors.at(key, query - tile.query) = static_cast<float>(kept[key]) * problem.kept_scale;
     }
@@ -141,52 +142,57 @@ void update_softmax(ByQuery scores, ByQuery outputs, PerQuery& maxima, PerQuery&
 
 template <typename Words>
 void forward(const Attention& problem, const Heads<Target>& output, Normaliser* normalisers) {
-  Workspace space(problem);
+  Workspace space = Workspace::for_queries(problem);
+  Workspace key_space = Workspace::for_keys(problem);
+  Workspace value_space = Workspace::for_values(problem);
   const int64_t width = space.width();
-  const ByPosition keys = space.by_position(problem.length);
-  const ByPosition values = space.by_position(problem.length);
-  const ByPosition staging = space.by_position(kBlock);
+  const int64_t value_width = value_space.width();
+  const ByPosition keys = key_space.by_position(problem.keys);
+  const ByPosition values = value_space.by_position(problem.keys);
+  const ByPosition query_rows = space.by_position(kBlock);
+  const ByPosition output_rows = value_space.by_position(kBlock);
   const ByQuery queries = space.by_query(width);
-  const ByQuery outputs = space.by_query(width);
+  const ByQuery outputs = space.by_query(value_width);
   const ByQuery scores = space.by_query(kBlock);
   const ByQuery dropout = problem.kept == nullptr ? ByQuery{} : space.by_query(kBlock);
-  space.read(keys, problem.key, {0, problem.length}, /*rotated=*/true);
-  space.read(values, problem.value, {0, problem.length});
-  words_along<Words>(keys, keys, padded(problem.length), width);
-  words_down<Words>(values, values, padded(problem.length), width);
+  key_space.read(keys, problem.key, {0, problem.keys}, /*rotated=*/true);
+  value_space.read(values, problem.value, {0, problem.keys});
+  words_along<Words>(keys, keys, padded(problem.keys), width);
+  words_down<Words>(values, values, padded(problem.keys), value_width);
 
   for (int64_t head = 0; head < problem.heads; ++head) {
-    for (int64_t first = 0; first < problem.length; first += kBlock) {
-      const Run block{first, std::min(kBlock, problem.length - first), head};
-      space.read(staging, problem.query, block, /*rotated=*/true, problem.scale * kLog2e);
-      transpose(queries, staging, padded(block.count), width);
+    for (int64_t first = 0; first < problem.queries; first += kBlock) {
+      const Run block{first, std::min(kBlock, problem.queries - first), head};
+      space.read(query_rows, problem.query, block, /*rotated=*/true, problem.scale * kLog2e);
+      transpose(queries, query_rows, padded(block.count), width);
       words_down<Words>(queries, queries, width, padded(block.count));
-      clear(outputs, width);
+      clear(outputs, value_width);
       alignas(64) PerQuery sums{};
       alignas(64) PerQuery maxima;
       // Finite, because a window may hide all of a query's first tile, and the difference of two infinities is NaN.
       maxima.fill(std::numeric_limits<float>::lowest());
 
-      for_tiles(block, problem.window, [&](Tile tile) BRAID_SIMD {
+      for_tiles(block, problem, [&](Tile tile) BRAID_SIMD {
         compute_scores<Words>(scores, keys, queries, tile, problem);
-        update_softmax(scores, outputs, maxima, sums, tile, width);
+        update_softmax(scores, outputs, maxima, sums, tile, value_width);
         if (problem.kept != nullptr) {
           read_dropout(dropout, problem, block, tile);
           apply_dropout(scores, dropout, tile);
         }
         multiply<Words, Write::Add>(outputs.from(0, tile.query), values.from(tile.key / Words::kTerms).transposed(),
                                     words_down<Words>(scores, scores, tile.keys, tile.queries),
-                                    {width, tile.queries, tile.keys});
+                                    {value_width, tile.queries, tile.keys});
       });
 
       for (int64_t query = 0; query < block.count; query += kLanes) {
         const Vec scale = splat(1) / load(&sums[query]);
-        for (int64_t row = 0; row < width; ++row) store(load(outputs.at(row, query)) * scale, outputs.at(row, query));
+        for (int64_t row = 0; row < value_width; ++row)
+          store(load(outputs.at(row, query)) * scale, outputs.at(row, query));
       }
-      transpose(staging, outputs, width, padded(block.count));
-      space.write(output, staging, block);
+      transpose(output_rows, outputs, value_width, padded(block.count));
+      value_space.write(output, output_rows, block);
       for (int64_t i = 0; i < block.count; ++i)
-        normalisers[head * problem.row_length + first + i] = {maxima[i], sums[i]};
+        normalisers[head * problem.row_queries + first + i] = {maxima[i], sums[i]};
     }
   }
 }
@@ -231,70 +237,73 @@ template <typename Words>
 void backward(const Attention& problem, const Heads<Source>& output, const Normaliser* normalisers,
               const AttentionGradients& grads) {
   constexpr bool kPairs = Words::kTerms > 1;
-  Workspace space(problem);
+  Workspace space = Workspace::for_queries(problem);
+  Workspace key_space = Workspace::for_keys(problem);
+  Workspace value_space = Workspace::for_values(problem);
   const int64_t width = space.width();
-  const Run all{0, problem.length};
-  const ByPosition keys = space.by_position(all.count);
-  const ByPosition values = space.by_position(all.count);
-  const ByPosition grad_keys = space.by_position(all.count);
-  const ByPosition grad_values = space.by_position(all.count);
+  const int64_t value_width = value_space.width();
+  const Run all{0, problem.keys};
+  const ByPosition keys = key_space.by_position(all.count);
+  const ByPosition values = value_space.by_position(all.count);
+  const ByPosition grad_keys = key_space.by_position(all.count);
+  const ByPosition grad_values = value_space.by_position(all.count);
   const ByPosition query_rows = space.by_position(kBlock);
-  const ByPosition grad_output_rows = space.by_position(kBlock);
-  const ByPosition staging = space.by_position(kBlock);
+  const ByPosition grad_output_rows = value_space.by_position(kBlock);
+  const ByPosition output_rows = value_space.by_position(kBlock);
+  const ByPosition grad_query_rows = space.by_position(kBlock);
   const ByQuery queries = space.by_query(width);
-  const ByQuery grad_outputs = space.by_query(width);
+  const ByQuery grad_outputs = space.by_query(value_width);
   const ByQuery grad_queries = space.by_query(width);
   const ByQuery scores = space.by_query(kBlock);
   const ByQuery dropout = problem.kept == nullptr ? ByQuery{} : space.by_query(kBlock);
   const ByQuery grad_scores = space.by_query(kBlock);
-  space.read(keys, problem.key, all, /*rotated=*/true);
-  space.read(values, problem.value, all);
+  key_space.read(keys, problem.key, all, /*rotated=*/true);
+  value_space.read(values, problem.value, all);
   const ByPosition keys_down =
-      words_down<Words>(keys, kPairs ? space.by_position(all.count) : keys, padded(all.count), width);
+      words_down<Words>(keys, kPairs ? key_space.by_position(all.count) : keys, padded(all.count), width);
   words_along<Words>(keys, keys, padded(all.count), width);
-  words_along<Words>(values, values, padded(all.count), width);
+  words_along<Words>(values, values, padded(all.count), value_width);
 
   for (int64_t head = 0; head < problem.heads; ++head) {
     clear(grad_keys, padded(all.count));
     clear(grad_values, padded(all.count));
-    for (int64_t first = 0; first < problem.length; first += kBlock) {
-      const Run block{first, std::min(kBlock, problem.length - first), head};
+    for (int64_t first = 0; first < problem.queries; first += kBlock) {
+      const Run block{first, std::min(kBlock, problem.queries - first), head};
       space.read(query_rows, problem.query, block, /*rotated=*/true, problem.scale * kLog2e);
-      space.read(grad_output_rows, grads.output, block);
-      space.read(staging, output, block);
+      value_space.read(grad_output_rows, grads.output, block);
+      value_space.read(output_rows, output, block);
       alignas(64) PerQuery maxima{};
       alignas(64) PerQuery overlaps{};
-      normalise_gradients<Words>(grad_output_rows, staging, normalisers + head * problem.row_length + first, maxima,
-                                 overlaps, block.count, width);
+      normalise_gradients<Words>(grad_output_rows, output_rows, normalisers + head * problem.row_queries + first,
+                                 maxima, overlaps, block.count, value_width);
       transpose(queries, query_rows, padded(block.count), width);
-      transpose(grad_outputs, grad_output_rows, padded(block.count), width);
-      for (const ByQuery columns : {queries, grad_outputs})
-        words_down<Words>(columns, columns, width, padded(block.count));
-      for (const ByPosition rows : {query_rows, grad_output_rows})
-        words_down<Words>(rows, rows, padded(block.count), width);
+      transpose(grad_outputs, grad_output_rows, padded(block.count), value_width);
+      words_down<Words>(queries, queries, width, padded(block.count));
+      words_down<Words>(grad_outputs, grad_outputs, value_width, padded(block.count));
+      words_down<Words>(query_rows, query_rows, padded(block.count), width);
+      words_down<Words>(grad_output_rows, grad_output_rows, padded(block.count), value_width);
       clear(grad_queries, width);
 
-      for_tiles(block, problem.window, [&](Tile tile) BRAID_SIMD {
+      for_tiles(block, problem, [&](Tile tile) BRAID_SIMD {
         compute_scores<Words>(scores, keys, queries, tile, problem);
         multiply<Words, Write::Assign>(grad_scores, values.from(tile.key), grad_outputs.from(0, tile.query),
-                                       {tile.keys, tile.queries, width});
+                                       {tile.keys, tile.queries, value_width});
         if (problem.kept != nullptr) {
           read_dropout(dropout, problem, block, tile);
           apply_dropout(grad_scores, dropout, tile);
         }
         softmax_backward(scores, grad_scores, maxima, overlaps, tile, cap_of(problem));
         if (problem.kept != nullptr) apply_dropout(scores, dropout, tile);
-        const Sides by_key{tile.keys, width, tile.queries};
         const int64_t first_word = tile.query / Words::kTerms;
         if (grads.value.data) {
           multiply<Words, Write::Add>(grad_values.from(tile.key),
                                       words_along<Words>(scores, scores, tile.keys, tile.queries),
-                                      grad_output_rows.from(first_word), by_key);
+                                      grad_output_rows.from(first_word), {tile.keys, value_width, tile.queries});
         }
         if (grads.key.data) {
           multiply<Words, Write::Add>(grad_keys.from(tile.key),
                                       words_along<Words>(grad_scores, scores, tile.keys, tile.queries),
-                                      query_rows.from(first_word), by_key);
+                                      query_rows.from(first_word), {tile.keys, width, tile.queries});
         }
         if (grads.query.data) {
           multiply<Words, Write::Add>(
@@ -303,12 +312,12 @@ void backward(const Attention& problem, const Heads<Source>& output, const Norma
         }
       });
 
-      transpose(staging, grad_queries, width, padded(block.count));
-      space.write(grads.query, staging, block, /*rotated=*/true, problem.scale);
+      transpose(grad_query_rows, grad_queries, width, padded(block.count));
+      space.write(grads.query, grad_query_rows, block, /*rotated=*/true, problem.scale);
     }
     const auto put = head == 0 ? &Workspace::write : &Workspace::add;
-    (space.*put)(grads.key, grad_keys, all, /*rotated=*/true, std::numbers::ln2_v<float>);
-    (space.*put)(grads.value, grad_values, all, /*rotated=*/false, 1);
+    (key_space.*put)(grads.key, grad_keys, all, /*rotated=*/true, std::numbers::ln2_v<float>);
+    (value_space.*put)(grads.value, grad_values, all, /*rotated=*/false, 1);
   }
 }
 

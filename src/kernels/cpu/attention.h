@@ -20,23 +20,29 @@ struct Heads {
 };
 
 /// Causal attention of `heads` query heads over the one key and value head that they share, within one segment of
-/// a row. Every pointer is to the segment's first position.
+/// a row. The queries stand at the last positions of the keys. Every pointer is to the first query or the first key.
 struct Attention {
-  int64_t length;
-  int64_t row_length;
+  int64_t queries;
+  int64_t keys;
+  int64_t row_queries;  ///< The number of queries in the whole row.
+  int64_t row_keys;
   int64_t head_dim;
+  int64_t value_dim;
   int64_t heads;
-  const float* rope_table;  ///< [length, rotated], or null.
+  const float* rope_table;  ///< [keys, rotated], or null.
   int64_t rotated;          ///< How many leading elements of a head RoPE rotates: 0 without a table.
   Heads<Source> query, key, value;
   int64_t window;    ///< How many positions a query sees at most, its own included.
   float scale;       ///< The factor of the scores.
   float soft_cap;    ///< The bound of the scaled scores, or 0 for none.
-  const bool* kept;  ///< [heads, row_length, row_length]: the weights that dropout keeps. Null for no dropout.
+  const bool* kept;  ///< [heads, row_queries, row_keys]: the weights that dropout keeps. Null for no dropout.
   float kept_scale;  ///< The factor of the kept weights.
   /// With pairs, the rotated queries and keys, the weights and their gradients are rounded to bfloat16 for each
   /// product.
   Arithmetic arithmetic;
+
+  /// The position of the first query among the keys.
+  int64_t query_offset() const { return keys - queries; }
 };
 
 struct AttentionGradients {
@@ -44,7 +50,7 @@ struct AttentionGradients {
   Heads<Target> query, key, value;  ///< Null where not wanted.
 };
 
-/// `normalisers` [heads, row_length] carries the softmax from the forward pass to the backward pass.
+/// `normalisers` [heads, row_queries] carries the softmax from the forward pass to the backward pass.
 void attention(const Attention& problem, const Heads<Target>& output, Normaliser* normalisers);
 
 /// The key's and the value's gradients are sums with one term for each query head, added in order. A caller that passes

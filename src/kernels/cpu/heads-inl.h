@@ -42,14 +42,17 @@ struct Run {
   int64_t head = 0;
 };
 
-/// The memory of the working copies, and the ways in and out.
+/// The memory of the working copies of heads of one width, and the ways in and out.
 class Workspace {
  public:
-  explicit Workspace(const Attention& problem)
-      : head_dim_(problem.head_dim),
-        width_(padded(problem.head_dim)),
-        rope_table_(problem.rope_table),
-        rotated_(problem.rotated) {}
+  static Workspace for_queries(const Attention& problem) {
+    return {problem.head_dim, problem.rope_table + problem.query_offset() * problem.rotated, problem.rotated};
+  }
+  static Workspace for_keys(const Attention& problem) {
+    return {problem.head_dim, problem.rope_table, problem.rotated};
+  }
+  /// For the outputs too.
+  static Workspace for_values(const Attention& problem) { return {problem.value_dim, nullptr, 0}; }
 
   int64_t width() const { return width_; }
 
@@ -95,6 +98,9 @@ class Workspace {
 
  private:
   static constexpr int64_t kRowsAhead = 16;
+
+  Workspace(int64_t head_dim, const float* rope_table, int64_t rotated)
+      : head_dim_(head_dim), width_(padded(head_dim)), rope_table_(rope_table), rotated_(rotated) {}
 
   HWY_INLINE void rotate_in_place(float* head, int64_t position, float direction, float scale) const {
     rotate(head, rope_table_ + position * rotated_, rotated_, direction, scale, head, head_dim_);
