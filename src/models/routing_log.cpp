@@ -72,6 +72,7 @@ RoutingLog::RoutingLog(bool keeps_choices) : keeps_choices_(keeps_choices) { ope
 RoutingLog::~RoutingLog() { std::erase(open_logs(), this); }
 
 void RoutingLog::sum_over(const Group& group) {
+  std::erase(open_logs(), this);
   if (routers_.empty() || group.size() == 1) return;
   Tensors parts;
   for (const auto& [name, entry] : routers_) parts.push_back(entry.sums);
@@ -88,7 +89,7 @@ void RoutingLog::update_biases(double rate) const {
   if (!std::isfinite(rate) || rate < 0)
     throw UsageError("the rate of the routers' bias updates must be 0 or more, but is {}", rate);
   for (const auto& [name, entry] : routers_) {
-    if (!entry.bias.defined()) continue;
+    if (!entry.bias.defined() || rate == 0) continue;
     const at::Tensor counts = entry.counts();
     // The mean and the counts are compared as whole numbers, so that an expert at the mean keeps its bias.
     entry.bias.add_((counts.sum() - (counts * counts.numel())).sign().to(entry.bias.scalar_type()), rate);

@@ -114,6 +114,7 @@ struct Config {
   struct {
     bool tensorboard;
     double peak_tflops;
+    int64_t expert_load_interval;
   } metrics{};
   struct {
     std::vector<int64_t> steps;

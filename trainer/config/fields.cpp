@@ -108,6 +108,10 @@ std::vector<Field> model_fields(decltype(Config::model)& model, const ModelChoic
         "The number of learned position embeddings, for GPT-2. Default: training.seq_len", kSize}),
     by_content({"model.dropout", &model.dropout, "",
         "The probability of each dropout that the family has: in attention, on residuals in Phi-3 and GPT-2, and on embeddings in GPT-2. Default: the model's own probabilities, or else 0.1 for GPT-2 and 0 for the others", {0, 0.999}}),
+    by_content({"model.balance_loss", &model.balance_loss, "",
+        "The coefficient of the routers' balance loss, like router_aux_loss_coef. Default: the model's own coefficient, or else 0.001, or 0.01 for OLMoE and 0 for DeepSeek-V3", {0, 1e6}}),
+    {"model.bias_update_rate", &model.bias_update_rate, "",
+        "The amount by which each step moves the bias of DeepSeek-V3's routers towards even loads; 0 leaves the bias as it is. Default: 0.001, or 0 with LoRA", {0, 1}},
   };
 }
 
@@ -274,6 +278,8 @@ std::vector<Field> output_fields(Config& config) {
         "Whether the run writes TensorBoard event files"},
     {"metrics.peak_tflops", &metrics.peak_tflops, "",
         "The peak TFLOP/s of one GPU, or of one rank on the CPU, from which the MFU is computed. Default: the data sheet's dense figure for a GPU that braid knows", {1e-6, 1e9}},
+    {"metrics.expert_load_interval", &metrics.expert_load_interval, "",
+        "The number of steps between records of each expert's load; 0 records none. Default: the routed experts of all layers divided by 256, rounded up", {0, 1e9}},
     {"trace.steps", &trace.steps, "",
         "The steps to trace for Perfetto. Default: the third step after each start, in jobs of up to 64 ranks", kSteps},
     {"trace.interval", &trace.interval, "0",

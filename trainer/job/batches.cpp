@@ -1,5 +1,6 @@
 #include "job/batches.h"
 
+#include <braid/models/router.h>
 #include <braid/nn/dropout.h>
 #include <braid/ops/ops.h>
 
@@ -29,6 +30,14 @@ at::Tensor stack_rows(const std::vector<data::Sample>& samples, std::vector<int6
   return rows;
 }
 
+at::Tensor token_numbers(const std::vector<data::Sample>& samples, int64_t first_sample) {
+  const int64_t length = std::ssize(samples.front().inputs);
+  const at::Tensor numbers =
+      at::arange(std::ssize(samples) * length).view({-1, length}) + (1 + (first_sample * length));
+  for (int64_t row = 0; row < std::ssize(samples); ++row) numbers[row].slice(0, length - samples[row].padding).zero_();
+  return numbers;
+}
+
 }  // namespace
 
 Batch read_batch(const Job& job, const data::Samples& samples, Range range, int64_t* padding) {
@@ -41,6 +50,7 @@ Batch read_batch(const Job& job, const data::Samples& samples, Range range, int6
   Batch batch{.inputs = {stack_rows(rows, &data::Sample::inputs)}};
   batch.named[kTargets] = stack_rows(rows, &data::Sample::targets);
   if (!rows.front().positions.empty()) batch.named[kPositions] = stack_rows(rows, &data::Sample::positions);
+  if (job.model.decoder.experts) batch.named[kTokenMask] = token_numbers(rows, range.start);
   if (job.model.decoder.has_dropout() || job.config.lora.dropout > 0)
     batch.named[kSampleKeys] = sample_keys(job.config.job.seed, range.start, range.length);
   return batch;
@@ -56,6 +66,7 @@ Microbatches read_microbatches(const Job& job, const data::Samples& samples, Ran
       // A rank that is short of samples must still join every collective, so it runs one that counts for nothing.
       read.batches.push_back(read_batch(job, samples, {global.start, 1}));
       read.batches.back().named.at(kTargets).fill_(ops::kIgnoreIndex);
+      if (job.model.decoder.experts) read.batches.back().named.at(kTokenMask).zero_();
     }
   }
   return read;

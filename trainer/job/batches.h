@@ -11,7 +11,8 @@ namespace braid::train {
 
 /// Reads the samples of `range`, which counts over all steps. The targets are the named input `kTargets`, and one that
 /// is not trained on is `ops::kIgnoreIndex`. Samples with segments also give `kPositions`. Adds the number of inputs
-/// that are padding to `padding`.
+/// that are padding to `padding`. A model with experts also gets `kTokenMask`, which is 0 for padding, and otherwise
+/// numbers the inputs of the whole run from 1, so that a router's choices can be traced to their tokens.
 Batch read_batch(const Job& job, const data::Samples& samples, Range range, int64_t* padding = nullptr);
 
 struct Microbatches {

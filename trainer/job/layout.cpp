@@ -11,6 +11,7 @@
 #include <braid/schedule/passes.h>
 
 #include "hub/adapters.h"
+#include "job/balancing.h"
 #include "job/check.h"
 
 #include <ATen/ceil_div.h>
@@ -106,13 +107,14 @@ Layers layers_to_cut(const Model& model, const Layout& layout) {
   Layers layers;
   for (const Layers& stage : split(model.layers(DecoderOutput::Loss), layout.split_points))
     layers.insert(layers.end(), stage.begin(), stage.end());
-  return layers;
+  return with_hidden_balance_loss(layers, model);
 }
 
 Layers traced_layers(const Config& config, const Model& model, const Layout& layout) {
   std::vector<std::string> names;
   for (const Layer& layer : layers_to_cut(model, layout)) names.push_back(layer.name());
-  const Layers layers = with_adapters(model.layers(DecoderOutput::Loss), model, config);
+  const Layers layers =
+      with_adapters(with_hidden_balance_loss(model.layers(DecoderOutput::Loss), model), model, config);
   const auto module = std::make_shared<Sequence>(layers);
   const at::Tensor tokens = at::zeros({layout.microbatch, config.training.seq_len}, at::kLong);
   Tensors example = {tokens};
@@ -177,6 +179,7 @@ Sharding chosen_sharding(const Config& config, const Degrees& degrees) {
 }
 
 Layout plan_layout(const Config& config, const Model& model) {
+  check_balancing(config, model);
   const auto& keys = config.parallel;
   check_degrees(config, model);
   Layout layout{.degrees = static_cast<const Degrees&>(keys), .sharding = chosen_sharding(config, keys)};

@@ -4,6 +4,7 @@
 
 #include "config/lr_schedule.h"
 #include "hub/adapters.h"
+#include "job/balancing.h"
 #include "job/check.h"
 #include "job/read_config.h"
 #include "job/run_folder.h"
@@ -38,6 +39,8 @@ std::map<std::string, std::string> deciding_settings(Config config) {
   config.lora.alpha = lora_alpha(config.lora);
   config.given.insert("lora.alpha");
   config.given.erase("lora.targets");
+  config.model.bias_update_rate = bias_update_rate(config);
+  config.given.insert("model.bias_update_rate");
   return compared_settings(with_explicit_decay(std::move(config)));
 }
 

@@ -12,6 +12,8 @@
 namespace braid::report {
 namespace {
 
+constexpr int kSummary = 5;
+
 template <typename T>
 std::string little_endian(T value) {
   const auto bytes = std::bit_cast<std::array<char, sizeof(T)>>(value);
@@ -59,11 +61,28 @@ EventFile::EventFile(const std::filesystem::path& folder, int64_t first_step)
 }
 
 void EventFile::add(int64_t step, const std::vector<std::pair<std::string, double>>& scalars) {
-  constexpr int kSummary = 5;
   std::string values;
   for (const auto& [tag, value] : scalars)
     values += bytes_field(1, bytes_field(1, tag) + float_field(2, static_cast<float>(value)));
   write_event(step, bytes_field(kSummary, values));
+}
+
+void EventFile::add_histogram(int64_t step, const std::string& tag, const std::vector<int64_t>& counts) {
+  constexpr int kHistogram = 5;
+  std::array<double, 3> moments{};  // The number of values, their sum, and the sum of their squares.
+  std::string limits;
+  std::string buckets;
+  double value = 0;
+  for (const int64_t count : counts) {
+    const auto times = static_cast<double>(count);
+    moments = {moments[0] + times, moments[1] + (times * value), moments[2] + (times * value * value)};
+    limits += little_endian(value++ + 0.5);
+    buckets += little_endian(times);
+  }
+  const std::string histogram = double_field(1, -0.5) + double_field(2, value - 0.5) + double_field(3, moments[0]) +
+                                double_field(4, moments[1]) + double_field(5, moments[2]) + bytes_field(6, limits) +
+                                bytes_field(7, buckets);
+  write_event(step, bytes_field(kSummary, bytes_field(1, bytes_field(1, tag) + bytes_field(kHistogram, histogram))));
 }
 
 void EventFile::write_event(int64_t step, const std::string& fields) {

@@ -16,6 +16,8 @@ class EventFile {
   EventFile(const std::filesystem::path& folder, int64_t first_step);
 
   void add(int64_t step, const std::vector<std::pair<std::string, double>>& scalars);
+  /// Adds a histogram of the whole numbers from 0 on, of which number i occurs `counts[i]` times.
+  void add_histogram(int64_t step, const std::string& tag, const std::vector<int64_t>& counts);
 
  private:
   void write_event(int64_t step, const std::string& fields);

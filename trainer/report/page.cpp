@@ -49,6 +49,8 @@ struct Measure {
 
 constexpr std::array kMeasures = {Measure{"loss", "Loss", false},
                                   Measure{"validation_loss", "Validation loss", false},
+                                  Measure{"balance_loss", "Balance loss", false, true},
+                                  Measure{"max_expert_load", "Busiest expert, 1 if even", true, true},
                                   Measure{"grad_norm", "Gradient norm", true},
                                   Measure{"lr", "Learning rate", true},
                                   Measure{"tokens_per_second", "Tokens a second", true},
@@ -113,8 +115,8 @@ std::string page(const std::vector<Run>& runs) {
   for (size_t i = 0; i < runs.size(); ++i) {
     const Run& run = runs[i];
     html += fmt::format(
-        "<h2>{}</h2>\n<pre>{}</pre>\n{}\n<details><summary>Settings</summary><pre>{}</pre></details>\n",
-        labelled(run, i), markup_text(run.summary),
+        "<h2>{}</h2>\n<pre>{}</pre>\n{}{}\n<details><summary>Settings</summary><pre>{}</pre></details>\n",
+        labelled(run, i), markup_text(run.summary), expert_loads_section(run.expert_loads),
         run.trace ? timeline_section(*run.trace) : "<p class=none>No step has been traced; see trace.steps.</p>",
         markup_text(run.settings));
   }

@@ -30,6 +30,20 @@ std::optional<Trace> latest_trace(const fs::path& folder) {
   return Trace::from_json(detail::read_file(file), file);
 }
 
+ExpertLoads loads_in(const nlohmann::ordered_json& line, const std::string& place) {
+  const auto is_count = [](const auto& count) { return count.is_number_unsigned(); };
+  const auto is_counts = [&](const auto& list) {
+    return list.is_array() && std::all_of(list.begin(), list.end(), is_count);
+  };
+  const nlohmann::ordered_json& blocks = line[kExpertLoadField];
+  if (!blocks.is_object() || !std::all_of(blocks.begin(), blocks.end(), is_counts))
+    throw UsageError("{}: expected {} to have a list of counts for each block", place, kExpertLoadField);
+  ExpertLoads loads{.step = line["step"].get<double>()};
+  for (const auto& block : blocks.items())
+    loads.blocks.emplace_back(block.key(), block.value().get<std::vector<double>>());
+  return loads;
+}
+
 }  // namespace
 
 Run::Run(const fs::path& folder) : name(folder.string()) {
@@ -41,7 +55,7 @@ Run::Run(const fs::path& folder) : name(folder.string()) {
   int64_t number = 0;
   for (std::string line; std::getline(lines, line);) {
     ++number;
-    const auto parsed = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+    const auto parsed = nlohmann::ordered_json::parse(line, nullptr, /*allow_exceptions=*/false);
     if (parsed.is_object() && !parsed.contains("step")) continue;  // A note of the user's.
     if (!parsed.contains("step") || !parsed["step"].is_number()) {
       // A run in progress may be writing its last line.
@@ -52,6 +66,7 @@ Run::Run(const fs::path& folder) : name(folder.string()) {
       if (item.value().is_number())
         metrics[item.key()].push_back({parsed["step"].get<double>(), item.value().get<double>()});
     }
+    if (parsed.contains(kExpertLoadField)) expert_loads = loads_in(parsed, fmt::format("{}:{}", file.string(), number));
   }
   summary = text_if_there(folder / kSummaryFile);
   settings = text_if_there(folder / kSettingsFile);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "report/expert_loads.h"
 #include "report/trace.h"
 
 #include <filesystem>
@@ -31,6 +32,7 @@ struct Run {
   std::string summary;
   std::string settings;
   std::map<std::string, std::vector<Point>> metrics;
+  ExpertLoads expert_loads;    ///< Those of the latest step that has them.
   std::optional<Trace> trace;  ///< The trace of the latest step that has one.
 };
 

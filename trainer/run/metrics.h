@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <vector>
 
 namespace braid::train {
@@ -11,6 +12,13 @@ struct RankLoad {
   double peak_bytes = 0;
   double busy_seconds = 0;  ///< All but the time that it waited for others.
   double work = 0;          ///< The cost of its layers, times its samples.
+};
+
+/// What the router of one block has done with a global batch.
+struct BlockLoad {
+  std::string block;
+  std::vector<int64_t> counts;  ///< The tokens that have gone to each expert.
+  double balance_loss = 0;      ///< Without its coefficient.
 };
 
 /// One step of the whole job: a line of metrics.jsonl.
@@ -26,6 +34,13 @@ struct Metrics {
   double peak_memory_mb = 0;              ///< The largest peak memory of any rank.
   std::optional<double> validation_loss;  ///< After the step, if it is one that has a validation.
   std::vector<RankLoad> ranks;
+  std::vector<BlockLoad> routed_blocks;  ///< In the model's order.
+  bool records_expert_loads = false;     ///< Whether the run's files get each expert's count in this step.
+
+  /// The mean over the `routed_blocks`.
+  double balance_loss() const;
+  /// The count of the busiest expert of any block, divided by that block's mean count.
+  double max_expert_load() const;
 
   /// A step without any has no loss, and makes no update.
   bool has_targets() const { return trained_tokens > 0; }

@@ -24,6 +24,24 @@ std::string short_count(double count) {
   return fmt::format("{:.4g}B", count / 1e9);
 }
 
+/// "7.87M parameters", and for a model with experts how many of those a token uses.
+std::string describe_parameters(const Model& model) {
+  const std::string all = short_count(model.parameter_count) + " parameters";
+  if (!model.decoder.experts) return all;
+  double routed = 0;
+  for (const LayerKind& kind : model.layer_kinds)
+    routed += static_cast<double>(kind.layers.size()) * kind.cost({}).expert_parameters;
+  const Routing& routing = model.decoder.experts->routing;
+  const double idle =
+      routed / static_cast<double>(routing.experts) * static_cast<double>(routing.experts - routing.active);
+  return fmt::format("{}, {} active", all, short_count(model.parameter_count - idle));
+}
+
+std::string describe_balance(const Metrics& metrics) {
+  if (metrics.routed_blocks.empty() || !metrics.has_targets()) return "";
+  return fmt::format("balance {:.3f}  load {:.1f}x  ", metrics.balance_loss(), metrics.max_expert_load());
+}
+
 std::string describe_validation(const Corpus& corpus) {
   if (!corpus.validation) return "";
   return fmt::format("; validates on {} of {}", corpus.validation_samples,
@@ -61,10 +79,9 @@ std::string summary_of_inputs(const Job& job) {
                                             : static_cast<double>(training.steps * training.global_batch) /
                                                   static_cast<double>(samples.per_epoch());
   return fmt::format(
-      "model   {}; {} parameters\n"
+      "model   {}; {}\n"
       "data    {} {} in {}; {:.2f} epochs{}{}\n{}",
-      job.model.description, short_count(job.model.parameter_count),
-      short_count(static_cast<double>(samples.token_count())),
+      job.model.description, describe_parameters(job.model), short_count(static_cast<double>(samples.token_count())),
       job.corpus.tokenizer == byte_tokenizer_files() ? "bytes" : "tokens",
       counted(static_cast<int64_t>(job.corpus.files), "file"), epochs,
       training.epochs > 0 ? " in " + counted(training.steps, "step") : "", describe_validation(job.corpus),
@@ -119,10 +136,10 @@ void Progress::show(const Metrics& metrics) {
   const std::string time =
       last ? "done in " + detail::clock_time(seconds_since(start_))
            : detail::clock_time(step_seconds_ * static_cast<double>(steps_ - metrics.step)) + " left";
-  std::string line = fmt::format("step {:>{}}/{}  loss {:>7}  norm {:6.3f}  {:6.0f} tokens/s  {}{}", metrics.step,
+  std::string line = fmt::format("step {:>{}}/{}  loss {:>7}  norm {:6.3f}  {}{:6.0f} tokens/s  {}{}", metrics.step,
                                  fmt::formatted_size("{}", steps_), steps_,
                                  metrics.has_targets() ? fmt::format("{:.4f}", metrics.loss) : "none",
-                                 metrics.grad_norm, metrics.tokens_per_second,
+                                 metrics.grad_norm, describe_balance(metrics), metrics.tokens_per_second,
                                  metrics.mfu ? fmt::format("MFU {:4.1f}%  ", 100 * *metrics.mfu) : "", time);
   if (!keep)
     line = detail::with_bar(STDOUT_FILENO, line, static_cast<double>(metrics.step) / static_cast<double>(steps_));

@@ -3,6 +3,7 @@
 #include <braid/error.h>
 
 #include "job/run_outputs.h"
+#include "report/expert_loads.h"
 #include "report/run.h"
 #include "support/durable.h"
 
@@ -49,6 +50,27 @@ std::vector<std::string> metrics_up_to(const fs::path& file, int64_t last) {
 void add_validation(nlohmann::ordered_json& line, double loss) {
   line["validation_loss"] = loss;
   line["validation_perplexity"] = std::exp(loss);
+}
+
+void add_routing(nlohmann::ordered_json& line, const Metrics& metrics) {
+  line["balance_loss"] = metrics.has_targets() ? nlohmann::ordered_json(metrics.balance_loss()) : nullptr;
+  line["max_expert_load"] = metrics.max_expert_load();
+  if (!metrics.records_expert_loads) return;
+  for (const BlockLoad& load : metrics.routed_blocks) line[report::kExpertLoadField][load.block] = load.counts;
+}
+
+/// TensorBoard draws a chart for each scalar, so a model with many experts gets a histogram for each block instead.
+void add_expert_loads(report::EventFile& events, const Metrics& metrics) {
+  const std::vector<BlockLoad>& blocks = metrics.routed_blocks;
+  const bool has_few = std::ssize(blocks) * std::ssize(blocks.front().counts) <= report::kFewExperts;
+  std::vector<std::pair<std::string, double>> scalars;
+  for (const auto& [block, counts, balance_loss] : blocks) {
+    const std::string tag = fmt::format("{}/{}", report::kExpertLoadField, block);
+    if (!has_few) events.add_histogram(metrics.step, tag, counts);
+    for (size_t expert = 0; has_few && expert < counts.size(); ++expert)
+      scalars.emplace_back(fmt::format("{}/{}", tag, expert), counts[expert]);
+  }
+  if (has_few) events.add(metrics.step, scalars);
 }
 
 }  // namespace
@@ -112,6 +134,7 @@ void RunLog::record(const Metrics& metrics) {
   if (!metrics.has_targets()) line["loss"] = nullptr;
   if (metrics.mfu) line["mfu"] = *metrics.mfu;
   if (metrics.validation_loss) add_validation(line, *metrics.validation_loss);
+  if (!metrics.routed_blocks.empty()) add_routing(line, metrics);
   // A folder that has moved still gets this line, since the job will save this step there.
   append_to_file(folder_.location() / kMetricsFile, line.dump() + '\n');
   folder_.check_in_place();
@@ -121,6 +144,7 @@ void RunLog::record(const Metrics& metrics) {
     if (item.key() != "step" && item.value().is_number()) scalars.emplace_back(item.key(), item.value());
   }
   events_->add(metrics.step, scalars);
+  if (metrics.records_expert_loads) add_expert_loads(*events_, metrics);
 }
 
 }  // namespace braid::train

@@ -1,6 +1,7 @@
 #include "run/trainer.h"
 
 #include <braid/comm/init.h>
+#include <braid/models/router.h>
 #include <braid/monitor/timeline.h>
 #include <braid/nn/precision.h>
 #include <braid/optim/clip.h>
@@ -8,8 +9,10 @@
 #include "config/lr_schedule.h"
 #include "hub/adapters.h"
 #include "hub/base_model.h"
+#include "job/balancing.h"
 #include "job/batches.h"
 #include "job/join.h"
+#include "run/expert_loads.h"
 #include "run/utilisation.h"
 #include "support/memory.h"
 
@@ -89,7 +92,8 @@ void Trainer::load_frozen_weights() {
 }
 
 void Trainer::initialize() {
-  if (job_.config.lora.rank == 0) give_first_weights(job_.model, job_.config.job.seed, parameters_, router_biases(model_.pipeline.layers()));
+  if (job_.config.lora.rank == 0)
+    give_first_weights(job_.model, job_.config.job.seed, parameters_, router_biases(model_.pipeline.layers()));
 }
 
 void Trainer::start() {
@@ -100,9 +104,14 @@ void Trainer::start() {
   });
 }
 
+NamedTensors Trainer::biases() const { return braid::router_biases(model_.pipeline.layers()); }
+
 State Trainer::state() {
   State state;
   state.add(parameters_).add(optimizer_).add(kSavedStep, steps_).add(kSavedCursor, cursor_);
+  if (job_.config.lora.rank == 0) {
+    for (const auto& [name, bias] : biases()) state.add(name, bias);
+  }
   state.add(kSavedData, text_entry(job_.corpus.record.to_json()));
   state.add(kSavedOrigin, text_entry(job_.origin));
   state.add(kSavedSettings, text_entry(job_.model.settings.dump()));
@@ -127,12 +136,15 @@ at::Tensor Trainer::sum_losses(const StepResult& result) const {
   return sum;
 }
 
-std::pair<double, double> Trainer::read_loss_and_norm(const StepResult& result) const {
+void Trainer::read_results(const StepResult& result, const RoutingLog& routing, Metrics& metrics) const {
   const at::Tensor loss = sum_losses(result);
-  if (job_.config.training.reproducible)
-    return {loss.item<double>(), round_exact_gradients(parameters_, mesh_.world())};
-  const at::Tensor both = at::stack({loss, squared_gradient_norm(parameters_, mesh_.world())}).cpu();
-  return {both[0].item<double>(), std::sqrt(both[1].item<double>())};
+  const at::Tensor loads = collect_loads(job_.model, routing, mesh_["pp"]);
+  const bool is_exact = job_.config.training.reproducible;
+  const at::Tensor squares = is_exact ? loss : squared_gradient_norm(parameters_, mesh_.world());
+  const at::Tensor all = at::cat({loss.unsqueeze(0), squares.unsqueeze(0), loads}).cpu();
+  metrics.loss = all[0].item<double>();
+  metrics.grad_norm = is_exact ? round_exact_gradients(parameters_, mesh_.world()) : std::sqrt(all[1].item<double>());
+  metrics.routed_blocks = block_loads(job_.model, all.slice(0, 2));
 }
 
 std::string Trainer::first_parameter(const std::function<bool(const AdamW::Slot&)>& is_bad) {
@@ -203,25 +215,29 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
   const auto [microbatches, counted, tokens] = loader_.take(batch);
   const auto targets = static_cast<double>(std::max<int64_t>(counted, 1));
   const bool has_usual_shapes = batch.length == config.training.global_batch;
+  RoutingLog routing;
   const StepResult result = model_.pipeline.step_microbatches(
       microbatches, {.loss = StepOptions::Loss::Sum, .loss_scale = 1 / targets, .static_graph = has_usual_shapes});
+  routing.sum_over(data_ranks_);
   // A GPU is still busy with the step here.
   if (steps_ < config.training.steps) loader_.prefetch(job_.batch_at(batch.start + batch.length));
 
   Metrics metrics{.step = steps_, .tokens = tokens, .trained_tokens = counted};
   {
     const Timeline::Scope span(Timeline::Kind::Compute, "update");
-    const auto [loss, norm] = read_loss_and_norm(result);
-    metrics.loss = loss / targets;
-    metrics.grad_norm = norm;
+    read_results(result, routing, metrics);
+    metrics.loss /= targets;
+    metrics.records_expert_loads = records_expert_loads(job_, steps_);
     if (inspect) inspect();
     if (!std::isfinite(metrics.loss) || !std::isfinite(metrics.grad_norm)) refuse_step(metrics);
     cursor_ += batch.length;
     optimizer_.options() = adamw_options(config, steps_);
     metrics.lr = optimizer_.options().lr;
     // Without a gradient, momentum and weight decay would still move the weights.
-    if (metrics.has_targets())
+    if (metrics.has_targets()) {
       optimizer_.step(config.training.max_norm > 0 ? clip_factor(metrics.grad_norm, config.training.max_norm) : 1);
+      routing.update_biases(bias_update_rate(config));
+    }
     optimizer_.zero_grad();
   }
 

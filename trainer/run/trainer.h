@@ -1,6 +1,7 @@
 #pragma once
 
 #include <braid/checkpoint/state.h>
+#include <braid/models/routing_log.h>
 
 #include "job/job.h"
 #include "run/batch_loader.h"
@@ -31,6 +32,8 @@ class Trainer {
 
   /// This rank's parameters that are trained.
   const Parameters& parameters() const { return parameters_; }
+  /// The biases of this rank's routers.
+  NamedTensors biases() const;
   int64_t steps() const { return steps_; }
   /// The samples that all ranks together have taken.
   int64_t cursor() const { return cursor_; }
@@ -56,8 +59,9 @@ class Trainer {
   Range next_batch() const { return job_.batch_at(cursor_); }
   /// The sum of all ranks' losses, on the device. Collective.
   at::Tensor sum_losses(const StepResult& result) const;
-  /// The sum of the losses and the gradient's norm. This is the one place in a step where the host waits for its GPU.
-  std::pair<double, double> read_loss_and_norm(const StepResult& result) const;
+  /// Fills in the sum of the losses, the gradient's norm and the experts' loads. This is the one place in a step where
+  /// the host waits for its GPU.
+  void read_results(const StepResult& result, const RoutingLog& routing, Metrics& metrics) const;
   /// The name of the model's first parameter for which `is_bad` holds on any rank. Empty if there is none.
   std::string first_parameter(const std::function<bool(const AdamW::Slot&)>& is_bad);
   void load_frozen_weights();

@@ -46,13 +46,20 @@ bool StepComparison::agrees(double tolerance) const {
   const auto near = [tolerance](double ours, double plain) {
     return std::abs(ours - plain) <= tolerance * std::abs(plain);
   };
-  return near(loss, plain_loss) && near(norm, plain_norm) && errors.front().relative <= tolerance;
+  return near(loss, plain_loss) && near(norm, plain_norm) && errors.front().relative <= tolerance &&
+         (routing_errors.empty() || routing_errors.front().relative <= tolerance);
+}
+
+double verify_tolerance(const Config& config) {
+  if (config.verify.tolerance > 0) return config.verify.tolerance;
+  return config.dtype() == "float32" ? 1e-4 : 1e-1;
 }
 
 Verifier::Verifier(const Job& job, const Group& world) : job_(job), world_(world), trainer_(job, world) {
   trainer_.initialize();
+  if (world.rank() == 0) plain_ = with_adapters(job.model.layers(), job.model, job.config);
+  routing_.emplace(job, world, plain_, verify_tolerance(job.config));
   if (world.rank() != 0) return;
-  plain_ = with_adapters(job.model.layers(), job.model, job.config);
   give_first_weights(job.model, job.config.job.seed, braid::parameters(plain_), router_biases(plain_));
 }
 
@@ -67,10 +74,11 @@ double Verifier::plain_backward(int64_t cursor) const {
   double loss = 0;
   for (Batch& batch : split_batch(all, static_cast<int>((samples.length + piece - 1) / piece))) {
     const at::Tensor logits = forward(plain_, batch.inputs, batch.named)[0];
+    const auto targets = static_cast<double>(std::max<int64_t>(valid_targets(all), 1));
     const at::Tensor term =
         at::cross_entropy_loss(logits.flatten(0, 1), batch.named.at(kTargets).flatten(), {}, at::Reduction::Sum) /
-        std::max<int64_t>(valid_targets(all), 1);
-    term.backward();
+        targets;
+    (batch.named.contains(kAddedLoss) ? term + (batch.named.at(kAddedLoss) / targets) : term).backward();
     loss += term.item<double>();
   }
   return loss;
@@ -79,15 +87,21 @@ double Verifier::plain_backward(int64_t cursor) const {
 StepComparison Verifier::step() {
   const Parameters reference = trainable(braid::parameters(plain_));
   const at::Tensor plain = at::zeros({2}, at::kDouble);  // The loss, and the square of the norm.
-  if (world_.rank() == 0) plain[0] = plain_backward(trainer_.cursor());
-  for (const Parameter& parameter : reference) {
-    if (parameter.local().grad().defined()) plain[1] += parameter.local().grad().to(at::kDouble).square().sum();
-  }
-  world_.broadcast(plain, 0).wait();
-
-  StepComparison comparison{.plain_loss = plain[0].item<double>(), .plain_norm = plain[1].sqrt().item<double>()};
-  const Metrics metrics =
-      trainer_.step([&] { comparison.errors = compare_gradients(parameters(), reference, world_); });
+  const int64_t cursor = trainer_.cursor();
+  StepComparison comparison;
+  routing_->watch_job(job_.batch_at(cursor));
+  const Metrics metrics = trainer_.step([&] {
+    routing_->watch_reference();
+    if (world_.rank() == 0) plain[0] = plain_backward(cursor);
+    for (const Parameter& parameter : reference) {
+      if (parameter.local().grad().defined()) plain[1] += parameter.local().grad().to(at::kDouble).square().sum();
+    }
+    world_.broadcast(plain, 0).wait();
+    comparison.errors = compare_gradients(parameters(), reference, world_);
+  });
+  comparison.routing_errors = routing_->finish(metrics, trainer_.biases());
+  comparison.plain_loss = plain[0].item<double>();
+  comparison.plain_norm = plain[1].sqrt().item<double>();
   comparison.loss = metrics.loss;
   comparison.norm = metrics.grad_norm;
 
@@ -108,9 +122,7 @@ void verify(const Config& config) {
   Job job = open_for_verifying(with_planned_layout(inputs, world), world);
   fit_microbatch(job);
   const bool prints = world.rank() == 0;
-  const double tolerance = config.verify.tolerance > 0       ? config.verify.tolerance
-                           : job.config.dtype() == "float32" ? 1e-4
-                                                             : 1e-1;
+  const double tolerance = verify_tolerance(job.config);
   Verifier verifier(job, world);
   if (prints) {
     print_summary(job, summary(job, world));
@@ -118,11 +130,15 @@ void verify(const Config& config) {
   }
 
   std::map<std::string, double> worst;
+  size_t gradients = 0;
   bool agrees = true;
   for (int64_t step = 1; step <= config.verify.steps; ++step) {
     const StepComparison found = verifier.step();
     agrees &= found.agrees(tolerance);
-    for (const auto& [name, relative] : found.errors) worst[name] = std::max(worst[name], relative);
+    for (const auto& errors : {found.errors, found.routing_errors}) {
+      for (const auto& [name, relative] : errors) worst[name] = std::max(worst[name], relative);
+    }
+    gradients = found.errors.size();
     if (!prints) continue;
     detail::say("{:4}  {:9.6f}  {:11.6f}  {:9.6f}  {:11.6f}  {:14.1e}\n", step, found.loss, found.plain_loss,
                 found.norm, found.plain_norm, found.errors.front().relative);
@@ -130,8 +146,8 @@ void verify(const Config& config) {
   if (!prints) return;
   print_worst(worst, tolerance);
   if (!agrees) throw Error("this layout differs from one process by more than verify.tolerance = {:g}", tolerance);
-  detail::say("\nThe loss, the norm and all {} gradients agree with one process within {:g}.\n", worst.size(),
-              tolerance);
+  detail::say("\nThe loss, the norm{} and all {} gradients agree with one process within {:g}.\n",
+              job.model.decoder.experts ? ", the routing" : "", gradients, tolerance);
 }
 
 }  // namespace braid::train

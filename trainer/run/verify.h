@@ -2,6 +2,7 @@
 
 #include <braid/nn/verify.h>
 
+#include "run/routing_check.h"
 #include "run/trainer.h"
 
 #include <vector>
@@ -14,11 +15,15 @@ struct StepComparison {
   double plain_loss = 0;
   double norm = 0;
   double plain_norm = 0;
-  std::vector<GradientError> errors;  ///< Worst first.
+  std::vector<GradientError> errors;          ///< Worst first.
+  std::vector<GradientError> routing_errors;  ///< Those of `RoutingCheck::finish`.
 
-  /// Whether the loss, the norm and every gradient are within `tolerance`, relative to one process's.
+  /// Whether the loss, the norm, every gradient and every router are within `tolerance`, relative to one process's.
   bool agrees(double tolerance) const;
 };
+
+/// The value of verify.tolerance, with its default.
+double verify_tolerance(const Config& config);
 
 /// Trains a job, and repeats each step's forward and backward on rank 0, in float32 with plain ATen operators and
 /// without any parallelism. That model starts from its own first weights, and takes the job's after each step.
@@ -37,6 +42,7 @@ class Verifier {
   Group world_;
   Trainer trainer_;
   Layers plain_;  // Empty but on rank 0.
+  std::optional<RoutingCheck> routing_;
 };
 
 }  // namespace braid::train

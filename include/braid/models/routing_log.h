@@ -41,7 +41,7 @@ class RoutingLog {
 
   /// Sums the counts and the balance losses over the ranks that hold different tokens, which are those of data and
   /// context parallelism. The call is collective, and the ranks must have run the same routers. The sums are exact, so
-  /// their order does not matter.
+  /// their order does not matter. The log counts no later pass.
   void sum_over(const Group& group);
 
   /// DeepSeek-V3's balancing: lowers by `rate` the bias of each expert that has had more than the mean load, and raises
