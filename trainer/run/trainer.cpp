@@ -74,6 +74,7 @@ Trainer::Trainer(const Job& job, const Group& world)
     : job_(job),
       mesh_(job.layout.make_mesh(world)),
       data_ranks_(Layout::data_group(mesh_)),
+      token_ranks_(job.layout.degrees.cp > 1 ? mesh_[{"dp_replicate", "dp_shard", "cp"}] : data_ranks_),
       loader_(job, job.corpus.training, data_ranks_),
       model_(apply_layout(job.config, job.model, job.layout, mesh_)),
       parameters_(trainable(model_.pipeline.parameters())),
@@ -218,7 +219,7 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
   RoutingLog routing;
   const StepResult result = model_.pipeline.step_microbatches(
       microbatches, {.loss = StepOptions::Loss::Sum, .loss_scale = 1 / targets, .static_graph = has_usual_shapes});
-  routing.sum_over(data_ranks_);
+  routing.sum_over(token_ranks_);
   // A GPU is still busy with the step here.
   if (steps_ < config.training.steps) loader_.prefetch(job_.batch_at(batch.start + batch.length));
 

@@ -70,6 +70,7 @@ class Trainer {
   const Job& job_;
   Mesh mesh_;
   Group data_ranks_;
+  Group token_ranks_;  // The ranks whose routers get different tokens.
   BatchLoader loader_;
   DistributedModel model_;
   Parameters parameters_;
