@@ -14,7 +14,7 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
   return()
 endif()
 
-foreach(example ddp hsdp pipeline_manual pipeline_tracer tensor_parallel three_axes)
+foreach(example context_and_experts ddp hsdp pipeline_manual pipeline_tracer tensor_parallel three_axes)
   braid_program(example_${example} SOURCES ${example}.cpp DEPENDS braid::braid)
 endforeach()
 foreach(version one_process distributed)
