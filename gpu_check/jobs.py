@@ -34,6 +34,10 @@ AXES = [
     "lora.rank=8 training.dtype=bfloat16 parallel.pp=2 parallel.dp_shard=2",
     "parallel.pp=2 parallel.split_mode=tracer",
     "parallel.pp=2 parallel.dp_shard=2 parallel.tp=2 model.tie_embeddings=true",
+    "parallel.cp=2 model.architecture=gemma2 model.sliding_window=9",
+    "parallel.cp=2 training.dtype=bfloat16 data.path=pairs.jsonl",
+    "parallel.dp_shard=2 parallel.ep=2 model.architecture=mixtral model.experts=5",
+    "parallel.cp=2 parallel.ep=2 parallel.tp=2 model.architecture=deepseek_v3 model.experts=8 training.dtype=bfloat16",
 ]
 LAYOUTS = AXES + [f"parallel.pp=4 parallel.schedule={name}" for name in SCHEDULES]
 
@@ -61,7 +65,7 @@ class Jobs:
             pairs = ({"prompt": f"{number}^2=", "completion": str(number**2)} for number in range(300))
             Path(keys["data.path"]).write_text("\n".join(map(json.dumps, pairs)))
         ranks = 1
-        for axis in ("pp", "dp_replicate", "dp_shard", "tp"):
+        for axis in ("pp", "dp_replicate", "dp_shard", "cp", "tp"):
             ranks *= int(keys.get(f"parallel.{axis}", 1))
         if self.across:
             keys["parallel.backend"] = "nccl" if self.machine.gpus else "gloo"

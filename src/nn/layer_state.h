@@ -38,6 +38,7 @@ struct LayerState : std::enable_shared_from_this<LayerState> {
   BuiltLayer built;
   Parameters parameters;
   std::vector<std::shared_ptr<StepHooks>> listeners;
+  std::vector<Group> token_axes;  ///< The groups whose ranks hold different tokens, and run the layer together.
 
   /// The groups of the pipelines that run the layer on this rank, and on other ranks. Each expires with its pipeline.
   std::vector<std::weak_ptr<const Group>> local_pipelines;

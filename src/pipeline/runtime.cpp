@@ -218,15 +218,17 @@ class Runtime {
     options_.loss == StepOptions::Loss::Mean ? means_.run(caller, microbatch, share, function) : function();
   }
 
-  Tensors output_gradients(int stage, int microbatch) {
-    if (stage < last_stage()) return take({stage, true, microbatch}).tensors;
-    return {at::full_like(finished_[microbatch].loss, finished_[microbatch].weight)};
+  Tensors output_gradients(int stage, int microbatch, const Tensors& outputs) {
+    if (stage == last_stage()) return {at::full_like(finished_[microbatch].loss, finished_[microbatch].weight)};
+    Tensors gradients = take({stage, true, microbatch}).tensors;
+    program_.stages[stage].agree_on_gradients(outputs, gradients);
+    return gradients;
   }
 
   void backward(int stage, int microbatch, Pass pass) {
     auto entry = in_flight_.extract({stage, microbatch});
     auto& [inputs, outputs, weight_pass] = entry.mapped();
-    const Tensors gradients = pass == Pass::Weights ? Tensors() : output_gradients(stage, microbatch);
+    const Tensors gradients = pass == Pass::Weights ? Tensors() : output_gradients(stage, microbatch, outputs);
 
     auto& [listeners, backwards_left] = progress_.at(stage);
     const bool last = pass != Pass::Inputs && --backwards_left == 0;

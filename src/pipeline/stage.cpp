@@ -1,6 +1,10 @@
 #include "pipeline/stage.h"
 
+#include "comm/static_graph.h"
 #include "nn/layer_state.h"
+#include "torch_internals/autograd.h"
+
+#include <ATen/ATen.h>
 
 #include <map>
 #include <set>
@@ -26,6 +30,20 @@ std::vector<std::shared_ptr<StepHooks>> Stage::listeners() const {
     }
   }
   return all;
+}
+
+void Stage::agree_on_gradients(const Tensors& outputs, Tensors& gradients) const {
+  for (const Group& axis : state_of(layers.front()).token_axes) {
+    at::Tensor present = at::empty({std::ssize(gradients)}, at::kByte);
+    std::ranges::transform(gradients, present.mutable_data_ptr<uint8_t>(), &at::Tensor::defined);
+    if (!StaticGraph::recall(fmt::format("the gradients of a stage on '{}'", axis.name()), present, present))
+      axis.all_reduce(present, Reduce::Max).wait();
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (gradients[i].defined() || present.const_data_ptr<uint8_t>()[i] == 0 || !outputs[i].requires_grad()) continue;
+      const Edge edge = gradient_edge(outputs[i]);
+      gradients[i] = edge.function->input_metadata(edge.input_nr).zeros_like();
+    }
+  }
 }
 
 std::vector<Stage> connect_stages(Stages stages) {

@@ -22,6 +22,9 @@ struct Stage {
   Tensors forward(Tensors inputs, NamedTensors named) const;
   /// The listeners of the layers, in order, each once.
   std::vector<std::shared_ptr<StepHooks>> listeners() const;
+  /// Backward has collectives along a token axis, so the ranks along it must start from the same outputs. Puts zeros in
+  /// place of each of `gradients` that this rank lacks and another has. The call is collective over those axes.
+  void agree_on_gradients(const Tensors& outputs, Tensors& gradients) const;
 };
 
 /// Finds the named values that cross each cut. Throws a UsageError if two layers have one name.

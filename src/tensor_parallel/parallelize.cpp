@@ -1,6 +1,7 @@
 #include <braid/tensor_parallel/parallelize.h>
 
 #include "autograd/forward_context.h"
+#include "nn/layer_state.h"
 #include "nn/parameter_state.h"
 #include "nn/replicas.h"
 #include "nn/stock_calls.h"
@@ -97,7 +98,7 @@ class Planner {
       if (std::ranges::find(planned_, parameter) == planned_.end()) cut(parameter, {});
     }
     detail::guard_serialization(layer);
-    if (!region_) return;
+    if (!region_) return detail::state_of(layer).token_axes.push_back(group_);
     region_->enclose(layer, edge);
     if (group_.size() > 1) outside_uses_.watch(layer, edge);
   }

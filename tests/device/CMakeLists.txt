@@ -3,8 +3,8 @@ if(NOT BRAID_CLI)
 endif()
 
 # These tests run on the mock in device_test, and on GPUs in device_gpu_test.
-add_library(braid_device_tests OBJECT collectives_test.cpp kernels_test.cpp layouts_test.cpp operators_test.cpp
-                                      trainer_test.cpp)
+add_library(braid_device_tests OBJECT collectives_test.cpp five_axes_test.cpp kernels_test.cpp layouts_test.cpp
+                                      operators_test.cpp trainer_test.cpp)
 target_link_libraries(braid_device_tests PUBLIC braid_train braid_test_helpers)
 braid_use_torch(braid_device_tests braid_test_pch)
 

@@ -106,6 +106,24 @@ TEST(Launches, SelectiveRecomputationKeepsLibTorchsOwnAttentionToo) {
   });
 }
 
+TEST(Launches, TheHostWaitsOnceInEachRoutedLayerOnlyUnderExpertParallelism) {
+  const auto expect_waits = [](const std::string& options, size_t expected) {
+    const TestJob job(kJob + ("--model.architecture mixtral --model.dim 16 --model.expert_ffn 16 " + options));
+    on_mock(2, [&](const Group& world) {
+      train::Trainer trainer(job, world);
+      trainer.start();
+      trainer.step();
+      mock::take_timeline(world.rank());
+      trainer.step();
+      EXPECT_EQ(mock::take_timeline(world.rank()).host_waits.size(), expected) << options;
+    });
+  };
+  // A rank runs one microbatch through two blocks, and then reads the loss.
+  expect_waits("--parallel.dp_shard 2", 1);
+  expect_waits("--parallel.dp_shard 2 --parallel.ep 2", 3);
+  expect_waits("--parallel.dp_shard 2 --parallel.ep 2 --training.dtype float32", 3);
+}
+
 TEST(Launches, SegmentsTakeOneCallOfFlashAttentionAndTheHostDoesNotWait) {
   on_mock(1, [](const Group& world) {
     ops::check_gpu_kernels(world.device());

@@ -109,6 +109,38 @@ TEST(ExpertParallel, RanksThatShareFewExpertsEachKeepAPartOfEveryExpert) {
   });
 }
 
+TEST(ExpertParallel, AStageRunsBackwardEvenIfOnlyAnotherRankIsSentAGradient) {
+  // The last layer ignores its input if the first token goes to expert 0.
+  const auto make_model = [] {
+    Layers layers = mixtures(3);
+    const torch::nn::Linear head(kDim, 1);
+    randomize(*head, 7);
+    const auto run = [module = head.ptr()](const Tensors& x) {
+      return Tensors{module->forward(x[1][0].item<int64_t>() == 0 ? at::ones_like(x[0]) : x[0])};
+    };
+    layers.push_back(Layer("head", {head.ptr(), run}).read("choices"));
+    return layers;
+  };
+  const at::Tensor tokens = random({2, 4, kDim}, 1);
+  const at::Tensor choices = at::tensor({0, 1, 2, 2, 1, 0, 2, 1}, at::kLong).view({2, 4});
+  for (const char* schedule : {"1F1B", "ZB-H1"}) {
+    on_ranks(4, [&](const Group& world) {
+      const Mesh mesh(world, {{"pp", 2}, {"ep", 2}});
+      const Layers plain = make_model();
+      for (int rank = 0; rank < 2; ++rank) summed_loss(plain, tokens[rank], choices[rank]).backward();
+
+      const Layers layers = make_model();
+      parallelize(layers, mesh["ep"], expert_plan());
+      Pipeline pipeline(split(layers, {"head"}), schedule, 1, mesh["pp"],
+                        [](const Tensors& outputs, const Tensors& /*targets*/) { return outputs[0].square().sum(); });
+      fully_shard(pipeline.layers(), mesh["ep"], {.reduce = Reduce::Sum});
+      const int own = mesh["ep"].rank();
+      pipeline.step({.inputs = {tokens[own]}, .named = {{"choices", choices[own]}}});
+      expect_gradients(pipeline.parameters(), parameters(plain), mesh["pp"]);
+    });
+  }
+}
+
 TEST(ExpertParallel, GradientsThatNothingWouldReduceAreRefused) {
   on_ranks(4, [](const Group& world) {
     const Mesh mesh(world, {{"dp", 2}, {"ep", 2}});

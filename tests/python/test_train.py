@@ -317,7 +317,7 @@ def test_gpt2_follows_transformers(train, folder):
 @pytest.mark.parametrize("name", sorted(file.name for file in (ROOT / "configs").glob("*.toml")))
 def test_the_shipped_jobs_learn(braid, tmp_path, tmp_path_factory, name):
     options = ["--training.steps=30", "--training.global_batch=4", "--optimizer.warmup_steps=5"]
-    data = [] if name == "quickstart.toml" else ["--data.path", ROOT / "docs"]
+    data = [] if name in ("quickstart.toml", "experts.toml") else ["--data.path", ROOT / "docs"]
     model = ["--model.flavour=tiny", "--optimizer.lr=3e-3"] if name in ("finetune.toml", "chat.toml") else []
     if name == "chat.toml":
         inputs = tmp_path_factory.mktemp("inputs")

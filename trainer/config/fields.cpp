@@ -185,7 +185,7 @@ std::vector<Field> training_fields(decltype(Config::training)& training) {
     may_change(choice_field("training.recompute", &training.recompute, "none", {"none", "selective", "full"},
         "The activations that backward recomputes to save memory (activation checkpointing)")),
     {"training.reproducible", &training.reproducible, "false",
-        "Whether the run gives bit-identical results in every layout with the same parallel.tp and training.microbatch"},
+        "Whether the run gives bit-identical results in every layout with the same parallel.tp, cp and ep, and the same training.microbatch"},
   };
 }
 
