@@ -23,33 +23,87 @@ constexpr const char* kAllLinear = "all-linear";
 std::string without_last_part(const std::string& name) { return name.substr(0, name.rfind('.')); }
 std::string last_part_of(const std::string& name) { return name.substr(name.rfind('.') + 1); }
 
-std::vector<Projection> projections_of(const Model& model) {
-  const DecoderConfig& decoder = model.decoder;
-  const Family::Names& names = decoder.family.names;
-  std::vector<Projection> all;
-  const auto add = [&](const std::string& layer, std::string name, int64_t in, int64_t out, bool is_rowwise) {
-    std::string hub_name = without_last_part(model.hub_tensor(name + ".weight").name);
-    std::string holder = !all.empty() && all.back().hub_name == hub_name ? all.back().holder_of_a : name;
-    all.push_back({std::move(name), std::move(hub_name), layer, in, out, is_rowwise, std::move(holder)});
-  };
-  const int64_t queries = decoder.heads * decoder.head_dim;
-  const int64_t keys = decoder.kv_heads * decoder.head_dim;
-  for (int64_t i = 0; i < decoder.layers; ++i) {
-    const std::string block = fmt::format("{}.{}", names.blocks, i);
-    const auto in_attention = [&](std::string_view name) {
-      return fmt::format("{}.{}.{}", block, names.attention, name);
-    };
-    add(block, in_attention("q_proj"), decoder.dim, queries, false);
-    add(block, in_attention("k_proj"), decoder.dim, keys, false);
-    add(block, in_attention("v_proj"), decoder.dim, keys, false);
-    add(block, in_attention(names.attention_output), queries, decoder.dim, true);
-    const std::string mlp = block + ".mlp";
-    if (decoder.family.has_gated_mlp()) add(mlp, mlp + ".gate_proj", decoder.dim, decoder.ffn_dim, false);
-    add(mlp, fmt::format("{}.{}", mlp, names.mlp_up), decoder.dim, decoder.ffn_dim, false);
-    add(mlp, fmt::format("{}.{}", mlp, names.mlp_down), decoder.ffn_dim, decoder.dim, true);
+/// Lists a model's projections in the order of its modules.
+class ProjectionList {
+ public:
+  explicit ProjectionList(const Model& model) : model_(model), decoder_(model.decoder) {
+    const Family::Names& names = decoder_.family.names;
+    for (int64_t i = 0; i < decoder_.layers; ++i) {
+      layer_ = fmt::format("{}.{}", names.blocks, i);
+      add_attention(fmt::format("{}.{}.", layer_, names.attention));
+      layer_ += ".mlp";
+      decoder_.is_routed(i) ? add_experts(decoder_.experts.value()) : add_mlp(layer_ + ".", decoder_.ffn_dim);
+    }
+    layer_ = kHead;
+    add(kHead, decoder_.dim, decoder_.vocab_size);
   }
-  add(kHead, kHead, decoder.dim, decoder.vocab_size, false);
-  return all;
+
+  std::vector<Projection> all;
+
+ private:
+  Projection& add(const std::string& name, int64_t in, int64_t out) {
+    std::string hub_name = without_last_part(model_.hub_tensor(name + ".weight").name);
+    std::string holder = !all.empty() && all.back().hub_name == hub_name ? all.back().holder_of_a : name;
+    return all.emplace_back(Projection{name, std::move(hub_name), layer_, in, out, false, std::move(holder)});
+  }
+
+  void add_attention(const std::string& prefix) {
+    const std::optional<LatentAttention>& latent = decoder_.latent_attention;
+    const int64_t queries = decoder_.heads * decoder_.head_dim;
+    if (latent && latent->query_rank > 0) {
+      add(prefix + "q_a_proj", decoder_.dim, latent->query_rank).is_replicated = true;
+      add(prefix + "q_b_proj", latent->query_rank, queries);
+    } else {
+      add(prefix + "q_proj", decoder_.dim, queries);
+    }
+    if (latent) {
+      add(prefix + "kv_a_proj_with_mqa", decoder_.dim, latent->key_value_rank + latent->rope_dim).is_replicated = true;
+      add(prefix + "kv_b_proj", latent->key_value_rank,
+          queries + (decoder_.heads * (latent->value_dim - latent->rope_dim)));
+    } else {
+      for (const char* name : {"k_proj", "v_proj"})
+        add(prefix + name, decoder_.dim, decoder_.kv_heads * decoder_.head_dim);
+    }
+    const int64_t values = latent ? decoder_.heads * latent->value_dim : queries;
+    add(prefix + std::string(decoder_.family.names.attention_output), values, decoder_.dim).is_rowwise = true;
+  }
+
+  void add_mlp(const std::string& prefix, int64_t width) {
+    const Family& family = decoder_.family;
+    if (family.has_gated_mlp()) add(prefix + "gate_proj", decoder_.dim, width);
+    add(prefix + std::string(family.names.mlp_up), decoder_.dim, width);
+    add(prefix + std::string(family.names.mlp_down), width, decoder_.dim).is_rowwise = true;
+  }
+
+  void add_experts(const ExpertsConfig& experts) {
+    const std::string module = layer_ + ".experts.";
+    const std::string in_hub = model_.hub_layout.prefix + module;
+    for (size_t part = 0; const std::string name : {"gate_proj", "up_proj", "down_proj"}) {
+      const bool is_down = name == "down_proj";
+      all.push_back({.name = module + name,
+                     .hub_name = in_hub + name,
+                     .layer = layer_,
+                     .in = is_down ? experts.ffn_dim : decoder_.dim,
+                     .out = is_down ? decoder_.dim : experts.ffn_dim,
+                     .is_rowwise = is_down,
+                     .holder_of_a = module + name,
+                     .experts = experts.routing.experts,
+                     .active = experts.routing.active,
+                     .aliases = {in_hub + model_.hub_layout.expert_modules.at(part++),
+                                 in_hub + (is_down ? name : "gate_up_proj")}});
+    }
+    if (experts.shared_ffn_dim > 0) add_mlp(layer_ + ".shared_experts.", experts.shared_ffn_dim);
+  }
+
+  const Model& model_;
+  const DecoderConfig& decoder_;
+  std::string layer_;
+};
+
+/// The name of an adapter's matrix, which is in the child `matrix` of the projection's module.
+std::string matrix_name(const std::string& projection, bool is_stack, const char* matrix) {
+  return is_stack ? fmt::format("{}.{}.{}", without_last_part(projection), matrix, last_part_of(projection))
+                  : fmt::format("{}.{}.weight", projection, matrix);
 }
 
 void add_once(std::vector<std::string>& names, std::string name) {
@@ -58,19 +112,27 @@ void add_once(std::vector<std::string>& names, std::string name) {
 
 }  // namespace
 
+std::string Projection::a() const { return matrix_name(holder_of_a, experts > 0, "lora_A"); }
+std::string Projection::b() const { return matrix_name(name, experts > 0, "lora_B"); }
+
+bool Projection::is_named_by(const std::string& target) const {
+  const auto matches = [&](const std::string& one) { return is_lora_target(one, target); };
+  return matches(hub_name) || std::ranges::any_of(aliases, matches);
+}
+
 double lora_alpha(const LoraKeys& keys) { return keys.alpha > 0 ? keys.alpha : 2 * static_cast<double>(keys.rank); }
 
 Adapters::Adapters(const Model& model, const LoraKeys& keys) : options_{.rank = keys.rank, .dropout = keys.dropout} {
   if (keys.rank == 0) return;
   options_.alpha = lora_alpha(keys);
-  const std::vector<Projection> all = projections_of(model);
+  const std::vector<Projection> all = ProjectionList(model).all;
   std::vector<std::string> choices;
   for (const Projection& projection : all) add_once(choices, last_part_of(projection.hub_name));
 
   for (const std::string& target : keys.targets.empty() ? std::vector<std::string>{kAllLinear} : keys.targets) {
     if (target == kAllLinear) {
       for (auto choice = choices.begin(); *choice != kHead; ++choice) add_once(targets_, *choice);
-    } else if (std::ranges::any_of(all, [&](const Projection& one) { return is_lora_target(one.hub_name, target); })) {
+    } else if (std::ranges::any_of(all, [&](const Projection& one) { return one.is_named_by(target); })) {
       add_once(targets_, target);
     } else {
       throw UsageError("lora.targets has '{}', which is no projection of this {}; {}", target,
@@ -78,7 +140,7 @@ Adapters::Adapters(const Model& model, const LoraKeys& keys) : options_{.rank = 
     }
   }
   for (const Projection& projection : all) {
-    if (std::ranges::none_of(targets_, std::bind_front(is_lora_target, projection.hub_name))) continue;
+    if (std::ranges::none_of(targets_, std::bind_front(&Projection::is_named_by, &projection))) continue;
     if (projection.name == kHead && model.decoder.tied_head) {
       throw UsageError(
           "lora.targets has lm_head, but this model's head is tied to its embedding, which merging the adapter would "
@@ -92,10 +154,15 @@ Adapters::Adapters(const Model& model, const LoraKeys& keys) : options_{.rank = 
   }
 }
 
-double Adapters::parameter_count(const Projection& projection, int64_t tp) const {
-  const int64_t in = projection.is_rowwise ? at::ceil_div(projection.in, tp) : projection.in;
-  const int64_t out = projection.is_rowwise ? projection.out : at::ceil_div(projection.out, tp);
+double Adapters::pair_size(const Projection& projection, int64_t tp) const {
+  const int64_t parts = projection.is_replicated ? 1 : tp;
+  const int64_t in = projection.is_rowwise ? at::ceil_div(projection.in, parts) : projection.in;
+  const int64_t out = projection.is_rowwise ? projection.out : at::ceil_div(projection.out, parts);
   return static_cast<double>(options_.rank * (out + (projection.holds_a() ? in : 0)));
+}
+
+double Adapters::parameter_count(const Projection& projection, int64_t tp, int64_t ep) const {
+  return pair_size(projection, tp) * static_cast<double>(std::max<int64_t>(at::ceil_div(projection.experts, ep), 1));
 }
 
 double Adapters::parameter_count() const {

@@ -18,7 +18,7 @@ using LoraKeys = decltype(Config::lora);
 /// lora.alpha, or else its default.
 double lora_alpha(const LoraKeys& keys);
 
-/// One of the decoder's linear modules.
+/// One of the decoder's linear modules, or one of the three projections of a block's routed experts.
 struct Projection {
   std::string name;      ///< In braid's decoder.
   std::string hub_name;  ///< In transformers, where several projections may be one fused module.
@@ -28,10 +28,19 @@ struct Projection {
   bool is_rowwise = false;  ///< Whether tensor parallelism divides `in`, rather than `out`.
   /// The projection that holds the A of this one's adapter: itself, or the first part of its fused module.
   std::string holder_of_a;
+  bool is_replicated = false;  ///< Whether tensor parallelism divides neither `in` nor `out`.
+  int64_t experts = 0;         ///< If not 0, the weight, A and B are stacks with a matrix for each of these experts.
+  int64_t active = 1;          ///< How many of the projection's matrices multiply each token.
+  /// The other names that select routed experts' projection: those of transformers 4's modules and 5's parameters.
+  std::vector<std::string> aliases = {};
 
-  std::string a() const { return holder_of_a + ".lora_A.weight"; }
-  std::string b() const { return name + ".lora_B.weight"; }
+  /// The names of the parameters.
+  std::string weight() const { return experts > 0 ? name : name + ".weight"; }
+  std::string a() const;
+  std::string b() const;
   bool holds_a() const { return holder_of_a == name; }
+  /// Whether an entry of lora.targets selects the projection.
+  bool is_named_by(const std::string& target) const;
 };
 
 /// The adapters that the `lora` keys give to a model. There are none at rank 0.
@@ -46,8 +55,10 @@ class Adapters {
   /// The targets, as PEFT's `target_modules`.
   const std::vector<std::string>& targets() const { return targets_; }
 
-  /// The parameters of a projection's adapter on the tensor-parallel rank that has the most, or of all adapters.
-  double parameter_count(const Projection& projection, int64_t tp) const;
+  /// The parameters of one pair of a projection's A and B, on the tensor-parallel rank that has the most.
+  double pair_size(const Projection& projection, int64_t tp) const;
+  /// The parameters of a projection's adapter on the rank that has the most, or of all adapters.
+  double parameter_count(const Projection& projection, int64_t tp, int64_t ep = 1) const;
   double parameter_count() const;
 
  private:

@@ -1,5 +1,7 @@
 #include "hub/hub_tensor.h"
 
+#include <braid/lora/lora.h>
+
 #include <ATen/ATen.h>
 
 #include <algorithm>
@@ -58,7 +60,7 @@ at::Tensor box_of(at::Tensor whole, const Box& box) {
 }
 
 bool is_stack_of_experts(std::string_view parameter) {
-  return parameter.find(kInExperts) != std::string_view::npos && parameter.ends_with("_proj");
+  return parameter.find(kInExperts) != std::string_view::npos && parameter.ends_with("_proj") && !is_adapter(parameter);
 }
 
 std::vector<int64_t> HubTensor::stored_shape(at::IntArrayRef shape) const {

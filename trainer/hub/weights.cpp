@@ -174,7 +174,7 @@ void StoredWeights::find_adapters(const Model& model) {
     if (is_router_bias(name) && store_.tensors().contains(name)) places_[name] = {HubTensor{name}};
   });
   for (const Projection& projection : adapted_->adapters.projections()) {
-    adapted_->by_weight.emplace(projection.name + ".weight", projection);
+    adapted_->by_weight.emplace(projection.weight(), projection);
     for (const std::string& name : {projection.a(), projection.b()}) {
       if (!store_.tensors().contains(name))
         throw UsageError("'{}' lacks the adapter '{}'", model.folder.string(), name);
@@ -225,9 +225,15 @@ at::Tensor StoredWeights::read_place(const HubTensor& place, const Box& box) {
 at::Tensor StoredWeights::read_merged(const std::string& name, const Box& box) {
   const auto found = adapted_->by_weight.find(name);
   if (found == adapted_->by_weight.end()) return base().read(name, box);
-  return box_of(merged_weight(base().read(name, {}), store_.whole(found->second.a()), store_.whole(found->second.b()),
-                              adapted_->adapters.options().scale()),
-                box);
+  // Only the experts that the box has are merged, and each as a whole.
+  const bool by_expert = found->second.experts > 0 && !box.empty();
+  const Box experts = by_expert ? Box{box.front()} : Box();
+  Box inside = box;
+  if (by_expert) inside.front().start = 0;
+  return box_of(
+      merged_weight(base().read(name, experts), read_stored_box(store_, found->second.a(), experts),
+                    read_stored_box(store_, found->second.b(), experts), adapted_->adapters.options().scale()),
+      inside);
 }
 
 at::Tensor StoredWeights::read(const std::string& name, const Box& box) {
