@@ -17,6 +17,7 @@ PROGRAMS = {
     "kernels": "the fused operators beside plain ATen",
     "memory": "what FSDP, each schedule and the loss hold",
     "checkpoints": "saving and loading beside torch.distributed.checkpoint",
+    "experts": "a mixture of experts beside a dense model and beside transformers",
     "families": "each model family beside Llama",
     "fine-tuning": "configs/chat.toml beside TRL",
     "hashing": "what hashing the data adds to tokenising it",
@@ -63,7 +64,7 @@ def run_workload(workload: Workload, chosen: list[Layout], dtype: str, options: 
 
 
 def run_program(name: str, options: argparse.Namespace) -> bool:
-    flags = []
+    flags = ["--tune"] * (name == "experts" and options.tune)
     if name == "fine-tuning":
         flags = ["--no-search"] * options.no_search + [f"--steps={options.steps}"] * (options.steps is not None)
     module = [sys.executable, "-m", f"bench.{name.replace('-', '_')}"]
@@ -114,7 +115,7 @@ def parse_options(arguments: list[str]) -> argparse.Namespace:
     given = [option for option in WORKLOAD_OPTIONS if getattr(options, option) != parser.get_default(option)]
     options.names = options.names or [*WORKLOADS, *([] if given else PROGRAMS)]
     for name, option in itertools.product(options.names, given):
-        if name in PROGRAMS and (name, option) != ("fine-tuning", "steps"):
+        if name in PROGRAMS and (name, option) not in (("fine-tuning", "steps"), ("experts", "tune")):
             parser.error(f"--{option} is for workloads and layouts; run {name} without it")
     if options.no_search and "fine-tuning" not in options.names:
         parser.error("--no-search is for fine-tuning")

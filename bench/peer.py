@@ -4,6 +4,7 @@ import json
 import pickle
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from bench.llama import Rope, SwiGlu, llama, load_weights
-from bench.peer_layouts import BY_AXIS, Part
+from bench.peer_layouts import BY_AXIS, Loss, Part
 from bench.workloads import CORES, LEARNING_RATE, Job
 
 
@@ -31,12 +32,17 @@ def compile_model(model: nn.Sequential, job: Job) -> None:
         module.compile(dynamic=False)
 
 
-def build(job: Job) -> Part:
+def summed_loss(job: Job) -> Loss:
     tokens = job.workload.global_batch * job.workload.seq_len
 
     def loss(logits: Tensor, targets: Tensor) -> Tensor:
         return nn.functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten(), reduction="sum") / tokens
 
+    return loss
+
+
+def build_llama(job: Job) -> Part:
+    loss = summed_loss(job)
     model = llama(job.workload, job.setting.onednn)
     if job.weights:
         load_weights(model, job.weights)
@@ -77,8 +83,7 @@ def clip(parameters: list[nn.Parameter], loss: float, pipelined: bool) -> tuple[
     return sums[0].item(), norm
 
 
-def train(job: Job, folder: Path) -> None:
-    part = build(job)
+def train(part: Part, job: Job, folder: Path) -> None:
     parameters = list(part.module.parameters())
     optimizer = adamw(parameters)
     tokens = torch.from_numpy(np.load(folder / "tokens.npy")).long().to(job.device)
@@ -101,7 +106,7 @@ def train(job: Job, folder: Path) -> None:
                 )
 
 
-def main(folder: Path, rank: int) -> None:
+def main(folder: Path, rank: int, build: Callable[[Job], Part] = build_llama) -> None:
     job: Job = pickle.loads((folder / "job.pickle").read_bytes())
     ranks = job.layout.ranks
     torch.set_num_threads(CORES // ranks)
@@ -110,7 +115,7 @@ def main(folder: Path, rank: int) -> None:
         torch.set_default_device(torch.device("cuda", torch.cuda.current_device()))
     backend = "nccl" if job.device == "cuda" and torch.cuda.device_count() >= ranks else "gloo"
     dist.init_process_group(backend, init_method=(folder / "store").as_uri(), rank=rank, world_size=ranks)
-    train(job, folder)
+    train(build(job), job, folder)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -69,11 +69,15 @@ def replicate(model: nn.Sequential, loss: Loss, job: Job) -> Part:
 
 
 def shard(model: nn.Sequential, loss: Loss, job: Job) -> Part:
+    # A tied weight must be in one unit with both of its users, which is the root.
+    return shard_units(model, list(model)[1:-1] if job.workload.tied else list(model), loss, job)
+
+
+def shard_units(model: nn.Module, units: list[nn.Module], loss: Loss, job: Job) -> Part:
     """Gathers and reduces once a step, which is the least traffic that FSDP2 can be set to."""
     mesh = init_device_mesh(job.device, (CORES,))
     policy = MixedPrecisionPolicy(getattr(torch, job.dtype), reduce_dtype=torch.float32)
-    # A tied weight must be in one unit with both of its users, which is the root.
-    for layer in list(model)[1:-1] if job.workload.tied else model:
+    for layer in units:
         fully_shard(layer, mesh=mesh, reshard_after_forward=False, mp_policy=policy)
     root = fully_shard(model, mesh=mesh, reshard_after_forward=False, mp_policy=policy)
 
