@@ -25,12 +25,19 @@ Parameters plain_gradients(const Layers& layers) {
   return accumulate(layers);
 }
 
+/// Latent attention with a plain `q_proj`, and with values that are wider than the keys.
+DecoderConfig latent_without_query_rank() {
+  DecoderConfig config = kOddLatent;
+  config.latent_attention = LatentAttention{.key_value_rank = 5, .rope_dim = 4, .value_dim = 17, .interleaved = false};
+  return config;
+}
+
 TEST(Decoder, FusedGradientsEqualPlainOnes) {
   DecoderConfig tied = kOddLlama;
   tied.tied_head = true;
   tied.head_dim = 16;
   tied.rope_scaling = RopeScaling{.original_seq_len = 32};
-  for (const DecoderConfig& config : {kOddLlama, tied, kOddGpt2, kOddBiased, kOddGemma, kOddOlmo}) {
+  for (const DecoderConfig& config : {kOddLlama, tied, kOddGpt2, kOddBiased, kOddGemma, kOddOlmo, kOddLatent}) {
     SCOPED_TRACE(config.family.name);
     expect_gradients(accumulate(with_values(decoder_layers(config))),
                      plain_gradients(with_values(decoder_layers(config))));
@@ -67,7 +74,7 @@ TEST(Decoder, AKeyBiasHasAGradientOnlyWithRope) {
 TEST(Decoder, UnderTensorParallelismHasTheGradientsOfOneProcess) {
   for (const int ranks : {2, 4}) {
     on_ranks(ranks, [](const Group& world) {
-      for (const DecoderConfig& config : {kOddGemma, kOddOlmo}) {
+      for (const DecoderConfig& config : {kOddGemma, kOddOlmo, kOddLatent, latent_without_query_rank()}) {
         for (const bool sequence_parallel : {false, true}) {
           SCOPED_TRACE(config.family.name);
           const Layers layers = with_values(decoder_layers(config, DecoderOutput::Loss));
@@ -103,6 +110,33 @@ TEST(Decoder, RefusesSettingsThatDoNotFitItsBlocksOrHeads) {
   EXPECT_THAT(with([](auto& config) { config.logit_soft_cap = -1; }), throws("logit_soft_cap"));
   const RopeScaling too_few{.type = RopeScaling::Type::LongRope, .short_factor = {1, 2}};
   EXPECT_THAT(with([&](auto& config) { config.rope_scaling = too_few; }), throws("short_factor", "3 pairs", "has 2"));
+}
+
+TEST(Decoder, ALimitClampsWhatCoreAttentionGetsWithAndWithoutNorms) {
+  for (DecoderConfig config : {kOddLlama, kOddGemma, kOddOlmo}) {
+    config.qkv_limit = 0.25;
+    const Layers layers = with_values(decoder_layers(config));
+    std::vector<double> largest;
+    hookable(layers, "layers.1.self_attn.core_attention").add_hook([&](const Hookable::Forward& inner, Tensors inputs) {
+      for (size_t i = 0; i < 3; ++i) largest.push_back(inputs[i].abs().max().item<double>());
+      return inner(std::move(inputs));
+    });
+    train_on(layers);
+    EXPECT_THAT(largest, ::testing::ElementsAre(0.25, 0.25, 0.25)) << config.family.name;
+  }
+}
+
+TEST(Decoder, RefusesLatentAttentionThatDoesNotFitItsHeads) {
+  const auto with = [](const auto& change) {
+    DecoderConfig config = kOddLatent;
+    change(config);
+    return [config] { decoder_layers(config); };
+  };
+  EXPECT_THAT(with([](auto& config) { config.latent_attention->rope_dim = 12; }), throws("rope_dim", "head_dim of 11"));
+  EXPECT_THAT(with([](auto& config) { config.latent_attention->rope_dim = 5; }), throws("rope_dim must be even"));
+  EXPECT_THAT(with([](auto& config) { config.latent_attention->value_dim = 0; }), throws("value_dim"));
+  EXPECT_THAT(with([](auto& config) { config.kv_heads = 1; }), throws("kv_heads is 1"));
+  EXPECT_THAT(with([](auto& config) { config.family = kQwen3Family; }), throws("qk_norm"));
 }
 
 TEST(Gpt2, HasItsOwnLayerAndParameterNames) {

@@ -75,7 +75,22 @@ inline const DecoderConfig kOddOlmo{.vocab_size = 67,
                                     .residual_multiplier = 0.4,
                                     .logit_divisor = 1.5};
 
-inline const std::vector<DecoderConfig> kOddDecoders = {kOddLlama, kOddGpt2, kOddBiased, kOddGemma, kOddOlmo};
+/// Latent attention with DeepSeek's YaRN, whose values are narrower than its keys. Of four ranks, one has no head.
+inline const DecoderConfig kOddLatent{
+    .vocab_size = 67,
+    .dim = 22,
+    .layers = 2,
+    .heads = 3,
+    .head_dim = 11,
+    .ffn_dim = 35,
+    .rope_scaling =
+        RopeScaling{.type = RopeScaling::Type::Yarn, .original_seq_len = 16, .mscale = 1, .mscale_all_dim = 0.7},
+    .attention_dropout = 0.2,
+    .family = {.name = "Latent", .qkv_bias = true, .attention_output_bias = true},
+    .latent_attention = LatentAttention{.query_rank = 13, .key_value_rank = 7, .rope_dim = 6, .value_dim = 9}};
+
+inline const std::vector<DecoderConfig> kOddDecoders = {kOddLlama, kOddGpt2, kOddBiased,
+                                                        kOddGemma, kOddOlmo, kOddLatent};
 
 /// Gives every parameter, and so also every bias, values that depend only on its name.
 inline Layers with_values(const Layers& layers) {

@@ -74,6 +74,60 @@ CASES = {
 }
 FAMILIES = [case for case in CASES if "-" not in case]
 
+# The families with experts. Their balance loss is 0, because transformers pools it over all layers and sequences.
+ROUTED = {"num_hidden_layers": 3, "num_experts_per_tok": 2, "router_aux_loss_coef": 0.0}
+QWEN3_MOE = {**ROUTED, "num_experts": 5, "moe_intermediate_size": 11}
+OLMOE = {**ROUTED, "num_experts": 7, "num_experts_per_tok": 3, "intermediate_size": 13, "head_dim": 6}
+DEEPSEEK = {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 6,
+    "q_lora_rank": 14,
+    "kv_lora_rank": 9,
+    "qk_nope_head_dim": 5,
+    "qk_rope_head_dim": 6,
+    "head_dim": 6,
+    "v_head_dim": 7,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 11,
+    "n_shared_experts": 2,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.7,
+}
+MIXTURES = {
+    "mixtral": {**ROUTED, "num_local_experts": 5, "intermediate_size": 13, "sliding_window": 9},
+    "qwen3_moe": {
+        **QWEN3_MOE,
+        "attention_bias": True,
+        "norm_topk_prob": True,
+        "use_sliding_window": True,
+        "sliding_window": 7,
+        "mlp_only_layers": [1],
+        "rope_parameters": YARN,
+    },
+    "qwen3_moe-sparse": {**QWEN3_MOE, "decoder_sparse_step": 2, "hidden_act": "gelu_pytorch_tanh"},
+    "olmoe": {**OLMOE, "clip_qkv": 0.9, "attention_bias": True, "tie_word_embeddings": True},
+    "deepseek_v3": {
+        **DEEPSEEK,
+        "attention_bias": True,
+        "rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.3},
+    },
+    "deepseek_v3-lite": {
+        **DEEPSEEK,
+        "q_lora_rank": None,
+        "rope_interleave": False,
+        "v_head_dim": 13,
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": False,
+        "n_shared_experts": 0,
+        "first_k_dense_replace": 0,
+    },
+}
+ROUTED_FAMILIES = [case for case in MIXTURES if "-" not in case]
+
 
 def randomized(model):
     """Gives biases and norms, which start as constants, random values too."""
@@ -81,17 +135,21 @@ def randomized(model):
     for parameter in model.parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         parameter.data = 0.2 * noise + (parameter.data if parameter.dim() == 1 else 0)
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.copy_(0.2 * torch.rand(buffer.shape, generator=generator))
     return model
 
 
-def save_case(case, folder, **settings):
+def save_case(case, folder, fused_experts=False, **settings):
     torch.set_num_threads(1)
-    config = AutoConfig.for_model(case.partition("-")[0], **deepcopy(SIZES | CASES[case] | settings))
-    randomized(AutoModelForCausalLM.from_config(config)).save_pretrained(folder)
+    config = AutoConfig.for_model(case.partition("-")[0], **deepcopy(SIZES | (CASES | MIXTURES)[case] | settings))
+    randomized(AutoModelForCausalLM.from_config(config)).save_pretrained(folder, save_original_format=not fused_experts)
 
 
 def load(folder):
-    """Only the eager attention has Gemma 2's soft cap."""
-    model, report = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+    """Only the eager attention has Gemma 2's soft cap, and only the eager experts take any width."""
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model, report = AutoModelForCausalLM.from_pretrained(folder, **eager, output_loading_info=True)
     assert not any(report.values()), report
     return model

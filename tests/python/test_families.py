@@ -17,6 +17,7 @@ from families import (
     FAMILIES,
     FULL,
     LINEAR,
+    MIXTURES,
     SEQ_LEN,
     SIZES,
     SLIDING,
@@ -96,7 +97,10 @@ def assert_gradients_equal(loss, model, folder):
             # Without RoPE this bias has no effect, and braid gives it no gradient in place of rounding noise.
             assert not ours.pop(name, torch.zeros(1)).any()
             continue
-        error = (torch.cat([ours.pop(part) for part in parts]) - parameter.grad).norm() / parameter.grad.norm()
+        if not parameter.numel():
+            continue
+        rows = 1 if ".experts." in name else 0
+        error = (torch.cat([ours.pop(part) for part in parts], rows) - parameter.grad).norm() / parameter.grad.norm()
         assert error < 2e-5, name
     assert not ours
 
@@ -121,6 +125,7 @@ def test_a_checkpoint_has_transformers_gradients_on_all_axes_and_exports_back(ru
         ("olmo2", "--parallel.pp 2 --parallel.tp 2 --parallel.schedule ZBVZeroBubble --training.recompute selective"),
         ("olmo3", "--parallel.pp 3 --parallel.split_mode tracer --parallel.split_points layers.1.mlp,layers.3"),
         ("qwen3", "--parallel.dp_replicate 2 --training.dtype bfloat16"),
+        ("deepseek_v3", "--parallel.pp 2 --parallel.schedule ZBVZeroBubble --training.recompute selective"),
     ],
 )
 def test_verify_agrees_in_other_layouts(run, tmp_path, case, layout):
@@ -181,7 +186,8 @@ def test_a_config_json_alone_gives_a_model_from_scratch(run, tmp_path):
 
 @pytest.mark.skipif(not TRANSFORMERS_4.exists(), reason="transformers 4 is not installed")
 def test_transformers_4_reads_each_export_as_the_same_model_and_braid_reads_what_it_saves(run, tmp_path):
-    for case in CASES:
+    cases = CASES | MIXTURES
+    for case in cases:
         save_case(case, tmp_path / "five" / case)
         run(f"export five/{case} out/{case}")
     save_case("olmo3", tmp_path / "five" / "olmo3-yarn")
@@ -191,16 +197,19 @@ def test_transformers_4_reads_each_export_as_the_same_model_and_braid_reads_what
         import pathlib, sys, torch, transformers
         assert transformers.__version__.startswith("4.")
         for folder in pathlib.Path("out").iterdir():
-            model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+            model, report = transformers.AutoModelForCausalLM.from_pretrained(
+                folder, attn_implementation="eager", output_loading_info=True
+            )
+            assert not any(report.values()), report
             model.save_pretrained(f"four/{folder.name}")
             torch.save(model(torch.load("rows.pt")).logits, f"four/{folder.name}.pt")
     """
     torch.save(ROWS[:, :-1], tmp_path / "rows.pt")
     environment = os.environ | {"PYTHONPATH": str(TRANSFORMERS_4)}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True, timeout=200)
-    for case in [*CASES, "olmo3-yarn"]:
+    for case in [*cases, "olmo3-yarn"]:
         theirs = torch.load(tmp_path / "four" / f"{case}.pt")
-        if case in CASES:
+        if case in cases:
             torch.testing.assert_close(theirs, logits(load(tmp_path / "five" / case)), rtol=0, atol=2e-5, msg=case)
         run(f"train job.toml --model.path four/{case} --job.output four/{case}.run/run")
         loss = torch.nn.functional.cross_entropy(theirs.flatten(0, 1), ROWS[:, 1:].flatten())
@@ -277,7 +286,7 @@ def test_longrope_keeps_its_context_when_the_samples_are_longer(run, tmp_path):
         ("phi3", {}, "--model.rope_factor 2", "model.rope_factor"),
         ("olmo3", {"layer_types": [SLIDING] * 4}, "--model.rope_scaling yarn", "all 4 layers of this olmo3 slide"),
         ("mistral", {}, "--model.vocabulary 50", "can only add"),
-        ("mistral", {"model_type": "mixtral"}, "", 'but is "mixtral"'),
+        ("mistral", {"model_type": "gpt_oss"}, "", 'but is "gpt_oss"'),
     ],
 )
 def test_what_braid_does_not_implement_is_refused_by_name(run, tmp_path, case, changes, options, words):

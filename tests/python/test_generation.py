@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import torch
 from conftest import read_metrics
-from families import FAMILIES, load, save_case
+from families import FAMILIES, ROUTED_FAMILIES, load, save_case
 from tokenizer_kinds import family_tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -15,6 +15,7 @@ PROMPT = "The naïve fox"
 TEXT = "The quick brown fox jumps over the lazy dog. " * 20
 TOKENIZERS = {"gemma2": "gemma", "gemma3_text": "gemma", "olmo3": "olmo2", "qwen3": "qwen2", "llama": "llama2"}
 TOKENIZERS |= {"smollm3": "llama3", "granite": "gpt2", "ministral": "tekken"}
+TOKENIZERS |= {"mixtral": "mistral", "qwen3_moe": "qwen2", "deepseek_v3": "deepseek"}
 JOB = """
 job.output = "run"
 model.path = "model"
@@ -73,7 +74,7 @@ def continuation(folder, tokenizer, **options):
     return new.tolist(), tokenizer.backend_tokenizer.decode(typed + printed.tolist(), skip_special_tokens=False) + "\n"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES + ROUTED_FAMILIES)
 def test_the_likeliest_text_is_transformers_beyond_every_window_and_longropes_short_length(save, run, tmp_path, family):
     tokenizer = save(family, spare_rows=50)
     edit(tmp_path / "model" / "generation_config.json", repetition_penalty=1.5, suppress_tokens=[2])

@@ -63,7 +63,7 @@ def as_records(pairs):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize(("case", "layout"), [("llama", ""), ("gemma2", ALL_AXES)])
+@pytest.mark.parametrize(("case", "layout"), [("llama", ""), ("gemma2", ALL_AXES), ("deepseek_v3", "")])
 def test_a_packed_step_has_the_gradients_of_its_records_alone_in_transformers(run, tmp_path, case, layout):
     save_case(case, tmp_path / "model", vocab_size=256)
     run(f"train job.toml {ONE_STEP} {layout}")
