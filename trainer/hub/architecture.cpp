@@ -207,6 +207,9 @@ std::vector<std::string> Architecture::aliases() const {
   for (const auto name : kAliasedSizes) {
     if (const std::string usual = SettingNames().*name; usual != names.*name) all.push_back(usual);
   }
+  for (const ModelOption& option : options) {
+    if (option.alias != nullptr) all.emplace_back(option.alias);
+  }
   return all;
 }
 

@@ -63,7 +63,8 @@ struct Architecture {
   bool has_experts() const { return defaults.contains("num_experts_per_tok"); }
   /// Returns those `model` keys of a job that apply to this architecture, but not to every one.
   std::vector<std::string> own_keys() const;
-  /// Returns Llama's names of the sizes that have other names here. transformers reads both, and prefers Llama's.
+  /// Returns the second names of sizes, such as Llama's where the family has others. transformers reads both names, and
+  /// prefers these.
   std::vector<std::string> aliases() const;
 
   /// Returns the model that the job's `model` keys describe. Those keys change the flavour's shape, if there is one.

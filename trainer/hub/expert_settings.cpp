@@ -20,15 +20,18 @@ struct RoutingNames {
 
 void check_choices(const Routing& routing, const RoutingNames& names) {
   if (routing.active > routing.experts) {
-    throw UsageError("{} is {}, but the model has only {} experts; lower it", names.active, routing.active, routing.experts);
+    throw UsageError("{} is {}, but the model has only {} experts; lower it", names.active, routing.active,
+                     routing.experts);
   }
   if (!routing.has_bias) return;
   // A group's score is the sum of its two best.
   if (routing.experts % routing.groups != 0 || routing.experts / routing.groups < 2) {
-    throw UsageError("{} must divide the {} experts into equal groups of at least 2, but is {}", names.groups, routing.experts, routing.groups);
+    throw UsageError("{} must divide the {} experts into equal groups of at least 2, but is {}", names.groups,
+                     routing.experts, routing.groups);
   }
   if (routing.active_groups > routing.groups) {
-    throw UsageError("{} is {}, but {} is only {}; lower it", names.active_groups, routing.active_groups, names.groups, routing.groups);
+    throw UsageError("{} is {}, but {} is only {}; lower it", names.active_groups, routing.active_groups, names.groups,
+                     routing.groups);
   }
   if (const int64_t within = routing.experts / routing.groups * routing.active_groups; routing.active > within) {
     throw UsageError("{} is {}, but the {} groups of {} have only {} experts; lower the one, or raise the other",
@@ -94,17 +97,18 @@ std::vector<bool> routed_from(int64_t first, int64_t layers) {
 namespace option {
 
 ModelOption experts(const char* count, const char* alias, const char* width) {
-  return as_shape(of_experts(
+  ModelOption sizes = of_experts(
       [=](const JsonSettings& settings, const DecoderConfig& model, ExpertsConfig& experts) {
-        experts.routing.experts = settings.size(settings.has(alias) ? alias : count, {}, kMostExperts);
         settings.has(count);
+        experts.routing.experts = settings.size(settings.has(alias) ? alias : count, {}, kMostExperts);
         experts.ffn_dim = width != nullptr ? settings.size(width) : model.ffn_dim;
       },
       [=](const ExpertsConfig& experts, json& settings) {
-        // transformers 4 reads only `count`, and 5 would prefer an `alias` that is left over.
-        settings[count] = settings[alias] = experts.routing.experts;
+        settings[count] = experts.routing.experts;
         if (width != nullptr) settings[width] = experts.ffn_dim;
-      }), {"model.experts", "model.expert_ffn"});
+      });
+  sizes.alias = alias;
+  return as_shape(std::move(sizes), {"model.experts", "model.expert_ffn"});
 }
 
 ModelOption mixtral_router() {
@@ -117,9 +121,9 @@ ModelOption mixtral_router() {
 }
 
 ModelOption softmax_router() {
-  return of_router(
-      [](const JsonSettings& settings, Routing& routing) { routing.normalize = settings.flag("norm_topk_prob", false); },
-      [](const Routing& routing, json& settings) { settings["norm_topk_prob"] = routing.normalize; });
+  return of_router([](const JsonSettings& settings,
+                      Routing& routing) { routing.normalize = settings.flag("norm_topk_prob", false); },
+                   [](const Routing& routing, json& settings) { settings["norm_topk_prob"] = routing.normalize; });
 }
 
 ModelOption sigmoid_router() {
@@ -133,7 +137,8 @@ ModelOption sigmoid_router() {
         routing.scale = settings.number("routed_scaling_factor");
         if (!(routing.scale > 0)) settings.refuse("routed_scaling_factor", "a positive number");
         if (settings.number("aux_loss_alpha", 0) != 0 && routing.balance_loss == 0)
-          settings.without_effect.emplace_back("aux_loss_alpha (as in transformers; model.balance_loss adds such a loss)");
+          settings.without_effect.emplace_back(
+              "aux_loss_alpha (as in transformers; model.balance_loss adds such a loss)");
       },
       [](const Routing& routing, json& settings) {
         settings.update({{"norm_topk_prob", routing.normalize},
@@ -145,34 +150,37 @@ ModelOption sigmoid_router() {
 }
 
 ModelOption sparse_blocks() {
-  return as_shape(of_experts(
-      [](const JsonSettings& settings, const DecoderConfig& model, ExpertsConfig& experts) {
-        const int64_t step = settings.size("decoder_sparse_step", 1);
-        const json dense = settings.get("mlp_only_layers", json::array());
-        if (!dense.is_array() || !std::ranges::all_of(dense, &json::is_number_integer))
-          settings.refuse("mlp_only_layers", "a list of the layers' indices");
-        for (int64_t i = 0; i < model.layers; ++i)
-          experts.routed_blocks.push_back((i + 1) % step == 0 && std::ranges::count(dense, json(i)) == 0);
-      },
-      [](const ExpertsConfig& experts, json& settings) {
-        settings["decoder_sparse_step"] = 1;
-        json& dense = settings["mlp_only_layers"] = json::array();
-        for (size_t i = 0; i < experts.routed_blocks.size(); ++i) {
-          if (!experts.routed_blocks[i]) dense.push_back(i);
-        }
-      }), {"model.dense_layers"});
+  return as_shape(
+      of_experts(
+          [](const JsonSettings& settings, const DecoderConfig& model, ExpertsConfig& experts) {
+            const int64_t step = settings.size("decoder_sparse_step", 1);
+            const json dense = settings.get("mlp_only_layers", json::array());
+            if (!dense.is_array() || !std::ranges::all_of(dense, &json::is_number_integer))
+              settings.refuse("mlp_only_layers", "a list of the layers' indices");
+            for (int64_t i = 0; i < model.layers; ++i)
+              experts.routed_blocks.push_back((i + 1) % step == 0 && std::ranges::count(dense, json(i)) == 0);
+          },
+          [](const ExpertsConfig& experts, json& settings) {
+            settings["decoder_sparse_step"] = 1;
+            json& dense = settings["mlp_only_layers"] = json::array();
+            for (size_t i = 0; i < experts.routed_blocks.size(); ++i) {
+              if (!experts.routed_blocks[i]) dense.push_back(i);
+            }
+          }),
+      {"model.dense_layers"});
 }
 
 ModelOption shared_experts() {
   return as_shape(of_experts(
-      [](const JsonSettings& settings, const DecoderConfig& model, ExpertsConfig& experts) {
-        experts.shared_ffn_dim = settings.count("n_shared_experts") * experts.ffn_dim;
-        experts.routed_blocks = routed_from(settings.count("first_k_dense_replace"), model.layers);
-      },
-      [](const ExpertsConfig& experts, json& settings) {
-        settings["n_shared_experts"] = experts.shared_ffn_dim / experts.ffn_dim;
-        settings["first_k_dense_replace"] = leading_dense_blocks(experts);
-      }), {"model.shared_experts", "model.dense_layers"});
+                      [](const JsonSettings& settings, const DecoderConfig& model, ExpertsConfig& experts) {
+                        experts.shared_ffn_dim = settings.count("n_shared_experts") * experts.ffn_dim;
+                        experts.routed_blocks = routed_from(settings.count("first_k_dense_replace"), model.layers);
+                      },
+                      [](const ExpertsConfig& experts, json& settings) {
+                        settings["n_shared_experts"] = experts.shared_ffn_dim / experts.ffn_dim;
+                        settings["first_k_dense_replace"] = leading_dense_blocks(experts);
+                      }),
+                  {"model.shared_experts", "model.dense_layers"});
 }
 
 }  // namespace option
@@ -187,7 +195,8 @@ std::vector<std::string> apply_expert_keys(const Config& job, bool keeps_sizes, 
   ExpertsConfig& experts = model.experts.value();
   Routing& routing = experts.routing;
   routing.experts = key_or("model.experts", keys.experts, routing.experts, kUsualExperts);
-  routing.active = key_or("model.active_experts", keys.active_experts, routing.active, std::min(kUsualActive, routing.experts));
+  routing.active =
+      key_or("model.active_experts", keys.active_experts, routing.active, std::min(kUsualActive, routing.experts));
   routing.groups = key_or("model.expert_groups", keys.expert_groups, routing.groups, 1);
   routing.active_groups = job.given.contains("model.active_groups") ? keys.active_groups : (routing.groups + 1) / 2;
   check_choices(routing, {"model.active_experts", "model.expert_groups", "model.active_groups"});
@@ -201,7 +210,8 @@ std::vector<std::string> apply_expert_keys(const Config& job, bool keeps_sizes, 
   const int64_t own_dense = std::min(leading_dense_blocks(experts), model.layers - 1);
   const int64_t dense = key_or("model.dense_layers", keys.dense_layers, own_dense, std::min<int64_t>(own_dense, 1));
   if (dense >= model.layers) {
-    throw UsageError("model.dense_layers is {}, which leaves none of the {} layers with experts; lower it", dense, model.layers);
+    throw UsageError("model.dense_layers is {}, which leaves none of the {} layers with experts; lower it", dense,
+                     model.layers);
   }
   experts.routed_blocks = routed_from(dense, model.layers);
 
@@ -215,8 +225,8 @@ std::vector<std::string> apply_expert_keys(const Config& job, bool keeps_sizes, 
 std::string describe_experts(const ExpertsConfig& experts) {
   const int64_t shared = experts.shared_ffn_dim / experts.ffn_dim;
   const int64_t routed = std::ranges::count(experts.routed_blocks, true);
-  return fmt::format("{} experts of FFN {} ({} active{}){}", experts.routing.experts, experts.ffn_dim, experts.routing.active,
-                     shared > 0 ? fmt::format(", and {} shared", shared) : "",
+  return fmt::format("{} experts of FFN {} ({} active{}){}", experts.routing.experts, experts.ffn_dim,
+                     experts.routing.active, shared > 0 ? fmt::format(", and {} shared", shared) : "",
                      routed < std::ssize(experts.routed_blocks) ? fmt::format(" in {} layers", routed) : "");
 }
 

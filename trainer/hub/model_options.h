@@ -15,8 +15,11 @@ namespace braid::train {
 struct ModelOption {
   std::function<void(const JsonSettings& settings, DecoderConfig& model)> read;
   std::function<void(const DecoderConfig& model, nlohmann::json& settings)> write;
-  bool is_shape = false;  ///< Whether the settings decide the parameters' shapes, so that no resumed run may change them.
+  bool is_shape =
+      false;  ///< Whether the settings decide the parameters' shapes, so that no resumed run may change them.
   std::vector<std::string> keys;  ///< The `model` keys of a job that only a family with this option has.
+  const char* alias =
+      nullptr;  ///< A second name of a setting, which transformers 5 prefers, and which is never written.
 };
 
 namespace option {
