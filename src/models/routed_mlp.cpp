@@ -38,8 +38,8 @@ LayerCost router_cost(const DecoderConfig& config, const CostSettings& settings)
   const double widened = settings.element_bytes < 4 ? float32 * dim : 0;
   const double jitter = routing.jitter > 0 ? 2 * dim : 0;
   const double scores = float32 * experts * (routing.scores == Routing::Scores::Softmax ? 1 : 3);
-  // Each choice has two int64 indices, and its weight before and after it is normalised.
-  const double choices = 6 * float32 * static_cast<double>(routing.active);
+  // Each choice has three int64 indices, and its weight before and after it is divided by the token's sum.
+  const double choices = float32 * ((8 * static_cast<double>(routing.active)) + 1);
   return {.parameters = experts * dim,
           .product_flops = 2 * experts * dim,
           .kept = {widened + jitter + scores + choices, float32 * experts, 0},
@@ -103,8 +103,12 @@ Tensors RoutedMlp::mix(const at::Tensor& x, const RouterInputs& inputs, const at
 LayerCost RoutedMlp::cost(const DecoderConfig& config, const CostSettings& settings) {
   const ExpertsConfig& experts = *config.experts;
   const double rows = static_cast<double>(experts.routing.active * config.dim);
+  // The CPU keeps the unsorted tokens in place of the experts' inputs, unless jitter or a gather has kept them already.
+  const bool is_kept = experts.routing.jitter > 0 || (settings.tp > 1 && settings.sequence_parallel);
+  const auto unsorted = static_cast<double>(settings.on_gpu || settings.ep > 1 || is_kept ? 0 : config.dim);
   // Sorting writes the experts' inputs. Combining keeps their outputs, for the gradient of the router's weights.
-  const LayerCost sorting{.kept = {rows, 0, 0}, .temporary = 2 * rows, .written = rows, .dispatched = 2 * rows};
+  const LayerCost sorting{
+      .kept = {unsorted + rows, 0, 0}, .temporary = 2 * rows, .written = rows, .dispatched = 2 * rows};
   // The routed and the shared experts have one output, and so one dropout and one sum over tensor-parallel ranks.
   LayerCost shared = Mlp::cost(config, experts.shared_ffn_dim, settings);
   if (experts.shared_ffn_dim == 0) shared.kept[static_cast<size_t>(Recompute::Selective)] = 0;

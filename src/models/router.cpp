@@ -6,11 +6,11 @@
 #include <braid/ops/ops.h>
 
 #include "models/log_routing.h"
+#include "models/router_tokens.h"
 #include "nn/replicas.h"
 #include "ops/dispatch.h"
 
 #include <ATen/ATen.h>
-#include <fmt/ranges.h>
 
 #include <cmath>
 
@@ -48,28 +48,17 @@ at::Tensor sigmoid_of(const at::Tensor& logits) {
   return (logits.neg().clamp_max(kLargestExponent).exp() + 1).reciprocal();
 }
 
-void check_inputs(const std::string& name, const at::Tensor& input, int64_t dim, const RouterInputs& inputs) {
-  if (input.dim() != 3 || input.size(2) != dim) {
-    throw UsageError("router '{}' takes a batch of sequences, [batch, seq, {}], but got {}", name, dim,
-                     input.sizes().vec());
-  }
-  for (const auto& [what, tensor] : {std::pair("token mask", inputs.token_mask), {"targets", inputs.targets}}) {
-    if (!tensor.defined() || (tensor.sizes() == input.sizes().slice(0, 2) && !tensor.is_floating_point())) continue;
-    throw UsageError("the {} of router '{}' must be integers or bool of shape {}, but got {} {}", what, name,
-                     input.sizes().slice(0, 2).vec(), c10::toString(tensor.scalar_type()), tensor.sizes().vec());
-  }
-}
-
 /// Returns doubles [batch, 2]: this rank's term of each sequence's weighted balance loss, and of its weight. `counts`
 /// [batch, experts] are those of this rank's tokens, and `probabilities` are zero for padding.
 at::Tensor balance_terms(const at::Tensor& probabilities, const at::Tensor& counts, const at::Tensor& targets,
                          int64_t active) {
   const int64_t experts = counts.size(1);
-  const at::Tensor& loads = counts;
+  const at::Tensor whole = detail::sum_over_sequence(
+      targets.defined() ? at::cat({counts, targets.ne(ops::kIgnoreIndex).sum(1, /*keepdim=*/true)}, 1) : counts);
+  const at::Tensor loads = whole.narrow(1, 0, experts);
   const auto tokens_in = [active](const at::Tensor& choices) { return choices.sum(1).to(at::kDouble) / active; };
   const at::Tensor tokens = tokens_in(loads).clamp_min(1);
-  const at::Tensor token_weight =
-      targets.defined() ? targets.ne(ops::kIgnoreIndex).sum(1) / tokens : tokens.reciprocal();
+  const at::Tensor token_weight = targets.defined() ? whole.select(1, experts) / tokens : tokens.reciprocal();
   const at::Tensor products = (probabilities * loads.unsqueeze(1)).sum(2).to(at::kDouble).sum(1);
   return at::stack({products * (token_weight * experts / tokens), tokens_in(counts) * token_weight}, 1);
 }
@@ -125,13 +114,10 @@ RouterImpl::RouterImpl(int64_t dim, const Routing& routing, std::string name, co
 }
 
 Routes RouterImpl::forward(const at::Tensor& input, const RouterInputs& inputs) const {
-  check_inputs(name_, input, weight.size(1), inputs);
+  const auto [mask, targets, keys] = detail::inputs_of_own_tokens(name_, input, weight.size(1), inputs);
   const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
-  const auto on_device = [&input](const at::Tensor& tensor) {
-    return tensor.defined() ? tensor.to(input.device()) : tensor;
-  };
-  const at::Tensor mask = on_device(inputs.token_mask);
-  const at::Tensor tokens = input;
+  const bool jitters = is_training() && routing_.jitter > 0;
+  const at::Tensor tokens = jitters ? detail::with_jitter(input, routing_.jitter, keys, name_) : input;
   const bool is_softmax = routing_.scores == Routing::Scores::Softmax;
   const at::Tensor logits = ops::linear(ops::detail::widen(tokens), ops::detail::widen(weight));
   const at::Tensor scores = is_softmax ? logits.softmax(-1) : sigmoid_of(logits);
@@ -154,11 +140,10 @@ Routes RouterImpl::forward(const at::Tensor& input, const RouterInputs& inputs) 
   at::Tensor probabilities = adds_loss ? scores : scores.detach();
   if (!is_softmax) probabilities = probabilities / (probabilities.sum(-1, /*keepdim=*/true) + kTiny);
   const at::Tensor counts = at_padding(at::zeros_like(scores, at::kBool).scatter(-1, chosen, 1), 0).sum(1);
-  const at::Tensor terms =
-      balance_terms(at_padding(probabilities, 0), counts, on_device(inputs.targets), routing_.active);
+  const at::Tensor terms = balance_terms(at_padding(probabilities, 0), counts, targets, routing_.active);
   if (is_training()) detail::log_routing(name_, counts, terms, choices, mask, bias);
   if (adds_loss) {
-    const auto sequences = static_cast<double>(inputs.targets.defined() ? 1 : std::max<int64_t>(input.size(0), 1));
+    const auto sequences = static_cast<double>(targets.defined() ? 1 : std::max<int64_t>(input.size(0), 1));
     routes.balance_loss = (terms.select(1, 0).sum() * (routing_.balance_loss / sequences)).to(scores.scalar_type());
   }
   return routes;

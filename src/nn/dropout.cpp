@@ -2,6 +2,7 @@
 #include <braid/nn/dropout.h>
 
 #include "autograd/forward_context.h"
+#include "nn/random_bits.h"
 #include "nn/sequence_split.h"
 #include "ops/dispatch.h"
 #include "support/random.h"
@@ -15,15 +16,7 @@
 namespace braid {
 namespace {
 
-/// `random_bits` in ATen's operators, whose products wrap around as those of unsigned integers do.
-at::Tensor random_bits_of(const at::Tensor& key, const at::Tensor& index) {
-  const auto mixed = [](const at::Tensor& bits, int shift) {
-    return bits ^ (bits.bitwise_right_shift(shift) & static_cast<int64_t>(UINT64_MAX >> shift));
-  };
-  const auto& [increment, first, second] = detail::kSplitMix;
-  const at::Tensor bits = key + ((index + 1) * static_cast<int64_t>(increment));
-  return mixed(mixed(mixed(bits, 30) * static_cast<int64_t>(first), 27) * static_cast<int64_t>(second), 31);
-}
+using detail::random_bits_of;
 
 at::Tensor kept_on_device(const at::Tensor& keys, at::IntArrayRef shape, at::IntArrayRef offsets, int64_t stream,
                           uint64_t threshold) {

@@ -53,6 +53,12 @@ TEST_F(Device, EveryKindOfFamilyGivesThePlainGradients) {
   }
 }
 
+TEST_F(Device, RoutersGiveThePlainGradientsLoadsAndBiases) {
+  const std::string pairs = "--training.global_batch 5 --data.path pairs.jsonl ";
+  expect_plain_steps(pairs + "--parallel.tp 2 --parallel.cp 2 --training.recompute selective", JobFolder::kRouted);
+  expect_plain_steps(pairs + "--parallel.dp_replicate 2 --parallel.pp 2 --training.dtype bfloat16", JobFolder::kRouted);
+}
+
 TEST_F(Device, LoraGivesThePlainGradients) {
   const std::string lora = "--lora.rank 3 --optimizer.lr 0.02 --training.global_batch 5 --model.layers 2 ";
   expect_plain_steps(lora + "--lora.dropout 0.2 --parallel.tp 2 --training.recompute selective", JobFolder::kGpt2);

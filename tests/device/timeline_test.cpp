@@ -73,6 +73,9 @@ TEST(SteadyStep, TheTrainersHostWaitsOnceAndForNoOtherHost) {
            {"--training.dtype bfloat16 --training.recompute full", JobFolder::kGpt2},
            {"--parallel.pp 2 --training.dtype bfloat16 --data.path pairs.jsonl", JobFolder::kLlama},
            {"--parallel.dp_replicate 2 --model.tie_embeddings true", JobFolder::kLlama},
+           {"--parallel.pp 2 --parallel.dp_shard 2 --training.dtype bfloat16 --training.recompute full "
+            "--model.expert_ffn 8",
+            JobFolder::kRouted},
            {"--parallel.dp_replicate 2 --parallel.dp_shard 2 --training.recompute selective", JobFolder::kLlama},
            {"--parallel.pp 2 --parallel.tp 2 --parallel.sequence_parallel true", JobFolder::kGpt2},
            {"--parallel.pp 2 --parallel.dp_shard 2 --parallel.schedule ZBVZeroBubble", JobFolder::kLlama}}) {

@@ -1,11 +1,17 @@
 #include <braid/nn/recompute.h>
 
-#include "tests/models/fixture.h"
+#include "tests/models/routed_fixture.h"
 
 #include <c10/core/Allocator.h>
 
 namespace braid::test {
 namespace {
+
+std::vector<DecoderConfig> dense_and_routed() {
+  std::vector<DecoderConfig> all = kOddDecoders;
+  all.insert(all.end(), kOddMixtures.begin(), kOddMixtures.end());
+  return all;
+}
 
 double local_elements(const Parameters& parameters) {
   double count = 0;
@@ -48,7 +54,8 @@ double measure_kept(const Layer& layer, const DecoderConfig& config, int64_t sam
   const auto run = [&] {
     const at::Tensor leaf = at::ones({}).requires_grad_();
     const Tensors outputs = forward({layer}, {leaf.expand({samples, config.seq_len, config.dim}).clone()}, named);
-    return (layer.adds_loss() ? named.extract(kAddedLoss).mapped() : outputs[0]).sum();
+    const at::Tensor sum = outputs.empty() ? at::zeros({}) : outputs[0].sum();
+    return layer.adds_loss() ? sum + named.extract(kAddedLoss).mapped() : sum;
   };
   run();  // The first forward makes the RoPE table.
   const auto held = std::make_shared<HeldBytes>();
@@ -58,7 +65,7 @@ double measure_kept(const Layer& layer, const DecoderConfig& config, int64_t sam
 }
 
 TEST(Costs, ABlockKeepsWhatItReportsUnderEachKindOfRecomputation) {
-  for (DecoderConfig config : kOddDecoders) {
+  for (DecoderConfig config : dense_and_routed()) {
     config.seq_len = 64;
     for (const Recompute mode : {Recompute::None, Recompute::Selective, Recompute::Full}) {
       double reported = 0;
@@ -89,7 +96,7 @@ TEST(Costs, TheHeadKeepsWhatItReportsInOneChunkOrMany) {
 }
 
 TEST(Costs, EachLayerReportsTheParametersThatItHasWhenBuilt) {
-  for (DecoderConfig config : kOddDecoders) {
+  for (DecoderConfig config : dense_and_routed()) {
     for (const bool tied : {false, true}) {
       config.tied_head = tied;
       const Layers layers = with_blocks_in_parts(decoder_layers(config, DecoderOutput::Loss));
@@ -104,7 +111,7 @@ TEST(Costs, EachLayerReportsTheParametersThatItHasWhenBuilt) {
 TEST(Costs, UnderTensorParallelismEachLayerReportsTheParametersOfTheFullestRank) {
   for (const int ranks : {2, 4}) {
     on_ranks(ranks, [&](const Group& world) {
-      for (const DecoderConfig& config : kOddDecoders) {
+      for (const DecoderConfig& config : dense_and_routed()) {
         const Layers layers = with_blocks_in_parts(decoder_layers(config, DecoderOutput::Loss));
         parallelize(layers, world, decoder_plan(config));
         std::map<std::string, double> fullest;

@@ -9,14 +9,15 @@
 
 namespace braid::test {
 
-/// Five experts, of which each token takes two by a softmax.
+/// Five experts, of which each token takes two by a softmax, with jitter.
 inline const DecoderConfig kOddMixture{
     .vocab_size = 67,
     .dim = 22,
     .layers = 2,
     .heads = 2,
     .head_dim = 6,
-    .experts = ExpertsConfig{.routing = {.experts = 5, .active = 2, .balance_loss = 0.3}, .ffn_dim = 13}};
+    .experts =
+        ExpertsConfig{.routing = {.experts = 5, .active = 2, .balance_loss = 0.3, .jitter = 0.1}, .ffn_dim = 13}};
 
 /// A dense block, and then two with DeepSeek's router and a shared expert.
 inline const DecoderConfig kOddSharedMixture{.vocab_size = 67,

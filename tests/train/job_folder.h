@@ -18,6 +18,11 @@ class JobFolder : public TempFolder {
   static constexpr const char* kGpt2 =
       "model = {architecture = 'gpt2', dim = 20, layers = 5, heads = 5, ffn = 35, vocabulary = 97, dropout = 0.2}";
 
+  /// A dense block, and two with DeepSeek-V3's router, a shared expert and both kinds of balancing.
+  static constexpr const char* kRouted =
+      "model = {architecture = 'deepseek_v3', dim = 24, layers = 3, heads = 4, head_dim = 12, ffn = 35, experts = 6, "
+      "expert_ffn = 7, expert_groups = 3, vocabulary = 97, balance_loss = 0.1}";
+
   /// Prompts with completions, a few of which fill a sample. An option may name this file.
   static constexpr const char* kPairs = "pairs.jsonl";
 

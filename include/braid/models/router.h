@@ -46,6 +46,10 @@ struct Routes {
 /// do. The logits and all that follows are computed in at least float32. In training, the router reports to the
 /// thread's `RoutingLog`.
 ///
+/// Under context parallelism the router needs no style. It gets this rank's tokens, and the ranks sum each sequence's
+/// counts, so that each has its own term of the whole sequence's balance loss. The token mask and the targets may be
+/// whole, or cut as the tokens are.
+///
 /// The `Hookable` submodule `top_k` takes the scores [batch, seq, experts] with any bias added, and the token mask,
 /// which may be undefined. It returns the choices [batch, seq, active], so a hook on it can replace them.
 class RouterImpl : public torch::nn::Module {
