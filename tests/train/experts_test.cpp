@@ -131,7 +131,7 @@ double share_of_strays(double error, bool& some_differ) {
   const Layers plain = make();
   const Layers disturbed = make();
   const at::Tensor weight = disturbed[2].module().named_parameters()["mlp.gate.weight"].detach();
-  weight += error * weight.flip(1);
+  weight.add_(weight.flip(1), error);
   const Range samples = job.batch_at(0);
   const auto loads_of = [&](const Layers& layers) {
     Batch batch = read_batch(job, job.corpus.training, samples);
