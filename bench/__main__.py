@@ -17,6 +17,7 @@ PROGRAMS = {
     "kernels": "the fused operators beside plain ATen",
     "memory": "what FSDP, each schedule and the loss hold",
     "checkpoints": "saving and loading beside torch.distributed.checkpoint",
+    "context": "context parallelism beside FSDP, at 8,192 tokens",
     "experts": "a mixture of experts beside a dense model and beside transformers",
     "families": "each model family beside Llama",
     "fine-tuning": "configs/chat.toml beside TRL",

@@ -1,9 +1,11 @@
 // Measures the peak of the bytes that tensors hold on the fullest rank: FSDP's model state beside its bound, each
 // schedule's activations beside the simulator's, and what a larger microbatch adds beside the size of its logits.
+// bench/context.py launches the part `context`.
 
 #include <braid/comm/init.h>
 #include <braid/data_parallel/fully_shard.h>
 #include <braid/launch/launch.h>
+#include <braid/models/context_plan.h>
 #include <braid/models/llama.h>
 #include <braid/ops/ops.h>
 #include <braid/optim/adamw.h>
@@ -16,6 +18,7 @@
 
 #include <atomic>
 #include <cstdio>
+#include <span>
 
 namespace {
 
@@ -125,6 +128,28 @@ void logits(Peak& peak) {
   }
 }
 
+// Prints the peak megabytes of a step on one sequence that the ranks share. `sizes` are the sequence's length and then
+// the first sizes of a DecoderConfig, in their order. The gradients exist before the step that is measured.
+void context(const braid::Group& world, Peak& peak, std::span<char*> sizes) {
+  std::vector<int64_t> numbers;
+  for (const char* size : sizes) numbers.push_back(std::stoll(size));
+  const braid::DecoderConfig config{numbers.at(1), numbers.at(2),  numbers.at(3), numbers.at(4),
+                                    numbers.at(5), /*head_dim=*/0, numbers.at(6)};
+  const braid::Layers layers = braid::decoder_layers(config, braid::DecoderOutput::Loss);
+  braid::parallelize(layers, world, braid::decoder_context_plan(config));
+  if (world.size() > 1) braid::fully_shard(layers, world, {.reduce = braid::Reduce::Sum});
+  braid::initialize(braid::parameters(layers), 0);
+  const auto step = [&](int64_t length) {
+    const at::Tensor tokens = at::arange(length).unsqueeze(0) % config.vocab_size;
+    braid::forward(layers, {tokens}, {{braid::kTargets, tokens}}).back().backward();
+  };
+  step(4L * world.size());
+  const double before = peak.restart();
+  step(numbers[0]);
+  const double measured = largest(peak.megabytes() - before, world);
+  if (world.rank() == 0) fmt::print("{}\n", measured);
+}
+
 int run_part(const char* part, std::string_view heading, const std::vector<int>& rank_counts) {
   fmt::print("{}\n|---|---|---|---|\n", heading);
   int status = 0;
@@ -148,6 +173,8 @@ int main(int argc, char** argv) {
   const std::string_view part = argc > 1 ? argv[1] : "";
   if (part == "state") {
     model_state(world, *peak);
+  } else if (part == "context") {
+    context(world, *peak, std::span(argv, argc).subspan(2));
   } else if (part == "logits") {
     logits(*peak);
   } else {

@@ -14,17 +14,20 @@ namespace {
 
 using ops::detail::OptionalTensor;
 
+/// Throws if a causal attention of these lengths is one of this rank's shard with itself.
+void check_has_all_keys(int64_t queries, int64_t keys) {
+  const SequenceSplit* const split = forward_modes().sequence_split.get();
+  if (split == nullptr || queries != keys || queries != split->own_length()) return;
+  throw UsageError(
+      "an attention runs on rank {}'s shard of the sequence, and would miss the other ranks' keys; move it into a "
+      "braid::Hooked module of the query, the key and the value, and give that module the style ContextParallel",
+      split->group.rank());
+}
+
 /// The split whose own queries are all that an attention of these lengths needs, or null.
 const SequenceSplit* split_of_queries(int64_t queries, int64_t keys, bool is_causal) {
-  const ForwardModes& modes = forward_modes();
-  const SequenceSplit* const split = modes.sequence_split.get();
-  if (split != nullptr && is_causal && queries == keys && queries == split->own_length()) {
-    throw UsageError(
-        "an attention runs on rank {}'s shard of the sequence, and would miss the other ranks' keys; move it into a "
-        "braid::Hooked module of the query, the key and the value, and give that module the style ContextParallel",
-        split->group.rank());
-  }
-  const SequenceSplit* const own = modes.own_queries.get();
+  if (is_causal) check_has_all_keys(queries, keys);
+  const SequenceSplit* const own = forward_modes().own_queries.get();
   return own != nullptr && queries == own->length && keys == own->length ? own : nullptr;
 }
 
@@ -75,6 +78,13 @@ at::Tensor watched_attention(const at::Tensor& query, const at::Tensor& key, con
                           : ops::attention(query, key, value, options);
 }
 
+void watched_packed_attention(const c10::OperatorHandle& op, c10::Stack* stack) {
+  const WithoutDispatchKey only_the_outermost(kModeKey);
+  const at::Tensor qkv = stack->at(stack->size() - op.schema().arguments().size()).toTensor();
+  if (qkv.dim() == 3) check_has_all_keys(qkv.size(1), qkv.size(1));
+  op.callBoxed(stack);
+}
+
 at::Tensor watched_sdpa(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                         const OptionalTensor& optional_mask, double dropout, bool is_causal,
                         std::optional<double> scale, bool enable_gqa) {
@@ -103,12 +113,13 @@ at::Tensor watched_sdpa(const at::Tensor& query, const at::Tensor& key, const at
   });
 }
 
-/// Returns the key, for which the two operators then have their kernels.
+/// Returns the key, for which the watched operators then have their kernels.
 c10::DispatchKey key_of_watched_operators() {
   static const auto at_first_use = [] {
     std::array libraries = {mode_library("aten"), mode_library("braid")};
     libraries[0].impl("scaled_dot_product_attention", watched_sdpa);
     libraries[1].impl("attention", watched_attention);
+    libraries[1].impl("packed_attention", torch::CppFunction::makeFromBoxedFunction<&watched_packed_attention>());
     return libraries;
   }();
   return kModeKey;

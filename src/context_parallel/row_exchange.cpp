@@ -34,7 +34,7 @@ RowExchange::Pending RowExchange::start(const Tensors& parts, at::IntArrayRef ou
   std::vector<int64_t> shape = input.sizes().vec();
   shape[0] = std::reduce(output_rows.begin(), output_rows.end());
   const at::Tensor output = input.new_empty(shape);
-  return {group_.all_to_all(output, input, output_rows, input_rows), output};
+  return {group_.all_to_all(output, input, output_rows, input_rows), output, input};
 }
 
 RowExchange::Pending RowExchange::start_gather(const at::Tensor& shard) const {

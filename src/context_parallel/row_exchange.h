@@ -15,6 +15,7 @@ class RowExchange {
   struct Pending {
     Future future;
     at::Tensor rows;  ///< Those from each rank, in rank order.
+    at::Tensor sent;  ///< Held so that this thread frees it, at the same point of every step.
   };
 
   /// `wanted` has a span for each rank of `group`.

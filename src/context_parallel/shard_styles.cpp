@@ -31,19 +31,19 @@ class SequenceCutter {
   at::Tensor operator()(const at::Tensor& whole) {
     detail::check_sequence_dim(name_, whole, dim_);
     auto& split = forward_modes().sequence_split;
-    if (!split) {
-      if (!whole.is_floating_point() && !detail::tracing() && !std::exchange(checked_, true)) check_alike(whole);
-      split = std::make_shared<const SequenceSplit>(SequenceSplit{group_, whole.size(dim_), dim_});
-    }
+    if (!split) split = std::make_shared<const SequenceSplit>(SequenceSplit{group_, whole.size(dim_), dim_});
     return split->own(whole, dim_);
   }
 
- private:
-  // Ranks that are given different samples, as data-parallel ones are, would attend to each other's with no other sign.
-  void check_alike(const at::Tensor& tokens) const {
-    const at::Tensor values = tokens.flatten().to(at::kCPU, at::kLong);
+  /// Checks, in the first call, that the ranks have the same `input` to the module. Ranks that are given different
+  /// samples, as data-parallel ones are, would attend to each other's with no other sign. Only tokens are compared,
+  /// since features may differ by rounding or by dropout.
+  void check_alike(const at::Tensor& input) {
+    if (!input.defined() || !at::isIntegralType(input.scalar_type(), /*includeBool=*/true)) return;
+    if (forward_modes().sequence_split || detail::tracing() || std::exchange(checked_, true)) return;
+    const at::Tensor values = input.flatten().to(at::kCPU, at::kLong);
     const auto digest = (values * at::arange(1, values.numel() + 1)).sum().item<int64_t>();
-    const auto digests = group_.all_gather_text(fmt::format("{} {}", tokens.size(dim_), digest));
+    const auto digests = group_.all_gather_text(fmt::format("{} {}", values.numel(), digest));
     const auto other = std::ranges::mismatch(digests, digests | std::views::drop(1)).in2;
     if (other == digests.end()) return;
     throw UsageError(
@@ -52,6 +52,7 @@ class SequenceCutter {
         name_, other - digests.begin(), group_.name());
   }
 
+ private:
   std::string name_;
   Group group_;
   int64_t dim_;
@@ -105,6 +106,7 @@ void ShardSequenceInput::apply(const StyleSite& site) const {
   site.wrap([cut, input = input, name = site.name](const Hookable::Forward& inner, Tensors inputs) {
     if (input >= inputs.size())
       throw UsageError("ShardSequenceInput is to cut input {} of '{}', which got {}", input, name, inputs.size());
+    cut->check_alike(inputs[input]);
     if (inputs[input].defined()) inputs[input] = (*cut)(inputs[input]);
     return inner(std::move(inputs));
   });
@@ -118,6 +120,7 @@ void ShardSequenceOutput::apply(const StyleSite& site) const {
   const auto cut = std::make_shared<SequenceCutter>(site, dim);
   if (site.group.size() == 1) return;
   site.wrap([cut, output = output, name = site.name](const Hookable::Forward& inner, Tensors inputs) {
+    if (!inputs.empty()) cut->check_alike(inputs[0]);
     Tensors outputs = inner(std::move(inputs));
     if (output >= outputs.size())
       throw UsageError("ShardSequenceOutput is to cut output {} of '{}', which returns {}", output, name,

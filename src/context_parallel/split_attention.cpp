@@ -15,6 +15,7 @@
 #include "ops/dispatch.h"
 #include "ops/plain.h"
 #include "ops/recording.h"
+#include "torch_internals/dispatch_modes.h"
 
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
@@ -197,6 +198,7 @@ ops::AttentionOptions QuerySpans::options_of(Span queries) const {
 
 at::Tensor split_attention(const Qkv& shards, const ops::AttentionOptions& whole, const DrawDropout& draw,
                            const SequenceSplit& split, const Group& group) {
+  const WithoutDispatchKey unwatched(kModeKey);
   Qkv inputs;
   std::ranges::transform(shards, inputs.begin(), ops::detail::autocast);
   ops::detail::Recording recording("SplitAttentionBackward", inputs);

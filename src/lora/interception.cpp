@@ -71,7 +71,11 @@ at::Tensor grouped_update(const Adapter& adapter, const at::Tensor& rows, const 
           "Experts::row_keys to Experts::forward",
           rows.size(0), keys.numel());
     }
-    kept = at::native_dropout_backward(rows, dropout_mask(*adapter.dropout, rows), 1);
+    // A row's key already says where its token is in the sequence.
+    const at::Tensor mask =
+        keys.defined() ? adapter.dropout->mask({rows.size(0), 1, rows.size(1)}, keys.to(rows.device()), {0, 0, 0})
+                       : dropout_mask(*adapter.dropout, rows);
+    kept = at::native_dropout_backward(rows, mask.view(rows.sizes()), 1);
     scale /= 1 - adapter.dropout->probability();
   }
   return ops::grouped_linear(ops::grouped_linear(kept, adapter.down, counts) * scale, adapter.up, counts);

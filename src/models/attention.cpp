@@ -4,7 +4,6 @@
 #include <braid/models/attention.h>
 #include <braid/models/decoding.h>
 
-#include "autograd/forward_context.h"
 #include "context_parallel/sequence.h"
 #include "context_parallel/split_attention.h"
 #include "ops/segments.h"
@@ -86,7 +85,7 @@ at::Tensor CoreAttention::forward(const at::Tensor& query, const at::Tensor& key
 
 at::Tensor CoreAttention::forward_packed(const at::Tensor& qkv, int64_t heads, int64_t kv_heads, int64_t head_dim,
                                          const at::Tensor& sample_keys, const at::Tensor& positions) {
-  if (!has_hooks() && !context_group && !detail::forward_modes().sequence_split) {
+  if (!has_hooks() && !context_group) {
     const CoreAttentionImpl* const site = this;
     const ops::AttentionOptions chosen = options(qkv.size(0), heads, qkv.size(1), qkv.size(1), sample_keys);
     return positions.defined() ? ops::packed_attention(qkv, heads, kv_heads, within_records(chosen, positions, qkv))

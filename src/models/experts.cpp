@@ -1,3 +1,4 @@
+#include <braid/context_parallel/context_parallel.h>
 #include <braid/error.h>
 #include <braid/models/experts.h>
 #include <braid/ops/experts.h>
@@ -50,7 +51,7 @@ at::Tensor ExpertsImpl::row_keys(const at::Tensor& places) const {
                      samples.numel(), places.sizes().vec());
   }
   const int64_t length = places.size(0) / std::max<int64_t>(samples.numel(), 1);
-  const at::Tensor positions = at::arange(length, places.options());
+  const at::Tensor positions = sequence_positions(length, places.device());
   // The samples' keys are random 64-bit numbers, so these sums all differ.
   const at::Tensor keys = samples.to(places.options()).view({-1, 1, 1}) + (positions.unsqueeze(1) * places.size(1)) +
                           at::arange(places.size(1), places.options());

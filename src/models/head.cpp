@@ -54,7 +54,7 @@ LayerCost Head::cost(const DecoderConfig& config, const CostSettings& settings) 
   const auto dim = static_cast<double>(config.dim);
   const double classes = rank_share(config.vocab_size, settings);
   const double weight = classes * dim;
-  const int64_t tokens = std::max<int64_t>(settings.microbatch * settings.seq_len, 1);
+  const int64_t tokens = std::max<int64_t>(settings.microbatch * at::ceil_div(settings.seq_len, settings.cp), 1);
   const int64_t chunk =
       ops::detail::loss_chunk_tokens(tokens, config.vocab_size, config.dim, settings.on_gpu, settings.trains_weights);
   const int64_t finished_tokens = (tokens - 1) / chunk * chunk;

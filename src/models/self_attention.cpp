@@ -28,6 +28,13 @@ double mean_keys_seen(int64_t window, int64_t seq_len) {
   return most - (most * most / (2 * static_cast<double>(seq_len)));
 }
 
+/// Returns how many keys the two chunks of a context-parallel rank gather together, as a share of the sequence.
+double gathered_share(int64_t window, const CostSettings& settings) {
+  const double chunk = 1 / (2 * static_cast<double>(settings.cp));
+  if (window == 0 || window >= settings.seq_len) return 1 + chunk;
+  return std::min(2 * (chunk + (static_cast<double>(window) / static_cast<double>(settings.seq_len))), 1 + chunk);
+}
+
 /// The cost of `q_norm` and `k_norm`, over the `elements` of a token's queries and keys on this rank.
 LayerCost qk_norm_cost(const DecoderConfig& config, const CostSettings& settings, double elements) {
   const Family::QkNorm kind = config.family.qk_norm;
@@ -106,18 +113,26 @@ LayerCost SelfAttention::core_cost(const DecoderConfig& config, int64_t block, c
   // A GPU writes the query and the key after RoPE. In float32, LibTorch's own derivative keeps them, with
   // the keys and the values repeated for each query head.
   const double rotated = settings.on_gpu ? queries + keys : 0;
-  const double kept_rotated = settings.on_gpu && settings.element_bytes == 4 ? (keys < queries ? 3 : 2) * queries : 0;
-  // Dropout's mask has a byte for each attention weight.
+  const bool keeps_rotated = settings.on_gpu && settings.element_bytes == 4 && settings.cp == 1;
+  const double kept_rotated = keeps_rotated ? (keys < queries ? 3 : 2) * queries : 0;
+  // Dropout's mask has a byte for each attention weight, which under context parallelism is only for gathered keys.
   const double per_weight = 1 / static_cast<double>(settings.element_bytes);
-  const double weights = config.attention_dropout > 0 ? per_weight * heads * static_cast<double>(settings.seq_len) : 0;
+  const double gathered = settings.cp > 1 ? gathered_share(config.window_of(block), settings) : 0;
+  const double mask_keys = static_cast<double>(settings.seq_len) * (settings.cp > 1 ? gathered / 2 : 1);
+  const double weights = config.attention_dropout > 0 ? per_weight * heads * mask_keys : 0;
+  // Backward holds a chunk's keys and values, their gradients and a copy to send, and the shard with its float32 sum.
+  const double exchanged =
+      settings.cp > 1
+          ? (keys + values) * ((3 * static_cast<double>(settings.cp) * std::min(gathered, 1.0)) + 1 + (4 * per_weight))
+          : 0;
   // Attention keeps its output, and two float32 statistics of each head's softmax.
   const double results = outputs + (2 * heads * 4 / static_cast<double>(settings.element_bytes));
   // Two products, each over the keys that a token sees.
   return {.attention_flops = 2 * (queries + outputs) * mean_keys_seen(config.window_of(block), settings.seq_len),
           .kept = {qkv + kept_rotated + results + weights, results, 0},
-          .temporary = qkv + (2 * rotated) + outputs + static_cast<double>(config.dim) + weights,
+          .temporary = qkv + (2 * rotated) + outputs + static_cast<double>(config.dim) + weights + exchanged,
           .written = qkv + rotated + outputs + weights,
-          .keys_and_values = keys + values};
+          .keys_and_values = (keys + values) * (settings.cp > 1 ? std::min(gathered, 1.0) : 1)};
 }
 
 LayerCost SelfAttention::cost(const DecoderConfig& config, int64_t block, const CostSettings& settings) {

@@ -106,11 +106,11 @@ at::Tensor DropoutImpl::mask(at::IntArrayRef shape, const at::Tensor& keys, at::
 at::Tensor DropoutImpl::mask(at::IntArrayRef shape, const at::Tensor& keys) const {
   std::vector<int64_t> offsets = locate(shape, keys);
   const detail::SequenceSplit* const split = detail::forward_modes().sequence_split.get();
-  if (split == nullptr || split->dim == 0 || split->dim >= std::ssize(shape)) return draw(shape, keys, offsets);
+  if (split == nullptr || split->dim == 0 || split->dim + 1 >= std::ssize(shape)) return draw(shape, keys, offsets);
   // Sequence parallelism may have cut this rank's shard again.
   const detail::Span tokens{offsets[split->dim], shape[split->dim]};
-  const bool has_own_tokens = locator_ ? tokens.end() <= split->own_length() : tokens.count == split->own_length();
-  if (!has_own_tokens) return draw(shape, keys, offsets);
+  const bool is_part = locator_ && detail::forward_modes().tensor_parallel && tokens.end() <= split->own_length();
+  if (!is_part && tokens.count != split->own_length()) return draw(shape, keys, offsets);
 
   std::vector<int64_t> part_shape = shape.vec();
   std::vector<at::Tensor> parts;

@@ -8,7 +8,7 @@ add_library(braid_device_tests OBJECT collectives_test.cpp five_axes_test.cpp ke
 target_link_libraries(braid_device_tests PUBLIC braid_train braid_test_helpers)
 braid_use_torch(braid_device_tests braid_test_pch)
 
-braid_test(device SOURCES defaults_test.cpp failures_test.cpp launches_test.cpp mock_devices.cpp mock_test.cpp
+braid_test(device SOURCES context_test.cpp defaults_test.cpp failures_test.cpp launches_test.cpp mock_devices.cpp mock_test.cpp
                           timeline_test.cpp waits_test.cpp
            DEPENDS braid_device_tests braid_mock)
 # LibTorch would take its pinned memory from a real GPU, if it saw one.

@@ -162,6 +162,25 @@ TEST_F(DeviceKernels, AttentionWithWindowsAndSegments) {
   });
 }
 
+TEST_F(DeviceKernels, AttentionWithMoreKeysThanQueriesAndValuesOfTheirOwnWidth) {
+  try_often(12, [&] {
+    const int64_t queries = 2 + dice_.below(40);
+    const int64_t keys = queries + dice_.below(60);
+    const int64_t head_dim = dice_.coin() ? 192 : 16;
+    const int64_t value_dim = dice_.coin() ? 128 : 16;
+    ops::AttentionOptions options{.query_offset = keys - queries, .window = dice_.coin() ? 0 : 2 + dice_.below(keys)};
+    if (dice_.coin()) options.segments = (dice_.values({2, keys}) > 1.2).cumsum(1);
+    const auto attend = [&](const Tensors& x) {
+      options.rope_table = table(keys, 8, x[0]);
+      return Tensors{ops::attention(x[0], x[1], x[2], options)};
+    };
+    expect_plain(attend,
+                 {dice_.values({2, queries, 4, head_dim}), dice_.values({2, keys, 2, head_dim}),
+                  dice_.values({2, keys, 2, value_dim})},
+                 at::kBFloat16);
+  });
+}
+
 TEST_F(DeviceKernels, NanReachesEveryResult) {
   try_often(1, [&] {
     for (const at::ScalarType dtype : {at::kFloat, at::kBFloat16}) {

@@ -113,6 +113,7 @@ std::vector<Scenario> scenarios() {
           training("--parallel.dp_replicate 2"),
           training("--parallel.dp_shard 2"),
           training("--parallel.dp_shard 2 --training.dtype bfloat16 --optimizer.offload true"),
+          training("--parallel.cp 2"),
           training("--parallel.tp 2 --parallel.sequence_parallel false"),
           training("--parallel.tp 2 --parallel.sequence_parallel true"),
           training("--parallel.dp_shard 2 --parallel.ep 2 --model.architecture mixtral --model.experts 3"),

@@ -86,11 +86,12 @@ bool suits_fused_attention(const at::Tensor& heads, int64_t widest) {
 }
 
 /// Attention on [batch, heads, seq, head_dim], in float32. Query i stands at key i + keys - queries, and sees `left`
-/// keys before that one and `right` after it. A negative number is no limit.
+/// keys before that one and `right` after it. A negative number is no limit. With starts, that holds within each
+/// sequence.
 class Attention {
  public:
   Attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, std::optional<double> scale,
-            int64_t left, int64_t right, const at::Tensor& starts = {})
+            int64_t left, int64_t right, const at::Tensor& query_starts = {}, const at::Tensor& key_starts = {})
       : dtype_(query.scalar_type()),
         group_(query.size(1) / key.size(1)),
         scale_(scale.value_or(1 / std::sqrt(query.size(3)))),
@@ -102,13 +103,17 @@ class Attention {
       TORCH_CHECK(heads.size(2) == 1 || heads.stride(2) % 8 == 0, "attention would read a misaligned address");
     }
     const at::Tensor keys = at::arange(key.size(2));
-    const at::Tensor ahead = keys - keys.slice(0, -query.size(2)).unsqueeze(1);
-    at::Tensor hidden = ((ahead > right) & (right >= 0)) | ((ahead < -left) & (left >= 0));
-    if (starts.defined()) {
-      TORCH_CHECK(starts.dtype() == at::kInt, "cum_seq must be int32");
-      const at::Tensor sequence = (keys.unsqueeze(1) >= starts).sum(1);
-      hidden |= sequence != sequence.unsqueeze(1);
+    const at::Tensor queries = at::arange(query.size(2));
+    at::Tensor own_keys = queries + (key.size(2) - query.size(2));
+    at::Tensor elsewhere = at::zeros({}, at::kBool);
+    if (query_starts.defined()) {
+      TORCH_CHECK(query_starts.dtype() == at::kInt && key_starts.dtype() == at::kInt, "cum_seq must be int32");
+      const at::Tensor sequence = (queries.unsqueeze(1) >= query_starts).sum(1);
+      own_keys = queries + (key_starts - query_starts).index_select(0, sequence.clamp_max(key_starts.size(0) - 1));
+      elsewhere = (keys.unsqueeze(1) >= key_starts).sum(1) != sequence.unsqueeze(1);
     }
+    const at::Tensor ahead = keys - own_keys.unsqueeze(1);
+    const at::Tensor hidden = ((ahead > right) & (right >= 0)) | ((ahead < -left) & (left >= 0)) | elsewhere;
     scores_ = (query_.matmul(key_.mT()) * scale_).masked_fill(hidden, -INFINITY);
   }
 
@@ -151,7 +156,7 @@ void flash_attention(const c10::OperatorHandle& op, c10::Stack* stack) {
   TORCH_CHECK(!starts.defined() || starts.diff().max().item<int>() <= get("max_q").toInt(), "max_q is too small");
   const Attention attention(from_flash(query), from_flash(tensor("key")), from_flash(tensor("value")),
                             get("scale").toOptional<double>(), side("window_size_left"),
-                            get("is_causal").toBool() ? 0 : side("window_size_right"), starts);
+                            get("is_causal").toBool() ? 0 : side("window_size_right"), starts, tensor("cum_seq_k"));
   if (op.schema().name().ends_with("forward")) {
     return torch::jit::push(*stack, to_flash(attention.output(), query), attention.logsumexp(),
                             at::zeros({2}, at::kLong), at::zeros({}, at::kLong), at::empty({0}));

@@ -87,6 +87,20 @@ TEST(Attention, EqualsAMaskedSoftmaxWithRandomOptions) {
   }
 }
 
+TEST(Attention, WithAQueryOffsetGivesTheSameBitsOnAnyNumberOfThreads) {
+  const int before = at::get_num_threads();
+  const auto results = [](int threads) {
+    at::set_num_threads(threads);
+    Tensors qkv{random({1, 90, 3, 24}, 1), random({1, 211, 1, 24}, 2), random({1, 211, 1, 16}, 3)};
+    for (const at::Tensor& tensor : qkv) tensor.requires_grad_();
+    const at::Tensor output = ops::attention(qkv[0], qkv[1], qkv[2], {.query_offset = 121});
+    const Tensors grads = torch::autograd::grad({output}, qkv, {random(output.sizes(), 4)});
+    return at::cat({output.flatten(), grads[0].flatten(), grads[1].flatten(), grads[2].flatten()});
+  };
+  EXPECT_TRUE(results(1).equal(results(3)));
+  at::set_num_threads(before);
+}
+
 TEST(Attention, TakesItsOptionsInThePackedLayout) {
   const at::Tensor qkv = random({2, 30, 32}, 1).requires_grad_();
   const ops::AttentionOptions options{.window = 7, .soft_cap = 2};

@@ -292,6 +292,21 @@ TEST_P(Kernels, AttentionWithAWindowASoftCapAndAPartialRope) {
   }
 }
 
+TEST_P(Kernels, AttentionWithMoreKeysThanQueriesAndValuesOfTheirOwnWidth) {
+  // Offsets on each side of the widths of the kernel's tiles.
+  for (const int64_t offset : {1, 15, 16, 49, 64, 130}) {
+    const int64_t keys = offset + 70;
+    const auto attend = [&](const Tensors& x) {
+      return ops::attention(x[0], x[1], x[2],
+                            {.rope_table = rope_table(keys, 12, x[0].device()),
+                             .query_offset = offset,
+                             .window = offset % 7 == 0 ? 33 : 0});
+    };
+    expect_plain(attend, {random({1, 70, 2, 20}, 1), random({1, keys, 1, 20}, 2),
+                          random({1, keys, 1, offset % 2 == 0 ? 9 : 40}, 3)});
+  }
+}
+
 TEST_P(Kernels, LinearCrossEntropyWithASoftCap) {
   const at::Tensor targets = indices_below(67, {40}).masked_fill(at::arange(40) % 6 == 1, ops::kIgnoreIndex);
   for (const double cap : {1.5, 30.0}) {

@@ -246,6 +246,7 @@ void check_changes(const SavedRun& saved, Job& job) {
       if (before != now) changes.push_back(fmt::format("{} from {} to {}, which gives other bits", key, before, now));
     };
     note("training.microbatch", chosen_microbatch(saved.config), config.training.microbatch);
+    note("parallel.cp", saved.config.parallel.cp, config.parallel.cp);
     note("parallel.tp", saved.config.parallel.tp, config.parallel.tp);
   }
   if (!changes.empty()) report.push_back(fmt::format("Changed: {}.", fmt::join(changes, ", ")));

@@ -23,14 +23,21 @@ namespace {
 /// `Longest` are a `Segmentation`, and `UsesCudnn` is a scalar on the CPU. Attention in chunks has no state.
 enum AttentionState : uint8_t { Logsumexp, Seed, Offset, Starts, Longest, UsesCudnn };
 
+/// FlashAttention has one width for all heads. Narrower ones are padded with zeros.
+int64_t common_width(const Qkv& qkv) { return std::max(qkv[0].size(3), qkv[2].size(3)); }
+
+at::Tensor padded_heads(const at::Tensor& heads, int64_t width) {
+  return heads.size(3) == width ? heads : at::constant_pad_nd(heads, {0, width - heads.size(3)}).contiguous();
+}
+
 bool suits_fused_kernels(const Qkv& qkv, const AttentionOptions& options) {
-  const int64_t head_dim = qkv[0].size(3);
+  const int64_t width = common_width(qkv);
   // On some GPUs, FlashAttention has no backward for heads between 192 and 256.
-  const bool has_usual_heads = head_dim % 8 == 0 && (head_dim <= 192 || head_dim == 256) && qkv[2].size(3) == head_dim;
+  const bool has_usual_heads = width % 8 == 0 && (width <= 192 || width == 256);
   // FlashAttention's causal mask puts the last query at the last key.
   const bool ends_together = options.query_offset + qkv[0].size(1) == qkv[1].size(1);
   return at::isReducedFloatingType(qkv[0].scalar_type()) && has_usual_heads && ends_together && options.soft_cap == 0 &&
-         !options.dropout_mask.defined() && (!options.segments.defined() || options.query_offset == 0);
+         !options.dropout_mask.defined();
 }
 
 bool can_use_flash(at::Device device) {
@@ -47,9 +54,10 @@ bool can_use_cudnn(const Qkv& qkv, const AttentionOptions& options) {
 
 /// What FlashAttention's variable-length form needs to know of the segments. Both are undefined without segments.
 struct Segmentation {
-  at::Tensor
-      starts;  ///< The token at which each segment begins, with all rows end to end, and then the number of tokens.
-  at::Tensor longest;  ///< The length of the longest segment, as a scalar on the CPU.
+  /// For the queries and then for the keys: the token at which each segment begins, with all rows end to end, and then
+  /// the number of tokens. A segment that ends before the first query has no queries.
+  at::Tensor starts;
+  at::Tensor longest;  ///< A bound on the segments' lengths, as a scalar on the CPU.
 };
 
 /// Copies `starts` to `device`, unless the thread's last copy has those values and is still in use. The blocks of a
@@ -67,55 +75,74 @@ at::Tensor shared_copy(std::vector<int32_t> starts, at::Device device) {
 }
 
 /// Returns nothing if FlashAttention cannot take the segments.
-std::optional<Segmentation> segmentation_of(const at::Tensor& segments, at::Device device) {
-  if (!segments.defined()) return Segmentation();
-  const auto runs = segment_runs(segments);
+std::optional<Segmentation> segmentation_of(const AttentionOptions& options, at::Device device) {
+  if (!options.segments.defined()) return Segmentation();
+  const auto runs = segment_runs(options.segments);
   // A grid has at most 65,535 blocks along the axis on which FlashAttention puts the segments.
   if (!runs || runs->size() >= UINT16_MAX) return std::nullopt;
-  std::vector<int32_t> starts = {0};
-  for (const Segment& run : *runs) starts.push_back(starts.back() + static_cast<int32_t>(run.length));
-  return Segmentation{shared_copy(std::move(starts), device),
-                      at::scalar_tensor(std::ranges::max(*runs, {}, &Segment::length).length, at::kLong)};
+  std::vector<int32_t> starts;
+  for (const int64_t first : {options.query_offset, int64_t{0}}) {
+    starts.push_back(0);
+    for (const Segment& run : *runs) {
+      const int64_t tokens = std::clamp<int64_t>(run.first + run.length - first, 0, run.length);
+      starts.push_back(starts.back() + static_cast<int32_t>(tokens));
+    }
+  }
+  // With a bound of 1, FlashAttention would assume that every segment has one query.
+  const int64_t longest = std::max<int64_t>(std::ranges::max(*runs, {}, &Segment::length).length, 2);
+  return Segmentation{shared_copy(std::move(starts), device), at::scalar_tensor(longest, at::kLong)};
 }
 
 /// The arguments that FlashAttention's forward and backward share.
 struct FlashCall {
   FlashCall(const Qkv& qkv, const AttentionOptions& options, const Segmentation& segments)
-      : starts(segments.starts),
-        queries(starts.defined() ? segments.longest.item<int64_t>() : qkv[0].size(1)),
-        keys(starts.defined() ? queries : qkv[1].size(1)),
+      : queries(segments.starts.defined() ? segments.longest.item<int64_t>() : qkv[0].size(1)),
+        keys(segments.starts.defined() ? queries : qkv[1].size(1)),
+        width(common_width(qkv)),
         scale(plain::score_scale(qkv[0], options)) {
+    if (segments.starts.defined()) {
+      const auto both = segments.starts.chunk(2);
+      std::tie(query_starts, key_starts) = std::pair(both[0], both[1]);
+    }
     if (options.window > 0 && options.window < keys) std::tie(left, right) = std::pair(options.window - 1, 0);
   }
 
   /// The variable-length form takes [tokens, heads, head_dim].
-  at::Tensor operator()(const at::Tensor& heads) const { return starts.defined() ? heads.flatten(0, 1) : heads; }
+  at::Tensor operator()(const at::Tensor& heads) const {
+    return key_starts.defined() ? padded_heads(heads, width).flatten(0, 1) : padded_heads(heads, width);
+  }
+  /// Undoes `operator()` for a result of `shape`.
+  at::Tensor restored(const at::Tensor& result, at::IntArrayRef shape) const {
+    return result.reshape({shape[0], shape[1], shape[2], width}).narrow(3, 0, shape[3]);
+  }
   bool is_causal() const { return !left; }
 
-  at::Tensor starts;
+  at::Tensor query_starts, key_starts;
   int64_t queries;
   int64_t keys;
+  int64_t width;
   double scale;
   std::optional<int64_t> left, right;  ///< The keys that a query sees before its own position, and after it.
 };
 
 Forward flash_forward(const Qkv& qkv, const AttentionOptions& options, const Segmentation& segments) {
   const FlashCall call(qkv, options, segments);
-  const auto [output, logsumexp, seed, offset, debug_mask] = at::_flash_attention_forward(
-      call(qkv[0]), call(qkv[1]), call(qkv[2]), if_defined(call.starts), if_defined(call.starts), call.queries,
-      call.keys,
-      /*dropout_p=*/0, call.is_causal(), /*return_debug_mask=*/false, call.scale, call.left, call.right);
-  return {output.reshape(qkv[0].sizes()).contiguous(),
+  const auto [output, logsumexp, seed, offset, debug_mask] =
+      at::_flash_attention_forward(call(qkv[0]), call(qkv[1]), call(qkv[2]), if_defined(call.query_starts),
+                                   if_defined(call.key_starts), call.queries, call.keys, /*dropout_p=*/0,
+                                   call.is_causal(), /*return_debug_mask=*/false, call.scale, call.left, call.right);
+  return {call.restored(output, with_width(qkv[0], qkv[2].size(3))).contiguous(),
           {logsumexp, seed, offset, segments.starts, segments.longest, at::scalar_tensor(false)}};
 }
 
 Qkv flash_backward(const at::Tensor& grad, const Qkv& qkv, const AttentionOptions& options, const Forward& forward) {
   const FlashCall call(qkv, options, {forward.state[Starts], forward.state[Longest]});
   const auto [of_query, of_key, of_value] = at::_flash_attention_backward(
-      call(grad), call(qkv[0]), call(qkv[1]), call(qkv[2]), call(forward.output), forward.state[Logsumexp], call.starts,
-      call.starts, call.queries, call.keys, /*dropout_p=*/0, call.is_causal(), forward.state[Seed],
-      forward.state[Offset], call.scale, call.left, call.right);
-  return {of_query.reshape(qkv[0].sizes()), of_key.reshape(qkv[1].sizes()), of_value.reshape(qkv[2].sizes())};
+      call(grad), call(qkv[0]), call(qkv[1]), call(qkv[2]), call(forward.output), forward.state[Logsumexp],
+      call.query_starts, call.key_starts, call.queries, call.keys, /*dropout_p=*/0, call.is_causal(),
+      forward.state[Seed], forward.state[Offset], call.scale, call.left, call.right);
+  return {call.restored(of_query, qkv[0].sizes()), call.restored(of_key, qkv[1].sizes()),
+          call.restored(of_value, qkv[2].sizes())};
 }
 
 /// cuDNN's kernel takes [batch, heads, seq, head_dim], with any strides.
@@ -171,7 +198,7 @@ Forward GpuKernels::attention(const Qkv& qkv, const AttentionOptions& options) c
   if (suits_fused_kernels(qkv, options)) {
     if (can_use_cudnn(qkv, options)) return cudnn_forward(rotated(qkv, options), options);
     const at::Device device = qkv[0].device();
-    const auto segments = segmentation_of(options.segments, device);
+    const auto segments = segmentation_of(options, device);
     if (segments && can_use_flash(device)) return flash_forward(rotated(qkv, options), options, *segments);
   }
   return Kernels::attention(qkv, options);

@@ -178,6 +178,10 @@ void try_flash_attention(at::Device device) {
   // With more keys than queries.
   expect_plain(device, at::kBFloat16, {{1, 5, 2, 32}, {1, 12, 1, 32}, {1, 12, 1, 32}},
                [](const Values& x) { return Values{attention(x[0], x[1], x[2], {.query_offset = 7})}; });
+  // With segments too, of which the first has no query, and with narrower values.
+  const AttentionOptions options{.query_offset = 7, .segments = at::arange(12).floor_divide(5).unsqueeze(0)};
+  expect_plain(device, at::kBFloat16, {{1, 5, 2, 32}, {1, 12, 1, 32}, {1, 12, 1, 16}},
+               [&](const Values& x) { return Values{attention(x[0], x[1], x[2], options)}; });
 }
 
 bool trial_would_use_cudnn(at::Device device) {
