@@ -1,6 +1,6 @@
 #pragma once
 
-#include "nn/sequence_split.h"
+#include "ops/sequence_split.h"
 
 #include <memory>
 #include <string_view>

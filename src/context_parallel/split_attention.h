@@ -1,8 +1,8 @@
 #pragma once
 
-#include "nn/sequence_split.h"
 #include "ops/kernels.h"
 #include "ops/segments.h"
+#include "ops/sequence_split.h"
 
 #include <functional>
 #include <optional>

@@ -7,8 +7,8 @@
 #include "autograd/forward_context.h"
 #include "models/cost_terms.h"
 #include "models/initialization.h"
-#include "nn/sequence_split.h"
 #include "ops/segments.h"
+#include "ops/sequence_split.h"
 
 #include <ATen/ATen.h>
 

@@ -4,7 +4,7 @@
 
 #include "autograd/forward_context.h"
 #include "nn/random_bits.h"
-#include "nn/sequence_split.h"
+#include "ops/sequence_split.h"
 
 #include <fmt/ranges.h>
 

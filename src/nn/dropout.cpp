@@ -3,8 +3,8 @@
 
 #include "autograd/forward_context.h"
 #include "nn/random_bits.h"
-#include "nn/sequence_split.h"
 #include "ops/dispatch.h"
+#include "ops/sequence_split.h"
 #include "support/random.h"
 
 #include <ATen/ATen.h>

@@ -1,19 +1,31 @@
 #include <braid/error.h>
 #include <braid/ops/rope_table.h>
 
+#include "autograd/forward_context.h"
 #include "ops/dispatch.h"
 #include "ops/segments.h"
+#include "ops/sequence_split.h"
 #include "torch_internals/dispatch_modes.h"
 #include "torch_internals/modes.h"
 
 #include <ATen/ATen.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <cmath>
 #include <utility>
 
 namespace braid::ops {
+namespace {
+
+/// Until the result is destroyed, a length is that of a whole sequence, even if a shard has the same length.
+auto with_whole_lengths() {
+  auto& split = braid::detail::forward_modes().sequence_split;
+  return c10::make_scope_exit([&split, outer = std::exchange(split, nullptr)] { split = outer; });
+}
+
+}  // namespace
 
 std::vector<float> rope_frequencies(int64_t rotary_dim, double theta) {
   if (rotary_dim <= 0 || rotary_dim % 2 != 0 || !(theta > 0)) {
@@ -33,6 +45,10 @@ RopeTable::RopeTable(std::vector<float> frequencies, double magnitude, std::opti
     : frequencies_(std::move(frequencies)), magnitude_(magnitude), long_sequences_(std::move(long_sequences)) {}
 
 at::Tensor RopeTable::rows(int64_t length, at::Device device) {
+  if (const auto split = braid::detail::forward_modes().sequence_split;
+      split && length == split->own_length() && length != split->length) {
+    return split->own(rows(split->length, device), 0);
+  }
   // The table outlives the mode that it was made in: one made for inference must also serve training.
   const c10::InferenceMode training(false);
   const braid::detail::NoTracingGuard untraced;
@@ -50,6 +66,7 @@ at::Tensor RopeTable::rows(int64_t length, at::Device device) {
 }
 
 at::Tensor RopeTable::look_up(const at::Tensor& positions, at::Device device) {
+  const auto whole = with_whole_lengths();
   const int64_t length = positions.size(1);
   at::Tensor table = rows(length, device);
   std::optional<int64_t> short_rows;

@@ -42,7 +42,8 @@ struct UsersBlock : torch::nn::Module {
 
   at::Tensor forward(const at::Tensor& x, const at::Tensor& keys) {
     const at::Tensor placed = x + sequence_positions(x.size(1)).unsqueeze(1).sin();
-    const Tensors heads = qkv(placed).unflatten(2, {3 * kHeads, kHeadDim}).transpose(1, 2).chunk(3, 1);
+    const at::Tensor all = qkv(placed).unflatten(2, {3 * kHeads, kHeadDim});
+    const Tensors heads = ops::rope(all, rope.rows(x.size(1), at::kCPU)).transpose(1, 2).chunk(3, 1);
     return x + dropout(core(heads[0], heads[1], heads[2]).transpose(1, 2).flatten(2), keys);
   }
 
@@ -50,6 +51,7 @@ struct UsersBlock : torch::nn::Module {
       register_module("qkv", torch::nn::Linear(torch::nn::LinearOptions(kDim, 3 * kDim).bias(false)));
   Dropout dropout = register_module("dropout", Dropout(0.25, "dropout"));
   Hooked<UsersCore> core;
+  ops::RopeTable rope{ops::rope_frequencies(kHeadDim, 10)};
 };
 
 Layers users_model(Kind kind) {

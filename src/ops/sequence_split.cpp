@@ -1,4 +1,4 @@
-#include "nn/sequence_split.h"
+#include "ops/sequence_split.h"
 
 #include <braid/error.h>
 
