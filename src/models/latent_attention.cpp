@@ -87,14 +87,15 @@ at::Tensor LatentSelfAttention::hidden(const at::Tensor& x, const SideInputs& si
   const int64_t heads = key_value_out_->weight.size(0) / (rest_dim + sizes_.value_dim);
   const Tensors narrow = project(x, {query_in_, key_value_in_})
                              .split_with_sizes({query_in_->weight.size(0), sizes_.key_value_rank, rope_dim}, 2);
-  const at::Tensor queries = query_out_ != nullptr ? project(query_norm_->forward(narrow[0]), query_out_) : narrow[0];
+  // The norms and attention keep their inputs for backward. A view would keep all of its projection's output.
+  const at::Tensor queries =
+      query_out_ != nullptr ? project(query_norm_->forward(narrow[0].contiguous()), query_out_) : narrow[0];
   const Tensors query = queries.unflatten(2, {heads, head_dim_}).split_with_sizes({rest_dim, rope_dim}, 3);
-  const Tensors key_value = project(key_value_norm_->forward(narrow[1]), key_value_out_)
+  const Tensors key_value = project(key_value_norm_->forward(narrow[1].contiguous()), key_value_out_)
                                 .unflatten(2, {heads, rest_dim + sizes_.value_dim})
                                 .split_with_sizes({rest_dim, sizes_.value_dim}, 3);
   const at::Tensor query_heads = heads_of(query[1], query[0]);
   const at::Tensor key_heads = heads_of(narrow[2].unsqueeze(2), key_value[0]);
-  // Attention keeps the values, which as a view would keep the keys a second time.
   return core_->forward(query_heads, key_heads, key_value[1].contiguous(), side.sample_keys, side.positions).flatten(2);
 }
 

@@ -22,12 +22,15 @@ const std::vector<LoraOptions> kLoraCases = {
     {.rank = 5, .alpha = 3, .targets = {"k_proj", "lm_head"}, .dropout = 0.2},
     {.rank = 2, .dropout = 0.3, .fused = {{"qkv_proj", {"q_proj", "k_proj", "v_proj"}}}},
     {.rank = 2, .targets = {"qkv_proj"}, .fused = {{"qkv_proj", {"q_proj", "k_proj", "v_proj"}}}}};
+const std::vector<LoraOptions> kLatentLoraCases = {
+    {.rank = 3}, {.rank = 2, .targets = {"q_b_proj", "kv_a_proj_with_mqa"}, .dropout = 0.2}};
 
 TEST(LoraDecoder, GivesThePlainGradientsAloneRecomputedAndTensorParallel) {
   for (const DecoderConfig& config : kOddDecoders) {
-    for (size_t i = 0; i < kLoraCases.size(); ++i) {
+    const std::vector<LoraOptions>& cases = config.latent_attention ? kLatentLoraCases : kLoraCases;
+    for (size_t i = 0; i < cases.size(); ++i) {
       SCOPED_TRACE(fmt::format("{}, case {}", config.family.name, i));
-      const Layers plain = with_values(adapted_decoder(config, kLoraCases[i]));
+      const Layers plain = with_values(adapted_decoder(config, cases[i]));
       const at::Tensor loss = [&] {
         const ops::PlainScope scope;
         return train_on(plain);
@@ -37,12 +40,12 @@ TEST(LoraDecoder, GivesThePlainGradientsAloneRecomputedAndTensorParallel) {
         expect_gradients(parameters(layers), parameters(plain), 1e-4);
       };
       for (const Recompute mode : {Recompute::None, Recompute::Selective}) {
-        const Layers layers = adapted_decoder(config, kLoraCases[i]);
+        const Layers layers = adapted_decoder(config, cases[i]);
         recompute(layers, mode);
         expect_plain(layers);
       }
       on_ranks(i % 2 == 0 ? 4 : 2, [&](const Group& world) {
-        const Layers layers = adapted_decoder(config, kLoraCases[i]);
+        const Layers layers = adapted_decoder(config, cases[i]);
         parallelize(layers, world, decoder_plan(config, /*sequence_parallel=*/i < 2));
         expect_plain(layers);
       });
