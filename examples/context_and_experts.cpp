@@ -28,9 +28,11 @@ TORCH_MODULE(Embed);
 
 /// The part of attention between its projections. Each tensor is [batch, heads, seq, head_dim].
 struct CoreImpl : nn::Module {
-  static torch::Tensor forward(const torch::Tensor& query, const torch::Tensor& key, const torch::Tensor& value) {
-    return torch::scaled_dot_product_attention(query, key, value, {}, /*dropout_p=*/0, /*is_causal=*/true);
+  torch::Tensor forward(const torch::Tensor& query, const torch::Tensor& key, const torch::Tensor& value) const {
+    return torch::scaled_dot_product_attention(query, key, value, {}, /*dropout_p=*/0, is_causal);
   }
+
+  bool is_causal = true;
 };
 TORCH_MODULE(Core);
 
