@@ -5,6 +5,7 @@
 #include "comm/arguments.h"
 #include "comm/connection.h"
 #include "comm/dispatch.h"
+#include "comm/rehearsal.h"
 
 #include <ATen/ops/empty.h>
 #include <fmt/ranges.h>
@@ -27,7 +28,24 @@ int64_t total_bytes(const Tensors& tensors) {
   return bytes;
 }
 
+void rehearse(const detail::Request& request, int ranks) {
+  if (request.inputs.empty() && request.operation != Operation::Recv) return;
+  for (size_t i = 0; i < request.outputs.size(); ++i) {
+    const at::Tensor output = request.outputs[i].detach();
+    if (request.operation == Operation::AllGather) {
+      output.copy_(request.inputs[i].detach().flatten().repeat({ranks}).view(output.sizes()));
+    } else {
+      output.zero_();
+    }
+  }
+}
+
 }  // namespace
+
+bool& detail::Rehearsal::active() {
+  thread_local bool active = false;
+  return active;
+}
 
 Group::Group(std::shared_ptr<const detail::Connection> connection, std::string name, at::Device device)
     : connection_(std::move(connection)), name_(std::move(name)), device_(device) {}
@@ -151,7 +169,7 @@ Future Group::recv_batch(at::TensorList tensors, int peer) const {
 }
 
 std::vector<std::string> Group::all_gather_text(const std::string& text) const {
-  if (!connection_) return {text};
+  if (!connection_ || detail::Rehearsal::is_active()) return std::vector(size(), text);
   const auto gather = [&](std::string own, size_t padded) {
     own.resize(padded);
     const auto mine = at::empty({std::ssize(own)}, at::kByte);
@@ -208,6 +226,10 @@ Group Group::tagged(std::string name) const {
 Future Group::issue(detail::Request request) const {
   if (!connection_) {
     detail::copy_each(request.outputs, request.inputs);
+    return {};
+  }
+  if (detail::Rehearsal::is_active()) {
+    rehearse(request, size());
     return {};
   }
   for (const Tensors* tensors : {&request.outputs, &request.inputs}) {

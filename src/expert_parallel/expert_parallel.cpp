@@ -1,6 +1,7 @@
 #include <braid/error.h>
 #include <braid/expert_parallel/expert_parallel.h>
 
+#include "autograd/opaque.h"
 #include "expert_parallel/route.h"
 
 #include <ATen/ATen.h>
@@ -86,7 +87,9 @@ void ExpertParallel::apply(const StyleSite& site) const {
   const int64_t experts = count_experts(site);
   if (site.group.size() == 1) return;
   for (const Parameter& parameter : parameters(site.module, site.name)) site.shard(parameter, 0, even_part);
-  site.wrap(std::bind_front(run_experts, site.name, experts, site.group));
+  site.wrap([experts, name = site.name, group = site.group, module = &site.module](const Hookable::Forward& inner, Tensors inputs) {
+    return detail::call_opaque(*module, std::bind_front(run_experts, name, experts, group, inner), std::move(inputs));
+  });
 }
 
 }  // namespace braid

@@ -14,6 +14,7 @@
 #include <braid/error.h>
 #include <braid/ops/ops.h>
 
+#include "autograd/opaque.h"
 #include "ops/dispatch.h"
 #include "ops/kernels.h"
 #include "ops/loss_chunks.h"
@@ -199,7 +200,12 @@ TORCH_LIBRARY_FRAGMENT(braid, library) {
 
 at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& targets,
                                 const std::optional<ClassShard>& shard, double soft_cap) {
-  if (shard) return detail::head_loss(input, weight, targets, shard, soft_cap);
+  if (shard) {
+    const auto loss = [shard, soft_cap](const Tensors& x) {
+      return Tensors{detail::head_loss(x[0], x[1], x[2], shard, soft_cap)};
+    };
+    return braid::detail::call_opaque("sharded linear_cross_entropy", loss, {input, weight, targets})[0];
+  }
   return detail::dispatch<detail::linear_cross_entropy_op>("braid::linear_cross_entropy", input, weight, targets,
                                                            soft_cap);
 }

@@ -1,7 +1,12 @@
+#include <braid/nn/sequence.h>
 #include <braid/ops/ops.h>
 #include <braid/pipeline/tracer.h>
 
+#include "autograd/forward_context.h"
+#include "autograd/opaque.h"
+#include "comm/static_graph.h"
 #include "nn/layer_state.h"
+#include "nn/own_casts.h"
 #include "pipeline/tracer/holders.h"
 #include "pipeline/tracer/probe.h"
 #include "pipeline/tracer/recorder.h"
@@ -34,13 +39,20 @@ struct CutTrace {
   int64_t fingerprint = 0;
 };
 
+std::shared_ptr<TracedSource> source_of(Layer::Body model) {
+  if (!model.module) throw UsageError("the tracer needs a module, and was given only a function");
+  model.global_names = true;
+  const auto* const sequence = dynamic_cast<const Sequence*>(model.module.get());
+  return std::make_shared<TracedSource>(
+      TracedSource{model.module, sequence != nullptr ? sequence->layers() : Layers{Layer("", model)}});
+}
+
 /// A model, and its traces at the shapes and in the modes that it has run in lately.
 /// The first layer numbers the generations of those traces: one for each step, or outside a schedule for each call.
 class TracedModel : public StepHooks {
  public:
   TracedModel(Layer::Body model, CutPoints points, const TraceOptions& options)
-      : model_(std::move(model)), points_(std::move(points)), options_(options) {
-    if (!model_.module) throw UsageError("the tracer needs a module, and was given only a function");
+      : model_(std::move(model)), points_(std::move(points)), options_(options), source_(source_of(model_)) {
     modules_ = model_.module->modules();
     for (const Parameter& parameter : parameters(*model_.module)) {
       if (parameter.tensor().is_floating_point())
@@ -59,8 +71,11 @@ class TracedModel : public StepHooks {
     for (size_t i = 0; i < first->segments.size(); ++i) {
       Layer::Body body(holders[i], [self, i](Tensors inputs) { return self->run(i, std::move(inputs)); });
       body.global_names = true;
+      // What crosses a cut keeps the dtype that it has in `forward`, which may be wider than the compute dtype.
+      if (i > 0) body.forward = WithOwnCasts{std::move(body.forward)};
       layers.emplace_back(self->layer_name(i), std::move(body))
           .set_cost(estimate_cost(first->trace, first->segments[i]));
+      state_of(layers.back()).source = self->source_;
     }
     listen(layers.front(), self);
     return layers;
@@ -130,10 +145,10 @@ class TracedModel : public StepHooks {
     const c10::DispatchKeySet telling =
         c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset_with_ADInplaceOrView;
     std::vector<int64_t> key = signature.encode();
-    key.insert(
-        key.end(),
-        {static_cast<int64_t>(modes.included_.raw_repr()), static_cast<int64_t>((modes.excluded_ & telling).raw_repr()),
-         at::GradMode::is_enabled() ? 1 : 0, ops::PlainScope::active() ? 1 : 0, model_.module->is_training() ? 1 : 0});
+    key.insert(key.end(),
+               {static_cast<int64_t>(modes.included_.raw_repr()),
+                static_cast<int64_t>((modes.excluded_ & telling).raw_repr()), at::GradMode::is_enabled() ? 1 : 0,
+                ops::PlainScope::active() ? 1 : 0, model_.module->is_training() ? 1 : 0, source_->changes});
     return key;
   }
 
@@ -189,6 +204,11 @@ class TracedModel : public StepHooks {
     };
     for (const at::Tensor& parameter : model_.module->parameters()) hide(parameter, signature.compute_dtype);
     for (const at::Tensor& buffer : model_.module->buffers()) hide(buffer, std::nullopt);
+    // Not every step traces, so the lengths of shards that a trace exchanges are no part of a step's static graph.
+    const StaticGraph::Step outside(nullptr);
+    // What the traced forward learns about its sequence holds for no replay but that of its opaque calls.
+    const auto forget = c10::make_scope_exit([outer = forward_modes()] { forward_modes() = outer; });
+    const ForwardScope one_pass;
     return record(model_, signature.inputs, probe);
   }
 
@@ -231,6 +251,7 @@ class TracedModel : public StepHooks {
   Layer::Body model_;
   CutPoints points_;
   TraceOptions options_;
+  std::shared_ptr<TracedSource> source_;
   std::vector<std::shared_ptr<torch::nn::Module>> modules_;
   std::vector<std::pair<at::Tensor, at::ScalarType>> dtypes_;  // Of the floating parameters, at first.
   std::vector<StateNames> shares_;                             // What each layer holds.
@@ -262,6 +283,10 @@ Layers trace_layers(const Layer::Body& model, const Tensors& example_inputs, con
                     const TraceOptions& options) {
   if (names.empty()) throw UsageError("trace_layers needs the name of at least one submodule");
   return detail::tracer::traced_layers(model, example_inputs, {names, /*first_has_the_start=*/true}, options);
+}
+
+Tensors opaque_call(const torch::nn::Module& module, Layer::Forward function, Tensors inputs) {
+  return detail::call_opaque(module, std::move(function), std::move(inputs));
 }
 
 void pipe_split() { detail::tracer::mark_split(); }

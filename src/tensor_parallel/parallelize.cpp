@@ -79,6 +79,23 @@ class Planner {
   }
 
   void transform(Layer& layer, const detail::LayerEdge& edge) {
+    const std::shared_ptr<detail::TracedSource>& source = detail::state_of(layer).source;
+    if (!source) {
+      divide(layer);
+    } else if (sources_.insert(source.get()).second) {
+      // Every rank traces the whole forward, so the plan goes to the whole model, and the next trace follows its hooks.
+      for (Layer& original : source->layers) divide(original);
+      if (region_) region_->enclose_added_losses(source->layers);
+      ++source->changes;
+    }
+    detail::guard_serialization(layer);
+    if (!region_) return detail::state_of(layer).token_axes.push_back(group_);
+    region_->enclose(layer, edge);
+    if (group_.size() > 1) outside_uses_.watch(layer, edge);
+  }
+
+ private:
+  void divide(Layer& layer) {
     Parameters fresh;
     for (const Parameter& parameter : layer.parameters()) {
       if (cuts_.contains(detail::id_of(parameter.tensor()))) continue;
@@ -97,13 +114,8 @@ class Planner {
     for (const Parameter& parameter : layer.parameters()) {
       if (std::ranges::find(planned_, parameter) == planned_.end()) cut(parameter, {});
     }
-    detail::guard_serialization(layer);
-    if (!region_) return detail::state_of(layer).token_axes.push_back(group_);
-    region_->enclose(layer, edge);
-    if (group_.size() > 1) outside_uses_.watch(layer, edge);
   }
 
- private:
   // The ranks' parts of one dimension, or none for a replicated parameter.
   struct Cut {
     int64_t dim = 0;
@@ -137,8 +149,10 @@ class Planner {
       };
       style({name, *item.value(), group_.tagged(name), wrap, std::bind_front(&Planner::shard, this)});
     }
-    // What it names may be in another part of the layer.
-    if (!found && !layer.is_part()) {
+    // What it names may be in another part of the layer, or in a layer beside a traced model.
+    const bool is_source = std::ranges::any_of(
+        sources_, [&](const detail::TracedSource* source) { return source->module.get() == &layer.module(); });
+    if (!found && !layer.is_part() && !is_source) {
       throw UsageError("the plan names '{}', which is no module of layer '{}'; {}", pattern, layer.name(),
                        detail::suggest(pattern, names));
     }
@@ -226,20 +240,37 @@ class Planner {
   std::unordered_map<detail::TensorId, Cut> cuts_;
   Parameters seen_;  // Keeps the tensors of `cuts_` alive.
   std::map<std::vector<int>, Group> twins_;
+  std::set<const detail::TracedSource*> sources_;
   Parameters planned_;  // Of the present layer.
 };
+
+/// Throws unless each entry of the plan is for one of the layers, or for a module of a model that they have traced.
+void check_names(const Layers& layers, const Plan& plan) {
+  std::vector<std::string> names;
+  std::vector<std::string> traced;
+  std::set<const detail::TracedSource*> sources;
+  for (const Layer& layer : layers) {
+    const std::shared_ptr<detail::TracedSource>& source = detail::state_of(layer).source;
+    if (!source) {
+      names.push_back(layer.name());
+    } else if (sources.insert(source.get()).second) {
+      std::ranges::copy(source->module->named_modules("", /*include_self=*/false).keys(), std::back_inserter(traced));
+    }
+  }
+  for (const auto& entry : plan) {
+    const std::string& pattern = entry.first;
+    if (std::ranges::any_of(names, [&](const auto& name) { return behind(pattern, name).has_value(); })) continue;
+    if (std::ranges::any_of(traced, [&](const auto& name) { return behind(pattern, name) == ""; })) continue;
+    std::ranges::copy(traced, std::back_inserter(names));
+    throw UsageError("the plan names '{}', which is in no layer of the model; {}", pattern,
+                     detail::suggest(pattern, names));
+  }
+}
 
 }  // namespace
 
 void parallelize(const Layers& layers, const Group& group, const Plan& plan) {
-  std::vector<std::string> names;
-  for (const Layer& layer : layers) names.push_back(layer.name());
-  for (const auto& entry : plan) {
-    if (std::ranges::any_of(names, [&entry](const auto& name) { return behind(entry.first, name).has_value(); }))
-      continue;
-    throw UsageError("the plan names '{}', which is in no layer of the model; {}", entry.first,
-                     detail::suggest(entry.first, names));
-  }
+  check_names(layers, plan);
   const auto planner = std::make_shared<Planner>(group, plan);
   const bool sharded_output = std::ranges::any_of(plan, [](const auto& entry) { return entry.second.shards_output(); });
   std::set<std::string> written;

@@ -3,12 +3,14 @@
 #include <braid/tensor_parallel/redistribute.h>
 
 #include "autograd/forward_context.h"
+#include "autograd/opaque.h"
 #include "comm/static_graph.h"
 #include "tensor_parallel/collectives.h"
 #include "torch_internals/autograd.h"
 
 #include <ATen/ATen.h>
 #include <ATen/OpMathType.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <numeric>
@@ -24,6 +26,10 @@ struct Spread {
   int64_t dim = 0;
   Lengths lengths;  // Of the ranks' shards.
 };
+
+std::string describe(const Spread& spread) {
+  return fmt::format("{} {} {}", static_cast<int>(spread.kind), spread.dim, spread.lengths);
+}
 
 int64_t total(const Lengths& lengths, size_t count = SIZE_MAX) {
   return std::reduce(lengths.begin(), lengths.begin() + std::min(count, lengths.size()));
@@ -210,8 +216,13 @@ Spread target_spread(const at::Tensor& part, Distribution to, const Group& group
 }
 
 at::Tensor convert_with_backward(const at::Tensor& part, const Spread& from, const Spread& to, const Group& group) {
-  const at::Tensor result = convert(part.detach(), from, to, group).variable_data();
-  return with_backward(result, part, of_gradient(to), of_gradient(from), group);
+  const auto run = [from, to, group](const Tensors& parts) {
+    const at::Tensor result = convert(parts[0].detach(), from, to, group).variable_data();
+    return Tensors{with_backward(result, parts[0], of_gradient(to), of_gradient(from), group)};
+  };
+  const std::string description =
+      fmt::format("redistribute on '{}' from {} to {}", group.name(), describe(from), describe(to));
+  return detail::call_opaque(description, run, {part})[0];
 }
 
 }  // namespace
@@ -231,9 +242,12 @@ at::Tensor detail::gather_shards(const at::Tensor& shard, int64_t dim, Lengths l
 }
 
 at::Tensor detail::stack_over_ranks(const Group& group, const at::Tensor& own) {
-  at::Tensor stack = at::empty(shape_with(own.detach().unsqueeze(0), 0, group.size()), own.options());
-  group.all_gather(stack, own.detach().contiguous()).wait();
-  return stack;
+  const auto gather = [group](const Tensors& parts) {
+    const at::Tensor stack = at::empty(shape_with(parts[0].unsqueeze(0), 0, group.size()), parts[0].options());
+    group.all_gather(stack, parts[0].contiguous()).wait();
+    return Tensors{stack};
+  };
+  return call_opaque("stack over " + group.name(), gather, {own.detach()})[0];
 }
 
 std::vector<int64_t> detail::exchange_lengths(int64_t length, const Group& group) {
@@ -249,7 +263,10 @@ std::vector<int64_t> detail::exchange_lengths(int64_t length, const Group& group
 at::Tensor detail::redistribute_gradient(const at::Tensor& part, Distribution from, Distribution to,
                                          const Group& group) {
   if (!part.defined() || !part.requires_grad()) return part;
-  return with_backward(part.detach(), part, {from.kind}, {to.kind}, group);
+  const auto mark = [from, to, group](const Tensors& parts) {
+    return Tensors{with_backward(parts[0].detach(), parts[0], {from.kind}, {to.kind}, group)};
+  };
+  return call_opaque("redistribute a gradient", mark, {part})[0];
 }
 
 }  // namespace braid

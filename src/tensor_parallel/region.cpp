@@ -10,6 +10,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <span>
 
 namespace braid::detail {
 
@@ -32,6 +33,20 @@ void Region::enclose(Layer& layer, const LayerEdge& edge) {
       return tensors;
     };
   });
+}
+
+// A gradient that is made partial twice is the same as if it were made partial once.
+void Region::enclose_added_losses(const Layers& layers) const {
+  for (Layer layer : std::span(layers).first(layers.size() - 1)) {
+    if (!layer.adds_loss()) continue;
+    layer.wrap([group = group_](Layer::Forward inner) {
+      return [group, inner = std::move(inner)](Tensors tensors) {
+        tensors = inner(std::move(tensors));
+        if (!tensors.empty()) tensors.back() = redistribute_gradient(tensors.back(), kReplicated, kPartial, group);
+        return tensors;
+      };
+    });
+  }
 }
 
 void Region::leave(Tensors& outputs, const LayerEdge& edge, bool check) {

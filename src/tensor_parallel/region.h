@@ -39,6 +39,10 @@ class Region : public StepHooks, public std::enable_shared_from_this<Region> {
   /// Takes in a layer that is built.
   void enclose(Layer& layer, const LayerEdge& edge);
 
+  /// For the layers inside a traced model, whose terms of the loss are summed before they leave it. That sum keeps its
+  /// whole gradient if the last layer's term is a sharded loss, so each earlier term must leave by itself.
+  void enclose_added_losses(const Layers& layers) const;
+
   // A schedule sums the partial gradients itself, once a step.
   void begin_step() override { scheduled_ = true; }
   void end_step() override { scheduled_ = false; }

@@ -280,6 +280,27 @@ TEST(Tracer, RefusesWhatAReplayWouldGetWrong) {
               throws("cut 1", "aten::zero_", "another view"));
 }
 
+TEST(Tracer, AnOpaqueCallMayDoWhatATraceCannotFollow) {
+  expect_replays_like_forward(
+      [](Pair& self, const at::Tensor& x) {
+        const auto positive_rows = [b = self.b.get()](const Tensors& inputs) {
+          const at::Tensor rows = inputs[0].select(1, 0).gt(0).nonzero().flatten();
+          const at::Tensor changed = Reversed::apply(b->forward(inputs[0].index_select(0, rows)));
+          return Tensors{inputs[0].index_add(0, rows, changed), inputs[1]};
+        };
+        const Tensors outputs = opaque_call(*self.b, positive_rows, {self.a(x), at::Tensor()});
+        return outputs[1].defined() ? x : outputs[0].view(-1);
+      },
+      {"b"});
+
+  const Layers layers = traced(std::make_shared<Pair>([](Pair& self, const at::Tensor& x) {
+    const auto count = [&self](const Tensors& inputs) { return Tensors{inputs[0].index({self.buffer.add_(1) > 0})}; };
+    return opaque_call(self, count, {x[0]})[0];
+  }));
+  forward(layers, {random({4, 6}, 0)});
+  EXPECT_TRUE(layers[0].module().named_buffers()["buffer"].equal(at::ones({6})));
+}
+
 TEST(Tracer, RefusesStateThatAReplayWouldNotKeepUp) {
   EXPECT_THAT(tracing([](Pair& self, const at::Tensor& x) {
                 self.buffer.add_(x.detach().mean(0));

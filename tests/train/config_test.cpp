@@ -83,7 +83,6 @@ TEST_F(Settings, ImpossibleLayoutsAreRefused) {
   EXPECT_THAT(loading("--parallel.stages_per_rank 2"), throws("1F1B", "Interleaved1F1B"));
   EXPECT_THAT(loading("--model.kv_heads 3"), throws("heads (4)", "kv_heads (3)"));
   EXPECT_THAT(loading("--model.path somewhere --model.dim 8"), throws("model.dim", "model.path"));
-  EXPECT_THAT(loading("--parallel.tp 2 --parallel.split_mode tracer"), throws("parallel.tp", "manual"));
   EXPECT_THAT(loading("--model.sliding_window 9"), throws("model.sliding_window is for mistral, ministral"));
   EXPECT_THAT(loading("--model.flavour gpt2-tiny --training.seq_len 300"), throws("256 positions"));
   EXPECT_THAT(loading("--validation.interval 5"), throws("validation.path or validation.fraction"));

@@ -99,6 +99,19 @@ TEST(Trainer, TensorParallelismGivesThePlainGradientsOfBothModels) {
       JobFolder::kGpt2);
 }
 
+TEST(Trainer, TracedLayersAreTensorParallel) {
+  for (const char* model : {JobFolder::kLlama, JobFolder::kGpt2}) {
+    for (const char* layout :
+         {"--parallel.tp 2 --parallel.pp 2 --parallel.schedule ZB-H1 --training.recompute selective",
+          "--parallel.tp 3 --parallel.pp 2 --parallel.sequence_parallel false --model.tie_embeddings true",
+          "--parallel.tp 2 --parallel.dp_shard 2 --data.path pairs.jsonl",
+          // The second rank has no token of the sequence, and so counts no bytes at a cut.
+          "--parallel.tp 2 --parallel.pp 3 --training.seq_len 1"}) {
+      expect_plain_gradients(fmt::format("--parallel.split_mode tracer {}", layout), model);
+    }
+  }
+}
+
 TEST(Trainer, PackedRecordsGiveThePlainGradientsInEveryKindOfLayout) {
   for (const char* model : {JobFolder::kLlama, JobFolder::kGpt2}) {
     for (const char* layout :
@@ -212,9 +225,8 @@ TEST(Trainer, RandomMixturesOfTheKeysGiveThePlainGradients) {
     draw("parallel.dp_replicate", {"1", "2"});
     draw("parallel.dp_shard", {"1", "2"});
     draw("parallel.schedule", schedule::names());
-    const bool divides_tensors = trial % 2 == 0;
-    draw(divides_tensors ? "parallel.tp" : "parallel.split_mode",
-         divides_tensors ? Texts{"2", "3"} : Texts{"manual", "tracer"});
+    draw("parallel.tp", trial % 2 == 0 ? Texts{"2", "3"} : Texts{"1"});
+    draw("parallel.split_mode", {"manual", "tracer"});
     draw("parallel.sequence_parallel", {"false", "true"});
     draw("training.reproducible", {"false", "false", "true"});
     draw("training.seq_len", {"2", "7", "9"});

@@ -33,12 +33,6 @@ void check_settings(const Config& config) {
       throw UsageError("{} is for planning; add --parallel.auto N, or remove it", key);
     }
   }
-  if (config.parallel.tp > 1 && config.parallel.split_mode == "tracer") {
-    throw UsageError(
-        "parallel.tp = {} needs the model's own modules, which a trace no longer has; set parallel.split_mode to "
-        "manual",
-        config.parallel.tp);
-  }
   if (config.given.contains("training.steps") && config.given.contains("training.epochs")) {
     throw UsageError("training.steps and training.epochs are both set; remove one of them");
   }

@@ -2,6 +2,7 @@
 
 #include <braid/models/context_plan.h>
 #include <braid/models/expert_plan.h>
+#include <braid/models/router.h>
 #include <braid/nn/device.h>
 #include <braid/nn/recompute.h>
 #include <braid/nn/sequence.h>
@@ -19,6 +20,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <span>
 
 namespace braid::train {
 namespace {
@@ -119,8 +121,9 @@ Layers traced_layers(const Config& config, const Model& model, const Layout& lay
   const at::Tensor tokens = at::zeros({layout.microbatch, config.training.seq_len}, at::kLong);
   Tensors example = {tokens};
   std::vector<std::string> reads = module->named_inputs();
+  if (model.decoder.experts) reads.emplace_back(kTokenMask);
   for (const std::string& name : reads)
-    example.push_back(name == kTargets ? tokens.clone() : at::zeros({layout.microbatch}, at::kLong));
+    example.push_back(name == kSampleKeys ? at::zeros({layout.microbatch}, at::kLong) : tokens.clone());
   // Positions come last, if the batch has them. Such a batch gets a trace of its own.
   reads.emplace_back(kPositions);
   const auto run = [layers, reads](const Tensors& inputs) {
@@ -129,7 +132,7 @@ Layers traced_layers(const Config& config, const Model& model, const Layout& lay
     return forward(layers, {inputs[0]}, std::move(named));
   };
   Layers traced = trace_layers({module, run}, example, names, {.retrace = false});
-  for (const std::string& name : module->named_inputs()) traced.front().read(name);
+  for (const std::string& name : std::span(reads).first(reads.size() - 1)) traced.front().read(name);
   traced.front().read_optional(kPositions).wrap([](Layer::Forward inner) {
     return [inner = std::move(inner)](Tensors inputs) {
       if (!inputs.back().defined()) inputs.pop_back();

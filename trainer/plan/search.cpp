@@ -82,7 +82,7 @@ class Search {
   void add_degrees() {
     const auto& keys = config_.parallel;
     const int64_t ranks = keys.auto_ranks;
-    const int64_t widest = keys.split_mode == "tracer" ? 1 : std::min(model_.decoder.heads, machine_.ranks_per_host);
+    const int64_t widest = std::min(model_.decoder.heads, machine_.ranks_per_host);
     for (const int64_t pp : values("parallel.pp", keys.pp, divisors(ranks, model_.decoder.layers + 2))) {
       for (const int64_t tp : values("parallel.tp", keys.tp, divisors(ranks, widest))) {
         if (ranks % (pp * tp) != 0) continue;

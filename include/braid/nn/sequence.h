@@ -24,6 +24,9 @@ class Sequence : public torch::nn::Module {
   /// are left out.
   const std::vector<std::string>& named_inputs() const { return named_inputs_; }
 
+  /// The layers that `forward` runs.
+  const Layers& layers() const { return layers_; }
+
   /// Whether any layer adds to the loss, so that `forward` returns one more tensor.
   bool adds_loss() const;
 

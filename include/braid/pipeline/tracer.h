@@ -32,6 +32,13 @@ Stages trace(const Layer::Body& model, const Tensors& example_inputs, const std:
 Layers trace_layers(const Layer::Body& model, const Tensors& example_inputs, const std::vector<std::string>& names,
                     const TraceOptions& options = {});
 
+/// Returns `function(inputs)`, which a trace keeps as one call, like a leaf module of `torch.fx`. The function may
+/// therefore read elements, communicate and use autograd functions. It may use the parameters and buffers of `module`,
+/// and must get every other tensor of the forward pass through `inputs`. The shapes of its results must follow from
+/// those of `inputs`: the tracer finds them by one call on zeros, in which collectives move no data. A trace calls
+/// `function` after `forward` has returned, so `function` must capture no local variable by reference.
+Tensors opaque_call(const torch::nn::Module& module, Layer::Forward function, Tensors inputs);
+
 /// In a `forward`, marks where `trace` begins a stage. The call does nothing outside a trace.
 void pipe_split();
 

@@ -2,6 +2,7 @@
 
 #include <braid/error.h>
 
+#include "autograd/opaque.h"
 #include "support/choices.h"
 #include "torch_internals/tensor.h"
 
@@ -140,7 +141,8 @@ void refuse_severed_views(const Trace& trace, const std::vector<Segment>& segmen
 }  // namespace
 
 // Between the last use of another's state and the first use of its own, a submodule is taken to begin where the fewest
-// bytes cross.
+// bytes cross. The ranks of a tensor-parallel group may count different bytes, but must run a collective in the same
+// stage, so no cut moves past an opaque call.
 std::vector<size_t> find_submodules(const Trace& trace, const torch::nn::Module& model,
                                     const std::vector<std::string>& names) {
   const std::vector<int64_t> bytes = bytes_across(trace);
@@ -148,7 +150,8 @@ std::vector<size_t> find_submodules(const Trace& trace, const torch::nn::Module&
   std::vector<size_t> cuts;
   for (const std::string& name : names) {
     size_t best = submodules.first_use(name);
-    for (size_t cut = best; cut > 0 && !uses_state(trace, trace.calls[cut - 1]); --cut) {
+    for (size_t cut = best; cut > 0; --cut) {
+      if (uses_state(trace, trace.calls[cut - 1]) || is_opaque_call(trace.calls[cut - 1].op)) break;
       if (bytes[cut - 1] < bytes[best]) best = cut - 1;
     }
     if (!cuts.empty() && best <= cuts.back()) {

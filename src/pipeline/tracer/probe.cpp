@@ -2,6 +2,7 @@
 
 #include <braid/error.h>
 
+#include "comm/rehearsal.h"
 #include "torch_internals/tensor.h"
 
 #include <ATen/ATen.h>
@@ -20,10 +21,10 @@ namespace {
 size_t bytes_spanned(const Form& form) { return spanned_bytes(form.sizes, form.strides, form.dtype); }
 
 at::Storage unreadable_storage(const Form& form) {
-  return throwing_storage(
-      bytes_spanned(form), form.device,
-      "this tensor was made by braid's tracer, and has no elements; read them only inside a registered operator, or "
-      "cut the model into braid::Layers by hand");
+  return throwing_storage(bytes_spanned(form), form.device,
+                          "this tensor was made by braid's tracer, and has no elements; read them only inside "
+                          "braid::opaque_call or a registered operator, or "
+                          "cut the model into braid::Layers by hand");
 }
 
 // Zero is a valid index, one a valid divisor or weight, and the identity a matrix that can be inverted.
@@ -67,13 +68,13 @@ void refuse_data_dependence(const c10::OperatorHandle& op, const c10::Stack& arg
   if (returns_elements_to_cpp(op)) {
     throw UsageError(
         "cannot trace data-dependent control flow: forward reads a tensor's elements with {}; use tensor operators "
-        "such as torch::where, or cut the model into braid::Layers by hand",
+        "such as torch::where, run that code in braid::opaque_call, or cut the model into braid::Layers by hand",
         op.schema().name());
   }
   if (shape_follows_elements(op, arguments, known)) {
     throw UsageError(
         "cannot trace a data-dependent shape: the size of what {} returns depends on a tensor's elements; use a mask "
-        "of fixed size, or cut the model into braid::Layers by hand",
+        "of fixed size, run that code in braid::opaque_call, or cut the model into braid::Layers by hand",
         op.schema().name());
   }
 }
@@ -91,7 +92,9 @@ std::string describe_call(const c10::OperatorHandle& op, const c10::Stack& argum
   text.precision(17);
   for (const c10::IValue& argument : arguments) {
     const Tensors within = tensors_in({argument});
-    if (!within.empty() && argument.isList() && within.size() < argument.toListRef().size()) return "";
+    if (argument.isList() && !argument.isIntList()) {
+      for (const c10::IValue& item : argument.toListRef()) text << (tensors_in({item}).empty() ? '-' : '+');
+    }
     if (!within.empty() || argument.isGenerator()) {
       text << ";tensors " << within.size();
     } else {
@@ -127,6 +130,7 @@ c10::Stack call_without_drawing(const c10::OperatorHandle& op, c10::Stack stack)
 Outcome run_on(Filling filling, const c10::OperatorHandle& op, const c10::Stack& arguments,
                const std::vector<bool>& known) {
   const at::NoGradGuard no_grad;
+  const Rehearsal alone;
   Tensors tensors = tensors_in(arguments);
   for (size_t i = 0; i < tensors.size(); ++i) {
     if (!known[i]) tensors[i] = filled(Form::of(tensors[i]), filling);

@@ -199,7 +199,7 @@ class Recorder {
     if (!tensor.requires_grad() || (!tensor.grad_fn() && tensor_hooks(tensor).empty())) return;
     throw UsageError(
         "cannot trace forward: it uses {}, which a replay would leave out of backward; register that code as an "
-        "operator with TORCH_LIBRARY, or cut the model into braid::Layers by hand",
+        "operator with TORCH_LIBRARY, run it in braid::opaque_call, or cut the model into braid::Layers by hand",
         tensor.grad_fn() ? "the autograd function " + tensor.grad_fn()->name() : "a hook on a tensor");
   }
 

@@ -1,0 +1,133 @@
+#include <braid/comm/counter.h>
+#include <braid/comm/mesh.h>
+#include <braid/data_parallel/fully_shard.h>
+#include <braid/nn/recompute.h>
+#include <braid/pipeline/pipeline.h>
+#include <braid/pipeline/tracer.h>
+#include <braid/tensor_parallel/parallelize.h>
+
+#include "tests/helpers/errors.h"
+#include "tests/helpers/parity.h"
+#include "tests/helpers/ranks.h"
+
+#include <torch/nn/modules/container/modulelist.h>
+#include <torch/nn/modules/embedding.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/nn/modules/normalization.h>
+
+namespace braid::test {
+namespace {
+
+namespace nn = torch::nn;
+
+constexpr int64_t kWords = 11;
+constexpr int64_t kWidth = 12;
+constexpr int64_t kHeads = 3;
+
+// Its views have sizes that the plan changes.
+struct TracedBlock : nn::Module {
+  at::Tensor forward(const at::Tensor& x) {
+    const at::Tensor whole = norm(x);
+    const auto heads = [&](nn::Linear& projection) {
+      const at::Tensor y = projection(whole);
+      return y.view({y.size(0), y.size(1), y.size(2) / (kWidth / kHeads), kWidth / kHeads}).transpose(1, 2);
+    };
+    const at::Tensor q = heads(query);
+    const at::Tensor v = heads(value);
+    return x + out(q.matmul(v.mT()).softmax(-1).matmul(v).transpose(1, 2).flatten(2));
+  }
+
+  Hooked<nn::LayerNorm> norm = register_module("norm", Hooked<nn::LayerNorm>(nn::LayerNormOptions({kWidth})));
+  nn::Linear query = register_module("query", nn::Linear(kWidth, kWidth));
+  nn::Linear value = register_module("value", nn::Linear(kWidth, kWidth));
+  Hooked<nn::Linear> out = register_module("out", Hooked<nn::Linear>(kWidth, kWidth));
+};
+
+struct TracedNet : nn::Module {
+  TracedNet() {
+    for (int i = 0; i < 2; ++i) blocks->push_back(std::make_shared<TracedBlock>());
+    randomize(*this, 0);
+  }
+
+  at::Tensor forward(const at::Tensor& tokens) {
+    const at::Tensor first = embed(tokens);
+    at::Tensor x = first;
+    for (const auto& block : *blocks) x = block->as<TracedBlock>()->forward(x);
+    return head(norm(x + first));
+  }
+
+  Hooked<nn::Embedding> embed = register_module("embed", Hooked<nn::Embedding>(kWords, kWidth));
+  nn::ModuleList blocks = register_module("blocks", nn::ModuleList());
+  Hooked<nn::LayerNorm> norm = register_module("norm", Hooked<nn::LayerNorm>(nn::LayerNormOptions({kWidth})));
+  Hooked<nn::Linear> head = register_module("head", Hooked<nn::Linear>(kWidth, kWords));
+};
+
+Plan net_plan(Distribution stream) {
+  const Partition heads = query_heads(kHeads, kHeads);
+  Plan plan = {{"embed", VocabularyParallel{stream}},
+               {"blocks.*.query", Colwise{heads}},
+               {"blocks.*.value", Colwise{heads}},
+               {"blocks.*.out", Rowwise{heads, stream}},
+               {"head", Colwise{.gather_output = true}}};
+  if (stream == kReplicated) return plan;
+  for (const char* norm : {"blocks.*.norm", "norm"})
+    plan.emplace_back(norm, SequenceParallel{.fixed_length = stream.is_sequence});
+  return plan;
+}
+
+at::Tensor words(int64_t seq, int seed) { return (random({4, seq}, seed) * 100).to(at::kLong).remainder(kWords); }
+
+Layers traced_net(const TraceOptions& options = {}) {
+  return trace_layers(std::make_shared<TracedNet>(), {words(5, 0)}, {"embed", "blocks.0", "blocks.1", "head"}, options);
+}
+
+TEST(TracedTensorParallel, APipelineOfTracedLayersHasTheGradientsOfOneProcess) {
+  for (const Distribution stream : {kReplicated, sharded(1), sharded_sequence(1)}) {
+    for (const bool retrace : {false, true}) {
+      on_ranks(4, [&](const Group& world) {
+        const Mesh mesh(world, {{"pp", 2}, {"tp", 2}});
+        const Layers layers = traced_net({retrace});
+        parallelize(layers, mesh["tp"], net_plan(stream));
+        Pipeline pipeline(split(layers, {"blocks.1"}), "ZB-H1", 2, mesh["pp"],
+                          [](const Tensors& y, const Tensors&) { return y[0].square().mean(); });
+        if (retrace) recompute(pipeline.layers(), Recompute::Selective);
+        TracedNet reference;
+        // The first rank has as many tokens of 5 as of 6, and the second has none of 1.
+        for (const int seq : {5, 6, 1, 5}) {
+          const at::Tensor loss = reference.forward(words(seq, seq)).square().mean();
+          loss.backward();
+          EXPECT_TRUE(close(pipeline.step({{words(seq, seq)}}).loss, loss));
+          expect_gradients(pipeline.parameters(), parameters(reference), mesh["pp"]);
+        }
+      });
+    }
+  }
+}
+
+TEST(TracedTensorParallel, TracingAddsNoCollectiveAndComposesWithFsdp) {
+  on_ranks(6, [](const Group& world) {
+    const Mesh mesh(world, {{"dp", 2}, {"tp", 3}});
+    const Layers layers = traced_net();
+    parallelize(layers, mesh["tp"], net_plan(kReplicated));
+    fully_shard(layers, mesh["dp"]);
+    TracedNet reference;
+    for (int replica = 0; replica < 2; ++replica) (reference.forward(words(7, replica)).square().mean() / 2).backward();
+    forward(layers, {words(7, mesh["dp"].rank())})[0].square().mean().backward();
+    expect_gradients(parameters(layers), parameters(reference));
+
+    const at::NoGradGuard no_grad;
+    const CommCounter counter;
+    forward(layers, {words(3, 0)});
+    EXPECT_EQ(counter.count("tp", Operation::AllReduce), 3);
+  });
+}
+
+TEST(TracedTensorParallel, APlanNamesTheModulesOfTheTracedModel) {
+  const Layers layers = traced_net();
+  EXPECT_THAT([&] { parallelize(layers, Group(), {{"blocks.*.qeury", Colwise()}}); },
+              throws("'blocks.*.qeury'", "in no layer"));
+  EXPECT_THAT([&] { parallelize(layers, Group(), {{"blocks.*.query", Rowwise()}}); }, throws("braid::Hooked"));
+}
+
+}  // namespace
+}  // namespace braid::test
