@@ -2,6 +2,7 @@
 
 #include <braid/error.h>
 
+#include "config/torchtitan_models.h"
 #include "config/torchtitan_settings.h"
 #include "data/inputs.h"
 #include "hub/locate.h"
@@ -50,6 +51,7 @@ void rename_option(Setting& option) {
   if (row == nullptr) return;
   const std::map<std::string_view, std::string_view> nearly = {
       {"parallelism.data_parallel_shard_degree", "parallel.dp_shard"},
+      {"parallelism.expert_parallel_degree", "parallel.ep"},
       {"parallelism.pipeline_parallel_schedule", "parallel.schedule"},
       {"parallelism.pipeline_parallel_split_points", "parallel.split_points"}};
   if (row->fate == Fate::Renamed) option.key = row->ours;
@@ -113,22 +115,41 @@ class Translator : private TorchtitanSettings {
                                      std::exchange(weights, {}).string()));
     }
     const Config::Path tokenizer = translate_tokenizer(assets, weights);
-    if (!weights.empty()) return;
+    const std::string name = choice("model.name", torchtitan_model_names());
+    if (weights.empty()) return translate_flavor(name, tokenizer);
 
-    const std::map<std::string, std::array<int64_t, 6>> flavours = {
-        {"debugmodel", {256, of_2024() ? 2 : 6, 16, 16, 768, 2048}},
-        {"8B", {4096, 32, 32, 8, 14336, 128256}},
-        {"70B", {8192, 80, 64, 8, 28672, 128256}},
-        {"405B", {16384, 126, 128, 8, 53248, 128256}}};
-    auto sizes = flavours.at(choice("model.flavor", {"debugmodel", "8B", "70B", "405B"}));
-    if (before_02() && !tokenizer.empty())
-      sizes.back() = Tokenizer(read_tokenizer_files(locate_tokenizer(tokenizer)), tokenizer).size();
-    for (size_t i = 0; const char* key : {"dim", "layers", "heads", "kv_heads", "ffn", "vocabulary"}) {
-      set(fmt::format("model.{}", key), sizes.at(i++));
+    // The folder has the model, and the flavour says only how torchtitan trains it.
+    const std::vector<TorchtitanFlavor> flavors = torchtitan_flavors(name, version(), 0);
+    const auto flavor = std::ranges::find(flavors, get<std::string>("model.flavor", ""), &TorchtitanFlavor::name);
+    if (flavor == flavors.end() || has("model.path")) return;
+    for (const auto& [key, value] : flavor->settings) {
+      if (key == "balance_loss" || key == "bias_update_rate") set("model." + key, value);
     }
-    // Since version 0.2, every flavour has Llama 3.1's scaling.
-    const bool is_other_model = has("model.flavour") || has("model.config") || has("model.architecture");
-    if (!before_02() && !is_other_model) set("model.rope_scaling", "llama3");
+    if (flavor->masks_documents) set("data.document_mask", true);
+    lacks_experts_ = !flavor->has_experts;
+  }
+
+  void translate_flavor(const std::string& model, const Config::Path& tokenizer) {
+    const std::vector<TorchtitanFlavor> flavors = torchtitan_flavors(model, version(), count("training.seq_len", 2048));
+    std::vector<std::string> names;
+    for (const TorchtitanFlavor& flavor : flavors) names.push_back(flavor.name);
+    const TorchtitanFlavor& flavor =
+        *std::ranges::find(flavors, choice("model.flavor", names), &TorchtitanFlavor::name);
+    const bool names_a_model = has("model.flavour") || has("model.config") || has("model.architecture");
+    if (flavor.has_foreign_router && !names_a_model) {
+      throw UsageError(
+          "torchtitan's model.flavor = {} of {} routes by a softmax with a bias, and braid has only DeepSeek-V3's own "
+          "router, a sigmoid; add --model.flavour deepseek-v3 to train the same sizes with that router",
+          flavor.name, model);
+    }
+
+    for (const auto& [key, size] : flavor.sizes) set("model." + key, size);
+    if (before_02() && !tokenizer.empty() && model.starts_with("llama"))
+      set("model.vocabulary", Tokenizer(read_tokenizer_files(locate_tokenizer(tokenizer)), tokenizer).size());
+    if (flavor.masks_documents) set("data.document_mask", true);
+    if (names_a_model && !flavor.has_experts) return;
+    for (const auto& [key, value] : flavor.settings) set("model." + key, value);
+    lacks_experts_ = !flavor.has_experts;
   }
 
   /// Returns the value of data.tokenizer.
@@ -165,13 +186,14 @@ class Translator : private TorchtitanSettings {
     const int64_t pp = count("parallel.pp", 1);
     const int64_t replicate = count("parallel.dp_replicate", 1);
     const int64_t tp = count("parallel.tp", 1);
+    const int64_t cp = count("parallel.cp", 1);
     const std::string shard_key = "parallelism.data_parallel_shard_degree";
     int64_t shard = count("parallel.dp_shard", get<int64_t>(shard_key, -1));
     const bool takes_the_rest = shard == -1;
     if (takes_the_rest) {
       const auto planned = get<int64_t>("parallel.auto", 0);
-      shard =
-          std::max<int64_t>((planned > 0 ? planned : detail::Place::from_environment().size) / pp / replicate / tp, 1);
+      shard = std::max<int64_t>(
+          (planned > 0 ? planned : detail::Place::from_environment().size) / pp / replicate / cp / tp, 1);
     }
     set("parallel.dp_shard", shard, takes_the_rest ? "" : shard_key);
     const std::string reshard_key = "parallelism.fsdp_reshard_after_forward";
@@ -183,9 +205,48 @@ class Translator : private TorchtitanSettings {
     data_ranks_ = replicate * shard;
     set("training.global_batch", global == -1 ? local * data_ranks_ : global);
     // torchtitan casts through FSDP, and of late also by autocast where there is no tp or pp.
-    const bool casts = shard > 1 || (!of_2024() && pp * tp == 1);
+    const bool casts = shard * cp > 1 || (!of_2024() && pp * tp == 1);
     set("training.dtype", casts ? choice("training.mixed_precision_param", {"bfloat16", "float32"}) : "float32");
     translate_pipeline(pp, local);
+    translate_experts(tp);
+  }
+
+  void translate_experts(int64_t tp) {
+    const std::string key = "parallelism.expert_parallel_degree";
+    const std::string tensor_key = "parallelism.expert_tensor_parallel_degree";
+    const std::string balance_key = "debug.moe_force_load_balance";
+    int64_t ep = count(key, 1);
+    const int64_t etp = count(tensor_key, 1);
+    const bool forces_balance = get(balance_key, false);
+    if (lacks_experts_) {
+      for (const auto& [name, is_on] : {std::pair(key, ep > 1), {tensor_key, etp > 1}, {balance_key, forces_balance}}) {
+        if (is_on)
+          notices_.push_back(fmt::format("as in torchtitan, {} has no effect on a model without experts", name));
+      }
+      return;
+    }
+    if (forces_balance) {
+      throw UsageError("torchtitan's {} would change the result, and braid does not have it; set it to false",
+                       balance_key);
+    }
+    if (etp != 1 && etp != tp) {
+      throw UsageError("{} = {} must be 1 or tensor_parallel_degree, which is {}; set it to {}", tensor_key, etp, tp,
+                       tp);
+    }
+    // With etp = 1, torchtitan's tensor-parallel ranks hold different experts, and ep counts them. braid's cut each
+    // one.
+    if (ep > 1 && etp < tp) {
+      if (ep % tp != 0) {
+        throw UsageError("with {} = 1, {} = {} must be a multiple of tensor_parallel_degree = {}; set the first to {}",
+                         tensor_key, key, ep, tp, tp);
+      }
+      notices_.push_back(fmt::format(
+          "tensor parallelism always cuts the experts here, so {} = {} with {} = 1 becomes parallel.ep = {}, which "
+          "leaves each rank the same share of them",
+          key, ep, tensor_key, ep / tp));
+      ep /= tp;
+    }
+    if (has(key)) set("parallel.ep", ep, key);
   }
 
   void translate_pipeline(int64_t pp, int64_t local_batch) {
@@ -278,6 +339,7 @@ class Translator : private TorchtitanSettings {
   std::vector<Setting> derived_;
   std::vector<std::string> notices_;
   int64_t data_ranks_ = 1;
+  bool lacks_experts_ = false;  // Whether the model is known to be one of torchtitan's dense flavours.
 };
 
 }  // namespace
