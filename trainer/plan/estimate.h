@@ -2,6 +2,7 @@
 
 #include <braid/schedule/simulator.h>
 
+#include "plan/links.h"
 #include "plan/machine.h"
 
 #include <vector>
@@ -30,6 +31,9 @@ struct Estimate {
 class Estimator {
  public:
   Estimator(const Model& model, const Config& config, const Machine& machine, const Choice& choice);
+  /// For a caller that has the choice's `layer_costs` already.
+  Estimator(const Model& model, const Config& config, const Machine& machine, const Choice& choice,
+            std::vector<PartCost> costs);
 
   /// Returns the time of one microbatch in one layer of that kind.
   double seconds(size_t kind) const { return prices_[kind].forward + prices_[kind].input + prices_[kind].weight; }
@@ -39,6 +43,9 @@ class Estimator {
   /// What no schedule with this `placement` beats, if rank 0 runs `warm_up` forwards before its first backward.
   Estimate bound(const std::vector<StageParts>& stages, const std::vector<int>& placement, int warm_up) const;
 
+  /// What no schedule and no cut into stages beats: the time and the memory of a mean rank that never waits.
+  Estimate bound() const;
+
  private:
   struct RankCosts {
     double busy = 0;           ///< In the schedule.
@@ -46,20 +53,37 @@ class Estimator {
     double resting_bytes = 0;  ///< All but the activations that the schedule keeps.
   };
 
+  /// The elements of some parameters that a rank computes with, by the group that FSDP shards them over.
+  struct Held {
+    double dense = 0;
+    double experts = 0;
+
+    static Held of(double all, double experts) { return {all - experts, experts}; }
+    double all() const { return dense + experts; }
+  };
+
   schedule::StageCosts price(size_t kind) const;
+  schedule::StageCosts computation(size_t kind) const;
+  /// What a pass through a layer waits for tensor, context and expert parallelism, in forward and in backward.
+  std::array<double, 2> exchanges(const PartCost& layer) const;
   std::vector<schedule::StageCosts> price(const std::vector<StageParts>& stages) const;
   std::vector<RankCosts> price_ranks(const std::vector<StageParts>& stages, const std::vector<int>& placement) const;
   RankCosts price_rank(const StageParts& parts, double microbatch_seconds) const;
-  /// Gathering or reduce-scattering `bytes` over `ranks` ranks that lie `stride` apart.
-  double collective(double bytes, int64_t ranks, int64_t stride) const;
+  /// The time in which FSDP gathers or reduce-scatters parameters whose elements have that many bytes.
+  double sharding_seconds(const Held& held, double bytes) const;
+  double shard_of(const Held& held) const;
+  /// The bytes that a rank keeps all the time for these parameters, of which it trains some.
+  double state_bytes(const Held& parameters, const Held& trained) const;
   double taking_turns(const std::vector<RankCosts>& ranks) const;
 
   const Model& model_;
   const Config& config_;
   const Machine& machine_;
   Choice choice_;
+  Groups groups_;
   double microbatches_;
-  double tokens_;                             // Of a mean microbatch.
+  double tokens_;                             // This rank's, in a mean microbatch.
+  double most_tokens_;                        // This rank's, in the largest microbatch.
   double element_;                            // The bytes of an activation, or of a gathered weight.
   std::vector<PartCost> layer_costs_;         // By kind.
   std::vector<schedule::StageCosts> prices_;  // By kind, of one microbatch in one layer.

@@ -7,6 +7,8 @@
 #include "support/memory.h"
 #include "support/network.h"
 
+#include <ATen/ceil_div.h>
+
 #include <sys/sysinfo.h>
 
 namespace braid::train {
@@ -24,16 +26,22 @@ Estimate estimate_memory(const Job& job) {
   return Estimator(job.model, config, machine, choice).simulate(stages, job.layout.schedule);
 }
 
-/// The tokens beyond which a larger microbatch would only take more memory.
+/// The tokens of a rank beyond which a larger microbatch would only take more memory.
 int64_t useful_tokens(const Job& job) {
   // A GPU needs a product with about this many results to run at full speed, and to hide the time of a launch.
   constexpr int64_t kResults = 1 << 24;
   constexpr int64_t kLeastTokens = 8192;
   // FSDP's traffic for each microbatch is that of the weights, whatever the number of tokens.
   constexpr int64_t kTokensThatHideFsdp = 65536;
+  // With fewer rows, an expert's products wait for its weights.
+  constexpr int64_t kRowsOfAnExpert = 1024;
+  const Degrees& degrees = job.layout.degrees;
   const auto& [reshards, accumulation] = job.layout.sharding;
-  const bool has_traffic = job.layout.degrees.dp_shard > 1 && (reshards || accumulation != Accumulation::Unsharded);
-  return std::max(has_traffic ? kTokensThatHideFsdp : kLeastTokens, kResults / job.model.decoder.dim);
+  const bool has_traffic = degrees.shard_ranks() > 1 && (reshards || accumulation != Accumulation::Unsharded);
+  const auto& experts = job.model.decoder.experts;
+  const int64_t for_experts =
+      experts ? kRowsOfAnExpert * experts->routing.experts / (experts->routing.active * degrees.ep) : 0;
+  return std::max({has_traffic ? kTokensThatHideFsdp : kLeastTokens, kResults / job.model.decoder.dim, for_experts});
 }
 
 /// The bytes that this rank's host must hold for all of its ranks.
@@ -57,7 +65,7 @@ double estimate_tensor_bytes(const Job& job) { return estimate_memory(job).memor
 void fit_microbatch(Job& job) {
   Config& config = job.config;
   if (!config.on_gpus() || config.training.microbatch > 0) return;
-  const int64_t seq_len = config.training.seq_len;
+  const int64_t seq_len = at::ceil_div(config.training.seq_len, job.layout.degrees.cp);
   for (int64_t samples = std::max<int64_t>(useful_tokens(job) / seq_len, 1); samples > 0;
        samples = std::min(samples, job.layout.microbatch) * 3 / 4) {
     config.gpus.microbatch_tokens = samples * seq_len;

@@ -105,7 +105,7 @@ class Bench {
         at::Tensor output;
         spent += forwards[i].emplace_back(seconds([&] {
           const Tensors outputs = forward(layers, {input}, named);
-          output = layers.back().adds_loss() ? named.at(kAddedLoss) : outputs[0];
+          output = outputs.empty() ? named.at(kAddedLoss) : outputs[0];
         }));
         const at::Tensor gradient = at::ones_like(output);
         spent += backwards[i].emplace_back(seconds([&] {

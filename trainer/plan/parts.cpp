@@ -25,10 +25,14 @@ std::vector<StageParts> cut_into_stages(const Model& model, const FinestLayers& 
   return stages;
 }
 
-std::vector<PartCost> layer_costs(const Model& model, const Config& config, int64_t tp, int64_t microbatch) {
+std::vector<PartCost> layer_costs(const Model& model, const Config& config, const Degrees& degrees,
+                                  int64_t microbatch) {
+  const int64_t tp = degrees.tp;
   const CostSettings settings{.seq_len = config.training.seq_len,
                               .microbatch = microbatch,
                               .tp = tp,
+                              .cp = degrees.cp,
+                              .ep = degrees.ep,
                               .sequence_parallel = config.parallel.sequence_parallel,
                               .on_gpu = config.on_gpus(),
                               .has_fused_kernels = !config.gpus.use_fallbacks,
@@ -38,7 +42,8 @@ std::vector<PartCost> layer_costs(const Model& model, const Config& config, int6
   std::vector<PartCost> costs;
   for (const LayerKind& kind : model.layer_kinds) {
     const LayerCost cost = kind.cost(settings);
-    costs.push_back({cost, adapters ? 0 : cost.parameters, adapters ? 0 : cost.product_flops});
+    costs.push_back(adapters ? PartCost{cost}
+                             : PartCost{cost, cost.parameters, cost.expert_parameters, cost.product_flops});
   }
   for (const Projection& projection : adapters.projections()) {
     const size_t kind = model.kind_of(projection.layer);

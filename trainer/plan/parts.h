@@ -28,11 +28,13 @@ std::vector<StageParts> cut_into_stages(const Model& model, const FinestLayers& 
 
 /// The cost of a layer with the job's LoRA adapters, which are spread evenly over the layers of a kind.
 struct PartCost : LayerCost {
-  double trained = 0;       ///< How many of `parameters` are trained.
-  double weight_flops = 0;  ///< The FLOPs of a token's products for the gradients of those.
+  double trained = 0;          ///< How many of `parameters` are trained.
+  double trained_experts = 0;  ///< How many of `expert_parameters` are trained.
+  double weight_flops = 0;     ///< The FLOPs of a token's products for the gradients of those.
 };
 
-/// Returns the cost of a layer of each kind, in the job's settings but for `tp` and `microbatch`.
-std::vector<PartCost> layer_costs(const Model& model, const Config& config, int64_t tp = 1, int64_t microbatch = 1);
+/// Returns the cost of a layer of each kind, in the job's settings but for `degrees` and `microbatch`.
+std::vector<PartCost> layer_costs(const Model& model, const Config& config, const Degrees& degrees = {},
+                                  int64_t microbatch = 1);
 
 }  // namespace braid::train

@@ -1,5 +1,7 @@
-// Branch and bound. Every combination of keys gets a bound that takes no simulation, and they are simulated in the
-// order of those until none of the rest can be among the best.
+// Branch and bound, best first. A queue holds layouts in the order of a bound on their time. A choice of degrees,
+// microbatch and sharding enters it with the bound of a rank that never waits. When its turn comes, it is replaced by
+// one candidate for each schedule and cut, with a tighter bound. When a candidate's turn comes, it is simulated. The
+// search ends when nothing in the queue can be among the best.
 
 #include "plan/search.h"
 
@@ -7,16 +9,16 @@
 #include <braid/schedule/generators.h>
 
 #include "job/layout.h"
+#include "plan/choices.h"
 
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <map>
+#include <queue>
 
 namespace braid::train {
 namespace {
-
-constexpr std::array kRecomputeModes = {"none", "selective", "full"};
 
 struct Cut {
   std::vector<std::string> split_points;
@@ -28,10 +30,14 @@ struct Candidate {
   Choice choice;
   std::string schedule;
   int64_t stages_per_rank = 1;
-  const Cut* cut = nullptr;
+  const Cut* cut = nullptr;  // Null while the candidate stands for all schedules of its choice.
   Estimate estimate;
+  size_t number = 0;  // Of two equally fast candidates, the one that was made first wins.
 
   auto family() const { return std::tuple<Degrees, std::string>(choice, schedule); }
+  bool operator>(const Candidate& other) const {
+    return std::pair(estimate.seconds, number) > std::pair(other.estimate.seconds, other.number);
+  }
 };
 
 class Search {
@@ -40,13 +46,14 @@ class Search {
       : model_(model), config_(config), machine_(machine), finest_(finest_layers(model, model.layers())) {}
 
   std::vector<Proposal> best(size_t count) {
-    add_degrees();
-    if (candidates_.empty() && least_memory_ == INFINITY) {
+    const std::vector<Choice> choices = all_choices(model_, config_, machine_);
+    for (const Choice& choice : choices) add({.choice = choice, .estimate = estimator_for(choice).bound()});
+    std::vector<Candidate> found = simulate_best(count);
+    if (found.empty()) find_leanest();
+    if (found.empty() && least_memory_ == INFINITY) {
       throw UsageError("no layout of {} ranks has the keys that the command line sets; remove some of them",
                        config_.parallel.auto_ranks);
     }
-    std::ranges::stable_sort(candidates_, {}, [](const Candidate& one) { return one.estimate.seconds; });
-    std::vector<Candidate> found = simulate_best(count);
     if (found.empty()) {
       const int64_t ranks = config_.parallel.auto_ranks;
       throw UsageError(
@@ -60,81 +67,44 @@ class Search {
   }
 
  private:
-  bool is_fixed(const std::string& key) const {
-    return config_.overridden.contains(key) ||
-           (config_.training.reproducible && (key == "parallel.tp" || key == "training.microbatch"));
+  Estimator estimator_for(const Choice& choice) {
+    const auto [costs, is_new] = layer_costs_.try_emplace({choice.tp, choice.cp, choice.ep, choice.microbatch});
+    if (is_new) costs->second = layer_costs(model_, config_, choice, choice.microbatch);
+    return {model_, config_, machine_, choice, costs->second};
   }
 
-  /// `own` alone if the key is fixed.
-  template <typename T>
-  std::vector<T> values(const std::string& key, T own, std::vector<T> free) const {
-    return is_fixed(key) ? std::vector<T>{std::move(own)} : std::move(free);
-  }
-
-  static std::vector<int64_t> divisors(int64_t number, int64_t most = INT64_MAX) {
-    std::vector<int64_t> all;
-    for (int64_t divisor = 1; divisor <= std::min(number, most); ++divisor) {
-      if (number % divisor == 0) all.push_back(divisor);
-    }
-    return all;
-  }
-
-  void add_degrees() {
-    const auto& keys = config_.parallel;
-    const int64_t ranks = keys.auto_ranks;
-    const int64_t widest = std::min(model_.decoder.heads, machine_.ranks_per_host);
-    for (const int64_t pp : values("parallel.pp", keys.pp, divisors(ranks, model_.decoder.layers + 2))) {
-      for (const int64_t tp : values("parallel.tp", keys.tp, divisors(ranks, widest))) {
-        if (ranks % (pp * tp) != 0) continue;
-        for (const int64_t shard : values("parallel.dp_shard", keys.dp_shard, divisors(ranks / pp / tp))) {
-          const int64_t replicate = ranks / pp / tp / shard;
-          if (pp * tp * shard * replicate != ranks || std::max(shard, replicate) > kLargestDegree) continue;
-          if (is_fixed("parallel.dp_replicate") && replicate != keys.dp_replicate) continue;
-          add_choices({{.pp = pp, .dp_replicate = replicate, .dp_shard = shard, .tp = tp}});
-        }
-      }
+  void add(Candidate candidate) {
+    candidate.number = made_++;
+    if (candidate.estimate.memory <= machine_.memory) {
+      queue_.push(std::move(candidate));
+    } else if (candidate.cut == nullptr) {
+      too_large_.emplace_back(candidate.estimate.memory, candidate.choice);
+    } else {
+      least_memory_ = std::min(least_memory_, candidate.estimate.memory);
     }
   }
 
-  void add_choices(Choice choice) {
-    std::vector<int64_t> sizes;
-    for (int64_t size = 1; size < choice.samples(config_); size *= 2) sizes.push_back(size);
-    sizes.push_back(choice.samples(config_));
-    const auto own_mode = std::ranges::find(kRecomputeModes, config_.training.recompute) - kRecomputeModes.begin();
-    const std::vector<bool> either = choice.dp_shard > 1 ? std::vector{false, true} : std::vector{false};
-    const Sharding own = chosen_sharding(config_, choice);
-    for (const int64_t size : values("training.microbatch", chosen_microbatch(config_), sizes)) {
-      for (const int mode : values("training.recompute", static_cast<int>(own_mode), {0, 1, 2})) {
-        for (const bool reshards : values("parallel.reshard_after_forward", own.reshard_after_forward, either)) {
-          choice.microbatch = std::min(size, choice.samples(config_));
-          choice.recompute = mode;
-          choice.reshards = reshards;
-          choice.scatters = is_fixed("parallel.accumulation") ? own.accumulation != Accumulation::Unsharded : reshards;
-          add_schedules(choice);
-        }
-      }
+  /// Brings `least_memory_` up to date with the choices that were too large to look into.
+  void find_leanest() {
+    std::ranges::sort(too_large_, {}, &std::pair<double, Choice>::first);
+    for (const auto& [memory, choice] : too_large_) {
+      if (memory < least_memory_) add_schedules(choice);
     }
   }
 
   void add_schedules(const Choice& choice) {
     const auto& keys = config_.parallel;
-    const Estimator estimator(model_, config_, machine_, choice);
+    const Estimator estimator = estimator_for(choice);
     const std::vector<std::string> names = choice.pp == 1 ? std::vector<std::string>{"1F1B"} : schedule::names();
     const std::vector<int64_t> depths = choice.pp == 1 ? std::vector<int64_t>{1} : std::vector<int64_t>{1, 2, 4, 8};
-    for (const std::string& name : values("parallel.schedule", keys.schedule, names)) {
-      for (const int64_t depth : values("parallel.stages_per_rank", keys.stages_per_rank, depths)) {
+    for (const std::string& name : values_of(config_, "parallel.schedule", keys.schedule, names)) {
+      for (const int64_t depth : values_of(config_, "parallel.stages_per_rank", keys.stages_per_rank, depths)) {
         // With one stage a rank, the schedules that take any number are others under a new name.
-        const bool twin = depth == 1 && !is_fixed("parallel.schedule") && outline(name, choice.pp, 2, 1);
+        const bool twin = depth == 1 && !is_fixed(config_, "parallel.schedule") && outline(name, choice.pp, 2, 1);
         const auto& shape = outline(name, choice.pp, depth, choice.microbatches(config_));
         if (twin || !shape) continue;
-        for (const Cut& cut : cuts(shape->placement)) {
-          const Estimate least = estimator.bound(cut.stages, shape->placement, shape->warm_up);
-          if (least.memory <= machine_.memory) {
-            candidates_.push_back({choice, name, depth, &cut, least});
-          } else {
-            least_memory_ = std::min(least_memory_, least.memory);
-          }
-        }
+        for (const Cut& cut : cuts(shape->placement))
+          add({choice, name, depth, &cut, estimator.bound(cut.stages, shape->placement, shape->warm_up)});
       }
     }
   }
@@ -179,7 +149,7 @@ class Search {
       found.push_back({points, cut_into_stages(model_, finest_, points), found.empty()});
     };
     const Layers layers = model_.layers();
-    if (is_fixed("parallel.split_points") && !config_.parallel.split_points.empty()) {
+    if (is_fixed(config_, "parallel.split_points") && !config_.parallel.split_points.empty()) {
       split(layers, config_.parallel.split_points);
       add(config_.parallel.split_points);
       return found;
@@ -197,19 +167,24 @@ class Search {
     // A few seconds' worth. Candidates so far down the order seldom gain more than the estimates' own error.
     int64_t budget = 3'000'000;
     std::vector<Candidate> found;
-    for (Candidate candidate : candidates_) {
+    while (!queue_.empty()) {
+      Candidate candidate = queue_.top();
+      queue_.pop();
       const double least = candidate.estimate.seconds;
       if ((found.size() >= count && least >= found[count - 1].estimate.seconds) || (budget < 0 && !found.empty()))
         break;
+      if (candidate.cut == nullptr) {
+        add_schedules(candidate.choice);
+        continue;
+      }
       const auto kin = std::ranges::find(found, candidate.family(), &Candidate::family);
       if (kin != found.end() && least >= kin->estimate.seconds) continue;
 
       const Choice& choice = candidate.choice;
       const int64_t microbatches = choice.microbatches(config_);
       budget -= choice.pp * candidate.stages_per_rank * microbatches;
-      candidate.estimate = Estimator(model_, config_, machine_, choice)
-                               .simulate(candidate.cut->stages, generate(candidate.schedule, choice.pp,
-                                                                         candidate.stages_per_rank, microbatches));
+      candidate.estimate = estimator_for(choice).simulate(
+          candidate.cut->stages, generate(candidate.schedule, choice.pp, candidate.stages_per_rank, microbatches));
       least_memory_ = std::min(least_memory_, candidate.estimate.memory);
       if (candidate.estimate.memory > machine_.memory) continue;
       if (kin == found.end()) {
@@ -231,17 +206,18 @@ class Search {
     };
     for (const Axis& axis : kAxes)
       set(fmt::format("parallel.{}", axis.name), choice.*axis.degree, choice.*axis.degree > 1);
+    set("parallel.ep", choice.ep, choice.ep > 1);
     set("parallel.schedule", candidate.schedule, choice.pp > 1 || config_.given.contains("parallel.schedule_file"));
     set("parallel.stages_per_rank", candidate.stages_per_rank, candidate.stages_per_rank > 2);
-    if (!is_fixed("parallel.split_points")) {
+    if (!is_fixed(config_, "parallel.split_points")) {
       const bool own = !candidate.cut->is_default;
       set("parallel.split_points", own ? fmt::to_string(fmt::join(candidate.cut->split_points, ",")) : "", own);
     }
-    if (!is_fixed("parallel.accumulation")) {
-      set("parallel.accumulation", choice.scatters ? "sharded" : "unsharded", choice.dp_shard > 1);
+    if (!is_fixed(config_, "parallel.accumulation")) {
+      set("parallel.accumulation", choice.scatters ? "sharded" : "unsharded", choice.shard_ranks() > 1);
     }
-    set("parallel.reshard_after_forward", choice.reshards, choice.dp_shard > 1);
-    if (!is_fixed("training.microbatch")) set("training.microbatch", choice.microbatch, true);
+    set("parallel.reshard_after_forward", choice.reshards, choice.shard_ranks() > 1);
+    if (!is_fixed(config_, "training.microbatch")) set("training.microbatch", choice.microbatch, true);
     set("training.recompute", kRecomputeModes.at(choice.recompute), choice.recompute > 0);
     // In a file of torchtitan's these would change with the degrees.
     if (config_.from_torchtitan) {
@@ -257,7 +233,10 @@ class Search {
   FinestLayers finest_;
   std::map<std::tuple<std::string, int64_t, int64_t, int64_t>, std::optional<Outline>> outlines_;
   std::map<std::vector<int>, std::vector<Cut>> cuts_;
-  std::vector<Candidate> candidates_;
+  std::map<std::array<int64_t, 4>, std::vector<PartCost>> layer_costs_;
+  std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> queue_;
+  std::vector<std::pair<double, Choice>> too_large_;  // Each with the bound on its memory.
+  size_t made_ = 0;
   double least_memory_ = INFINITY;
 };
 
