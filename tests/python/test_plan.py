@@ -54,6 +54,41 @@ def test_405b_on_16384_gpus(plan):
     assert all(layout["peak_memory_mb"] <= 95 * 1024 for layout in layouts)
 
 
+def degrees_of(layout):
+    flags = dict(flag.removeprefix("--parallel.").split("=") for flag in layout["flags"])
+    return {axis: int(flags.get(axis, 1)) for axis in ("pp", "dp_replicate", "dp_shard", "cp", "tp", "ep")}
+
+
+def test_deepseek_v3_on_2048_gpus_divides_its_experts(plan):
+    layouts = plan("--model.flavour deepseek-v3 --ranks 2048 --training.global_batch 15360 --training.seq_len 4096")
+    flops = 6 * 37e9 * layouts[0]["tokens_per_second"] / 2048
+    assert 100e12 < flops < 500e12
+    assert all(layout["peak_memory_mb"] <= 95 * 1024 and degrees_of(layout)["ep"] >= 8 for layout in layouts)
+
+
+def test_one_long_sample_is_divided_by_context_parallelism(plan):
+    best = degrees_of(plan("--ranks 64 --training.global_batch 1 --training.seq_len 1048576")[0])
+    assert best["cp"] >= 8
+    assert best["dp_replicate"] == best["dp_shard"] == 1
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--model.flavour=debug --parallel.cp=2 --training.seq_len=1024 --training.global_batch=1",
+        "--model.architecture=mixtral --model.dim=256 --model.layers=2 --model.heads=4 --model.experts=16"
+        " --parallel.ep=2 --parallel.cp=1 --training.seq_len=128 --training.global_batch=8",
+    ],
+    ids=["cp", "ep"],
+)
+def test_the_memory_of_a_run_with_cp_or_ep_is_near_the_prediction(braid, tmp_path, options):
+    (tmp_path / "data.toml").write_text(f"data.path = '{ROOT}/docs/architecture.md'\njob.output = 'run'")
+    job = [tmp_path / "data.toml", *options.split()]
+    (layout,) = json.loads(braid("plan", *job, "--ranks=2", "--plan.count=1", "--json", status=0).stdout)
+    braid("train", *job, *layout["flags"], "--training.steps=2", "--checkpoint.interval=0", status=0)
+    assert read_metrics(tmp_path / "run")[-1]["peak_memory_mb"] == pytest.approx(layout["peak_memory_mb"], rel=0.15)
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -62,6 +97,7 @@ def test_405b_on_16384_gpus(plan):
         ("--ranks 8 --memory 8XB", "16GB"),
         ("--ranks 8 --memory 8", "16GB"),
         ("--ranks 8 --parallel.pp 3", "command line"),
+        ("--ranks 8 --parallel.ep 2", "has none"),
     ],
 )
 def test_a_bad_request_is_refused(plan, options, words):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import tomllib
 
 import numpy as np
@@ -11,6 +12,8 @@ from tokenizers import Tokenizer, models
 from tokenizers.pre_tokenizers import ByteLevel
 
 SMALL = "--model.layers 1 --training.dtype float32"
+QWEN = "--model.name qwen3 --model.flavor debugmodel_moe"
+EP = "--parallelism.expert_parallel_degree"
 OF_2024 = """
 job = {dump_folder = "run", description = "old"}
 model = {name = "llama3", flavor = "debugmodel", norm_type = "fused_rmsnorm", tokenizer_path = "gone.model"}
@@ -138,11 +141,11 @@ def test_what_is_switched_on_and_not_done_is_named_as_dropped(train):
 
 
 def test_all_refused_and_unknown_keys_are_listed_at_once(train):
-    text = OF_0_1 + "optimizer = {name = 'Adam', lrr = 1}\nparallelism.context_parallel_degree = 2"
+    text = OF_0_1 + "optimizer = {name = 'Adam', lrr = 1}\nfault_tolerance.enable = true"
     head, *faults = train(text, "--model.converters float8 --compile.enabel 1", status=2).stderr.splitlines()
     assert "5 settings" in head
     assert "torchtitan 0.1" in head
-    keys = ["model.converters", "optimizer.name", "context_parallel_degree", "compile.enabel", "optimizer.lrr"]
+    keys = ["fault_tolerance.enable", "model.converters", "optimizer.name", "compile.enabel", "optimizer.lrr"]
     assert all(key in fault for key, fault in zip(keys, faults, strict=True))
 
 
@@ -180,6 +183,62 @@ def test_the_remaining_ranks_are_the_launchers_and_each_has_a_local_batch(train,
     )
 
 
+def test_context_parallel_ranks_are_not_among_the_remaining_ones_and_share_a_local_batch(train, bin_dir, tmp_path):
+    options = "--parallelism.context_parallel_degree 2 --parallelism.context_parallel_rotate_method alltoall"
+    options += f" --parallelism.context_parallel_load_balancer headtail {EP} 2 --training.steps 1 --model.layers 1"
+    process = train(OF_2026, options, before=["launch", "-n", 2, "--", bin_dir / "braid"])
+    job = resolved(tmp_path)
+    assert [job["parallel"][key] for key in ("dp_shard", "cp", "ep")] == [1, 2, 1]
+    assert (job["training"]["global_batch"], job["training"]["dtype"]) == (3, "bfloat16")
+    assert "rotate_method = alltoall" in notice(process, "dropped")
+    assert "load_balancer" in notice(process, "no bearing")
+    assert "expert_parallel_degree" in notice(process, "without experts")
+
+
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        (f"{QWEN} --model.layers 1", f"{EP} 4"),
+        (
+            "--model.name deepseek_v3 --model.flavour deepseek-v3 --model.layers 2",
+            f"{EP} 2 --parallelism.expert_tensor_parallel_degree 2",
+        ),
+    ],
+    ids=["qwen3", "deepseek_v3"],
+)
+def test_a_mixture_of_experts_gives_each_rank_torchtitans_share_of_them(train, tmp_path, model, layout):
+    options = "--parallelism.tensor_parallel_degree 2 --parallelism.data_parallel_shard_degree 2 --model.expert_ffn 8"
+    process = train(OF_2026, f"{model} {layout} {options} --training.steps 1 --training.dtype float32")
+    job = resolved(tmp_path)
+    assert [job["parallel"][key] for key in ("dp_shard", "tp", "ep")] == [2, 2, 2]
+    assert job["model"]["balance_loss"] == 0
+    assert ("becomes parallel.ep = 2" in process.stderr) == ("qwen3" in model)
+
+
+@pytest.mark.parametrize(
+    ("name", "flavor", "billions"),
+    [
+        ("qwen3", "0.6B", 0.6),
+        ("qwen3", "1.7B", 1.72),
+        ("qwen3", "4B", 4.02),
+        ("qwen3", "8B", 8.19),
+        ("qwen3", "14B", 14.8),
+        ("qwen3", "32B", 32.8),
+        ("qwen3", "30B-A3B", 30.5),
+        ("qwen3", "235B-A22B", 235),
+        ("deepseek_v3", "16B --model.flavour deepseek-v3", 15.7),
+        ("deepseek_v3", "236B --model.flavour deepseek-v3", 236),
+        ("deepseek_v3", "671B", 671),
+    ],
+)
+def test_a_flavour_has_the_size_of_the_released_model(braid, tmp_path, name, flavor, billions):
+    (tmp_path / "titan.toml").write_text(f"model.name = '{name}'\ntraining.local_batch_size = 1")
+    options = f"--model.flavor {flavor} --ranks 1 --memory 100TB --hardware {ROOT}/configs/hardware/h100.toml"
+    model = braid("plan", tmp_path / "titan.toml", *options.split(), status=0).stdout.splitlines()[0]
+    number, unit = re.search(r"([\d.]+)([MB]) parameters", model).groups()
+    assert float(number) / (1000 if unit == "M" else 1) == pytest.approx(billions, rel=0.01)
+
+
 def test_a_plan_keeps_its_options_and_the_dtype_that_it_planned_for(train, tmp_path):
     options = "--parallel.auto 2 --activation-checkpoint.mode full --training.seq-len 4 --training.steps 1"
     train(OF_2024, f"{options} --plan.hardware {ROOT}/configs/hardware/h100.toml")
@@ -200,7 +259,12 @@ def test_options_that_need_checkpoints_say_so_without_them(train, tmp_path):
     [
         (OF_2024.replace('"fused_rmsnorm"', '"layernorm"'), "", ["titan.toml:3", "model.norm_type", "rmsnorm"]),
         (OF_2026, "--model.converters float8", ["model.converters", "would change the result"]),
-        (OF_2026, "--parallelism.context_parallel_degree 2", ["context_parallel_degree", "set it to 1"]),
+        (OF_2026, "--model.name llama4", ["model.name", "llama4", "deepseek_v3"]),
+        (OF_2026, "--model.name qwen3 --model.flavor 70B", ["model.flavor", "30B-A3B"]),
+        (OF_2026, "--model.name deepseek_v3", ["debugmodel", "softmax", "--model.flavour deepseek-v3"]),
+        (OF_2026, f"{QWEN} --debug.moe_force_load_balance", ["moe_force_load_balance", "set it to false"]),
+        (OF_2026, f"{QWEN} --parallelism.expert_tensor_parallel_degree 2", ["must be 1 or tensor_parallel_degree"]),
+        (OF_2026, f"{QWEN} {EP} 3 --parallelism.tensor_parallel_degree 2", ["degree = 3 must be a multiple of"]),
         (OF_2026, "--data.path titan.toml", ["gone", "--data.tokenizer"]),
         (OF_2026 + "optimizer.lrr = 1", "", ["titan.toml:9", "optimizer.lr"]),
         (OF_2024, "--training.tensor_paralel_degree 2", ["did you mean 'training.tensor_parallel_degree'"]),

@@ -159,7 +159,7 @@ int64_t chosen_microbatch(const Config& config) {
   const int64_t least_count = config.parallel.pp == 1 ? 1 : kMicrobatchesPerRank * config.parallel.pp;
   const int64_t most =
       training.reproducible ? training.global_batch / kMicrobatchesInAnyLayout : largest_share(config) / least_count;
-  return std::max<int64_t>(std::min(tokens / training.seq_len, most), 1);
+  return std::max<int64_t>(std::min(tokens / at::ceil_div(training.seq_len, config.parallel.cp), most), 1);
 }
 
 std::vector<std::string> balanced_split_points(const Layers& layers, const std::vector<int>& placement) {
