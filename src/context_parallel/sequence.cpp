@@ -3,6 +3,7 @@
 #include <braid/context_parallel/context_parallel.h>
 
 #include "autograd/forward_context.h"
+#include "autograd/opaque.h"
 #include "context_parallel/row_exchange.h"
 #include "tensor_parallel/collectives.h"
 
@@ -68,7 +69,10 @@ at::Tensor gather_sequence(const at::Tensor& shard, const Group& group, int64_t 
         "has {}; pass the dimension that was cut",
         lengths, dim, group.name(), rank, split.length, split.shard_length(rank));
   }
-  return detail::gather_whole({shard}, dim, split, group)[0];
+  const auto gather = [dim, split, group](const Tensors& shards) {
+    return detail::gather_whole(shards, dim, split, group);
+  };
+  return detail::call_opaque(fmt::format("gather {} tokens along {}", split.length, dim), gather, {shard})[0];
 }
 
 }  // namespace braid

@@ -5,6 +5,7 @@
 #include <braid/context_parallel/context_parallel.h>
 
 #include "autograd/forward_context.h"
+#include "autograd/opaque.h"
 #include "autograd/recomputation.h"
 #include "context_parallel/own_queries.h"
 #include "context_parallel/row_exchange.h"
@@ -73,7 +74,8 @@ void ContextParallel::apply(const StyleSite& site) const {
         .buffers = [module] { return module->buffers(); },
         .keeps_products = true,
         .kept_operators = "attention"};
-    return detail::call_recomputed(std::make_shared<const detail::RecomputedFunction>(function), std::move(inputs));
+    const auto shared = std::make_shared<const detail::RecomputedFunction>(function);
+    return detail::call_opaque(*module, std::bind_front(detail::call_recomputed, shared), std::move(inputs));
   });
 }
 

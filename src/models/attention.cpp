@@ -4,6 +4,7 @@
 #include <braid/models/attention.h>
 #include <braid/models/decoding.h>
 
+#include "autograd/opaque.h"
 #include "context_parallel/sequence.h"
 #include "context_parallel/split_attention.h"
 #include "ops/segments.h"
@@ -65,7 +66,10 @@ at::Tensor CoreAttentionImpl::attend_across_ranks(const at::Tensor& query, const
 
 at::Tensor CoreAttentionImpl::forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                                       const at::Tensor& sample_keys, const at::Tensor& positions) const {
-  if (context_group) return attend_across_ranks(query, key, value, sample_keys, positions);
+  if (context_group) {
+    const auto across = [this](const Tensors& x) { return Tensors{attend_across_ranks(x[0], x[1], x[2], x[3], x[4])}; };
+    return detail::call_opaque(*this, across, {query, key, value, sample_keys, positions})[0];
+  }
   ops::AttentionOptions chosen = options(query.size(0), query.size(2), query.size(1), key.size(1), sample_keys);
   if (!positions.defined()) return Decoding::attend(this, query, key, value, rope(), chosen);
   chosen.query_offset = key.size(1) - query.size(1);

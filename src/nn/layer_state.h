@@ -23,7 +23,6 @@ struct BuiltLayer {
 /// The model of which traced layers each replay a part. A transformation that changes a module's `forward` must change
 /// this model, since a traced layer's own module only holds parameters and buffers.
 struct TracedSource {
-  std::shared_ptr<torch::nn::Module> module;
   Layers layers;    ///< The layers of a `Sequence`, or else the whole model as one layer.
   int changes = 0;  ///< A transformation adds 1, and so makes the traces out of date.
 };
@@ -39,6 +38,7 @@ struct LayerState : std::enable_shared_from_this<LayerState> {
   std::vector<std::string> writes;
   bool adds_loss = false;
   std::shared_ptr<TracedSource> source;  ///< Null unless the layer is traced.
+  bool is_traced_model = false;          ///< Whether the layer stands for a whole model in a `TracedSource`.
 
   std::function<Layer::Body()> build;  ///< Empty once the layer is built.
   std::optional<uint64_t> seed;        ///< LibTorch's seed at the layer's first transformation.

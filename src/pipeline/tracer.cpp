@@ -41,10 +41,12 @@ struct CutTrace {
 
 std::shared_ptr<TracedSource> source_of(Layer::Body model) {
   if (!model.module) throw UsageError("the tracer needs a module, and was given only a function");
+  if (const auto* const sequence = dynamic_cast<const Sequence*>(model.module.get()))
+    return std::make_shared<TracedSource>(TracedSource{sequence->layers()});
   model.global_names = true;
-  const auto* const sequence = dynamic_cast<const Sequence*>(model.module.get());
-  return std::make_shared<TracedSource>(
-      TracedSource{model.module, sequence != nullptr ? sequence->layers() : Layers{Layer("", model)}});
+  const Layer whole("", std::move(model));
+  state_of(whole).is_traced_model = true;
+  return std::make_shared<TracedSource>(TracedSource{{whole}});
 }
 
 /// A model, and its traces at the shapes and in the modes that it has run in lately.

@@ -150,9 +150,7 @@ class Planner {
       style({name, *item.value(), group_.tagged(name), wrap, std::bind_front(&Planner::shard, this)});
     }
     // What it names may be in another part of the layer, or in a layer beside a traced model.
-    const bool is_source = std::ranges::any_of(
-        sources_, [&](const detail::TracedSource* source) { return source->module.get() == &layer.module(); });
-    if (!found && !layer.is_part() && !is_source) {
+    if (!found && !layer.is_part() && !detail::state_of(layer).is_traced_model) {
       throw UsageError("the plan names '{}', which is no module of layer '{}'; {}", pattern, layer.name(),
                        detail::suggest(pattern, names));
     }
@@ -204,8 +202,10 @@ class Planner {
   void cut_over_token_axis(const Parameter& parameter, int64_t dim) const {
     Group& cut_over = detail::state_of(parameter).cut_over;
     if (cut_over.size() > 1 || parameter.tensor().size(dim) != parameter.shape()[dim]) {
-      throw UsageError("an earlier plan has cut '{}' along dimension {} or among ranks that hold different tokens, so '{}' cannot cut it again; leave it out of one plan",
-                       parameter.name(), dim, group_.name());
+      throw UsageError(
+          "an earlier plan has cut '{}' along dimension {} or among ranks that hold different tokens, so '{}' cannot "
+          "cut it again; leave it out of one plan",
+          parameter.name(), dim, group_.name());
     }
     cut_over = group_;
   }
@@ -244,24 +244,37 @@ class Planner {
   Parameters planned_;  // Of the present layer.
 };
 
-/// Throws unless each entry of the plan is for one of the layers, or for a module of a model that they have traced.
-void check_names(const Layers& layers, const Plan& plan) {
-  std::vector<std::string> names;
-  std::vector<std::string> traced;
+/// The layers, with the model that has been traced in place of those that replay it.
+Layers with_traced_models(const Layers& layers) {
+  Layers originals;
   std::set<const detail::TracedSource*> sources;
   for (const Layer& layer : layers) {
     const std::shared_ptr<detail::TracedSource>& source = detail::state_of(layer).source;
     if (!source) {
-      names.push_back(layer.name());
+      originals.push_back(layer);
     } else if (sources.insert(source.get()).second) {
-      std::ranges::copy(source->module->named_modules("", /*include_self=*/false).keys(), std::back_inserter(traced));
+      originals.insert(originals.end(), source->layers.begin(), source->layers.end());
+    }
+  }
+  return originals;
+}
+
+/// Throws unless each entry of the plan is for one of the layers. A traced model has no name, so its modules count.
+void check_names(const Layers& layers, const Plan& plan) {
+  std::vector<std::string> names;
+  std::vector<std::string> modules;
+  for (const Layer& layer : with_traced_models(layers)) {
+    if (!detail::state_of(layer).is_traced_model) {
+      names.push_back(layer.name());
+    } else {
+      std::ranges::copy(layer.module().named_modules("", /*include_self=*/false).keys(), std::back_inserter(modules));
     }
   }
   for (const auto& entry : plan) {
     const std::string& pattern = entry.first;
     if (std::ranges::any_of(names, [&](const auto& name) { return behind(pattern, name).has_value(); })) continue;
-    if (std::ranges::any_of(traced, [&](const auto& name) { return behind(pattern, name) == ""; })) continue;
-    std::ranges::copy(traced, std::back_inserter(names));
+    if (std::ranges::any_of(modules, [&](const auto& name) { return behind(pattern, name) == ""; })) continue;
+    std::ranges::copy(modules, std::back_inserter(names));
     throw UsageError("the plan names '{}', which is in no layer of the model; {}", pattern,
                      detail::suggest(pattern, names));
   }
@@ -284,9 +297,10 @@ void parallelize(const Layers& layers, const Group& group, const Plan& plan) {
     written.insert(layer.writes().begin(), layer.writes().end());
     layer.when_built([planner, edge](Layer& built) { planner->transform(built, edge); });
   }
+  const Layers originals = with_traced_models(layers);
   for (const auto& entry : plan) {
     const auto is_named = [&entry](const Layer& layer) { return behind(entry.first, layer.name()).has_value(); };
-    entry.second.apply_onwards({std::ranges::find_if(layers, is_named), layers.end()}, group);
+    entry.second.apply_onwards({std::ranges::find_if(originals, is_named), originals.end()}, group);
   }
 }
 

@@ -1,11 +1,13 @@
 #include <braid/comm/counter.h>
 #include <braid/comm/mesh.h>
+#include <braid/context_parallel/context_parallel.h>
 #include <braid/data_parallel/fully_shard.h>
 #include <braid/nn/recompute.h>
 #include <braid/pipeline/pipeline.h>
 #include <braid/pipeline/tracer.h>
 #include <braid/tensor_parallel/parallelize.h>
 
+#include "tests/expert_parallel/mixture.h"
 #include "tests/helpers/errors.h"
 #include "tests/helpers/parity.h"
 #include "tests/helpers/ranks.h"
@@ -119,6 +121,64 @@ TEST(TracedTensorParallel, TracingAddsNoCollectiveAndComposesWithFsdp) {
     const CommCounter counter;
     forward(layers, {words(3, 0)});
     EXPECT_EQ(counter.count("tp", Operation::AllReduce), 3);
+  });
+}
+
+struct CausalCore : nn::Module {
+  static at::Tensor forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
+    return at::scaled_dot_product_attention(query, key, value, {}, 0, /*is_causal=*/true);
+  }
+};
+
+// A trace can follow neither its experts' loop nor, once the plan is applied, its attention.
+struct RoutedNet : nn::Module {
+  static constexpr int64_t kDim = LoopedExpertsImpl::kDim;
+  static constexpr int64_t kExperts = 3;
+
+  RoutedNet() { randomize(*this, 0); }
+
+  at::Tensor forward(const at::Tensor& tokens) {
+    at::Tensor x = embed(tokens);
+    x = x + sequence_positions(x.size(1)).unsqueeze(1).sin();
+    const at::Tensor attended = core->forward(query(x), x, x);
+    const at::Tensor rows = attended.flatten(0, 1);
+    const at::Tensor choices = rows.narrow(1, 0, kExperts).argmax(1);
+    const at::Tensor order = choices.argsort();
+    const at::Tensor counts = choices.unsqueeze(1).eq(at::arange(kExperts)).sum(0);
+    const at::Tensor sorted = rows.index_select(0, order);
+    // On zeros, no expert has a row, and the loop would have nothing to join.
+    const auto run = [this](const Tensors& in) {
+      const at::Tensor all = in[1].clone();
+      all[0] += in[0].size(0) - all.sum();
+      return Tensors{experts->forward(in[0], all, in[2])};
+    };
+    const at::Tensor mixed = opaque_call(*experts, run, {sorted, counts, sorted.narrow(1, 0, 1)})[0];
+    return head(rows.index_add(0, order, mixed).view_as(x));
+  }
+
+  Hooked<nn::Embedding> embed = register_module("embed", Hooked<nn::Embedding>(kWords, kDim));
+  nn::Linear query = register_module("query", nn::Linear(kDim, kDim));
+  std::shared_ptr<HookedImpl<CausalCore>> core = register_module("core", std::make_shared<HookedImpl<CausalCore>>());
+  std::shared_ptr<HookedImpl<LoopedExpertsImpl>> experts =
+      register_module("experts", std::make_shared<HookedImpl<LoopedExpertsImpl>>(kExperts));
+  nn::Linear head = register_module("head", nn::Linear(kDim, kWords));
+};
+
+TEST(TracedTensorParallel, AUsersAttentionAndExpertsAreContextAndExpertParallel) {
+  on_ranks(4, [](const Group& world) {
+    const Mesh mesh(world, {{"pp", 2}, {"cp", 2}});
+    const Layers layers = trace_layers(std::make_shared<RoutedNet>(), {words(5, 0)}, {"embed", "experts", "head"});
+    parallelize(layers, mesh["cp"], {{"embed", ShardSequenceOutput()}, {"core", ContextParallel()}});
+    parallelize(layers, mesh["cp"], {{"experts", ExpertParallel()}});
+    Pipeline pipeline(split(layers, {"experts"}), "1F1B", 1, mesh["pp"],
+                      [](const Tensors& y, const Tensors&) { return y[0].square().sum(); });
+    fully_shard(pipeline.layers(), mesh["cp"], {.reduce = Reduce::Sum});
+    RoutedNet reference;
+    for (const int seq : {7, 8}) {
+      reference.forward(words(seq, seq)).square().sum().backward();
+      pipeline.step({{words(seq, seq)}});
+      expect_gradients(pipeline.parameters(), parameters(reference), mesh["pp"]);
+    }
   });
 }
 
