@@ -14,6 +14,7 @@
 #include "pipeline/tracer/signature.h"
 #include "support/random.h"
 #include "torch_internals/autograd.h"
+#include "torch_internals/tensor.h"
 
 #include <ATen/ATen.h>
 #include <c10/util/ScopeExit.h>

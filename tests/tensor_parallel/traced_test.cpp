@@ -125,9 +125,11 @@ TEST(TracedTensorParallel, TracingAddsNoCollectiveAndComposesWithFsdp) {
 }
 
 struct CausalCore : nn::Module {
-  static at::Tensor forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
-    return at::scaled_dot_product_attention(query, key, value, {}, 0, /*is_causal=*/true);
+  at::Tensor forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) const {
+    return at::scaled_dot_product_attention(query, key, value, {}, 0, /*is_causal=*/true, scale);
   }
+
+  double scale = 0.2;
 };
 
 // A trace can follow neither its experts' loop nor, once the plan is applied, its attention.

@@ -263,8 +263,12 @@ double Estimator::taking_turns(const std::vector<RankCosts>& ranks) const {
 }
 
 Estimate Estimator::simulate(const std::vector<StageParts>& stages, const schedule::Schedule& schedule) const {
-  const schedule::Simulation simulation = schedule::simulate(schedule, price(stages));
-  const std::vector<RankCosts> ranks = price_ranks(stages, schedule.placement());
+  return summarize(stages, schedule.placement(), schedule::simulate(schedule, price(stages)));
+}
+
+Estimate Estimator::summarize(const std::vector<StageParts>& stages, const std::vector<int>& placement,
+                              const schedule::Simulation& simulation) const {
+  const std::vector<RankCosts> ranks = price_ranks(stages, placement);
   Estimate estimate{.seconds = taking_turns(ranks), .bubble = simulation.bubble_share};
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     const double memory = ranks[rank].resting_bytes + simulation.ranks[rank].peak_activations;

@@ -40,6 +40,11 @@ class Estimator {
 
   Estimate simulate(const std::vector<StageParts>& stages, const schedule::Schedule& schedule) const;
 
+  /// The two halves of `simulate`: what it gives the simulator, and what it makes of the result.
+  std::vector<schedule::StageCosts> price(const std::vector<StageParts>& stages) const;
+  Estimate summarize(const std::vector<StageParts>& stages, const std::vector<int>& placement,
+                     const schedule::Simulation& simulation) const;
+
   /// What no schedule with this `placement` beats, if rank 0 runs `warm_up` forwards before its first backward.
   Estimate bound(const std::vector<StageParts>& stages, const std::vector<int>& placement, int warm_up) const;
 
@@ -66,7 +71,6 @@ class Estimator {
   schedule::StageCosts computation(size_t kind) const;
   /// What a pass through a layer waits for tensor, context and expert parallelism, in forward and in backward.
   std::array<double, 2> exchanges(const PartCost& layer) const;
-  std::vector<schedule::StageCosts> price(const std::vector<StageParts>& stages) const;
   std::vector<RankCosts> price_ranks(const std::vector<StageParts>& stages, const std::vector<int>& placement) const;
   RankCosts price_rank(const StageParts& parts, double microbatch_seconds) const;
   /// The time in which FSDP gathers or reduce-scatters parameters whose elements have that many bytes.

@@ -48,17 +48,23 @@ std::vector<PartCost> layer_costs(const Model& model, const Config& config, cons
   for (const Projection& projection : adapters.projections()) {
     const size_t kind = model.kind_of(projection.layer);
     const auto layers = static_cast<double>(model.layer_kinds[kind].layers.size());
-    const double parameters = adapters.parameter_count(projection, tp) / layers;
+    const double parameters = adapters.parameter_count(projection, tp, degrees.ep) / layers;
+    const auto active = static_cast<double>(projection.active);
+    const double flops = 2 * active * adapters.pair_size(projection, tp) / layers;
     PartCost& cost = costs[kind];
     cost.parameters += parameters;
     cost.trained += parameters;
-    cost.product_flops += 2 * parameters;
-    cost.weight_flops += 2 * parameters;
+    if (projection.experts > 0) {
+      cost.expert_parameters += parameters;
+      cost.trained_experts += parameters;
+    }
+    cost.product_flops += flops;
+    cost.weight_flops += flops;
     if (!projection.holds_a()) continue;
     // An adapter keeps the output of its A, and a byte for each element of its input if it has dropout.
     const auto in = static_cast<double>(projection.in) / static_cast<double>(projection.is_rowwise ? tp : 1);
     const double mask = config.lora.dropout > 0 ? in / static_cast<double>(settings.element_bytes) : 0;
-    cost.kept[0] += (static_cast<double>(config.lora.rank) + mask) / layers;
+    cost.kept[0] += active * (static_cast<double>(config.lora.rank) + mask) / layers;
   }
   return costs;
 }

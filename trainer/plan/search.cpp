@@ -23,6 +23,7 @@ namespace {
 struct Cut {
   std::vector<std::string> split_points;
   std::vector<StageParts> stages;
+  std::vector<int> placement;
   bool is_default = true;
 };
 
@@ -146,7 +147,7 @@ class Search {
     if (!is_new) return found;
     const auto add = [&](const std::vector<std::string>& points) {
       if (points.size() + 1 != placement.size() || (!found.empty() && found[0].split_points == points)) return;
-      found.push_back({points, cut_into_stages(model_, finest_, points), found.empty()});
+      found.push_back({points, cut_into_stages(model_, finest_, points), placement, found.empty()});
     };
     const Layers layers = model_.layers();
     if (is_fixed(config_, "parallel.split_points") && !config_.parallel.split_points.empty()) {
@@ -163,15 +164,33 @@ class Search {
     return found;
   }
 
+  /// Many layouts differ only in what they do between steps, and share one simulation.
+  Estimate simulate(const Candidate& candidate) {
+    const Choice& choice = candidate.choice;
+    const int64_t microbatches = choice.microbatches(config_);
+    const Estimator estimator = estimator_for(choice);
+    const std::vector<schedule::StageCosts> costs = estimator.price(candidate.cut->stages);
+    std::vector<double> numbers;
+    for (const auto& [forward, input, weight, transfer, activation] : costs)
+      numbers.insert(numbers.end(), {forward, input, weight, transfer, activation});
+    const auto [known, is_new] =
+        simulations_.try_emplace({candidate.schedule, choice.pp, microbatches, std::move(numbers)});
+    if (is_new) {
+      budget_ -= std::ssize(costs) * microbatches;
+      known->second =
+          schedule::simulate(generate(candidate.schedule, choice.pp, candidate.stages_per_rank, microbatches), costs);
+      for (schedule::RankTimeline& rank : known->second.ranks) rank.actions = std::vector<schedule::TimedAction>();
+    }
+    return estimator.summarize(candidate.cut->stages, candidate.cut->placement, known->second);
+  }
+
   std::vector<Candidate> simulate_best(size_t count) {
-    // A few seconds' worth. Candidates so far down the order seldom gain more than the estimates' own error.
-    int64_t budget = 3'000'000;
     std::vector<Candidate> found;
     while (!queue_.empty()) {
       Candidate candidate = queue_.top();
       queue_.pop();
       const double least = candidate.estimate.seconds;
-      if ((found.size() >= count && least >= found[count - 1].estimate.seconds) || (budget < 0 && !found.empty()))
+      if ((found.size() >= count && least >= found[count - 1].estimate.seconds) || (budget_ < 0 && !found.empty()))
         break;
       if (candidate.cut == nullptr) {
         add_schedules(candidate.choice);
@@ -180,11 +199,7 @@ class Search {
       const auto kin = std::ranges::find(found, candidate.family(), &Candidate::family);
       if (kin != found.end() && least >= kin->estimate.seconds) continue;
 
-      const Choice& choice = candidate.choice;
-      const int64_t microbatches = choice.microbatches(config_);
-      budget -= choice.pp * candidate.stages_per_rank * microbatches;
-      candidate.estimate = estimator_for(choice).simulate(
-          candidate.cut->stages, generate(candidate.schedule, choice.pp, candidate.stages_per_rank, microbatches));
+      candidate.estimate = simulate(candidate);
       least_memory_ = std::min(least_memory_, candidate.estimate.memory);
       if (candidate.estimate.memory > machine_.memory) continue;
       if (kin == found.end()) {
@@ -236,6 +251,10 @@ class Search {
   std::map<std::array<int64_t, 4>, std::vector<PartCost>> layer_costs_;
   std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> queue_;
   std::vector<std::pair<double, Choice>> too_large_;  // Each with the bound on its memory.
+  std::map<std::tuple<std::string, int64_t, int64_t, std::vector<double>>, schedule::Simulation> simulations_;
+  // The passes of a microbatch through a stage that may still be simulated, which are a few seconds' worth. Candidates
+  // further down the order seldom gain more than the estimates' own error.
+  int64_t budget_ = 20'000'000;
   size_t made_ = 0;
   double least_memory_ = INFINITY;
 };

@@ -27,11 +27,14 @@ at::Storage unreadable_storage(const Form& form) {
                           "cut the model into braid::Layers by hand");
 }
 
-// Zero is a valid index, one a valid divisor or weight, and the identity a matrix that can be inverted.
-enum class Filling : uint8_t { Zeros, Ones, Identity };
+// Zero is a valid index, one a valid divisor or weight, and the identity a matrix that can be inverted. Indices that
+// count up all differ.
+enum class Filling : uint8_t { Zeros, Ones, Identity, CountingIndices };
 
 at::Tensor filled(const Form& form, Filling filling) {
   const auto length = static_cast<int64_t>(bytes_spanned(form) / c10::elementSize(form.dtype));
+  if (filling == Filling::CountingIndices && form.dtype == at::kLong)
+    return at::arange(length, form.options()).as_strided(form.sizes, form.strides);
   at::Tensor tensor =
       at::full({length}, filling == Filling::Ones ? 1 : 0, form.options()).as_strided(form.sizes, form.strides);
   if (filling == Filling::Identity && tensor.dim() >= 2) tensor.diagonal(0, -2, -1).fill_(1);
@@ -164,13 +167,15 @@ Outcome Probe::run(const c10::OperatorHandle& op, const c10::Stack& arguments, c
   if (const auto found = seen_.find(call); found != seen_.end()) return found->second;
   refuse_data_dependence(op, arguments, known);
   std::string failure;
-  for (const Filling filling : {Filling::Zeros, Filling::Ones, Filling::Identity}) {
+  for (const Filling filling : {Filling::Zeros, Filling::Ones, Filling::Identity, Filling::CountingIndices}) {
     try {
       Outcome outcome = run_on(filling, op, arguments, known);
       if (!call.empty()) seen_[call] = outcome;
       return outcome;
     } catch (const c10::Error& error) {
       if (failure.empty()) failure = error.msg();
+    } catch (const UsageError& error) {
+      if (failure.empty()) failure = error.what();
     }
   }
   throw UsageError("cannot trace forward: {} fails on made-up elements of these shapes: {}", op.schema().name(),
