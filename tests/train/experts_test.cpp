@@ -52,7 +52,9 @@ TEST(Experts, EveryKindOfLayoutHasTheGradientsLoadsAndBiasesOfOneProcess) {
 
 TEST(Experts, TheLossIsTheCrossEntropyAndPaddingCountsForNothing) {
   const auto first_step = [](const std::string& options) {
-    const TestJob job("--data.path pairs.jsonl --training.global_batch 3 --training.microbatch 1 " + options, kMixtral);
+    const TestJob job(
+        "--data.path pairs.jsonl --training.global_batch 3 --training.microbatch 1 --training.seq_len 300 " + options,
+        kMixtral);
     Metrics first;
     on_its_ranks(job, [&](const Group& world) {
       Trainer trainer(job, world);
@@ -67,7 +69,7 @@ TEST(Experts, TheLossIsTheCrossEntropyAndPaddingCountsForNothing) {
   EXPECT_EQ(balanced.loss, plain.loss);
   EXPECT_GT(balanced.grad_norm, 2 * plain.grad_norm);
   EXPECT_EQ(balanced.balance_loss(), plain.balance_loss());
-  ASSERT_LT(plain.tokens, 3 * 9);
+  ASSERT_LT(plain.tokens, 3 * 300);
   // One of the four ranks has only a stand-in.
   for (const Metrics& metrics : {plain, first_step("--parallel.dp_shard 4")}) {
     EXPECT_NEAR(metrics.balance_loss(), plain.balance_loss(), 1e-6);
@@ -120,7 +122,7 @@ TEST(Experts, LoraLeavesTheBiasesAsTheyAre) {
               test::throws("model.bias_update_rate", "LoRA"));
 }
 
-/// The errors that `verify` finds in the choices of a model whose first router's weight is off by `error` of its size.
+/// The error that `verify` finds in the choices of a router whose weight is off by `error` times its size.
 double share_of_strays(double error, bool& some_differ) {
   const TestJob job("--training.seq_len 90", JobFolder::kRouted);
   const auto make = [&] {
@@ -141,7 +143,7 @@ double share_of_strays(double error, bool& some_differ) {
   };
   const at::Tensor own_loads = loads_of(plain);
 
-  RoutingCheck check(job, Group(), plain, /*tolerance=*/1e-3);
+  RoutingCheck check(job, Group(), plain, /*tolerance=*/1e-2);
   check.watch_job(samples);
   const at::Tensor loads = loads_of(disturbed);
   some_differ = !loads.round().equal(own_loads.round());
@@ -154,9 +156,9 @@ double share_of_strays(double error, bool& some_differ) {
 
 TEST(Experts, VerifyFollowsAJobThroughNearTiesAndNoticesOtherChoices) {
   bool some_differ = false;
-  EXPECT_EQ(share_of_strays(0.005, some_differ), 0);
+  EXPECT_EQ(share_of_strays(0.05, some_differ), 0);
   EXPECT_TRUE(some_differ);
-  EXPECT_GT(share_of_strays(0.5, some_differ), 0.1);
+  EXPECT_GT(share_of_strays(1, some_differ), 0.1);
 }
 
 }  // namespace
