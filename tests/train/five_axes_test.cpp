@@ -15,7 +15,7 @@
 namespace braid::train {
 namespace {
 
-constexpr const char* kAnyFamily = "model = {dim = 20, layers = 2, heads = 4, ffn = 35, vocabulary = 97}";
+constexpr const char* kAnyFamily = "model = {dim = 24, layers = 2, heads = 4, ffn = 35, vocabulary = 97}";
 constexpr const char* kSmallDeepSeek =
     "model = {architecture = 'deepseek_v3', dim = 20, layers = 3, heads = 3, head_dim = 10, rope_dim = 4, value_dim = 6, "
     "query_rank = 7, kv_rank = 9, ffn = 35, vocabulary = 97, experts = 5, active_experts = 2, expert_ffn = 11, "
@@ -72,7 +72,7 @@ class RandomJob {
         pick("model.architecture", {"mixtral", "qwen3_moe", "olmoe", "deepseek_v3", "deepseek_v3", "gemma2", "gpt2"});
     if (chance(3)) pick("model.dropout", {"0.2"});
     if (family == "gpt2") return 1;
-    set("model.head_dim", 2 * between(3, 5));
+    if (family != "olmoe") set("model.head_dim", 2 * between(3, 5));
     if (family == "deepseek_v3") {
       pick("model.rope_dim", {"2 --model.value_dim 5 --model.kv_rank 9", "4 --model.value_dim 8 --model.kv_rank 6"});
       pick("model.query_rank", {"0", "7"});
