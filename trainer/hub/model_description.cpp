@@ -63,7 +63,7 @@ void refuse_foreign_keys(const Architecture& chosen, const Config& config) {
       if (std::ranges::count(row.own_keys(), key) > 0) owners.push_back(row.name);
     }
     if (owners.empty() || std::ranges::count(owners, chosen.name) > 0) continue;
-    throw UsageError("{} is for {}, but the model is a {}; remove it", key, fmt::join(owners, ", "), chosen.name);
+    throw UsageError("{} is for {}, but the architecture is {}; remove it", key, fmt::join(owners, ", "), chosen.name);
   }
 }
 
