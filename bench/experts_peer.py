@@ -29,24 +29,24 @@ class Logits(nn.Module):
 
 def build(setting: PeerSetting, job: Job) -> Part:
     shape = job.workload
-    implementations = {"attn_implementation": "sdpa", "experts_implementation": setting.experts}
+    config = transformers.AutoConfig.for_model(
+        "mixtral",
+        vocab_size=shape.vocabulary,
+        hidden_size=shape.dim,
+        intermediate_size=shape.ffn // ACTIVE,
+        num_hidden_layers=shape.layers,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        num_local_experts=EXPERTS,
+        num_experts_per_tok=ACTIVE,
+        rope_theta=ROPE_THETA,
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="sdpa", experts_implementation=setting.experts
+    )
     if job.weights:
-        model = transformers.AutoModelForCausalLM.from_pretrained(job.weights.parent, **implementations)
-    else:
-        config = transformers.AutoConfig.for_model(
-            "mixtral",
-            vocab_size=shape.vocabulary,
-            hidden_size=shape.dim,
-            intermediate_size=shape.ffn // ACTIVE,
-            num_hidden_layers=shape.layers,
-            num_attention_heads=shape.heads,
-            num_key_value_heads=shape.kv_heads,
-            num_local_experts=EXPERTS,
-            num_experts_per_tok=ACTIVE,
-            rope_theta=ROPE_THETA,
-        )
-        torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(config, **implementations)
+        model.load_state_dict(transformers.AutoModelForCausalLM.from_pretrained(job.weights.parent).state_dict())
     loss = peer.summed_loss(job)
     if setting.compiled:
         for module in (*model.model.layers, model.model.norm):

@@ -1,12 +1,13 @@
 // Times the fused operators beside their plain forms, on one thread. The two take turns, so both meet the same noise.
 // Prints a Markdown table.
 //
-//   bench_kernels [products | attention | head | split | step]...
+//   bench_kernels [products | experts | attention | head | split | step]...
 
 #include <braid/models/llama.h>
 #include <braid/nn/backward.h>
 #include <braid/ops/adamw.h>
 #include <braid/ops/allocator.h>
+#include <braid/ops/experts.h>
 #include <braid/ops/ops.h>
 #include <braid/ops/rope_table.h>
 
@@ -63,6 +64,21 @@ void products(const Workload& workload) {
   const Tensors grad{at::randn({rows, model.ffn_dim})};
   compare(fmt::format("`{}`: a linear layer", workload.name), 6e-9 * static_cast<double>(rows * weight.numel()),
           "GFLOP/s", 21, [&] { braid::stage_backward({ops::linear(input, weight)}, grad, {input}); });
+}
+
+/// The plain form is one of LibTorch's products for each expert.
+void experts(const Workload& workload) {
+  constexpr int64_t kExperts = 16;
+  const braid::LlamaConfig& model = workload.model;
+  const auto weight = at::randn({kExperts, model.ffn_dim / 2, model.dim}).requires_grad_();
+  for (const int64_t rows : {4, 256}) {
+    const auto input = at::randn({kExperts * rows, model.dim}).requires_grad_();
+    const auto counts = at::full({kExperts}, rows, at::kLong);
+    const Tensors grad{at::randn({input.size(0), weight.size(1)})};
+    compare(fmt::format("`{}`: a grouped product of 16 experts with {} rows each", workload.name, rows),
+            6e-9 * static_cast<double>(rows * weight.numel()), "GFLOP/s", 11,
+            [&] { braid::stage_backward({ops::grouped_linear(input, weight, counts)}, grad, {input}); });
+  }
 }
 
 void attention(const Workload& workload) {
@@ -144,16 +160,18 @@ void step(const Workload& workload) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  const std::map<std::string, void (*)(const Workload&)> parts{
-      {"products", products}, {"attention", attention}, {"head", head}, {"split", split}, {"step", step}};
+  const std::map<std::string, void (*)(const Workload&)> parts{{"products", products},   {"experts", experts},
+                                                               {"attention", attention}, {"head", head},
+                                                               {"split", split},         {"step", step}};
   std::vector<std::string> names(argv + 1, argv + argc);
-  if (names.empty()) names = {"products", "attention", "head", "split", "step"};
+  if (names.empty()) names = {"products", "experts", "attention", "head", "split", "step"};
   at::set_num_threads(1);
   ops::use_caching_allocator();
   fmt::print("| Forward and backward | braid | Plain ATen | Ratio |\n|---|---|---|---|\n");
   for (const std::string& name : names) {
     if (!parts.contains(name)) {
-      fmt::print(stderr, "there is no part '{}'; choose from products, attention, head, split and step\n", name);
+      fmt::print(stderr, "there is no part '{}'; choose from products, experts, attention, head, split and step\n",
+                 name);
       return 2;
     }
     for (const Workload& workload : kWorkloads) parts.at(name)(workload);

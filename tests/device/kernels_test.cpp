@@ -2,6 +2,7 @@
 // kernels' source runs on the CPU, which also refuses any access that is out of bounds, misaligned or a race.
 
 #include <braid/ops/adamw.h>
+#include <braid/ops/experts.h>
 #include <braid/ops/ops.h>
 #include <braid/ops/rope_table.h>
 
@@ -121,6 +122,38 @@ TEST_F(DeviceKernels, GatedActivationsAlsoFarFromZero) {
   try_often(24, [&] {
     const at::Tensor gate_up = (dice_.coin() ? 1 : 64) * dice_.values({1 + dice_.below(4), 3, 2 * dice_.width()});
     expect_plain([](const Tensors& x) { return Tensors{ops::swiglu(x[0]), ops::geglu(x[0])}; }, {gate_up},
+                 dice_.dtype());
+  });
+}
+
+TEST_F(DeviceKernels, SortingAndCombiningWithUnusedChoices) {
+  try_often(16, [&] {
+    const int64_t tokens = 2 + dice_.below(6);
+    const int64_t width = dice_.width();
+    const int64_t experts = 1 + dice_.below(5);
+    const at::Tensor choices = ((dice_.values({tokens, 3}).abs() * 1e4).to(at::kLong) % (experts + 1)) - 1;
+    const auto there_and_back = [&](const Tensors& x) {
+      const ops::SortedTokens sorted = ops::sort_by_expert(x[0], choices.to(x[0].device()), experts);
+      return Tensors{sorted.rows, ops::combine_experts(sorted.rows, sorted.places, x[1], x[2])};
+    };
+    expect_plain(there_and_back,
+                 {dice_.values({tokens, width}), dice_.values({tokens, 3}), dice_.values({tokens, width})},
+                 dice_.dtype());
+  });
+}
+
+TEST_F(DeviceKernels, GroupedProductsWithEmptyGroupsAndRowsInNoGroup) {
+  try_often(16, [&] {
+    const auto side = [&] { return (dice_.coin() ? 8 : 3) * (1 + dice_.below(9)); };
+    const at::Tensor counts = at::tensor({dice_.below(2), 1 + dice_.below(150), int64_t{0}, dice_.below(9)});
+    const int64_t rows = counts.sum().item<int64_t>() + dice_.below(3);
+    const int64_t depth = side();
+    const bool stay_on_host = dice_.coin();
+    const auto product = [&](const Tensors& x) {
+      return Tensors{ops::grouped_linear(x[0], {x[1], x[2]}, stay_on_host ? counts : counts.to(x[0].device()))};
+    };
+    expect_plain(product,
+                 {dice_.values({rows, depth}), dice_.values({4, side(), depth}), dice_.values({4, side(), depth})},
                  dice_.dtype());
   });
 }

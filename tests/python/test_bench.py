@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 from conftest import read_metrics, wait_until
 
-from bench import fine_tuning, precision, resnet, runs, tables
+from bench import experts, fine_tuning, precision, resnet, runs, tables
 from bench.__main__ import PROGRAMS, parse_options
+from bench.experts_job import PeerSetting
 from bench.limit import Limit
 from bench.trl_job import TrlSetting
 from bench.workloads import DTYPES, LAYOUTS, WORKLOADS, Job, Setting, Workload, peer_settings
@@ -19,11 +20,11 @@ from bench.workloads import DTYPES, LAYOUTS, WORKLOADS, Job, Setting, Workload, 
 TINY = Workload("tiny", 16, 8, 4, 2, ffn=24, vocabulary=32, seq_len=8, global_batch=8, microbatch=2)
 
 
-def export_first_weights(braid, workload, folder):
+def export_first_weights(braid, workload, folder, trainer=runs.braid, layout="threads"):
     """Those that braid starts from: what it has after a step that changes nothing."""
-    job = Job(workload, LAYOUTS["threads"], Setting(8), steps=1)
+    job = Job(workload, LAYOUTS[layout], Setting(4), steps=1)
     runs.write_tokens(job, folder)
-    (command,) = runs.braid(job, folder)
+    (command,) = trainer(job, folder)
     braid(*command[1:], "--optimizer.lr=0", "--checkpoint.interval=1", status=0)
     braid("export", folder / "run", folder / "model", status=0)
     return folder / "model" / "model.safetensors"
@@ -46,9 +47,9 @@ def run_forked_peer(monkeypatch, tmp_path):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["bench.peer_layouts", "torch._dynamo"])
 
-    def run(job):
+    def run(job, trainer=runs.peer):
         runs.write_tokens(job, tmp_path)
-        ranks = [context.Process(target=run_module, args=command[2:]) for command in runs.peer(job, tmp_path)]
+        ranks = [context.Process(target=run_module, args=command[2:]) for command in trainer(job, tmp_path)]
         for rank in ranks:
             rank.start()
         try:
@@ -97,6 +98,14 @@ def test_the_peer_and_braid_train_alike_with_a_tied_head(braid, run_forked_peer,
     weights = export_first_weights(braid, tied, tmp_path_factory.mktemp("tied"))
     job = Job(tied, LAYOUTS["fsdp"], Setting(2), steps=3, weights=weights)
     assert curves(run_forked_peer(job)) == pytest.approx(curves(runs.run(runs.braid, job).metrics), rel=1e-5)
+
+
+def test_transformers_and_braid_train_the_same_mixture_of_experts(braid, run_forked_peer, tmp_path_factory):
+    shape = replace(TINY, layers=2)
+    weights = export_first_weights(braid, shape, tmp_path_factory.mktemp("routed"), experts.routed, "fsdp")
+    job = Job(shape, LAYOUTS["fsdp"], Setting(4), steps=3, weights=weights, model_keys={"balance_loss": 0})
+    theirs = run_forked_peer(job, experts.peer(PeerSetting(2, "grouped_mm")))
+    assert curves(theirs) == pytest.approx(curves(runs.run(experts.routed, job).metrics), rel=1e-5)
 
 
 def test_both_sides_round_in_bfloat16(first_weights, run_forked_peer):
