@@ -4,6 +4,7 @@
 #include <braid/ops/ops.h>
 
 #include "autograd/forward_context.h"
+#include "autograd/opaque.h"
 
 #include <ATen/ATen.h>
 #include <ATen/autocast_mode.h>
@@ -85,12 +86,14 @@ at::Tensor checked_indices(std::string_view what, const at::Tensor& indices, int
                       fmt::format("a {} is outside the vocabulary, which runs from 0 to {}", what, count - 1));
     return result;
   }
-  for (const int64_t index : std::span(result.const_data_ptr<int64_t>(), result.numel())) {
-    if ((index < 0 || index >= count) && index != ignored) {
-      throw UsageError("{} {} is outside the vocabulary, which runs from 0 to {}", what, index, count - 1);
+  const auto check = [what = std::string(what), count, ignored](Tensors all) {
+    for (const int64_t index : std::span(all[0].const_data_ptr<int64_t>(), all[0].numel())) {
+      if ((index < 0 || index >= count) && index != ignored)
+        throw UsageError("{} {} is outside the vocabulary, which runs from 0 to {}", what, index, count - 1);
     }
-  }
-  return result;
+    return all;
+  };
+  return braid::detail::call_opaque("check indices", check, {result})[0];
 }
 
 }  // namespace detail

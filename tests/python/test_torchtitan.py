@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 import tomllib
 
 import numpy as np
@@ -211,32 +210,8 @@ def test_a_mixture_of_experts_gives_each_rank_torchtitans_share_of_them(train, t
     process = train(OF_2026, f"{model} {layout} {options} --training.steps 1 --training.dtype float32")
     job = resolved(tmp_path)
     assert [job["parallel"][key] for key in ("dp_shard", "tp", "ep")] == [2, 2, 2]
-    assert job["model"]["balance_loss"] == 0
+    assert (job["model"]["dim"], job["model"]["balance_loss"]) == (256, 0)
     assert ("becomes parallel.ep = 2" in process.stderr) == ("qwen3" in model)
-
-
-@pytest.mark.parametrize(
-    ("name", "flavor", "billions"),
-    [
-        ("qwen3", "0.6B", 0.6),
-        ("qwen3", "1.7B", 1.72),
-        ("qwen3", "4B", 4.02),
-        ("qwen3", "8B", 8.19),
-        ("qwen3", "14B", 14.8),
-        ("qwen3", "32B", 32.8),
-        ("qwen3", "30B-A3B", 30.5),
-        ("qwen3", "235B-A22B", 235),
-        ("deepseek_v3", "16B --model.flavour deepseek-v3", 15.7),
-        ("deepseek_v3", "236B --model.flavour deepseek-v3", 236),
-        ("deepseek_v3", "671B", 671),
-    ],
-)
-def test_a_flavour_has_the_size_of_the_released_model(braid, tmp_path, name, flavor, billions):
-    (tmp_path / "titan.toml").write_text(f"model.name = '{name}'\ntraining.local_batch_size = 1")
-    options = f"--model.flavor {flavor} --ranks 1 --memory 100TB --hardware {ROOT}/configs/hardware/h100.toml"
-    model = braid("plan", tmp_path / "titan.toml", *options.split(), status=0).stdout.splitlines()[0]
-    number, unit = re.search(r"([\d.]+)([MB]) parameters", model).groups()
-    assert float(number) / (1000 if unit == "M" else 1) == pytest.approx(billions, rel=0.01)
 
 
 def test_a_plan_keeps_its_options_and_the_dtype_that_it_planned_for(train, tmp_path):

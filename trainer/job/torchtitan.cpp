@@ -135,19 +135,23 @@ class Translator : private TorchtitanSettings {
     for (const TorchtitanFlavor& flavor : flavors) names.push_back(flavor.name);
     const TorchtitanFlavor& flavor =
         *std::ranges::find(flavors, choice("model.flavor", names), &TorchtitanFlavor::name);
-    const bool names_a_model = has("model.flavour") || has("model.config") || has("model.architecture");
-    if (flavor.has_foreign_router && !names_a_model) {
+    const std::pair<std::string, std::string> named_flavour = {"flavour", get<std::string>("model.flavour", "")};
+    const bool names_its_family = std::ranges::count(flavor.settings, named_flavour) > 0;
+    const bool is_other_model =
+        (has("model.flavour") && !names_its_family) || has("model.config") || has("model.architecture");
+    if (flavor.has_foreign_router && !names_its_family && !is_other_model) {
       throw UsageError(
           "torchtitan's model.flavor = {} of {} routes by a softmax with a bias, and braid has only DeepSeek-V3's own "
           "router, a sigmoid; add --model.flavour deepseek-v3 to train the same sizes with that router",
           flavor.name, model);
     }
 
-    for (const auto& [key, size] : flavor.sizes) set("model." + key, size);
+    // The option model.flavour would displace sizes that are not options too.
+    for (const auto& [key, size] : flavor.sizes) set("model." + key, size, names_its_family ? "model.flavour" : "");
     if (before_02() && !tokenizer.empty() && model.starts_with("llama"))
       set("model.vocabulary", Tokenizer(read_tokenizer_files(locate_tokenizer(tokenizer)), tokenizer).size());
     if (flavor.masks_documents) set("data.document_mask", true);
-    if (names_a_model && !flavor.has_experts) return;
+    if (is_other_model) return;
     for (const auto& [key, value] : flavor.settings) set("model." + key, value);
     lacks_experts_ = !flavor.has_experts;
   }

@@ -8,6 +8,7 @@
 #include <braid/pipeline/split.h>
 #include <braid/schedule/generators.h>
 
+#include "job/check.h"
 #include "job/layout.h"
 #include "plan/choices.h"
 
@@ -269,6 +270,10 @@ std::vector<Proposal> search_layouts(const Model& model, const Config& config, c
   if (config.overridden.contains("parallel.schedule_file")) {
     throw UsageError("a plan chooses among the built-in schedules; remove --parallel.schedule_file");
   }
+  Config fixed = config;
+  if (!is_fixed(config, "parallel.cp")) fixed.parallel.cp = 1;
+  if (!is_fixed(config, "parallel.ep")) fixed.parallel.ep = 1;
+  check_degrees(fixed, model);
   return Search(model, config, machine).best(count);
 }
 
