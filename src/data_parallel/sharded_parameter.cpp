@@ -4,52 +4,54 @@
 #include "nn/stock_calls.h"
 
 #include <ATen/ATen.h>
+#include <ATen/ceil_div.h>
 
 #include <algorithm>
 
 namespace braid::detail {
 namespace {
 
-// The first elements of `flat`, as a tensor that autograd does not know to be a view.
-at::Tensor unpadded(const at::Tensor& flat, at::IntArrayRef shape) {
-  return flat.narrow(0, 0, c10::multiply_integers(shape)).view(shape).variable_data();
-}
-
 void add_or_adopt(at::Tensor& sum, const at::Tensor& term, at::ScalarType dtype) {
   sum = sum.defined() ? sum.add_(term) : term.to(dtype);
 }
 
-int64_t sharded_dimension(const Parameter& parameter, at::IntArrayRef shape, int64_t ranks) {
-  const bool has_experts = state_of(parameter).cut_over.size() > 1 && shape.size() > 1;
-  return has_experts && shape[0] % ranks != 0 && shape[1] % ranks == 0 ? 1 : 0;
+int64_t sharded_dimension(at::IntArrayRef shape, int64_t ranks) {
+  const auto with_padding = [ranks](int64_t rows) {
+    return static_cast<double>(at::round_up(rows, ranks)) / static_cast<double>(rows);
+  };
+  constexpr double kTolerable = 1.125;
+  const bool is_stack = shape.size() == 3 && c10::multiply_integers(shape) > 0;
+  return is_stack && with_padding(shape[0]) > std::max(kTolerable, with_padding(shape[1])) ? 1 : 0;
 }
 
 }  // namespace
 
 ShardedParameter::ShardedParameter(Parameter parameter, const DataAxes& axes)
-    : parameter_(std::move(parameter)), rank_(axes.shard.rank()) {
+    : parameter_(std::move(parameter)), ranks_(axes.shard.size()) {
   const at::Tensor& tensor = parameter_.tensor();
   if (state_of(parameter_).local.defined()) follow_freezing(parameter_);
   const at::Tensor values = at::atleast_1d(parameter_.local().variable_data());
-  const int64_t ranks = axes.shard.size();
-  const int64_t dim = sharded_dimension(parameter_, values.sizes(), ranks);
+  const int64_t dim = sharded_dimension(values.sizes(), ranks_);
   if (dim > 0) runs_ = values.size(0);
   const int64_t rows = values.size(dim);
-  const int64_t share = (rows + ranks - 1) / ranks;
-  const int64_t first = std::min(rank_ * share, rows);
+  const int64_t share = at::ceil_div(rows, ranks_);
+  const int64_t first = std::min(axes.shard.rank() * share, rows);
   at::Tensor kept = values.slice(dim, first, first + share);
-  if (tensor.dim() == 0 && rank_ == 0) kept = kept.squeeze(0);
+  if (tensor.dim() == 0 && axes.shard.rank() == 0) kept = kept.squeeze(0);
 
-  const int64_t width = c10::multiply_integers(values.sizes().slice(dim + 1));
-  shard_ = ranks == 1 ? values.contiguous().view(-1) : at::zeros({runs_ * share * width}, values.options());
+  run_length_ = share * c10::multiply_integers(values.sizes().slice(dim + 1));
+  // Padding between runs would keep the shard and the whole from being contiguous.
+  shard_ = ranks_ == 1 ? values.contiguous().view(-1)
+                       : at::zeros({runs_ > 1 ? kept.numel() : run_length_}, values.options());
   const at::Tensor local = unpadded(shard_, kept.sizes()).requires_grad_(tensor.requires_grad());
-  if (ranks > 1 && parameter_.has_value()) local.variable_data().copy_(kept);
+  if (ranks_ > 1 && parameter_.has_value()) local.variable_data().copy_(kept);
   // So an update of the shard shows that a gathered copy, or a graph that has saved it, is out of date.
   share_version(local, tensor);
 
   const at::ScalarType dtype = tensor.scalar_type();
-  const bool resident = ranks == 1 && dtype == values.scalar_type();
-  whole_ = resident ? shard_ : at::empty({ranks * shard_.numel()}, values.options().dtype(dtype));
+  const bool resident = ranks_ == 1 && dtype == values.scalar_type();
+  whole_ =
+      resident ? shard_ : at::empty({runs_ > 1 ? values.numel() : ranks_ * run_length_}, values.options().dtype(dtype));
   tensor.set_data(unpadded(whole_, tensor.sizes()));
   placeholder_ = throwing_placeholder(
       tensor, fmt::format("parameter '{}' is sharded; call its module through the braid::Layer, give the optimiser or "
@@ -67,23 +69,44 @@ ShardedParameter::ShardedParameter(Parameter parameter, const DataAxes& axes)
   step_size_ = watch_step_size(shard_);
 }
 
+at::Tensor ShardedParameter::padded(const at::Tensor& flat, int64_t shards) const {
+  const int64_t length = flat.numel() / runs_;
+  if (length == shards * run_length_) return flat;
+  return at::constant_pad_nd(flat.view({runs_, length}), {0, (shards * run_length_) - length}).view(-1);
+}
+
+at::Tensor ShardedParameter::unpadded(const at::Tensor& flat, at::IntArrayRef shape) const {
+  const at::Tensor runs = flat.view({runs_, flat.numel() / runs_});
+  return runs.narrow(1, 0, c10::multiply_integers(shape) / runs_).contiguous().view(shape).variable_data();
+}
+
 // The storage object outlives its memory, so the views that autograd has saved are valid again after the next gather.
-at::Tensor ShardedParameter::allocate() {
-  if (whole_.is_same(shard_)) {
-    if (parameter_.tensor().is_alias_of(shard_)) return shard_;
+void ShardedParameter::allocate(Tensors& wholes, Tensors& shards) {
+  if (!whole_.is_same(shard_)) {
+    const at::Storage& storage = whole_.storage();
+    storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
+    set_storage(parameter_.tensor(), storage);
+  } else if (!parameter_.tensor().is_alias_of(shard_)) {
     throw UsageError(
         "torch::load or to() has parted '{}' from its shard; load and cast the model before fully_shard, or use "
         "braid::load_checkpoint",
         parameter_.name());
   }
-  const at::Storage& storage = whole_.storage();
-  storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
-  set_storage(parameter_.tensor(), storage);
-  return shard_;
+  const int64_t length = ranks_ * runs_ * run_length_;
+  if (whole_.numel() < length) padded_whole_ = whole_.new_empty({length});
+  append_runs(padded_whole_.defined() ? padded_whole_ : whole_, wholes);
+  append_runs(padded(shard_, 1), shards);
+}
+
+void ShardedParameter::finish_gather() {
+  if (!padded_whole_.defined()) return;
+  const at::Tensor runs = whole_.view({runs_, -1});
+  runs.copy_(std::exchange(padded_whole_, {}).view({runs_, -1}).narrow(1, 0, runs.size(1)));
 }
 
 void ShardedParameter::free() {
   if (whole_.is_same(shard_)) return;
+  padded_whole_.reset();
   whole_.storage().set_data_ptr_noswap(at::DataPtr(nullptr, whole_.device()));
   set_storage(parameter_.tensor(), placeholder_.storage());
 }
@@ -111,13 +134,12 @@ void ShardedParameter::follow_zero_grad() {
 }
 
 at::Tensor ShardedParameter::take_unsharded() {
-  if (!has_unsharded()) return at::zeros({whole_.numel()}, reduction_options());
-  const at::Tensor flat = std::exchange(unsharded(), {}).contiguous().view(-1);
-  return flat.numel() == whole_.numel() ? flat : at::constant_pad_nd(flat, {0, whole_.numel() - flat.numel()});
+  if (!has_unsharded()) return at::zeros({ranks_ * runs_ * run_length_}, reduction_options());
+  return padded(std::exchange(unsharded(), {}).contiguous().view(-1), ranks_);
 }
 
 at::Tensor ShardedParameter::take_sharded() {
-  return has_sharded() ? std::exchange(sharded_, {}) : at::zeros({shard_.numel()}, reduction_options());
+  return has_sharded() ? std::exchange(sharded_, {}) : at::zeros({runs_ * run_length_}, reduction_options());
 }
 
 void ShardedParameter::add_sharded(const at::Tensor& term) { add_or_adopt(sharded_, term, term.scalar_type()); }

@@ -58,6 +58,7 @@ void Unit::wait() {
     start_gather();
     gather_.wait();
   }
+  for (ShardedParameter& parameter : parameters_) parameter.finish_gather();
   values_ = Values::Gathered;
 }
 
@@ -71,10 +72,7 @@ void Unit::release() {
 void Unit::start_gather() {
   Tensors wholes;
   Tensors shards;
-  for (ShardedParameter& parameter : parameters_) {
-    parameter.append_runs(parameter.allocate(), shards);
-    parameter.append_runs(parameter.whole(), wholes);
-  }
+  for (ShardedParameter& parameter : parameters_) parameter.allocate(wholes, shards);
   if (axes_.shard.size() > 1) {
     gather_ = axes_.shard.all_gather(wholes, shards);
   } else {

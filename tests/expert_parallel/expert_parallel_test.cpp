@@ -109,6 +109,17 @@ TEST(ExpertParallel, RanksThatShareFewExpertsEachKeepAPartOfEveryExpert) {
   });
 }
 
+TEST(ExpertParallel, FsdpAloneSpreadsAFewExpertsOverRanksThatDivideNoDimension) {
+  expect_one_process({.experts = 2, .dp = 5, .ep = 1, .choices = {0, 1, 1, 0, 1, 1, 1}});
+  on_ranks(5, [](const Group& world) {
+    const Layers layers = mixtures(2);
+    for (const Parameter& parameter : fully_shard(layers, world).parameters()) {
+      if (parameter.name() != "layers.0.experts.down") continue;
+      EXPECT_EQ(parameter.local().sizes(), at::IntArrayRef({2, world.rank() < 4 ? 1 : 0, kDim}));
+    }
+  });
+}
+
 TEST(ExpertParallel, AStageRunsBackwardEvenIfOnlyAnotherRankIsSentAGradient) {
   // The last layer ignores its input if the first token goes to expert 0.
   const auto make_model = [] {

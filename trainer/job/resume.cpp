@@ -248,6 +248,7 @@ void check_changes(const SavedRun& saved, Job& job) {
     note("training.microbatch", chosen_microbatch(saved.config), config.training.microbatch);
     note("parallel.cp", saved.config.parallel.cp, config.parallel.cp);
     note("parallel.tp", saved.config.parallel.tp, config.parallel.tp);
+    note("parallel.ep", saved.config.parallel.ep, config.parallel.ep);
   }
   if (!changes.empty()) report.push_back(fmt::format("Changed: {}.", fmt::join(changes, ", ")));
   if (const double before = learning_rate(saved.config, saved.step), now = learning_rate(config, saved.step);
