@@ -30,22 +30,23 @@ at::Tensor among_ones(const at::Tensor& query, int64_t dim, const detail::Sequen
                  dim);
 }
 
-Tensors run_on_whole_sequence(const Hookable::Forward& inner, const std::string& name, int64_t dim, const Group& group,
-                              Tensors inputs) {
+Tensors run_on_whole_sequence(const Hookable::Forward& inner, const std::string& name, ContextParallel style,
+                              const Group& group, Tensors inputs) {
   detail::ForwardModes& modes = detail::forward_modes();
   const auto split = std::exchange(modes.sequence_split, nullptr);
   const auto put_back = c10::make_scope_exit([&, outer = std::exchange(modes.own_queries, split)] {
     modes.sequence_split = split;
     modes.own_queries = outer;
   });
-  inputs[0] = among_ones(inputs[0], dim, *split);
-  std::ranges::copy(detail::gather_whole({inputs[1], inputs[2]}, dim, *split, group), inputs.begin() + 1);
+  inputs[0] = among_ones(inputs[0], style.dim, *split);
+  std::ranges::copy(detail::gather_whole({inputs[1], inputs[2]}, style.dim, *split, group), inputs.begin() + 1);
   const detail::WatchingAttention watching;
   const Tensors outputs = inner(std::move(inputs));
+  const int64_t dim = style.output_dim.value_or(style.dim);
   if (outputs.size() != 1 || outputs[0].dim() <= std::max(dim, -dim - 1) || outputs[0].size(dim) != split->length) {
     throw UsageError(
-        "{} is ContextParallel, and must return one tensor with the sequence in dimension {}, as its query has it; "
-        "transpose or reshape the result outside the module",
+        "{} is ContextParallel, and must return one tensor with the sequence in dimension {}; if the result has it "
+        "elsewhere, set the style's output_dim",
         name, dim);
   }
   return {split->own(outputs[0], dim)};
@@ -55,22 +56,22 @@ Tensors run_on_whole_sequence(const Hookable::Forward& inner, const std::string&
 
 void ContextParallel::apply(const StyleSite& site) const {
   if (auto* const module = dynamic_cast<AttendsAcrossRanks*>(&site.module)) {
-    if (dim != 1)
-      throw UsageError("'{}' has the sequence in dimension 1, but its ContextParallel has the dim {}", site.name, dim);
+    if (dim != 1 || output_dim.value_or(1) != 1)
+      throw UsageError("'{}' has the sequence in dimension 1; leave the dims of its ContextParallel unset", site.name);
     if (site.group.size() > 1) module->context_group = site.group;
     return;
   }
-  site.wrap([dim = dim, name = fmt::format("'{}'", site.name), group = site.group, module = &site.module](
+  site.wrap([style = *this, name = fmt::format("'{}'", site.name), group = site.group, module = &site.module](
                 const Hookable::Forward& inner, Tensors inputs) {
     if (inputs.size() < 3) {
       throw UsageError("{} is ContextParallel, and must take the query, the key and the value, but got {} tensors",
                        name, inputs.size());
     }
     if (group.size() == 1) return inner(std::move(inputs));
-    detail::running_split(name, at::TensorList(inputs).slice(0, 3), dim, group);
+    detail::running_split(name, at::TensorList(inputs).slice(0, 3), style.dim, group);
     const detail::RecomputedFunction function{
         .name = name,
-        .forward = std::bind_front(run_on_whole_sequence, inner, name, dim, group),
+        .forward = std::bind_front(run_on_whole_sequence, inner, name, style, group),
         .buffers = [module] { return module->buffers(); },
         .keeps_products = true,
         .kept_operators = "attention"};

@@ -18,7 +18,12 @@ constexpr std::array kKinds = {Kind::Causal, Kind::Bidirectional, Kind::Masked, 
 struct UsersCoreImpl : torch::nn::Module {
   explicit UsersCoreImpl(Kind kind) : kind(kind), slopes(register_parameter("slopes", at::ones({kHeads, 1, 1}))) {}
 
+  /// Returns [batch, seq, heads * head_dim].
   at::Tensor forward(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
+    return attend(query, key, value).transpose(1, 2).flatten(2);
+  }
+
+  at::Tensor attend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value) {
     const at::Tensor distance = at::arange(query.size(2)).unsqueeze(1) - at::arange(key.size(2));
     const at::Tensor alibi = (-slopes * distance).masked_fill(distance < 0, -INFINITY);
     if (kind == Kind::Masked) return at::scaled_dot_product_attention(query, key, value, alibi);
@@ -44,7 +49,7 @@ struct UsersBlock : torch::nn::Module {
     const at::Tensor placed = x + sequence_positions(x.size(1)).unsqueeze(1).sin();
     const at::Tensor all = qkv(placed).unflatten(2, {3 * kHeads, kHeadDim});
     const Tensors heads = ops::rope(all, rope.rows(x.size(1), at::kCPU)).transpose(1, 2).chunk(3, 1);
-    return x + dropout(core(heads[0], heads[1], heads[2]).transpose(1, 2).flatten(2), keys);
+    return x + dropout(core(heads[0], heads[1], heads[2]), keys);
   }
 
   torch::nn::Linear qkv =
@@ -61,7 +66,9 @@ Layers users_model(Kind kind) {
                       Layer("head", torch::nn::Linear(kDim, 67))});
 }
 
-Plan users_plan() { return {{"embed", ShardSequenceOutput()}, {"blocks.*.core", ContextParallel{.dim = 2}}}; }
+Plan users_plan() {
+  return {{"embed", ShardSequenceOutput()}, {"blocks.*.core", ContextParallel{.dim = 2, .output_dim = 1}}};
+}
 
 at::Tensor users_logits(const Layers& layers, const at::Tensor& tokens) {
   return forward(layers, {tokens}, named_inputs(tokens))[0];
@@ -144,6 +151,7 @@ TEST(ContextParallel, SaysWhatAPlanOrABatchLacks) {
   EXPECT_THAT(with({cut}), throws("would miss the other ranks' keys", "ContextParallel"));
   EXPECT_THAT(with({cut}, Kind::Operator), throws("would miss the other ranks' keys"));
   EXPECT_THAT(with({cut, {"blocks.*.core", ContextParallel()}}), throws("6 of the sequence's 12", "[1, 2, 6, 4]"));
+  EXPECT_THAT(with({cut, {"blocks.*.core", ContextParallel{.dim = 2}}}), throws("dimension 2", "output_dim"));
   EXPECT_THAT(with({cut, {"blocks.*.qkv", ContextParallel()}}), throws("blocks.0.qkv", "Hooked"));
   EXPECT_THAT(with({cut, {"head", ContextParallel()}, core}), throws("'head'", "the query, the key and the value"));
   EXPECT_THAT(with({{"embed", ShardSequenceOutput{.dim = 3}}, core}), throws("'embed'", "dimension 3"));

@@ -11,6 +11,7 @@
 #include <braid/tensor_parallel/parallelize.h>
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 namespace braid {
@@ -71,7 +72,8 @@ struct ShardNamedInput {
 struct ContextParallel {
   static constexpr bool kSplitsTokens = true;  ///< The ranks hold different tokens.
 
-  int64_t dim = 1;  ///< The dimension of the sequence in the query, the key, the value and the result.
+  int64_t dim = 1;                         ///< The dimension of the sequence in the query, the key and the value.
+  std::optional<int64_t> output_dim = {};  ///< The dimension of the sequence in the result. Default: `dim`.
 
   /// Adds the hook that gathers the keys and the values, or gives a `CoreAttention` the group.
   void apply(const StyleSite& site) const;
