@@ -54,7 +54,7 @@ def fastest_setting(job: Job) -> PeerSetting:
 
 def row(workload: Workload, tune: bool) -> dict[str, str]:
     layout = LAYOUTS["fsdp"]
-    dense = Job(workload, layout, braid_settings(workload, layout)[0], WARM_UP + workload.timed_steps, warm_up=WARM_UP)
+    dense = Job(workload, layout, braid_settings(workload, layout)[0], WARM_UP + 1, warm_up=WARM_UP)
     job = replace(dense, setting=Setting(workload.global_batch // CORES))
     setting = fastest_setting(job) if tune else PEER_SETTINGS[workload.name]
     rounds = [
@@ -75,9 +75,10 @@ def row(workload: Workload, tune: bool) -> dict[str, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workload", nargs="?", choices=list(PEER_SETTINGS), default="small")
     parser.add_argument("--tune", action="store_true")
     options = parser.parse_args()
-    print(tables.table([row(WORKLOADS[name], options.tune) for name in PEER_SETTINGS]))
+    print(tables.table([row(WORKLOADS[options.workload], options.tune)]))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ ACTIVE = 2
 @dataclass(frozen=True)
 class PeerSetting:
     microbatch: int
-    # transformers' `experts_implementation`. `batched_mm` is no candidate: it copies an expert's weights for each token.
+    # transformers' `experts_implementation`. `batched_mm` copies the weights for each token, which takes tens of GB.
     experts: str
     compiled: bool = False
 

@@ -1,4 +1,4 @@
-"""One rank of transformers' Mixtral under FSDP2. `python -m bench.experts_peer FOLDER RANK` trains the job in FOLDER."""
+"""One rank of transformers' Mixtral under FSDP2, started as `python -m bench.experts_peer FOLDER RANK`."""
 
 import pickle
 import sys
@@ -42,7 +42,7 @@ def build(setting: PeerSetting, job: Job) -> Part:
         rope_theta=ROPE_THETA,
     )
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
+    model = transformers.AutoModelForCausalLM.from_config(  # type: ignore[no-untyped-call]
         config, attn_implementation="sdpa", experts_implementation=setting.experts
     )
     if job.weights:

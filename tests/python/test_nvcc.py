@@ -19,7 +19,7 @@ def test_every_kernel_compiles_for_each_architecture_without_a_warning_or_a_spil
     process = subprocess.run(command + strict, cwd=tmp_path, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
 
-    variant = re.search(r"using Kernel = std::variant<(.*?)>;", (ROOT / "src/kernels/cuda/kernels.h").read_text(), re.S)
+    variant = re.search(r"Kernel =\s*std::variant<(.*?)>;", (ROOT / "src/kernels/cuda/kernels.h").read_text(), re.S)
     kernels = re.findall(r"const (\w+)\*", variant[1])
     compiled = re.findall(r"entry function '(\w+)' for 'sm_(\d+)'.*?(\d+) bytes stack frame", process.stderr, re.S)
     for kernel in kernels:
