@@ -65,6 +65,14 @@ TEST_F(DeviceTrainer, GradientsThatProductsAddInPlaceAreThoseOfOneProcess) {
   }
 }
 
+TEST_F(DeviceTrainer, LatentAttentionHasTheGradientsOfOneProcess) {
+  // The fused kernels take heads whose sizes 8 divides.
+  for (const char* options : {"--model.head_dim 24 --model.query_rank 8", "--model.head_dim 24 --data.path pairs.jsonl",
+                              "--model.head_dim 7 --parallel.tp 2 --training.dtype float32"}) {
+    expect_plain_steps(fmt::format("{} --model.architecture deepseek_v3 --model.experts 2 {}", kJob, options));
+  }
+}
+
 TEST_F(DeviceTrainer, PackedRecordsHaveTheGradientsOfOneProcess) {
   for (const char* layout :
        {"--parallel.dp_shard 2 --training.recompute selective", "--parallel.tp 2",
