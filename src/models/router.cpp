@@ -9,6 +9,7 @@
 #include "models/router_tokens.h"
 #include "nn/replicas.h"
 #include "ops/dispatch.h"
+#include "torch_internals/dispatch_modes.h"
 
 #include <ATen/ATen.h>
 
@@ -115,7 +116,7 @@ RouterImpl::RouterImpl(int64_t dim, const Routing& routing, std::string name, co
 
 Routes RouterImpl::forward(const at::Tensor& input, const RouterInputs& inputs) const {
   const auto [mask, targets, keys] = detail::inputs_of_own_tokens(name_, input, weight.size(1), inputs);
-  const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
+  const detail::WithoutDispatchKey without_autocast(c10::autocast_dispatch_keyset);
   const bool jitters = is_training() && routing_.jitter > 0;
   const at::Tensor tokens = jitters ? detail::with_jitter(input, routing_.jitter, keys, name_) : input;
   const bool is_softmax = routing_.scores == Routing::Scores::Softmax;

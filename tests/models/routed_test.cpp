@@ -1,4 +1,5 @@
 #include <braid/comm/counter.h>
+#include <braid/models/context_plan.h>
 #include <braid/models/decoding.h>
 #include <braid/nn/recompute.h>
 #include <braid/pipeline/pipeline.h>
@@ -68,6 +69,31 @@ TEST(RoutedBlock, APipelineThatCutsRecomputesAndSplitsBackwardCountsEachTokenOnc
       });
     }
   }
+}
+
+TEST(RoutedBlock, ContextParallelRanksHaveTheJitterAndBalanceLossOfWholeSequencesEvenWithoutAToken) {
+  on_ranks(3, [](const Group& world) {
+    for (const int64_t length : {11, 2}) {
+      const at::Tensor tokens = some_tokens(2, length, 1);
+      const auto run = [&](const Group& group) {
+        const Layers layers = decoder_layers(kOddMixture, DecoderOutput::Loss);
+        if (group.size() > 1) parallelize(layers, group, decoder_context_plan(kOddMixture));
+        NamedTensors named = named_inputs(tokens);
+        named[kTokenMask] = at::arange(length) < at::tensor({length, length / 2}).unsqueeze(1);
+        RoutingLog log;
+        forward(with_values(layers), {tokens}, named);
+        log.sum_over(group);
+        const at::Tensor loss = named.at(kAddedLoss).detach().clone();
+        group.all_reduce(loss).wait();
+        return std::pair(loss, log.routers().at("layers.1.mlp.gate"));
+      };
+      const auto [loss, entry] = run(world);
+      const auto [expected_loss, expected] = run(Group());
+      EXPECT_TRUE(close(loss, expected_loss));
+      EXPECT_TRUE(entry.counts().equal(expected.counts()));
+      EXPECT_TRUE(close(entry.balance_loss(), expected.balance_loss()));
+    }
+  });
 }
 
 TEST(RoutedBlock, DecodingGivesTheLogitsOfTheWholeSequence) {

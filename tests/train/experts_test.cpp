@@ -46,7 +46,7 @@ TEST(Experts, EveryKindOfLayoutHasTheGradientsLoadsAndBiasesOfOneProcess) {
   expect_agreement(pairs + "--parallel.cp 2 --parallel.dp_shard 2 --parallel.ep 2 --training.recompute full");
   expect_agreement(pairs + "--parallel.pp 2 --parallel.split_mode tracer --training.recompute full");
   expect_agreement(pairs + "--parallel.cp 2 --parallel.tp 2 --parallel.pp 2 --parallel.split_mode tracer", kMixtral);
-  expect_agreement("--parallel.cp 3 --training.seq_len 2 --training.microbatch 4", kMixtral);
+  expect_agreement("--parallel.cp 3 --training.seq_len 4 --training.microbatch 4", kMixtral);
   expect_agreement("--parallel.dp_shard 2 --lora.rank 2 --optimizer.lr 0.01");
 }
 
