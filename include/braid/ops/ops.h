@@ -131,12 +131,12 @@ struct AttentionOptions {
 /// query heads shares one key and value head. `key_seq` must be at least `query_offset + seq`.
 ///
 /// Memory is linear in the sequence's length, and the time is that of the keys inside a query's window and segment.
-/// With a segment that is not one run of positions, with more keys than queries, or with values of their own width, the
-/// CPU runs LibTorch's kernels on one chunk of queries at a time, and their results may depend on the number of
-/// threads. A GPU runs cuDNN's kernel or FlashAttention for bfloat16 and float16 heads whose size 8 divides, with any
-/// window, and with segments that are each one run of positions. With a soft cap, with dropout, and in float32 with a
-/// window or segments, a GPU runs in chunks. A plain form that runs in chunks keeps every chunk's scores for its
-/// backward pass.
+/// With a segment that is not one run of positions, the CPU runs LibTorch's kernels on one chunk of queries at a time,
+/// and their results may depend on the number of threads. A GPU runs cuDNN's kernel or FlashAttention for bfloat16 and
+/// float16 heads whose size 8 divides, with any window, and with segments that are each one run of positions. With a
+/// soft cap, with dropout, with keys behind the last query, and in float32 with a window, segments, more keys than
+/// queries or values of their own width, a GPU runs in chunks. A plain form that runs in chunks keeps every chunk's
+/// scores for its backward pass.
 at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                      const AttentionOptions& options = {});
 

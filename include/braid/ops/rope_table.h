@@ -31,6 +31,7 @@ class RopeTable {
                      std::optional<LongSequences> long_sequences = {});
 
   /// Returns float32 [length, rotary_dim], for a sequence of that length. A trace records the result as a constant.
+  /// Under context parallelism, the length of this rank's shard gives that shard's rows of the whole sequence's table.
   at::Tensor rows(int64_t length, at::Device device);
 
   /// Returns float32 [batch, seq, rotary_dim], for the int64 `positions` [batch, seq] of packed records, which count up
