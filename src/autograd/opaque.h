@@ -19,15 +19,15 @@ namespace braid::detail {
 
 /// Returns `function(inputs)`. A trace keeps `function`, which must therefore own all that it captures.
 ///
-/// `state` holds the parameters and buffers that `function` uses besides its inputs. Calls with the same `description`,
-/// and with the same shapes of inputs and state, must return the same shapes.
+/// `state` holds the parameters and buffers that `function` uses besides its inputs. A later trace takes over the shapes
+/// of the results if its call has the same place, `description`, and shapes of inputs and state.
 Tensors call_opaque(const std::string& description, std::function<Tensors(Tensors)> function, Tensors inputs,
                     const Tensors& state = {});
 
 /// The same for a function whose state is that of `module`.
 Tensors call_opaque(const torch::nn::Module& module, std::function<Tensors(Tensors)> function, Tensors inputs);
 
-/// Whether `op` is the operator behind `call_opaque`.
+/// Whether `op` is the operator behind `call_opaque`, whose first argument is the description.
 bool is_opaque_call(const c10::OperatorHandle& op);
 
 }  // namespace braid::detail

@@ -59,6 +59,12 @@ TEST_F(Device, RoutersGiveThePlainGradientsLoadsAndBiases) {
   expect_plain_steps(pairs + "--parallel.dp_replicate 2 --parallel.pp 2 --training.dtype bfloat16", JobFolder::kRouted);
 }
 
+TEST_F(Device, TracedLayersGiveThePlainGradientsOnEveryAxis) {
+  const std::string traced = "--training.global_batch 5 --parallel.split_mode tracer --parallel.pp 2 ";
+  expect_plain_steps(traced + "--parallel.tp 2 --training.dtype bfloat16", JobFolder::kGpt2);
+  expect_plain_steps(traced + "--parallel.cp 2 --parallel.ep 2 --data.path pairs.jsonl", JobFolder::kRouted);
+}
+
 TEST_F(Device, LoraGivesThePlainGradients) {
   const std::string lora = "--lora.rank 3 --optimizer.lr 0.02 --training.global_batch 5 --model.layers 2 ";
   expect_plain_steps(lora + "--lora.dropout 0.2 --parallel.tp 2 --training.recompute selective", JobFolder::kGpt2);

@@ -293,6 +293,16 @@ TEST(Tracer, AnOpaqueCallMayDoWhatATraceCannotFollow) {
       },
       {"b"});
 
+  expect_replays_like_forward([](Pair& self, const at::Tensor& x) {
+    Tensors parts;
+    for (const int64_t width : {2, 5}) {
+      const auto first_columns = [width](const Tensors& inputs) { return Tensors{inputs[0].narrow(1, 0, width)}; };
+      parts.push_back(opaque_call(self, first_columns, {self.b(self.a(x))})[0]);
+    }
+    pipe_split();
+    return at::cat(parts, 1);
+  });
+
   const Layers layers = traced(std::make_shared<Pair>([](Pair& self, const at::Tensor& x) {
     const auto count = [&self](const Tensors& inputs) { return Tensors{inputs[0].index({self.buffer.add_(1) > 0})}; };
     return opaque_call(self, count, {x[0]})[0];

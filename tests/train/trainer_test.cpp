@@ -105,8 +105,8 @@ TEST(Trainer, TracedLayersAreTensorParallel) {
          {"--parallel.tp 2 --parallel.pp 2 --parallel.schedule ZB-H1 --training.recompute selective",
           "--parallel.tp 3 --parallel.pp 2 --parallel.sequence_parallel false --model.tie_embeddings true",
           "--parallel.tp 2 --parallel.dp_shard 2 --data.path pairs.jsonl",
-          // The second rank has no token of the sequence, and so counts no bytes at a cut.
-          "--parallel.tp 2 --parallel.pp 3 --training.seq_len 1"}) {
+          // The third rank has no token of the sequence, and so counts no bytes at a cut.
+          "--parallel.tp 3 --parallel.pp 2 --training.seq_len 2"}) {
       expect_plain_gradients(fmt::format("--parallel.split_mode tracer {}", layout), model);
     }
   }

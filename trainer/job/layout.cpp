@@ -118,12 +118,14 @@ Layers traced_layers(const Config& config, const Model& model, const Layout& lay
   const Layers layers =
       with_adapters(with_hidden_balance_loss(model.layers(DecoderOutput::Loss), model), model, config);
   const auto module = std::make_shared<Sequence>(layers);
-  const at::Tensor tokens = at::zeros({layout.microbatch, config.training.seq_len}, at::kLong);
+  // The example only finds the layers' parameters, and runs on the whole model. Each real shape gets its own trace.
+  constexpr int64_t kExampleLength = 8;
+  const at::Tensor tokens = at::zeros({1, std::min(config.training.seq_len, kExampleLength)}, at::kLong);
   Tensors example = {tokens};
   std::vector<std::string> reads = module->named_inputs();
   if (model.decoder.experts) reads.emplace_back(kTokenMask);
   for (const std::string& name : reads)
-    example.push_back(name == kSampleKeys ? at::zeros({layout.microbatch}, at::kLong) : tokens.clone());
+    example.push_back(name == kSampleKeys ? at::zeros({1}, at::kLong) : tokens.clone());
   // Positions come last, if the batch has them. Such a batch gets a trace of its own.
   reads.emplace_back(kPositions);
   const auto run = [layers, reads](const Tensors& inputs) {

@@ -5,6 +5,7 @@
 
 #include "pipeline/tracer/recorder.h"
 
+#include "autograd/opaque.h"
 #include "autograd/tape.h"
 #include "pipeline/tracer/probe.h"
 #include "torch_internals/autograd.h"
@@ -224,7 +225,10 @@ class Recorder {
       }
     }
 
-    const Outcome outcome = probe_.run(op, with_tensors(arguments, shown), known);
+    c10::Stack probed = with_tensors(arguments, shown);
+    // Two functions may look alike and capture different values, so only the same call of a later trace is equal.
+    if (is_opaque_call(op)) probed[0] = fmt::format("{}: {}", trace_.calls.size(), probed[0].toStringRef());
+    const Outcome outcome = probe_.run(op, probed, known);
     const bool needs_gradient = at::GradMode::is_enabled() && std::ranges::any_of(tensors, &at::Tensor::requires_grad);
     Tensors results;
     std::vector<int> outputs;
