@@ -214,6 +214,14 @@ def test_a_mixture_of_experts_gives_each_rank_torchtitans_share_of_them(train, t
     assert ("becomes parallel.ep = 2" in process.stderr) == ("qwen3" in model)
 
 
+def test_a_plan_replaces_the_expert_degrees_of_the_file(train, tmp_path):
+    text = "job.dump_folder = 'run'\ntraining = {local_batch_size = 2, seq_len = 8, steps = 1, mixed_precision_param = 'float32'}\n"
+    text += "parallelism = {tensor_parallel_degree = 4, expert_parallel_degree = 2, expert_tensor_parallel_degree = 4}"
+    hardware = f"--plan.hardware {ROOT}/configs/hardware/h100.toml"
+    train(text, f"{QWEN} --model.layers 1 --model.expert_ffn 8 --parallel.auto 2 {hardware}")
+    assert resolved(tmp_path)["parallel"]["tp"] <= 2
+
+
 def test_a_plan_keeps_its_options_and_the_dtype_that_it_planned_for(train, tmp_path):
     options = "--parallel.auto 2 --activation-checkpoint.mode full --training.seq-len 4 --training.steps 1"
     train(OF_2024, f"{options} --plan.hardware {ROOT}/configs/hardware/h100.toml")

@@ -233,6 +233,7 @@ class Translator : private TorchtitanSettings {
       throw UsageError("torchtitan's {} would change the result, and braid does not have it; set it to false",
                        balance_key);
     }
+    if (has("parallel.ep")) return;  // It replaces both degrees, as when a plan has chosen another tp.
     if (etp != 1 && etp != tp) {
       throw UsageError("{} = {} must be 1 or tensor_parallel_degree, which is {}; set it to {}", tensor_key, etp, tp,
                        tp);

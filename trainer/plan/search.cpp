@@ -222,7 +222,7 @@ class Search {
     };
     for (const Axis& axis : kAxes)
       set(fmt::format("parallel.{}", axis.name), choice.*axis.degree, choice.*axis.degree > 1);
-    set("parallel.ep", choice.ep, choice.ep > 1);
+    set("parallel.ep", choice.ep, choice.ep > 1 || (config_.from_torchtitan && model_.decoder.experts));
     set("parallel.schedule", candidate.schedule, choice.pp > 1 || config_.given.contains("parallel.schedule_file"));
     set("parallel.stages_per_rank", candidate.stages_per_rank, candidate.stages_per_rank > 2);
     if (!is_fixed(config_, "parallel.split_points")) {
