@@ -41,6 +41,7 @@ ForwardScope::~ForwardScope() {
   forward_modes().in_forward = false;
   forward_modes().sequence_length.reset();
   forward_modes().sequence_split.reset();
+  forward_modes().attended_across_ranks = false;
 }
 
 ForwardContext::ForwardContext(const Tensors& inputs, const Tensors& buffers, c10::function_ref<void()> forward)

@@ -6,6 +6,7 @@
 #include <ATen/core/Generator.h>
 #include <c10/util/FunctionRef.h>
 
+#include <cstdint>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -24,6 +25,9 @@ struct NextMean {
   int call = 0;
 };
 
+/// What a pipeline step knows of the loss to which its layers add their terms.
+enum class StepLoss : uint8_t { Unknown, Mean, Sum };
+
 /// braid's own thread-local modes. A mode that a forward pass reads belongs here, so that recomputation restores it.
 struct ForwardModes {
   bool plain_operators = false;  ///< An `ops::PlainScope` is open.
@@ -35,11 +39,13 @@ struct ForwardModes {
   /// A layer is being recomputed for a second derivative, so the graph of this run outlives the running backward.
   bool graph_lasts = false;
   NextMean next_mean;
+  StepLoss step_loss = StepLoss::Unknown;
   at::Tensor sample_keys;  ///< The keys of the running layer's samples, if its LoRA adapters have dropout.
   /// How context parallelism has cut the running forward's sequence. Null while the tensors are whole.
   std::shared_ptr<const SequenceSplit> sequence_split;
   /// The same inside a `ContextParallel` module, whose tensors are whole although only this rank's queries count.
   std::shared_ptr<const SequenceSplit> own_queries;
+  bool attended_across_ranks = false;  ///< The running forward has called a `ContextParallel` module.
 };
 
 ForwardModes& forward_modes();

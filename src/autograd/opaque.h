@@ -19,8 +19,8 @@ namespace braid::detail {
 
 /// Returns `function(inputs)`. A trace keeps `function`, which must therefore own all that it captures.
 ///
-/// `state` holds the parameters and buffers that `function` uses besides its inputs. A later trace takes over the shapes
-/// of the results if its call has the same place, `description`, and shapes of inputs and state.
+/// `state` holds the parameters and buffers that `function` uses besides its inputs. A later trace takes over the
+/// shapes of the results if its call has the same place, `description`, and shapes of inputs and state.
 Tensors call_opaque(const std::string& description, std::function<Tensors(Tensors)> function, Tensors inputs,
                     const Tensors& state = {});
 

@@ -24,8 +24,8 @@ namespace {
 using Mapping = std::shared_ptr<const MappedFile>;
 
 constexpr std::pair<std::string_view, at::ScalarType> kDtypes[] = {
-    {"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf},        {"BF16", at::kBFloat16},
-    {"I64", at::kLong},   {"I32", at::kInt},   {"I16", at::kShort},       {"I8", at::kChar},
+    {"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf},         {"BF16", at::kBFloat16},
+    {"I64", at::kLong},   {"I32", at::kInt},   {"I16", at::kShort},        {"I8", at::kChar},
     {"U8", at::kByte},    {"BOOL", at::kBool}, {"C64", at::kComplexFloat}, {"F8_E4M3", at::kFloat8_e4m3fn}};
 
 std::vector<int64_t> natural_numbers(const nlohmann::json& list) {

@@ -14,8 +14,10 @@ namespace {
 
 using ops::detail::OptionalTensor;
 
-/// Throws if a causal attention of these lengths is one of this rank's shard with itself.
-void check_has_all_keys(int64_t queries, int64_t keys) {
+/// Throws if an attention of these lengths is one of this rank's shard with itself. One that is not causal may be a
+/// cross-attention whose memory happens to have that length, but a cross-attention follows a self-attention.
+void check_has_all_keys(int64_t queries, int64_t keys, bool is_causal) {
+  if (!is_causal && forward_modes().attended_across_ranks) return;
   const SequenceSplit* const split = forward_modes().sequence_split.get();
   if (split == nullptr || queries != keys || queries != split->own_length()) return;
   throw UsageError(
@@ -26,7 +28,7 @@ void check_has_all_keys(int64_t queries, int64_t keys) {
 
 /// The split whose own queries are all that an attention of these lengths needs, or null.
 const SequenceSplit* split_of_queries(int64_t queries, int64_t keys, bool is_causal) {
-  if (is_causal) check_has_all_keys(queries, keys);
+  check_has_all_keys(queries, keys, is_causal);
   const SequenceSplit* const own = forward_modes().own_queries.get();
   return own != nullptr && queries == own->length && keys == own->length ? own : nullptr;
 }
@@ -81,7 +83,7 @@ at::Tensor watched_attention(const at::Tensor& query, const at::Tensor& key, con
 void watched_packed_attention(const c10::OperatorHandle& op, c10::Stack* stack) {
   const WithoutDispatchKey only_the_outermost(kModeKey);
   const at::Tensor qkv = stack->at(stack->size() - op.schema().arguments().size()).toTensor();
-  if (qkv.dim() == 3) check_has_all_keys(qkv.size(1), qkv.size(1));
+  if (qkv.dim() == 3) check_has_all_keys(qkv.size(1), qkv.size(1), /*is_causal=*/true);
   op.callBoxed(stack);
 }
 

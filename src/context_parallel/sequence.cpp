@@ -38,6 +38,7 @@ std::shared_ptr<const detail::SequenceSplit> detail::running_split(std::string_v
         "`dim` of ContextParallel to the sequence's, and use the style only for self-attention",
         user, group.rank(), split->own_length(), split->length, dim, shard.sizes().vec());
   }
+  forward_modes().attended_across_ranks = true;
   return split;
 }
 

@@ -7,6 +7,7 @@
 #include "autograd/forward_context.h"
 #include "context_parallel/own_queries.h"
 #include "context_parallel/sequence.h"
+#include "support/choices.h"
 #include "torch_internals/dispatch_modes.h"
 
 #include <ATen/ATen.h>
@@ -98,6 +99,22 @@ void carry_length(const Layers& layers, const Group& group, int64_t dim) {
   }
 }
 
+Tensors with_shard_of_input(const ShardNamedInput& style, const Group& group, int64_t from_end,
+                            const Layer::Forward& inner, Tensors inputs) {
+  at::Tensor& input = inputs.at(inputs.size() - from_end);
+  if (!input.defined()) return inner(std::move(inputs));
+  const int64_t length = std::exchange(input, shard_sequence(input, group, style.dim)).size(style.dim);
+  Tensors outputs = inner(std::move(inputs));
+  // The first layer of a stage learns the sequence's length only as it runs.
+  if (const auto& split = forward_modes().sequence_split; split && split->length != length) {
+    throw UsageError(
+        "ShardNamedInput is to cut '{}' like the sequence of {} tokens, but it has {} in dimension {}; "
+        "give it exactly one entry for each token",
+        style.name, split->length, length, style.dim);
+  }
+  return outputs;
+}
+
 }  // namespace
 
 void ShardSequenceInput::apply(const StyleSite& site) const {
@@ -135,17 +152,18 @@ void ShardSequenceOutput::apply_onwards(const Layers& layers, const Group& group
 }
 
 void ShardNamedInput::apply_onwards(const Layers& layers, const Group& group) const {
+  std::vector<std::string> read;
   for (Layer layer : layers) {
+    std::ranges::copy(layer.reads(), std::back_inserter(read));
     const auto from_end = layer.reads().end() - std::ranges::find(layer.reads(), name);
-    if (from_end == 0) continue;
-    layer.wrap([from_end, group, dim = dim](Layer::Forward inner) {
-      return [=, inner = std::move(inner)](Tensors inputs) {
-        at::Tensor& input = inputs.at(inputs.size() - from_end);
-        if (input.defined()) input = shard_sequence(input, group, dim);
-        return inner(std::move(inputs));
-      };
+    if (from_end == 0 || group.size() == 1) continue;
+    layer.wrap([from_end, group, style = *this](Layer::Forward inner) {
+      return std::bind_front(with_shard_of_input, style, group, from_end, std::move(inner));
     });
   }
+  if (std::ranges::find(read, name) != read.end()) return;
+  throw UsageError("ShardNamedInput is to cut '{}', which no layer reads from its place in the plan on; {}", name,
+                   read.empty() ? "declare it with Layer::read" : detail::suggest(name, read));
 }
 
 }  // namespace braid

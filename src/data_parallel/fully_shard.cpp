@@ -102,7 +102,8 @@ ShardedLayer::Ptr shard_layer(Layer& layer, const DataAxes& axes, const ShardOpt
   detail::apply_precision(layer, own, {options.compute_dtype, options.exact_terms});
   for (const auto& [cut_over, parameters] : sets) {
     if (!parameters.empty())
-      units.push_back(std::make_shared<detail::Unit>(layer.name(), parameters, context.holders(axes, cut_over), options));
+      units.push_back(
+          std::make_shared<detail::Unit>(layer.name(), parameters, context.holders(axes, cut_over), options));
   }
 
   auto result = std::make_shared<ShardedLayer>(layer, std::move(units), std::move(holdings.nested), axes, options);

@@ -78,7 +78,8 @@ void Replica::add(const Modules& modules, Parameters parameters, NamedTensors bu
   const std::vector<ReductionSet> sets = reduction_sets(parameters, group_);
   for (const Parameter& parameter : parameters) {
     // A master weight's gradient is dense.
-    const bool sparse = std::ranges::any_of(tables, [&](const auto& table) { return table.is_same(parameter.local()); });
+    const bool sparse =
+        std::ranges::any_of(tables, [&](const auto& table) { return table.is_same(parameter.local()); });
     add_parameter(parameter, sparse, buckets_for(state_of(parameter).cut_over));
   }
   for (const auto& [cut_over, members] : sets)
@@ -105,15 +106,16 @@ void Replica::add_parameter(const Parameter& parameter, bool sparse, Buckets& bu
     expect_batch_norm_weight(weight_.value_or(1), name);
     buckets.arrive(index, !in_schedule_ || last_pass_);
   };
-  replicated_.emplace_back(parameter, buckets.group(), on_gradient, [&buckets, index] { return buckets.zeroed_room(index); });
+  replicated_.emplace_back(parameter, buckets.group(), on_gradient,
+                           [&buckets, index] { return buckets.zeroed_room(index); });
   parameters_.push_back(parameter);
 }
 
 // Along a token axis, one rank's loss leaves gradients on the other ranks too.
 void Replica::refuse_token_axes(std::string_view call, std::string_view fix) const {
   if (parameters_.empty() || state_of(parameters_.front()).token_axes.empty()) return;
-  throw UsageError("{} needs ranks whose backward passes are independent, but those of '{}' exchange gradients; {}", call,
-                   state_of(parameters_.front()).token_axes.front().name(), fix);
+  throw UsageError("{} needs ranks whose backward passes are independent, but those of '{}' exchange gradients; {}",
+                   call, state_of(parameters_.front()).token_axes.front().name(), fix);
 }
 
 void Replica::start_buckets() {

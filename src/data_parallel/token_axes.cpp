@@ -38,7 +38,8 @@ std::vector<ReductionSet> reduction_sets(const Parameters& parameters, const Dat
 }
 
 Group holders_in(const Group& group, const Group& cut_over) {
-  return cut_over.size() == 1 ? group : group.split(cut_over.rank(), fmt::format("{}/{}", group.name(), cut_over.name()));
+  return cut_over.size() == 1 ? group
+                              : group.split(cut_over.rank(), fmt::format("{}/{}", group.name(), cut_over.name()));
 }
 
 }  // namespace braid::detail

@@ -16,8 +16,8 @@ struct ReductionSet {
   Parameters parameters;
 };
 
-/// Returns the sets, of which the first is that of the uncut parameters, and may be empty. Throws a UsageError if `axes`
-/// lack a rank of a token axis.
+/// Returns the sets, of which the first is that of the uncut parameters, and may be empty. Throws a UsageError if
+/// `axes` lack a rank of a token axis.
 std::vector<ReductionSet> reduction_sets(const Parameters& parameters, const DataAxes& axes);
 
 /// The ranks of `group` that hold the same part of a parameter that is `cut_over` a token axis. The call is collective.

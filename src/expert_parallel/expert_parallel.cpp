@@ -15,11 +15,13 @@ constexpr size_t kCounts = 1;  // The place of the counts among the module's inp
 /// The length that all of the module's parameters have on dimension 0.
 int64_t count_experts(const StyleSite& site) {
   const Parameters all = parameters(site.module, site.name);
-  if (all.empty()) throw UsageError("ExpertParallel needs the module of the experts, but '{}' has no parameter", site.name);
+  if (all.empty())
+    throw UsageError("ExpertParallel needs the module of the experts, but '{}' has no parameter", site.name);
   for (const Parameter& parameter : all) {
     if (!parameter.shape().empty() && parameter.shape()[0] == all.front().shape()[0]) continue;
     throw UsageError(
-        "every parameter of '{}' must have the experts on dimension 0, but '{}' has shape {} and '{}' has {}; stack the "
+        "every parameter of '{}' must have the experts on dimension 0, but '{}' has shape {} and '{}' has {}; stack "
+        "the "
         "experts' weights, and keep what they share outside the module",
         site.name, all.front().name(), all.front().shape().vec(), parameter.name(), parameter.shape().vec());
   }
@@ -87,7 +89,8 @@ void ExpertParallel::apply(const StyleSite& site) const {
   const int64_t experts = count_experts(site);
   if (site.group.size() == 1) return;
   for (const Parameter& parameter : parameters(site.module, site.name)) site.shard(parameter, 0, even_part);
-  site.wrap([experts, name = site.name, group = site.group, module = &site.module](const Hookable::Forward& inner, Tensors inputs) {
+  site.wrap([experts, name = site.name, group = site.group, module = &site.module](const Hookable::Forward& inner,
+                                                                                   Tensors inputs) {
     return detail::call_opaque(*module, std::bind_front(run_experts, name, experts, group, inner), std::move(inputs));
   });
 }

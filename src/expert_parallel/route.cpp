@@ -21,7 +21,8 @@ at::Tensor new_rows(const at::Tensor& like, int64_t rows) {
   return like.new_empty(shape);
 }
 
-/// `rows` rows lie in runs of `counts[i][j]`, sorted by i and then by j. Returns their indices sorted by j and then by i.
+/// `rows` rows lie in runs of `counts[i][j]`, sorted by i and then by j. Returns their indices sorted by j and then by
+/// i.
 at::Tensor transposed_order(const at::Tensor& counts, int64_t rows) {
   const auto starts = [](const at::Tensor& lengths) { return lengths.cumsum(0) - lengths; };
   const at::Tensor lengths = counts.t().flatten();
@@ -57,8 +58,9 @@ Route::Route(const at::Tensor& counts, const at::Tensor& rows, Group group, cons
     arriving_.push_back(sum(rank, own));
   }
   if (on_host.min().item<int64_t>() < 0 || sum_of(leaving_) > rows_) {
-    throw UsageError("'{}' got {} rows, but counts whose sum is {} and whose least is {}; pass each expert's number of rows",
-                     name, rows_, sum_of(leaving_), on_host.min().item<int64_t>());
+    throw UsageError(
+        "'{}' got {} rows, but counts whose sum is {} and whose least is {}; pass each expert's number of rows", name,
+        rows_, sum_of(leaving_), on_host.min().item<int64_t>());
   }
   own_counts_ = on_host.narrow(1, own.start, own.length).sum(0);
   const at::Tensor by_sender = all.narrow(1, own.start, own.length).contiguous();

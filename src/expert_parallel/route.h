@@ -14,8 +14,8 @@ namespace braid::detail {
 /// them, and then by expert. The experts need the transposed order: by expert, and then by sender.
 class Route : public std::enable_shared_from_this<Route> {
  public:
-  /// Exchanges `counts` [experts], for which the host of a GPU waits. `rows` are at least as many as their sum. `name` is that of
-  /// the experts' module.
+  /// Exchanges `counts` [experts], for which the host of a GPU waits. `rows` are at least as many as their sum. `name`
+  /// is that of the experts' module.
   Route(const at::Tensor& counts, const at::Tensor& rows, Group group, const std::string& name);
 
   /// The number of rows that each of this rank's experts gets, on the CPU.
@@ -37,7 +37,7 @@ class Route : public std::enable_shared_from_this<Route> {
   std::vector<int64_t> leaving_;   // The number of rows for each rank.
   std::vector<int64_t> arriving_;  // The number of rows from each rank.
   at::Tensor own_counts_;
-  at::Tensor order_;               // For each row in the experts' order, its index in the order of arrival.
+  at::Tensor order_;  // For each row in the experts' order, its index in the order of arrival.
   at::Tensor inverse_order_;
 };
 

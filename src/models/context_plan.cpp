@@ -7,8 +7,7 @@ namespace braid {
 Plan decoder_context_plan(const DecoderConfig& config) {
   const Family::Names& names = config.family.names;
   return {{std::string(names.embedding), ShardSequenceInput()},
-          {fmt::format("{}.*.{}.core_attention", names.blocks, names.attention), ContextParallel()},
-          {"lm_head", ShardNamedInput{kTargets}}};
+          {fmt::format("{}.*.{}.core_attention", names.blocks, names.attention), ContextParallel()}};
 }
 
 }  // namespace braid

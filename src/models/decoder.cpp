@@ -2,11 +2,13 @@
 
 #include <braid/models/decoder.h>
 
+#include "autograd/forward_context.h"
 #include "models/block.h"
 #include "models/embeddings.h"
 #include "models/head.h"
 #include "models/initialization.h"
 #include "models/routed_mlp.h"
+#include "ops/sequence_split.h"
 
 #include <map>
 #include <memory>
@@ -16,6 +18,12 @@ namespace detail::decoder {
 namespace {
 
 bool learns_positions(const DecoderConfig& config) { return config.family.positions == Family::Positions::Learned; }
+
+/// Under context parallelism, the targets of this rank's tokens.
+at::Tensor own_targets(const at::Tensor& targets) {
+  const SequenceSplit* const split = forward_modes().sequence_split.get();
+  return split != nullptr && targets.defined() ? split->own(targets, 1) : targets;
+}
 
 LayerCost final_norm_cost(const DecoderConfig& config, const CostSettings& settings) {
   return Norm::input_cost(config, settings);
@@ -128,7 +136,7 @@ class LayerBuilder : public std::enable_shared_from_this<LayerBuilder> {
           throw UsageError("layer 'lm_head' takes the hidden states{}, but got {} tensors",
                            ends_in_loss ? " and the targets" : "", inputs.size());
         }
-        return Tensors{ends_in_loss ? module->loss(inputs[0], inputs[1]) : module->logits(inputs[0])};
+        return Tensors{ends_in_loss ? module->loss(inputs[0], own_targets(inputs[1])) : module->logits(inputs[0])};
       });
     });
     return ends_in_loss ? layer.read(kTargets).add_loss() : layer;

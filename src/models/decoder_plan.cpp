@@ -1,6 +1,6 @@
 #include <braid/models/decoder.h>
 #include <braid/models/expert_plan.h>
-#include <braid/models/router.h>
+#include <braid/models/experts.h>
 
 #include <fmt/format.h>
 

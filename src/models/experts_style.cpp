@@ -1,5 +1,5 @@
 #include <braid/error.h>
-#include <braid/models/router.h>
+#include <braid/models/experts.h>
 
 #include "nn/parameter_state.h"
 

@@ -5,6 +5,7 @@
 #include <braid/models/router.h>
 #include <braid/ops/ops.h>
 
+#include "autograd/forward_context.h"
 #include "models/log_routing.h"
 #include "models/router_tokens.h"
 #include "nn/replicas.h"
@@ -18,7 +19,6 @@
 namespace braid {
 namespace {
 
-constexpr std::string_view kBiasName = "e_score_correction_bias";
 constexpr int64_t kScoresOfAGroup = 2;
 constexpr double kTiny = 1e-20;  // Keeps a sum of sigmoids above zero, as in transformers.
 
@@ -49,6 +49,18 @@ at::Tensor sigmoid_of(const at::Tensor& logits) {
   return (logits.neg().clamp_max(kLargestExponent).exp() + 1).reciprocal();
 }
 
+/// The targets that weigh the sequences' balance losses: none beside a loss that is a mean.
+at::Tensor weighing_targets(const at::Tensor& targets, const Routing& routing, const std::string& router) {
+  const detail::StepLoss loss = detail::forward_modes().step_loss;
+  if (loss == detail::StepLoss::Sum && routing.balance_loss > 0 && !targets.defined()) {
+    throw UsageError(
+        "router '{}' needs the targets, to give its balance loss the scale of a loss that is a sum; put them in "
+        "Batch::named as braid::kTargets, and in a model of your own pass them on as RouterInputs::targets",
+        router);
+  }
+  return loss == detail::StepLoss::Mean ? at::Tensor() : targets;
+}
+
 /// Returns doubles [batch, 2]: this rank's term of each sequence's weighted balance loss, and of its weight. `counts`
 /// [batch, experts] are those of this rank's tokens, and `probabilities` are zero for padding.
 at::Tensor balance_terms(const at::Tensor& probabilities, const at::Tensor& counts, const at::Tensor& targets,
@@ -60,7 +72,11 @@ at::Tensor balance_terms(const at::Tensor& probabilities, const at::Tensor& coun
   const auto tokens_in = [active](const at::Tensor& choices) { return choices.sum(1).to(at::kDouble) / active; };
   const at::Tensor tokens = tokens_in(loads).clamp_min(1);
   const at::Tensor token_weight = targets.defined() ? whole.select(1, experts) / tokens : tokens.reciprocal();
-  const at::Tensor products = (probabilities * loads.unsqueeze(1)).sum(2).to(at::kDouble).sum(1);
+  // A token's probabilities sum to 1, so the mean load adds a constant, and would only add noise to the gradient.
+  const at::Tensor mean = loads.sum(1).to(at::kDouble) / experts;
+  const at::Tensor excess = (loads - mean.unsqueeze(1)).to(probabilities.scalar_type());
+  const at::Tensor products =
+      (probabilities * excess.unsqueeze(1)).sum(2).to(at::kDouble).sum(1) + (mean * tokens_in(counts));
   return at::stack({products * (token_weight * experts / tokens), tokens_in(counts) * token_weight}, 1);
 }
 
@@ -110,12 +126,13 @@ RouterImpl::RouterImpl(int64_t dim, const Routing& routing, std::string name, co
   if (dim < 1) throw UsageError("router '{}' needs a dim of at least 1, but has {}", name_, dim);
   weight = register_parameter("weight", Parameter({routing.experts, dim}, init).tensor());
   if (routing.has_bias)
-    e_score_correction_bias = register_buffer(std::string(kBiasName), at::zeros({routing.experts}, at::kFloat));
+    e_score_correction_bias = register_buffer(kRouterBias, at::zeros({routing.experts}, at::kFloat));
   top_k_ = register_module("top_k", std::make_shared<TopK>(routing));
 }
 
 Routes RouterImpl::forward(const at::Tensor& input, const RouterInputs& inputs) const {
-  const auto [mask, targets, keys] = detail::inputs_of_own_tokens(name_, input, weight.size(1), inputs);
+  const auto [mask, own_targets, keys] = detail::inputs_of_own_tokens(name_, input, weight.size(1), inputs);
+  const at::Tensor targets = weighing_targets(own_targets, routing_, name_);
   const detail::WithoutDispatchKey without_autocast(c10::autocast_dispatch_keyset);
   const bool jitters = is_training() && routing_.jitter > 0;
   const at::Tensor tokens = jitters ? detail::with_jitter(input, routing_.jitter, keys, name_) : input;
@@ -152,7 +169,7 @@ Routes RouterImpl::forward(const at::Tensor& input, const RouterInputs& inputs) 
 
 NamedTensors router_biases(const Layers& layers) {
   NamedTensors buffers = detail::named_buffers(layers);
-  std::erase_if(buffers, [](const auto& buffer) { return !buffer.first.ends_with(kBiasName); });
+  std::erase_if(buffers, [](const auto& buffer) { return !buffer.first.ends_with(kRouterBias); });
   return buffers;
 }
 

@@ -106,7 +106,9 @@ at::Tensor DropoutImpl::mask(at::IntArrayRef shape, const at::Tensor& keys, at::
 at::Tensor DropoutImpl::mask(at::IntArrayRef shape, const at::Tensor& keys) const {
   std::vector<int64_t> offsets = locate(shape, keys);
   const detail::SequenceSplit* const split = detail::forward_modes().sequence_split.get();
-  if (split == nullptr || split->dim == 0 || split->dim + 1 >= std::ssize(shape)) return draw(shape, keys, offsets);
+  // A matrix has features in its columns, and no sequence.
+  if (split == nullptr || split->dim == 0 || shape.size() < 3 || split->dim >= std::ssize(shape))
+    return draw(shape, keys, offsets);
   // Sequence parallelism may have cut this rank's shard again.
   const detail::Span tokens{offsets[split->dim], shape[split->dim]};
   const bool is_part = locator_ && detail::forward_modes().tensor_parallel && tokens.end() <= split->own_length();

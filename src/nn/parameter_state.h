@@ -47,7 +47,7 @@ struct ParameterState : GradientKeeper {
   std::vector<Placement> placements;
   std::vector<Group> token_axes;  ///< The groups whose ranks a plan has given different tokens.
   Group cut_over;                 ///< The token axis over which the parameter is sharded, or else a group of one.
-  bool trains = true;  ///< The `requires_grad` on which `local` and the module's tensor last agreed.
+  bool trains = true;             ///< The `requires_grad` on which `local` and the module's tensor last agreed.
 
   /// Set if `add_lora` has frozen the parameter: the dtype that it had then. Such a parameter needs no master weight.
   std::optional<at::ScalarType> frozen_in;

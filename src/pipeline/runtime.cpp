@@ -3,6 +3,7 @@
 #include <braid/monitor/timeline.h>
 #include <braid/nn/backward.h>
 
+#include "autograd/forward_context.h"
 #include "autograd/graph.h"
 #include "monitor/record.h"
 #include "nn/residence.h"
@@ -12,6 +13,7 @@
 #include "torch_internals/tensor.h"
 
 #include <ATen/ATen.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
@@ -170,6 +172,8 @@ class Runtime {
     const double share = message.share > 0 ? message.share : 1.0 / static_cast<double>(microbatches_.size());
     Tensors outputs;
     with_batch_means(stage, microbatch, share, [&] {
+      StepLoss& mode = forward_modes().step_loss;
+      const auto put_back = c10::make_scope_exit([&, outer = std::exchange(mode, step_loss())] { mode = outer; });
       outputs = program_.stages[stage].forward(
           stage == 0 ? batch.inputs : each_defined(message.tensors, writable_alias), batch.named);
     });
@@ -182,6 +186,11 @@ class Runtime {
     if (program_.trains) {
       in_flight_[{stage, microbatch}] = {std::move(message.tensors), each_defined(outputs, without_elements)};
     }
+  }
+
+  StepLoss step_loss() const {
+    if (options_.loss == StepOptions::Loss::Sum) return StepLoss::Sum;
+    return program_.loss ? StepLoss::Mean : StepLoss::Unknown;
   }
 
   // Returns the microbatch's loss.

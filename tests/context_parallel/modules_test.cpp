@@ -135,6 +135,23 @@ TEST(ContextParallel, ShardsAreMirroredChunksAndGatheringSumsTheirGradients) {
   });
 }
 
+TEST(ContextParallel, ANamedInputIsCutLikeTheSequenceThatMayComeLast) {
+  const auto run = [](const Group& group, int64_t table_length) {
+    const Dropout dropout(0.5, "dropout");
+    const auto place = [dropout](const Tensors& in) {
+      return Tensors{dropout->forward(in[0] + in[1].slice(0, 0, in[0].size(2)), sample_keys(1, 0, 2))};
+    };
+    const Layers layers = {Layer("first", torch::nn::Identity()),
+                           Layer("place", Layer::Body(dropout.ptr(), place)).read("table")};
+    parallelize(layers, group, {{"first", ShardSequenceOutput{.dim = 2}}, {"place", ShardNamedInput{"table", 0}}});
+    return forward(layers, {at::ones({2, 3, 11})}, {{"table", at::arange(table_length)}})[0];
+  };
+  on_ranks(2, [&](const Group& world) {
+    EXPECT_TRUE(gather_sequence(run(world, 11), world, 2).equal(run(Group(), 11)));
+    EXPECT_THAT([&] { run(world, 16); }, throws("'table'", "11 tokens", "has 16"));
+  });
+}
+
 TEST(ContextParallel, SaysWhatAPlanOrABatchLacks) {
   const auto with = [](const Plan& plan, Kind kind = Kind::Causal, bool own_samples = false) {
     return [=] {
@@ -149,7 +166,9 @@ TEST(ContextParallel, SaysWhatAPlanOrABatchLacks) {
   const Plan::value_type core = users_plan()[1];
   EXPECT_THAT(with({core}), throws("'blocks.0.core'", "has not been cut", "ShardSequenceInput"));
   EXPECT_THAT(with({cut}), throws("would miss the other ranks' keys", "ContextParallel"));
-  EXPECT_THAT(with({cut}, Kind::Operator), throws("would miss the other ranks' keys"));
+  for (const Kind kind : {Kind::Operator, Kind::Masked, Kind::Bidirectional})
+    EXPECT_THAT(with({cut}, kind), throws("would miss the other ranks' keys"));
+  EXPECT_THAT(with({cut, core, {"blocks.0", ShardNamedInput{"sample_key"}}}), throws("'sample_key'", "sample_keys"));
   EXPECT_THAT(with({cut, {"blocks.*.core", ContextParallel()}}), throws("6 of the sequence's 12", "[1, 2, 6, 4]"));
   EXPECT_THAT(with({cut, {"blocks.*.core", ContextParallel{.dim = 2}}}), throws("dimension 2", "output_dim"));
   EXPECT_THAT(with({cut, {"blocks.*.qkv", ContextParallel()}}), throws("blocks.0.qkv", "Hooked"));

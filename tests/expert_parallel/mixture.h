@@ -23,7 +23,8 @@ struct LoopedExpertsImpl : torch::nn::Module {
     Tensors results;
     for (int64_t expert = 0, start = 0; expert < counts.size(0); ++expert) {
       const auto count = counts[expert].item<int64_t>();
-      if (count > 0) results.push_back(rows.narrow(0, start, count).mm(up[expert]).tanh().mm(down[expert]) * gain[expert]);
+      if (count > 0)
+        results.push_back(rows.narrow(0, start, count).mm(up[expert]).tanh().mm(down[expert]) * gain[expert]);
       start += count;
     }
     return at::cat(results) * weights;

@@ -71,6 +71,21 @@ TEST(RoutedBlock, APipelineThatCutsRecomputesAndSplitsBackwardCountsEachTokenOnc
   }
 }
 
+TEST(RoutedBlock, TheBalanceLossOfAPipelineIsAMeanOrASumAsTheLossFunctionsResultIs) {
+  const at::Tensor tokens = some_tokens(5, 9, 1);
+  const NamedTensors with_targets = named_inputs(tokens);
+  const NamedTensors without_targets = {{kSampleKeys, with_targets.at(kSampleKeys)}};
+  const auto loss = [&](const NamedTensors& named, StepOptions::Loss kind, int microbatches) {
+    const auto nothing = [](const Tensors& outputs, const Tensors& /*targets*/) { return outputs[0].mean() * 0; };
+    Pipeline pipeline(split(with_values(decoder_layers(kOddMixture)), {}), "1F1B", microbatches, Group(), nothing);
+    return pipeline.step({.inputs = {tokens}, .named = named}, {.loss = kind}).loss;
+  };
+  using enum StepOptions::Loss;
+  EXPECT_TRUE(close(loss(with_targets, SampleMean, 3), loss(without_targets, SampleMean, 1)));
+  EXPECT_TRUE(close(loss(with_targets, Sum, 3), loss(with_targets, Sum, 1)));
+  EXPECT_THAT([&] { loss(without_targets, Sum, 3); }, throws("'layers.0.mlp.gate' needs the targets", "kTargets"));
+}
+
 TEST(RoutedBlock, ContextParallelRanksHaveTheJitterAndBalanceLossOfWholeSequencesEvenWithoutAToken) {
   on_ranks(3, [](const Group& world) {
     for (const int64_t length : {11, 2}) {

@@ -55,7 +55,8 @@ def test_the_bias_follows_each_steps_loads_into_the_export(braid, run_job, tmp_p
     loads = torch.tensor([step["expert_load"]["layers.1"] for step in read_metrics(tmp_path / "run")]).float()
     braid("export", tmp_path / "run", tmp_path / "hub", status=0)
     bias = load_file(tmp_path / "hub" / "model.safetensors")["model.layers.1.mlp.gate.e_score_correction_bias"]
-    assert len(loads) == 4 and bias.any()
+    assert len(loads) == 4
+    assert bias.any()
     assert bias.equal(0.25 * (loads.mean(1, keepdim=True) - loads).sign().sum(0))
 
 

@@ -215,7 +215,8 @@ def test_a_mixture_of_experts_gives_each_rank_torchtitans_share_of_them(train, t
 
 
 def test_a_plan_replaces_the_expert_degrees_of_the_file(train, tmp_path):
-    text = "job.dump_folder = 'run'\ntraining = {local_batch_size = 2, seq_len = 8, steps = 1, mixed_precision_param = 'float32'}\n"
+    text = "job.dump_folder = 'run'\n"
+    text += "training = {local_batch_size = 2, seq_len = 8, steps = 1, mixed_precision_param = 'float32'}\n"
     text += "parallelism = {tensor_parallel_degree = 4, expert_parallel_degree = 2, expert_tensor_parallel_degree = 4}"
     hardware = f"--plan.hardware {ROOT}/configs/hardware/h100.toml"
     train(text, f"{QWEN} --model.layers 1 --model.expert_ffn 8 --parallel.auto 2 {hardware}")

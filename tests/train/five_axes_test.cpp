@@ -17,7 +17,8 @@ namespace {
 
 constexpr const char* kAnyFamily = "model = {dim = 24, layers = 2, heads = 4, ffn = 35, vocabulary = 97}";
 constexpr const char* kSmallDeepSeek =
-    "model = {architecture = 'deepseek_v3', dim = 20, layers = 3, heads = 3, head_dim = 10, rope_dim = 4, value_dim = 6, "
+    "model = {architecture = 'deepseek_v3', dim = 20, layers = 3, heads = 3, head_dim = 10, rope_dim = 4, value_dim = "
+    "6, "
     "query_rank = 7, kv_rank = 9, ffn = 35, vocabulary = 97, experts = 5, active_experts = 2, expert_ffn = 11, "
     "shared_experts = 1, dense_layers = 1, balance_loss = 0.05}";
 
@@ -136,8 +137,9 @@ TEST(FiveAxes, EveryScheduleRunsContextAndExpertParallelism) {
 }
 
 TEST(FiveAxes, Bfloat16StaysNearOneProcess) {
-  for (const char* layout : {"--parallel.dp_shard 2 --parallel.ep 2 --training.recompute selective",
-                             "--parallel.pp 2 --parallel.cp 2 --parallel.tp 2 --parallel.ep 2 --parallel.schedule ZB-H1"})
+  for (const char* layout :
+       {"--parallel.dp_shard 2 --parallel.ep 2 --training.recompute selective",
+        "--parallel.pp 2 --parallel.cp 2 --parallel.tp 2 --parallel.ep 2 --parallel.schedule ZB-H1"})
     expect_steps_of_one_process(fmt::format("--training.dtype bfloat16 {}", layout), kSmallDeepSeek);
 }
 

@@ -1,7 +1,6 @@
 // The trainer's table of architectures. docs/models.md says how to add a row.
 
 #include "hub/architecture.h"
-
 #include "hub/expert_settings.h"
 #include "hub/latent_settings.h"
 
@@ -260,9 +259,9 @@ Architecture gpt2() {
 }  // namespace
 
 const std::vector<Architecture>& architectures() {
-  static const std::vector<Architecture> table = {llama(),   mistral(), ministral(), qwen2(), qwen3(),
-                                                  gemma2(),  gemma3(),  phi3(),      olmo2(), olmo3(),
-                                                  smollm3(), granite(), mixtral(), qwen3_moe(), olmoe(), deepseek_v3(), gpt2()};
+  static const std::vector<Architecture> table = {
+      llama(), mistral(), ministral(), qwen2(),   qwen3(),     gemma2(), gemma3(),      phi3(), olmo2(),
+      olmo3(), smollm3(), granite(),   mixtral(), qwen3_moe(), olmoe(),  deepseek_v3(), gpt2()};
   return table;
 }
 

@@ -24,7 +24,8 @@ class BaseModel {
   bool is_kept_by_run() const { return is_kept_by_run_; }
   std::vector<std::filesystem::path> files() const;
 
-  /// Returns a box of a frozen weight in its stored dtype, with the rows of the tokens that the run has added. It is read-only.
+  /// Returns a box of a frozen weight in its stored dtype, with the rows of the tokens that the run has added. It is
+  /// read-only.
   at::Tensor read(const std::string& name, const Box& box);
 
  private:

@@ -12,8 +12,8 @@ namespace braid::train {
 
 namespace option {
 
-/// The number of experts, and their width. transformers prefers `alias` to `count`. Without the setting `width`, experts
-/// have the width of an MLP. Comes before the other options of this file.
+/// The number of experts, and their width. transformers prefers `alias` to `count`. Without the setting `width`,
+/// experts have the width of an MLP. Comes before the other options of this file.
 ModelOption experts(const char* count, const char* alias, const char* width = nullptr);
 /// Mixtral's router: a softmax, whose chosen scores are always normalised, and `router_jitter_noise`.
 ModelOption mixtral_router();

@@ -73,7 +73,8 @@ void write_weights(const Model& model, const std::vector<std::string>& names, co
       if (const auto stored = assembler.add(place, parameter)) files.add(place.name, *stored);
     }
   }
-  for (const auto& [name, empty] : model.hub_layout.empty_tensors(model.decoder)) files.add(name, for_export(empty, name, dtype));
+  for (const auto& [name, empty] : model.hub_layout.empty_tensors(model.decoder))
+    files.add(name, for_export(empty, name, dtype));
   files.finish();
 }
 

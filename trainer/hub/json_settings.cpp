@@ -8,11 +8,13 @@
 namespace braid::train {
 namespace {
 
-int64_t whole_setting(const JsonSettings& settings, const char* key, std::optional<int64_t> fallback, int64_t least, int64_t most) {
+int64_t whole_setting(const JsonSettings& settings, const char* key, std::optional<int64_t> fallback, int64_t least,
+                      int64_t most) {
   if (!settings.has(key) && fallback) return *fallback;
   const nlohmann::json value = settings.get(key, nullptr);
   const bool is_whole = value.is_number() && std::floor(value.get<double>()) == value.get<double>();
-  if (!is_whole || value < least || value > most) settings.refuse(key, fmt::format("a whole number from {} to {}", least, most));
+  if (!is_whole || value < least || value > most)
+    settings.refuse(key, fmt::format("a whole number from {} to {}", least, most));
   return value.get<int64_t>();
 }
 

@@ -64,8 +64,9 @@ void apply_latent_keys(const Config& job, bool keeps_sizes, DecoderConfig& model
   choose("model.rope_dim", keys.rope_dim, sizes.rope_dim, 2 * std::max<int64_t>(model.head_dim / 6, 1));
   choose("model.value_dim", keys.value_dim, sizes.value_dim, std::max<int64_t>(model.head_dim - sizes.rope_dim, 1));
   if (sizes.rope_dim % 2 == 0 && sizes.rope_dim <= model.head_dim) return;
-  throw UsageError("model.rope_dim must be even, because RoPE rotates pairs, and at most model.head_dim = {}, but is {}",
-                   model.head_dim, sizes.rope_dim);
+  throw UsageError(
+      "model.rope_dim must be even, because RoPE rotates pairs, and at most model.head_dim = {}, but is {}",
+      model.head_dim, sizes.rope_dim);
 }
 
 }  // namespace braid::train

@@ -71,8 +71,14 @@ Model open_newest_valid_checkpoint(const std::filesystem::path& root, const Conf
 
 /// Refuses the keys that a config.json settles.
 void refuse_shape_keys(const Config& config, const std::string& source) {
-  const std::set<std::string> allowed = {
-      source, "model.vocabulary", "model.dropout", "model.rope_theta", "model.rope_scaling", "model.rope_factor", "model.balance_loss", "model.bias_update_rate"};
+  const std::set<std::string> allowed = {source,
+                                         "model.vocabulary",
+                                         "model.dropout",
+                                         "model.rope_theta",
+                                         "model.rope_scaling",
+                                         "model.rope_factor",
+                                         "model.balance_loss",
+                                         "model.bias_update_rate"};
   for (const std::string& key : config.given) {
     if (!key.starts_with("model.") || key == "model.revision" || allowed.contains(key)) continue;
     throw UsageError("{} cannot be set with {}, whose config.json gives the shape; remove one of them", key, source);

@@ -70,7 +70,9 @@ struct Model {
   /// Returns a new copy of the model's layers, without values.
   Layers layers(DecoderOutput output = DecoderOutput::Logits) const { return decoder_layers(decoder, output); }
   Plan plan(bool sequence_parallel) const { return decoder_plan(decoder, sequence_parallel); }
-  HubTensor hub_tensor(const std::string& parameter, int64_t expert = 0) const { return hub_layout.place(decoder, parameter, expert); }
+  HubTensor hub_tensor(const std::string& parameter, int64_t expert = 0) const {
+    return hub_layout.place(decoder, parameter, expert);
+  }
   /// Returns the index in `layer_kinds` of the layer with that name. A whole block counts as its first part.
   size_t kind_of(const std::string& layer) const;
   /// Whether the layer with that name is a transformer block or a part of one, and so worth recomputing.

@@ -75,8 +75,9 @@ ModelOption copy_of_context(const char* name) {
 }
 
 ModelOption derived_head_dim() {
-  return {[](const JsonSettings& settings, DecoderConfig& model) { settings.require("head_dim", model.dim / model.heads); },
-          [](const DecoderConfig& /*model*/, json& /*settings*/) {}};
+  return {
+      [](const JsonSettings& settings, DecoderConfig& model) { settings.require("head_dim", model.dim / model.heads); },
+      [](const DecoderConfig& /*model*/, json& /*settings*/) {}};
 }
 
 ModelOption activation(const char* name) {

@@ -16,7 +16,9 @@ ScaleBlock read_scale_block(const JsonSettings& quantization) {
   quantization.require("fmt", "e4m3");
   quantization.require("activation_scheme", "dynamic");
   const nlohmann::json block = quantization.get("weight_block_size", nullptr);
-  const auto is_size = [](const nlohmann::json& size) { return size.is_number_integer() && size > 0 && size <= INT32_MAX; };
+  const auto is_size = [](const nlohmann::json& size) {
+    return size.is_number_integer() && size > 0 && size <= INT32_MAX;
+  };
   if (!block.is_array() || block.size() != 2 || !std::ranges::all_of(block, is_size))
     quantization.refuse("weight_block_size", "a list of two positive numbers");
   return block.get<ScaleBlock>();
@@ -40,8 +42,9 @@ std::string checked_scales(const TensorStore& store, const HubTensor& place, con
   const std::string folder = store.folder().string();
   std::vector<int64_t> shape = store.tensors().at(place.name).shape;
   if (!block) {
-    throw UsageError("tensor '{}' in '{}' is FP8, but its config.json has no {}; use the config.json that was saved with it",
-                     place.name, folder, kQuantization);
+    throw UsageError(
+        "tensor '{}' in '{}' is FP8, but its config.json has no {}; use the config.json that was saved with it",
+        place.name, folder, kQuantization);
   }
   if (shape.size() < 2 || place.transposed)
     throw UsageError("tensor '{}' in '{}' is FP8, which braid reads only for a matrix [out, in]", place.name, folder);
@@ -67,8 +70,11 @@ at::Tensor read_dequantized(TensorStore& store, const HubTensor& place, const Sc
   in_one_matrix.stacked = 0;
   const at::Tensor rows = box_of(in_one_matrix.read(at::arange(stored.size(-2))), {box[0]});
   const at::Tensor columns = box_of(at::arange(stored.size(-1)), {box[1]});
-  return box_of(matrix, box).to(at::kFloat).mul_(
-      scales.to(at::kFloat).index_select(1, columns.floor_divide(block[1])).index_select(0, rows.floor_divide(block[0])));
+  return box_of(matrix, box)
+      .to(at::kFloat)
+      .mul_(scales.to(at::kFloat)
+                .index_select(1, columns.floor_divide(block[1]))
+                .index_select(0, rows.floor_divide(block[0])));
 }
 
 }  // namespace braid::train

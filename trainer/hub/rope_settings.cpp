@@ -32,7 +32,8 @@ Rope read_rope(RopeForm form, const JsonSettings& settings, const std::string& n
     settings.require(kPartial, 1);
     rope.require(kPartial, 1);
   }
-  Rope result{rope.number("rope_theta", theta), read_scaling(rope, model.max_positions, model.latent_attention.has_value())};
+  Rope result{rope.number("rope_theta", theta),
+              read_scaling(rope, model.max_positions, model.latent_attention.has_value())};
   for (const std::string& key : rope.unknown()) settings.without_effect.push_back(fmt::format("{}.{}", name, key));
   return result;
 }
@@ -145,7 +146,8 @@ void apply_rope_keys(RopeForm form, const Config& job, int64_t unscaled_context,
     scaling = RopeScaling{.type = scaling_type(keys.rope_scaling).value(),
                           .original_seq_len = scaling ? scaling->original_seq_len : unscaled_context};
     // As DeepSeek has it, so that YaRN scales all of a score, and not only the part that rotates.
-    if (model.latent_attention && scaling->type == RopeScaling::Type::Yarn) scaling->mscale = scaling->mscale_all_dim = 1;
+    if (model.latent_attention && scaling->type == RopeScaling::Type::Yarn)
+      scaling->mscale = scaling->mscale_all_dim = 1;
   }
   if (!job.given.contains("model.rope_factor")) return;
   if (!scaling)

@@ -1,5 +1,7 @@
 #include "hub/weights.h"
 
+#include <braid/models/router.h>
+
 #include "hub/adapters.h"
 #include "hub/base_model.h"
 #include "support/checksum.h"
@@ -99,7 +101,7 @@ at::Tensor read_stored_box(TensorStore& store, const std::string& name, const Bo
 
 }  // namespace
 
-bool is_router_bias(std::string_view name) { return name.ends_with(".e_score_correction_bias"); }
+bool is_router_bias(std::string_view name) { return name.ends_with(kRouterBias); }
 
 std::vector<Box> boxes_by_expert(const std::string& parameter, int64_t experts) {
   if (!is_stack_of_experts(parameter)) return {Box()};

@@ -17,8 +17,11 @@ namespace {
 /// Whether `option` on the command line is another way to say what `key` says in the job file.
 bool displaces(std::string_view option, std::string_view key) {
   using Keys = std::set<std::string_view>;
-  static const Keys sizes = {"model.architecture", "model.dim",      "model.layers", "model.heads",
-                             "model.kv_heads",     "model.head_dim", "model.ffn", "model.experts", "model.active_experts", "model.expert_ffn", "model.shared_experts", "model.dense_layers", "model.expert_groups", "model.active_groups", "model.query_rank", "model.kv_rank", "model.rope_dim", "model.value_dim"};
+  static const Keys sizes = {
+      "model.architecture",   "model.dim",          "model.layers",        "model.heads",          "model.kv_heads",
+      "model.head_dim",       "model.ffn",          "model.experts",       "model.active_experts", "model.expert_ffn",
+      "model.shared_experts", "model.dense_layers", "model.expert_groups", "model.active_groups",  "model.query_rank",
+      "model.kv_rank",        "model.rope_dim",     "model.value_dim"};
   static const Keys rest_of_shape = {"model.flavour",  "model.vocabulary",     "model.positions",
                                      "model.norm_eps", "model.tie_embeddings", "model.sliding_window"};
   const auto is_source = [](std::string_view name) { return name == "model.path" || name == "model.config"; };

@@ -82,7 +82,7 @@ at::Tensor RoutingCheck::follow(Block& block, const Hookable::Forward& top_k, co
 
 // In steps of the bias, since one wrong step is small beside a bias that has been trained for long.
 double RoutingCheck::bias_error(const std::string& router, const NamedTensors& biases) const {
-  const std::string name = router + ".e_score_correction_bias";
+  const std::string name = fmt::format("{}.{}", router, kRouterBias);
   const at::Tensor expected = at::zeros({job_.model.decoder.experts->routing.experts}, at::kFloat);
   if (world_.rank() == 0) expected.copy_(plain_biases_.at(name));
   world_.broadcast(expected, 0).wait();

@@ -54,7 +54,7 @@ struct ShardNamedInput {
 
   /// Does nothing, because a named input is a layer's and not a module's.
   void apply(const StyleSite& /*site*/) const {}
-  /// Makes those of the layers that read the input cut it.
+  /// Makes those of the layers that read the input cut it. Throws a UsageError if none does.
   void apply_onwards(const Layers& layers, const Group& group) const;
 };
 
@@ -68,7 +68,7 @@ struct ShardNamedInput {
 /// with whole sequences. Its other inputs, such as a mask, must be whole too. The other ranks' queries are ones, so
 /// each position of the result may depend only on that position's query. Inside the module, `ops::attention` and
 /// `at::scaled_dot_product_attention` compute only this rank's positions. Backward runs the module again, except for
-/// those two operators.
+/// those two operators, so a tensor that changes from call to call must be an input, and not a member.
 struct ContextParallel {
   static constexpr bool kSplitsTokens = true;  ///< The ranks hold different tokens.
 

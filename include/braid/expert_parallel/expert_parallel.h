@@ -15,9 +15,9 @@ namespace braid {
 /// returns one row for each of `rows`. Any further inputs also have one row for each of `rows`, and travel with them.
 ///
 /// Under the style, `forward` gets the rows of all ranks for this rank's experts, with the counts of those experts
-/// alone, on the CPU. So `forward` must take the number of experts from `counts` or from its parameters. `forward` always gets at
-/// least one row: a rank without any runs a row of zeros, whose result counts for nothing. Rows behind the sum of
-/// `counts` stay on their rank, and give zeros.
+/// alone, on the CPU. So `forward` must take the number of experts from `counts` or from its parameters. `forward`
+/// always gets at least one row: a rank without any runs a row of zeros, whose result counts for nothing. Rows behind
+/// the sum of `counts` stay on their rank, and give zeros.
 ///
 /// The ranks hold different tokens, so `fully_shard` or `DataParallel` must follow, over ranks that include this group.
 /// Both reduce an expert's gradient over the ranks that hold that expert. On a GPU, the host waits once in each call of

@@ -1,14 +1,17 @@
 #pragma once
 
 /// \file
-/// The routed experts of braid's decoder, as one module.
+/// The routed experts of braid's decoder, as one module, and their style of tensor parallelism.
 
 #include <braid/models/costs.h>
 #include <braid/models/families.h>
 #include <braid/nn/hooked.h>
 #include <braid/nn/parameter.h>
+#include <braid/tensor_parallel/styles.h>
 
 #include <cstdint>
+#include <string>
+#include <vector>
 
 namespace braid {
 
@@ -60,6 +63,17 @@ class Experts : public HookedImpl<ExpertsImpl> {
 
   /// Calls `ExpertsImpl::forward` inside the hooks.
   at::Tensor forward(const at::Tensor& rows, const at::Tensor& counts, const at::Tensor& keys = {});
+};
+
+/// The style of tensor parallelism for stacked experts, each of which keeps a part of its hidden features. The module's
+/// output is then each rank's term of a sum. Combining the experts is linear, so sum the terms after that, with
+/// `RedistributeOutput{kPartial, ...}` on the module around the experts.
+struct TensorParallelExperts {
+  std::vector<std::string> colwise = {"gate_proj", "up_proj"};  ///< The parameters [experts, hidden, dim].
+  std::vector<std::string> rowwise = {"down_proj"};             ///< The parameters [experts, dim, hidden].
+
+  /// Cuts the parameters.
+  void apply(const StyleSite& site) const;
 };
 
 }  // namespace braid

@@ -1,23 +1,24 @@
 #pragma once
 
 /// \file
-/// The router of a mixture of experts, and tensor parallelism for experts. docs/experts.md shows them in a model.
+/// The router of a mixture of experts. docs/experts.md shows it in a model.
 
 #include <braid/models/routing.h>
 #include <braid/nn/dropout.h>
 #include <braid/nn/hooked.h>
 #include <braid/nn/layer.h>
-#include <braid/tensor_parallel/styles.h>
 
 #include <memory>
 #include <string>
-#include <vector>
 
 namespace braid {
 
 /// The optional named input from which a decoder's routers learn which tokens are padding: [batch, seq], bool or
 /// integers, and 0 for padding. Attention does not read it.
 inline constexpr const char* kTokenMask = "token_mask";
+
+/// The name of a router's buffer that balances the experts.
+inline constexpr const char* kRouterBias = "e_score_correction_bias";
 
 /// What a router may be told about its tokens. Each tensor may be undefined.
 struct RouterInputs {
@@ -38,7 +39,8 @@ struct Routes {
   /// One sequence's balance loss is `experts * sum(f * p)`, where `f[e]` is the share of its tokens that choose expert
   /// e, and `p[e]` is their mean probability of e. The term is the coefficient times the mean over the sequences. With
   /// `RouterInputs::targets` the term goes with a summed cross-entropy, and is itself a sum, in which a sequence counts
-  /// once for each of its targets.
+  /// once for each of its targets. In a `Pipeline`, the term is a mean if the loss function's result is, and a step
+  /// whose loss is a sum throws without the targets.
   at::Tensor balance_loss;
 };
 
@@ -84,16 +86,5 @@ void check_routing(const Routing& routing, std::string_view owner);
 /// The buffers `e_score_correction_bias` of the layers' routers, by their names in the model. The call builds the
 /// layers.
 NamedTensors router_biases(const Layers& layers);
-
-/// The style of tensor parallelism for stacked experts, each of which keeps a part of its hidden features. The module's
-/// output is then each rank's term of a sum. Combining the experts is linear, so sum the terms after that, with
-/// `RedistributeOutput{kPartial, ...}` on the module around the experts.
-struct TensorParallelExperts {
-  std::vector<std::string> colwise = {"gate_proj", "up_proj"};  ///< The parameters [experts, hidden, dim].
-  std::vector<std::string> rowwise = {"down_proj"};             ///< The parameters [experts, dim, hidden].
-
-  /// Cuts the parameters.
-  void apply(const StyleSite& site) const;
-};
 
 }  // namespace braid

@@ -33,7 +33,8 @@ class DropoutImpl : public torch::nn::Module {
   at::Tensor forward(const at::Tensor& input, const at::Tensor& keys) const;
 
   /// Which elements of an input of `shape` the module keeps in training, as booleans on the device of `keys`. Under
-  /// context parallelism, an input [samples, tokens, features...] gets this rank's part of the whole sequence's mask.
+  /// context parallelism, an input of three or more dimensions, with this rank's tokens in the dimension that was cut,
+  /// gets its part of the whole sequence's mask.
   at::Tensor mask(at::IntArrayRef shape, const at::Tensor& keys) const;
 
   /// The part of a larger input's mask that has `shape`, and begins at the index `start`.

@@ -37,7 +37,8 @@ class Hookable {
   virtual at::Tensor* bias_member() { return nullptr; }
 
  protected:
-  /// Calls `forward` inside all of the hooks.
+  /// Calls `forward` inside all of the hooks. `ContextParallel` and the tracer keep `forward` to call it later, so it
+  /// must not capture a local variable by reference.
   Tensors through_hooks(Forward forward, Tensors inputs) const {
     for (const Hook& hook : hooks_) forward = std::bind_front(std::cref(hook), std::move(forward));
     return forward(std::move(inputs));
