@@ -27,7 +27,9 @@ at::Tensor transposed_order(const at::Tensor& counts, int64_t rows) {
   const auto starts = [](const at::Tensor& lengths) { return lengths.cumsum(0) - lengths; };
   const at::Tensor lengths = counts.t().flatten();
   const at::Tensor shifts = starts(counts.flatten()).view(counts.sizes()).t().flatten() - starts(lengths);
-  return at::arange(rows, counts.options()) + shifts.repeat_interleave(lengths, 0, rows);
+  const at::Tensor places = at::arange(rows, counts.options());
+  const at::Tensor runs = at::searchsorted(lengths.cumsum(0), places, /*out_int32=*/false, /*right=*/true);
+  return places + shifts.index_select(0, runs);
 }
 
 struct RouteBackward : Node {

@@ -67,9 +67,11 @@ TEST_F(DeviceTrainer, GradientsThatProductsAddInPlaceAreThoseOfOneProcess) {
 
 TEST_F(DeviceTrainer, LatentAttentionHasTheGradientsOfOneProcess) {
   // The fused kernels take heads whose sizes 8 divides.
+  constexpr const char* kLatent =
+      "model = {architecture = 'deepseek_v3', dim = 20, heads = 4, ffn = 35, experts = 2, vocabulary = 97}";
   for (const char* options : {"--model.head_dim 24 --model.query_rank 8", "--model.head_dim 24 --data.path pairs.jsonl",
                               "--model.head_dim 7 --parallel.tp 2 --training.dtype float32"}) {
-    expect_plain_steps(fmt::format("{} --model.architecture deepseek_v3 --model.experts 2 {}", kJob, options));
+    expect_plain_steps(kJob + std::string(options), kLatent);
   }
 }
 

@@ -162,6 +162,8 @@ at::Tensor stand_in(const Form& form) {
 void make_stand_in(const at::Tensor& tensor) { set_storage(tensor, unreadable_storage(Form::of(tensor))); }
 
 Outcome Probe::run(const c10::OperatorHandle& op, const c10::Stack& arguments, const std::vector<bool>& known) {
+  // An assertion has no result to learn of, and on a GPU its failure on made-up elements could not be caught.
+  if (op.schema().returns().empty()) return {};
   const std::string call = describe_call(op, arguments, known);
   seen_.insert(unused_.extract(call));
   if (const auto found = seen_.find(call); found != seen_.end()) return found->second;
