@@ -82,9 +82,9 @@ def report_deepseek_v3() -> None:
     best: Plan = json.loads(output)[0]
     flags = " ".join(flag.removeprefix("--").partition(".")[2] for flag in best["flags"])
     print(
-        f"\nPlanning DeepSeek-V3 for {GPUS:,} H100s took {tables.summary(seconds, '.1f')} s. Its pick is `{flags}`. "
-        f"The prediction, which no run has checked, is {best['tokens_per_second'] / GPUS:,.0f} tokens/s and "
-        f"{best['peak_memory_mb'] / 1024:.0f} GiB on each GPU."
+        f"\nPlanning DeepSeek-V3 for {GPUS:,} H100s of 96 GB took {tables.summary(seconds, '.1f')} s. "
+        f"Its pick is `{flags}`. The prediction, which no run has checked, is "
+        f"{best['tokens_per_second'] / GPUS:,.0f} tokens/s and {best['peak_memory_mb'] / 1024:.0f} GiB on each GPU."
     )
 
 

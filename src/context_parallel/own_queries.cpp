@@ -115,11 +115,21 @@ at::Tensor watched_sdpa(const at::Tensor& query, const at::Tensor& key, const at
   });
 }
 
+/// A softmax of [batch, heads, queries, keys] belongs to an attention that is written with matrix products. One with
+/// fewer dimensions may be a router's.
+at::Tensor watched_softmax(const at::Tensor& scores, int64_t dim, std::optional<at::ScalarType> dtype) {
+  const WithoutDispatchKey only_the_outermost(kModeKey);
+  if (scores.dim() >= 4 && scores.size(-1) > 1)
+    check_has_all_keys(scores.size(-2), scores.size(-1), /*is_causal=*/false);
+  return at::softmax(scores, dim, dtype);
+}
+
 /// Returns the key, for which the watched operators then have their kernels.
 c10::DispatchKey key_of_watched_operators() {
   static const auto at_first_use = [] {
     std::array libraries = {mode_library("aten"), mode_library("braid")};
     libraries[0].impl("scaled_dot_product_attention", watched_sdpa);
+    libraries[0].impl("softmax.int", watched_softmax);
     libraries[1].impl("attention", watched_attention);
     libraries[1].impl("packed_attention", torch::CppFunction::makeFromBoxedFunction<&watched_packed_attention>());
     return libraries;

@@ -9,7 +9,8 @@ namespace braid::detail {
 ///
 /// - Under `ForwardModes::own_queries`, a call on the whole sequence computes only this rank's positions. The others
 ///   are zeros.
-/// - Under `ForwardModes::sequence_split`, a self-attention on this rank's shard throws, since it would miss keys.
+/// - Under `ForwardModes::sequence_split`, a self-attention on this rank's shard throws, since it would miss keys. So
+///   does the softmax of one that is written with matrix products.
 class WatchingAttention {
  public:
   WatchingAttention();

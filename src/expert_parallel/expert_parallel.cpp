@@ -21,8 +21,7 @@ int64_t count_experts(const StyleSite& site) {
     if (!parameter.shape().empty() && parameter.shape()[0] == all.front().shape()[0]) continue;
     throw UsageError(
         "every parameter of '{}' must have the experts on dimension 0, but '{}' has shape {} and '{}' has {}; stack "
-        "the "
-        "experts' weights, and keep what they share outside the module",
+        "the experts' weights, and keep what they share outside the module",
         site.name, all.front().name(), all.front().shape().vec(), parameter.name(), parameter.shape().vec());
   }
   const int64_t experts = all.front().shape()[0];
@@ -30,8 +29,8 @@ int64_t count_experts(const StyleSite& site) {
     if (buffer.value().dim() == 0 || buffer.value().size(0) != experts) continue;
     throw UsageError(
         "buffer '{}' of '{}' has a row for each expert, but ExpertParallel cuts only parameters; register it as a "
-        "parameter without a gradient",
-        buffer.key(), site.name);
+        "parameter without a gradient. If '{}' is the router, give the style to the module of the experts instead",
+        buffer.key(), site.name, site.name);
   }
   if (experts < site.group.size()) {
     throw UsageError("'{}' has {} experts, but each of the {} ranks of '{}' needs one; use a group of at most {} ranks",

@@ -143,7 +143,7 @@ at::Tensor packed_linear(const at::Tensor& input, at::TensorList weights, const 
 
 at::Tensor grouped_linear(const at::Tensor& input, at::TensorList weights, const at::Tensor& counts) {
   const WithoutDispatchKey below(kMarkedTensorKey);
-  const at::Tensor output = ops::grouped_linear(input, weights, counts);
+  at::Tensor output = ops::grouped_linear(input, weights, counts);
   if (std::ranges::none_of(weights, adapter_of)) return output;
   std::vector<at::Tensor> updates;
   for (const at::Tensor& weight : weights) {

@@ -102,7 +102,7 @@ Tensors RoutedMlp::mix(const at::Tensor& x, const RouterInputs& inputs, const at
 
 LayerCost RoutedMlp::cost(const DecoderConfig& config, const CostSettings& settings) {
   const ExpertsConfig& experts = *config.experts;
-  const double rows = static_cast<double>(experts.routing.active * config.dim);
+  const auto rows = static_cast<double>(experts.routing.active * config.dim);
   // The CPU keeps the unsorted tokens in place of the experts' inputs, unless jitter or a gather has kept them already.
   const bool is_kept = experts.routing.jitter > 0 || (settings.tp > 1 && settings.sequence_parallel);
   const auto unsorted = static_cast<double>(settings.on_gpu || settings.ep > 1 || is_kept ? 0 : config.dim);

@@ -58,8 +58,9 @@ void check_usable(const Parameter& parameter) {
     throw UsageError("{}", detail::hidden_message(parameter));
   }
   if (!parameter.has_value()) {
-    throw UsageError("parameter '{}' has no value yet; call braid::initialize on the parameters, or assign to it",
-                     parameter.name());
+    throw UsageError(
+        "parameter '{}' has no value yet; call braid::initialize on the parameters, or Parameter::assign on this one",
+        parameter.name());
   }
 }
 

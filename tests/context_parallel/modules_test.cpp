@@ -165,9 +165,8 @@ TEST(ContextParallel, SaysWhatAPlanOrABatchLacks) {
   const Plan::value_type cut = users_plan()[0];
   const Plan::value_type core = users_plan()[1];
   EXPECT_THAT(with({core}), throws("'blocks.0.core'", "has not been cut", "ShardSequenceInput"));
-  EXPECT_THAT(with({cut}), throws("would miss the other ranks' keys", "ContextParallel"));
-  for (const Kind kind : {Kind::Operator, Kind::Masked, Kind::Bidirectional})
-    EXPECT_THAT(with({cut}, kind), throws("would miss the other ranks' keys"));
+  for (const Kind kind : kKinds)
+    EXPECT_THAT(with({cut}, kind), throws("would miss the other ranks' keys", "ContextParallel"));
   EXPECT_THAT(with({cut, core, {"blocks.0", ShardNamedInput{"sample_key"}}}), throws("'sample_key'", "sample_keys"));
   EXPECT_THAT(with({cut, {"blocks.*.core", ContextParallel()}}), throws("6 of the sequence's 12", "[1, 2, 6, 4]"));
   EXPECT_THAT(with({cut, {"blocks.*.core", ContextParallel{.dim = 2}}}), throws("dimension 2", "output_dim"));

@@ -87,7 +87,9 @@ def test_the_keys_that_a_page_names_exist(page):
     sections = "|".join({key.partition(".")[0] for key in keys})
     named = re.findall(rf"(?:`|--)((?:{sections})\.\w+)(?=[` =])", page.read_text())
     files = (".jsonl", ".pt", ".toml", ".safetensors", ".h", ".md")
-    assert {name for name in named if not name.endswith(files)} - keys <= {"job.description"}  # torchtitan's
+    torchtitans = {"job.description", "model.name", "model.flavor", "optimizer.name"}
+    allowed = keys | torchtitans if page.name == "from-torchtitan.md" else keys
+    assert {name for name in named if not name.endswith(files)} - allowed == set()
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)

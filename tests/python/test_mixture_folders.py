@@ -227,7 +227,8 @@ def test_a_config_json_that_leaves_settings_out_has_transformers_defaults(run, t
         ("qwen3_moe", {"mlp_only_layers": []}, "lacks the tensor 'layers.1.mlp.gate.weight'"),
         ("olmoe", {"head_dim": 8}, "head_dim must be 6"),
         ("deepseek_v3", {"n_group": 5}, "n_group must divide the 12 experts"),
-        ("deepseek_v3", {"topk_group": 1, "num_experts_per_tok": 4}, "have only 3 experts"),
+        ("deepseek_v3", {"n_group": None}, "The file does not set n_group, which therefore has transformers' default"),
+        ("deepseek_v3", {"topk_group": 1, "num_experts_per_tok": 4}, "topk_group = 1 leaves a token only 3 experts"),
         ("deepseek_v3", {"scoring_func": "softmax"}, 'scoring_func must be "sigmoid"'),
         ("deepseek_v3", {"qk_rope_head_dim": 5}, "qk_rope_head_dim must be even"),
         ("deepseek_v3", {"n_shared_experts": 0}, "shared_experts.down_proj.weight', for which its config.json has no"),
@@ -254,6 +255,8 @@ def test_a_config_json_that_cannot_be_followed_is_refused_by_name(run, tmp_path,
         ("deepseek_v3", "--model.dense_layers 3", "leaves none of the 3 layers"),
         ("deepseek_v3", "--model.expert_groups 8", "model.expert_groups must divide the 8 experts"),
         ("deepseek_v3", "--model.rope_dim 14", "at most model.head_dim = 12"),
+        ("deepseek_v3", "--model.rope_dim 12", "model.value_dim defaults to model.head_dim - model.rope_dim"),
+        ("mixtral", "--model.num_experts_per_tok 1", "did you mean 'model.active_experts'"),
     ],
 )
 def test_a_key_that_does_not_suit_the_family_is_refused(run, tmp_path, family, keys, words):

@@ -98,6 +98,7 @@ def test_the_memory_of_a_run_with_cp_or_ep_is_near_the_prediction(braid, tmp_pat
         ("--ranks 8 --memory 8", "16GB"),
         ("--ranks 8 --parallel.pp 3", "command line"),
         ("--ranks 8 --parallel.ep 2", "has none"),
+        ("--ranks 8 --parallel.cp 4 --parallel.tp 4", "the command line's parallel.cp, parallel.tp"),
     ],
 )
 def test_a_bad_request_is_refused(plan, options, words):

@@ -195,7 +195,7 @@ def test_the_job_files_dropout_holds_beside_a_model_on_the_command_line(braid, r
     run_job("--model.architecture gpt2 --job.output base")
     job = (tmp_path / "job.toml").read_text()
     (tmp_path / "job.toml").write_text(job.replace("dim = 16", "dim = 16, dropout = 0"))
-    assert "--model.path replaces the job file's model.dim, model.heads" in run_job("--model.path base").stdout
+    assert "--model.path replaces the job file's model.dim, model.heads" in run_job("--model.path base").stderr
     run_job("--model.path base --model.dropout 0 --job.output without")
     run_job("--model.path base --model.dropout 0.1 --job.output with")
     ours, without, with_dropout = (losses(read_metrics(tmp_path / run)) for run in ("run", "without", "with"))

@@ -124,8 +124,6 @@ struct Config {
   /// The keys that the user set, and the keys that the user set on the command line.
   std::set<std::string> given;
   std::set<std::string> overridden;
-  /// For an option on the command line, the job file's other keys that it replaced.
-  std::map<std::string, std::set<std::string>> displaced;
   /// The arguments of `load_config`, the job file that it read, and its notices for the user.
   std::vector<std::string> arguments;
   Path job_file;

@@ -203,21 +203,31 @@ std::string escape_path(const Config::Path& path) {
 std::string describe_unknown_key(const std::string& key, const std::vector<std::string>& keys) {
   // A right name in the wrong section is nearer than any misspelling.
   std::string name = "." + key.substr(key.rfind('.') + 1);
-  static const std::map<std::string, std::string> kNamesInTrl = {{".learning_rate", ".lr"},
-                                                                 {".max_length", ".seq_len"},
-                                                                 {".max_seq_length", ".seq_len"},
-                                                                 {".num_train_epochs", ".epochs"},
-                                                                 {".max_steps", "training.steps"},
-                                                                 {".max_grad_norm", ".max_norm"},
-                                                                 {".per_device_train_batch_size", ".microbatch"},
-                                                                 {".gradient_accumulation_steps", ".global_batch"},
-                                                                 {".gradient_checkpointing", ".recompute"},
-                                                                 {".output_dir", ".output"},
-                                                                 {".lora_r", ".rank"},
-                                                                 {".r", ".rank"},
-                                                                 {".lora_alpha", ".alpha"},
-                                                                 {".target_modules", ".targets"}};
-  if (kNamesInTrl.contains(name)) name = kNamesInTrl.at(name);
+  // The names that TRL, PEFT, transformers and torchtitan have for braid's keys.
+  static const std::map<std::string, std::string> kOthersNames = {{".learning_rate", ".lr"},
+                                                                  {".max_length", ".seq_len"},
+                                                                  {".max_seq_length", ".seq_len"},
+                                                                  {".num_train_epochs", ".epochs"},
+                                                                  {".max_steps", "training.steps"},
+                                                                  {".max_grad_norm", ".max_norm"},
+                                                                  {".per_device_train_batch_size", ".microbatch"},
+                                                                  {".gradient_accumulation_steps", ".global_batch"},
+                                                                  {".gradient_checkpointing", ".recompute"},
+                                                                  {".output_dir", ".output"},
+                                                                  {".lora_r", ".rank"},
+                                                                  {".r", ".rank"},
+                                                                  {".lora_alpha", ".alpha"},
+                                                                  {".target_modules", ".targets"},
+                                                                  {".num_experts", ".experts"},
+                                                                  {".num_local_experts", ".experts"},
+                                                                  {".num_experts_per_tok", ".active_experts"},
+                                                                  {".moe_intermediate_size", ".expert_ffn"},
+                                                                  {".router_aux_loss_coef", ".balance_loss"},
+                                                                  {".context_parallel_degree", ".cp"},
+                                                                  {".expert_parallel_degree", ".ep"},
+                                                                  {".tensor_parallel_degree", ".tp"},
+                                                                  {".pipeline_parallel_degree", ".pp"}};
+  if (kOthersNames.contains(name)) name = kOthersNames.at(name);
   std::vector<std::string> guesses;
   std::ranges::copy_if(keys, std::back_inserter(guesses), [&](const auto& known) { return known.ends_with(name); });
   if (guesses.empty()) guesses.emplace_back(detail::nearest(key, keys));

@@ -2,6 +2,8 @@
 
 #include <braid/error.h>
 
+#include "support/counted.h"
+
 #include <algorithm>
 
 namespace braid::train {
@@ -20,8 +22,8 @@ struct RoutingNames {
 
 void check_choices(const Routing& routing, const RoutingNames& names) {
   if (routing.active > routing.experts) {
-    throw UsageError("{} is {}, but the model has only {} experts; lower it", names.active, routing.active,
-                     routing.experts);
+    throw UsageError("{} is {}, but the model has only {}; lower it", names.active, routing.active,
+                     detail::counted(routing.experts, "expert"));
   }
   if (!routing.has_bias) return;
   // A group's score is the sum of its two best.
@@ -34,8 +36,8 @@ void check_choices(const Routing& routing, const RoutingNames& names) {
                      routing.groups);
   }
   if (const int64_t within = routing.experts / routing.groups * routing.active_groups; routing.active > within) {
-    throw UsageError("{} is {}, but the {} groups of {} have only {} experts; lower the one, or raise the other",
-                     names.active, routing.active, routing.active_groups, names.active_groups, within);
+    throw UsageError("{} is {}, but {} = {} leaves a token only {} experts; lower the one, or raise the other",
+                     names.active, routing.active, names.active_groups, routing.active_groups, within);
   }
 }
 
@@ -225,9 +227,9 @@ std::vector<std::string> apply_expert_keys(const Config& job, bool keeps_sizes, 
 std::string describe_experts(const ExpertsConfig& experts) {
   const int64_t shared = experts.shared_ffn_dim / experts.ffn_dim;
   const int64_t routed = std::ranges::count(experts.routed_blocks, true);
-  return fmt::format("{} experts of FFN {} ({} active{}){}", experts.routing.experts, experts.ffn_dim,
-                     experts.routing.active, shared > 0 ? fmt::format(", and {} shared", shared) : "",
-                     routed < std::ssize(experts.routed_blocks) ? fmt::format(" in {} layers", routed) : "");
+  return fmt::format("{} of FFN {} ({} active{}){}", detail::counted(experts.routing.experts, "expert"),
+                     experts.ffn_dim, experts.routing.active, shared > 0 ? fmt::format(", and {} shared", shared) : "",
+                     routed < std::ssize(experts.routed_blocks) ? " in " + detail::counted(routed, "layer") : "");
 }
 
 }  // namespace braid::train

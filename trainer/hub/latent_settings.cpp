@@ -62,11 +62,16 @@ void apply_latent_keys(const Config& job, bool keeps_sizes, DecoderConfig& model
   choose("model.kv_rank", keys.kv_rank, sizes.key_value_rank, std::max<int64_t>(model.dim / 4, 1));
   choose("model.head_dim", keys.head_dim, model.head_dim, std::max<int64_t>(3 * model.dim / (2 * model.heads), 3));
   choose("model.rope_dim", keys.rope_dim, sizes.rope_dim, 2 * std::max<int64_t>(model.head_dim / 6, 1));
-  choose("model.value_dim", keys.value_dim, sizes.value_dim, std::max<int64_t>(model.head_dim - sizes.rope_dim, 1));
-  if (sizes.rope_dim % 2 == 0 && sizes.rope_dim <= model.head_dim) return;
-  throw UsageError(
-      "model.rope_dim must be even, because RoPE rotates pairs, and at most model.head_dim = {}, but is {}",
-      model.head_dim, sizes.rope_dim);
+  choose("model.value_dim", keys.value_dim, sizes.value_dim, model.head_dim - sizes.rope_dim);
+  if (sizes.rope_dim % 2 != 0 || sizes.rope_dim > model.head_dim) {
+    throw UsageError(
+        "model.rope_dim must be even, because RoPE rotates pairs, and at most model.head_dim = {}, but is {}",
+        model.head_dim, sizes.rope_dim);
+  }
+  if (sizes.value_dim == 0) {
+    throw UsageError("model.value_dim defaults to model.head_dim - model.rope_dim, which is {0} - {0} = 0; set it",
+                     model.head_dim);
+  }
 }
 
 }  // namespace braid::train

@@ -63,7 +63,9 @@ void refuse_foreign_keys(const Architecture& chosen, const Config& config) {
       if (std::ranges::count(row.own_keys(), key) > 0) owners.push_back(row.name);
     }
     if (owners.empty() || std::ranges::count(owners, chosen.name) > 0) continue;
-    throw UsageError("{} is for {}, but the architecture is {}; remove it", key, fmt::join(owners, ", "), chosen.name);
+    throw UsageError(
+        "{} is for {}, but the architecture is {}; remove it, or choose one of those with model.architecture", key,
+        fmt::join(owners, ", "), chosen.name);
   }
 }
 
@@ -83,13 +85,28 @@ nlohmann::json text_settings(const Architecture& row, const JsonSettings& whole)
   return text;
 }
 
+/// An error that quotes a default says so, since the user would look for that value in the file.
+Model read_with_defaults(const Architecture& row, JsonSettings& reader, const Config& config) {
+  const JsonSettings in_file = reader;
+  try {
+    return row.from_settings(reader, config);
+  } catch (const UsageError& error) {
+    const std::string_view message = error.what();
+    for (const auto& item : row.defaults.items()) {
+      if (in_file.has(item.key().c_str()) || !message.starts_with(item.key() + ' ')) continue;
+      throw UsageError("{}. The file does not set {}, which therefore has transformers' default", message, item.key());
+    }
+    throw;
+  }
+}
+
 Model model_of_architecture(const Architecture& row, const nlohmann::json& settings, const Config& config) {
   JsonSettings reader{settings};
   refuse_fixed_settings(reader);
   refuse_foreign_keys(row, config);
   const bool has_type = reader.has("model_type");
   const std::optional<ScaleBlock> scale_block = take_quantization(reader);
-  Model model = row.from_settings(reader, config);
+  Model model = read_with_defaults(row, reader, config);
   model.scale_block = scale_block;
 
   std::vector<std::string> harmless = harmless_settings();

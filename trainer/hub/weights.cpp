@@ -162,8 +162,10 @@ HubTensor StoredWeights::claim(HubTensor place, at::IntArrayRef shape, const Sto
   place.name = stored_names.at(wanted);
   const StoredTensor& stored = store_.tensors().at(place.name);
   if (stored.shape != place.stored_shape(shape) || !at::isFloatingType(stored.dtype)) {
-    throw UsageError("tensor '{}' in '{}' is {} {}, but its config.json calls for floats {}", place.name, folder,
-                     c10::toString(stored.dtype), stored.shape, place.stored_shape(shape));
+    throw UsageError(
+        "tensor '{}' in '{}' is {} {}, but its config.json calls for floats {}; correct the size there, or add it if "
+        "the file leaves it to transformers' default",
+        place.name, folder, c10::toString(stored.dtype), stored.shape, place.stored_shape(shape));
   }
   if (is_quantized(stored)) unclaimed.erase(without_prefix(checked_scales(store_, place, scale_block_)));
   return place;

@@ -14,6 +14,7 @@
 #include "hub/adapters.h"
 #include "job/balancing.h"
 #include "job/check.h"
+#include "support/counted.h"
 
 #include <ATen/ceil_div.h>
 #include <ATen/ops/zeros.h>
@@ -216,7 +217,7 @@ Mesh Layout::make_mesh(const Group& world) const {
 Group Layout::data_group(const Mesh& mesh) { return mesh[{"dp_replicate", "dp_shard"}]; }
 
 std::string Layout::describe() const {
-  std::string text = fmt::format("{} rank{}: {}", degrees.ranks(), degrees.ranks() == 1 ? "" : "s", degrees.describe());
+  std::string text = fmt::format("{}: {}", detail::counted(degrees.ranks(), "rank"), degrees.describe());
   if (!schedule_name.empty()) text += "; " + schedule_name;
   if (!split_points.empty()) text += fmt::format(", cut before {}", fmt::join(split_points, ","));
   return text;

@@ -71,13 +71,16 @@ Config load(std::vector<std::string> arguments, const std::optional<std::string>
   const bool keeps_family = flavour_suits(options_alone.model.flavour, file_alone.model.architecture);
 
   for (const Setting& option : overrides) {
+    std::set<std::string> displaced;
     std::erase_if(settings, [&](const Setting& setting) {
       if (option.key == "model.flavour" && setting.key == "model.architecture" && keeps_family) return false;
       const bool is_displaced =
           displaces(option.key, setting.key) || (setting.key == "model.revision" && replaces_model(option, file_alone));
-      if (is_displaced) config.displaced[option.key].insert(setting.key);
+      if (is_displaced) displaced.insert(setting.key);
       return is_displaced;
     });
+    if (!displaced.empty())
+      config.notices.push_back(fmt::format("--{} replaces the job file's {}", option.key, fmt::join(displaced, ", ")));
     if (!config.overridden.insert(option.key).second &&
         (option.key == "data.path" || option.key == "validation.path")) {
       config.notices.push_back(fmt::format("--{} {} replaces the one before it; to join paths, put commas between them",

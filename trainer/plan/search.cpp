@@ -11,6 +11,7 @@
 #include "job/check.h"
 #include "job/layout.h"
 #include "plan/choices.h"
+#include "support/counted.h"
 
 #include <fmt/ranges.h>
 
@@ -53,15 +54,20 @@ class Search {
     std::vector<Candidate> found = simulate_best(count);
     if (found.empty()) find_leanest();
     if (found.empty() && least_memory_ == INFINITY) {
-      throw UsageError("no layout of {} ranks has the keys that the command line sets; remove some of them",
-                       config_.parallel.auto_ranks);
+      std::vector<std::string> fixed;
+      std::ranges::copy_if(config_.overridden, std::back_inserter(fixed), [](const std::string& key) {
+        return key.starts_with("parallel.") && key != "parallel.auto";
+      });
+      throw UsageError(
+          "no layout of {} ranks has the command line's {}; remove or change one. The ranks are pp x dp_replicate x "
+          "dp_shard x cp x tp, and ep divides dp_shard x cp",
+          config_.parallel.auto_ranks, fmt::join(fixed, ", "));
     }
     if (found.empty()) {
-      const int64_t ranks = config_.parallel.auto_ranks;
-      throw UsageError(
-          "no layout of {} rank{} fits in {} a rank: the leanest takes {}. Use more ranks, {}or raise --memory", ranks,
-          ranks == 1 ? "" : "s", describe_bytes(machine_.memory), describe_bytes(least_memory_),
-          config_.on_gpus() && !config_.optimizer.offload ? "set optimizer.offload, " : "");
+      throw UsageError("no layout of {} fits in {} a rank: the leanest takes {}. Use more ranks, {}or raise --memory",
+                       detail::counted(config_.parallel.auto_ranks, "rank"), describe_bytes(machine_.memory),
+                       describe_bytes(least_memory_),
+                       config_.on_gpus() && !config_.optimizer.offload ? "set optimizer.offload, " : "");
     }
     std::vector<Proposal> proposals;
     for (const Candidate& candidate : found) proposals.push_back({candidate.estimate, flags_of(candidate)});

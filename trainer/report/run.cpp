@@ -32,11 +32,9 @@ std::optional<Trace> latest_trace(const fs::path& folder) {
 
 ExpertLoads loads_in(const nlohmann::ordered_json& line, const std::string& place) {
   const auto is_count = [](const auto& count) { return count.is_number_unsigned(); };
-  const auto is_counts = [&](const auto& list) {
-    return list.is_array() && std::all_of(list.begin(), list.end(), is_count);
-  };
+  const auto is_counts = [&](const auto& list) { return list.is_array() && std::ranges::all_of(list, is_count); };
   const nlohmann::ordered_json& blocks = line[kExpertLoadField];
-  if (!blocks.is_object() || !std::all_of(blocks.begin(), blocks.end(), is_counts))
+  if (!blocks.is_object() || !std::ranges::all_of(blocks, is_counts))
     throw UsageError("{}: expected {} to have a list of counts for each block", place, kExpertLoadField);
   ExpertLoads loads{.step = line["step"].get<double>()};
   for (const auto& block : blocks.items())

@@ -1,5 +1,7 @@
 #include "run/data_summary.h"
 
+#include "support/counted.h"
+
 #include <fmt/format.h>
 
 namespace braid::train {
@@ -8,26 +10,23 @@ namespace {
 double percent(int64_t part, int64_t whole) { return 100 * static_cast<double>(part) / static_cast<double>(whole); }
 
 std::string describe_packing(const data::Counts& counts, int64_t samples, int64_t seq_len) {
-  std::string text = fmt::format("{} of whole records, {:.1f}% full; {} cut, {} dropped", counted(samples, "sample"),
-                                 percent(counts.positions, samples * seq_len), counted(counts.cut, "record"),
-                                 counts.too_long + counts.untrained);
-  if (counts.split > 0) text += fmt::format("; {} split into several samples", counted(counts.split, "long document"));
+  std::string text = fmt::format("{} of whole records, {:.1f}% full; {} cut, {} dropped",
+                                 detail::counted(samples, "sample"), percent(counts.positions, samples * seq_len),
+                                 detail::counted(counts.cut, "record"), counts.too_long + counts.untrained);
+  if (counts.split > 0)
+    text += fmt::format("; {} split into several samples", detail::counted(counts.split, "long document"));
   return text;
 }
 
 std::string describe_stream(const data::Counts& counts, int64_t samples, int64_t seq_len) {
-  std::string text = fmt::format("{} of one stream", counted(samples, "sample"));
-  if (counts.records > 0) text += fmt::format("; {} split between samples", counted(counts.split, "record"));
+  std::string text = fmt::format("{} of one stream", detail::counted(samples, "sample"));
+  if (counts.records > 0) text += fmt::format("; {} split between samples", detail::counted(counts.split, "record"));
   if (const int64_t rest = counts.tokens - 1 - (samples * seq_len); rest > 0)
-    text += fmt::format("; the last {} left out, for want of a whole sample", counted(rest, "token"));
+    text += fmt::format("; the last {} left out, for want of a whole sample", detail::counted(rest, "token"));
   return text;
 }
 
 }  // namespace
-
-std::string counted(int64_t count, std::string_view noun, std::string_view plural) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : plural);
-}
 
 std::string describe_records(const data::Counts& counts, const data::Samples& samples, int64_t seq_len) {
   std::string text;

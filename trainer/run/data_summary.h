@@ -7,9 +7,6 @@
 
 namespace braid::train {
 
-/// "1 file", "2 files".
-std::string counted(int64_t count, std::string_view noun, std::string_view plural = "s");
-
 /// Lines for a job's summary on its records, and on what its samples of `seq_len` positions make of them.
 std::string describe_records(const data::Counts& counts, const data::Samples& samples, int64_t seq_len);
 

@@ -4,6 +4,7 @@
 #include "run/data_summary.h"
 #include "run/progress.h"
 #include "support/console.h"
+#include "support/counted.h"
 #include "support/progress_bar.h"
 
 #include <unistd.h>
@@ -71,7 +72,7 @@ void print_sample(int64_t number, const data::Sample& sample, const std::optiona
     segments.back().end = i;
     segments.push_back({i, length});
   }
-  print_heading(fmt::format("=== sample {}: {}, {} trained on, {} of padding", number, counted(length, "token"),
+  print_heading(fmt::format("=== sample {}: {}, {} trained on, {} of padding", number, detail::counted(length, "token"),
                             std::ssize(sample.targets) - std::ranges::count(sample.targets, data::Sample::kNoTarget),
                             sample.padding));
   for (int64_t record = 0; const data::Span& segment : segments) {

@@ -2,6 +2,7 @@
 
 #include "run/data_summary.h"
 #include "support/console.h"
+#include "support/counted.h"
 #include "support/progress_bar.h"
 
 #include <ATen/Parallel.h>
@@ -26,7 +27,7 @@ std::string short_count(double count) {
 
 /// "7.87M parameters", and for a model with experts how many of those a token uses.
 std::string describe_parameters(const Model& model) {
-  const std::string all = short_count(model.parameter_count) + " parameters";
+  std::string all = short_count(model.parameter_count) + " parameters";
   if (!model.decoder.experts) return all;
   double routed = 0;
   for (const LayerKind& kind : model.layer_kinds)
@@ -45,11 +46,11 @@ std::string describe_balance(const Metrics& metrics) {
 std::string describe_validation(const Corpus& corpus) {
   if (!corpus.validation) return "";
   return fmt::format("; validates on {} of {}", corpus.validation_samples,
-                     counted(corpus.validation->per_epoch(), "sample"));
+                     detail::counted(corpus.validation->per_epoch(), "sample"));
 }
 
 std::string describe_devices(const Config& config) {
-  if (!config.on_gpus()) return fmt::format("cpu, {} a rank", counted(at::get_num_threads(), "thread"));
+  if (!config.on_gpus()) return fmt::format("cpu, {} a rank", detail::counted(at::get_num_threads(), "thread"));
   const std::vector<std::string>& names = config.gpus.names;
   std::string text = "cuda";
   for (const std::string& name : std::set(names.begin(), names.end()))
@@ -68,8 +69,6 @@ void print_summary(const Job& job, std::string_view lines) {
     detail::write_output(detail::styled(STDOUT_FILENO, detail::Style::Bold, line.substr(0, label)) +
                          line.substr(label));
   }
-  for (const auto& [option, keys] : job.config.displaced)
-    detail::say("--{} replaces the job file's {}.\n", option, fmt::join(keys, ", "));
 }
 
 std::string summary_of_inputs(const Job& job) {
@@ -83,8 +82,8 @@ std::string summary_of_inputs(const Job& job) {
       "data    {} {} in {}; {:.2f} epochs{}{}\n{}",
       job.model.description, describe_parameters(job.model), short_count(static_cast<double>(samples.token_count())),
       job.corpus.tokenizer == byte_tokenizer_files() ? "bytes" : "tokens",
-      counted(static_cast<int64_t>(job.corpus.files), "file"), epochs,
-      training.epochs > 0 ? " in " + counted(training.steps, "step") : "", describe_validation(job.corpus),
+      detail::counted(static_cast<int64_t>(job.corpus.files), "file"), epochs,
+      training.epochs > 0 ? " in " + detail::counted(training.steps, "step") : "", describe_validation(job.corpus),
       describe_records(job.corpus.counts, samples, training.seq_len));
 }
 
@@ -97,7 +96,7 @@ std::string summary(const Job& job, const Group& world) {
       "batch   {} x {} tokens, in {} of up to {} on each rank; {}{}\n",
       summary_of_inputs(job), job.layout.describe(), describe_devices(job.config),
       world.size() > 1 ? fmt::format("; {}", to_string(world.backend())) : "", training.global_batch, training.seq_len,
-      counted(job.layout.microbatches, "microbatch", "es"), job.layout.microbatch, training.dtype,
+      detail::counted(job.layout.microbatches, "microbatch", "es"), job.layout.microbatch, training.dtype,
       training.reproducible ? ", reproducible" : "");
 }
 

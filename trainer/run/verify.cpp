@@ -145,7 +145,13 @@ void verify(const Config& config) {
   }
   if (!prints) return;
   print_worst(worst, tolerance);
-  if (!agrees) throw Error("this layout differs from one process by more than verify.tolerance = {:g}", tolerance);
+  if (!agrees) {
+    throw Error(
+        "this layout differs from one process by more than verify.tolerance = {:g}{}", tolerance,
+        job.config.dtype() == "float32"
+            ? ""
+            : ". The one process computes in float32; add --training.dtype float32 to tell a fault from rounding");
+  }
   detail::say("\nThe loss, the norm{} and all {} gradients agree with one process within {:g}.\n",
               job.model.decoder.experts ? ", the routing" : "", gradients, tolerance);
 }

@@ -45,10 +45,9 @@ class Style {
   /// Holds a copy of any type that is a style.
   template <typename S>
     requires requires(const S& style, const StyleSite& site) { style.apply(site); }
-  Style(S style)  // NOLINT(google-explicit-constructor)
+  Style(const S& style)  // NOLINT(google-explicit-constructor)
       : apply_([style](const StyleSite& site) { style.apply(site); }) {
-    if constexpr (requires { &S::apply_onwards; })
-      apply_onwards_ = std::bind_front(&S::apply_onwards, std::move(style));
+    if constexpr (requires { &S::apply_onwards; }) apply_onwards_ = std::bind_front(&S::apply_onwards, style);
     if constexpr (requires { S::kShardsOutput; }) shards_output_ = S::kShardsOutput;
     if constexpr (requires { S::kSplitsTokens; }) splits_tokens_ = S::kSplitsTokens;
   }
