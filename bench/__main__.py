@@ -65,7 +65,7 @@ def run_workload(workload: Workload, chosen: list[Layout], dtype: str, options: 
 
 
 def run_program(name: str, options: argparse.Namespace) -> bool:
-    flags = ["--tune"] * (name == "experts" and options.tune)
+    flags = []
     if name == "fine-tuning":
         flags = ["--no-search"] * options.no_search + [f"--steps={options.steps}"] * (options.steps is not None)
     module = [sys.executable, "-m", f"bench.{name.replace('-', '_')}"]
@@ -116,7 +116,7 @@ def parse_options(arguments: list[str]) -> argparse.Namespace:
     given = [option for option in WORKLOAD_OPTIONS if getattr(options, option) != parser.get_default(option)]
     options.names = options.names or [*WORKLOADS, *([] if given else PROGRAMS)]
     for name, option in itertools.product(options.names, given):
-        if name in PROGRAMS and (name, option) not in (("fine-tuning", "steps"), ("experts", "tune")):
+        if name in PROGRAMS and (name, option) != ("fine-tuning", "steps"):
             parser.error(f"--{option} is for workloads and layouts; run {name} without it")
     if options.no_search and "fine-tuning" not in options.names:
         parser.error("--no-search is for fine-tuning")

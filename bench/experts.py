@@ -1,7 +1,6 @@
 """A mixture of experts under expert parallelism, beside the dense model with as many active parameters, and beside
 transformers' Mixtral under FSDP2. The three take turns."""
 
-import argparse
 import pickle
 import sys
 from dataclasses import replace
@@ -12,11 +11,7 @@ from bench.experts_job import ACTIVE, EXPERTS, PeerSetting
 from bench.workloads import CORES, LAYOUTS, WORKLOADS, Job, Setting, Workload, braid_settings
 
 WARM_UP = 2
-# For each dense workload, the setting at which the peer has been fastest.
-PEER_SETTINGS = {
-    "small": PeerSetting(4, "grouped_mm", compiled=True),
-    "debug": PeerSetting(8, "grouped_mm", compiled=True),
-}
+SHAPES = ("small", "debug")
 
 
 def routed(job: Job, folder: Path) -> list[list[str]]:
@@ -43,20 +38,22 @@ def speed(title: str, trainer: runs.Trainer, job: Job) -> float:
 
 
 def fastest_setting(job: Job) -> PeerSetting:
-    """Tries the recorded setting, and its neighbours along each choice."""
-    best = PEER_SETTINGS[job.workload.name]
-    others = [replace(best, experts=name) for name in ("eager", "grouped_mm")]
-    others += [replace(best, compiled=not best.compiled), replace(best, microbatch=best.microbatch // 2)]
-    return max(
-        dict.fromkeys([best, *others]), key=lambda setting: speed(f"transformers ({setting})", peer(setting), job)
-    )
+    """Tries the setting that is usually the fastest, and its neighbours. The winner depends on the processor."""
+    usual = PeerSetting(job.setting.microbatch, "grouped_mm", compiled=True)
+    settings = [
+        usual,
+        replace(usual, experts="eager"),
+        replace(usual, compiled=False),
+        replace(usual, microbatch=usual.microbatch // 2),
+    ]
+    return max(settings, key=lambda setting: speed(f"transformers ({setting})", peer(setting), job))
 
 
-def row(workload: Workload, tune: bool) -> dict[str, str]:
+def row(workload: Workload) -> dict[str, str]:
     layout = LAYOUTS["fsdp"]
-    dense = Job(workload, layout, braid_settings(workload, layout)[0], WARM_UP + 1, warm_up=WARM_UP)
+    dense = Job(workload, layout, braid_settings(workload, layout)[0], WARM_UP + workload.timed_steps, warm_up=WARM_UP)
     job = replace(dense, setting=Setting(workload.global_batch // CORES))
-    setting = fastest_setting(job) if tune else PEER_SETTINGS[workload.name]
+    setting = fastest_setting(job)
     rounds = [
         (speed("dense", runs.braid, dense), speed("routed", routed, job), speed("transformers", peer(setting), job))
         for _ in range(runs.ROUNDS)
@@ -73,13 +70,5 @@ def row(workload: Workload, tune: bool) -> dict[str, str]:
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workload", nargs="?", choices=list(PEER_SETTINGS), default="small")
-    parser.add_argument("--tune", action="store_true")
-    options = parser.parse_args()
-    print(tables.table([row(WORKLOADS[options.workload], options.tune)]))
-
-
 if __name__ == "__main__":
-    main()
+    print(tables.table([row(WORKLOADS[name]) for name in SHAPES]))

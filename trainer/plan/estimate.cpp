@@ -115,13 +115,15 @@ std::array<double, 2> Estimator::exchanges(const PartCost& layer) const {
   }
   if (layer.keys_and_values == 0 || choice_.cp == 1) return {counts + either, either};
 
-  // A rank's two chunks together see the whole sequence. Backward gathers it again, and returns its gradients.
-  const double whole = row * as_double(choice_.cp) * layer.keys_and_values;
+  // A rank's two chunks together see the whole sequence and one chunk more. Backward gathers those keys again, and
+  // returns their gradients. Each exchange also copies the rank's own keys into the order that it sends them in.
+  const double own = row * layer.keys_and_values;
+  const double whole = own * (as_double(choice_.cp) + 0.5);
   const double piece = all_to_all_seconds(machine_, groups_.context, whole / kPiecesOfAttention);
   const double attention = tokens_ * layer.attention_flops / machine_.attention_flops;
   const auto waited = [&](double times, double computing) {
     const double hidden = config_.on_gpus() ? std::min(times * piece, computing / kPiecesOfAttention) : 0;
-    return (times * ((kPiecesOfAttention * piece) + copies(kPassesOfAnExchange, whole))) -
+    return (times * ((kPiecesOfAttention * piece) + copies(kPassesOfAnExchange, whole + own))) -
            ((kPiecesOfAttention - 1) * hidden);
   };
   return {counts + either + waited(1, attention), either + waited(2, kAttentionBackward * attention)};
