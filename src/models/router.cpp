@@ -17,10 +17,9 @@
 #include <cmath>
 
 namespace braid {
-namespace {
+namespace detail {
 
 constexpr int64_t kScoresOfAGroup = 2;
-constexpr double kTiny = 1e-20;  // Keeps a sum of sigmoids above zero, as in transformers.
 
 class TopKImpl : public torch::nn::Module {
  public:
@@ -42,6 +41,12 @@ class TopKImpl : public torch::nn::Module {
 
   Routing routing_;
 };
+
+}  // namespace detail
+
+namespace {
+
+constexpr double kTiny = 1e-20;  // Keeps a sum of sigmoids above zero, as in transformers.
 
 /// `at::sigmoid` rounds the last few elements of each thread's share differently from the others.
 at::Tensor sigmoid_of(const at::Tensor& logits) {
@@ -82,7 +87,7 @@ at::Tensor balance_terms(const at::Tensor& probabilities, const at::Tensor& coun
 
 }  // namespace
 
-struct RouterImpl::TopK : HookedImpl<TopKImpl> {
+struct RouterImpl::TopK : HookedImpl<detail::TopKImpl> {
   using HookedImpl::HookedImpl;
 };
 
@@ -108,7 +113,7 @@ void check_routing(const Routing& routing, std::string_view owner) {
         "{} sends a token to {} experts, but its active groups hold only {} x {} = {}; raise the active groups to {}",
         owner, active, active_groups, size, active_groups * size, at::ceil_div(active, size));
   }
-  if (active_groups < groups && size < kScoresOfAGroup) {
+  if (active_groups < groups && size < detail::kScoresOfAGroup) {
     throw UsageError("{} ranks a group by its 2 best experts, but has {} experts in {} groups; use fewer groups", owner,
                      experts, groups);
   }

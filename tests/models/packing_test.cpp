@@ -228,15 +228,17 @@ TEST(Packing, AGpuHasTheSameResultsAndItsHostDoesNotWait) {
       const at::Tensor loss = packed_step(layers, batch);
       const auto [launches, host_waits] = mock::take_timeline(0);
       EXPECT_THAT(host_waits, ::testing::IsEmpty());
-      if (uses_flash) EXPECT_EQ(std::ranges::count(launches, "aten::_flash_attention_forward", &mock::Launch::name), 2);
+      if (uses_flash) {
+        EXPECT_EQ(std::ranges::count(launches, "aten::_flash_attention_forward", &mock::Launch::name), 2);
+      }
       const double tolerance = uses_flash ? 3e-2 : 1e-5;
       EXPECT_TRUE(close(loss.cpu(), expected.loss, tolerance));
       const Parameters reference = parameters(expected.layers);
       for (size_t i = 0; const Parameter& parameter : parameters(layers)) {
         const at::Tensor wanted = reference.at(i++).tensor().grad();
         ASSERT_EQ(parameter.tensor().grad().defined(), wanted.defined()) << parameter.name();
-        if (wanted.defined())
-          EXPECT_TRUE(close(parameter.tensor().grad().cpu(), wanted, tolerance)) << parameter.name();
+        if (!wanted.defined()) continue;
+        EXPECT_TRUE(close(parameter.tensor().grad().cpu(), wanted, tolerance)) << parameter.name();
       }
     });
   }
