@@ -190,7 +190,8 @@ def test_a_gradient_that_is_not_finite_is_named_and_never_saved(braid, small_job
     np.save(tmp_path / "tokens.npy", np.array([1] * 8 * 4 * 2 + [1, 7] + [1] * 100))
     options = ["--model.path", tmp_path / "model", "--data.path", tmp_path / "tokens.npy", "--data.shuffle=false"]
     options += ["--job.output", tmp_path / "nan", "--checkpoint.interval=3", "--training.reproducible", reproducible]
-    (line,) = braid(*small_job[1:], *FOUR_RANKS, *options, status=1).stderr.splitlines()
+    notice, line = braid(*small_job[1:], *FOUR_RANKS, *options, status=1).stderr.splitlines()
+    assert "--model.path replaces the job file's" in notice
     assert "step 3 has a loss of" in line
     assert "'embed_tokens.weight'" in line
     assert len(read_metrics(tmp_path / "nan")) == 2

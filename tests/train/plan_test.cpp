@@ -72,9 +72,14 @@ TEST(Plan, FindsWhatAnExhaustiveSearchFinds) {
       const train::Config config = folder.load(job);
       const train::Model model = train::make_model(config);
       const double roomy = train::search_layouts(model, config, planned_machine(1e12), 1).front().estimate.memory;
-      for (const double memory : {1e12, 0.7 * roomy}) {
+      for (const double memory : {1e12, 0.9 * roomy, 0.7 * roomy}) {
         const std::vector<double> expected = simulate_all(model, config, planned_machine(memory));
-        const auto found = train::search_layouts(model, config, planned_machine(memory), kBest);
+        const auto search = [&] { return train::search_layouts(model, config, planned_machine(memory), kBest); };
+        if (expected.empty()) {
+          EXPECT_THAT(search, throws("the leanest takes")) << keys << job;
+          continue;
+        }
+        const auto found = search();
         ASSERT_EQ(found.size(), std::min(kBest, expected.size())) << keys << job;
         for (size_t i = 0; i < found.size(); ++i)
           EXPECT_DOUBLE_EQ(found[i].estimate.seconds, expected[i]) << keys << job;
