@@ -7,6 +7,7 @@
 #include "hub/locate.h"
 #include "job/run_outputs.h"
 #include "support/console.h"
+#include "support/counted.h"
 
 #include <fmt/ranges.h>
 
@@ -28,7 +29,7 @@ void say_counts(const data::Prepared& prepared, const std::filesystem::path& out
   for (const auto& [count, kind] : {std::pair(prepared.documents - prepared.pairs - prepared.chats, "document"),
                                     {prepared.pairs, "prompt pair"},
                                     {prepared.chats, "chat"}}) {
-    if (count > 0) kinds.push_back(fmt::format("{} {}{}", count, kind, count == 1 ? "" : "s"));
+    if (count > 0) kinds.push_back(detail::counted(count, kind));
   }
   detail::say("Wrote {} tokens of {} to {}.\n", prepared.tokens, fmt::join(kinds, " and "), output.string());
   if (prepared.prompt_tokens == 0) return;

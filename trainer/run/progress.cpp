@@ -6,7 +6,7 @@
 #include "support/progress_bar.h"
 
 #include <ATen/Parallel.h>
-#include <fmt/ranges.h>
+#include <fmt/format.h>
 
 #include <unistd.h>
 
