@@ -64,8 +64,9 @@ void refuse_foreign_keys(const Architecture& chosen, const Config& config) {
     }
     if (owners.empty() || std::ranges::count(owners, chosen.name) > 0) continue;
     throw UsageError(
-        "{} is for {}, but the architecture is {}; remove it, or choose one of those with model.architecture", key,
-        fmt::join(owners, ", "), chosen.name);
+        "{} is for {}, but the architecture is {}; remove it, or choose a model of one of those (from scratch, with "
+        "model.architecture)",
+        key, fmt::join(owners, ", "), chosen.name);
   }
 }
 
