@@ -1,8 +1,8 @@
 find_package(CLI11 REQUIRED)
 
 # install/ links the same objects into the module that an installed braid loads.
-add_library(braid_commands OBJECT export.cpp generate.cpp inspect.cpp job_command.cpp keys.cpp launch.cpp main.cpp
-                                  plan.cpp prepare.cpp report.cpp schedule.cpp train.cpp verify.cpp)
+add_library(braid_commands OBJECT evaluate.cpp export.cpp generate.cpp inspect.cpp job_command.cpp keys.cpp launch.cpp
+                                  main.cpp plan.cpp prepare.cpp report.cpp schedule.cpp train.cpp verify.cpp)
 target_include_directories(braid_commands PRIVATE ${support_only} ../trainer)
 target_compile_options(braid_commands PRIVATE -O1)
 target_link_libraries(braid_commands PRIVATE braid::braid CLI11::CLI11)

@@ -41,6 +41,7 @@ CLI::App* add_job_command(CLI::App& app, const JobCommand& job);
 
 /// `arguments` is the whole command line, from which the launched program gets its own untouched.
 void add_launch(CLI::App& app, const std::vector<std::string>& arguments);
+void add_evaluate(CLI::App& app);
 void add_export(CLI::App& app);
 void add_generate(CLI::App& app);
 void add_inspect(CLI::App& app);

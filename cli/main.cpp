@@ -29,6 +29,7 @@ int run(int argc, char** argv) {
   CLI::App app("Distributed training of language models", "braid");
   app.require_subcommand(1);
   braid::cli::add_train(app);
+  braid::cli::add_evaluate(app);
   braid::cli::add_inspect(app);
   braid::cli::add_verify(app);
   braid::cli::add_plan(app);

@@ -4,6 +4,7 @@
 /// The whole library in one header. Including only the headers that a file needs compiles faster.
 
 #include <braid/checkpoint/checkpoint.h>
+#include <braid/checkpoint/failure_saver.h>
 #include <braid/checkpoint/safetensors.h>
 #include <braid/comm/control.h>
 #include <braid/comm/counter.h>
@@ -47,6 +48,7 @@
 #include <braid/ops/ops.h>
 #include <braid/optim/adamw.h>
 #include <braid/optim/clip.h>
+#include <braid/optim/muon.h>
 #include <braid/pipeline/pipeline.h>
 #include <braid/pipeline/script_layers.h>
 #include <braid/pipeline/tracer.h>

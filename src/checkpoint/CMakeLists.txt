@@ -1,2 +1,3 @@
-braid_library(checkpoint SOURCES checkpoint.cpp checkpoints.cpp manifest.cpp safetensors.cpp save.cpp state.cpp store.cpp
-              DEPENDS braid_optim)
+braid_library(checkpoint SOURCES checkpoint.cpp checkpoints.cpp failure_saver.cpp manifest.cpp safetensors.cpp save.cpp
+                                 series.cpp staging.cpp state.cpp store.cpp writers.cpp
+              DEPENDS braid_launch braid_optim)

@@ -83,7 +83,8 @@ void read_entry(const std::string& name, const State::Entry& entry, TensorStore&
 }  // namespace
 
 void save_checkpoint(const State& state, const std::filesystem::path& folder, const Group& world) {
-  detail::Share(state, world, /*copy=*/false).write(folder.has_filename() ? folder : folder.parent_path(), world);
+  detail::Share::assign(state, world, /*copy=*/false)
+      .write(folder.has_filename() ? folder : folder.parent_path(), world);
 }
 
 bool is_checkpoint(const std::filesystem::path& folder) {

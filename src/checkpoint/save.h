@@ -7,23 +7,33 @@
 namespace braid::detail {
 
 /// The part of a checkpoint that one rank writes. A box that several ranks hold is in the share of only one.
-///
-/// Each rank offers its boxes to rank 0, which chooses the writers and tells each rank its own part. After writing,
-/// each rank reports its checksums to rank 0, which commits the manifest. So the work is linear in the number of ranks.
 class Share {
  public:
-  /// Collective. Without `copy`, the state must not change until `write` returns.
-  Share(const State& state, const Group& world, bool copy);
+  /// This rank's boxes of the `entries` with those `names`. Without `copy`, they must not change until they are
+  /// written.
+  Share(const std::map<std::string, State::Entry>& entries, const std::vector<std::string>& names, bool copy,
+        mode_t mode);
 
-  /// Collective over a group of the same ranks.
+  /// Collective. The share that `assign_writers` gives this rank.
+  static Share assign(const State& state, const Group& world, bool copy);
+
+  /// One share of a checkpoint has its annotations.
+  void annotate(std::map<std::string, std::string> annotations) { manifest_.annotations = std::move(annotations); }
+
+  /// Writes the boxes into `folder`, as the file of `rank`. Returns the share's manifest.
+  std::string write_file(const std::filesystem::path& folder, int rank);
+
+  /// Writes the checkpoint `folder`: each rank writes its file, and rank 0 commits them. Collective.
   void write(const std::filesystem::path& folder, const Group& world);
 
  private:
-  void write_file(const std::filesystem::path& path);
-
-  Manifest manifest_;  // Has the boxes that this rank writes. Rank 0's also lists all other tensors, without boxes.
+  Manifest manifest_;
   NamedTensors boxes_;
   mode_t mode_;
 };
+
+/// Joins the manifests of all `shares`, whose files are in `partial`, and renames that to `folder`.
+void commit(const std::vector<std::string>& shares, const std::filesystem::path& partial,
+            const std::filesystem::path& folder, mode_t mode);
 
 }  // namespace braid::detail

@@ -19,6 +19,7 @@ constexpr int kSignalStatus = 128;
 constexpr std::chrono::seconds kPatienceForDiagnosis{1};
 /// How long ranks have to end by themselves before they are killed.
 constexpr std::chrono::seconds kPatienceAfterFailure{1};
+constexpr std::chrono::seconds kPatienceWhileBusy{2};
 constexpr std::chrono::seconds kPatienceAfterSignal{10};
 
 }  // namespace
@@ -39,7 +40,7 @@ int Attempt::supervise() {
     if (!running) take_signals();
     const auto now = RunningClock::now();
     if (failure_ && !announced_ && (diagnosis_ || !running || now >= announce_by_)) announce_failure();
-    if (!running || now >= kill_at_) return exit_status(running);
+    if (!running || (now >= kill_at_ && (now >= busy_until_ || interrupts_ > 1))) return exit_status(running);
     const std::chrono::milliseconds pause =
         failure_ || signalled() ? RunningClock::kReadEvery : std::chrono::seconds(1);
     std::array<pollfd, 2> inboxes{{{signals_.descriptor(), POLLIN, 0}, {reports_.descriptor(), POLLIN, 0}}};
@@ -68,6 +69,7 @@ bool Attempt::look_at_ranks() {
   while (auto report = reports_.take()) {
     const bool has_reason = !report->diagnosis.headline.empty();
     if (report->kind == Report::Kind::Failure) on_failure(report->diagnosis, has_reason);
+    if (report->kind == Report::Kind::Busy) busy_until_ = RunningClock::now() + kPatienceWhileBusy;
     if (report->kind == Report::Kind::Diagnosis && !diagnosis_) diagnosis_ = report->diagnosis;
     if (report->kind == Report::Kind::LateFailure && !late_failure_) late_failure_ = report->diagnosis;
   }

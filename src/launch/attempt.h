@@ -51,6 +51,7 @@ class Attempt {
   bool announced_ = false;
   RunningClock::time_point announce_by_ = RunningClock::time_point::max();
   RunningClock::time_point kill_at_ = RunningClock::time_point::max();
+  RunningClock::time_point busy_until_;  // Ranks that are at their last work are spared until then.
 };
 
 }  // namespace braid::detail

@@ -66,6 +66,11 @@ int report_failure(const std::exception& error) {
   return tell_of_failure(diagnosis);
 }
 
+void detail::raise_failure(const std::exception& error) {
+  const Diagnosis own = diagnosis_on(error);
+  if (const auto monitor = Monitor::current()) monitor->raise(Alarm::Kind::Failure, own.headline, own.status);
+}
+
 int detail::report_late_failure(const std::exception& error) {
   const Diagnosis diagnosis = diagnosis_on(error);
   return send_report({Report::Kind::LateFailure, diagnosis}) ? 0 : tell_of_failure(diagnosis);

@@ -3,6 +3,7 @@
 
 #include "launch/copies.h"
 #include "launch/failure.h"
+#include "launch/last_work.h"
 #include "monitor/monitor.h"
 #include "monitor/reports.h"
 #include "support/console.h"
@@ -21,6 +22,7 @@ namespace {
   static std::mutex first_to_come;
   first_to_come.lock();
   const int status = report_failure(error);
+  detail::do_last_work();
   detail::remove_openmp_note();
   std::_Exit(status);
 }
@@ -32,7 +34,11 @@ void run_rank(const std::function<void()>& run) {
       // A cluster's launcher kills all ranks when the first has ended, and so the one with the message must be that.
       const bool hurries =
           detail::variable(detail::kLauncherVariable).empty() && detail::Monitor::current()->prints_diagnosis();
-      if (!hurries) std::this_thread::sleep_for(std::chrono::milliseconds(1500));
+      if (!hurries) {
+        const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(1500);
+        detail::do_last_work();
+        std::this_thread::sleep_until(end);
+      }
       end_rank(Error("{}", message));
     }).detach();
   });

@@ -71,6 +71,7 @@ void check_factors(const DecoderConfig& config) {
   if (config.attention_soft_cap != 0) expect_positive(config, "attention_soft_cap", config.attention_soft_cap);
   if (config.qkv_limit != 0) expect_positive(config, "qkv_limit", config.qkv_limit);
   if (config.logit_soft_cap != 0) expect_positive(config, "logit_soft_cap", config.logit_soft_cap);
+  if (config.z_loss != 0) expect_positive(config, "z_loss", config.z_loss);
 }
 
 /// Returns which blocks have a feature: those `listed`, or else all but every `interval`-th if the model `has` it.

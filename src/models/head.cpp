@@ -6,6 +6,7 @@
 #include "models/cost_terms.h"
 #include "ops/dispatch.h"
 #include "ops/loss_chunks.h"
+#include "ops/loss_terms.h"
 #include "ops/plain.h"
 
 #include <ATen/ATen.h>
@@ -13,27 +14,12 @@
 #include <algorithm>
 
 namespace braid::detail::decoder {
-namespace {
-
-/// `ops::cross_entropy` of logits that have only the classes of `shard`. As in `ops::linear_cross_entropy`, every rank
-/// gets the whole sum, and needs that sum's whole gradient.
-at::Tensor sharded_cross_entropy(const at::Tensor& logits, const at::Tensor& targets, const ops::ClassShard& shard) {
-  const at::Tensor indices = ops::detail::checked_indices("target", targets, shard.classes, ops::kIgnoreIndex);
-  const at::Tensor columns = indices - shard.first;
-  const at::Tensor own =
-      ops::softmax_terms(logits, columns.masked_fill((columns < 0) | (columns >= logits.size(-1)), ops::kIgnoreIndex));
-  const at::Tensor all = shard.all_gather(own.detach());
-  const at::Tensor logsumexp = all.select(-1, 0).logsumexp(0);
-  // Autograd does not see the gather. This term has the gradient that the loss has with respect to this rank's logits.
-  const at::Tensor surrogate = (own.select(-1, 0) - logsumexp).exp() - own.select(-1, 1);
-  const at::Tensor losses = logsumexp - all.select(-1, 1).sum(0) + (surrogate - surrogate.detach());
-  return losses.masked_fill(indices == ops::kIgnoreIndex, 0).sum();
-}
-
-}  // namespace
-
 Head::Head(const DecoderConfig& config, const Parameter& weight)
-    : Linear(weight), classes_(config.vocab_size), divisor_(config.logit_divisor), soft_cap_(config.logit_soft_cap) {}
+    : Linear(weight),
+      classes_(config.vocab_size),
+      divisor_(config.logit_divisor),
+      soft_cap_(config.logit_soft_cap),
+      z_loss_(config.z_loss) {}
 
 at::Tensor Head::logits(const at::Tensor& x) {
   return ops::detail::plain::soft_cap(project(divided(x), this), soft_cap_);
@@ -44,8 +30,10 @@ at::Tensor Head::loss(const at::Tensor& x, const at::Tensor& targets) {
     throw UsageError("lm_head computes the loss, but has only {} of its {} rows; give it the style LossParallel",
                      weight.size(0), classes_);
   }
-  if (is_plain()) return ops::linear_cross_entropy(divided(x), weight, targets, shard, soft_cap_);
-  return shard ? sharded_cross_entropy(logits(x), targets, *shard) : ops::cross_entropy(logits(x), targets);
+  if (is_plain()) return ops::linear_cross_entropy(divided(x), weight, targets, shard, soft_cap_, z_loss_);
+  if (!shard && z_loss_ == 0) return ops::cross_entropy(logits(x), targets);
+  const at::Tensor indices = ops::detail::checked_indices("target", targets, classes_, ops::kIgnoreIndex);
+  return ops::detail::cross_entropy_by_terms(logits(x), indices, shard, z_loss_, ops::softmax_terms);
 }
 
 // `ops::linear_cross_entropy` turns each chunk of logits but the last into gradients during forward. It keeps its

@@ -28,6 +28,7 @@ class Head : public Linear, public VocabularyShard {
   int64_t classes_;
   double divisor_;
   double soft_cap_;
+  double z_loss_;
 };
 
 }  // namespace braid::detail::decoder

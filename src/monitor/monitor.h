@@ -52,6 +52,8 @@ class Monitor {
 
   /// The cause of the job's failure, or null until the job has failed.
   const Diagnosis* diagnosis() const { return decided_ ? &diagnosis_ : nullptr; }
+  std::chrono::duration<double> timeout() const { return setup_.timeout; }
+
   /// Whether this rank is the one to show the diagnosis on its terminal.
   bool prints_diagnosis() const { return prints_diagnosis_; }
 

@@ -17,6 +17,7 @@ struct Report {
     Diagnosis,    ///< What the ranks have found. They may yet end in good order.
     Failure,      ///< The rank is ending. Without a headline, it leaves the reason to another.
     LateFailure,  ///< The rank has done its work and ends in good order, but the job is to fail.
+    Busy,         ///< The job has failed, and the rank needs another moment for its last work.
   };
 
   Kind kind = Kind::Failure;

@@ -18,6 +18,7 @@
 #include "ops/dispatch.h"
 #include "ops/kernels.h"
 #include "ops/loss_chunks.h"
+#include "ops/loss_terms.h"
 #include "ops/plain.h"
 #include "ops/recording.h"
 
@@ -31,12 +32,6 @@ namespace braid::ops {
 namespace detail {
 namespace {
 
-/// The targets as rows of this rank's weight, and kIgnoreIndex for those of other ranks.
-at::Tensor own_targets(const at::Tensor& targets, const ClassShard& shard, int64_t rows) {
-  const auto own = targets - shard.first;
-  return own.masked_fill((own < 0) | (own >= rows), kIgnoreIndex);
-}
-
 /// Collective. Turns the softmax statistics of this rank's classes into those of the whole vocabulary.
 at::Tensor combine_statistics(const at::Tensor& own, const ClassShard& shard) {
   const auto all = shard.all_gather(own.t().contiguous());
@@ -48,14 +43,14 @@ at::Tensor combine_statistics(const at::Tensor& own, const ClassShard& shard) {
   return at::stack({max, total[0], total[1]}, 1);
 }
 
-at::Tensor plain_sharded_loss(const at::Tensor& logits, const at::Tensor& targets, const ClassShard& shard) {
-  const auto own = plain::softmax_terms(logits, own_targets(targets, shard, logits.size(1)));
-  const auto all = shard.all_gather(own.detach());
-  const auto logsumexp = all.select(2, 0).logsumexp(0);
-  // This term has the gradient that the loss has with respect to this rank's logits.
-  const auto share = (own.select(1, 0) - logsumexp).exp() - own.select(1, 1);
-  const auto losses = logsumexp - all.select(2, 1).sum(0) + (share - share.detach());
-  return losses.masked_fill(targets == kIgnoreIndex, 0).sum();
+/// The `factors` of `Kernels::softmax_backward`. The gradient of z lse^2 is 2 z lse times the softmax.
+at::Tensor softmax_factors(const at::Tensor& targets, const at::Tensor& statistics, double z_loss) {
+  const auto factors = loss_factors(targets);
+  if (z_loss == 0) return factors;
+  // In float64, where the last bit of ATen's logarithm, which depends on a token's place in its chunk, is lost.
+  const auto logsumexp = (statistics.select(1, 1).to(at::kDouble).log() + statistics.select(1, 0)).to(at::kFloat);
+  factors.select(1, 0).mul_((logsumexp * (2 * z_loss)) + 1);
+  return factors;
 }
 
 /// `Kernels::multiply`, also for a rank that holds no class.
@@ -103,7 +98,8 @@ Gradients head_backward(const Kernels& kernels, Backward& node, const at::Tensor
 }
 
 at::Tensor chunked_loss(const Kernels& kernels, const at::Tensor& input, const at::Tensor& weight,
-                        const at::Tensor& targets, const std::optional<ClassShard>& shard, double soft_cap) {
+                        const at::Tensor& targets, const std::optional<ClassShard>& shard, double soft_cap,
+                        double z_loss) {
   Recording recording("LinearCrossEntropyBackward", {input, weight});
   const int64_t tokens = targets.size(0);
   const int64_t classes = weight.size(0);
@@ -126,15 +122,18 @@ at::Tensor chunked_loss(const Kernels& kernels, const at::Tensor& input, const a
     logits = buffer.slice(0, 0, tokens - first);
     multiply_classes(kernels, logits, chunk(rows), matrix.t());
     const auto own = chunk(statistics);
-    // A shard's gradient needs the statistics of all ranks.
-    if (classes > 0) logits = kernels.loss_chunk(logits, chunk(columns), soft_cap, own, recording.records() && !shard);
+    // A shard's gradient needs the statistics of all ranks, and z-loss needs them before the gradient.
+    const bool in_one_pass = !shard && z_loss == 0;
+    if (classes > 0)
+      logits = kernels.loss_chunk(logits, chunk(columns), soft_cap, own, recording.records() && in_one_pass);
     if (classes == 0) own.select(1, 0).fill_(-INFINITY);
     if (shard) own.copy_(combine_statistics(own, *shard));
     if (!recording.records()) continue;
 
-    if (shard && classes > 0) {
-      logits = kernels.softmax_backward(logits, chunk(columns), own, loss_factors(chunk(targets)), soft_cap,
-                                        /*may_overwrite=*/true);
+    if (!in_one_pass && classes > 0) {
+      logits =
+          kernels.softmax_backward(logits, chunk(columns), own, softmax_factors(chunk(targets), own, z_loss), soft_cap,
+                                   /*may_overwrite=*/true);
     }
     if (first == folded_rows) break;
     if (of_input.defined()) multiply_classes(kernels, chunk(of_input), logits, matrix);
@@ -157,7 +156,7 @@ std::pair<at::Tensor, at::Tensor> counted_rows(const at::Tensor& input, const at
 }
 
 at::Tensor head_loss(at::Tensor input, at::Tensor weight, const at::Tensor& targets,
-                     const std::optional<ClassShard>& shard, double soft_cap) {
+                     const std::optional<ClassShard>& shard, double soft_cap, double z_loss) {
   expect_layout("linear_cross_entropy's input", input, input.dim() >= 1, "[..., dim]");
   expect_layout("linear_cross_entropy's weight", weight, weight.dim() == 2, "[classes, dim]");
   expect_shape("linear_cross_entropy's weight", weight, {weight.size(0), input.size(-1)});
@@ -169,6 +168,8 @@ at::Tensor head_loss(at::Tensor input, at::Tensor weight, const at::Tensor& targ
   if (shard && !shard->all_gather) throw UsageError("linear_cross_entropy's shard has no all_gather function; set one");
   if (!(soft_cap >= 0 && std::isfinite(soft_cap)))
     throw UsageError("linear_cross_entropy's soft_cap must be positive and finite, or 0 for none, but is {}", soft_cap);
+  if (!(z_loss >= 0 && std::isfinite(z_loss)))
+    throw UsageError("linear_cross_entropy's z_loss must be positive and finite, or 0 for none, but is {}", z_loss);
   const auto indices =
       checked_indices("target", targets, shard ? shard->classes : weight.size(0), kIgnoreIndex).flatten();
 
@@ -179,35 +180,37 @@ at::Tensor head_loss(at::Tensor input, at::Tensor weight, const at::Tensor& targ
   const Kernels* kernels = kernels_for({input, shard && weight.size(0) == 0 ? at::Tensor() : weight});
   if (kernels != nullptr && indices.device() == input.device()) {
     const auto [rows, counted] = counted_rows(input, indices);
-    return chunked_loss(*kernels, rows, weight, counted, shard, soft_cap);
+    return chunked_loss(*kernels, rows, weight, counted, shard, soft_cap, z_loss);
   }
   const auto logits = plain::soft_cap(at::linear(as_matrix(input), weight), soft_cap);
-  return shard ? plain_sharded_loss(logits, indices, *shard) : plain::cross_entropy(logits, indices);
+  if (!shard && z_loss == 0) return plain::cross_entropy(logits, indices);
+  return cross_entropy_by_terms(logits, indices, shard, z_loss, plain::softmax_terms);
 }
 
 at::Tensor linear_cross_entropy_op(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& targets,
-                                   double soft_cap) {
-  return head_loss(input, weight, targets, {}, soft_cap);
+                                   double soft_cap, double z_loss) {
+  return head_loss(input, weight, targets, {}, soft_cap, z_loss);
 }
 
 TORCH_LIBRARY_FRAGMENT(braid, library) {
-  library.def("linear_cross_entropy(Tensor input, Tensor weight, Tensor targets, float soft_cap) -> Tensor",
-              linear_cross_entropy_op);
+  library.def(
+      "linear_cross_entropy(Tensor input, Tensor weight, Tensor targets, float soft_cap, float z_loss) -> Tensor",
+      linear_cross_entropy_op);
 }
 
 }  // namespace
 }  // namespace detail
 
 at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& targets,
-                                const std::optional<ClassShard>& shard, double soft_cap) {
+                                const std::optional<ClassShard>& shard, double soft_cap, double z_loss) {
   if (shard) {
-    const auto loss = [shard, soft_cap](const Tensors& x) {
-      return Tensors{detail::head_loss(x[0], x[1], x[2], shard, soft_cap)};
+    const auto loss = [shard, soft_cap, z_loss](const Tensors& x) {
+      return Tensors{detail::head_loss(x[0], x[1], x[2], shard, soft_cap, z_loss)};
     };
     return braid::detail::call_opaque("sharded linear_cross_entropy", loss, {input, weight, targets})[0];
   }
   return detail::dispatch<detail::linear_cross_entropy_op>("braid::linear_cross_entropy", input, weight, targets,
-                                                           soft_cap);
+                                                           soft_cap, z_loss);
 }
 
 }  // namespace braid::ops

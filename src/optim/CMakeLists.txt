@@ -1,1 +1,2 @@
-braid_library(optim SOURCES adamw.cpp clip.cpp offload.cpp optimizer.cpp DEPENDS braid_nn braid_ops)
+braid_library(optim SOURCES adamw.cpp clip.cpp matrix_exchange.cpp muon.cpp newton_schulz.cpp offload.cpp optimizer.cpp
+              DEPENDS braid_nn braid_ops)

@@ -1,6 +1,9 @@
+#include <braid/error.h>
 #include <braid/optim/optimizer.h>
 
 #include <ATen/ATen.h>
+
+#include <utility>
 
 namespace braid {
 
@@ -11,19 +14,40 @@ Optimizer::Optimizer(const Parameters& parameters, const std::vector<std::string
   }
 }
 
-void Optimizer::step(double gradient_scale) {
-  const at::NoGradGuard no_grad;
-  std::vector<const Slot*> due;
+std::vector<Optimizer::Slot*> Optimizer::slots_with_gradients() {
+  std::vector<Slot*> due;
   for (Slot& slot : slots_) {
-    const at::Tensor& box = slot.parameter.local();
-    if (!box.grad().defined()) continue;
-    const at::Device device = state_device(slot.parameter);
-    for (auto& [name, tensor] : slot.state)
-      tensor = slot.steps == 0 ? at::zeros_like(box, box.options().device(device)) : tensor.to(device);
-    ++slot.steps;
-    due.push_back(&slot);
+    if (slot.parameter.local().grad().defined()) due.push_back(&slot);
   }
-  update(due, gradient_scale);
+  return due;
+}
+
+void Optimizer::step(double gradient_scale) {
+  prepare_step(gradient_scale);
+  finish_step();
+}
+
+void Optimizer::prepare_step(double gradient_scale) {
+  const at::NoGradGuard no_grad;
+  const std::vector<Slot*> due = slots_with_gradients();
+  for (Slot* slot : due) {
+    const at::Tensor& box = slot->parameter.local();
+    const at::Device device = state_device(slot->parameter);
+    for (auto& [name, tensor] : slot->state) {
+      if (slot->steps == 0) tensor = at::zeros_like(box, box.options().device(device));
+      if (tensor.device() != device) tensor = tensor.to(device);
+    }
+  }
+  prepare(due, gradient_scale);
+  prepared_scale_ = gradient_scale;
+}
+
+void Optimizer::finish_step() {
+  if (!prepared_scale_) throw UsageError("finish_step needs a prepare_step before it");
+  const at::NoGradGuard no_grad;
+  const std::vector<Slot*> due = slots_with_gradients();
+  for (Slot* slot : due) ++slot->steps;
+  update(due, *std::exchange(prepared_scale_, std::nullopt));
 }
 
 void Optimizer::zero_grad() {

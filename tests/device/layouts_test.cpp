@@ -178,7 +178,7 @@ TEST_F(Device, ValidationGivesTheCpusLoss) {
     train::Trainer trainer(job, world);
     trainer.start();
     train::Interruptions interruptions(world);
-    const double loss = trainer.validate(interruptions).value_or(NAN);
+    const double loss = trainer.validate(interruptions).at("");
     if (world.rank() == 0) losses.push_back(loss);
   };
   on_devices(4, validate);

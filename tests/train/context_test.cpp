@@ -59,7 +59,7 @@ TEST(ContextTrainer, ResumesWithAnotherCpAndValidatesAsOneProcess) {
         Checkpoints checkpoints(folder / saved, world);
         if (!checkpoints.resume(trainer.state())) trainer.start();
         Interruptions interruptions(world);
-        const std::array both = {trainer.step().loss, trainer.validate(interruptions).value()};
+        const std::array both = {trainer.step().loss, trainer.validate(interruptions).at("")};
         if (world.rank() == 0) losses.insert(losses.end(), both.begin(), both.end());
         checkpoints.save(trainer.state(), trainer.steps());
       });

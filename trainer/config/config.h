@@ -27,9 +27,10 @@ struct HubSource {
 /// and a key without a default is zero or empty unless it is `given`.
 struct Config {
   using Path = std::filesystem::path;
+  using NamedPaths = std::map<std::string, std::vector<Path>>;
 
   struct {
-    Path output;
+    Path output, branch_from;
     int64_t seed;
     std::string device;
     int64_t max_restarts;
@@ -50,6 +51,7 @@ struct Config {
 
   struct {
     std::vector<Path> path;
+    std::vector<double> weights;
     Path tokenizer;
     Path chat_template;
     std::string text_field, prompt_field, completion_field, packing;
@@ -64,19 +66,21 @@ struct Config {
 
   struct {
     std::vector<Path> path;
+    NamedPaths sets;
     double fraction;
     int64_t interval, samples;
   } validation{};
 
   struct {
     int64_t steps, seq_len, global_batch, microbatch;
-    double epochs, max_norm;
+    double epochs, max_norm, z_loss, spike_factor;
     std::string dtype, recompute;
-    bool reproducible;
+    bool reproducible, skip_bad_steps;
   } training{};
 
   struct {
-    double lr, beta1, beta2, eps, weight_decay;
+    std::string name;
+    double lr, momentum, beta1, beta2, eps, weight_decay;
     bool decay_vectors;
     int64_t warmup_steps, decay_steps, decay_end;
     std::string decay;
@@ -85,6 +89,9 @@ struct Config {
   } optimizer{};
 
   struct Parallel : Degrees {
+    bool is_elastic() const { return dp_replicate_is_auto || dp_shard_is_auto; }
+
+    bool dp_replicate_is_auto, dp_shard_is_auto;
     int64_t auto_ranks;
     std::string schedule;
     Path schedule_file;
@@ -106,6 +113,10 @@ struct Config {
     int64_t steps;
     double tolerance;
   } verify{};
+
+  struct {
+    Path checkpoint;
+  } evaluate{};
   struct {
     std::string memory;
     Path hardware;
@@ -149,6 +160,15 @@ struct Config {
     int64_t microbatch_tokens = 0;
   } gpus;
   bool on_gpus() const { return !gpus.names.empty(); }
+  bool uses_muon() const { return optimizer.name == "muon"; }
+
+  /// validation.sets, and validation.path under an empty name.
+  NamedPaths validation_paths() const {
+    NamedPaths all = validation.sets;
+    if (!validation.path.empty()) all[""] = validation.path;
+    return all;
+  }
+
   /// training.dtype, with `auto` decided for a new run.
   std::string dtype() const {
     return training.dtype != "auto" ? training.dtype : gpus.have_bfloat16 ? "bfloat16" : "float32";

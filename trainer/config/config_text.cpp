@@ -36,12 +36,22 @@ std::string toml_text(const Value& value) {
 /// toml++ would write 0.0008 as 0.00080000000000000004.
 std::string toml_text(double value) { return fmt::to_string(value); }
 
+std::string toml_text(const std::vector<double>& values) { return fmt::format("[ {} ]", fmt::join(values, ", ")); }
+
+std::string toml_text(const Config::NamedPaths& table) {
+  std::vector<std::string> entries;
+  for (const auto& [name, paths] : table) entries.push_back(fmt::format("{} = {}", toml_text(name), toml_text(paths)));
+  return fmt::format("{{ {} }}", fmt::join(entries, ", "));
+}
+
 bool is_unset(const Field& field, const Config& config) {
+  if (field.is_table()) return std::get<Config::NamedPaths*>(field.target)->empty();
   if (field.key == "training.steps") return config.given.contains("training.epochs");
   return field.fallback.empty() && !config.given.contains(field.key);
 }
 
 std::string value_text(const Field& field, const Config& config) {
+  if (field.is_auto != nullptr && *field.is_auto) return toml_text(std::string("auto"));
   return is_unset(field, config) ? "unset"
                                  : std::visit([](const auto* target) { return toml_text(*target); }, field.target);
 }
@@ -67,7 +77,7 @@ Config from_toml(std::string_view text, const Config::Path& origin) {
   Config config;
   std::vector<Setting> settings = parse_settings(text, origin);
   for (const Field& field : fields(config)) {
-    if (field.holds_paths()) std::erase_if(settings, [&](const Setting& setting) { return setting.key == field.key; });
+    if (field.holds_paths()) std::erase_if(settings, [&](const Setting& setting) { return field.takes(setting.key); });
   }
   apply_with_defaults(settings, config);
   return config;

@@ -23,6 +23,11 @@ Field may_change(Field field) {
   return field;
 }
 
+Field or_auto(bool* is_auto, Field field) {
+  field.is_auto = is_auto;
+  return field;
+}
+
 Field by_content(Field field) {
   field.on_resume = OnResume::ByContent;
   return field;
@@ -33,6 +38,8 @@ std::vector<Field> job_fields(decltype(Config::job)& job) {
   return {
     may_change({"job.output", &job.output, "runs/job",
         "The folder that holds the run's checkpoints, metrics and tokens"}),
+    may_change({"job.branch_from", &job.branch_from, "",
+        "A checkpoint of another run, which a new run continues with its optimiser's state and its place in the data, as for a cool-down"}),
     {"job.seed", &job.seed, "0",
         "The seed for the initial weights, the order of the data, and dropout"},
     may_change(choice_field("job.device", &job.device, "auto", {"auto", "cpu", "cuda"},
@@ -119,6 +126,8 @@ std::vector<Field> data_fields(decltype(Config::data)& data) {
   return {
     by_content({"data.path", &data.path, "",
         "The training data: files, folders or patterns of text, tokens, or records in JSON, Parquet, Arrow, CSV or TSV"}),
+    by_content({"data.weights", &data.weights, "",
+        "One number for each entry of data.path: its share of the samples, relative to the others. Default: all data is one corpus, so each entry's share is its size"}),
     by_content({"data.tokenizer", &data.tokenizer, "",
         "The tokenizer: a tokenizer.json, its folder, or a model's name on the Hugging Face hub. Default: the model's tokenizer, or the one recorded in the token files, or else one token for each byte"}),
     by_content({"data.text_field", &data.text_field, "",
@@ -157,12 +166,14 @@ std::vector<Field> validation_fields(decltype(Config::validation)& validation) {
   return {
     may_change({"validation.path", &validation.path, "",
         "The validation data, in any form that data.path takes. These files are left out of the training data"}),
+    may_change({"validation.sets", &validation.sets, "",
+        "Further validation data, as a table of names and paths, such as validation.sets.code = \"code.jsonl\". Each set gets its own loss"}),
     may_change({"validation.fraction", &validation.fraction, "0",
         "The fraction at the end of each file of data.path that is held out for validation, instead of validation.path", {0, 0.99}}),
     may_change({"validation.interval", &validation.interval, "",
         "The number of steps between validations; the last step is always validated too. Default: 100", kSize}),
     may_change({"validation.samples", &validation.samples, "",
-        "The most samples that one validation uses. Default: 256", kSteps}),
+        "The most samples that one validation uses of each set. Default: 256", kSteps}),
   };
 }
 
@@ -180,6 +191,12 @@ std::vector<Field> training_fields(decltype(Config::training)& training) {
         "The most samples in one forward pass of one rank. Default: about 1024 tokens' worth on the CPU, and 8192 or more on a GPU, lowered to fit its free memory; fewer if a pipeline or reproducible mode needs more microbatches", kSize}),
     {"training.max_norm", &training.max_norm, "1.0",
         "The global norm to which the gradients are clipped; 0 turns clipping off"},
+    {"training.z_loss", &training.z_loss, "0",
+        "The coefficient of z-loss, the mean of logsumexp(logits) squared, which keeps the logits from growing; 1e-4 is usual", {0, 1e6}},
+    {"training.skip_bad_steps", &training.skip_bad_steps, "false",
+        "Whether a step makes no update if its loss or gradient is not finite, or if its gradient is a spike. Otherwise a step that is not finite ends the job"},
+    {"training.spike_factor", &training.spike_factor, "10",
+        "With training.skip_bad_steps, a gradient is a spike if its norm is above this many times the median of the last 32 steps; 0 skips no spikes"},
     choice_field("training.dtype", &training.dtype, "auto", {"auto", "float32", "bfloat16"},
         "The dtype that forward and backward compute in; weights and gradient reductions stay in float32. auto is bfloat16 on GPUs that have it, float32 elsewhere and in `braid verify`, and the checkpoint's dtype on resume"),
     may_change(choice_field("training.recompute", &training.recompute, "none", {"none", "selective", "full"},
@@ -191,8 +208,12 @@ std::vector<Field> training_fields(decltype(Config::training)& training) {
 
 std::vector<Field> optimizer_fields(decltype(Config::optimizer)& optimizer) {
   return {
+    choice_field("optimizer.name", &optimizer.name, "adamw", {"adamw", "muon"},
+        "The optimiser; muon is Muon for the matrices of the blocks, and AdamW for the other parameters"),
     {"optimizer.lr", &optimizer.lr, "8e-4",
-        "The peak learning rate of AdamW"},
+        "The peak learning rate. Muon's updates are scaled to the size of AdamW's, so one rate serves both"},
+    {"optimizer.momentum", &optimizer.momentum, "0.95",
+        "Muon's momentum", kBeta},
     {"optimizer.beta1", &optimizer.beta1, "0.9",
         "AdamW's decay rate for the running mean of the gradient", kBeta},
     {"optimizer.beta2", &optimizer.beta2, "0.95",
@@ -200,7 +221,7 @@ std::vector<Field> optimizer_fields(decltype(Config::optimizer)& optimizer) {
     {"optimizer.eps", &optimizer.eps, "1e-8",
         "The epsilon that AdamW adds to the denominator of its update", kEpsilon},
     {"optimizer.weight_decay", &optimizer.weight_decay, "0.1",
-        "AdamW's weight decay, which applies to parameters with two or more dimensions"},
+        "The decoupled weight decay, which applies to parameters with two or more dimensions"},
     {"optimizer.decay_vectors", &optimizer.decay_vectors, "false",
         "Whether weight decay also applies to norms and biases"},
     {"optimizer.warmup_steps", &optimizer.warmup_steps, "0",
@@ -222,10 +243,10 @@ std::vector<Field> parallel_fields(decltype(Config::parallel)& parallel) {
   return {
     {"parallel.pp", &parallel.pp, "1",
         "The number of pipeline-parallel ranks", kDegree},
-    {"parallel.dp_replicate", &parallel.dp_replicate, "1",
-        "The number of data-parallel replicas, each with all weights and optimiser state (DDP)", kDegree},
-    {"parallel.dp_shard", &parallel.dp_shard, "1",
-        "The number of data-parallel ranks that each replica is sharded over (FSDP, or HSDP with parallel.dp_replicate)", kDegree},
+    or_auto(&parallel.dp_replicate_is_auto, {"parallel.dp_replicate", &parallel.dp_replicate, "1",
+        "The number of data-parallel replicas, each with all weights and optimiser state (DDP); auto takes what is left of the ranks that a launcher has started", kDegree}),
+    or_auto(&parallel.dp_shard_is_auto, {"parallel.dp_shard", &parallel.dp_shard, "1",
+        "The number of data-parallel ranks that each replica is sharded over (FSDP, or HSDP with parallel.dp_replicate); auto takes what is left of the ranks that a launcher has started", kDegree}),
     {"parallel.cp", &parallel.cp, "1",
         "The number of context-parallel ranks, which divide each sequence. FSDP shards over dp_shard x cp ranks", kDegree},
     {"parallel.tp", &parallel.tp, "1",
@@ -290,6 +311,8 @@ std::vector<Field> output_fields(Config& config) {
         "A file that describes the hardware to plan for. Default: the planner measures this machine"},
     {"plan.count", &plan.count, "8",
         "The number of layouts that `braid plan` shows", {1, 1000}},
+    {"evaluate.checkpoint", &config.evaluate.checkpoint, "",
+        "The checkpoint that `braid evaluate` validates. Default: the newest in job.output, unless there is none or the command line gives model.path"},
     {"verify.steps", &verify.steps, "3",
         "The number of steps that `braid verify` compares", kSteps},
     {"verify.tolerance", &verify.tolerance, "",

@@ -18,8 +18,9 @@ enum class OnResume : uint8_t {
 
 /// One key of a job: all that parsing, printing, `--help` and resuming know about it.
 struct Field {
-  using Target = std::variant<bool*, int64_t*, double*, std::string*, Config::Path*, std::vector<std::string>*,
-                              std::vector<Config::Path>*, std::vector<int64_t>*>;
+  using Target =
+      std::variant<bool*, int64_t*, double*, std::string*, Config::Path*, std::vector<std::string>*,
+                   std::vector<Config::Path>*, std::vector<int64_t>*, std::vector<double>*, Config::NamedPaths*>;
 
   /// The numbers from `least` to `most`.
   struct Range {
@@ -34,9 +35,18 @@ struct Field {
   Range range;
   std::vector<std::string> choices;  ///< The values that a string may have. Empty for any.
   OnResume on_resume = OnResume::Compared;
+  bool* is_auto = nullptr;  ///< Set for a number that may also be `auto`, and is then 1 until it is resolved.
+
+  bool is_table() const { return std::holds_alternative<Config::NamedPaths*>(target); }
+
+  /// Whether a setting of that key belongs to this field. A table has a key `KEY.NAME` for each of its entries.
+  bool takes(const std::string& setting) const {
+    return setting == key || (is_table() && setting.starts_with(key + "."));
+  }
 
   bool holds_paths() const {
-    return std::holds_alternative<Config::Path*>(target) || std::holds_alternative<std::vector<Config::Path>*>(target);
+    return std::holds_alternative<Config::Path*>(target) ||
+           std::holds_alternative<std::vector<Config::Path>*>(target) || is_table();
   }
 };
 

@@ -15,6 +15,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <cstring>
 
 namespace braid::train {
 namespace {
@@ -92,9 +93,14 @@ struct ValueReader {
   void operator()(double* target) const { *target = number("a finite number"); }
 
   void operator()(int64_t* target) const {
+    if (field.is_auto != nullptr) {
+      *field.is_auto = strcasecmp(std::string(trimmed(setting.text)).c_str(), "auto") == 0;
+      *target = 1;
+      if (*field.is_auto) return;
+    }
     // 1e4 and 16.0 are whole numbers too, as far as a double is exact.
     constexpr double kLargestExact = 0x1p53;
-    const double value = number("a whole number");
+    const double value = number(field.is_auto != nullptr ? "a whole number or auto" : "a whole number");
     const std::optional<int64_t> exact = whole_text_as<int64_t>(trimmed(setting.text));
     if (!exact && (value != std::floor(value) || value > kLargestExact)) refuse("a whole number of at most 63 bits");
     *target = exact ? *exact : static_cast<int64_t>(value);
@@ -119,7 +125,9 @@ struct ValueReader {
     *target = comma_separated(setting.list ? fmt::to_string(fmt::join(*setting.list, ",")) : setting.text);
   }
 
-  void operator()(std::vector<int64_t>* target) const {
+  template <typename Number>
+    requires std::is_arithmetic_v<Number>
+  void operator()(std::vector<Number>* target) const {
     std::vector<std::string> items;
     (*this)(&items);
     target->clear();
@@ -132,6 +140,20 @@ struct ValueReader {
         !setting.list && !setting.text.empty() && exists(setting.folder / detail::expand_home(setting.text), absent);
     const auto paths = one_file ? std::vector{setting.text} : setting.list.value_or(comma_separated(setting.text));
     for (const std::string& path : paths) target->push_back(resolve(path));
+  }
+
+  void operator()(Config::NamedPaths* target) const {
+    const std::string name = setting.key.substr(std::min(field.key.size() + 1, setting.key.size()));
+    const auto fits = [](unsigned char letter) {
+      return std::isalnum(letter) != 0 || std::strchr("_-.", letter) != nullptr;
+    };
+    if (name.empty() || !std::ranges::all_of(name, fits) || name.find('\0') != std::string::npos) {
+      throw UsageError(
+          "'{0}' needs a name of letters, digits, '_', '-' and '.' for each set, as in {1}.code = \"code.jsonl\"",
+          setting.key, field.key);
+    }
+    (*this)(&(*target)[name]);
+    if (setting.text.empty() || (*target)[name].empty()) target->erase(name);
   }
 };
 
@@ -236,7 +258,7 @@ std::string describe_unknown_key(const std::string& key, const std::vector<std::
 
 void apply_setting(const Setting& setting, const std::vector<Field>& table, std::string_view reference) {
   try {
-    const auto field = std::ranges::find(table, setting.key, &Field::key);
+    const auto field = std::ranges::find_if(table, [&](const Field& known) { return known.takes(setting.key); });
     if (field == table.end()) {
       std::vector<std::string> keys;
       for (const Field& known : table) keys.push_back(known.key);

@@ -40,7 +40,7 @@ at::Tensor token_numbers(const std::vector<data::Sample>& samples, int64_t first
 
 }  // namespace
 
-Batch read_batch(const Job& job, const data::Samples& samples, Range range, int64_t* padding) {
+Batch read_batch(const Job& job, const data::Mixture& samples, Range range, int64_t* padding) {
   std::vector<data::Sample> rows;
   for (int64_t row = 0; row < range.length; ++row) {
     rows.push_back(samples.read(range.start + row));
@@ -56,7 +56,7 @@ Batch read_batch(const Job& job, const data::Samples& samples, Range range, int6
   return batch;
 }
 
-Microbatches read_microbatches(const Job& job, const data::Samples& samples, Range global, const Group& data_ranks) {
+Microbatches read_microbatches(const Job& job, const data::Mixture& samples, Range global, const Group& data_ranks) {
   Microbatches read;
   for (int index = 0; index < job.layout.microbatches; ++index) {
     const Range own = microbatch_samples(job, global.length, index, data_ranks);

@@ -13,7 +13,7 @@ namespace braid::train {
 /// is not trained on is `ops::kIgnoreIndex`. Samples with segments also give `kPositions`. Adds the number of inputs
 /// that are padding to `padding`. A model with experts also gets `kTokenMask`, which is 0 for padding, and otherwise
 /// numbers the inputs of the whole run from 1, so that a router's choices can be traced to their tokens.
-Batch read_batch(const Job& job, const data::Samples& samples, Range range, int64_t* padding = nullptr);
+Batch read_batch(const Job& job, const data::Mixture& samples, Range range, int64_t* padding = nullptr);
 
 struct Microbatches {
   std::vector<Batch> batches;
@@ -21,7 +21,7 @@ struct Microbatches {
 };
 
 /// This rank's microbatches of a global batch.
-Microbatches read_microbatches(const Job& job, const data::Samples& samples, Range global, const Group& data_ranks);
+Microbatches read_microbatches(const Job& job, const data::Mixture& samples, Range global, const Group& data_ranks);
 
 /// The number of the batch's targets that are trained on.
 int64_t valid_targets(const Batch& batch);

@@ -4,11 +4,33 @@
 #include <braid/comm/init.h>
 #include <braid/error.h>
 
+#include "config/settings.h"
+
 #include <fmt/ranges.h>
 
 #include <numeric>
 
 namespace braid::train {
+
+namespace {
+
+/// resolved.toml writes every default out, so a key counts as set only if it has another value.
+void check_training_keys(const Config& config) {
+  Config usual;
+  apply_with_defaults({}, usual);
+  if (!config.uses_muon() && config.optimizer.momentum != usual.optimizer.momentum)
+    throw UsageError("optimizer.momentum is Muon's; set optimizer.name to muon, or use optimizer.beta1 for AdamW");
+  if (config.uses_muon() && config.optimizer.offload)
+    throw UsageError("optimizer.offload is for AdamW, and Muon keeps its state on the GPU; remove one of the two");
+  const double spike_factor = config.training.spike_factor;
+  if (!config.training.skip_bad_steps && spike_factor != usual.training.spike_factor)
+    throw UsageError("training.spike_factor has no effect by itself; set training.skip_bad_steps to true");
+  if (spike_factor > 0 && spike_factor <= 1)
+    throw UsageError("training.spike_factor = {} would skip most steps; set it above 1, or to 0 for none",
+                     spike_factor);
+}
+
+}  // namespace
 
 bool uses_gpus(const Config& config) {
   if (config.job.device == "cpu" && config.parallel.backend == "nccl") {
@@ -36,6 +58,7 @@ void check_settings(const Config& config) {
   if (config.given.contains("training.steps") && config.given.contains("training.epochs")) {
     throw UsageError("training.steps and training.epochs are both set; remove one of them");
   }
+  check_training_keys(config);
   if (!config.parallel.schedule_file.empty() && config.parallel.schedule != "1F1B") {
     throw UsageError("parallel.schedule and parallel.schedule_file are both set; remove one of them");
   }

@@ -1,6 +1,7 @@
 #include "job/corpus.h"
 
 #include "job/data_files.h"
+#include "job/mixing.h"
 #include "job/token_source.h"
 
 #include <algorithm>
@@ -27,6 +28,10 @@ struct TrainingData {
     if (!record.packed || !set.tokens.has_mask()) return;
     const Sampling sampling(config, record.packed, source.tokenizer(), cache);
     record.held_out = of_whole_records({set.tokens, record.held_out, sampling.separator(set)}, config.training.seq_len);
+  }
+
+  std::vector<int64_t> source_ends(const Config& config) const {
+    return ends_of_sources(config, files.training, set.ends);
   }
 
   DataFiles files;
@@ -56,21 +61,9 @@ std::optional<TrainingData> find_saved_data(const Config& config, const Model& m
   return std::nullopt;
 }
 
-void check_validation_keys(const Config& config) {
-  const bool has_path = !config.validation.path.empty();
-  const bool has_fraction = config.validation.fraction > 0;
-  if (has_path && has_fraction)
-    throw UsageError("validation.path and validation.fraction are both set; remove one of them");
-  for (const char* key : {"validation.interval", "validation.samples"}) {
-    if (has_path || has_fraction || !config.given.contains(key) || config.given.contains("validation.fraction"))
-      continue;
-    throw UsageError("{} needs data to validate on; set validation.path or validation.fraction",
-                     config.from_torchtitan ? "validation.enable" : key);
-  }
-}
-
 void check_text_keys_are_used(const Config& config, const DataFiles& files) {
-  if (holds_text(files.training) || holds_text(files.validation)) return;
+  const auto has_text = [](const DataFiles::Validation& set) { return holds_text(set.inputs); };
+  if (holds_text(files.training) || std::ranges::any_of(files.validation, has_text)) return;
   const data::JsonFields usual;
   const data::JsonFields fields = json_fields(config);
   for (const auto& [key, is_set] : {std::pair("data.text_field", fields.text != usual.text),
@@ -83,74 +76,69 @@ void check_text_keys_are_used(const Config& config, const DataFiles& files) {
   }
 }
 
-int64_t most_validation_samples(const Config& config) {
-  constexpr int64_t kUsualSamples = 256;
-  return config.validation.samples > 0 ? config.validation.samples : kUsualSamples;
-}
-
-/// How many of the samples a validation takes.
-int64_t count_for_validation(const data::Samples& samples, const Config& config) {
-  const int64_t count = std::min(samples.per_epoch(), most_validation_samples(config));
-  const auto is_target = [](int64_t token) { return token != data::Sample::kNoTarget; };
-  for (int64_t sample = 0; sample < count; ++sample) {
-    if (std::ranges::any_of(samples.read(sample).targets, is_target)) return count;
-  }
-  throw UsageError("the {} validation samples hold only prompts; raise validation.samples, or give more data", count);
-}
-
 /// Keeps the files of data.path out that have the tokens of a validation file, and so are that file in another format.
 /// A run that `continues` keeps the training data that it had.
-void hold_out_same_tokens(TrainingData& data, const TokenSet& validation, bool continues) {
+void hold_out_same_tokens(TrainingData& data, const std::string& key, const TokenSet& validation, bool continues) {
   const std::vector<data::Span> spans = inputs_with_same_tokens(data.set, validation);
   int64_t tokens = 0;
-  for (const data::Span& span : spans) tokens += span.end - span.begin;
+  for (const data::Span& span : spans) tokens += span.size();
   if (tokens == 0) return;
-  if (!continues && tokens < data.record.tokens) data.record.held_out = spans;
-  const auto is_held_out = [&](const data::Span& span) { return std::ranges::count(data.record.held_out, span) > 0; };
+  std::vector<data::Span>& held_out = data.record.held_out;
+  if (!continues && tokens < data.record.tokens) held_out = united(held_out, spans);
   data.files.notices.push_back(
-      std::ranges::all_of(spans, is_held_out)
-          ? fmt::format("data.path: left out, as validation data: {} tokens, of files that validation.path has in "
-                        "another format",
-                        tokens)
-          : "validation.path: the validation loss is not a held-out loss, since the run trains on the same tokens");
+      united(held_out, spans) == held_out
+          ? fmt::format("data.path: left out, as validation data: {} tokens, of files that {} has in another format",
+                        tokens, key)
+          : key + ": the validation loss is not a held-out loss, since the run trains on the same tokens");
 }
 
-void open_validation(const Config& config, const TrainingData& data, const std::optional<TokenSet>& set,
+/// The tokens of each of `data.files.validation`.
+std::vector<TokenSet> tokenise_validation(TrainingData& data, bool continues) {
+  std::vector<TokenSet> sets;
+  for (const auto& [name, inputs, is_trained_on] : data.files.validation) {
+    const std::string key = validation_key(name);
+    sets.push_back(naming_key(key, std::bind_front(&TokenSource::open, &data.source, "validation", inputs,
+                                                   !holds_text(data.files.training))));
+    if (!is_trained_on) hold_out_same_tokens(data, key, sets.back(), continues);
+  }
+  return sets;
+}
+
+void open_validation(const Config& config, const TrainingData& data, const std::vector<TokenSet>& tokens,
                      RunCache& cache, Corpus& corpus) {
   const DataRecord& record = corpus.record;
-  const bool packed =
-      record.packed || (set && record.rules == data::Rules::Current && packs_records(config, set->tokens));
-  const Sampling sampling(config, packed, data.source.tokenizer(), cache);
-  // Samples from all over the tokens, so that each file and each length of record has its part in the loss.
-  const int64_t spread = packed || (!set && record.held_out.size() > 1) ? most_validation_samples(config) : 0;
-  const auto open = [&](const char* key, const TokenSet& tokens, const data::Samples::Options& options) {
-    auto [samples, counts] = naming_key(key, [&] { return sampling.open(tokens, options); });
-    for (const std::string& notice : packing_notices(counts, config.training.seq_len))
-      corpus.notices.push_back(fmt::format("{}: {}", key, notice));
-    corpus.validation = std::move(samples);
-    corpus.validation_counts = std::move(counts);
+  const auto add = [&](const std::string& key, ValidationSet set, std::vector<std::string> notices) {
+    std::ranges::move(packing_notices(set.counts, config.training.seq_len), std::back_inserter(notices));
+    for (const std::string& notice : notices) corpus.notices.push_back(fmt::format("{}: {}", key, notice));
+    corpus.validation.push_back(std::move(set));
   };
-  if (set) {
-    open("validation.path", *set, {.spread = spread});
-    corpus.validation_checksum = set->digest.checksum;
-    for (const std::string& notice : set->notices) corpus.notices.push_back("validation.path: " + notice);
-  } else if (config.validation.fraction > 0 && record.fraction > 0) {
-    if (packed && record.held_out.empty()) {
-      throw UsageError(
-          "validation.fraction = {} leaves no whole record to validate on, beside those to train on; give more data, "
-          "change the fraction, or set it to 0",
-          record.fraction);
-    }
-    if (const int64_t held = record.tokens - corpus.training.token_count();
-        !packed && held <= config.training.seq_len) {
-      throw UsageError(
-          "validation.fraction = {} holds out {} of the {} tokens, but one sample takes training.seq_len + 1 = {}; "
-          "give more data, raise the fraction, or set it to 0",
-          record.fraction, held, record.tokens, config.training.seq_len + 1);
-    }
-    open("validation.fraction", data.set, {.spans = record.held_out, .spread = spread});
+  if (config.validation.fraction > 0 && record.fraction > 0) {
+    const Sampling sampling(config, record.packed, data.source.tokenizer(), cache);
+    add("validation.fraction", open_held_out(config, record, data.set, sampling), {});
   }
-  if (corpus.validation) corpus.validation_samples = count_for_validation(*corpus.validation, config);
+  for (size_t set = 0; set < tokens.size(); ++set) {
+    const std::string& name = data.files.validation[set].name;
+    const bool packed =
+        record.packed || (record.rules == data::Rules::Current && packs_records(config, tokens[set].tokens));
+    const Sampling sampling(config, packed, data.source.tokenizer(), cache);
+    add(validation_key(name), open_validation_files(config, name, tokens[set], sampling), tokens[set].notices);
+  }
+}
+
+/// The training samples. Notes in the record how they are divided among the sources.
+data::Mixture open_training(const Config& config, TrainingData& data, const Sampling& sampling) {
+  DataRecord& record = data.record;
+  const data::Samples::Options options{
+      .spans = data::complement(record.held_out, record.tokens),
+      .shuffle_seed = config.data.shuffle ? std::optional<uint64_t>(config.job.seed) : std::nullopt,
+      .shift = record.shift};
+  record.mix = {.ends = data.source_ends(config)};
+  if (record.mix.ends.empty())
+    return data::Mixture(naming_key("data.path", [&] { return sampling.open(data.set, options).samples; }));
+  data::Mixture mixture = mix_sources(config, sampling, data.set, options, record.mix.ends);
+  for (const data::Samples& source : mixture.sources()) record.mix.samples.push_back(source.per_epoch());
+  record.mix.order = mixture.order();
+  return mixture;
 }
 
 }  // namespace
@@ -159,6 +147,7 @@ Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFil
                     const std::optional<SavedRun>& saved, RunCache& cache) {
   if (config.data.path.empty()) throw UsageError("the job needs data: set data.path to text, records or tokens");
   check_validation_keys(config);
+  check_weights(config);
 
   std::optional<TrainingData> data = saved ? find_saved_data(config, model, tokenizer, *saved, cache) : std::nullopt;
   // Another split is other training data, so a run takes it only on request.
@@ -166,24 +155,15 @@ Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFil
                            data->record.fraction != config.validation.fraction;
   const bool packs_anew =
       data && !config.data.packing.empty() && packs_records(config, data->set.tokens) != data->record.packed;
-  const bool continues = data && !splits_anew && !packs_anew;
+  const bool continues = data && !splits_anew && !packs_anew && data->source_ends(config) == data->record.mix.ends;
   if (!continues) data.emplace(config, model, tokenizer, DataFiles::Options(), "", cache).divide(config, cache);
   const DataRecord& record = data->record;
   if (record.rules == data::Rules::Current) check_text_keys_are_used(config, data->files);
-  std::optional<TokenSet> validation;
-  if (const DataFiles& files = data->files; !files.validation.empty()) {
-    validation = naming_key("validation.path", [&] {
-      return data->source.open("validation", files.validation, !holds_text(files.training));
-    });
-    if (!files.validates_on_training) hold_out_same_tokens(*data, *validation, continues);
-  }
+  const std::vector<TokenSet> validation = tokenise_validation(*data, continues);
 
-  const data::Samples::Options options{
-      .spans = data::complement(record.held_out, record.tokens),
-      .shuffle_seed = config.data.shuffle ? std::optional<uint64_t>(config.job.seed) : std::nullopt,
-      .shift = record.shift};
   const Sampling sampling(config, record.packed, data->source.tokenizer(), cache);
-  auto [samples, counts] = naming_key("data.path", [&] { return sampling.open(data->set, options); });
+  data::Mixture samples = open_training(config, *data, sampling);
+  data::Counts counts = sampling.count(data->set, data::complement(record.held_out, record.tokens));
   const std::string boundaries = record.packed || config.data.document_mask ? counts.boundaries : "";
   const bool has_other_records = !boundaries.empty() && !record.boundaries.empty() && boundaries != record.boundaries;
   data->record.boundaries = boundaries;
@@ -222,7 +202,7 @@ Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFil
 
 std::vector<std::filesystem::path> Corpus::token_files() const {
   std::vector<std::filesystem::path> all = training.tokens().files();
-  if (validation) std::ranges::copy(validation->tokens().files(), std::back_inserter(all));
+  for (const ValidationSet& set : validation) std::ranges::copy(set.samples.tokens().files(), std::back_inserter(all));
   return all;
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "job/sampling.h"
 #include "job/saved_run.h"
+#include "job/validation.h"
 
 #include <optional>
 
@@ -18,18 +18,14 @@ struct Corpus {
   /// Every token file and mask that the samples are read from.
   std::vector<std::filesystem::path> token_files() const;
 
-  data::Samples training;
+  data::Mixture training;
   data::Counts counts;  ///< Of the training samples.
   DataRecord record;
   bool continues_saved_run = false;  ///< Whether the training samples are cut from the tokens of the saved run's.
   size_t files = 0;
   TokenizerFiles tokenizer;  ///< Empty if the data is tokens, and nothing says whose.
 
-  std::optional<data::Samples> validation;
-  data::Counts validation_counts;
-  int64_t validation_samples = 0;   ///< How many of them a validation takes.
-  std::string validation_checksum;  ///< The digest of validation.path's tokens.
-
+  std::vector<ValidationSet> validation;  ///< In the order of their names.
   std::vector<std::string> notices;
 };
 

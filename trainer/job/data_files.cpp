@@ -35,17 +35,19 @@ DataFiles DataFiles::find(const Config& config, const Options& options, RunCache
     return is_output_of_a_run(entry, config.job.output) ||
            (options.rules == data::Rules::Current && is_log_or_model(entry));
   };
-  const auto list = [&](const char* key, const std::vector<Config::Path>& paths, data::Split split) {
+  const auto list = [&](const std::string& key, const std::vector<Config::Path>& paths, data::Split split) {
     data::Listing listing =
         naming_key(key, [&] { return data::find_inputs(paths, {is_output, options.rules, split}); });
     for (const std::string& notice : listing.notices) files.notices.push_back(fmt::format("{}: {}", key, notice));
     return std::move(listing.inputs);
   };
   files.training = list("data.path", config.data.path, data::Split::Train);
-  if (!config.validation.path.empty())
-    files.validation = list("validation.path", config.validation.path, data::Split::Validation);
+  Fingerprints validated_on;
+  for (const auto& [name, paths] : config.validation_paths()) {
+    files.validation.push_back({name, list(validation_key(name), paths, data::Split::Validation)});
+    validated_on.merge(fingerprints_of(files.validation.back().inputs, cache));
+  }
 
-  const Fingerprints validated_on = fingerprints_of(files.validation, cache);
   Fingerprints unwanted = options.left_out;
   if (options.leave_out_validation) unwanted.insert(validated_on.begin(), validated_on.end());
   if (const Inputs left_out = extract_unless_all(files.training, unwanted, cache); !left_out.empty()) {
@@ -53,15 +55,17 @@ DataFiles DataFiles::find(const Config& config, const Options& options, RunCache
     files.notices.push_back(fmt::format("data.path: left out, as validation data: {}", some_names(left_out)));
   }
 
-  Inputs training = files.training;
-  const Inputs in_both = extract_matching(training, validated_on, cache);
-  if (in_both.empty()) return files;
-  const bool removed = !extract_unless_all(files.validation, fingerprints_of(in_both, cache), cache).empty();
-  files.validates_on_training = !removed;
-  files.notices.push_back(fmt::format(
-      "validation.path: {}: {}",
-      removed ? "left out, as training data" : "the validation loss is not a held-out loss, since the run trains on",
-      some_names(in_both)));
+  for (auto& [name, inputs, is_trained_on] : files.validation) {
+    Inputs training = files.training;
+    const Inputs in_both = extract_matching(training, fingerprints_of(inputs, cache), cache);
+    if (in_both.empty()) continue;
+    is_trained_on = extract_unless_all(inputs, fingerprints_of(in_both, cache), cache).empty();
+    files.notices.push_back(fmt::format("{}: {}: {}", validation_key(name),
+                                        is_trained_on
+                                            ? "the validation loss is not a held-out loss, since the run trains on"
+                                            : "left out, as training data",
+                                        some_names(in_both)));
+  }
   return files;
 }
 

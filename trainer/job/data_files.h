@@ -15,16 +15,26 @@ struct DataFiles {
     bool leave_out_validation = true;  ///< False for a resumed run, which may have been trained on them.
   };
 
-  /// Lists data.path and validation.path. A file that both have is only validated on, unless no other is left to train
-  /// on. Throws a UsageError that names the key.
+  struct Validation {
+    std::string name;  ///< As in `Config::validation_paths`.
+    std::vector<data::Input> inputs;
+    bool is_trained_on = false;  ///< Whether a file is among the training files too.
+  };
+
+  /// Lists data.path and the validation sets. A file that both have is only validated on, unless no other is left to
+  /// train on. Throws a UsageError that names the key.
   static DataFiles find(const Config& config, const Options& options, RunCache& cache);
 
   std::vector<data::Input> training;
-  std::vector<data::Input> validation;
-  Fingerprints left_out;               ///< The files of data.path that are not in `training`.
-  bool validates_on_training = false;  ///< Whether a file is in both lists.
+  std::vector<Validation> validation;
+  Fingerprints left_out;  ///< The files of data.path that are not in `training`.
   std::vector<std::string> notices;
 };
+
+/// The key of the validation set with that name.
+inline std::string validation_key(const std::string& name) {
+  return name.empty() ? "validation.path" : "validation.sets." + name;
+}
 
 /// An error whose message begins with the key that it is about.
 struct KeyedError : UsageError {

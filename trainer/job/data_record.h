@@ -1,11 +1,19 @@
 #pragma once
 
+#include "data/mixture.h"
 #include "job/held_out.h"
 
 #include <string>
 #include <vector>
 
 namespace braid::train {
+
+/// The sources of a run with data.weights. Empty for any other run.
+struct MixRecord {
+  std::vector<int64_t> ends;     ///< The number of tokens after each source.
+  std::vector<int64_t> samples;  ///< The samples in an epoch of each.
+  data::Interleaving order;
+};
 
 /// What a checkpoint holds about a run's data: enough to recognise the data wherever it is, and to cut it into the same
 /// samples.
@@ -21,6 +29,7 @@ struct DataRecord {
   int64_t packed_samples = 0;  ///< How many of them an epoch has, if they are.
   std::string boundaries;      ///< `Counts::boundaries`, if the samples depend on them.
   std::string date;            ///< The day that a chat template is told of, if it asks.
+  MixRecord mix;
 
   std::string to_json() const;
   static DataRecord from_json(std::string_view text);

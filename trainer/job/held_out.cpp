@@ -112,6 +112,17 @@ std::vector<data::Span> inputs_with_same_tokens(const TokenSet& training, const 
   return spans;
 }
 
+std::vector<data::Span> united(std::vector<data::Span> spans, const std::vector<data::Span>& more) {
+  spans.insert(spans.end(), more.begin(), more.end());
+  std::ranges::sort(spans, {}, &data::Span::begin);
+  std::vector<data::Span> all;
+  for (const data::Span& span : spans) {
+    if (all.empty() || span.begin >= all.back().end) all.push_back(span);
+    all.back().end = std::max(all.back().end, span.end);
+  }
+  return all;
+}
+
 std::vector<data::Span> last_share_of_each(const std::vector<data::Input>& inputs, const std::vector<int64_t>& ends,
                                            double fraction, int64_t least) {
   std::vector<data::Span> spans;

@@ -33,6 +33,9 @@ std::vector<data::Input> extract_matching(std::vector<data::Input>& inputs, cons
 /// the two has. Inputs of other lengths are not read, and others only as far as they agree.
 std::vector<data::Span> inputs_with_same_tokens(const TokenSet& training, const TokenSet& validation);
 
+/// The spans that cover what either list covers, in order. Spans that only touch stay apart.
+std::vector<data::Span> united(std::vector<data::Span> spans, const std::vector<data::Span>& more);
+
 /// The last `fraction` of each input, where `ends` is the number of tokens after each. Consecutive files of one source
 /// count as one until their share has `least` tokens, so that a folder of short documents gives whole samples.
 std::vector<data::Span> last_share_of_each(const std::vector<data::Input>& inputs, const std::vector<int64_t>& ends,

@@ -21,17 +21,19 @@ struct HubRecord {
   HubSource model;
   HubSource tokenizer;
   std::map<std::string, std::string> settings;  ///< The job's `content_settings`.
-  int64_t step = 0;                             ///< The step of the checkpoint that the record was read from.
+  int64_t step = 0;                             ///< The step of the record's checkpoint, or 0 for job.branch_from.
 };
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(HubRecord, model, tokenizer, settings, step)
 
 Config::Path checkpoint_folder(const Config& config, int64_t step) {
-  return Checkpoints::folder(config.job.output / kCheckpointsFolder, step);
+  return step == 0 ? config.job.branch_from : Checkpoints::folder(config.job.output / kCheckpointsFolder, step);
 }
 
 /// The record of the run's newest checkpoint that can be read. It names nothing if there is none.
 HubRecord saved_record(const Config& config) {
-  for (const int64_t step : Checkpoints::steps(config.job.output / kCheckpointsFolder)) {
+  std::vector<int64_t> steps = Checkpoints::steps(config.job.output / kCheckpointsFolder);
+  if (steps.empty() && !config.job.branch_from.empty()) steps = {0};
+  for (const int64_t step : steps) {
     try {
       const auto annotations = read_annotations(checkpoint_folder(config, step));
       if (!annotations.contains(kHubAnnotation)) break;

@@ -4,6 +4,7 @@
 #include "config/lr_schedule.h"
 #include "hub/end_tokens.h"
 #include "hub/locate.h"
+#include "job/branch.h"
 #include "job/check.h"
 #include "job/data_files.h"
 #include "job/resume.h"
@@ -60,11 +61,13 @@ void count_steps(Job& job) {
 
 Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& saved) {
   check_settings(config);
+  config.job.allow_changes |= saved && saved->is_other_run;
   config.training.dtype = chosen_dtype(config, saved);
   pin_reproducible_microbatch(config, saved);
   const bool counts_epochs = config.training.epochs > 0;
   if (!counts_epochs) check_learning_rates(config, saved);
   Model model = fitting_model(config, saved);
+  model.decoder.z_loss = config.training.z_loss;
   std::string origin = config.hub.model.from_checkpoint
                            ? standing_in(saved, config.hub.model).origin
                            : naming_key("model.path", [&] { return origin_of(model, cache); });
@@ -96,6 +99,7 @@ Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& sav
     count_steps(job);
     check_learning_rates(job.config, saved);
   }
+  if (saved && saved->is_other_run) check_branch(*saved, job.config);
   if (saved) check_changes(*saved, job);
   job.config.job.allow_changes = false;  // The permission is for this start, and is not passed on in resolved.toml.
   return job;

@@ -14,6 +14,10 @@ namespace braid::train {
 struct Resumption {
   int64_t step = 0;
   int64_t cursor = 0;               ///< The next sample, in the job's own data and sample length.
+  Config::Path folder;              ///< The checkpoint.
+  bool is_new_branch = false;       ///< Whether that checkpoint is another run's.
+  std::string branched_from;        ///< As in `SavedRun`.
+  std::string last_metrics;         ///< As in `SavedRun`.
   std::vector<std::string> report;  ///< Sentences for the user on what has changed.
 };
 

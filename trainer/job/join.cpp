@@ -53,11 +53,13 @@ bool appears(const Config::Path& file) {
 }
 
 void check_same_inputs(const Job& job, const Group& world) {
+  std::string validation;
+  for (const ValidationSet& set : job.corpus.validation) validation += set.name + set.checksum;
   check_same({{"the model's shape", job.model.shape.dump()},
               {"the model's settings", job.model.adjustable.dump()},
               {"the checksum of model.path", job.origin},
               {"the checksum of data.path", detail::checksum(job.corpus.record.to_json())},
-              {"the checksum of validation.path", job.corpus.validation_checksum},
+              {"the checksum of validation.path", detail::checksum(validation)},
               {"the checksum of the schedule", detail::checksum(schedule::to_csv(job.layout.schedule))}},
              world);
 }

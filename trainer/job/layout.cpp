@@ -188,7 +188,9 @@ Layout plan_layout(const Config& config, const Model& model) {
   check_balancing(config, model);
   const auto& keys = config.parallel;
   check_degrees(config, model);
-  Layout layout{.degrees = static_cast<const Degrees&>(keys), .sharding = chosen_sharding(config, keys)};
+  Layout layout{.degrees = static_cast<const Degrees&>(keys),
+                .keeps_replicas_apart = keys.is_elastic(),
+                .sharding = chosen_sharding(config, keys)};
 
   const bool from_file = !keys.schedule_file.empty();
   layout.schedule = schedule::compile(from_file ? schedule_from_file(config) : generated_schedule(config));
@@ -211,6 +213,8 @@ Layout plan_layout(const Config& config, const Model& model) {
 Mesh Layout::make_mesh(const Group& world) const {
   std::vector<Mesh::Axis> axes;
   for (const Axis& axis : kAxes) axes.push_back({axis.name, static_cast<int>(degrees.*axis.degree)});
+  if (keeps_replicas_apart)
+    std::ranges::stable_partition(axes, [](const auto& axis) { return axis.name == "dp_replicate"; });
   return {world, std::move(axes)};
 }
 

@@ -27,6 +27,8 @@ struct Sharding {
 /// every rank, and is made without communicating.
 struct Layout {
   Degrees degrees;
+  /// Whether each replica has consecutive ranks, so that a host that is lost takes no stage away from all replicas.
+  bool keeps_replicas_apart = false;
 
   schedule::Schedule schedule;
   std::string schedule_name;  ///< The name of the schedule or its file. Empty for plain gradient accumulation.

@@ -4,6 +4,7 @@
 
 #include "config/settings.h"
 #include "hub/model.h"
+#include "job/elastic.h"
 #include "job/torchtitan.h"
 #include "support/paths.h"
 
@@ -89,6 +90,7 @@ Config load(std::vector<std::string> arguments, const std::optional<std::string>
   }
   settings.insert(settings.end(), overrides.begin(), overrides.end());
   apply_with_defaults(settings, config, model_choices());
+  resolve_auto_degree(config);
   return config;
 }
 

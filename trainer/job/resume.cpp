@@ -6,6 +6,7 @@
 #include "hub/adapters.h"
 #include "job/balancing.h"
 #include "job/check.h"
+#include "job/mixing.h"
 #include "job/read_config.h"
 #include "job/run_folder.h"
 #include "report/run.h"
@@ -80,6 +81,9 @@ std::string describe_new_data(const DataRecord& before, const DataRecord& now) {
   const auto packing = [](const DataRecord& record) { return record.packed ? "records" : "stream"; };
   if (before.checksum == now.checksum) {
     if (before.packed != now.packed) return fmt::format("data.packing from {} to {}", packing(before), packing(now));
+    if (before.mix.ends.empty() != now.mix.ends.empty())
+      return fmt::format("data.weights from {} to {}", describe_weights(before.mix), describe_weights(now.mix));
+    if (before.mix.ends != now.mix.ends) return "the places where the entries of data.path end";
     if (before.fraction == now.fraction) return "the places where the records of data.path end";
     return fmt::format("validation.fraction from {} to {}", before.fraction, now.fraction);
   }
@@ -93,7 +97,7 @@ std::string describe_new_data(const DataRecord& before, const DataRecord& now) {
 int64_t cursor_for_new_length(const SavedRun& saved, Job& job, Texts& report) {
   const int64_t old_length = saved.config.training.seq_len;
   const int64_t length = job.config.training.seq_len;
-  data::Samples& samples = job.corpus.training;
+  data::Mixture& samples = job.corpus.training;
   const int64_t old_epoch = (samples.token_count() - 1) / old_length;
   const int64_t token = ((saved.cursor % old_epoch) * old_length) + job.corpus.record.shift;
   const bool in_order = !job.config.data.shuffle;
@@ -202,6 +206,11 @@ void adopt_saved_model(const SavedRun& saved, const Config& config, Model& model
     differences.push_back(
         fmt::format("another tokenizer than {}", config.data.tokenizer.empty() ? "model.path's" : "data.tokenizer"));
   }
+  if (!differences.empty() && !is_same_folder(saved.folder.parent_path(), config.job.output / kCheckpointsFolder)) {
+    throw UsageError(
+        "'{}' is a checkpoint of another model, with {}; use the job file of its run, which is the {} there",
+        saved.folder.string(), fmt::join(differences, "; "), report::kSettingsFile);
+  }
   if (!differences.empty()) {
     throw UsageError(
         "'{0}' holds checkpoints of another model, with {1}. To start a new run, set another job.output; to resume "
@@ -216,10 +225,19 @@ void adopt_saved_model(const SavedRun& saved, const Config& config, Model& model
 }
 
 void find_resumption(const SavedRun& saved, Job& job) {
-  Resumption& resumption = job.resumption.emplace(saved.step, saved.cursor);
+  Resumption& resumption = job.resumption.emplace(saved.step, saved.cursor, saved.folder, saved.is_other_run,
+                                                  saved.branched_from, saved.last_metrics);
   if (!job.corpus.continues_saved_run) {
     resumption.cursor = 0;
     resumption.report.emplace_back("The data is new, so the run starts at its beginning.");
+  } else if (MixRecord& mix = job.corpus.record.mix; !mix.ends.empty()) {
+    resumption.cursor = continue_sources(saved.data.mix, saved.cursor, job.corpus.training);
+    mix.order = job.corpus.training.order();
+    if (mix.samples != saved.data.mix.samples) {
+      resumption.report.emplace_back(
+          "With the new length, each source continues as far into its epoch as it was, which may repeat some tokens "
+          "and miss others.");
+    }
   } else if (saved.config.training.seq_len != job.config.training.seq_len) {
     resumption.cursor =
         (job.corpus.record.packed ? cursor_for_new_packing : cursor_for_new_length)(saved, job, resumption.report);
@@ -230,6 +248,15 @@ void check_changes(const SavedRun& saved, Job& job) {
   Config& config = job.config;
   Texts changes = changed_settings(saved, job);
   if (!job.corpus.continues_saved_run) changes.push_back(describe_new_data(saved.data, job.corpus.record));
+  if (const MixRecord &before = saved.data.mix, &now = job.corpus.record.mix;
+      job.corpus.continues_saved_run && before.order.sums != now.order.sums)
+    changes.push_back(fmt::format("data.weights from {} to {}", describe_weights(before), describe_weights(now)));
+  if (saved.config.optimizer.name != config.optimizer.name) {
+    throw UsageError(
+        "'{0}' holds the state of optimizer.name = {1}, which no resumed run or branch can change. To start a new run "
+        "from its weights, set another job.output, and pass --model.path '{0}'",
+        saved.folder.string(), saved.config.optimizer.name);
+  }
   if (!changes.empty() && !config.job.allow_changes) {
     throw UsageError(
         "'{}' holds checkpoints of another run: this job changes {}. To start a new run, set another job.output; to "
@@ -258,7 +285,7 @@ void check_changes(const SavedRun& saved, Job& job) {
   }
   Texts& sentences = job.resumption.value().report;
   sentences.insert(sentences.begin(), report.begin(), report.end());
-  inherit_keep(saved.config, config);
+  if (!saved.is_other_run) inherit_keep(saved.config, config);
   config.notices.insert(config.notices.end(), saved.notices.begin(), saved.notices.end());
   if (job.corpus.record.rules != data::Rules::Current)
     config.notices.emplace_back("the run began under braid 0.1, and keeps that release's choice of files and tokens");

@@ -60,14 +60,19 @@ std::optional<int32_t> Sampling::separator(const TokenSet& set) const {
       key(), file->string());
 }
 
+data::Counts Sampling::count(const TokenSet& set, const std::vector<data::Span>& spans) const {
+  const int64_t length = config_.training.seq_len;
+  const data::Records records{set.tokens, spans, separator(set)};
+  const std::string kind =
+      fmt::format("counts {} {} {}{}", length, packed_, records.separator.value_or(-1), text_of(spans));
+  return cache_.remember(kind, set.tokens.files(), [&] { return data::Counts::of(records, length, packed_); });
+}
+
 CountedSamples Sampling::open(const TokenSet& set, data::Samples::Options options) const {
   const int64_t length = config_.training.seq_len;
   const data::Records records{set.tokens, options.spans.value_or(std::vector<data::Span>{{0, set.tokens.size()}}),
                               separator(set)};
-  const std::string kind =
-      fmt::format("counts {} {} {}{}", length, packed_, records.separator.value_or(-1), text_of(records.spans));
-  const data::Counts counts =
-      cache_.remember(kind, set.tokens.files(), [&] { return data::Counts::of(records, length, packed_); });
+  const data::Counts counts = count(set, records.spans);
   if (records.separator && counts.records <= std::ssize(records.spans) && counts.tokens == set.tokens.size() &&
       counts.tokens > length) {
     throw UsageError(

@@ -24,6 +24,11 @@ class Sampling {
   /// UsageError if it does, and its tokenizer names none.
   std::optional<int32_t> separator(const TokenSet& set) const;
 
+  bool is_packed() const { return packed_; }
+
+  /// Counts the records of `spans`, unless the cache has the result.
+  data::Counts count(const TokenSet& set, const std::vector<data::Span>& spans) const;
+
   /// The samples of `options.spans`. Counts and packs their records, unless the cache has the results. Throws a
   /// UsageError if they give no sample.
   CountedSamples open(const TokenSet& set, data::Samples::Options options) const;

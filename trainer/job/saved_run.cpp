@@ -19,12 +19,13 @@ constexpr const char* kDeviceAnnotation = "trainer.device";
 
 /// Throws a UsageError unless the job has the parameters that the checkpoint holds, on the same frozen weights.
 void check_same_adapters(const Model& saved, const Config& config) {
+  const Config::Path run = saved.folder.parent_path().parent_path();
   const auto refuse = [&](const std::string& before) {
     throw UsageError(
         "'{}' holds checkpoints of a run with {}, which no resumed run can change. To start a new run, set another "
         "job.output; to start it from "
         "that run's result, also pass --model.path '{}'",
-        config.job.output.string(), before, config.job.output.string());
+        run.string(), before, run.string());
   };
   const SavedAdapters adapters = saved.saved_adapters.value_or(SavedAdapters());
   if (adapters.keys.rank != config.lora.rank) refuse(fmt::format("lora.rank = {}", adapters.keys.rank));
@@ -36,9 +37,14 @@ void check_same_adapters(const Model& saved, const Config& config) {
     refuse(fmt::format("frozen weights from job.seed = {}", adapters.base.seed));
 }
 
-SavedRun read_saved_run(const Config::Path& folder, const Config& config, RunCache& cache) {
-  const auto annotations = read_annotations(folder);
-  SavedRun run{.model = open_model(folder)};
+}  // namespace
+
+SavedRun SavedRun::read(const Config::Path& folder, const Config& config, RunCache& cache) {
+  auto annotations = read_annotations(folder);
+  SavedRun run{.folder = folder,
+               .branched_from = annotations[kBranchAnnotation],
+               .last_metrics = annotations[kMetricsAnnotation],
+               .model = open_model(folder)};
   check_same_adapters(run.model, config);
   describe_adapters(run.model, config);
   std::string data;
@@ -60,13 +66,11 @@ SavedRun read_saved_run(const Config::Path& folder, const Config& config, RunCac
   return run;
 }
 
-}  // namespace
-
 std::optional<SavedRun> SavedRun::find(const Config& config, RunCache& cache, std::optional<int64_t> step) {
   const Config::Path root = config.job.output / kCheckpointsFolder;
   for (const int64_t candidate : step ? std::vector{*step} : Checkpoints::steps(root)) {
     try {
-      return read_saved_run(Checkpoints::folder(root, candidate), config, cache);
+      return read(Checkpoints::folder(root, candidate), config, cache);
     } catch (const DamagedCheckpoint&) {
       if (step) throw;  // Otherwise resuming names it.
     }

@@ -16,11 +16,22 @@ inline constexpr const char* kSavedCursor = "trainer.cursor";
 inline constexpr const char* kSavedData = "trainer.data";
 inline constexpr const char* kSavedOrigin = "trainer.origin";
 
+// Its annotations for `SavedRun::branched_from` and `last_metrics`.
+inline constexpr const char* kBranchAnnotation = "trainer.branch";
+inline constexpr const char* kMetricsAnnotation = "trainer.metrics";
+
 /// What a checkpoint says about the run that saved it, without its weights.
 struct SavedRun {
   /// The run's newest checkpoint that can be described, if it has any. The one of `step` alone, if that is given.
   static std::optional<SavedRun> find(const Config& config, RunCache& cache, std::optional<int64_t> step = {});
 
+  /// The run that has saved the checkpoint `folder`.
+  static SavedRun read(const Config::Path& folder, const Config& config, RunCache& cache);
+
+  Config::Path folder;
+  bool is_other_run = false;  ///< Whether the job is a new branch of this run.
+  std::string branched_from;  ///< The name of the checkpoint that the job's run has branched from, if it has.
+  std::string last_metrics;   ///< The step's line of the metrics, if rank 0 may have been lost before it wrote that.
   int64_t step = 0;
   int64_t cursor = 0;
   Config config;         ///< Without paths.

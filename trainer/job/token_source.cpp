@@ -46,7 +46,7 @@ TokenSet TokenSource::open_text(const std::string& role, const std::vector<data:
   if (tokenizer_.empty() && largest_unlabelled_ > UINT8_MAX) {
     throw KeyedError(
         "data.tokenizer: data.path has the token {}, which is no byte; set this key to the tokenizer that made "
-        "those tokens, so that the text of validation.path gets the same",
+        "those tokens, so that the validation text gets the same",
         largest_unlabelled_);
   }
   if (tokenizer_.empty()) adopt(byte_tokenizer_files());

@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <array>
 #include <fstream>
+#include <set>
 
 namespace braid::report {
 namespace {
@@ -41,28 +42,28 @@ rect { fill: var(--c) } i { background: var(--c) }
 )";
 
 struct Measure {
-  const char* key;
-  const char* title;
+  std::string key;
+  std::string title;
   bool from_zero;
   bool is_optional = false;  ///< Whether a page leaves the measure out if none of its runs has it.
 };
 
-constexpr std::array kMeasures = {Measure{"loss", "Loss", false},
-                                  Measure{"validation_loss", "Validation loss", false},
-                                  Measure{"balance_loss", "Balance loss", false, true},
-                                  Measure{"max_expert_load", "Busiest expert, 1 if even", true, true},
-                                  Measure{"grad_norm", "Gradient norm", true},
-                                  Measure{"lr", "Learning rate", true},
-                                  Measure{"tokens_per_second", "Tokens a second", true},
-                                  Measure{"mfu", "Model FLOPs utilisation, 0 to 1", true, true},
-                                  Measure{"peak_memory_mb", "Peak memory, MB", true}};
+const std::array kMeasures = {Measure{"loss", "Loss", false},
+                              Measure{"validation_loss", "Validation loss", false},
+                              Measure{"balance_loss", "Balance loss", false, true},
+                              Measure{"max_expert_load", "Busiest expert, 1 if even", true, true},
+                              Measure{"grad_norm", "Gradient norm", true},
+                              Measure{"lr", "Learning rate", true},
+                              Measure{"tokens_per_second", "Tokens a second", true},
+                              Measure{"mfu", "Model FLOPs utilisation, 0 to 1", true, true},
+                              Measure{"peak_memory_mb", "Peak memory, MB", true}};
 
 std::string colour_of(size_t run) {
   constexpr std::array kColours = {"#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"};
   return kColours.at(run % kColours.size());
 }
 
-std::vector<Point> points_of(const Run& run, const char* key) {
+std::vector<Point> points_of(const Run& run, const std::string& key) {
   return run.metrics.contains(key) ? run.metrics.at(key) : std::vector<Point>();
 }
 
@@ -71,6 +72,18 @@ std::vector<Measure> measures_of(const std::vector<Run>& runs) {
   for (const Measure& measure : kMeasures) {
     const auto has_it = [&](const Run& run) { return run.metrics.contains(measure.key); };
     if (!measure.is_optional || std::ranges::any_of(runs, has_it)) measures.push_back(measure);
+    // Each named validation set has its loss under "validation_loss/NAME".
+    std::set<std::string> named;
+    for (const Run& run : runs) {
+      for (const auto& [key, points] : run.metrics) {
+        if (key.starts_with(measure.key + "/")) named.insert(key);
+      }
+    }
+    if (!named.empty() && !std::ranges::any_of(runs, has_it) && !measure.is_optional) measures.pop_back();
+    for (const std::string& key : named) {
+      measures.push_back({key, fmt::format("{}, {}", measure.title, markup_text(key.substr(measure.key.size() + 1))),
+                          measure.from_zero});
+    }
   }
   return measures;
 }

@@ -110,7 +110,7 @@ std::string split_row(size_t rank, const std::string& host, const std::vector<Sp
 std::string timeline_section(const Trace& trace) {
   constexpr size_t kMostRows = 64;
   const schedule::Schedule schedule = schedule::parse_csv(trace.schedule, "the schedule of a trace");
-  const size_t stride = trace.ranks.size() / schedule.ranks.size();
+  const size_t stride = trace.ranks.size() / trace.replicas_apart / schedule.ranks.size();
   if (stride == 0) throw UsageError("the trace of step {} has fewer ranks than its schedule", trace.step);
   double length = 1;
   for (const Trace::Rank& rank : trace.ranks) {

@@ -73,7 +73,7 @@ std::string Trace::to_json() const {
   }
   const nlohmann::json whole = {{"traceEvents", std::move(events)},
                                 {"displayTimeUnit", "ms"},
-                                {"otherData", {{"step", step}, {"schedule", schedule}, {"hosts", hosts}}}};
+                                {"otherData", {{"step", step}, {"schedule", schedule}, {"hosts", hosts}, {"replicas_apart", replicas_apart}}}};
   return whole.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 
@@ -83,6 +83,7 @@ Trace Trace::from_json(std::string_view text, const std::filesystem::path& file)
     const auto whole = nlohmann::json::parse(text);
     const auto& about = whole.at("otherData");
     Trace trace{about.at("step").get<int64_t>(), about.at("schedule").get<std::string>()};
+    trace.replicas_apart = std::max<size_t>(about.value("replicas_apart", size_t{1}), 1);
     for (const auto& host : about.at("hosts")) trace.ranks.push_back({host.get<std::string>()});
     for (const auto& event : whole.at("traceEvents")) {
       if (event.at("ph") != "X") continue;

@@ -33,6 +33,8 @@ struct Trace {
   int64_t step = 0;
   std::string schedule;  ///< The pipeline's schedule, as CSV.
   std::vector<Rank> ranks;
+  /// Above 1, the ranks are so many replicas one after the other, each with its own pipeline.
+  size_t replicas_apart = 1;
 
   void start_at_zero();
 

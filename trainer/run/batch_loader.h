@@ -18,7 +18,7 @@ struct LoadedBatch {
 class BatchLoader {
  public:
   /// `job` and `samples` must outlive the loader.
-  BatchLoader(const Job& job, const data::Samples& samples, Group data_ranks)
+  BatchLoader(const Job& job, const data::Mixture& samples, Group data_ranks)
       : job_(job), samples_(samples), data_ranks_(std::move(data_ranks)) {}
 
   /// Reads this rank's part of `batch`, unless it has done so. The call is not collective. It throws an error of
@@ -44,7 +44,7 @@ class BatchLoader {
   Next& next(Range batch);
 
   const Job& job_;
-  const data::Samples& samples_;
+  const data::Mixture& samples_;
   Group data_ranks_;
   std::optional<Next> next_;
 };

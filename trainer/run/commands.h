@@ -20,6 +20,12 @@ void train(const Config& settings);
 /// if the two do not agree.
 void verify(const Config& config);
 
+/// Throws a UsageError unless `evaluate` can run on this host alone. Starts no rank.
+void check_local_evaluation(const Config& config);
+
+/// Runs this process's rank of one validation, and changes nothing in job.output. Rank 0 prints the losses.
+void evaluate(const Config& config, bool as_json);
+
 /// Prints the job's first `samples` as the model gets them, and the counts of its data. Starts no rank, and trains
 /// nothing.
 void inspect(const Config& config, int64_t samples);

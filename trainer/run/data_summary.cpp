@@ -28,7 +28,7 @@ std::string describe_stream(const data::Counts& counts, int64_t samples, int64_t
 
 }  // namespace
 
-std::string describe_records(const data::Counts& counts, const data::Samples& samples, int64_t seq_len) {
+std::string describe_records(const data::Counts& counts, const data::Mixture& samples, int64_t seq_len) {
   std::string text;
   if (counts.records > 0) {
     text = fmt::format("records {}, of {} to {} tokens; median {}, 95% within {}\n", counts.records, counts.shortest,

@@ -99,8 +99,10 @@ void inspect(const Config& config, int64_t samples) {
   for (int64_t cursor = 0; cursor < std::min(samples, corpus.training.per_epoch()); ++cursor)
     print_sample(cursor + 1, corpus.training.read(cursor), tokenizer);
   std::string lines = summary_of_inputs(job);
-  if (corpus.validation)
-    lines += "\nvalidation\n" + describe_records(corpus.validation_counts, *corpus.validation, config.training.seq_len);
+  for (const ValidationSet& set : corpus.validation) {
+    lines += fmt::format("\nvalidation{}\n{}", set.name.empty() ? "" : " " + set.name,
+                         describe_records(set.counts, set.samples, config.training.seq_len));
+  }
   print_summary(job, lines);
 }
 

@@ -2,9 +2,11 @@
 
 #include <braid/comm/control.h>
 
+#include "job/elastic.h"
 #include "run/reporter.h"
 #include "run/stop_signal.h"
 #include "run/tracing.h"
+#include "support/console.h"
 #include "support/network.h"
 #include "support/permissions.h"
 
@@ -73,17 +75,33 @@ class Loop {
         folder_(folder),
         state_(trainer.state().set_permissions(checkpoint_permissions(job, world))),
         checkpoints_(std::move(checkpoints)),
-        save_times_(job.config, job.resumption.has_value()),
+        save_times_(job.config, resumes()),
         interruptions_(world),
         first_step_(trainer.steps() + 1),
-        saved_step_(trainer.steps()) {
+        saved_step_(resumes() ? trainer.steps() : 0) {
     std::vector<std::string> hosts = gather_text(world, detail::host_name());
     catch_stop_signals();
     if (folder) reporter_.emplace(*folder, job, world, std::move(hosts), save_times_.at_end());
   }
 
   void run() {
-    if (is_finished()) catch_up_on_validation();
+    // The parent may remove the checkpoint that a branch began with.
+    if (save_times_.at_end()) save();
+    checkpoints_.wait();
+    if (save_times_.at_end() && trainer_.replicas().size() > 1) {
+      saver_.emplace(
+          checkpoints_, trainer_.replicas(), trainer_.steps(),
+          [this] { return trainer_.state_at_failure().set_permissions(state_.permissions()); },
+          [](const std::string& sentence) { detail::say("{}\n", sentence); });
+    }
+    saver_ ? saver_->run([this] { take_steps(); }) : take_steps();
+  }
+
+ private:
+  bool resumes() const { return job_.resumption && !job_.resumption->is_new_branch; }
+
+  void take_steps() {
+    if (resumes() && validation_is_due()) catch_up_on_validation();
     prepare_next_step();
     while (!interruptions_.stopping() && !is_finished()) {
       step();
@@ -96,23 +114,29 @@ class Loop {
     if (interruptions_.failed()) end_after_failure();
     if (interruptions_.stopping() || save_times_.at_end()) save_and_wait();
     if (reporter_) reporter_->report_end(saved_step_, /*stopped=*/interruptions_.stopping());
+    if (!interruptions_.stopping() || is_finished() || !must_fail_to_continue(job_.config)) return;
+    run_on_rank_zero(world_, [&] {
+      throw Error(
+          "a signal has stopped the job at step {}. The ranks exit with status 1, so that torchrun starts them again "
+          "on the hosts that it has",
+          trainer_.steps());
+    });
   }
 
- private:
   bool is_finished() const { return trainer_.steps() >= job_.config.training.steps; }
 
   bool validation_is_due() const {
     constexpr int64_t kUsualInterval = 100;
     const int64_t interval = job_.config.validation.interval;
-    return job_.corpus.validation &&
+    return !job_.corpus.validation.empty() &&
            (is_finished() || trainer_.steps() % (interval > 0 ? interval : kUsualInterval) == 0);
   }
 
-  /// The last step's validation may have been cut short by a signal, or have been asked for only now.
+  /// The last step's validation may have been cut short by a signal or a failure, or have been asked for only now.
   void catch_up_on_validation() {
-    if (!job_.corpus.validation || !interruptions_.agree(reporter_ && reporter_->lacks_last_validation())) return;
-    const std::optional<double> loss = trainer_.validate(interruptions_);
-    if (reporter_ && loss) reporter_->report_last_validation(*loss);
+    if (!interruptions_.agree(reporter_ && reporter_->lacks_last_validation())) return;
+    const ValidationLosses losses = trainer_.validate(interruptions_);
+    if (reporter_ && !losses.empty()) reporter_->report_last_validation(losses);
   }
 
   void step() {
@@ -120,12 +144,13 @@ class Loop {
     if (is_traced(job_.config, trainer_.steps() + 1, first_step_)) tracer.emplace(world_);
     Metrics metrics;
     try {
-      metrics = trainer_.step();
+      metrics = trainer_.step(nullptr, saver_ ? &*saver_ : nullptr);
     } catch (const StepNotFinite& error) {
+      if (saver_) saver_->cancel();
       throw Error("{}{}", error.what(), save_before_divergence());
     }
     const auto trace = tracer ? std::optional(tracer->collect(job_, metrics.step)) : std::nullopt;
-    if (validation_is_due()) metrics.validation_loss = trainer_.validate(interruptions_);
+    if (validation_is_due()) metrics.validation = trainer_.validate(interruptions_);
     if (reporter_) interruptions_.guard([&] { reporter_->report(metrics, trace); });
   }
 
@@ -226,6 +251,7 @@ class Loop {
   std::optional<Reporter> reporter_;
   int64_t first_step_;
   int64_t saved_step_;
+  std::optional<FailureSaver> saver_;
 };
 
 }  // namespace

@@ -1,6 +1,10 @@
 #pragma once
 
+#include <nlohmann/json.hpp>
+
+#include <cmath>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -21,6 +25,9 @@ struct BlockLoad {
   double balance_loss = 0;      ///< Without its coefficient.
 };
 
+/// The loss of each validation set, by its name. Empty if there was no validation, or if it was interrupted.
+using ValidationLosses = std::map<std::string, double>;
+
 /// One step of the whole job: a line of metrics.jsonl.
 struct Metrics {
   int64_t step = 0;
@@ -30,9 +37,10 @@ struct Metrics {
   double grad_norm = 0;  ///< Before clipping.
   double lr = 0;
   double tokens_per_second = 0;
-  std::optional<double> mfu;              ///< From 0 to 1, if the devices' peak is known.
-  double peak_memory_mb = 0;              ///< The largest peak memory of any rank.
-  std::optional<double> validation_loss;  ///< After the step, if it is one that has a validation.
+  std::optional<double> mfu;    ///< From 0 to 1, if the devices' peak is known.
+  double peak_memory_mb = 0;    ///< The largest peak memory of any rank.
+  ValidationLosses validation;  ///< After the step.
+  std::string skipped;          ///< Why training.skip_bad_steps has left the update out, if it has.
   std::vector<RankLoad> ranks;
   std::vector<BlockLoad> routed_blocks;  ///< In the model's order.
   bool records_expert_loads = false;     ///< Whether the run's files get each expert's count in this step.
@@ -44,6 +52,14 @@ struct Metrics {
 
   /// A step without any has no loss, and makes no update.
   bool has_targets() const { return trained_tokens > 0; }
+
+  bool is_finite() const { return std::isfinite(loss) && std::isfinite(grad_norm); }
+
+  /// The step's line of metrics.jsonl.
+  nlohmann::ordered_json to_json() const;
 };
+
+/// Adds the fields of a validation to such a line.
+void add_validation(nlohmann::ordered_json& line, const ValidationLosses& losses);
 
 }  // namespace braid::train

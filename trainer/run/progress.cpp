@@ -44,9 +44,29 @@ std::string describe_balance(const Metrics& metrics) {
 }
 
 std::string describe_validation(const Corpus& corpus) {
-  if (!corpus.validation) return "";
-  return fmt::format("; validates on {} of {}", corpus.validation_samples,
-                     detail::counted(corpus.validation->per_epoch(), "sample"));
+  std::vector<std::string> sets;
+  for (const ValidationSet& set : corpus.validation) {
+    sets.push_back(fmt::format("{} of {}{}", set.taken, detail::counted(set.samples.per_epoch(), "sample"),
+                               set.name.empty() ? "" : " of " + set.name));
+  }
+  return fmt::to_string(fmt::join(sets, ", "));
+}
+
+/// A line for each source of data.weights, with the epochs that it will have had after the run's last step.
+std::string describe_sources(const Job& job) {
+  const data::Mixture& mixture = job.corpus.training;
+  const auto& training = job.config.training;
+  const Resumption start = job.resumption.value_or(Resumption());
+  const std::vector<int64_t> taken = mixture.order().taken_before(
+      start.cursor + (std::max<int64_t>(training.steps - start.step, 0) * training.global_batch));
+  std::string lines;
+  for (size_t source = 0; source < job.config.data.weights.size(); ++source) {
+    const data::Samples& samples = mixture.sources()[source];
+    lines += fmt::format("source  {:.3g}% from {}: {} tokens, {:.2f} epochs\n", 100 * mixture.order().share(source),
+                         job.config.data.path[source].string(), short_count(static_cast<double>(samples.token_count())),
+                         static_cast<double>(taken[source]) / static_cast<double>(samples.per_epoch()));
+  }
+  return lines;
 }
 
 std::string describe_devices(const Config& config) {
@@ -73,17 +93,18 @@ void print_summary(const Job& job, std::string_view lines) {
 
 std::string summary_of_inputs(const Job& job) {
   const auto& training = job.config.training;
-  const data::Samples& samples = job.corpus.training;
+  const data::Mixture& samples = job.corpus.training;
   const double epochs = training.epochs > 0 ? training.epochs
                                             : static_cast<double>(training.steps * training.global_batch) /
                                                   static_cast<double>(samples.per_epoch());
   return fmt::format(
       "model   {}; {}\n"
-      "data    {} {} in {}; {:.2f} epochs{}{}\n{}",
+      "data    {} {} in {}; {:.2f} epochs{}{}\n{}{}",
       job.model.description, describe_parameters(job.model), short_count(static_cast<double>(samples.token_count())),
       job.corpus.tokenizer == byte_tokenizer_files() ? "bytes" : "tokens",
       detail::counted(static_cast<int64_t>(job.corpus.files), "file"), epochs,
-      training.epochs > 0 ? " in " + detail::counted(training.steps, "step") : "", describe_validation(job.corpus),
+      training.epochs > 0 ? " in " + detail::counted(training.steps, "step") : "",
+      job.corpus.validation.empty() ? "" : "; validates on " + describe_validation(job.corpus), describe_sources(job),
       describe_records(job.corpus.counts, samples, training.seq_len));
 }
 
@@ -100,8 +121,17 @@ std::string summary(const Job& job, const Group& world) {
       training.reproducible ? ", reproducible" : "");
 }
 
-void print_validation(double loss) {
-  detail::say("validation  loss {:7.4f}  perplexity {:.2f}\n", loss, std::exp(loss));
+std::string summary_of_evaluation(const Job& job, const Config::Path& weights) {
+  return fmt::format("model   {}; {}\nweights {}\ndata    {}, each of {} tokens\nlayout  {}; {}\n",
+                     job.model.description, describe_parameters(job.model), weights.string(),
+                     describe_validation(job.corpus), job.config.training.seq_len, job.layout.describe(),
+                     job.config.training.dtype);
+}
+
+void print_validation(const ValidationLosses& losses) {
+  for (const auto& [name, loss] : losses)
+    detail::say("validation  loss {:7.4f}  perplexity {:.2f}{}\n", loss, std::exp(loss),
+                name.empty() ? "" : "  " + name);
 }
 
 Progress::Progress(int64_t done, int64_t steps)
@@ -128,7 +158,7 @@ void Progress::show(const Metrics& metrics) {
   step_seconds_ += weight * (seconds_since(std::exchange(last_step_, now)) - step_seconds_);
 
   const bool last = metrics.step == steps_;
-  const bool keep = last || metrics.step == first_ || metrics.validation_loss ||
+  const bool keep = last || metrics.step == first_ || !metrics.validation.empty() ||
                     metrics.step % std::max<int64_t>(steps_ / kLines, 1) == 0 || now - last_kept_ >= kLongestSilence;
   if (!keep && !terminal_) return;
   if (keep) last_kept_ = now;
@@ -143,7 +173,7 @@ void Progress::show(const Metrics& metrics) {
   if (!keep)
     line = detail::with_bar(STDOUT_FILENO, line, static_cast<double>(metrics.step) / static_cast<double>(steps_));
   detail::write_output(fmt::format("{}{}{}", line_open_ ? "\r\x1b[K" : "", line, keep ? "\n" : ""));
-  if (metrics.validation_loss) print_validation(*metrics.validation_loss);
+  print_validation(metrics.validation);
   line_open_ = !keep;
 }
 

@@ -13,11 +13,14 @@ std::string summary_of_inputs(const Job& job);
 /// Those lines, and a few that say how the job will run.
 std::string summary(const Job& job, const Group& world);
 
+/// The lines with which `braid evaluate` begins.
+std::string summary_of_evaluation(const Job& job, const Config::Path& weights);
+
 /// Prints the job's notices, and then such `lines`.
 void print_summary(const Job& job, std::string_view lines);
 
-/// Prints the line of a validation.
-void print_validation(double loss);
+/// Prints a line for each set of a validation.
+void print_validation(const ValidationLosses& losses);
 
 /// Prints a run's progress to standard output: about 20 lines, and one at least every 30 seconds. On a terminal, a
 /// last line that is rewritten shows the steps between them, and a bar.

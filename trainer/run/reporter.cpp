@@ -18,19 +18,24 @@ Reporter::Reporter(const RunFolder& folder, const Job& job, const Group& world, 
   print_summary(job, fmt::format("{}output  {}\n", about, config.job.output.string()));
   if (config.on_gpus() && !peak_flops(config))
     detail::say("The log has no MFU, since braid does not know this GPU's peak; set metrics.peak_tflops.\n");
-  if (!job.resumption) {
+  if (!job.resumption || job.resumption->is_new_branch) {
     if (!will_save) detail::say("The weights will not be saved: checkpoint.interval is 0.\n");
     if (const auto earlier = log_.begin(config, about)) {
-      detail::say("Starting from step 1. The run that was there had no checkpoint, and is now in {}/\n",
-                  earlier->filename().string());
+      detail::say("Starting from step {}. The run that was there had no checkpoint, and is now in {}/\n",
+                  job.resumption ? job.resumption->step + 1 : 1, earlier->filename().string());
     }
+    if (!job.resumption) return;
+    detail::say("Branching from {}.\n", job.resumption->folder.string());
+    for (const std::string& sentence : job.resumption->report) detail::say("{}\n", sentence);
   } else if (job.resumption->step >= config.training.steps) {
+    log_.restore(job.resumption->last_metrics);
     detail::say(
         "This run has reached step {} already, and is left as it is. Raise {} to continue it, or set "
         "another job.output to start a new run.\n",
         job.resumption->step, config.training.epochs > 0 ? "training.epochs" : "training.steps");
   } else {
     log_.resume(config, about, job.resumption->step);
+    log_.restore(job.resumption->last_metrics);
     detail::say("Resuming from the checkpoint of step {}.\n", job.resumption->step);
     for (const std::string& sentence : job.resumption->report) detail::say("{}\n", sentence);
   }
@@ -44,6 +49,10 @@ void Reporter::report(const Metrics& metrics, const std::optional<report::Trace>
         "training.global_batch",
         metrics.step);
   }
+  if (!metrics.skipped.empty()) {
+    ++skipped_steps_;
+    progress_.note(fmt::format("step {} is skipped: {}", metrics.step, metrics.skipped));
+  }
   progress_.show(metrics);
   log_.record(metrics);
   if (trace) log_.record(*trace);
@@ -55,14 +64,15 @@ void Reporter::report(const Metrics& metrics, const std::optional<report::Trace>
   }
 }
 
-void Reporter::report_last_validation(double loss) {
-  print_validation(loss);
-  log_.add_validation_to_last_step(loss);
+void Reporter::report_last_validation(const ValidationLosses& losses) {
+  print_validation(losses);
+  log_.add_validation_to_last_step(losses);
 }
 
 void Reporter::report_end(int64_t saved_step, bool stopped) {
   if (steps_without_targets_ > 0)
     progress_.note(fmt::format("{} of {} steps had no target, and made no update.", steps_without_targets_, steps_));
+  if (skipped_steps_ > 0) progress_.note(fmt::format("{} of {} steps were skipped.", skipped_steps_, steps_));
   if (stopped) {
     const std::string line =
         saved_step == 0

@@ -13,9 +13,9 @@ class Reporter {
   Reporter(const RunFolder& folder, const Job& job, const Group& world, std::vector<std::string> hosts, bool will_save);
 
   void report(const Metrics& metrics, const std::optional<report::Trace>& trace);
-  /// For a run that has finished: whether the metrics of its last step have no validation, and the call that adds one.
+  /// For a resumed run: whether the metrics of its last step have no validation, and the call that adds one.
   bool lacks_last_validation() const { return log_.ends_without_validation(job_.resumption->step); }
-  void report_last_validation(double loss);
+  void report_last_validation(const ValidationLosses& losses);
   /// Waits until the metrics so far are on the disk.
   void flush() const { log_.flush(); }
   /// `saved_step` is that of the run's newest checkpoint, or 0. `stopped` is whether a signal has ended the job.
@@ -29,6 +29,7 @@ class Reporter {
   Stragglers stragglers_;
   int64_t steps_ = 0;  // The steps since this process started.
   int64_t steps_without_targets_ = 0;
+  int64_t skipped_steps_ = 0;
 };
 
 }  // namespace braid::train

@@ -47,18 +47,6 @@ std::vector<std::string> metrics_up_to(const fs::path& file, int64_t last) {
   return lines;
 }
 
-void add_validation(nlohmann::ordered_json& line, double loss) {
-  line["validation_loss"] = loss;
-  line["validation_perplexity"] = std::exp(loss);
-}
-
-void add_routing(nlohmann::ordered_json& line, const Metrics& metrics) {
-  line["balance_loss"] = metrics.has_targets() ? nlohmann::ordered_json(metrics.balance_loss()) : nullptr;
-  line["max_expert_load"] = metrics.max_expert_load();
-  if (!metrics.records_expert_loads) return;
-  for (const BlockLoad& load : metrics.routed_blocks) line[report::kExpertLoadField][load.block] = load.counts;
-}
-
 /// TensorBoard draws a chart for each scalar, so a model with many experts gets a histogram for each block instead.
 void add_expert_loads(report::EventFile& events, const Metrics& metrics) {
   const std::vector<BlockLoad>& blocks = metrics.routed_blocks;
@@ -109,42 +97,46 @@ bool RunLog::ends_without_validation(int64_t step) const {
   const std::vector<std::string> lines = metrics_up_to(path_of(kMetricsFile), INT64_MAX);
   if (lines.empty()) return false;
   const nlohmann::json last = nlohmann::json::parse(lines.back(), nullptr, /*allow_exceptions=*/false);
-  return last.contains("step") && last["step"] == step && !last.contains("validation_loss");
+  return last.contains("step") && last["step"] == step && lines.back().find("\"validation_loss") == std::string::npos;
 }
 
-void RunLog::add_validation_to_last_step(double loss) const {
+void RunLog::add_validation_to_last_step(const ValidationLosses& losses) const {
   std::vector<std::string> lines = metrics_up_to(path_of(kMetricsFile), INT64_MAX);
   auto last = nlohmann::ordered_json::parse(lines.back());
-  add_validation(last, loss);
+  add_validation(last, losses);
   lines.back() = last.dump() + '\n';
   detail::replace_file(path_of(kMetricsFile), fmt::to_string(fmt::join(lines, "")));
+}
+
+void RunLog::restore(const std::string& line) {
+  if (line.empty()) return;
+  const auto metrics = nlohmann::ordered_json::parse(line);
+  const auto step = metrics["step"].get<int64_t>();
+  const fs::path file = path_of(kMetricsFile);
+  const std::vector<std::string> lines = metrics_up_to(file, step);
+  if (lines.size() > metrics_up_to(file, step - 1).size()) return;
+  detail::replace_file(file, fmt::to_string(fmt::join(lines, "")));
+  append(metrics);
 }
 
 void RunLog::flush() const { detail::flush_to_disk(folder_.location() / kMetricsFile); }
 
 void RunLog::record(const Metrics& metrics) {
-  nlohmann::ordered_json line = {{"step", metrics.step},
-                                 {"loss", metrics.loss},
-                                 {"grad_norm", metrics.grad_norm},
-                                 {"lr", metrics.lr},
-                                 {"tokens", metrics.tokens},
-                                 {"trained_tokens", metrics.trained_tokens},
-                                 {"tokens_per_second", metrics.tokens_per_second},
-                                 {"peak_memory_mb", metrics.peak_memory_mb}};
-  if (!metrics.has_targets()) line["loss"] = nullptr;
-  if (metrics.mfu) line["mfu"] = *metrics.mfu;
-  if (metrics.validation_loss) add_validation(line, *metrics.validation_loss);
-  if (!metrics.routed_blocks.empty()) add_routing(line, metrics);
+  append(metrics.to_json());
+  if (events_ && metrics.records_expert_loads) add_expert_loads(*events_, metrics);
+}
+
+void RunLog::append(const nlohmann::ordered_json& line) {
   // A folder that has moved still gets this line, since the job will save this step there.
   append_to_file(folder_.location() / kMetricsFile, line.dump() + '\n');
   folder_.check_in_place();
   if (!events_) return;
   std::vector<std::pair<std::string, double>> scalars;
   for (const auto& item : line.items()) {
-    if (item.key() != "step" && item.value().is_number()) scalars.emplace_back(item.key(), item.value());
+    if (item.key() != "step" && item.value().is_number() && std::isfinite(item.value().get<double>()))
+      scalars.emplace_back(item.key(), item.value());
   }
-  events_->add(metrics.step, scalars);
-  if (metrics.records_expert_loads) add_expert_loads(*events_, metrics);
+  events_->add(line["step"].get<int64_t>(), scalars);
 }
 
 }  // namespace braid::train

@@ -61,6 +61,7 @@ report::Trace StepTracer::collect(const Job& job, int64_t step) {
   report::Trace own{.ranks = {{detail::host_name(), on_shared_clock(of_host)}}};
   std::ranges::transform(of_streams, std::back_inserter(own.ranks[0].streams), on_shared_clock);
   report::Trace trace{.step = step, .schedule = schedule::to_csv(job.layout.schedule)};
+  if (job.layout.keeps_replicas_apart) trace.replicas_apart = job.layout.degrees.replicas();
   for (const std::string& text : gather_text(world_, own.to_json())) {
     trace.ranks.push_back(std::move(report::Trace::from_json(text, "a trace").ranks.at(0)));
   }

@@ -1,5 +1,6 @@
 #include <braid/ops/allocator.h>
 
+#include "job/branch.h"
 #include "job/gpus.h"
 #include "job/hub_inputs.h"
 #include "job/join.h"
@@ -18,7 +19,7 @@ Job open_run(const Config& config, RunCache& cache, std::optional<int64_t> step 
   check_output_is_meant(config);
   check_output_is_no_input(config);
   check_no_foreign_files(config.job.output);
-  return Job::open(config, cache, SavedRun::find(config, cache, step));
+  return Job::open(config, cache, find_run_to_continue(config, cache, step));
 }
 
 }  // namespace

@@ -46,15 +46,9 @@ std::vector<RankLoad> gather_loads(RankLoad own, const Group& world) {
   return {loads, loads + world.size()};
 }
 
-/// The job's own options hold in every step, whichever ones a checkpoint has loaded.
-AdamWOptions adamw_options(const Config& config, int64_t step) {
-  return {.lr = learning_rate(config, step),
-          .beta1 = config.optimizer.beta1,
-          .beta2 = config.optimizer.beta2,
-          .eps = config.optimizer.eps,
-          .weight_decay = config.optimizer.weight_decay,
-          .decay_vectors = config.optimizer.decay_vectors,
-          .offload = config.optimizer.offload};
+bool has_overflowed(const Optimizer::Slot& slot) {
+  return !is_finite(slot.parameter.local()) ||
+         !std::ranges::all_of(slot.state, [](const auto& item) { return is_finite(item.second); });
 }
 
 /// Whether the job's model is a checkpoint of its own LoRA run, of which the job needs the frozen weights.
@@ -78,7 +72,8 @@ Trainer::Trainer(const Job& job, const Group& world)
       loader_(job, job.corpus.training, data_ranks_),
       model_(apply_layout(job.config, job.model, job.layout, mesh_)),
       parameters_(trainable(model_.pipeline.parameters())),
-      optimizer_(parameters_, adamw_options(job.config, 1)) {
+      optimizers_(job, model_.pipeline, world),
+      bad_steps_(job.config) {
   if (const std::optional<double> peak = peak_flops(job.config)) peak_tokens_per_second_ = *peak / flops_per_token(job);
   if (job.config.lora.rank > 0) load_frozen_weights();
 }
@@ -98,7 +93,12 @@ void Trainer::initialize() {
 }
 
 void Trainer::start() {
-  initialize();
+  if (job_.resumption) {
+    load_checkpoint(state(), job_.resumption->folder, mesh_.world());
+    seek(job_.resumption->cursor);
+  } else {
+    initialize();
+  }
   if (job_.config.lora.rank == 0) return;
   without_timeout(mesh_.world(), [&] {
     if (mesh_.world().rank() == 0) keep_base_model(job_.model, job_.origin, job_.config.job.output);
@@ -107,17 +107,33 @@ void Trainer::start() {
 
 NamedTensors Trainer::biases() const { return braid::router_biases(model_.pipeline.layers()); }
 
-State Trainer::state() {
+State Trainer::weights() const {
   State state;
-  state.add(parameters_).add(optimizer_).add(kSavedStep, steps_).add(kSavedCursor, cursor_);
+  state.add(parameters_);
   if (job_.config.lora.rank == 0) {
     for (const auto& [name, bias] : biases()) state.add(name, bias);
   }
+  return state;
+}
+
+State Trainer::state_at_failure() {
+  for (const Optimizer::Slot* slot : optimizers_.slots()) {
+    if (last_step_.step > 0 && has_overflowed(*slot)) throw Error("'{}' has overflowed", slot->parameter.name());
+  }
+  return last_step_.step == 0 ? state() : state().annotate(kMetricsAnnotation, last_step_.to_json().dump());
+}
+
+State Trainer::state() {
+  State state = weights().add(kSavedStep, steps_).add(kSavedCursor, cursor_);
+  optimizers_.add_to(state);
+  bad_steps_.add_to(state);
   state.add(kSavedData, text_entry(job_.corpus.record.to_json()));
   state.add(kSavedOrigin, text_entry(job_.origin));
   state.add(kSavedSettings, text_entry(job_.model.settings.dump()));
   state.add(kSavedTokenizer, text_entry(braid::to_json(job_.corpus.tokenizer)));
   annotate_with_settings(state, job_.config);
+  if (job_.resumption && !job_.resumption->branched_from.empty())
+    state.annotate(kBranchAnnotation, job_.resumption->branched_from);
   if (job_.corpus.training.tokens().record_kind() == data::RecordKind::Chat) state.annotate(kChatsAnnotation, "true");
   if (job_.config.lora.rank > 0) {
     annotate_with_adapters(
@@ -148,9 +164,10 @@ void Trainer::read_results(const StepResult& result, const RoutingLog& routing, 
   metrics.routed_blocks = block_loads(job_.model, all.slice(0, 2));
 }
 
-std::string Trainer::first_parameter(const std::function<bool(const AdamW::Slot&)>& is_bad) {
-  const auto own = std::ranges::find_if(optimizer_.slots(), is_bad);
-  const auto found = mesh_.world().all_gather_text(own == optimizer_.slots().end() ? "" : own->parameter.name());
+std::string Trainer::first_parameter(const std::function<bool(const Optimizer::Slot&)>& is_bad) {
+  const std::vector<const Optimizer::Slot*> slots = optimizers_.slots();
+  const auto own = std::ranges::find_if(slots, [&](const Optimizer::Slot* slot) { return is_bad(*slot); });
+  const auto found = mesh_.world().all_gather_text(own == slots.end() ? "" : (*own)->parameter.name());
   for (const Layer& layer : job_.model.layers()) {
     for (const std::string& name : found) {
       if (name.starts_with(layer.name() + ".")) return name;
@@ -161,19 +178,19 @@ std::string Trainer::first_parameter(const std::function<bool(const AdamW::Slot&
 
 void Trainer::refuse_step(const Metrics& metrics) {
   const std::string name = first_parameter([](const auto& slot) { return !is_finite(slot.parameter.local().grad()); });
-  --steps_;
   throw StepNotFinite(
-      "step {} has a loss of {} and a gradient norm of {}{}. It was not applied; lower optimizer.lr, or check "
-      "the first weights",
-      metrics.step, metrics.loss, metrics.grad_norm,
-      name.empty() ? "" : fmt::format(", and the first gradient that is not finite is that of '{}'", name));
+      "step {} has a loss of {} and a gradient norm of {}{}. It was not applied{}", metrics.step, metrics.loss,
+      metrics.grad_norm,
+      name.empty() ? "" : fmt::format(", and the first gradient that is not finite is that of '{}'", name),
+      job_.config.training.skip_bad_steps
+          ? fmt::format(
+                ", and nor were the {} steps before it; resume from an earlier checkpoint with a lower optimizer.lr",
+                BadSteps::kMostNotFinite)
+          : "; lower optimizer.lr, check the first weights, or set training.skip_bad_steps");
 }
 
 void Trainer::check_state_is_finite() {
-  const std::string name = first_parameter([](const AdamW::Slot& slot) {
-    return !is_finite(slot.parameter.local()) ||
-           !std::ranges::all_of(slot.state, [](const auto& item) { return is_finite(item.second); });
-  });
+  const std::string name = first_parameter(has_overflowed);
   if (name.empty()) return;
   throw Error(
       "the update of step {} has overflowed, first in '{}'. It was not saved; lower optimizer.lr, or check that the "
@@ -181,13 +198,12 @@ void Trainer::check_state_is_finite() {
       steps_, name);
 }
 
-std::optional<double> Trainer::validate(Interruptions& interruptions) {
+double Trainer::validation_loss(const ValidationSet& set, Interruptions& interruptions) {
   const Config& config = job_.config;
-  BatchLoader loader(job_, job_.corpus.validation.value(), data_ranks_);
-  const int64_t count = job_.corpus.validation_samples;
+  BatchLoader loader(job_, set.samples, data_ranks_);
+  const int64_t count = set.taken;
   double loss = 0;
   double targets = 0;
-  for (const Layer& layer : model_.pipeline.layers()) layer.module().eval();
   for (int64_t done = 0; done < count; done += config.training.global_batch) {
     const Range batch{done, std::min(config.training.global_batch, count - done)};
     interruptions.guard([&] { loader.read(batch); });
@@ -198,19 +214,27 @@ std::optional<double> Trainer::validate(Interruptions& interruptions) {
     loss += sum_losses(model_.pipeline.evaluate_microbatches(loaded.microbatches, {.loss = StepOptions::Loss::Sum}))
                 .item<double>();
   }
+  return loss / targets;
+}
+
+ValidationLosses Trainer::validate(Interruptions& interruptions) {
+  ValidationLosses losses;
+  for (const Layer& layer : model_.pipeline.layers()) layer.module().eval();
+  for (const ValidationSet& set : job_.corpus.validation) losses[set.name] = validation_loss(set, interruptions);
   for (const Layer& layer : model_.pipeline.layers()) layer.module().train();
-  return interruptions.stopping() ? std::nullopt : std::optional(loss / targets);
+  return interruptions.stopping() ? ValidationLosses() : losses;
 }
 
 void Trainer::read_next_batch() { loader_.read(next_batch()); }
 
-Metrics Trainer::step(const std::function<void()>& inspect) {
+Metrics Trainer::step(const std::function<void()>& inspect, FailureSaver* saver) {
   using Seconds = std::chrono::duration<double>;
   const Timeline& timeline = Timeline::of_this_thread();
   const auto start = Timeline::Clock::now();
   const auto waited_before = timeline.waited();
   const Config& config = job_.config;
-  note_step(++steps_);
+  const int64_t step = steps_ + 1;
+  note_step(step);
 
   const Range batch = next_batch();
   const auto [microbatches, counted, tokens] = loader_.take(batch);
@@ -221,25 +245,39 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
       microbatches, {.loss = StepOptions::Loss::Sum, .loss_scale = 1 / targets, .static_graph = has_usual_shapes});
   routing.sum_over(token_ranks_);
   // A GPU is still busy with the step here.
-  if (steps_ < config.training.steps) loader_.prefetch(job_.batch_at(batch.start + batch.length));
+  if (step < config.training.steps) loader_.prefetch(job_.batch_at(batch.start + batch.length));
 
-  Metrics metrics{.step = steps_, .tokens = tokens, .trained_tokens = counted};
+  Metrics metrics{.step = step, .tokens = tokens, .trained_tokens = counted, .lr = learning_rate(config, step)};
+  const auto measure = [&](double peak) {
+    metrics.peak_memory_mb = peak / (1 << 20);
+    metrics.tokens_per_second = static_cast<double>(metrics.tokens) / Seconds(Timeline::Clock::now() - start).count();
+    if (peak_tokens_per_second_) metrics.mfu = metrics.tokens_per_second / *peak_tokens_per_second_;
+  };
   {
     const Timeline::Scope span(Timeline::Kind::Compute, "update");
     read_results(result, routing, metrics);
     metrics.loss /= targets;
-    metrics.records_expert_loads = records_expert_loads(job_, steps_);
+    metrics.records_expert_loads = records_expert_loads(job_, step);
     if (inspect) inspect();
-    if (!std::isfinite(metrics.loss) || !std::isfinite(metrics.grad_norm)) refuse_step(metrics);
-    cursor_ += batch.length;
-    optimizer_.options() = adamw_options(config, steps_);
-    metrics.lr = optimizer_.options().lr;
+    metrics.skipped = bad_steps_.judge(metrics);
+    if (!metrics.is_finite() && metrics.skipped.empty()) refuse_step(metrics);
+
     // Without a gradient, momentum and weight decay would still move the weights.
-    if (metrics.has_targets()) {
-      optimizer_.step(config.training.max_norm > 0 ? clip_factor(metrics.grad_norm, config.training.max_norm) : 1);
-      routing.update_biases(bias_update_rate(config));
-    }
-    optimizer_.zero_grad();
+    const bool updates = metrics.has_targets() && metrics.skipped.empty();
+    const double max_norm = config.training.max_norm;
+    if (updates) optimizers_.prepare_step(step, max_norm > 0 ? clip_factor(metrics.grad_norm, max_norm) : 1);
+    const auto apply = [&] {
+      if (updates) optimizers_.finish_step();
+      if (updates) routing.update_biases(bias_update_rate(config));
+      bad_steps_.record(metrics);
+      steps_ = step;
+      cursor_ += batch.length;
+      if (saver == nullptr) return;
+      measure(peak_bytes(mesh_.world().device()));
+      last_step_ = metrics;
+    };
+    saver != nullptr ? saver->update(step, apply) : apply();
+    optimizers_.zero_grad();
   }
 
   RankLoad load{.peak_bytes = peak_bytes(mesh_.world().device()),
@@ -250,9 +288,7 @@ Metrics Trainer::step(const std::function<void()>& inspect) {
   }
   // This also waits for the slowest rank, so the time is the whole job's.
   metrics.ranks = gather_loads(load, mesh_.world());
-  metrics.peak_memory_mb = std::ranges::max(metrics.ranks, {}, &RankLoad::peak_bytes).peak_bytes / (1 << 20);
-  metrics.tokens_per_second = static_cast<double>(tokens) / Seconds(Timeline::Clock::now() - start).count();
-  if (peak_tokens_per_second_) metrics.mfu = metrics.tokens_per_second / *peak_tokens_per_second_;
+  measure(std::ranges::max(metrics.ranks, {}, &RankLoad::peak_bytes).peak_bytes);
   return metrics;
 }
 

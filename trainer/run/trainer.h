@@ -1,12 +1,14 @@
 #pragma once
 
-#include <braid/checkpoint/state.h>
+#include <braid/checkpoint/failure_saver.h>
 #include <braid/models/routing_log.h>
 
 #include "job/job.h"
+#include "run/bad_steps.h"
 #include "run/batch_loader.h"
 #include "run/interruptions.h"
 #include "run/metrics.h"
+#include "run/optimizers.h"
 
 #include <functional>
 
@@ -25,10 +27,21 @@ class Trainer {
   Trainer(const Job& job, const Group& world);
 
   void initialize();
-  /// Calls `initialize`, and puts into job.output what the checkpoints of a new run will depend on.
+  /// Calls `initialize` or loads the checkpoint that the run branches from, and puts into job.output what the
+  /// checkpoints of a new run will depend on.
   void start();
   /// All that a checkpoint needs to resume from here. The state refers to the trainer.
   State state();
+
+  /// The part of that state which the model computes with.
+  State weights() const;
+
+  /// The state for a `FailureSaver`, with the last step's metrics. It calls no collective, and throws an Error if this
+  /// rank's part of the state is not finite.
+  State state_at_failure();
+
+  /// The ranks that hold the same state as this rank.
+  Group replicas() const { return mesh_["dp_replicate"]; }
 
   /// This rank's parameters that are trained.
   const Parameters& parameters() const { return parameters_; }
@@ -44,16 +57,16 @@ class Trainer {
   /// throws.
   void read_next_batch();
 
-  /// Takes one step of training. `inspect` is called while the parameters have their gradients, before clipping. A step
-  /// without any target makes no update. Throws a StepNotFinite if the loss or the norm is not finite, and then `state`
-  /// is as it was before the step.
-  Metrics step(const std::function<void()>& inspect = nullptr);
+  /// Takes one step of training. `inspect` is called while the parameters have their gradients, before clipping. The
+  /// state changes only inside the `saver`'s `update`. A step that has no target or is skipped makes no update. Throws
+  /// a StepNotFinite if the loss or the norm is not finite, and then `state` is as it was before the step.
+  Metrics step(const std::function<void()>& inspect = nullptr, FailureSaver* saver = nullptr);
 
   /// Throws an Error on all ranks if a weight or a moment of the optimiser is not finite.
   void check_state_is_finite();
 
-  /// The mean loss of the job's validation samples, without dropout. Nothing if the job is interrupted meanwhile.
-  std::optional<double> validate(Interruptions& interruptions);
+  /// The mean loss of each validation set, without dropout. Empty if the job is interrupted meanwhile.
+  ValidationLosses validate(Interruptions& interruptions);
 
  private:
   Range next_batch() const { return job_.batch_at(cursor_); }
@@ -63,7 +76,8 @@ class Trainer {
   /// the host waits for its GPU.
   void read_results(const StepResult& result, const RoutingLog& routing, Metrics& metrics) const;
   /// The name of the model's first parameter for which `is_bad` holds on any rank. Empty if there is none.
-  std::string first_parameter(const std::function<bool(const AdamW::Slot&)>& is_bad);
+  std::string first_parameter(const std::function<bool(const Optimizer::Slot&)>& is_bad);
+  double validation_loss(const ValidationSet& set, Interruptions& interruptions);
   void load_frozen_weights();
   [[noreturn]] void refuse_step(const Metrics& metrics);
 
@@ -74,7 +88,9 @@ class Trainer {
   BatchLoader loader_;
   DistributedModel model_;
   Parameters parameters_;
-  AdamW optimizer_;
+  Optimizers optimizers_;
+  BadSteps bad_steps_;
+  Metrics last_step_;
   std::optional<double> peak_tokens_per_second_;
   int64_t steps_ = 0;
   int64_t cursor_ = 0;

@@ -78,7 +78,10 @@ double Verifier::plain_backward(int64_t cursor) const {
     const at::Tensor term =
         at::cross_entropy_loss(logits.flatten(0, 1), batch.named.at(kTargets).flatten(), {}, at::Reduction::Sum) /
         targets;
-    (batch.named.contains(kAddedLoss) ? term + (batch.named.at(kAddedLoss) / targets) : term).backward();
+    at::Tensor added = batch.named.contains(kAddedLoss) ? batch.named.at(kAddedLoss) : at::zeros({});
+    if (const double z_loss = job_.config.training.z_loss; z_loss > 0)
+      added = added + (z_loss * (logits.logsumexp(-1).square() * batch.named.at(kTargets).ne(ops::kIgnoreIndex)).sum());
+    (term + (added / targets)).backward();
     loss += term.item<double>();
   }
   return loss;

@@ -17,6 +17,10 @@
 
 namespace braid {
 
+namespace detail {
+class Series;
+}
+
 /// Saves `state` as the checkpoint `folder`, which must not exist. The folder appears only once it is complete and
 /// flushed to the disk.
 void save_checkpoint(const State& state, const std::filesystem::path& folder, const Group& world = {});
@@ -86,8 +90,12 @@ class Checkpoints {
   void set_root(std::filesystem::path root);
 
  private:
+  friend class FailureSaver;
+
   struct Impl;
   Impl& impl() const;
+  std::shared_ptr<detail::Series> series() const;
+  const Group& world() const;
 
   std::unique_ptr<Impl> impl_;  // A save in the background refers to this, and so outlasts a move.
 };

@@ -72,6 +72,9 @@ struct DecoderConfig {
   /// With a limit c above 0, queries, keys and values are clamped to [-c, c] before RoPE, like OLMoE's `clip_qkv`.
   double qkv_limit = 0;
 
+  /// The coefficient of z-loss, for a decoder that ends in the loss: see `ops::linear_cross_entropy`.
+  double z_loss = 0;
+
   std::optional<LatentAttention> latent_attention;  ///< Set if attention is MLA.
   std::optional<ExpertsConfig> experts;             ///< Set if any block has a mixture of experts for its MLP.
 

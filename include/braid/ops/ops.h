@@ -162,8 +162,11 @@ at::Tensor cross_entropy(const at::Tensor& logits, const at::Tensor& targets);
 /// input is then this rank's term of a sum over the ranks. A trace cannot record the sharded form.
 ///
 /// If `soft_cap` is positive, a logit x becomes `soft_cap * tanh(x / soft_cap)`.
+///
+/// If `z_loss` is positive, the gradients are those of the result plus `z_loss * logsumexp(logits)^2` for each token
+/// that has a target. The result itself stays the cross-entropy, so that runs with and without z-loss compare.
 at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& targets,
-                                const std::optional<ClassShard>& shard = {}, double soft_cap = 0);
+                                const std::optional<ClassShard>& shard = {}, double soft_cap = 0, double z_loss = 0);
 
 /// Returns the two terms of each row's cross-entropy, as [..., 2] in at least float32. The first is the row's
 /// `logsumexp`. The second is the logit of the row's target, or 0 if the target is kIgnoreIndex.

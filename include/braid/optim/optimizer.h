@@ -6,6 +6,7 @@
 #include <braid/nn/parameter.h>
 
 #include <map>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -29,6 +30,12 @@ class Optimizer {
 
   /// Updates each parameter that has a gradient, as if that gradient had been multiplied by `gradient_scale`.
   void step(double gradient_scale = 1);
+
+  /// The first half of `step`: it does all of the step's communication, and changes no weight and no moment.
+  void prepare_step(double gradient_scale = 1);
+
+  /// The second half of `step`: it updates this rank's boxes, and needs no other rank. See `FailureSaver::update`.
+  void finish_step();
 
   /// Frees the gradients.
   void zero_grad();
@@ -55,11 +62,17 @@ class Optimizer {
   /// Takes over the other optimiser's parameters and state.
   Optimizer& operator=(Optimizer&&) = default;
 
+  /// Does the work of `prepare_step` for the parameters that have gradients. Their state is zeros at first.
+  virtual void prepare(std::span<const Slot* const> /*slots*/, double /*gradient_scale*/) {}
+
   /// Updates the parameters that have gradients. Each slot's step is counted already, and its state is zeros at first.
   virtual void update(std::span<const Slot* const> slots, double gradient_scale) = 0;
 
  private:
+  std::vector<Slot*> slots_with_gradients();
+
   std::vector<Slot> slots_;
+  std::optional<double> prepared_scale_;
 };
 
 }  // namespace braid

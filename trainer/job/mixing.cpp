@@ -1,0 +1,84 @@
+#include "job/mixing.h"
+
+#include "job/data_files.h"
+#include "support/counted.h"
+#include "support/random.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <numeric>
+
+namespace braid::train {
+
+void check_weights(const Config& config) {
+  const std::vector<double>& weights = config.data.weights;
+  if (weights.empty()) return;
+  if (weights.size() != config.data.path.size()) {
+    throw UsageError("data.weights has {}, but data.path has {}; give one weight for each path, in the same order",
+                     detail::counted(std::ssize(weights), "number"),
+                     detail::counted(std::ssize(config.data.path), "path"));
+  }
+  if (std::ranges::max(weights) == 0) throw UsageError("data.weights are all 0; give some path a weight above 0");
+}
+
+std::vector<int64_t> ends_of_sources(const Config& config, const std::vector<data::Input>& inputs,
+                                     const std::vector<int64_t>& ends) {
+  std::vector<int64_t> all(config.data.weights.size());
+  if (all.empty()) return all;
+  for (size_t input = 0; input < inputs.size(); ++input) all[inputs[input].source] = ends[input];
+  for (size_t source = 0; source < all.size(); ++source) {
+    if (all[source] > (source == 0 ? 0 : all[source - 1])) continue;
+    throw UsageError(
+        "data.weights: '{}' has no tokens of its own, since its files are empty, are validation data, or belong to an "
+        "earlier path; remove it and its weight",
+        config.data.path[source].string());
+  }
+  return all;
+}
+
+data::Mixture mix_sources(const Config& config, const Sampling& sampling, const TokenSet& set,
+                          const data::Samples::Options& options, const std::vector<int64_t>& ends) {
+  std::vector<data::Samples> sources;
+  for (int64_t begin = 0; const int64_t end : ends) {
+    data::Samples::Options own = options;
+    std::vector<data::Span>& spans = own.spans.emplace();
+    for (const data::Span& span : options.spans.value()) {
+      if (span.begin < end && span.end > begin) spans.push_back({std::max(span.begin, begin), std::min(span.end, end)});
+    }
+    if (own.shuffle_seed) own.shuffle_seed = detail::random_bits(*own.shuffle_seed, sources.size());
+    const std::string key = fmt::format("data.path '{}'", config.data.path[sources.size()].string());
+    sources.push_back(naming_key(key, [&] { return sampling.open(set, own).samples; }));
+    begin = end;
+  }
+  return {std::move(sources), data::Interleaving::of(config.data.weights)};
+}
+
+int64_t continue_sources(const MixRecord& saved, int64_t cursor, data::Mixture& mixture) {
+  const auto scaled = [](int64_t count, int64_t now, int64_t before) {
+    return static_cast<int64_t>(static_cast<__int128>(count) * now / before);
+  };
+  std::vector<int64_t> samples;
+  for (const data::Samples& source : mixture.sources()) samples.push_back(source.per_epoch());
+  data::Interleaving order = mixture.order();
+  if (order.sums == saved.order.sums && samples == saved.samples) {
+    mixture.set_order(saved.order);
+    return cursor;
+  }
+  order.taken = saved.order.taken_before(cursor);
+  for (size_t source = 0; source < samples.size(); ++source)
+    order.taken[source] = scaled(order.taken[source], samples[source], saved.samples[source]);
+  order.start = scaled(cursor, std::reduce(samples.begin(), samples.end()),
+                       std::reduce(saved.samples.begin(), saved.samples.end()));
+  mixture.set_order(order);
+  return order.start;
+}
+
+std::string describe_weights(const MixRecord& record) {
+  std::vector<std::string> shares;
+  for (size_t source = 0; source < record.ends.size(); ++source)
+    shares.push_back(fmt::format("{:g}%", 100 * record.order.share(source)));
+  return shares.empty() ? "unset" : fmt::format("[{}]", fmt::join(shares, ", "));
+}
+
+}  // namespace braid::train

@@ -1,0 +1,29 @@
+#pragma once
+
+// data.weights: each entry of data.path is a source, which gives its own share of the samples.
+
+#include "data/mixture.h"
+#include "job/data_record.h"
+#include "job/sampling.h"
+
+namespace braid::train {
+
+/// Throws a UsageError unless data.weights fits data.path.
+void check_weights(const Config& config);
+
+/// The number of tokens after each source, where `ends` is that after each input. Empty without data.weights.
+std::vector<int64_t> ends_of_sources(const Config& config, const std::vector<data::Input>& inputs,
+                                     const std::vector<int64_t>& ends);
+
+/// The samples of `options`, divided among the sources that end at `ends`.
+data::Mixture mix_sources(const Config& config, const Sampling& sampling, const TokenSet& set,
+                          const data::Samples::Options& options, const std::vector<int64_t>& ends);
+
+/// Lets each source of `mixture` continue where it was at `cursor` of the run that `saved` describes, although the
+/// weights or the length of a sample may have changed. Returns the cursor to continue at.
+int64_t continue_sources(const MixRecord& saved, int64_t cursor, data::Mixture& mixture);
+
+/// "75%, 25%", or "unset".
+std::string describe_weights(const MixRecord& record);
+
+}  // namespace braid::train
