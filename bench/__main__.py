@@ -18,6 +18,8 @@ PROGRAMS = {
     "memory": "what FSDP, each schedule and the loss hold",
     "checkpoints": "saving and loading beside torch.distributed.checkpoint",
     "context": "context parallelism beside FSDP, at 8,192 tokens",
+    "coordination": "start-up, the monitor, saving and resuming, with up to 16,384 simulated ranks",
+    "many-ranks": "the same on 64 real ranks",
     "experts": "a mixture of experts beside a dense model and beside transformers",
     "families": "each model family beside Llama",
     "fine-tuning": "configs/chat.toml beside TRL",
@@ -32,7 +34,7 @@ PROGRAMS = {
     "tokenizer": "`braid prepare` beside the tokenizers package",
     "zero-bubble": "ZBVZeroBubble beside 1F1B",
 }
-COMPILED_PROGRAMS = ("collectives", "kernels", "memory")
+COMPILED_PROGRAMS = ("collectives", "coordination", "kernels", "memory")
 WORKLOAD_OPTIONS = ("only", "rounds", "steps", "dtype", "device", "tune")
 NAMES = f"""\
 workloads: {", ".join(WORKLOADS)}

@@ -21,12 +21,12 @@ def has_ended(process: psutil.Process) -> bool:
         return True
 
 
-def wait_until(condition: Callable[[], object], seconds: float = 60) -> None:
+def wait_until(condition: Callable[[], object], seconds: float = 60, pause: float = 0.002) -> None:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
             raise TimeoutError(f"still waiting after {seconds} s")
-        time.sleep(0.002)
+        time.sleep(pause)
 
 
 class Job:
@@ -108,7 +108,7 @@ class Job:
         """Returns the exit statuses. Raises if the job takes longer, or leaves a process or shared memory behind."""
         family = self.family()
         try:
-            wait_until(lambda: not self.running() and all(map(has_ended, family)), seconds)
+            wait_until(lambda: not self.running() and all(map(has_ended, family)), seconds, pause=0.005)
         except TimeoutError as error:
             raise TimeoutError(f"{error} for {[p for p in family if not has_ended(p)]}\n{self.stderr}") from None
         # OpenMP's notes have their process's number, which tells those of other programs.

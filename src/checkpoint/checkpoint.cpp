@@ -2,14 +2,22 @@
 #include <braid/checkpoint/safetensors.h>
 #include <braid/comm/control.h>
 
+#include "checkpoint/excerpts.h"
 #include "checkpoint/save.h"
+#include "support/json.h"
 
 #include <ATen/ATen.h>
 #include <fmt/ranges.h>
 
 #include <set>
+#include <unordered_map>
 
 namespace braid {
+
+namespace detail {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Wish, name, is_box, offsets, sizes)
+}
+
 namespace {
 
 struct WantedBox {
@@ -46,18 +54,53 @@ void check_entry(const std::string& name, const State::Entry& entry, const Tenso
                    found->second.shape, store.folder().string(), shape);
 }
 
-void check_all_read(const TensorStore& store, const std::vector<std::string>& listings) {
-  std::set<std::string_view> claimed;
-  for (std::string_view rest : listings) {
-    for (size_t end = rest.find('\0'); end != std::string_view::npos; end = rest.find('\0')) {
-      claimed.insert(rest.substr(0, end));
-      rest.remove_prefix(end + 1);
-    }
+/// One rank's view of a folder. Rank 0 has the whole store, and knows which tensors some rank wishes for.
+struct OpenFolder {
+  std::optional<TensorStore> store;
+  std::set<std::string> wished;
+};
+
+/// Collective.
+OpenFolder open_on_all_ranks(const std::map<std::string, State::Entry>& entries, const std::filesystem::path& folder,
+                             const Group& world) {
+  std::vector<detail::Wish> own;
+  for (const auto& [name, entry] : entries) {
+    own.push_back(entry.like ? detail::Wish{name, true, entry.like->offsets().vec(), entry.like->local().sizes().vec()}
+                             : detail::Wish{name});
   }
-  for (const auto& [name, tensor] : store.tensors()) {
-    if (claimed.contains(name)) continue;
+  const std::vector<std::string> listings = gather_text(world, nlohmann::json(own).dump());
+  OpenFolder opened;
+  std::vector<std::string> excerpts;
+  run_on_rank_zero(world, [&] {
+    const detail::Manifest& whole = detail::manifest_of(opened.store.emplace(folder));
+    // Plain safetensors files have no manifest, and each rank opens them for itself.
+    std::optional<detail::Excerpts> of_whole;
+    if (world.size() > 1 && !whole.files.empty()) of_whole.emplace(whole);
+    std::unordered_map<std::string_view, std::string> by_listing;  // Replicas have the same wishes.
+    for (const std::string& listing : listings) {
+      const auto [excerpt, is_new] = by_listing.try_emplace(listing);
+      if (is_new) {
+        const auto wishes = nlohmann::json::parse(listing).get<std::vector<detail::Wish>>();
+        for (const detail::Wish& wish : wishes) opened.wished.insert(wish.name);
+        if (of_whole) excerpt->second = of_whole->of(wishes).to_json();
+      }
+      excerpts.push_back(excerpt->second);
+    }
+  });
+  const std::string excerpt = scatter_text(world, excerpts);
+  run_on_all_ranks(world, [&] {
+    if (opened.store) return;
+    opened.store = excerpt.empty() ? TensorStore(folder)
+                                   : detail::open_excerpt(folder, detail::Manifest::from_json(excerpt, "an excerpt"));
+  });
+  return opened;
+}
+
+void check_all_read(const OpenFolder& opened) {
+  for (const auto& [name, tensor] : opened.store->tensors()) {
+    if (opened.wished.contains(name)) continue;
     throw UsageError("the checkpoint '{}' holds '{}', which no rank's state has; add it, or set allow_unread",
-                     store.folder().string(), name);
+                     opened.store->folder().string(), name);
   }
 }
 
@@ -98,23 +141,15 @@ std::map<std::string, std::string> read_annotations(const std::filesystem::path&
 
 void load_checkpoint(const State& state, const std::filesystem::path& folder, const Group& world,
                      const LoadOptions& options) {
-  std::optional<TensorStore> store;
   std::map<std::string, State::Entry> entries = state.entries();
-  std::string names;
+  OpenFolder opened = open_on_all_ranks(entries, folder, world);
+  std::optional<TensorStore>& store = opened.store;
   run_on_all_ranks(world, [&] {
-    store.emplace(folder);
     std::erase_if(entries,
                   [&](const auto& one) { return one.second.optional && !store->tensors().contains(one.first); });
-    for (const auto& [name, entry] : entries) {
-      check_entry(name, entry, *store);
-      names += name + '\0';
-    }
+    for (const auto& [name, entry] : entries) check_entry(name, entry, *store);
   });
-  if (!options.allow_unread) {
-    const std::vector<std::string> listings = gather_text(world, names);
-    run_on_rank_zero(world, [&] { check_all_read(*store, listings); });
-  }
-
+  if (!options.allow_unread) run_on_rank_zero(world, [&] { check_all_read(opened); });
   run_on_all_ranks(world, [&] {
     for (const auto& [name, entry] : entries) {
       const StoredTensor& saved = store->tensors().at(name);

@@ -1,5 +1,6 @@
 #include <braid/checkpoint/safetensors.h>
 
+#include "checkpoint/excerpts.h"
 #include "checkpoint/manifest.h"
 #include "checkpoint/safetensors.h"
 #include "support/files.h"
@@ -16,6 +17,7 @@ namespace braid {
 namespace {
 
 namespace fs = std::filesystem;
+using detail::boxes_meet;
 using detail::Manifest;
 
 constexpr const char* kSingleFile = "model.safetensors";
@@ -72,21 +74,13 @@ bool lies_in(const Manifest::Box& box, const std::vector<int64_t>& shape) {
   return true;
 }
 
-bool boxes_meet(const Manifest::Box& box, at::IntArrayRef offsets, at::IntArrayRef sizes) {
-  for (size_t dim = 0; dim < box.sizes.size(); ++dim) {
-    if (std::max(box.offsets[dim], offsets[dim]) >=
-        std::min(box.offsets[dim] + box.sizes[dim], offsets[dim] + sizes[dim]))
-      return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 /// The manifest of a folder, and the files that have been opened.
 class TensorStore::Files {
  public:
   explicit Files(std::filesystem::path folder);
+  Files(std::filesystem::path folder, Manifest excerpt) : folder_(std::move(folder)), manifest_(std::move(excerpt)) {}
 
   const std::filesystem::path& folder() const { return folder_; }
   const Manifest& manifest() const { return manifest_; }
@@ -220,7 +214,15 @@ const Manifest::Tensor& TensorStore::Files::find(const std::string& name, at::In
                    offsets.vec(), name, folder_.string(), tensor.shape);
 }
 
-TensorStore::TensorStore(fs::path folder) : files_(std::make_unique<Files>(std::move(folder))) {
+TensorStore::TensorStore(fs::path folder) : TensorStore(std::make_unique<Files>(std::move(folder))) {}
+
+TensorStore detail::open_excerpt(fs::path folder, Manifest excerpt) {
+  return TensorStore(std::make_unique<TensorStore::Files>(std::move(folder), std::move(excerpt)));
+}
+
+const Manifest& detail::manifest_of(const TensorStore& store) { return store.files_->manifest(); }
+
+TensorStore::TensorStore(std::unique_ptr<Files> files) : files_(std::move(files)) {
   for (const auto& [name, tensor] : files_->manifest().tensors) tensors_[name] = {tensor.dtype, tensor.shape};
 }
 

@@ -2,6 +2,7 @@
 
 #include <braid/error.h>
 
+#include "comm/gloo/address_book.h"
 #include "comm/gloo/backend.h"
 #include "comm/gloo/transport.h"
 #include "comm/nccl/backend.h"
@@ -76,22 +77,25 @@ void connect_hosts(Connection& connection, const Exchange& exchange) {
   const std::vector<int>& neighbours = *std::ranges::find_if(hosts, is_here);
   std::shared_ptr<Transport> local;
   const bool shared = share_memory(roster, neighbours, exchange, local);
+  const auto book = c10::make_intrusive<AddressBook>();
   if (shared && hosts.size() == 1) {
     connection.backend = Backend::Shm;
     connection.transport = local;
-    return;
+  } else if (roster.size() > 1) {
+    std::optional<TwoLevels> two_levels;
+    if (shared && std::ssize(hosts) < roster.size()) {
+      std::vector<int> leaders;
+      for (const auto& members : hosts) leaders.push_back(members.front());
+      const bool leads = neighbours.front() == roster.rank;
+      two_levels.emplace(
+          hosts, roster.rank, local,
+          leads ? make_gloo_backend(part_of(roster, leaders), connection.key + "/leaders", book) : nullptr);
+    }
+    connection.backend = Backend::Gloo;
+    connection.transport =
+        make_gloo_transport(roster, make_gloo_backend(roster, connection.key, book), std::move(two_levels));
   }
-  if (roster.size() == 1) return;
-  std::optional<TwoLevels> two_levels;
-  if (shared && std::ssize(hosts) < roster.size()) {
-    std::vector<int> leaders;
-    for (const auto& members : hosts) leaders.push_back(members.front());
-    const bool leads = neighbours.front() == roster.rank;
-    two_levels.emplace(hosts, roster.rank, local,
-                       leads ? make_gloo_backend(part_of(roster, leaders), connection.key + "/leaders") : nullptr);
-  }
-  connection.backend = Backend::Gloo;
-  connection.transport = make_gloo_transport(roster, make_gloo_backend(roster, connection.key), std::move(two_levels));
+  if (roster.session->size > roster.session->most_eager_ranks) book->add_members(exchange(book->own_entries()));
 }
 
 /// NCCL takes one rank for each GPU. Ranks that share one copy their tensors through the host.
@@ -128,6 +132,23 @@ std::vector<int> find_hosts(int rank, const Exchange& exchange) {
   return hosts;
 }
 
+/// How the ranks of a job trade texts before they have their group. Through the store, every rank would read every
+/// other's text from rank 0's host. A large job therefore uses a ring of Gloo connections.
+Exchange first_exchange(const Roster& job) {
+  Session& session = *job.session;
+  if (job.size() <= session.most_eager_ranks) {
+    return [job, round = 0](const std::string& text) mutable {
+      return exchange_in_store(job, fmt::format("join/{}", round++), text);
+    };
+  }
+  const auto ring =
+      std::make_shared<Connection>(Connection{.roster = job, .backend = Backend::Gloo, .key = session.key + "/ring"});
+  ring->transport = make_gloo_transport(job, make_gloo_backend(job, ring->key, session.store), std::nullopt);
+  ring->group_log = session.record->add_group(ring->key, job.name);
+  meet_in_store(job, "ring");
+  return std::bind_front(&Group::all_gather_text, Group(ring, job.name));
+}
+
 std::string process_name() {
   static const std::string drawn = random_name();
   return fmt::format("{}-{}", drawn, getpid());  // A forked process inherits `drawn`.
@@ -148,11 +169,8 @@ Group connect(const Roster& roster, const std::string& key, const Exchange& exch
 
 Group join(const std::shared_ptr<Session>& session) {
   const Roster roster = whole_job(session);
-  int round = 0;
-  const Exchange exchange = [&](const std::string& text) {
-    return exchange_in_store(roster, fmt::format("join/{}", round++), text);
-  };
   session->record = Record::of_this_thread();
+  const Exchange exchange = first_exchange(roster);
   if (session->hosts.empty()) session->hosts = find_hosts(session->rank, exchange);
   // Ranks in containers of their own may see the same GPUs, and ranks of one host may each be shown others.
   const bool on_gpus = session->options.device != at::kCPU;

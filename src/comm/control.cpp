@@ -3,7 +3,7 @@
 
 #include <ATen/ATen.h>
 
-#include <numeric>
+#include <cstring>
 
 namespace braid {
 namespace {
@@ -21,11 +21,25 @@ std::string_view text_of_tensor(const at::Tensor& bytes) {
   return {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()};
 }
 
-/// The splits of an all-to-all that exchanges `rows` rows with rank 0, and none with any other rank.
-std::vector<int64_t> splits_for_rank_zero(const Group& group, int64_t rows) {
-  std::vector<int64_t> splits(group.size());
-  splits[0] = rows;
-  return splits;
+/// Collective. A row for each of `texts`, which can hold any rank's `longest` text after its length.
+at::Tensor rows_for_texts(const Group& group, int64_t texts, int64_t longest) {
+  const at::Tensor most = at::tensor(longest);
+  group.all_reduce(most, Reduce::Max).wait();
+  return at::zeros({texts, int64_t{sizeof longest} + most.item<int64_t>()}, at::kByte);
+}
+
+void write_row(const at::Tensor& rows, int64_t row, std::string_view text) {
+  char* const start = static_cast<char*>(rows.data_ptr()) + (row * rows.size(1));
+  const int64_t length = std::ssize(text);
+  std::memcpy(start, &length, sizeof length);
+  text.copy(start + sizeof length, length);
+}
+
+std::string read_row(const at::Tensor& rows, int64_t row) {
+  const char* const start = static_cast<const char*>(rows.const_data_ptr()) + (row * rows.size(1));
+  int64_t length = 0;
+  std::memcpy(&length, start, sizeof length);
+  return {start + sizeof length, static_cast<size_t>(length)};
 }
 
 /// The error that `work` throws, after its `ErrorType`. Empty if `work` returns.
@@ -45,46 +59,34 @@ std::string error_of(c10::function_ref<void()> work) {
 
 }  // namespace
 
-// Gathering and scattering are all-to-alls. Sends could meet receives that the program has already posted.
+// Rank 0's own text, which is often the longest, does not travel. Sends could meet receives that the program has
+// already posted, so the texts travel in a gather or a scatter.
 std::vector<std::string> gather_text(const Group& group, const std::string& text) {
-  const int64_t each = group.rank() == 0 ? 1 : 0;
-  const at::Tensor lengths = at::empty({each * group.size()}, at::kLong);
-  group
-      .all_to_all(lengths, at::tensor(int64_t{std::ssize(text)}), std::vector(group.size(), each),
-                  splits_for_rank_zero(group, 1))
-      .wait();
-  std::vector<int64_t> splits(group.size());
-  std::copy_n(lengths.const_data_ptr<int64_t>(), lengths.numel(), splits.begin());
-
-  const at::Tensor all = at::empty({std::reduce(splits.begin(), splits.end())}, at::kByte);
-  group.all_to_all(all, tensor_of_text(text), splits, splits_for_rank_zero(group, std::ssize(text))).wait();
-  if (group.rank() != 0) return {};
-  std::vector<std::string> texts;
-  for (const at::Tensor& part : all.split_with_sizes(splits)) texts.emplace_back(text_of_tensor(part));
+  const bool gathers = group.rank() == 0;
+  const at::Tensor own = rows_for_texts(group, 1, gathers ? 0 : std::ssize(text));
+  if (!gathers) write_row(own, 0, text);
+  const at::Tensor all = at::empty({gathers ? group.size() : 0, own.size(1)}, at::kByte);
+  group.gather(all, own, 0).wait();
+  if (!gathers) return {};
+  std::vector<std::string> texts = {text};
+  for (int rank = 1; rank < group.size(); ++rank) texts.push_back(read_row(all, rank));
   return texts;
 }
 
 std::string scatter_text(const Group& group, const std::vector<std::string>& texts) {
-  const int64_t each = group.rank() == 0 ? 1 : 0;
-  if (group.rank() == 0 && std::ssize(texts) != group.size()) {
+  const bool scatters = group.rank() == 0;
+  if (scatters && std::ssize(texts) != group.size()) {
     throw UsageError("scatter_text: rank 0 has {} texts, but needs one for each of the {} ranks of group '{}'",
                      texts.size(), group.size(), group.name());
   }
-  std::vector<int64_t> splits(group.size());
-  std::string all;
-  for (int rank = 0; rank < each * group.size(); ++rank) {
-    splits[rank] = std::ssize(texts[rank]);
-    all += texts[rank];
-  }
-  const at::Tensor length = at::empty({1}, at::kLong);
-  group
-      .all_to_all(length, at::tensor(splits).narrow(0, 0, each * group.size()), splits_for_rank_zero(group, 1),
-                  std::vector(group.size(), each))
-      .wait();
-
-  const at::Tensor own = at::empty({length.item<int64_t>()}, at::kByte);
-  group.all_to_all(own, tensor_of_text(all), splits_for_rank_zero(group, own.numel()), splits).wait();
-  return std::string(text_of_tensor(own));
+  const int rows = scatters ? group.size() : 0;
+  int64_t longest = 0;
+  for (int rank = 1; rank < rows; ++rank) longest = std::max(longest, std::ssize(texts[rank]));
+  const at::Tensor all = rows_for_texts(group, rows, longest);
+  for (int rank = 1; rank < rows; ++rank) write_row(all, rank, texts[rank]);
+  const at::Tensor own = at::empty({1, all.size(1)}, at::kByte);
+  group.scatter(own, all, 0).wait();
+  return scatters ? texts.front() : read_row(own, 0);
 }
 
 std::string broadcast_text(const Group& group, const std::string& text, int root) {

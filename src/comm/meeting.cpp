@@ -133,25 +133,19 @@ std::string meeting_address(const std::string& host, const Place& place, const s
   return others_elsewhere ? any_address_like(address) : address;
 }
 
-/// Gives the session the addresses at which the other ranks can reach this one. Collective.
-void agree_on_addresses(const Roster& job, const std::string& host, const std::vector<std::string>& named) {
-  Session& session = *job.session;
-  const std::string own = named.empty() ? address_towards(host) : named.front();
-  const auto all = exchange_in_store(job, "addresses", own);
-  if (std::ranges::count(all, own) == std::ssize(all)) {
-    session.address = kLoopback;
-    return;
+/// What rank 0 makes of each rank's "INTERFACES ADDRESS": "same" if all have one address, "odd" and an error if they
+/// name different numbers of interfaces, or else "apart" and the first address that is not loopback, if there is one.
+std::string compare_addresses(const std::vector<std::string>& texts) {
+  const auto count = [](const std::string& text) { return text.substr(0, text.find(' ')); };
+  const auto address = [](const std::string& text) { return text.substr(text.find(' ') + 1); };
+  if (std::ranges::count(texts, address(texts.front()), address) == std::ssize(texts)) return "same ";
+  if (const auto odd = std::ranges::adjacent_find(texts, std::not_equal_to(), count); odd != texts.end()) {
+    return fmt::format(
+        "odd rank {} is given {} network interfaces, but rank {} is given {}; name as many on every host",
+        odd - texts.begin(), count(*odd), odd - texts.begin() + 1, count(*std::next(odd)));
   }
-  // On rank 0's own host, its name often stands for a loopback address.
-  const auto elsewhere = std::ranges::find_if_not(all, is_loopback);
-  session.address = named.empty() && is_loopback(own) && elsewhere != all.end() ? address_towards(*elsewhere) : own;
-
-  const auto counts = exchange_in_store(job, "interfaces", std::to_string(std::max<size_t>(named.size(), 1)));
-  if (const auto odd = std::ranges::adjacent_find(counts, std::not_equal_to()); odd != counts.end()) {
-    throw UsageError("rank {} is given {} network interfaces, but rank {} is given {}; name as many on every host",
-                     odd - counts.begin(), *odd, odd - counts.begin() + 1, *std::next(odd));
-  }
-  if (named.size() > 1) session.further_addresses.assign(named.begin() + 1, named.end());
+  const auto elsewhere = std::ranges::find_if_not(texts, is_loopback, address);
+  return "apart " + (elsewhere == texts.end() ? "" : address(*elsewhere));
 }
 
 /// Moves the job to a store at rank 0's address, unless `first`, which only rank 0 has, is there. Collective.
@@ -159,14 +153,30 @@ void move_store(const Roster& job, const std::string& prefix, const std::optiona
   Session& session = *job.session;
   std::optional<StoreServer> second;
   if (first && first->address != session.address) second = serve_store(session, session.address, 0);
-  const std::string place =
-      exchange_in_store(job, "store", second ? fmt::format("{} {}", second->port, second->address) : "").front();
+  const std::string place = decide_in_store(job, "store", "", [&](const auto& /*texts*/) {
+    return second ? fmt::format("{} {}", second->port, second->address) : "";
+  });
   if (place.empty()) return;
   session.store = c10::make_intrusive<c10d::PrefixStore>(
       prefix,
       second ? second->store : reach_store(session, {place.substr(place.find(' ') + 1)}, std::stoi(place)).first);
-  exchange_in_store(job, "moved", "");
+  meet_in_store(job, "moved");
   if (first) store_servers().erase(first->port);
+}
+
+/// A rank that has restarted by itself may find the store of the failed attempt, whose rank 0 is still saving.
+void outwait_failed_attempt(Session& session, const std::vector<std::string>& hosts, int port) {
+  const auto is_new = [&] {
+    try {
+      session.store = c10::make_intrusive<c10d::PrefixStore>("braid/0", reach_store(session, hosts, port).first);
+    } catch (const Error&) {
+      return false;
+    }
+    if (!is_rank_claimed(session)) return true;
+    std::this_thread::sleep_for(RunningClock::kReadEvery);
+    return false;
+  };
+  if (!poll_until(session, is_new)) session.time_out("rank 0 to restart");
 }
 
 void require_room_for_store(const Session& session) {
@@ -176,6 +186,22 @@ void require_room_for_store(const Session& session) {
 }
 
 }  // namespace
+
+void agree_on_addresses(const Roster& job, const std::string& host, const std::vector<std::string>& named) {
+  Session& session = *job.session;
+  const std::string own = named.empty() ? address_towards(host) : named.front();
+  const std::string found = decide_in_store(
+      job, "addresses", fmt::format("{} {}", std::max<size_t>(named.size(), 1), own), compare_addresses);
+  const std::string detail = found.substr(found.find(' ') + 1);
+  if (found.starts_with("odd")) throw UsageError("{}", detail);
+  if (found.starts_with("same")) {
+    session.address = kLoopback;
+    return;
+  }
+  // On rank 0's own host, its name often stands for a loopback address.
+  session.address = named.empty() && is_loopback(own) && !detail.empty() ? address_towards(detail) : own;
+  if (named.size() > 1) session.further_addresses.assign(named.begin() + 1, named.end());
+}
 
 std::vector<std::string> named_addresses(const InitOptions& options) {
   return addresses_of_interfaces(options.interface.empty() ? variable("GLOO_SOCKET_IFNAME") : options.interface);
@@ -210,6 +236,7 @@ void meet(const Place& place, const std::shared_ptr<Session>& session) {
     server = serve_store(*session, meeting_address(host, place, named), place.port);
     session->store = server->store;
   } else {
+    if (!variable(kRestartVariable).empty()) outwait_failed_attempt(*session, hosts, place.port);
     std::tie(session->store, host) = reach_store(*session, hosts, place.port);
   }
   // A process may join more than once.

@@ -14,6 +14,9 @@ void meet(const Place& place, const std::shared_ptr<Session>& session);
 /// The addresses of the interfaces that the options or GLOO_SOCKET_IFNAME name.
 std::vector<std::string> named_addresses(const InitOptions& options);
 
+/// Gives the session the addresses at which the other ranks can reach this one, whose store is on `host`. Collective.
+void agree_on_addresses(const Roster& job, const std::string& host, const std::vector<std::string>& named);
+
 /// For rank 0 of a job that has no MASTER_PORT: serves a store at `address`, and returns its free port.
 int serve_store_at(Session& session, const std::string& address);
 

@@ -3,6 +3,7 @@
 #include <braid/error.h>
 
 #include <c10/util/Logging.h>
+#include <nlohmann/json.hpp>
 
 #include <mutex>
 #include <random>
@@ -34,6 +35,23 @@ auto ask_store(Session& session, Use use) {
   }
 }
 
+/// Names the ranks that have not set their key. In a large job only the first ranks ask, and the others leave it to
+/// them.
+[[noreturn]] void time_out_for_missing(const Roster& roster, const std::function<std::string(int rank)>& key_of,
+                                       const std::string& purpose) {
+  Session& session = *roster.session;
+  if (roster.rank >= session.most_eager_ranks)
+    session.time_out(fmt::format("other ranks {}, which rank 0 names", purpose));
+  const std::vector<int> missing = ask_store(session, [key_of, size = roster.size()](c10d::Store& store) {
+    std::vector<int> ranks;
+    for (int rank = 0; rank < size; ++rank) {
+      if (!store.check({key_of(rank)})) ranks.push_back(rank);
+    }
+    return ranks;
+  });
+  session.time_out(fmt::format("{} {}", roster.describe(missing.empty() ? std::vector{0} : missing), purpose));
+}
+
 }  // namespace
 
 NoTorchWarnings::NoTorchWarnings() { count_quiet_calls(1); }
@@ -41,11 +59,16 @@ NoTorchWarnings::NoTorchWarnings() { count_quiet_calls(1); }
 NoTorchWarnings::~NoTorchWarnings() { count_quiet_calls(-1); }
 
 bool poll_until(const Session& session, const std::function<bool()>& ready) {
+  using std::chrono::microseconds;
   const auto deadline = session.deadline();
-  for (std::chrono::microseconds pause(50); !ready(); pause = std::min(pause * 3 / 2, decltype(pause)(20'000))) {
-    session.throw_if_aborted();
+  // All ranks together ask rank 0's host at most some thousand times a second.
+  const microseconds longest = std::max(microseconds(20'000), session.size * microseconds(100));
+  for (microseconds pause = longest / 400; !ready(); pause = std::min(pause * 3 / 2, longest)) {
     if (RunningClock::now() > deadline) return false;
-    std::this_thread::sleep_for(pause);
+    for (const auto end = RunningClock::now() + pause; RunningClock::now() < end;) {
+      session.throw_if_aborted();
+      std::this_thread::sleep_for(std::min<microseconds>(pause, RunningClock::kReadEvery));
+    }
   }
   return true;
 }
@@ -76,8 +99,17 @@ std::string agree_on_attempt(const Roster& job) {
   };
   if (job.rank != 0 && !poll_until(session, is_offered)) session.time_out("rank 0 to join the job");
   std::string prefix = fmt::format("braid/attempt-{}", attempt);
-  exchange_in_store(job, prefix + "/present", "", kToJoin, job.rank == 0 ? offer : std::function<void()>());
+  meet_in_store(job, prefix + "/present", kToJoin, offer);
   return prefix;
+}
+
+bool is_rank_claimed(Session& session) {
+  try {
+    return ask_store(session,
+                     [key = fmt::format("claims/{}", session.rank)](c10d::Store& store) { return store.check({key}); });
+  } catch (const Error&) {
+    return true;
+  }
 }
 
 void claim_rank(Session& session) {
@@ -94,32 +126,54 @@ void claim_rank(Session& session) {
   }
 }
 
-std::vector<std::string> exchange_in_store(const Roster& roster, const std::string& key, const std::string& text,
-                                           const std::string& purpose, const std::function<void()>& meanwhile) {
+std::string decide_in_store(const Roster& roster, const std::string& key, const std::string& text,
+                            const Decision& decide, const std::string& purpose,
+                            const std::function<void()>& meanwhile) {
   Session& session = *roster.session;
-  std::vector<std::string> keys(roster.size());
-  for (int rank = 0; rank < roster.size(); ++rank) keys[rank] = fmt::format("{}/{}", key, rank);
-  const auto are_set = [&](const std::vector<std::string>& wanted) {
-    return ask_store(session, [wanted](c10d::Store& store) { return store.check(wanted); });
-  };
+  const auto key_of = [key](int rank) { return fmt::format("{}/{}", key, rank); };
+  const std::string count = key + "/count";
+  const std::string answer = key + "/answer";
+  ask_store(session, [own = key_of(roster.rank), text, count](c10d::Store& store) {
+    store.set(own, text);
+    store.add(count, 1);
+  });
 
-  ask_store(session, [own = keys[roster.rank], text](c10d::Store& store) { store.set(own, text); });
+  std::optional<std::string> decided;
+  const auto is_answered = [&] {
+    decided = ask_store(session, [answer](c10d::Store& store) {
+      return store.check({answer}) ? std::optional(store.get_to_str(answer)) : std::nullopt;
+    });
+    return decided.has_value();
+  };
   const auto have_all_come = [&] {
     if (meanwhile) meanwhile();
-    return are_set(keys);
+    return ask_store(session, [count](c10d::Store& store) { return store.add(count, 0); }) >= roster.size();
   };
-  if (!poll_until(session, have_all_come)) {
-    std::vector<int> missing;
-    for (int rank = 0; rank < roster.size(); ++rank) {
-      if (!are_set({keys[rank]})) missing.push_back(rank);
-    }
-    if (!missing.empty()) session.time_out(fmt::format("{} {}", roster.describe(missing), purpose));
-  }
+  if (!(roster.rank == 0 ? poll_until(session, have_all_come) : poll_until(session, is_answered)))
+    time_out_for_missing(roster, key_of, purpose);
+  if (decided) return *decided;
+
+  std::vector<std::string> keys(roster.size());
+  for (int rank = 0; rank < roster.size(); ++rank) keys[rank] = key_of(rank);
   std::vector<std::string> texts;
-  for (const auto& bytes : ask_store(session, [keys](c10d::Store& store) { return store.multiGet(keys); })) {
+  for (const auto& bytes : ask_store(session, [keys](c10d::Store& store) { return store.multiGet(keys); }))
     texts.emplace_back(bytes.begin(), bytes.end());
-  }
-  return texts;
+  std::string decision = decide(texts);
+  ask_store(session, [answer, decision](c10d::Store& store) { store.set(answer, decision); });
+  return decision;
+}
+
+void meet_in_store(const Roster& roster, const std::string& key, const std::string& purpose,
+                   const std::function<void()>& meanwhile) {
+  decide_in_store(roster, key, "", [](const auto& /*texts*/) { return ""; }, purpose, meanwhile);
+}
+
+std::vector<std::string> exchange_in_store(const Roster& roster, const std::string& key, const std::string& text) {
+  const auto pack = [](const std::vector<std::string>& texts) {
+    const std::vector<uint8_t> bytes = nlohmann::json::to_msgpack(texts);
+    return std::string(bytes.begin(), bytes.end());
+  };
+  return nlohmann::json::from_msgpack(decide_in_store(roster, key, text, pack));
 }
 
 std::string random_name() {

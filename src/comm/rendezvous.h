@@ -61,14 +61,27 @@ std::string agree_on_attempt(const Roster& job);
 /// Throws a UsageError if another process has this rank, or is in a job of another size.
 void claim_rank(Session& session);
 
+/// Whether a process has claimed this rank in the session's store. True also if the store has gone.
+bool is_rank_claimed(Session& session);
+
 inline constexpr const char* kToJoin = "to join the job";
 
-/// Trades one text among the ranks of `roster` through the store, under a `key` that is used only once. If ranks do not
-/// come in time, the error says that they were awaited for `purpose`. `meanwhile` is called again and again until
-/// they have come.
-std::vector<std::string> exchange_in_store(const Roster& roster, const std::string& key, const std::string& text,
-                                           const std::string& purpose = kToJoin,
-                                           const std::function<void()>& meanwhile = nullptr);
+/// What rank 0 makes of all ranks' texts.
+using Decision = std::function<std::string(const std::vector<std::string>& texts)>;
+
+/// Each rank of `roster` gives rank 0 a text through the store, under a `key` that is used only once, and all get what
+/// rank 0 decides. The store's work is linear in the number of ranks. If ranks do not come in time, the error says that
+/// they were awaited for `purpose`. Rank 0 calls `meanwhile` again and again until they have come.
+std::string decide_in_store(const Roster& roster, const std::string& key, const std::string& text,
+                            const Decision& decide, const std::string& purpose = kToJoin,
+                            const std::function<void()>& meanwhile = nullptr);
+
+/// The same, as a barrier.
+void meet_in_store(const Roster& roster, const std::string& key, const std::string& purpose = kToJoin,
+                   const std::function<void()>& meanwhile = nullptr);
+
+/// The same, for a small job: every rank gets all the texts.
+std::vector<std::string> exchange_in_store(const Roster& roster, const std::string& key, const std::string& text);
 
 /// 64 random bits as text.
 std::string random_name();

@@ -59,6 +59,9 @@ struct Session {
   /// The monitor is null during the rendezvous, and when the ranks are threads.
   std::shared_ptr<Monitor> monitor;
 
+  /// A larger group connects lazily, as address_book.h describes, and a larger job does not start up through the store.
+  int most_eager_ranks = 64;
+
   /// Whether a waiting rank has a core to itself, and so may spin.
   std::atomic<bool> may_spin = false;
   /// Set from any thread, it makes every wait of this rank throw.

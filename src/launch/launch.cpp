@@ -54,7 +54,7 @@ std::vector<Process::Spec> local_ranks(int ranks, Process::Spec spec, const deta
   return specs;
 }
 
-int run_attempts(const std::vector<Process::Spec>& ranks, int first_rank, const LaunchOptions& options,
+int run_attempts(std::vector<Process::Spec> ranks, int first_rank, const LaunchOptions& options,
                  std::chrono::seconds pause) {
   detail::remove_openmp_note();
   if (options.orderly_stop) detail::accept_ctrl_c();
@@ -68,6 +68,7 @@ int run_attempts(const std::vector<Process::Spec>& ranks, int first_rank, const 
     }
     if (first_rank == 0) detail::notice("restart {} of {}", restart, options.max_restarts);
     std::this_thread::sleep_for(pause);
+    if (pause.count() > 0) ranks.front().variables[detail::kRestartVariable] = "1";
   }
 }
 
@@ -91,7 +92,7 @@ int detail::launch_copies(int ranks, const std::function<int()>& body, const Lau
 int launch(int ranks, const std::vector<std::string>& command) { return launch(ranks, command, {}); }
 
 int detail::supervise_self(const std::function<int()>& body, const LaunchOptions& options) {
-  // By then the job's other ranks have ended too, so that none of the new ones meets an old one.
+  // By then the job's other ranks have ended too, unless they are saving.
   constexpr std::chrono::seconds kPauseAmongOthers{4};
   return run_attempts({{.command = {"a rank"}, .body = body}}, Place::from_environment().rank, options,
                       kPauseAmongOthers);

@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
 
 namespace braid::detail {
 namespace {
@@ -32,7 +33,7 @@ class Diagnose {
     return found == evidence_.ranks.end() ? unknown : found->second;
   }
 
-  bool is_silent(int rank) const { return std::ranges::count(evidence_.silent, rank) > 0; }
+  bool is_silent(int rank) const { return std::ranges::binary_search(evidence_.silent, rank); }
 
   /// Those that hold a rank up: the other end of its transfer, or the members that have not come to its collective.
   std::vector<int> awaited(int rank) const {
@@ -74,8 +75,10 @@ class Diagnose {
 
   Diagnosis follow_waits() const {
     std::vector<int> chain = {alarm_.rank};
+    std::set<int> in_chain = {alarm_.rank};
     for (std::vector<int> next = awaited(chain.back()); !next.empty(); next = awaited(chain.back())) {
-      if (const auto again = std::ranges::find(chain, next.front()); again != chain.end()) {
+      if (!in_chain.insert(next.front()).second) {
+        const auto again = std::ranges::find(chain, next.front());
         return {.rank = *again,
                 .headline = fmt::format("{} wait for each other, and timed out after {:g} s; they must make the same "
                                         "calls in the same order",

@@ -43,7 +43,7 @@ struct Diagnosis {
 struct Evidence {
   Alarm alarm;
   std::map<int, Status> ranks;  ///< The last status from each rank.
-  std::vector<int> silent;      ///< The ranks that have sent nothing since the alarm.
+  std::vector<int> silent;      ///< The ranks that have sent nothing since the alarm, in order.
   std::vector<int> hosts;       ///< Equal for the ranks of one host.
   double timeout = 0;
 };

@@ -15,7 +15,7 @@ namespace braid::detail {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Status::Wait, operation, group, number, peer)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Status, host, position, recent, entered, wait, done, oom)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Alarm, kind, rank, message, status)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Diagnosis, rank, status, headline, context, absent)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Diagnosis, rank, status, headline, context)
 
 namespace {
 
@@ -38,6 +38,22 @@ struct Registry {
 Registry& registry() {
   static Registry one;
   return one;
+}
+
+/// The ranks that print the diagnosis, one for each terminal: the one to blame if it can, and otherwise the first that
+/// can.
+std::set<int> find_speakers(const Diagnosis& diagnosis, const std::vector<int>& hosts, bool one_terminal) {
+  const std::set<int> absent(diagnosis.absent.begin(), diagnosis.absent.end());
+  std::map<int, int> by_terminal;
+  const auto ask = [&](int rank) { by_terminal.try_emplace(one_terminal ? 0 : hosts.at(rank), rank); };
+  if (!absent.contains(diagnosis.rank)) ask(diagnosis.rank);
+  for (int rank = 0; rank < std::ssize(hosts); ++rank) {
+    if (!absent.contains(rank)) ask(rank);
+  }
+  ask(diagnosis.rank);
+  std::set<int> speakers;
+  for (const auto& [terminal, rank] : by_terminal) speakers.insert(rank);
+  return speakers;
 }
 
 void wait_for_input(const std::vector<int>& descriptors, RunningClock::duration patience) {
@@ -184,7 +200,7 @@ void Monitor::listen(int rank, Peer& peer) {
     if (message->contains("status")) peer.status = message->at("status").get<Status>();
     if (message->contains("alarm")) take(message->at("alarm").get<Alarm>());
     if (message->contains("diagnosis"))
-      return decide(message->at("diagnosis").get<Diagnosis>(), /*by_first_rank=*/true);
+      return decide(message->at("diagnosis").get<Diagnosis>(), {message->at("prints").get<bool>() ? setup_.rank : -1});
   }
   if (!peer.wire->closed()) return;
   peer.wire.reset();
@@ -239,25 +255,20 @@ void Monitor::diagnose_when_ready(RunningClock::time_point now) {
     const bool unheard = !alarm_->is_cause() && peer.heard < alarm_time_ + beat_;
     if (!peer.status.done && (!peer.wire || unheard)) evidence.silent.push_back(rank);
   }
-  decide(diagnose(evidence), setup_.rank == 0);
+  Diagnosis diagnosis = diagnose(evidence);
+  const std::set<int> speakers = find_speakers(diagnosis, setup_.hosts, setup_.rank == 0 && setup_.one_terminal);
+  decide(std::move(diagnosis), speakers);
 }
 
-void Monitor::decide(Diagnosis diagnosis, bool by_first_rank) {
-  // Of the ranks that share this one's terminal, the one to blame prints if it can, and otherwise the first
-  // that can.
-  const auto can_speak = [&](int rank) {
-    const bool shares = (by_first_rank && setup_.one_terminal) || setup_.hosts[rank] == setup_.hosts[setup_.rank];
-    return shares && std::ranges::count(diagnosis.absent, rank) == 0;
-  };
-  int speaker = can_speak(diagnosis.rank) ? diagnosis.rank : 0;
-  while (speaker < std::ssize(setup_.hosts) && !can_speak(speaker)) ++speaker;
-  prints_diagnosis_ = speaker == setup_.rank || (speaker == std::ssize(setup_.hosts) && diagnosis.rank == setup_.rank);
+void Monitor::decide(Diagnosis diagnosis, const std::set<int>& speakers) {
+  prints_diagnosis_ = speakers.contains(setup_.rank);
   diagnosis_ = std::move(diagnosis);
 
   setup_.before_reporting(diagnosis_);
   if (prints_diagnosis_) send_report({Report::Kind::Diagnosis, diagnosis_});
   for (auto& [rank, peer] : peers_) {
-    if (setup_.rank == 0 && peer.wire) peer.wire->send({{"diagnosis", diagnosis_}});
+    if (setup_.rank == 0 && peer.wire)
+      peer.wire->send({{"diagnosis", diagnosis_}, {"prints", speakers.contains(rank)}});
   }
   decided_ = true;
   changed_.notify_all();

@@ -12,6 +12,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <functional>
+#include <set>
 #include <thread>
 
 namespace braid::detail {
@@ -73,7 +74,7 @@ class Monitor {
   void notice_silence(RunningClock::time_point now);
   void take(const Alarm& alarm);
   void diagnose_when_ready(RunningClock::time_point now);
-  void decide(Diagnosis diagnosis, bool by_first_rank);
+  void decide(Diagnosis diagnosis, const std::set<int>& speakers);
   Status own_status();
   void wake() const;
 

@@ -1,5 +1,6 @@
 #include "nn/replicas.h"
 
+#include <braid/comm/control.h>
 #include <braid/error.h>
 
 #include "nn/parameter_state.h"
@@ -40,16 +41,15 @@ std::string describe_state(const Parameters& parameters, const NamedTensors& buf
   return text;
 }
 
-void refuse_mismatch(const std::vector<std::string>& states, const Group& group) {
-  const auto odd = std::ranges::find_if(states, [&](const std::string& state) { return state != states.front(); });
-  if (odd == states.end()) return;
+void refuse_mismatch(const std::string& of_rank_zero, const std::string& own, const Group& group) {
+  if (own == of_rank_zero) return;
 
   const auto next_line = [](std::istringstream& lines) {
     std::string line;
     return std::getline(lines, line) ? line : "nothing more";
   };
-  std::istringstream first(states.front());
-  std::istringstream other(*odd);
+  std::istringstream first(of_rank_zero);
+  std::istringstream other(own);
   std::string expected;
   std::string found;
   while (expected == found && (first || other)) {
@@ -57,7 +57,7 @@ void refuse_mismatch(const std::vector<std::string>& states, const Group& group)
     found = next_line(other);
   }
   throw UsageError("the models on '{}' differ: rank {} has {} where rank 0 has {}; build the same model on every rank",
-                   group.name(), odd - states.begin(), found, expected);
+                   group.name(), group.rank(), found, expected);
 }
 
 // An alias from `variable_data` has a version counter of its own.
@@ -84,7 +84,9 @@ NamedTensors named_buffers(const Layers& layers) {
 }
 
 void replicate(const Parameters& parameters, const NamedTensors& buffers, const Group& group) {
-  refuse_mismatch(group.all_gather_text(describe_state(parameters, buffers)), group);
+  const std::string own = describe_state(parameters, buffers);
+  const std::string of_rank_zero = broadcast_text(group, own);
+  run_on_all_ranks(group, [&] { refuse_mismatch(of_rank_zero, own, group); });
 
   Tensors state = aliases_of(buffers);
   for (const Parameter& parameter : parameters) {

@@ -30,6 +30,9 @@ struct Place {
   static Place from_environment();
 };
 
+/// The variable that is set for a rank which its own supervisor has restarted, whatever the other ranks are doing.
+inline constexpr const char* kRestartVariable = "BRAID_RESTARTED";
+
 /// The value of an environment variable; empty if it is not set.
 std::string variable(const char* name);
 

@@ -265,6 +265,22 @@ TEST_P(Conformance, MatchesSendsAndReceivesInOrder) {
   });
 }
 
+TEST_P(Conformance, APendingReceiveHoldsUpNoCollective) {
+  on(
+      8,
+      [](const Group& world) {
+        const at::Tensor received = at::zeros({1});
+        const Future receiving = world.recv(received, (world.rank() + 3) % 8);
+        const at::Tensor all = at::empty({8});
+        world.all_to_all(all, at::full({8}, world.rank(), at::kFloat)).wait();
+        world.send(at::full({1}, world.rank(), at::kFloat), (world.rank() + 5) % 8).wait();
+        receiving.wait();
+        EXPECT_TRUE(all.equal(at::arange(8.)));
+        EXPECT_EQ(received.item<int>(), (world.rank() + 3) % 8);
+      },
+      /*timeout=*/20);
+}
+
 TEST_P(Conformance, FinishesOperationsThatNobodyWaitsFor) {
   std::promise<void> finished;
   on(2, [&](const Group& world) {

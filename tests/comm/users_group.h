@@ -14,7 +14,7 @@ inline c10::intrusive_ptr<c10d::Backend> users_gloo(c10::intrusive_ptr<c10d::Sto
   session->rank = rank;
   session->size = size;
   session->address = address;
-  return detail::make_gloo_backend(detail::whole_job(session), name);
+  return detail::make_gloo_backend(detail::whole_job(session), name, session->store);
 }
 
 /// The broadcast of `backend`, as `init_from_broadcast` takes it.

@@ -212,8 +212,8 @@ void annotate_with_adapters(State& state, const SavedAdapters& adapters) {
   state.annotate(kAdaptersAnnotation, record.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
 }
 
-std::optional<SavedAdapters> read_saved_adapters(const std::filesystem::path& checkpoint) {
-  const auto annotations = read_annotations(checkpoint);
+std::optional<SavedAdapters> read_saved_adapters(const std::filesystem::path& checkpoint,
+                                                 const std::map<std::string, std::string>& annotations) {
   if (!annotations.contains(kAdaptersAnnotation)) return std::nullopt;
   const nlohmann::json record = detail::parse_json_object(annotations.at(kAdaptersAnnotation), checkpoint);
   return SavedAdapters{{record.at("rank"), record.at("alpha"), record.at("dropout"), record.at("targets")},

@@ -79,6 +79,7 @@ double trained_parameter_count(const Model& model, const Config& config);
 
 /// Marks each checkpoint of `state` as one of adapters, and reads that mark.
 void annotate_with_adapters(State& state, const SavedAdapters& adapters);
-std::optional<SavedAdapters> read_saved_adapters(const std::filesystem::path& checkpoint);
+std::optional<SavedAdapters> read_saved_adapters(const std::filesystem::path& checkpoint,
+                                                 const std::map<std::string, std::string>& annotations);
 
 }  // namespace braid::train

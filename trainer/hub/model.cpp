@@ -36,35 +36,19 @@ Model open_hub_folder(const std::filesystem::path& folder, const Config& config)
   return model;
 }
 
-Model open_checkpoint(const std::filesystem::path& folder, const Config& config) {
-  std::string settings;
-  std::string tokenizer;
-  load_checkpoint(State().add(kSavedSettings, settings).add(kSavedTokenizer, tokenizer), folder, Group(),
-                  {.allow_unread = true});
-  nlohmann::json saved = without_ignored_settings(detail::parse_json_object(settings, folder));
-  TokenizerFiles files = tokenizer_files_from_json(tokenizer, folder);
-  // The first checkpoints keep generation_config.json among the tokenizer's files.
-  if (const auto file = files.extract(kGenerationFile))
-    saved.emplace(kGenerationSettings, detail::parse_json_object(file.mapped(), folder / kGenerationFile));
-
-  Model model = model_from_settings(saved, folder, config);
-  model.folder = folder;
-  model.folder_is_checkpoint = true;
-  model.trained_on_chats = read_annotations(folder).contains(kChatsAnnotation);
-  model.saved_adapters = read_saved_adapters(folder);
-  model.tokenizer = std::move(files);
-  return model;
+Model read_checkpoint(const std::filesystem::path& folder, const Config& config) {
+  return open_checkpoint(folder, CheckpointTexts::read(folder), config);
 }
 
 Model open_newest_valid_checkpoint(const std::filesystem::path& root, const Config& config) {
   for (const int64_t step : Checkpoints::steps(root)) {
     try {
-      StoredWeights(open_checkpoint(Checkpoints::folder(root, step), {})).verify();
+      StoredWeights(read_checkpoint(Checkpoints::folder(root, step), {})).verify();
     } catch (const UsageError& error) {
       detail::notice("passing over checkpoint step-{}: {}", step, error.what());
       continue;
     }
-    return open_checkpoint(Checkpoints::folder(root, step), config);
+    return read_checkpoint(Checkpoints::folder(root, step), config);
   }
   throw UsageError("no checkpoint in '{}' is valid", root.string());
 }
@@ -136,6 +120,29 @@ Model model_of_model_keys(const Config& config) {
 
 }  // namespace
 
+CheckpointTexts CheckpointTexts::read(const std::filesystem::path& folder, State more) {
+  CheckpointTexts texts{read_annotations(folder)};
+  load_checkpoint(more.add(kSavedSettings, texts.settings).add(kSavedTokenizer, texts.tokenizer), folder, Group(),
+                  {.allow_unread = true});
+  return texts;
+}
+
+Model open_checkpoint(const std::filesystem::path& folder, const CheckpointTexts& texts, const Config& config) {
+  nlohmann::json saved = without_ignored_settings(detail::parse_json_object(texts.settings, folder));
+  TokenizerFiles files = tokenizer_files_from_json(texts.tokenizer, folder);
+  // The first checkpoints keep generation_config.json among the tokenizer's files.
+  if (const auto file = files.extract(kGenerationFile))
+    saved.emplace(kGenerationSettings, detail::parse_json_object(file.mapped(), folder / kGenerationFile));
+
+  Model model = model_from_settings(saved, folder, config);
+  model.folder = folder;
+  model.folder_is_checkpoint = true;
+  model.trained_on_chats = texts.annotations.contains(kChatsAnnotation);
+  model.saved_adapters = read_saved_adapters(folder, texts.annotations);
+  model.tokenizer = std::move(files);
+  return model;
+}
+
 size_t Model::kind_of(const std::string& layer) const {
   for (size_t kind = 0; kind < layer_kinds.size(); ++kind) {
     if (std::ranges::find(layer_kinds[kind].layers, layer) != layer_kinds[kind].layers.end()) return kind;
@@ -169,7 +176,7 @@ Model open_model(const std::filesystem::path& folder, const Config& config) {
         folder.string(), Checkpoints::folder(root, steps.front()).string());
   }
   if (is_hub_folder) return open_hub_folder(folder, config);
-  if (is_checkpoint(folder)) return open_checkpoint(folder, config);
+  if (is_checkpoint(folder)) return read_checkpoint(folder, config);
   throw UsageError("'{}' has no config.json and no checkpoint; give a Hugging Face folder, or a run's folder",
                    folder.string());
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <braid/checkpoint/state.h>
 #include <braid/models/decoder.h>
 
 #include "config/config.h"
@@ -98,6 +99,19 @@ inline constexpr const char* kSavedSettings = "trainer.model";
 inline constexpr const char* kSavedTokenizer = "trainer.tokenizer";
 /// The annotation that a checkpoint has if its run trains on chats.
 inline constexpr const char* kChatsAnnotation = "trainer.chats";
+
+/// What a checkpoint says of its model, beside the weights.
+struct CheckpointTexts {
+  /// Reads them, and also the entries of `more`.
+  static CheckpointTexts read(const std::filesystem::path& folder, State more = {});
+
+  std::map<std::string, std::string> annotations;
+  std::string settings;
+  std::string tokenizer;
+};
+
+/// The model of the checkpoint `folder`, which has those `texts`.
+Model open_checkpoint(const std::filesystem::path& folder, const CheckpointTexts& texts, const Config& config = {});
 
 /// The values of `model.architecture` and `model.flavour`.
 std::vector<std::string> architecture_names();

@@ -23,19 +23,19 @@ namespace {
 
 using Facts = std::map<std::string, std::string>;
 
-void check_same(const Facts& own, const Group& world) {
-  const auto all =
-      world.all_gather_text(nlohmann::json(own).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
-  const auto odd = std::ranges::find_if(all, [&](const std::string& text) { return text != all.front(); });
-  if (odd == all.end()) return;
-  const auto first = nlohmann::json::parse(all.front()).get<Facts>();
-  auto other = nlohmann::json::parse(*odd).get<Facts>();
-  for (const auto& [name, value] : first) {
-    if (other[name] == value) continue;
-    throw UsageError("the ranks disagree on {}: it is {} on rank 0, but {} on rank {}; start all with the same job",
-                     name, value, other[name], odd - all.begin());
-  }
-  throw UsageError("rank {} has settings that rank 0 does not know; run the same braid on all", odd - all.begin());
+void check_same(const Facts& facts, const Group& world) {
+  const std::string text = nlohmann::json(facts).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  const std::string of_rank_zero = broadcast_text(world, text);
+  run_on_all_ranks(world, [&] {
+    if (text == of_rank_zero) return;
+    auto own = nlohmann::json::parse(text).get<Facts>();
+    for (const auto& [name, value] : nlohmann::json::parse(of_rank_zero).get<Facts>()) {
+      if (own[name] == value) continue;
+      throw UsageError("the ranks disagree on {}: it is {} on rank 0, but {} on rank {}; start all with the same job",
+                       name, value, own[name], world.rank());
+    }
+    throw UsageError("rank {} has settings that rank 0 does not know; run the same braid on all", world.rank());
+  });
 }
 
 /// Waits for a few seconds, in which a network file system may still show an older state.
@@ -121,6 +121,7 @@ Job open_on_all_ranks(const Config& config, const Group& world, std::optional<Ru
     job = open(*cache);
     if (cache->was_costly()) cache->commit();
   });
+  const std::string shared = broadcast_text(world, cache ? cache->shared().dump() : "");
   std::string new_facts = "{}";
   without_timeout(world, [&] {
     if (world.rank() == 0) return;
@@ -128,6 +129,7 @@ Job open_on_all_ranks(const Config& config, const Group& world, std::optional<Ru
                     fmt::format("the ranks disagree: on rank {}, this key or the tokenizer leads to other text than on "
                                 "rank 0, or job.output is another folder; start all with the same job",
                                 world.rank()));
+    reader.shared() = nlohmann::json::parse(shared);
     job = open(reader);
     new_facts = reader.new_facts().dump();
   });

@@ -46,6 +46,9 @@ class RunCache {
   const Json& new_facts() const { return new_facts_; }
   void add_facts(const Json& facts);
 
+  /// What rank 0 has read for this start alone, and passes on to the other ranks so that they need not read it.
+  Json& shared() { return shared_; }
+
   /// Whether this process has made tokens, or read enough that the next start should be spared it.
   bool was_costly() const;
   /// Writes the index, if it has changed.
@@ -65,6 +68,7 @@ class RunCache {
   Json index_;
   Json used_;
   Json new_facts_ = Json::object();
+  Json shared_ = Json::object();
   std::vector<std::string> made_;
   int64_t bytes_read_ = 0;
 };

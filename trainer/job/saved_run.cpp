@@ -37,23 +37,43 @@ void check_same_adapters(const Model& saved, const Config& config) {
     refuse(fmt::format("frozen weights from job.seed = {}", adapters.base.seed));
 }
 
+/// All that a checkpoint says of its run. Reading it takes the whole manifest, so rank 0 does that for all ranks.
+struct RunTexts {
+  CheckpointTexts of_model;
+  int64_t step = 0;
+  int64_t cursor = 0;
+  std::string origin;
+  std::string data;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RunTexts, of_model.annotations, of_model.settings, of_model.tokenizer, step, cursor,
+                                   origin, data)
+
+RunTexts read_run_texts(const Config::Path& folder, RunCache& cache) {
+  const std::string key = "checkpoint " + folder.filename().string();
+  if (cache.shared().contains(key)) return cache.shared()[key];
+  RunTexts texts;
+  texts.of_model = CheckpointTexts::read(folder, State()
+                                                     .add(kSavedStep, texts.step)
+                                                     .add(kSavedCursor, texts.cursor)
+                                                     .add(kSavedOrigin, texts.origin)
+                                                     .add(kSavedData, texts.data));
+  return cache.shared()[key] = texts;
+}
+
 }  // namespace
 
 SavedRun SavedRun::read(const Config::Path& folder, const Config& config, RunCache& cache) {
-  auto annotations = read_annotations(folder);
+  auto [of_model, step, cursor, origin, data] = read_run_texts(folder, cache);
+  auto& annotations = of_model.annotations;
   SavedRun run{.folder = folder,
                .branched_from = annotations[kBranchAnnotation],
                .last_metrics = annotations[kMetricsAnnotation],
-               .model = open_model(folder)};
+               .step = step,
+               .cursor = cursor,
+               .model = open_checkpoint(folder, of_model),
+               .origin = origin};
   check_same_adapters(run.model, config);
   describe_adapters(run.model, config);
-  std::string data;
-  load_checkpoint(State()
-                      .add(kSavedStep, run.step)
-                      .add(kSavedCursor, run.cursor)
-                      .add(kSavedOrigin, run.origin)
-                      .add(kSavedData, data),
-                  folder, Group(), {.allow_unread = true});
   if (!annotations.contains(kSettingsAnnotation)) return migrate_from_0_1(std::move(run), data, config, cache);
 
   run.config = from_toml(annotations.at(kSettingsAnnotation), folder);

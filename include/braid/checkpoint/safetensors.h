@@ -16,6 +16,14 @@
 
 namespace braid {
 
+class TensorStore;
+
+namespace detail {
+struct Manifest;
+TensorStore open_excerpt(std::filesystem::path folder, Manifest excerpt);
+const Manifest& manifest_of(const TensorStore& store);
+}  // namespace detail
+
 /// Writes `tensors` to a safetensors file, and flushes the file to the disk. The tensors may be on any device and have
 /// any strides. Hugging Face's loaders expect `metadata` to be `{{"format", "pt"}}`.
 void write_safetensors(const std::filesystem::path& file, const std::map<std::string, at::Tensor>& tensors,
@@ -64,7 +72,12 @@ class TensorStore {
   void read(const std::string& name, at::IntArrayRef offsets, const at::Tensor& box);
 
  private:
+  friend TensorStore detail::open_excerpt(std::filesystem::path folder, detail::Manifest excerpt);
+  friend const detail::Manifest& detail::manifest_of(const TensorStore& store);
+
   class Files;
+  explicit TensorStore(std::unique_ptr<Files> files);
+
   std::unique_ptr<Files> files_;
   std::map<std::string, StoredTensor> tensors_;
 };

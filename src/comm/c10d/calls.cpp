@@ -85,7 +85,24 @@ std::vector<Call> start_uneven_all_gather(c10d::Backend& backend, const Request&
   return calls;
 }
 
-/// A gather or a scatter is an all-to-all in which bytes pass only between the root and each rank.
+/// Gloo's all-to-all would connect every pair of ranks, even those that exchange nothing.
+c10::intrusive_ptr<c10d::Work> start_with_root_on_gloo(c10d::Backend& backend, const Request& request,
+                                                       const at::Tensor& output, const at::Tensor& input) {
+  const bool gathers = request.operation == Operation::Gather;
+  Tensors part{(gathers ? input : output).flatten()};
+  std::vector<Tensors> whole;
+  if (backend.getRank() == request.peer) whole = {(gathers ? output : input).view({backend.getSize(), -1}).unbind()};
+  if (gathers) {
+    c10d::GatherOptions options;
+    options.rootRank = request.peer;
+    return backend.gather(whole, part, options);
+  }
+  c10d::ScatterOptions options;
+  options.rootRank = request.peer;
+  return backend.scatter(part, whole, options);
+}
+
+/// Elsewhere, a gather or a scatter is an all-to-all in which bytes pass only between the root and each rank.
 c10::intrusive_ptr<c10d::Work> start_with_root(c10d::Backend& backend, const Request& request, at::Tensor output,
                                                at::Tensor input) {
   const bool gathers = request.operation == Operation::Gather;
@@ -119,6 +136,7 @@ c10::intrusive_ptr<c10d::Work> start_movement(c10d::Backend& backend, const Requ
   if (request.operation == Operation::Send) return backend.send(input, request.peer, /*tag=*/0);
   if (request.operation == Operation::Recv) return backend.recv(output, request.peer, /*tag=*/0);
   if (request.operation == Operation::Broadcast) return start_broadcast(backend, result, request.peer);
+  if (backend.getBackendName() == "gloo") return start_with_root_on_gloo(backend, request, output[0], input[0]);
   return start_with_root(backend, request, output[0], input[0]);
 }
 

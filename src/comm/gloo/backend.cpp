@@ -23,19 +23,21 @@ void survive_broken_pipes() {
 
 }  // namespace
 
-c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const Roster& roster, const std::string& key) {
+c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const Roster& roster, const std::string& key,
+                                                    const c10::intrusive_ptr<c10d::Store>& lazy_store) {
   Session& session = *roster.session;
   // A connection to each member, and the threads that serve them, with a few files of their own.
   const auto interfaces = 1 + static_cast<int>(session.further_addresses.size());
   require_open_files(interfaces * (roster.size() + 6));
   require_threads(3 + interfaces);
   survive_broken_pipes();
-  const auto connect = [store = session.store, address = session.address, further = session.further_addresses, key,
-                        rank = roster.rank, size = roster.size()] {
+  const bool lazy = roster.size() > session.most_eager_ranks;
+  const auto connect = [store = lazy ? lazy_store : session.store, lazy, address = session.address,
+                        further = session.further_addresses, key, rank = roster.rank, size = roster.size()] {
     const auto options = c10d::ProcessGroupGloo::Options::create(kNeverTimeOut);
-    options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(address));
+    options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(address, lazy));
     for (const std::string& other : further)
-      options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(other));
+      options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(other, lazy));
     return c10::make_intrusive<c10d::ProcessGroupGloo>(c10::make_intrusive<c10d::PrefixStore>(key, store), rank, size,
                                                        options);
   };
@@ -55,8 +57,10 @@ c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const Roster& roster, const 
 }
 
 // The lock spans all groups, because they share c10d's flight recorder, and LibTorch 2.11 adds a group to the recorder
-// without a lock. Gloo only queues a call here, so no thread holds the lock while it waits for a peer.
+// without a lock. Gloo only queues a collective here, so no thread holds the lock while it waits for a peer. A transfer
+// is not recorded, and in a lazy group it may wait here until the peer connects.
 std::vector<Call> start_gloo_calls(c10d::Backend& backend, const Request& request) {
+  if (is_transfer(request.operation)) return start_calls(backend, request);
   static std::mutex starting;
   const std::scoped_lock lock(starting);
   return start_calls(backend, request);

@@ -88,9 +88,12 @@ class GlooTransport final : public Transport, public std::enable_shared_from_thi
     for (auto& [key, lane] : lanes_) {
       while (key.first != Operation::Recv && patient() && !lane.drain(kWatchInterval)) continue;
     }
-    // A failing rank must not wait for a collective that its peers may never join.
-    if (const auto found = lanes_.find(kCollectives); found != lanes_.end() && !found->second.drain({})) {
-      std::thread([lane = lanes_.extract(found), links = links_]() mutable { lane = {}; }).detach();
+    // A rank must not wait for a collective that its peers may never join, nor for a peer that may never connect.
+    const bool is_lazy = roster_.size() > roster_.session->most_eager_ranks;
+    for (auto next = lanes_.begin(); next != lanes_.end();) {
+      const auto lane = next++;
+      if ((lane->first != kCollectives && !is_lazy) || lane->second.drain({})) continue;
+      std::thread([lane = lanes_.extract(lane), links = links_]() mutable { lane = {}; }).detach();
     }
   }
 

@@ -127,8 +127,8 @@ class NcclTransport final : public Transport, public std::enable_shared_from_thi
                       roster_.name,
                       roster_.rank == low ? 0 : 1,
                       {roster_.world_ranks[low], roster_.world_ranks[high]}};
-    exchange_in_store(pair, fmt::format("{}/nccl/{}-{}", key_, low, high), "",
-                      fmt::format("to begin its first transfer in group '{}'", roster_.name));
+    meet_in_store(pair, fmt::format("{}/nccl/{}-{}", key_, low, high),
+                  fmt::format("to begin its first transfer in group '{}'", roster_.name));
     const at::Tensor token = at::zeros({1}, device_);
     const Request send{.operation = Operation::Send, .inputs = {token}, .peer = peer, .entry = entry};
     const Request receive{
