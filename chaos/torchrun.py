@@ -31,7 +31,8 @@ def start_host(
         "local-addr": hosts.address(host),
     }
     torchrun = [sys.executable, "-m", "torch.distributed.run", *(f"--{key}={value}" for key, value in options.items())]
-    return Job([*hosts.on(host), "env", "--default-signal", *torchrun, "--no-python", *command])
+    environment = ["env", "--default-signal", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"]
+    return Job([*hosts.on(host), *environment, *torchrun, "--no-python", *command])
 
 
 def replicas_in(jobs: list[Job]) -> int:

@@ -46,7 +46,9 @@ std::string Manifest::to_json() const {
 Manifest Manifest::read(const std::filesystem::path& folder) {
   const std::filesystem::path file = folder / kManifestFile;
   if (std::error_code absent; !exists(file, absent)) throw DamagedCheckpoint("'{}' is missing", file.string());
-  return from_json(read_file(file), file);
+  // A manifest has about 130 bytes for each box, and 16,384 ranks may hold thousands of boxes each.
+  constexpr size_t kMostMib = 16 << 10;
+  return from_json(read_file(file, kMostMib), file);
 }
 
 Manifest Manifest::from_json(std::string_view text, const std::filesystem::path& file) {

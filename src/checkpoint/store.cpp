@@ -108,7 +108,7 @@ TensorStore::Files::Files(fs::path folder) : folder_(std::move(folder)) {
   std::error_code unreadable;
   if (fs::exists(file, unreadable) && !fs::exists(folder_ / "config.json", unreadable)) {
     list_ = file;
-    manifest_ = Manifest::from_json(detail::read_file(file), file);
+    manifest_ = Manifest::read(folder_);
   } else {
     list_ = index_in(folder_);
     for (const fs::path& path : list_.empty() ? unindexed_files(folder_) : detail::indexed_safetensors(list_))

@@ -2,6 +2,7 @@
 
 #include "monitor/reports.h"
 #include "support/network.h"
+#include "support/signals.h"
 
 #include <poll.h>
 
@@ -225,8 +226,12 @@ void Monitor::send_status() {
   }
 }
 
+std::chrono::duration<double> Monitor::tolerated_silence() const {
+  return stop_signal_came ? std::min<std::chrono::duration<double>>(setup_.timeout, 10s) : setup_.timeout;
+}
+
 void Monitor::notice_silence(RunningClock::time_point now) {
-  const auto limit = std::max<std::chrono::duration<double>>(setup_.timeout, 2s + beat_);
+  const auto limit = std::max<std::chrono::duration<double>>(tolerated_silence(), 2s + beat_);
   for (const auto& [rank, peer] : peers_) {
     if (!done_ && !peer.status.done && now - peer.heard > limit)
       take({Alarm::Kind::Silence, rank, "a rank fell silent"});
@@ -248,7 +253,9 @@ void Monitor::diagnose_when_ready(RunningClock::time_point now) {
   if (setup_.rank != 0 && peers_[0].wire) patience += peers_[0].heard > alarm_time_ + beat_ ? 2s : 500ms;
   if (now < alarm_time_ + patience && patience > 0s) return;
 
-  Evidence evidence{.alarm = *alarm_, .hosts = setup_.hosts, .timeout = setup_.timeout.count()};
+  Evidence evidence{.alarm = *alarm_,
+                    .hosts = setup_.hosts,
+                    .timeout = (alarm_->kind == Alarm::Kind::Silence ? tolerated_silence() : setup_.timeout).count()};
   evidence.ranks[setup_.rank] = own_status();
   for (const auto& [rank, peer] : peers_) {
     evidence.ranks[rank] = peer.status;

@@ -71,6 +71,7 @@ class Monitor {
   void run();
   void listen(int rank, Peer& peer);
   void send_status();
+  std::chrono::duration<double> tolerated_silence() const;
   void notice_silence(RunningClock::time_point now);
   void take(const Alarm& alarm);
   void diagnose_when_ready(RunningClock::time_point now);

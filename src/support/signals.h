@@ -1,10 +1,15 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <csignal>
 #include <vector>
 
 namespace braid::detail {
+
+/// Set by a program that saves before it stops. Whoever has sent the signal may not wait long, so the monitor then
+/// gives a silent rank up sooner.
+inline std::atomic<bool> stop_signal_came = false;
 
 /// The signals by which a user, a terminal, a scheduler or a limit ends a process, and which it can catch. Apart from
 /// SIGINT and SIGTERM, those are left out that were ignored (as SIGHUP is under nohup) or handled at the first call.

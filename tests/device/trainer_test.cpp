@@ -65,6 +65,12 @@ TEST_F(DeviceTrainer, GradientsThatProductsAddInPlaceAreThoseOfOneProcess) {
   }
 }
 
+TEST_F(DeviceTrainer, MuonAndZLossGiveTheSameBitsInEveryLayout) {
+  const auto deterministic = deterministic_kernels();
+  const std::string options = "--optimizer.name muon --training.z_loss 0.01 --training.reproducible true ";
+  EXPECT_EQ(bits_of_run(options + "--parallel.dp_replicate 2 --parallel.dp_shard 2"), bits_of_run(options));
+}
+
 TEST_F(DeviceTrainer, LatentAttentionHasTheGradientsOfOneProcess) {
   // The fused kernels take heads whose sizes 8 divides.
   constexpr const char* kLatent =

@@ -51,6 +51,23 @@ TEST_P(LinearCrossEntropy, GivesAtensGradientsAndAddsThemAgainWithARetainedGraph
   EXPECT_TRUE(close(total, 2 * grads[1]));
 }
 
+TEST_P(LinearCrossEntropy, ZLossChangesTheGradientsAndNotTheResult) {
+  constexpr double kCap = 3;
+  const at::Tensor logits = kCap * at::tanh(at::linear(input, weight) / kCap);
+  const at::Tensor entropy = at::cross_entropy_loss(logits, targets, {}, at::Reduction::Sum);
+  const at::Tensor squares = logits.logsumexp(1).square().masked_fill(targets == ops::kIgnoreIndex, 0).sum();
+  const Tensors expected = torch::autograd::grad({entropy + (0.1 * squares)}, {input, weight});
+  const auto check = [&] {
+    const at::Tensor actual = ops::linear_cross_entropy(input, weight, targets, {}, kCap, /*z_loss=*/0.1);
+    EXPECT_TRUE(close(actual, entropy));
+    const Tensors found = torch::autograd::grad({actual}, {input, weight});
+    for (const int i : {0, 1}) EXPECT_TRUE(close(found[i], expected[i]));
+  };
+  check();
+  const ops::PlainScope plain;
+  check();
+}
+
 TEST_P(LinearCrossEntropy, ComputesOnlyTheGradientsThatAreNeeded) {
   (kUpstream * ops::linear_cross_entropy(input, weight.detach(), targets)).backward();
   (kUpstream * ops::linear_cross_entropy(input.detach(), weight, targets)).backward();

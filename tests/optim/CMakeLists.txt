@@ -1,1 +1,1 @@
-braid_test(optim SOURCES optim_test.cpp DEPENDS braid_optim braid_test_helpers)
+braid_test(optim SOURCES muon_test.cpp optim_test.cpp DEPENDS braid_optim braid_test_helpers)

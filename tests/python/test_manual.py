@@ -87,7 +87,7 @@ def test_the_keys_that_a_page_names_exist(page):
     sections = "|".join({key.partition(".")[0] for key in keys})
     named = re.findall(rf"(?:`|--)((?:{sections})\.\w+)(?=[` =])", page.read_text())
     files = (".jsonl", ".pt", ".toml", ".safetensors", ".h", ".md")
-    torchtitans = {"job.description", "model.name", "model.flavor", "optimizer.name"}
+    torchtitans = {"job.description", "model.name", "model.flavor"}
     allowed = keys | torchtitans if page.name == "from-torchtitan.md" else keys
     assert {name for name in named if not name.endswith(files)} - allowed == set()
 

@@ -67,6 +67,25 @@ def train_in_transformers(model):
     return curve
 
 
+def train_with_pytorchs_muon(model, steps, z_loss):
+    blocks = {name: p for name, p in model.named_parameters() if ".layers." in name and p.dim() == 2}
+    rest = [p for name, p in model.named_parameters() if name not in blocks]
+    groups = [{"params": [p], "weight_decay": 0.1 * (p.dim() == 2)} for p in rest]
+    optimizers = [
+        torch.optim.Muon(blocks.values(), lr=LR, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(groups, lr=LR, betas=(0.9, 0.95), eps=1e-8),
+    ]
+    for rows in torch.from_numpy(TOKENS).unfold(0, SEQ_LEN + 1, SEQ_LEN).split(BATCH)[:steps]:
+        logits = model(rows[:, :-1]).logits.flatten(0, 1)
+        loss = torch.nn.functional.cross_entropy(logits, rows[:, 1:].flatten())
+        (loss + z_loss * logits.logsumexp(1).square().mean()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        yield loss.item()
+
+
 def assert_follows(metrics, curve):
     assert losses(metrics) == pytest.approx([loss for loss, _ in curve], abs=1e-4, rel=0)
     assert [step["grad_norm"] for step in metrics] == pytest.approx([norm for _, norm in curve], rel=1e-4)
@@ -327,3 +346,20 @@ def test_the_shipped_jobs_learn(braid, tmp_path, tmp_path_factory, name):
     braid("train", ROOT / "configs" / name, "--job.output", tmp_path, *options, *data, *model, status=0)
     curve = losses(read_metrics(tmp_path))
     assert curve[-1] < curve[0] - 1.5
+
+
+@pytest.mark.parametrize("layout", ["", "--parallel.pp=2 --parallel.dp_shard=2 --parallel.tp=3"])
+def test_muon_with_z_loss_follows_pytorchs(braid, train, folder, layout):
+    """Muon iterates in bfloat16, so PyTorch's own update moves by 2% when a gradient changes in its last bit."""
+    first, model = llama().state_dict(), llama()
+    curve = list(train_with_pytorchs_muon(model, steps=3, z_loss=0.01))
+    options = "--optimizer.name=muon --training.z_loss=0.01 --optimizer.warmup_steps=0 --training.steps=3"
+    assert losses(train(f"{options} --checkpoint.interval=3 {layout}")) == pytest.approx(curve, abs=5e-4, rel=0)
+    braid("export", folder / "run", folder / "trained", status=0)
+    ours = load_file(folder / "trained" / "model.safetensors")
+    errors = {
+        name: (ours[name] - theirs).norm() / (theirs - first[name]).norm()
+        for name, theirs in model.state_dict().items()
+    }
+    print(sorted(errors.values())[-3:], sorted(errors.values())[len(errors) // 2])
+    assert max(errors.values()) < 0.03, errors

@@ -1,1 +1,1 @@
-braid_test(train SOURCES config_test.cpp context_test.cpp epochs_test.cpp experts_test.cpp five_axes_test.cpp flavours_test.cpp hub_tensor_test.cpp lora_test.cpp plan_test.cpp torchtitan_test.cpp tracer_test.cpp trainer_test.cpp DEPENDS braid_train braid_test_helpers)
+braid_test(train SOURCES bad_steps_test.cpp config_test.cpp context_test.cpp epochs_test.cpp experts_test.cpp five_axes_test.cpp flavours_test.cpp hub_tensor_test.cpp lora_test.cpp plan_test.cpp torchtitan_test.cpp tracer_test.cpp trainer_test.cpp DEPENDS braid_train braid_test_helpers)

@@ -136,6 +136,10 @@ struct RandomValue {
   void operator()(std::vector<std::string>* target) const { target->assign(random() % 3, word()); }
   void operator()(std::vector<int64_t>* target) const { target->assign(random() % 3, static_cast<int64_t>(number())); }
   void operator()(std::vector<Config::Path>* target) const { target->assign(random() % 3, "/absent/," + word()); }
+  void operator()(std::vector<double>* target) const { target->assign(random() % 3, number()); }
+  void operator()(Config::NamedPaths* target) const {
+    for (const char* name : {"a", "b.c", "2-d"}) (*target)[name].assign(1 + (random() % 2), "/absent/," + word());
+  }
 };
 
 TEST_F(Settings, PrintedSettingsReadBackTheSame) {

@@ -50,6 +50,7 @@ class RandomJob {
     pick("training.reproducible", {"false", "false", "true"});
     if (chance(3)) pick("data.path", {test::JobFolder::kPairs});
     if (chance(4)) pick("lora.rank", {"2", "3 --lora.dropout 0.2"});
+    pick("training.z_loss", {"0", "0.1"});
   }
 
   const std::string& options() const { return options_; }
@@ -171,6 +172,14 @@ TEST(FiveAxes, ReproducibleModeGivesTheSameBitsWhileCpAndEpStayFixed) {
   // Here an expert's rows come from two microbatches.
   EXPECT_EQ(bits_across(fixed + "4", {"--parallel.dp_shard 2", "--parallel.dp_shard 2"}),
             bits_across(fixed + "4", {"--parallel.dp_shard 4", "--parallel.dp_replicate 2 --parallel.dp_shard 2"}));
+}
+
+TEST(FiveAxes, MuonHasTheSameBitsInEveryLayoutWithTheSameCpAndTp) {
+  const std::string fixed =
+      "--optimizer.name muon --training.z_loss 0.01 --training.reproducible true --parallel.cp 2 --parallel.tp 2 "
+      "--parallel.ep 2";
+  EXPECT_EQ(bits_across(fixed, {"", ""}),
+            bits_across(fixed, {"--parallel.dp_shard 3", "--parallel.dp_replicate 2 --parallel.pp 2"}));
 }
 
 TEST(FiveAxes, ACheckpointResumesWithOtherDegrees) {

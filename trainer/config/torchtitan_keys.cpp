@@ -82,7 +82,6 @@ constexpr TorchtitanKey kKeys[] = {
   {"job.custom_config_module", kIn02, Only, ""},
   {"model.norm_type", kIn2024, Only, "rmsnorm,fused_rmsnorm"},
   {"model.converters", kFrom01, Only, ""},
-  {"optimizer.name", kAlways, Only, "AdamW"},
   {"optimizer.early_step_in_backward", kFrom01, Only, "false"},
   {"training.mixed_precision_reduce", kAlways, Only, "float32"},
   {"training.fp8_linear", kIn2024, Only, ""},

@@ -57,8 +57,9 @@ TorchtitanSettings::TorchtitanSettings(std::vector<Setting>& file, std::vector<S
 }
 
 void TorchtitanSettings::sort(Setting setting, bool in_file, std::vector<Setting>& ours) {
-  // In a file, two keys have braid's names and another meaning.
+  // In a file, three keys have braid's names and another meaning, or other values.
   static constexpr std::array kHomonyms = {TorchtitanKey{"training.dtype", {}, TorchtitanKey::Fate::Only, "float32"},
+                                           TorchtitanKey{"optimizer.name", {}, TorchtitanKey::Fate::Only, "AdamW"},
                                            TorchtitanKey{"checkpoint.interval", {}, TorchtitanKey::Fate::Derived}};
   const TorchtitanKey* row = torchtitan_key(setting.key);
   for (const TorchtitanKey& homonym : kHomonyms) {
@@ -89,10 +90,13 @@ void TorchtitanSettings::refuse_what_braid_lacks() const {
 
   Config config;
   std::vector<std::string> keys;
-  for (const Field& field : fields(config)) keys.push_back(field.key);
+  const std::vector<Field> table = fields(config);
+  for (const Field& field : table) keys.push_back(field.key);
   for (const TorchtitanKey& row : torchtitan_keys()) keys.emplace_back(row.key);
   for (const auto& [key, setting] : usable_) {
-    if (std::ranges::count(keys, key) == 0) faults.push_back(setting.place + describe_unknown_key(key, keys));
+    const auto takes = [&name = key](const Field& field) { return field.takes(name); };
+    if (std::ranges::count(keys, key) == 0 && std::ranges::none_of(table, takes))
+      faults.push_back(setting.place + describe_unknown_key(key, keys));
   }
 
   if (faults.size() == 1) throw UsageError("{}", faults.front());

@@ -31,6 +31,11 @@ void resolve_auto_degree(Config& config) {
         key, each, keys.describe(), ranks, each);
   }
   (keys.dp_shard_is_auto ? keys.dp_shard : keys.dp_replicate) = ranks / each;
+  if (must_fail_to_continue(config) && detail::variable("TORCHELASTIC_USE_AGENT_STORE") == "True") {
+    config.notices.emplace_back(
+        "torchrun keeps the store of its first rendezvous, so it hangs if a host joins or rank 0's host is lost; start "
+        "torchrun with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1");
+  }
 }
 
 bool must_fail_to_continue(const Config& config) {

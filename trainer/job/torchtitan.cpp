@@ -33,10 +33,10 @@ void respell(Setting& option) {
 }
 
 bool is_torchtitans(const std::vector<Setting>& file, const std::vector<Setting>& overrides) {
-  constexpr std::array kShared = {"training.steps",  "training.seq_len",    "training.max_norm",
-                                  "training.dtype",  "optimizer.lr",        "optimizer.beta1",
-                                  "optimizer.beta2", "optimizer.eps",       "data.path",
-                                  "data.tokenizer",  "checkpoint.interval", "optimizer.weight_decay"};
+  constexpr std::array kShared = {"training.steps", "training.seq_len", "training.max_norm",   "training.dtype",
+                                  "optimizer.lr",   "optimizer.beta1",  "optimizer.beta2",     "optimizer.eps",
+                                  "data.path",      "data.tokenizer",   "checkpoint.interval", "optimizer.weight_decay",
+                                  "optimizer.name"};
   const auto is_theirs = [](const Setting& setting) { return torchtitan_key(setting.key) != nullptr; };
   const auto theirs = std::ranges::count_if(file, is_theirs);
   const auto ours = std::ranges::count_if(file, [&](const Setting& setting) {

@@ -87,6 +87,7 @@ void plan(const Config& settings, bool as_json) {
   if (world.rank() != 0) return;
   for (const auto* notices : {&std::as_const(config).notices, &model.notices})
     std::ranges::for_each(*notices, detail::write_notice);
+  if (config.uses_muon()) detail::notice("the predictions are for AdamW; Muon takes more time, and less memory");
   const std::vector<Proposal> proposals = search_layouts(model, config, machine, config.plan.count);
   as_json ? print_as_json(config, proposals) : print_as_table(model, config, machine, proposals);
 }

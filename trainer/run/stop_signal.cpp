@@ -14,7 +14,6 @@
 namespace braid::train {
 namespace {
 
-std::atomic<bool> stop_signal_came = false;
 std::atomic<bool> ctrl_c_came = false;
 
 void write_from_handler(std::string_view line) {
@@ -24,7 +23,7 @@ void write_from_handler(std::string_view line) {
 }
 
 void on_stop_signal(int signal, siginfo_t* info, void* /*context*/) {
-  if (!stop_signal_came.exchange(true) && signal == SIGXCPU) {
+  if (!detail::stop_signal_came.exchange(true) && signal == SIGXCPU) {
     write_from_handler("braid: stopping after this step, because the limit on CPU time (ulimit -t) is near\n");
   }
   if (signal != SIGINT || detail::is_interrupt_echo(*info)) return;
@@ -48,6 +47,6 @@ void catch_stop_signals() {
   leave_cpu_time_to_save();
 }
 
-bool asked_to_stop() { return stop_signal_came; }
+bool asked_to_stop() { return detail::stop_signal_came; }
 
 }  // namespace braid::train
