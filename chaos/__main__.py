@@ -90,6 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="./run chaos", description=__doc__)
     parser.add_argument("--faults", type=int, default=100, help="how many to inject (100)")
     parser.add_argument("--seed", type=int, default=0, help="decides the faults, their victims and the layouts (0)")
+    parser.add_argument("--seconds", type=float, default=10, help="the most from a single kill to the next step (10)")
     options = parser.parse_args()
 
     draw = random.Random(options.seed)
@@ -111,6 +112,10 @@ def main() -> None:
             steps += compare_with_calm_run(run)
     print_table(outcomes)
     print(f"\nAfter {len(faults)} faults, the weights and all {steps} losses equal the calm runs', bit for bit.")
+    kills = [one for one in outcomes if one.has_replicas and one.fault.is_single and not one.fault.uses_timeout]
+    slowest = max((one.until_next_step or 0 for one in kills), default=0)
+    if slowest > options.seconds:
+        sys.exit(f"a job with replicas took {slowest:.1f} s from a kill to its next step")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from chaos.hosts import Hosts
 from chaos.jobs import Job, wait_until
-from chaos.runs import BIN, Layout, Run
+from chaos.runs import BIN, INTERVAL, Layout, Run
 
 TIMEOUT = 5
 
@@ -149,7 +149,7 @@ class Disturbance:
             statuses = job.wait(self.fault.limit)
         if self.trigger.exists():
             # A job that is killed right after a save has nothing left to save.
-            if self.fault != KILL_IN_FAILURE_SAVE or self.run.saved() < self.run.logged():
+            if self.fault != KILL_IN_FAILURE_SAVE or "have saved" in job.stdout or self.run.saved() % INTERVAL != 0:
                 raise AssertionError(f"no rank has passed the tripwire\n{job.stdout}{job.stderr}")
             self.trigger.unlink()
             self.fault = KILL

@@ -11,9 +11,10 @@ from pathlib import Path
 from chaos.jobs import Job
 
 BIN = Path(os.environ.get("BRAID_BIN_DIR", Path(__file__).parents[1] / "build" / "bin"))
-COMMON = """
-validation = {fraction = 0.05, interval = 5, samples = 4}
-checkpoint.interval = 4
+INTERVAL = 4
+COMMON = f"""
+validation = {{fraction = 0.05, interval = 5, samples = 4}}
+checkpoint.interval = {INTERVAL}
 trace.steps = []
 [training]
 seq_len = 16

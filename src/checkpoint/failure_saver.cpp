@@ -207,6 +207,7 @@ FailureSaver::FailureSaver(Checkpoints& checkpoints, const Group& replicas, int6
 FailureSaver::~FailureSaver() { cancel(); }
 
 void FailureSaver::run(const std::function<void()>& work) {
+  const detail::DeferredTermination deferred;
   try {
     work();
   } catch (const std::exception& error) {

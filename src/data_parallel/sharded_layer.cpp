@@ -15,6 +15,14 @@ namespace {
 // Over shared memory, the cores that would compute meanwhile are the ones that copy.
 bool leaves_cores_free(const Group& group) { return group.size() > 1 && group.backend() != Backend::Shm; }
 
+/// Collective. Overlap changes the order of the collectives, so all ranks must choose alike, although only some of
+/// their groups may span hosts.
+bool overlap_pays(const DataAxes& axes) {
+  const at::Tensor pays = at::tensor(int32_t{leaves_cores_free(axes.shard) || leaves_cores_free(axes.replicate)});
+  for (const Group& group : {axes.shard, axes.replicate}) group.all_reduce(pays, Reduce::Max).wait();
+  return pays.item<int32_t>() > 0;
+}
+
 }  // namespace
 
 ShardedLayer::ShardedLayer(const Layer& layer, Units units, std::vector<Ptr> nested, const DataAxes& axes,
@@ -27,7 +35,7 @@ ShardedLayer::ShardedLayer(const Layer& layer, Units units, std::vector<Ptr> nes
       nested_(std::move(nested)),
       context_(FsdpContext::of_this_thread()),
       reshard_after_forward_(options.reshard_after_forward),
-      overlap_(options.overlap.value_or(leaves_cores_free(axes.shard) || leaves_cores_free(axes.replicate))) {}
+      overlap_(options.overlap ? *options.overlap : overlap_pays(axes)) {}
 
 void ShardedLayer::follow(const Ptr& previous) {
   previous_ = previous;

@@ -252,6 +252,11 @@ void Monitor::diagnose_when_ready(RunningClock::time_point now) {
   if (alarm_->kind == Alarm::Kind::Failure) patience = 0s;
   if (setup_.rank != 0 && peers_[0].wire) patience += peers_[0].heard > alarm_time_ + beat_ ? 2s : 500ms;
   if (now < alarm_time_ + patience && patience > 0s) return;
+  // Without rank 0 to tell them, the ranks must still give up at about the same time, so that they can save together.
+  const bool has_lost_rank_zero = setup_.rank != 0 && peers_[0].wire && peers_[0].heard < alarm_time_ + beat_;
+  if (has_lost_rank_zero && alarm_->kind == Alarm::Kind::Timeout &&
+      now < peers_[0].heard + tolerated_silence() + patience)
+    return;
 
   Evidence evidence{.alarm = *alarm_,
                     .hosts = setup_.hosts,

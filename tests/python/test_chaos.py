@@ -10,7 +10,9 @@ from chaos.jobs import Job
 
 
 def test_one_fault_of_each_kind_leaves_the_run_as_it_would_have_been():
-    process = subprocess.run([sys.executable, "-m", "chaos", "--faults=13"], cwd=ROOT, capture_output=True, text=True)
+    process = subprocess.run(
+        [sys.executable, "-m", "chaos", "--faults=13", "--seconds=inf"], cwd=ROOT, capture_output=True, text=True
+    )
     assert process.returncode == 0, process.stdout + process.stderr
     assert "bit for bit" in process.stdout
 

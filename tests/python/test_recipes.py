@@ -91,9 +91,12 @@ def test_each_validation_set_has_its_own_loss_in_training_and_in_evaluate(braid,
     before = snapshot(tmp_path / "run")
     for step, options in ((4, ["--parallel.tp=2", "--parallel.pp=2"]), (2, ["--checkpoint=run/checkpoints/step-2"])):
         found = evaluate("run/resolved.toml", *options)
-        assert found["step"] == step
+        assert found["weights"].endswith(f"step-{step}")
         assert [found[key] for key in keys] == pytest.approx([metrics[step - 1][key] for key in keys], abs=1e-5)
     assert snapshot(tmp_path / "run") == before
+
+    refusal = run_job(f"{sets} --validation.fraction=0.5", command="evaluate", status=2).stderr
+    assert "has trained on the rest" in refusal
 
     (tmp_path / "empty.toml").touch()
     braid("export", "run", "model", status=0, cwd=tmp_path)
@@ -101,6 +104,25 @@ def test_each_validation_set_has_its_own_loss_in_training_and_in_evaluate(braid,
     assert found["validation_loss"] == pytest.approx(metrics[-1]["validation_loss/c-1"], abs=1e-5)
     assert "nothing to validate on" in run_job(command="evaluate", status=2).stderr
     assert "no checkpoint to evaluate" in run_job(f"{sets} --job.output=new", command="evaluate", status=2).stderr
+
+
+def test_evaluate_tokenises_new_data_beside_a_running_job(braid, start_job, tmp_path):
+    job = start_job("--checkpoint.interval=2", "--checkpoint.keep=0", "--lora.rank=2", "--optimizer.name=muon")
+    (tmp_path / "new").write_text("abc def " * 50)
+    options = ["--validation.path", tmp_path / "new", "--parallel.dp_shard=2"]
+    assert "validation  loss" in braid("evaluate", tmp_path / "job.toml", *options, status=0).stdout
+    assert job.running()
+    assert not [*(tmp_path / "run").glob(".braid-scratch*"), *(tmp_path / "run").glob("tokens/validation*")]
+
+
+def test_a_source_continues_when_others_are_added_or_removed(run_job, sources, tmp_path):
+    job = "--optimizer.lr=0 --training.global_batch=1 --job.allow_changes=true"
+    run_job(f"{job} --data.path=a.npy --training.steps=10 --job.output=only-a")
+    run_job(f"{job} --data.path=a.npy --training.steps=3")
+    assert "1 of 2" in run_job(f"{job} --data.path=b.npy,a.npy --data.weights=0,1 --training.steps=6").stdout
+    for steps in (8, 10):
+        run_job(f"{job} --data.path=a.npy --training.steps={steps}")
+    assert losses(read_metrics(tmp_path / "run")) == losses(read_metrics(tmp_path / "only-a"))
 
 
 def test_a_branch_cools_down_as_a_run_with_that_schedule_from_the_start(run_job, tmp_path):
@@ -124,6 +146,8 @@ def test_a_branch_cools_down_as_a_run_with_that_schedule_from_the_start(run_job,
     assert "Changed: optimizer.decay" in output
     assert saved_steps(tmp_path / "branch") == [3, 4]
     assert snapshot(tmp_path / "run") == parent
+    run_job(f"{job} {decay} --training.steps=3 --optimizer.decay_end=8 --job.output=other")
+    assert "has not branched" in run_job(f"{job} {branch} --job.branch_from=other/checkpoints/step-3", status=2).stderr
     (tmp_path / "run").rename(tmp_path / "gone")
     run_job(f"{job} {decay} {branch} --optimizer.decay_end=8")
     assert losses(read_metrics(tmp_path / "branch")) == losses(read_metrics(tmp_path / "whole"))[3:]
@@ -143,6 +167,8 @@ def test_skipped_steps_are_reported_and_a_resumed_run_skips_the_same(run_job, tm
 
 
 def test_a_run_that_stays_not_finite_still_ends(run_job, tmp_path):
-    process = run_job("--optimizer.lr=1e30 --training.skip_bad_steps=true --training.steps=30", status=1)
+    options = "--optimizer.lr=1e30 --training.skip_bad_steps=true --training.steps=30 --checkpoint.interval=1"
+    process = run_job(options, status=1)
+    assert saved_steps(tmp_path / "run")[-1] <= 2
     assert "nor were the 10 steps before it" in process.stderr
     assert [step["grad_norm"] for step in read_metrics(tmp_path / "run") if "skipped" in step] == [None] * 10

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 from conftest import lines_in, losses, read_metrics, saved_steps, wait_until
+from safetensors.numpy import load_file
 
 from chaos import torchrun
 from chaos.jobs import Job
@@ -55,6 +56,13 @@ def test_a_job_that_is_told_to_stop_does_not_wait_out_the_timeout_for_a_silent_r
     assert job.wait(30) == [1]
     assert "rank 1 stalled or got cut off" in job.stderr
     assert saved_steps(tmp_path / "run")[-1] >= lines_in(tmp_path / "run" / "metrics.jsonl")
+
+
+def test_a_users_program_saves_although_its_launcher_sends_sigterm(braid, bin_dir, tmp_path):
+    process = braid("launch", "-n", 2, "--", bin_dir / "surviving_rank", tmp_path, status=1, timeout=30)
+    assert "The surviving ranks have saved" in process.stderr
+    saved = {name: load_file(file)[name].item() for file in tmp_path.glob("step-3/shard-*") for name in load_file(file)}
+    assert saved == {"sum": 6, "step": 3}
 
 
 def test_a_divergence_is_not_saved_as_a_failure_is(run_job, tmp_path):

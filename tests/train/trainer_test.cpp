@@ -167,6 +167,19 @@ std::map<std::string, std::string> bits_of_run(const std::string& options, const
   return bits.texts();
 }
 
+TEST(Trainer, RanksReduceInOneOrderAlthoughOnlySomeOfTheirGroupsSpanHosts) {
+  const test::TestJob job(
+      "--parallel.pp 2 --parallel.dp_replicate 2 --parallel.cp 2 --parallel.ep 2 --parallel.tp 2 --parallel.schedule "
+      "GPipe "
+      "--training.microbatch 2",
+      JobFolder::kRouted);
+  test::on_cluster({.hosts = {0, 0, 0, 0, 0, 0, 6, 6, 6, 6, 6, 11, 11, 11, 11, 11}}, [&](const Group& world) {
+    Trainer trainer(job, world);
+    trainer.start();
+    EXPECT_TRUE(trainer.step().is_finite());
+  });
+}
+
 TEST(Trainer, ReproducibleModeGivesTheSameBitsInEveryLayout) {
   const auto expect_alike = [](const std::string& fixed, const char* model, const Texts& layouts) {
     const std::string job = "--training.reproducible true " + fixed;

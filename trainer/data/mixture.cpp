@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
+#include <numeric>
 
 namespace braid::data {
 namespace {
@@ -75,10 +77,20 @@ Sample Mixture::read(int64_t cursor) const {
   return sources_[source].read(taken);
 }
 
-int64_t Mixture::sum(int64_t (Samples::*count)() const) const {
+int64_t Mixture::token_count() const {
+  return std::transform_reduce(sources_.begin(), sources_.end(), int64_t{0}, std::plus(),
+                               std::mem_fn(&Samples::token_count));
+}
+
+int64_t Mixture::sample_count() const {
+  return std::transform_reduce(sources_.begin(), sources_.end(), int64_t{0}, std::plus(),
+                               std::mem_fn(&Samples::per_epoch));
+}
+
+int64_t Mixture::per_epoch() const {
   int64_t all = 0;
   for (size_t source = 0; source < sources_.size(); ++source)
-    all += order_.share(source) > 0 ? (sources_[source].*count)() : 0;
+    all += order_.share(source) > 0 ? sources_[source].per_epoch() : 0;
   return all;
 }
 

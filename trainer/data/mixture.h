@@ -44,16 +44,17 @@ class Mixture {
   bool is_packed() const { return sources_.front().is_packed(); }
   void set_shift(int64_t shift);
 
-  /// The tokens and the samples of all sources that have a share.
-  int64_t token_count() const { return sum(&Samples::token_count); }
-  int64_t per_epoch() const { return sum(&Samples::per_epoch); }
+  /// The tokens and the samples of all sources.
+  int64_t token_count() const;
+  int64_t sample_count() const;
+
+  /// The samples of the sources that have a share.
+  int64_t per_epoch() const;
 
   /// The sample at position `cursor` of the run.
   Sample read(int64_t cursor) const;
 
  private:
-  int64_t sum(int64_t (Samples::*count)() const) const;
-
   std::vector<Samples> sources_;
   Interleaving order_;
 };

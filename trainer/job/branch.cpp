@@ -23,16 +23,18 @@ std::optional<SavedRun> find_run_to_continue(const Config& config, RunCache& cac
   const Config::Path& parent = config.job.branch_from;
   std::optional<SavedRun> saved = SavedRun::find(config, cache, step);
   if (parent.empty()) return saved;
-  // The parent's checkpoint may have been moved or removed since, so only its name can be compared.
-  if (saved && saved->branched_from != parent.filename()) {
+  // The parent's checkpoint may have been removed since, and then only its name can be compared.
+  const std::string identity =
+      parent.filename().string() + " " + (is_checkpoint(parent) ? cache.checksum_of(parent / "manifest.json") : "");
+  if (saved && !saved->branched_from.starts_with(identity)) {
     throw UsageError(
         "job.output '{}' holds a run that has not branched from '{}'. A branch is a new run; set another job.output",
         config.job.output.string(), parent.string());
   }
-  if (saved || !Checkpoints::steps(config.job.output / kCheckpointsFolder).empty()) return saved;
+  if (saved || !saved_steps(config, cache).empty()) return saved;
   check_is_checkpoint("job.branch_from", parent);
-  saved = naming_key("job.branch_from", [&] { return SavedRun::read(parent, config, cache); });
-  saved->branched_from = parent.filename();
+  saved = naming_key("job.branch_from", [&] { return SavedRun::read_to_continue(parent, config, cache); });
+  saved->branched_from = identity;
   saved->is_other_run = true;
   return saved;
 }

@@ -132,12 +132,11 @@ data::Mixture open_training(const Config& config, TrainingData& data, const Samp
       .spans = data::complement(record.held_out, record.tokens),
       .shuffle_seed = config.data.shuffle ? std::optional<uint64_t>(config.job.seed) : std::nullopt,
       .shift = record.shift};
-  record.mix = {.ends = data.source_ends(config)};
-  if (record.mix.ends.empty())
-    return data::Mixture(naming_key("data.path", [&] { return sampling.open(data.set, options).samples; }));
-  data::Mixture mixture = mix_sources(config, sampling, data.set, options, record.mix.ends);
-  for (const data::Samples& source : mixture.sources()) record.mix.samples.push_back(source.per_epoch());
-  record.mix.order = mixture.order();
+  const std::vector<int64_t> ends = data.source_ends(config);
+  data::Mixture mixture =
+      ends.empty() ? data::Mixture(naming_key("data.path", [&] { return sampling.open(data.set, options).samples; }))
+                   : mix_sources(config, sampling, data.set, options, ends);
+  record.mix = record_of(mixture, ends);
   return mixture;
 }
 

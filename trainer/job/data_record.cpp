@@ -10,7 +10,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Interleaving, sums, start, taken)
 namespace braid::train {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fingerprint, start, whole)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MixRecord, ends, samples, order)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MixRecord, ends, ids, samples, order)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(DataRecord, rules, tokens, checksum, left_out, fraction, held_out,
                                                 shift, packed, packed_samples, boundaries, date, mix)
 

@@ -8,9 +8,12 @@
 
 namespace braid::train {
 
-/// The sources of a run with data.weights. Empty for any other run.
+/// The sources of a run. Without data.weights, all of its data is one source.
 struct MixRecord {
-  std::vector<int64_t> ends;     ///< The number of tokens after each source.
+  bool has_weights() const { return !ends.empty(); }
+
+  std::vector<int64_t> ends;     ///< With data.weights, the number of tokens after each source.
+  std::vector<std::string> ids;  ///< What each source is recognised by among other data.
   std::vector<int64_t> samples;  ///< The samples in an epoch of each.
   data::Interleaving order;
 };

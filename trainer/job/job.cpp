@@ -59,7 +59,8 @@ void count_steps(Job& job) {
 
 }  // namespace
 
-Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& saved) {
+Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& saved,
+              const std::optional<SavedRun>& divided_as) {
   check_settings(config);
   config.job.allow_changes |= saved && saved->is_other_run;
   config.training.dtype = chosen_dtype(config, saved);
@@ -86,7 +87,7 @@ Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& sav
     config.notices.emplace_back(
         "parallel.accumulation and parallel.reshard_after_forward have no effect, since parallel.dp_shard is 1");
   }
-  Corpus corpus = Corpus::open(config, model, tokenizer, saved, cache);
+  Corpus corpus = Corpus::open(config, model, tokenizer, saved ? saved : divided_as, cache);
   if (corpus.record.packed && config.data.document_mask)
     config.notices.emplace_back(
         "data.document_mask has no effect, since packed records always attend only to themselves");
@@ -95,6 +96,8 @@ Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& sav
 
   Job job{std::move(config), std::move(model), std::move(origin), std::move(layout), std::move(corpus)};
   if (saved) find_resumption(*saved, job);
+  if (!saved && !job.config.job.branch_from.empty())
+    job.config.notices.emplace_back("job.branch_from is for training; this command takes the job from its first step");
   if (counts_epochs) {
     count_steps(job);
     check_learning_rates(job.config, saved);

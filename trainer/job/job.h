@@ -24,7 +24,9 @@ struct Resumption {
 /// A configuration with all that follows from it.
 struct Job {
   /// Takes no rank and loads no model. Throws a UsageError for a job that cannot run, or that may not resume `saved`.
-  static Job open(Config config, RunCache& cache, const std::optional<SavedRun>& saved = {});
+  /// A job that resumes nothing may still divide its data as the run `divided_as` did.
+  static Job open(Config config, RunCache& cache, const std::optional<SavedRun>& saved = {},
+                  const std::optional<SavedRun>& divided_as = {});
 
   /// The samples of the step that begins at sample `cursor` of the run.
   Range batch_at(int64_t cursor) const { return train::batch_at(config, corpus.training.per_epoch(), cursor); }

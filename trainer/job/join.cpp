@@ -122,13 +122,16 @@ Job open_on_all_ranks(const Config& config, const Group& world, std::optional<Ru
     if (cache->was_costly()) cache->commit();
   });
   const std::string shared = broadcast_text(world, cache ? cache->shared().dump() : "");
+  const Config::Path scratch =
+      broadcast_text(world, cache && cache->folder() != config.job.output ? cache->folder().string() : "");
   std::string new_facts = "{}";
   without_timeout(world, [&] {
     if (world.rank() == 0) return;
-    RunCache reader(config.job.output,
+    RunCache reader(scratch.empty() ? config.job.output : scratch,
                     fmt::format("the ranks disagree: on rank {}, this key or the tokenizer leads to other text than on "
                                 "rank 0, or job.output is another folder; start all with the same job",
                                 world.rank()));
+    if (!scratch.empty()) reader.build_on(config.job.output);
     reader.shared() = nlohmann::json::parse(shared);
     job = open(reader);
     new_facts = reader.new_facts().dump();

@@ -1,8 +1,8 @@
 #include "job/mixing.h"
 
 #include "job/data_files.h"
+#include "support/checksum.h"
 #include "support/counted.h"
-#include "support/random.h"
 
 #include <fmt/ranges.h>
 
@@ -10,6 +10,26 @@
 #include <numeric>
 
 namespace braid::train {
+namespace {
+
+int64_t scaled(int64_t count, int64_t now, int64_t before) {
+  return static_cast<int64_t>(static_cast<__int128>(count) * now / before);
+}
+
+/// A checksum of the span's length and of some of its tokens. A false match only moves the place where a source starts.
+std::string identify(const data::Tokens& tokens, data::Span span) {
+  constexpr int64_t kPlaces = 16;
+  detail::Checksum checksum;
+  checksum.add(std::to_string(span.size()));
+  std::vector<int64_t> block(std::min<int64_t>(span.size(), 256));
+  for (int64_t place = 0; place <= kPlaces; ++place) {
+    tokens.read(span.begin + ((span.size() - std::ssize(block)) * place / kPlaces), block);
+    checksum.add(fmt::to_string(fmt::join(block, " ")));
+  }
+  return checksum.text();
+}
+
+}  // namespace
 
 void check_weights(const Config& config) {
   const std::vector<double>& weights = config.data.weights;
@@ -46,7 +66,6 @@ data::Mixture mix_sources(const Config& config, const Sampling& sampling, const 
     for (const data::Span& span : options.spans.value()) {
       if (span.begin < end && span.end > begin) spans.push_back({std::max(span.begin, begin), std::min(span.end, end)});
     }
-    if (own.shuffle_seed) own.shuffle_seed = detail::random_bits(*own.shuffle_seed, sources.size());
     const std::string key = fmt::format("data.path '{}'", config.data.path[sources.size()].string());
     sources.push_back(naming_key(key, [&] { return sampling.open(set, own).samples; }));
     begin = end;
@@ -54,10 +73,30 @@ data::Mixture mix_sources(const Config& config, const Sampling& sampling, const 
   return {std::move(sources), data::Interleaving::of(config.data.weights)};
 }
 
+MixRecord record_of(const data::Mixture& mixture, std::vector<int64_t> ends) {
+  MixRecord record{.ends = std::move(ends), .order = mixture.order()};
+  for (int64_t begin = 0; const int64_t end : record.has_weights() ? record.ends : std::vector{mixture.tokens().size()})
+    record.ids.push_back(identify(mixture.tokens(), {std::exchange(begin, end), end}));
+  for (const data::Samples& source : mixture.sources()) record.samples.push_back(source.per_epoch());
+  return record;
+}
+
+int64_t continue_known_sources(const MixRecord& saved, int64_t cursor, const MixRecord& now, data::Mixture& mixture) {
+  if (saved.ids.empty() || !(saved.has_weights() || now.has_weights())) return 0;
+  const std::vector<int64_t> taken = saved.order.taken_before(cursor);
+  data::Interleaving order = mixture.order();
+  int64_t known = 0;
+  for (size_t source = 0; source < now.ids.size(); ++source) {
+    const auto before = std::ranges::find(saved.ids, now.ids[source]) - saved.ids.begin();
+    if (before == std::ssize(saved.ids)) continue;
+    order.taken[source] = scaled(taken[before], now.samples[source], saved.samples[before]);
+    ++known;
+  }
+  mixture.set_order(std::move(order));
+  return known;
+}
+
 int64_t continue_sources(const MixRecord& saved, int64_t cursor, data::Mixture& mixture) {
-  const auto scaled = [](int64_t count, int64_t now, int64_t before) {
-    return static_cast<int64_t>(static_cast<__int128>(count) * now / before);
-  };
   std::vector<int64_t> samples;
   for (const data::Samples& source : mixture.sources()) samples.push_back(source.per_epoch());
   data::Interleaving order = mixture.order();

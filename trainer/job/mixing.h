@@ -19,6 +19,13 @@ std::vector<int64_t> ends_of_sources(const Config& config, const std::vector<dat
 data::Mixture mix_sources(const Config& config, const Sampling& sampling, const TokenSet& set,
                           const data::Samples::Options& options, const std::vector<int64_t>& ends);
 
+/// The record of `mixture`, whose sources end at `ends`.
+MixRecord record_of(const data::Mixture& mixture, std::vector<int64_t> ends);
+
+/// For other data than the `saved` run's: lets those sources of `mixture` that the run had too continue where they were
+/// at its `cursor`. Returns how many there are.
+int64_t continue_known_sources(const MixRecord& saved, int64_t cursor, const MixRecord& now, data::Mixture& mixture);
+
 /// Lets each source of `mixture` continue where it was at `cursor` of the run that `saved` describes, although the
 /// weights or the length of a sample may have changed. Returns the cursor to continue at.
 int64_t continue_sources(const MixRecord& saved, int64_t cursor, data::Mixture& mixture);

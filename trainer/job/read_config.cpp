@@ -90,18 +90,23 @@ Config load(std::vector<std::string> arguments, const std::optional<std::string>
   }
   settings.insert(settings.end(), overrides.begin(), overrides.end());
   apply_with_defaults(settings, config, model_choices());
-  resolve_auto_degree(config);
   return config;
 }
 
 }  // namespace
 
-Config load_config(std::vector<std::string> arguments) { return load(std::move(arguments), std::nullopt); }
+Config load_config(std::vector<std::string> arguments) {
+  Config config = load(std::move(arguments), std::nullopt);
+  resolve_auto_degree(config);
+  return config;
+}
 
 Config with_options(const Config& config, const std::vector<std::string>& options) {
   std::vector<std::string> arguments = config.arguments;
   arguments.insert(arguments.end(), options.begin(), options.end());
   Config extended = load(std::move(arguments), config.job_file_text);
+  if (extended.parallel.dp_replicate_is_auto) extended.parallel.dp_replicate = config.parallel.dp_replicate;
+  if (extended.parallel.dp_shard_is_auto) extended.parallel.dp_shard = config.parallel.dp_shard;
   extended.hub = config.hub;
   extended.gpus = config.gpus;
   return extended;

@@ -81,7 +81,7 @@ std::string describe_new_data(const DataRecord& before, const DataRecord& now) {
   const auto packing = [](const DataRecord& record) { return record.packed ? "records" : "stream"; };
   if (before.checksum == now.checksum) {
     if (before.packed != now.packed) return fmt::format("data.packing from {} to {}", packing(before), packing(now));
-    if (before.mix.ends.empty() != now.mix.ends.empty())
+    if (before.mix.has_weights() != now.mix.has_weights())
       return fmt::format("data.weights from {} to {}", describe_weights(before.mix), describe_weights(now.mix));
     if (before.mix.ends != now.mix.ends) return "the places where the entries of data.path end";
     if (before.fraction == now.fraction) return "the places where the records of data.path end";
@@ -227,13 +227,18 @@ void adopt_saved_model(const SavedRun& saved, const Config& config, Model& model
 void find_resumption(const SavedRun& saved, Job& job) {
   Resumption& resumption = job.resumption.emplace(saved.step, saved.cursor, saved.folder, saved.is_other_run,
                                                   saved.branched_from, saved.last_metrics);
+  const MixRecord& before = saved.data.mix;
+  MixRecord& mix = job.corpus.record.mix;
   if (!job.corpus.continues_saved_run) {
     resumption.cursor = 0;
-    resumption.report.emplace_back("The data is new, so the run starts at its beginning.");
-  } else if (MixRecord& mix = job.corpus.record.mix; !mix.ends.empty()) {
-    resumption.cursor = continue_sources(saved.data.mix, saved.cursor, job.corpus.training);
-    mix.order = job.corpus.training.order();
-    if (mix.samples != saved.data.mix.samples) {
+    const int64_t known = continue_known_sources(before, saved.cursor, mix, job.corpus.training);
+    resumption.report.push_back(
+        known == 0 ? "The data is new, so the run starts at its beginning."
+                   : fmt::format("Sources that the run has had before, and that continue where they were: {} of {}.",
+                                 known, mix.ids.size()));
+  } else if (mix.has_weights() || std::ranges::any_of(before.order.taken, std::identity())) {
+    resumption.cursor = continue_sources(before, saved.cursor, job.corpus.training);
+    if (mix.samples != before.samples) {
       resumption.report.emplace_back(
           "With the new length, each source continues as far into its epoch as it was, which may repeat some tokens "
           "and miss others.");
@@ -242,6 +247,7 @@ void find_resumption(const SavedRun& saved, Job& job) {
     resumption.cursor =
         (job.corpus.record.packed ? cursor_for_new_packing : cursor_for_new_length)(saved, job, resumption.report);
   }
+  mix.order = job.corpus.training.order();
 }
 
 void check_changes(const SavedRun& saved, Job& job) {
@@ -249,7 +255,7 @@ void check_changes(const SavedRun& saved, Job& job) {
   Texts changes = changed_settings(saved, job);
   if (!job.corpus.continues_saved_run) changes.push_back(describe_new_data(saved.data, job.corpus.record));
   if (const MixRecord &before = saved.data.mix, &now = job.corpus.record.mix;
-      job.corpus.continues_saved_run && before.order.sums != now.order.sums)
+      job.corpus.continues_saved_run && now.has_weights() && before.order.sums != now.order.sums)
     changes.push_back(fmt::format("data.weights from {} to {}", describe_weights(before), describe_weights(now)));
   if (saved.config.optimizer.name != config.optimizer.name) {
     throw UsageError(

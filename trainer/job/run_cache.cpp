@@ -8,6 +8,7 @@
 #include "support/stamp.h"
 
 #include <fnmatch.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
@@ -64,6 +65,14 @@ RunCache::~RunCache() {
   }
 }
 
+void RunCache::build_on(const Path& output) {
+  const Json index = read_index(output / kCacheFile);
+  if (index.is_null()) return;
+  base_ = output;
+  base_tokens_ = index["tokens"];
+  index_["facts"].update(index["facts"]);
+}
+
 RunCache::Json RunCache::remember(std::string_view kind, const std::vector<Path>& files,
                                   const std::function<Json()>& compute) {
   std::string stamps(kind);
@@ -86,16 +95,19 @@ std::string RunCache::checksum_of(const Path& file) {
   return remember("checksum", {file}, [&] { return checksum_of_file(file); });
 }
 
-RunCache::Path RunCache::token_file(const std::string& name) const { return output_ / kTokensFolder / name; }
+RunCache::Path RunCache::token_file(const std::string& name) const {
+  return (base_tokens_.contains(name) && !index_["tokens"].contains(name) ? base_ : output_) / kTokensFolder / name;
+}
 
 RunCache::Json RunCache::find_tokens(const std::string& name) {
-  if (!index_["tokens"].contains(name)) return nullptr;
+  if (!index_["tokens"].contains(name)) return base_tokens_.value(name, Json());
   return used_["tokens"][name] = index_["tokens"][name];
 }
 
 void RunCache::make_tokens(const std::string& name, const std::function<Json()>& make) {
   if (held_ == nullptr) throw UsageError("{}", obstacle_);
   held_->check_in_place();
+  base_tokens_.erase(name);
   const Path folder = output_ / kTokensFolder;
   std::error_code error;
   if (create_directory(folder, error); error) throw Error("cannot create '{}': {}", folder.string(), error.message());
@@ -154,6 +166,32 @@ void RunCache::remove_tokens(const std::string& name) const {
   const Path file = token_file(Path(name).filename());
   remove(file);
   remove(data::mask_path(file));
+}
+
+BorrowedCache::~BorrowedCache() {
+  cache.reset();
+  folder.reset();
+  std::error_code ignored;
+  if (!scratch.empty()) remove_all(scratch, ignored);
+}
+
+void BorrowedCache::borrow_for_reading(const fs::path& output) {
+  constexpr const char* kPrefix = ".braid-scratch-";
+  std::error_code absent;
+  const bool is_in_output = is_directory(output, absent) && access(output.c_str(), W_OK) == 0;
+  for (const auto& entry : fs::directory_iterator(output, absent)) {
+    if (!entry.path().filename().string().starts_with(kPrefix) || !exists(entry.path() / kTokensFolder, absent))
+      continue;
+    try {
+      const RunFolder left_by_a_killed_command(entry.path());
+      remove_all(entry.path(), absent);
+    } catch (const UsageError&) {
+      continue;  // Its command is still running.
+    }
+  }
+  std::string name = (is_in_output ? output : fs::temp_directory_path()) / fmt::format("{}XXXXXX", kPrefix);
+  if (mkdtemp(name.data()) == nullptr) throw Error("cannot create '{}': {}", name, detail::system_reason());
+  cache.emplace(folder.emplace(scratch = name)).build_on(output);
 }
 
 void BorrowedCache::borrow(const fs::path& output) {

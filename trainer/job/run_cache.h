@@ -29,6 +29,11 @@ class RunCache {
   RunCache& operator=(const RunCache&) = delete;
   ~RunCache();
 
+  /// Also uses the facts and the token files of the cache in `output`, which this cache only reads.
+  void build_on(const Path& output);
+
+  const Path& folder() const { return output_; }
+
   /// The result of `compute`, which depends on the contents of `files` alone. It is called only if one of the files may
   /// have changed since a fact of that `kind` was remembered for them.
   Json remember(std::string_view kind, const std::vector<Path>& files, const std::function<Json()>& compute);
@@ -63,6 +68,8 @@ class RunCache {
   const RunFolder* held_ = nullptr;
   Path output_;
   std::string obstacle_;
+  Path base_;
+  Json base_tokens_ = Json::object();
   Json committed_;  // Null if there is no index.
   Json on_disk_;
   Json index_;
@@ -75,10 +82,20 @@ class RunCache {
 
 /// A run's cache, for a command that does not train. A folder that the command cannot hold is only read.
 struct BorrowedCache {
+  BorrowedCache() = default;
+  BorrowedCache(const BorrowedCache&) = delete;
+  BorrowedCache& operator=(const BorrowedCache&) = delete;
+  ~BorrowedCache();
+
   void borrow(const std::filesystem::path& output);
+
+  /// Only reads the run's cache, and so keeps no job out. New tokens go into a hidden folder, until this object is
+  /// destroyed. That folder is in `output`, where all hosts see it, if it can be.
+  void borrow_for_reading(const std::filesystem::path& output);
 
   std::optional<RunFolder> folder;
   std::optional<RunCache> cache;
+  std::filesystem::path scratch;
 };
 
 }  // namespace braid::train

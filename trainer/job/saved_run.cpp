@@ -72,8 +72,6 @@ SavedRun SavedRun::read(const Config::Path& folder, const Config& config, RunCac
                .cursor = cursor,
                .model = open_checkpoint(folder, of_model),
                .origin = origin};
-  check_same_adapters(run.model, config);
-  describe_adapters(run.model, config);
   if (!annotations.contains(kSettingsAnnotation)) return migrate_from_0_1(std::move(run), data, config, cache);
 
   run.config = from_toml(annotations.at(kSettingsAnnotation), folder);
@@ -86,11 +84,24 @@ SavedRun SavedRun::read(const Config::Path& folder, const Config& config, RunCac
   return run;
 }
 
+SavedRun SavedRun::read_to_continue(const Config::Path& folder, const Config& config, RunCache& cache) {
+  SavedRun run = read(folder, config, cache);
+  check_same_adapters(run.model, config);
+  describe_adapters(run.model, config);
+  return run;
+}
+
+std::vector<int64_t> saved_steps(const Config& config, RunCache& cache) {
+  if (!cache.shared().contains("steps"))
+    cache.shared()["steps"] = Checkpoints::steps(config.job.output / kCheckpointsFolder);
+  return cache.shared()["steps"];
+}
+
 std::optional<SavedRun> SavedRun::find(const Config& config, RunCache& cache, std::optional<int64_t> step) {
   const Config::Path root = config.job.output / kCheckpointsFolder;
-  for (const int64_t candidate : step ? std::vector{*step} : Checkpoints::steps(root)) {
+  for (const int64_t candidate : step ? std::vector{*step} : saved_steps(config, cache)) {
     try {
-      return read(Checkpoints::folder(root, candidate), config, cache);
+      return read_to_continue(Checkpoints::folder(root, candidate), config, cache);
     } catch (const DamagedCheckpoint&) {
       if (step) throw;  // Otherwise resuming names it.
     }

@@ -28,9 +28,12 @@ struct SavedRun {
   /// The run that has saved the checkpoint `folder`.
   static SavedRun read(const Config::Path& folder, const Config& config, RunCache& cache);
 
+  /// The same, for a job that continues the run. Throws a UsageError unless the job has the run's adapters.
+  static SavedRun read_to_continue(const Config::Path& folder, const Config& config, RunCache& cache);
+
   Config::Path folder;
   bool is_other_run = false;  ///< Whether the job is a new branch of this run.
-  std::string branched_from;  ///< The name of the checkpoint that the job's run has branched from, if it has.
+  std::string branched_from;  ///< Identifies the checkpoint that the job's run has branched from, if it has.
   std::string last_metrics;   ///< The step's line of the metrics, if rank 0 may have been lost before it wrote that.
   int64_t step = 0;
   int64_t cursor = 0;
@@ -46,6 +49,9 @@ struct SavedRun {
   /// If the tokens are the run's data, the complete record of that.
   std::function<std::optional<DataRecord>(const TokenSet& set)> recognise;
 };
+
+/// The steps that have a checkpoint in job.output, as rank 0 has seen them, newest first.
+std::vector<int64_t> saved_steps(const Config& config, RunCache& cache);
 
 /// A checksum of all of a model's stored weights, whatever their files and dtype. Empty for a model that starts from
 /// the seed.

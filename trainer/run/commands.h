@@ -20,7 +20,7 @@ void train(const Config& settings);
 /// if the two do not agree.
 void verify(const Config& config);
 
-/// Throws a UsageError unless `evaluate` can run on this host alone. Starts no rank.
+/// Throws a UsageError unless the job names weights and data to `evaluate`. Starts no rank.
 void check_local_evaluation(const Config& config);
 
 /// Runs this process's rank of one validation, and changes nothing in job.output. Rank 0 prints the losses.

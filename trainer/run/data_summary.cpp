@@ -37,8 +37,8 @@ std::string describe_records(const data::Counts& counts, const data::Mixture& sa
   text += fmt::format("tokens  {}, of which {} ({:.1f}%) count in the loss\n", counts.tokens, counts.trained,
                       percent(counts.trained, counts.tokens));
   return text + fmt::format("packing {}\n", samples.is_packed()
-                                                ? describe_packing(counts, samples.per_epoch(), seq_len)
-                                                : describe_stream(counts, samples.per_epoch(), seq_len));
+                                                ? describe_packing(counts, samples.sample_count(), seq_len)
+                                                : describe_stream(counts, samples.sample_count(), seq_len));
 }
 
 }  // namespace braid::train

@@ -90,6 +90,7 @@ void inspect(const Config& config, int64_t samples) {
   const Config inputs = without_planned_layout(with_hub_inputs(config, Purpose::Start));
   BorrowedCache borrowed;  // It is not committed, so it leaves job.output as it was.
   borrowed.borrow(config.job.output);
+  if (!borrowed.folder) borrowed.borrow_for_reading(config.job.output);
   const Job job = Job::open(inputs, borrowed.cache.value());
   const Corpus& corpus = job.corpus;
   std::optional<Tokenizer> tokenizer;

@@ -107,7 +107,8 @@ class Loop {
       step();
       const bool overdue = prepare_next_step();
       if (interruptions_.stopping()) break;
-      if (overdue || save_times_.is_due_after(trainer_.steps())) save();
+      // A run that is diverging must not push out the checkpoints from before.
+      if ((overdue || save_times_.is_due_after(trainer_.steps())) && last_step_was_finite_) save();
       // So that a save that has failed ends the job now, and not at the next.
       if (!checkpoints_.busy()) checkpoints_.wait();
     }
@@ -149,6 +150,7 @@ class Loop {
       if (saver_) saver_->cancel();
       throw Error("{}{}", error.what(), save_before_divergence());
     }
+    last_step_was_finite_ = metrics.is_finite();
     const auto trace = tracer ? std::optional(tracer->collect(job_, metrics.step)) : std::nullopt;
     if (validation_is_due()) metrics.validation = trainer_.validate(interruptions_);
     if (reporter_) interruptions_.guard([&] { reporter_->report(metrics, trace); });
@@ -251,6 +253,7 @@ class Loop {
   std::optional<Reporter> reporter_;
   int64_t first_step_;
   int64_t saved_step_;
+  bool last_step_was_finite_ = true;
   std::optional<FailureSaver> saver_;
 };
 

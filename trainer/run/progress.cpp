@@ -122,9 +122,10 @@ std::string summary(const Job& job, const Group& world) {
 }
 
 std::string summary_of_evaluation(const Job& job, const Config::Path& weights) {
-  return fmt::format("model   {}; {}\nweights {}\ndata    {}, each of {} tokens\nlayout  {}; {}\n",
+  return fmt::format("model   {}; {}\nweights {}\ndata    {}, each of {} tokens{}\nlayout  {}; {}\n",
                      job.model.description, describe_parameters(job.model), weights.string(),
-                     describe_validation(job.corpus), job.config.training.seq_len, job.layout.describe(),
+                     describe_validation(job.corpus), job.config.training.seq_len,
+                     job.corpus.record.packed ? ", with data.packing = records" : "", job.layout.describe(),
                      job.config.training.dtype);
 }
 

@@ -107,15 +107,6 @@ void Trainer::start() {
 
 NamedTensors Trainer::biases() const { return braid::router_biases(model_.pipeline.layers()); }
 
-State Trainer::weights() const {
-  State state;
-  state.add(parameters_);
-  if (job_.config.lora.rank == 0) {
-    for (const auto& [name, bias] : biases()) state.add(name, bias);
-  }
-  return state;
-}
-
 State Trainer::state_at_failure() {
   for (const Optimizer::Slot* slot : optimizers_.slots()) {
     if (last_step_.step > 0 && has_overflowed(*slot)) throw Error("'{}' has overflowed", slot->parameter.name());
@@ -124,7 +115,11 @@ State Trainer::state_at_failure() {
 }
 
 State Trainer::state() {
-  State state = weights().add(kSavedStep, steps_).add(kSavedCursor, cursor_);
+  State state;
+  state.add(parameters_).add(kSavedStep, steps_).add(kSavedCursor, cursor_);
+  if (job_.config.lora.rank == 0) {
+    for (const auto& [name, bias] : biases()) state.add(name, bias);
+  }
   optimizers_.add_to(state);
   bad_steps_.add_to(state);
   state.add(kSavedData, text_entry(job_.corpus.record.to_json()));

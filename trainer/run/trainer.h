@@ -33,9 +33,6 @@ class Trainer {
   /// All that a checkpoint needs to resume from here. The state refers to the trainer.
   State state();
 
-  /// The part of that state which the model computes with.
-  State weights() const;
-
   /// The state for a `FailureSaver`, with the last step's metrics. It calls no collective, and throws an Error if this
   /// rank's part of the state is not finite.
   State state_at_failure();

@@ -15,7 +15,8 @@ namespace braid {
 /// that one rank survives of each group of `replicas`. The survivors need only the file system for that, and no help
 /// from the lost ranks, rank 0 included. The checkpoint never mixes two steps.
 ///
-/// Run the training loop inside `run`, and change the state only inside `update`.
+/// Run the training loop inside `run`, and change the state only inside `update`. Launchers send SIGTERM to the
+/// survivors, so `run` holds that signal back until they have saved, unless the program has a handler of its own.
 class FailureSaver {
  public:
   /// A function that one surviving rank calls with a sentence on how the save has gone.

@@ -102,7 +102,7 @@ c10::intrusive_ptr<c10d::Work> start_with_root_on_gloo(c10d::Backend& backend, c
   return backend.scatter(part, whole, options);
 }
 
-/// Elsewhere, a gather or a scatter is an all-to-all in which bytes pass only between the root and each rank.
+/// On GPUs, a gather or a scatter is an all-to-all in which bytes pass only between the root and each rank.
 c10::intrusive_ptr<c10d::Work> start_with_root(c10d::Backend& backend, const Request& request, at::Tensor output,
                                                at::Tensor input) {
   const bool gathers = request.operation == Operation::Gather;
@@ -136,7 +136,8 @@ c10::intrusive_ptr<c10d::Work> start_movement(c10d::Backend& backend, const Requ
   if (request.operation == Operation::Send) return backend.send(input, request.peer, /*tag=*/0);
   if (request.operation == Operation::Recv) return backend.recv(output, request.peer, /*tag=*/0);
   if (request.operation == Operation::Broadcast) return start_broadcast(backend, result, request.peer);
-  if (backend.getBackendName() == "gloo") return start_with_root_on_gloo(backend, request, output[0], input[0]);
+  const at::Tensor& part = request.operation == Operation::Gather ? input[0] : output[0];
+  if (part.is_cpu()) return start_with_root_on_gloo(backend, request, output[0], input[0]);
   return start_with_root(backend, request, output[0], input[0]);
 }
 
