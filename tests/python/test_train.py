@@ -350,16 +350,17 @@ def test_the_shipped_jobs_learn(braid, tmp_path, tmp_path_factory, name):
 
 @pytest.mark.parametrize("layout", ["", "--parallel.pp=2 --parallel.dp_shard=2 --parallel.tp=3"])
 def test_muon_with_z_loss_follows_pytorchs(braid, train, folder, layout):
-    """Muon iterates in bfloat16, so PyTorch's own update moves by 2% when a gradient changes in its last bit."""
-    first, model = llama().state_dict(), llama()
-    curve = list(train_with_pytorchs_muon(model, steps=3, z_loss=0.01))
+    """Muon's bfloat16 iterations magnify rounding. The yardstick is PyTorch itself, from weights one bit apart."""
+    first, model, twin = llama().state_dict(), llama(), llama()
+    for parameter in twin.parameters():
+        parameter.data *= 1 + 1e-7 * torch.randn_like(parameter)
+    curve, _ = (list(train_with_pytorchs_muon(one, steps=3, z_loss=0.01)) for one in (model, twin))
     options = "--optimizer.name=muon --training.z_loss=0.01 --optimizer.warmup_steps=0 --training.steps=3"
     assert losses(train(f"{options} --checkpoint.interval=3 {layout}")) == pytest.approx(curve, abs=5e-4, rel=0)
     braid("export", folder / "run", folder / "trained", status=0)
-    ours = load_file(folder / "trained" / "model.safetensors")
-    errors = {
-        name: (ours[name] - theirs).norm() / (theirs - first[name]).norm()
-        for name, theirs in model.state_dict().items()
-    }
-    print(sorted(errors.values())[-3:], sorted(errors.values())[len(errors) // 2])
-    assert max(errors.values()) < 0.03, errors
+
+    def errors_of_updates(weights):
+        return [(weights[name] - end).norm() / (end - first[name]).norm() for name, end in model.state_dict().items()]
+
+    ours = errors_of_updates(load_file(folder / "trained" / "model.safetensors"))
+    assert max(ours) < 2 * max(errors_of_updates(twin.state_dict())) < 0.1
