@@ -175,7 +175,6 @@ void print_table() {
   const fs::path folder = fs::temp_directory_path() / fmt::format("braid-coordination-{}", getpid());
   const auto clean_up = c10::make_scope_exit([&] { fs::remove_all(folder); });
   std::array<Column, kSizes.size()> columns;
-  for (size_t size = 0; size < kSizes.size(); ++size) measure_monitor(kSizes[size], columns[size]);
   at::set_num_threads(1);
   for (size_t size = 0; size < kSizes.size(); ++size) {
     const int ranks = kSizes[size];
@@ -185,6 +184,8 @@ void print_table() {
     measure_checkpoints(ranks, folder / fmt::format("checkpoints-{}", ranks), columns[size]);
     measure_staging(ranks, folder / fmt::format("staging-{}", ranks), columns[size]);
   }
+  // Last, since a process keeps its latest monitor, with a socket for each rank.
+  for (size_t size = 0; size < kSizes.size(); ++size) measure_monitor(kSizes[size], columns[size]);
   fmt::print("| | 64 ranks | 1,024 | 16,384 | Growth over the last 16 times the ranks |\n|---|---|---|---|---|\n");
   for (size_t row = 0; row < columns[0].size(); ++row) {
     const auto figure = [&](size_t size) { return columns[size][row].second; };

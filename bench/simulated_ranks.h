@@ -62,7 +62,9 @@ class CountingStore : public c10d::HashStore {
     return value;
   }
   std::vector<std::vector<uint8_t>> multiGet(const std::vector<std::string>& keys) override {
-    return Store::multiGet(keys);
+    std::vector<std::vector<uint8_t>> values(keys.size());
+    std::ranges::transform(keys, values.begin(), [this](const std::string& key) { return get(key); });
+    return values;
   }
   int64_t add(const std::string& key, int64_t value) override {
     bytes += key.size() + (2 * sizeof value);

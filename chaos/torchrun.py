@@ -5,7 +5,9 @@ import re
 import signal
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+
+import psutil
 
 from chaos.faults import LOSE_HOST, Outcome, await_step
 from chaos.hosts import Hosts
@@ -47,8 +49,9 @@ def stop(jobs: list[Job]) -> None:
     """Sends SIGTERM to every torchrun, as a scheduler does."""
     for job in jobs:
         for process in job.family():
-            if process.is_running() and "torch.distributed.run" in process.cmdline()[:3]:
-                process.send_signal(signal.SIGTERM)
+            with suppress(psutil.Error):
+                if "torch.distributed.run" in process.cmdline()[:3]:
+                    process.send_signal(signal.SIGTERM)
     for job in jobs:
         job.wait()
 

@@ -50,7 +50,7 @@ class Series {
   std::set<std::filesystem::path> not_removed_;
 };
 
-/// The entries of a folder, which need not exist.
-std::vector<std::filesystem::path> entries_of(const std::filesystem::path& folder);
+/// The entries of the folder `root`, which need not exist.
+std::vector<std::filesystem::path> entries_of(const std::filesystem::path& root);
 
 }  // namespace braid::detail

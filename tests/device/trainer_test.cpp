@@ -71,6 +71,27 @@ TEST_F(DeviceTrainer, MuonAndZLossGiveTheSameBitsInEveryLayout) {
   EXPECT_EQ(bits_of_run(options + "--parallel.dp_replicate 2 --parallel.dp_shard 2"), bits_of_run(options));
 }
 
+TEST_F(DeviceTrainer, TheRanksOfAFailedJobSaveItsLastStep) {
+  const TestJob job(kJob + std::string("--parallel.dp_replicate 2 --optimizer.name muon"));
+  const TempFolder folder;
+  on_devices(2, [&](const Group& world) {
+    train::Trainer trainer(job, world);
+    trainer.start();
+    Checkpoints checkpoints(folder / "run", world);
+    FailureSaver saver(
+        checkpoints, trainer.replicas(), 0, [&] { return trainer.state_at_failure(); }, [](const auto&) {});
+    const auto fail_after_a_step = [&] {
+      trainer.step(nullptr, &saver);
+      throw Error("a rank is lost");
+    };
+    EXPECT_THROW(saver.run(fail_after_a_step), Error);
+    const at::Tensor weight = trainer.parameters().back().local().cpu();
+    trainer.step();
+    EXPECT_EQ(checkpoints.resume(trainer.state()), 1);
+    EXPECT_TRUE(trainer.parameters().back().local().cpu().equal(weight));
+  });
+}
+
 TEST_F(DeviceTrainer, LatentAttentionHasTheGradientsOfOneProcess) {
   // The fused kernels take heads whose sizes 8 divides.
   constexpr const char* kLatent =

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 
 import pytest
 from clusters import FOUR_RANKS, STEPS, after_some_steps, finish, messages
-from conftest import lines_in, saved_steps, wait_until
+from conftest import lines_in, read_metrics, saved_steps, wait_until
 
 from chaos.jobs import Job
 
@@ -203,3 +203,31 @@ def test_scancel_passes_on_the_signal_that_the_manual_gives(slurm, small_job, tm
     subprocess.run([*slurm, "scancel", "--signal=USR1", *options, number], check=True)
     wait_until(lambda: not subprocess.check_output([*slurm, "squeue", "--noheader"]))
     assert len(saved_steps(tmp_path / "run")) == 1, (tmp_path / "log").read_text()
+
+
+@needs(*SLURM, "sbatch", "scontrol", "scancel")
+def test_a_requeued_job_resumes_on_the_nodes_that_are_left(slurm, small_job, tmp_path):
+    def slurms(*command):
+        return subprocess.check_output([*slurm, *command], text=True).strip()
+
+    def await_steps_with(words):
+        wait_until(lambda: log.exists() and words in log.read_text(), 120)
+        wanted = lines_in(tmp_path / "run" / "metrics.jsonl") + 2
+        wait_until(lambda: lines_in(tmp_path / "run" / "metrics.jsonl") > wanted)
+
+    log = tmp_path / "log"
+    line = f"srun {shlex.join(map(str, small_job))} --training.steps=1000000 --parallel.dp_replicate=auto"
+    options = ["--nodes=2-3", "--ntasks-per-node=1", "--requeue", "--open-mode=append", f"--output={log}"]
+    number = slurms("sbatch", "--parsable", *options, f"--wrap={line}")
+    await_steps_with("dp_replicate 3")
+    slurms("scontrol", "update", "NodeName=host2", "State=DRAIN", "Reason=test")
+    slurms("scontrol", "requeue", number)
+    wait_until(lambda: slurms("squeue", "--noheader", "--format=%T") == "PENDING", pause=0.1)
+    slurms("scontrol", "update", f"JobId={number}", "StartTime=now")
+    await_steps_with("dp_replicate 2")
+    slurms("scancel", "--signal=USR1", number)
+    wait_until(lambda: not slurms("squeue", "--noheader"), pause=0.1)
+    slurms("scontrol", "update", "NodeName=host2", "State=RESUME")
+    assert "Resuming from the checkpoint" in log.read_text()
+    metrics = read_metrics(tmp_path / "run")
+    assert [step["step"] for step in metrics] == list(range(1, len(metrics) + 1))

@@ -1,6 +1,7 @@
 """Jobs with replicas that lose ranks, and elastic jobs that lose or gain hosts."""
 
 import signal
+import socket
 from contextlib import ExitStack
 
 import pytest
@@ -63,6 +64,23 @@ def test_a_users_program_saves_although_its_launcher_sends_sigterm(braid, bin_di
     assert "The surviving ranks have saved" in process.stderr
     saved = {name: load_file(file)[name].item() for file in tmp_path.glob("step-3/shard-*") for name in load_file(file)}
     assert saved == {"sum": 6, "step": 3}
+
+
+def test_a_rank_that_restarts_by_itself_waits_for_a_slow_survivor(small_job, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = ["WORLD_SIZE=2", "MASTER_ADDR=127.0.0.1", f"MASTER_PORT={probe.getsockname()[1]}"]
+    command = [*small_job, "--parallel.dp_replicate=2", "--job.max_restarts=1", "--training.steps=1000000"]
+    with Job(["env", *meeting, "RANK=0", *command]) as first, Job(["env", *meeting, "RANK=1", *command]) as second:
+        wait_until(lambda: lines_in(tmp_path / "run" / "metrics.jsonl") > 2)
+        (survivor,), (lost,) = first.ranks(), second.ranks()
+        survivor.suspend()
+        lost.kill()
+        wait_until(lambda: any(rank != second.starters[0] and rank.net_connections() for rank in second.ranks()))
+        survivor.resume()
+        wait_until(lambda: "Resuming" in first.stdout or not second.running())
+        assert second.running(), second.stderr
+        first.send_to_all(signal.SIGTERM)
+        assert first.wait() == second.wait() == [0]
 
 
 def test_a_divergence_is_not_saved_as_a_failure_is(run_job, tmp_path):

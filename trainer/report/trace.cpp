@@ -71,9 +71,10 @@ std::string Trace::to_json() const {
       }
     }
   }
-  const nlohmann::json whole = {{"traceEvents", std::move(events)},
-                                {"displayTimeUnit", "ms"},
-                                {"otherData", {{"step", step}, {"schedule", schedule}, {"hosts", hosts}, {"replicas_apart", replicas_apart}}}};
+  const nlohmann::json whole = {
+      {"traceEvents", std::move(events)},
+      {"displayTimeUnit", "ms"},
+      {"otherData", {{"step", step}, {"schedule", schedule}, {"hosts", hosts}, {"replicas_apart", replicas_apart}}}};
   return whole.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
 }
 

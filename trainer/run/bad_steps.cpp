@@ -11,7 +11,7 @@ std::string BadSteps::judge(const Metrics& metrics) const {
   if (!config_.training.skip_bad_steps || !metrics.has_targets()) return "";
   const auto is_finite = [](double norm) { return std::isfinite(norm); };
   if (!metrics.is_finite()) {
-    const auto in_a_row = std::find_if(norms_.rbegin(), norms_.rend(), is_finite) - norms_.rbegin();
+    const auto in_a_row = std::ranges::find_if(norms_.rbegin(), norms_.rend(), is_finite) - norms_.rbegin();
     return in_a_row < kMostNotFinite ? "the loss or the gradient is not finite" : "";
   }
   std::vector<double> usual;
