@@ -20,5 +20,5 @@ else()
   set(network_sources absent.cpp)
 endif()
 
-braid_library(download NO_TORCH SOURCES cache.cpp environment.cpp fetch.cpp selection.cpp ${network_sources}
+braid_library(download NO_TORCH SOURCES answers.cpp cache.cpp environment.cpp fetch.cpp selection.cpp ${network_sources}
               DEPENDS braid_tokenizer PRIVATE ${network_libraries})

@@ -3,12 +3,11 @@
 #include <braid/version.h>
 
 #include "download/retry.h"
+#include "support/choices.h"
 #include "support/files.h"
 #include "support/place.h"
 
 #include <algorithm>
-#include <cctype>
-#include <charconv>
 #include <exception>
 
 namespace braid::download {
@@ -17,11 +16,6 @@ namespace {
 using CurlUrl = std::unique_ptr<CURLU, decltype(&curl_url_cleanup)>;
 using CurlText = std::unique_ptr<char, decltype(&curl_free)>;
 using CurlList = std::unique_ptr<curl_slist, decltype(&curl_slist_free_all)>;
-
-std::string lower_case(std::string text) {
-  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return text;
-}
 
 /// One part of the URL that the last of `references` leads to, each being relative to the one before it.
 std::string url_part(std::initializer_list<std::string> references, CURLUPart part, unsigned flags = 0) {
@@ -39,15 +33,7 @@ struct Exchange {
 
   static size_t on_header(char* data, size_t /*one*/, size_t size, Exchange* self) {
     self->last_heard = Clock::now();
-    const std::string line(data, size);
-    const size_t colon = line.find(':');
-    const size_t value = line.find_first_not_of(" \t\r\n", colon + 1);
-    if (line.starts_with("HTTP/")) {
-      self->response.headers.clear();  // Those of a proxy, or of an interim response.
-    } else if (colon != std::string::npos && value != std::string::npos) {
-      self->response.headers[lower_case(line.substr(0, colon))] =
-          line.substr(value, line.find_last_not_of(" \t\r\n") + 1 - value);
-    }
+    self->response.add_header({data, size});
     return size;
   }
 
@@ -119,23 +105,12 @@ Response follow(std::string url, const std::function<Response(const std::string&
 
 }  // namespace
 
-std::string Response::header(const std::string& name) const {
-  const auto found = headers.find(name);
-  return found == headers.end() ? "" : found->second;
-}
-
-std::optional<int64_t> Response::number(const std::string& name, std::string_view prefix) const {
-  const std::string text = header(name);
-  int64_t value = -1;
-  if (text.starts_with(prefix)) std::from_chars(text.data() + prefix.size(), text.data() + text.size(), value);
-  return value >= 0 ? std::optional(value) : std::nullopt;
-}
-
 std::string origin_of(const std::string& url) {
   const std::string scheme = url_part({url}, CURLUPART_SCHEME);
   if (scheme != "http" && scheme != "https") return "";
   const std::string port = url_part({url}, CURLUPART_PORT, CURLU_NO_DEFAULT_PORT);
-  return fmt::format("{}://{}{}{}", scheme, lower_case(url_part({url}, CURLUPART_HOST)), port.empty() ? "" : ":", port);
+  return fmt::format("{}://{}{}{}", scheme, detail::lowercase(url_part({url}, CURLUPART_HOST)), port.empty() ? "" : ":",
+                     port);
 }
 
 std::string resolve_url(const std::string& base, const std::string& reference) {

@@ -1,30 +1,17 @@
 #pragma once
 
+#include "download/answers.h"
 #include "download/environment.h"
 
 #include <curl/curl.h>
 
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <memory>
-#include <optional>
 #include <string>
 #include <string_view>
 
 namespace braid::download {
-
-struct Response {
-  /// The value of the header with that lower-case name. Empty if there is none.
-  std::string header(const std::string& name) const;
-  /// The whole number that the header's value has after `prefix`.
-  std::optional<int64_t> number(const std::string& name, std::string_view prefix = "") const;
-  bool succeeded() const { return status >= 200 && status < 300; }
-
-  std::string url;  ///< It may hold a signature or a password, so a message shows only its `origin_of`.
-  long status = 0;
-  std::map<std::string, std::string> headers;
-};
 
 /// The scheme, host and port of `url`. Empty unless it is a valid http or https URL.
 std::string origin_of(const std::string& url);

@@ -1,7 +1,6 @@
 #include "download/repository.h"
 
 #include "download/retry.h"
-#include "support/checksum.h"
 #include "tokenizer/files.h"
 
 #include <algorithm>
@@ -10,40 +9,11 @@
 namespace braid::download {
 namespace {
 
-using Json = nlohmann::json;
-
-const Json& member(const Json& object, const char* key) {
-  static const Json kNull;
-  return object.contains(key) ? object[key] : kNull;
-}
-
-std::string text_of(const Json& value) { return value.is_string() ? value.get<std::string>() : ""; }
-
-/// The hub hides the hashes of a gated model's files, and a mirror may leave them out.
-RemoteFile file_in_tree(const Json& entry) {
-  const bool is_large = member(entry, "lfs").is_object();
-  const Json& blob = is_large ? entry["lfs"] : entry;
-  RemoteFile file{.path = text_of(member(entry, "path"))};
-  if (const std::string hash = text_of(member(blob, "oid")); is_hexadecimal(hash, is_large ? 64 : 40)) file.etag = hash;
-  if (const Json& size = member(blob, "size"); size.is_number_unsigned() && size <= INT64_MAX) file.size = size;
-  return file;
-}
-
-/// The URL that a `Link: <URL>; rel="next"` header leads to. Empty on the last page.
+/// The URL of the next page of a list. Empty on the last page.
 std::string next_page(const Response& response) {
-  const std::string links = response.header("link");
-  const size_t relation = std::min(links.find("rel=\"next\""), links.find("rel=next"));
-  const size_t open = links.rfind('<', relation);
-  if (relation == std::string::npos || open == std::string::npos) return "";
-  const std::string url = resolve_url(response.url, links.substr(open + 1, links.find('>', open) - open - 1));
+  const std::optional<std::string> link = next_page_of(response);
+  const std::string url = link ? resolve_url(response.url, *link) : "";
   return origin_of(url).empty() ? "" : url;
-}
-
-std::string etag_of(const Response& response) {
-  std::string etag = response.header(response.headers.contains("x-linked-etag") ? "x-linked-etag" : "etag");
-  if (etag.starts_with("W/")) etag.erase(0, 2);
-  std::erase(etag, '"');
-  return etag;
 }
 
 bool is_absent_file(const Response& response) {
@@ -52,8 +22,6 @@ bool is_absent_file(const Response& response) {
 }
 
 }  // namespace
-
-bool RemoteFile::has_hash() const { return is_hexadecimal(etag, 64) || is_hexadecimal(etag, 40); }
 
 Repository::Repository(std::string name, const std::string& revision, Patience patience)
     : name_(std::move(name)), revision_(revision), patience_(patience) {
@@ -91,7 +59,7 @@ Repository::Page Repository::get_json(const std::string& url) {
       if (body.append(bytes).size() > kLargest) throw UsageError("{} sends a list of files without an end", origin_);
     });
   });
-  return {std::move(response), Json::parse(body, nullptr, /*allow_exceptions=*/false)};
+  return {std::move(response), nlohmann::json::parse(body, nullptr, /*allow_exceptions=*/false)};
 }
 
 Response Repository::head(const std::string& revision, const std::string& path) {
@@ -119,11 +87,8 @@ std::string Repository::api_url(const char* kind, const std::string& revision) c
 
 std::string Repository::find_commit() {
   const Page info = get_json(api_url("revision", revision_));
-  for (const Json& sibling : member(info.body, "siblings")) {
-    const std::string path = text_of(member(sibling, "rfilename"));
-    if (is_inner_path(path)) files_[path] = {.path = path};
-  }
-  if (std::string commit = text_of(member(info.body, "sha")); !commit.empty()) return commit;
+  for (const RemoteFile& file : files_in_revision(info.body)) files_[file.path] = file;
+  if (std::string commit = commit_in_revision(info.body); !commit.empty()) return commit;
 
   // A refusal may only mean that the server lacks the API, so a file has the last word.
   Response response = head(revision_, kConfigFile);
@@ -143,10 +108,7 @@ bool Repository::read_tree() {
     if (pages == 0 && !page.body.is_array()) return false;
     if (pages == kMostPages || !page.body.is_array())
       throw UsageError("{} gives only a part of the list of the files of '{}'; try again", origin_, name_);
-    for (const Json& entry : page.body) {
-      const RemoteFile file = file_in_tree(entry);
-      if (text_of(member(entry, "type")) != "directory" && is_inner_path(file.path)) files_[file.path] = file;
-    }
+    for (const RemoteFile& file : files_in_tree(page.body)) files_[file.path] = file;
     url = next_page(page.response);
   }
   return true;
@@ -155,15 +117,10 @@ bool Repository::read_tree() {
 bool Repository::probe(const std::string& path) {
   const Response response = head(commit_, path);
   if (is_absent_file(response)) return false;
-  RemoteFile file{path, etag_of(response), response.number("x-linked-size")};
-  if (!is_plain_name(file.etag))
-    throw UsageError("{} gives no valid ETag for {} of '{}'; check HF_ENDPOINT", origin_, path, name_);
-  // Another kind of ETag, such as a file's time and size, may be the same for two files, and so cannot name a blob.
-  if (!file.has_hash()) file.etag = detail::checksum(fmt::format("{}/{}/{}", commit_, path, file.etag));
-  if (!file.size && response.succeeded() && !response.headers.contains("content-encoding"))
-    file.size = response.number("content-length");
-  if (!file.size) file.size = files_[path].size;
-  files_[path] = std::move(file);
+  std::optional<RemoteFile> file = file_in_headers(response, commit_, path);
+  if (!file) throw UsageError("{} gives no valid ETag for {} of '{}'; check HF_ENDPOINT", origin_, path, name_);
+  if (!file->size) file->size = files_[path].size;
+  files_[path] = std::move(*file);
   return true;
 }
 

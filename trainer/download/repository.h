@@ -6,20 +6,9 @@
 #include <nlohmann/json.hpp>
 
 #include <map>
-#include <optional>
 #include <string>
 
 namespace braid::download {
-
-struct RemoteFile {
-  std::string path;
-  /// The name of its blob, which on the hub is its SHA-256 or its git blob SHA-1. Empty if that is not known yet.
-  std::string etag;
-  std::optional<int64_t> size;
-
-  /// Whether `etag` is a hash that the file's bytes can be checked against.
-  bool has_hash() const;
-};
 
 /// One commit of a model on the hub. A mirror may serve only a part of the hub's API, so each fact has several sources:
 ///
