@@ -2,6 +2,8 @@
 
 #include <braid/error.h>
 
+#include <cmath>
+
 namespace braid::detail {
 
 // The parser's callback could limit the depth too, but it makes parsing quadratic in the size of an object.
@@ -25,9 +27,8 @@ int64_t json_depth(std::string_view text) {
 
 nlohmann::json parse_json_object(std::string_view text, const std::filesystem::path& file) {
   using Json = nlohmann::json;
-  constexpr int64_t kDeepest = 32;
-  if (json_depth(text) > kDeepest)
-    throw UsageError("'{}' has JSON nested more than {} levels deep", file.string(), kDeepest);
+  if (json_depth(text) > kDeepestJson)
+    throw UsageError("'{}' has JSON nested more than {} levels deep", file.string(), kDeepestJson);
   try {
     Json parsed = Json::parse(text);
     if (!parsed.is_object()) throw UsageError("'{}' must hold a JSON object", file.string());
@@ -36,6 +37,18 @@ nlohmann::json parse_json_object(std::string_view text, const std::filesystem::p
     const std::string_view message = error.what();
     throw UsageError("'{}' has bad JSON:{}", file.string(), message.substr(message.find(']') + 1));
   }
+}
+
+int64_t whole_number(const nlohmann::json& value) {
+  constexpr int kWrongType = 302;
+  if (value.is_number_integer() && (!value.is_number_unsigned() || value.get<int64_t>() >= 0))
+    return value.get<int64_t>();
+  const double number = value.is_number_float() ? value.get<double>() : NAN;
+  if (std::floor(number) == number && std::abs(number) < 0x1p63) return value.get<int64_t>();
+  throw nlohmann::json::type_error::create(
+      kWrongType,
+      fmt::format("expected a whole number, but found {}", value.is_number() ? value.dump() : value.type_name()),
+      &value);
 }
 
 }  // namespace braid::detail

@@ -15,6 +15,14 @@ TEST(Json, LimitsNestingAndCountsNoBracketInAString) {
   EXPECT_THAT([] { parse_json_object(R"({"a": "\)", "a.json"); }, test::throws("a.json", "bad JSON"));
 }
 
+TEST(Json, AWholeNumberHasNoFractionAndFitsIn64Bits) {
+  const auto whole = [](const char* text) { return whole_number(nlohmann::json::parse(text)); };
+  EXPECT_EQ(whole("9223372036854775807"), INT64_MAX);
+  EXPECT_EQ(whole("-3e2"), -300);
+  for (const char* text : {"9223372036854775808", "1e19", "0.5", "true", "null", R"("1")"})
+    EXPECT_THROW(whole(text), nlohmann::json::type_error) << text;
+}
+
 // A parser that is quadratic in an object's size would outlast the test's timeout.
 TEST(Json, ReadsAnObjectOfManyObjects) {
   constexpr int kEntries = 400'000;

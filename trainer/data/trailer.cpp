@@ -62,12 +62,14 @@ std::optional<Trailer> Trailer::read(const StampedFile& file, int64_t offset) {
       trailer.sizes_.emplace_back(entry.key(), size);
       left -= size;
     }
-    trailer.records_ = facts.value("records", int64_t{0});
-    trailer.kind_ = facts.value("kind", RecordKind::Text);
+    trailer.records_ = detail::whole_number(facts.value("records", nlohmann::json(0)));
+    const int64_t kind = detail::whole_number(facts.value("kind", nlohmann::json(RecordKind::Text)));
+    if (kind < 0 || kind > static_cast<int64_t>(RecordKind::Chat)) refuse_trailer(file);
+    trailer.kind_ = static_cast<RecordKind>(kind);
   } catch (const nlohmann::json::exception&) {
     refuse_trailer(file);
   }
-  if (left % 8 != 0 || left / 8 != trailer.records_ || trailer.kind_ > RecordKind::Chat) refuse_trailer(file);
+  if (left % 8 != 0 || left / 8 != trailer.records_) refuse_trailer(file);
   return trailer;
 }
 

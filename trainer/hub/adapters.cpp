@@ -216,8 +216,16 @@ std::optional<SavedAdapters> read_saved_adapters(const std::filesystem::path& ch
   const auto annotations = read_annotations(checkpoint);
   if (!annotations.contains(kAdaptersAnnotation)) return std::nullopt;
   const nlohmann::json record = detail::parse_json_object(annotations.at(kAdaptersAnnotation), checkpoint);
-  return SavedAdapters{{record.at("rank"), record.at("alpha"), record.at("dropout"), record.at("targets")},
-                       record.at("base")};
+  try {
+    nlohmann::json base = record.at("base");
+    base["seed"] = detail::whole_number(base.at("seed"));
+    return SavedAdapters{
+        {detail::whole_number(record.at("rank")), record.at("alpha"), record.at("dropout"), record.at("targets")},
+        base};
+  } catch (const nlohmann::json::exception& error) {
+    throw DamagedCheckpoint("'{}' does not describe its LoRA adapters as braid does: {}; use another checkpoint",
+                            checkpoint.string(), error.what());
+  }
 }
 
 }  // namespace braid::train

@@ -3,6 +3,7 @@
 #include <braid/error.h>
 
 #include "support/choices.h"
+#include "support/json.h"
 
 #include <nlohmann/json.hpp>
 
@@ -82,12 +83,12 @@ Trace Trace::from_json(std::string_view text, const std::filesystem::path& file)
   try {
     const auto whole = nlohmann::json::parse(text);
     const auto& about = whole.at("otherData");
-    Trace trace{about.at("step").get<int64_t>(), about.at("schedule").get<std::string>()};
+    Trace trace{detail::whole_number(about.at("step")), about.at("schedule").get<std::string>()};
     for (const auto& host : about.at("hosts")) trace.ranks.push_back({host.get<std::string>()});
     for (const auto& event : whole.at("traceEvents")) {
       if (event.at("ph") != "X") continue;
-      Rank& rank = trace.ranks.at(event.at("pid").get<size_t>() - 1);
-      const size_t track = (event.at("tid").get<size_t>() - 1) / trace.ranks.size();
+      Rank& rank = trace.ranks.at(detail::whole_number(event.at("pid")) - 1);
+      const size_t track = static_cast<size_t>(detail::whole_number(event.at("tid")) - 1) / trace.ranks.size();
       if (track > whole.at("traceEvents").size()) throw Error("the thread {} has no name", event.at("tid").dump());
       rank.streams.resize(std::max(rank.streams.size(), track));
       const auto kind = static_cast<Kind>(detail::choose("category", event.at("cat").get<std::string>(), names));

@@ -113,7 +113,7 @@ std::vector<json> listed_tokens(const TokenizerFiles& files, const char* file, c
     const json list = is_settings ? contents.value("added_tokens_decoder", json()) : contents;
     for (const auto& item : list.items()) {
       tokens.push_back(as_added_token(is_settings ? item.value() : json(item.key()), /*special=*/false));
-      tokens.back()["id"] = is_settings ? json::parse(item.key()).get<int64_t>() : item.value().get<int64_t>();
+      tokens.back()["id"] = whole_number(is_settings ? json::parse(item.key()) : item.value());
     }
   });
   std::ranges::stable_sort(tokens, {}, [](const json& token) { return token["id"].get<int64_t>(); });

@@ -1,5 +1,6 @@
 #include "tokenizer/decoder.h"
 
+#include "support/json.h"
 #include "tokenizer/definition.h"
 #include "tokenizer/piece.h"
 #include "tokenizer/unicode.h"
@@ -56,9 +57,10 @@ Decoder::Step metaspace_decoder(const nlohmann::json& step) {
 
 /// If the spellings are `fragments` of one, the step's `stop` must be 0.
 Decoder::Step strip_decoder(const nlohmann::json& step, bool fragments) {
-  const auto start = step.at("start").get<size_t>();
-  return [content = character_of(step, "content"), start, stop = step.at("stop").get<size_t>(), fragments,
-          to_strip = start](Spellings& spellings, bool /*is_last*/) mutable {
+  const size_t start = whole_number(step.at("start"));
+  const size_t stop = whole_number(step.at("stop"));
+  return [content = character_of(step, "content"), start, stop, fragments, to_strip = start](Spellings& spellings,
+                                                                                             bool /*is_last*/) mutable {
     for (std::string& spelling : spellings) {
       if (!fragments) to_strip = start;
       for (; to_strip > 0 && spelling.starts_with(content); --to_strip) spelling.erase(0, content.size());
