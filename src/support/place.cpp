@@ -99,7 +99,7 @@ Place place_under_slurm() {
     place.addresses = {"127.0.0.1"};
   } else if (place.rank == 0 && !variable("SLURMD_NODENAME").empty()) {
     place.addresses = {variable("SLURMD_NODENAME")};
-  } else {
+  } else if (variable("MASTER_ADDR").empty()) {
     place.addresses = slurm_step_hosts();
   }
   place.port = port_of_job(variable("SLURM_JOB_ID") + "." + variable("SLURM_STEP_ID"));

@@ -24,28 +24,46 @@ std::vector<std::string_view> items_of(std::string_view text) {
   return items;
 }
 
-void expand_name(const std::string& done, std::string_view rest, std::vector<std::string>& names) {
+constexpr size_t kMostHosts = 1 << 17;
+constexpr size_t kLongestHostName = 255;
+
+/// The number that all of `text` is, or -1.
+int64_t host_number(std::string_view text) {
+  int64_t number = -1;
+  const char* const begin = std::to_address(text.begin());
+  return std::from_chars(begin, begin + text.size(), number).ptr == begin + text.size() ? number : -1;
+}
+
+/// Adds at least one name, or returns false.
+bool expand_name(const std::string& done, std::string_view rest, std::vector<std::string>& names) {
   const size_t open = rest.find('[');
   const size_t close = rest.find(']', open);
-  if (close == std::string_view::npos) return names.push_back(done + std::string(rest));
+  if (done.size() > kLongestHostName || names.size() == kMostHosts) return false;
+  if (close == std::string_view::npos) return names.emplace_back(done + std::string(rest)).size() <= kLongestHostName;
   for (const std::string_view range : items_of(rest.substr(open + 1, close - open - 1))) {
     const std::string_view low = range.substr(0, range.find('-'));
-    const std::string_view high = range.substr(range.find('-') + 1);
-    int first = 0;
-    int last = -1;
-    std::from_chars(low.data(), low.data() + low.size(), first);
-    std::from_chars(high.data(), high.data() + high.size(), last);
-    for (int64_t number = first; number <= last; ++number)
-      expand_name(fmt::format("{}{}{:0{}}", done, rest.substr(0, open), number, low.size()), rest.substr(close + 1),
-                  names);
+    const int64_t first = host_number(low);
+    const int64_t last = host_number(range.substr(range.find('-') + 1));
+    if (first < 0 || last < first) return false;
+    for (int64_t step = 0; step <= last - first; ++step) {
+      const std::string start = fmt::format("{}{}{:0{}}", done, rest.substr(0, open), first + step, low.size());
+      if (!expand_name(start, rest.substr(close + 1), names)) return false;
+    }
   }
+  return close > open + 1;
 }
 
 }  // namespace
 
 std::vector<std::string> expand_slurm_hosts(std::string_view list) {
   std::vector<std::string> names;
-  for (const std::string_view item : items_of(list)) expand_name("", item, names);
+  for (const std::string_view item : items_of(list)) {
+    if (expand_name("", item, names)) continue;
+    throw UsageError(
+        "Slurm's list of hosts has '{:.300}', but must name at most {} hosts, as in node[03-07,12]; set MASTER_ADDR to "
+        "the host of rank 0",
+        item, kMostHosts);
+  }
   return names;
 }
 

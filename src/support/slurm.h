@@ -6,7 +6,8 @@
 
 namespace braid::detail {
 
-/// The names in a list of Slurm's, such as "node[03-07,12],other".
+/// The names in a list of Slurm's, such as "node[03-07,12],other". Throws a UsageError for a range that is not one, or
+/// for more hosts than any cluster has.
 std::vector<std::string> expand_slurm_hosts(std::string_view list);
 
 /// The hosts of this process's step, with the one that most likely has task 0 first. Slurm sorts the list, and tells
