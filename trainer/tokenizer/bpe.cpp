@@ -13,6 +13,8 @@ namespace {
 
 constexpr int32_t kNone = -1;
 constexpr int kJunctionBits = 22;
+/// The tables have a row for each number up to the largest, so a tiny file could otherwise take gigabytes.
+constexpr int64_t kMostUnusedNumbers = 1 << 18;
 
 uint64_t pair_key(uint32_t left, uint32_t right) { return (uint64_t{left} << 32) | right; }
 
@@ -57,6 +59,10 @@ void Bpe::read_vocabulary(const nlohmann::json& vocabulary) {
   tables_->numbers.reserve(vocabulary.size());
   for (const auto& [spelling, number] : vocabulary.get_ref<const nlohmann::json::object_t&>()) {
     const int32_t token = tables_->numbers[spelling] = token_number(number);
+    if (token >= std::ssize(vocabulary) + kMostUnusedNumbers) {
+      throw UsageError("its vocabulary of {} tokens gives '{}' the number {}, and may leave only {} numbers unused",
+                       vocabulary.size(), spelling, token, kMostUnusedNumbers);
+    }
     tables_->spellings.resize(std::max<size_t>(tables_->spellings.size(), token + 1));
     shares_numbers |= !std::exchange(tables_->spellings[token], spelling).empty();
 
