@@ -6,6 +6,8 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+
 namespace braid::data {
 namespace {
 
@@ -43,6 +45,9 @@ void read_table(const Input& input, const JsonFields& fields, const TakeRows& ta
       .take = take,
       .notices = notices};
   request.wanted.insert(request.wanted.end(), chat::kFields.begin(), chat::kFields.end());
+  // A column without a name is no part of a table, and its rows need not have a cell for it.
+  std::erase(request.wanted, "");
+  std::erase_if(request.sufficient, [](const auto& names) { return std::ranges::count(names, "") > 0; });
   read(request);
 }
 
