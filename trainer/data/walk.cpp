@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 #include <span>
 
 namespace braid::data {
@@ -21,14 +22,22 @@ using Identity = std::pair<dev_t, ino_t>;
 
 /// Whether the path `names` matches `pattern`; or, with `as_folder`, whether a path below it can.
 bool matches(Names pattern, Names names, bool as_folder) {
-  if (names.empty()) return pattern.empty() != as_folder;
-  if (pattern.empty()) return false;
-  if (pattern.front() == "**") {
-    return pattern.size() == 1 || matches(pattern.subspan(1), names, as_folder) ||
-           matches(pattern, names.subspan(1), as_folder);
+  // How many parts of the pattern the names so far can have used up. To try each in turn would take exponential time.
+  std::set<size_t> used = {0};
+  for (const std::string& name : names) {
+    std::set<size_t> next;
+    for (auto at = used.begin(); at != used.end() && *at < pattern.size(); ++at) {
+      if (pattern[*at] == "**") {
+        if (*at + 1 == pattern.size()) return true;
+        used.insert(*at + 1);
+        next.insert(*at);
+      } else if (fnmatch(pattern[*at].c_str(), name.c_str(), 0) == 0) {
+        next.insert(*at + 1);
+      }
+    }
+    used = std::move(next);
   }
-  return fnmatch(pattern.front().c_str(), names.front().c_str(), 0) == 0 &&
-         matches(pattern.subspan(1), names.subspan(1), as_folder);
+  return as_folder ? !used.empty() && *used.begin() < pattern.size() : used.contains(pattern.size());
 }
 
 std::vector<std::string> sorted_names(const fs::path& folder) {
