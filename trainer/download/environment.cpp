@@ -19,16 +19,19 @@ namespace {
 /// `text` with each `$NAME` and `${NAME}` of a variable that is set replaced by its value.
 std::string expand_variables(std::string_view text) {
   constexpr std::string_view kLetters = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_";
-  const size_t start = text.find('$');
-  if (start == std::string_view::npos) return std::string(text);
-  const size_t braces = text.substr(start).starts_with("${") && text.find('}', start) != std::string_view::npos ? 1 : 0;
-  const size_t first = start + 1 + braces;
-  const size_t end =
-      std::min(braces > 0 ? text.find('}', first) : text.find_first_not_of(kLetters, first), text.size());
-  const char* value = std::getenv(std::string(text.substr(first, end - first)).c_str());
-  return fmt::format("{}{}{}", text.substr(0, start),
-                     value != nullptr ? value : text.substr(start, end + braces - start),
-                     expand_variables(text.substr(end + braces)));
+  std::string expanded;
+  for (size_t start = 0; (start = text.find('$')) != std::string_view::npos;) {
+    const size_t braces =
+        text.substr(start).starts_with("${") && text.find('}', start) != std::string_view::npos ? 1 : 0;
+    const size_t first = start + 1 + braces;
+    const size_t end =
+        std::min(braces > 0 ? text.find('}', first) : text.find_first_not_of(kLetters, first), text.size());
+    const char* value = std::getenv(std::string(text.substr(first, end - first)).c_str());
+    expanded += text.substr(0, start);
+    expanded += value != nullptr ? value : text.substr(start, end + braces - start);
+    text.remove_prefix(end + braces);
+  }
+  return expanded += text;
 }
 
 /// The path in a variable, with `~` and other variables expanded. Empty if the variable is not set.

@@ -3,6 +3,7 @@
 #include <braid/error.h>
 
 #include "support/files.h"
+#include "support/json.h"
 
 #include <nlohmann/json.hpp>
 
@@ -53,6 +54,10 @@ Run::Run(const fs::path& folder) : name(folder.string()) {
   int64_t number = 0;
   for (std::string line; std::getline(lines, line);) {
     ++number;
+    if (detail::json_depth(line) > detail::kDeepestJson) {
+      throw UsageError("{}:{}: the JSON is nested more than {} levels deep; remove that line", file.string(), number,
+                       detail::kDeepestJson);
+    }
     const auto parsed = nlohmann::ordered_json::parse(line, nullptr, /*allow_exceptions=*/false);
     if (parsed.is_object() && !parsed.contains("step")) continue;  // A note of the user's.
     if (!parsed.contains("step") || !parsed["step"].is_number()) {
