@@ -22,6 +22,10 @@ if(BRAID_SANITIZE)
   add_compile_definitions(BRAID_SANITIZED)
   if(BRAID_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
     set(BRAID_FUZZ ON)
+    # The folders that have parsers, and what libFuzzer needs of them. Unlike -fsanitize=fuzzer-no-link, this flag does
+    # not have to match the precompiled header's.
+    set(fuzzed_folders support monitor schedule checkpoint tokenizer jinja chat download report data train)
+    set(fuzz_coverage -fsanitize-coverage=inline-8bit-counters,pc-table,trace-cmp)
   endif()
 endif()
 
@@ -89,9 +93,14 @@ function(braid_library folder)
   target_include_directories(braid_${folder} PUBLIC ${PROJECT_SOURCE_DIR}/include PRIVATE ${private_headers})
   target_compile_features(braid_${folder} PUBLIC cxx_std_20)
   target_link_libraries(braid_${folder} PUBLIC LibTorch::fmt Threads::Threads ${arg_DEPENDS} PRIVATE ${arg_PRIVATE})
-  if(BRAID_FUZZ AND folder MATCHES "^(support|chat|checkpoint|data|jinja|schedule|tokenizer)$")
-    target_compile_options(braid_${folder} PRIVATE -fsanitize=fuzzer-no-link)
-    target_link_libraries(braid_${folder} PUBLIC $<$<NOT:$<BOOL:${arg_NO_TORCH}>>:LibTorch::torch>)
+  set(fuzzed OFF)
+  if(BRAID_FUZZ AND folder IN_LIST fuzzed_folders)
+    set(fuzzed ON)
+    target_compile_options(braid_${folder} PRIVATE ${fuzz_coverage})
+  endif()
+  if(fuzzed AND arg_NO_TORCH)
+    # Speed, and the assertions of the standard library and nlohmann_json, are worth more than the precompiled header.
+    target_compile_options(braid_${folder} PRIVATE -O1 -UNDEBUG -D_GLIBCXX_ASSERTIONS)
   elseif(NOT arg_NO_TORCH)
     braid_use_torch(braid_${folder} braid_pch)
   elseif(NOT folder STREQUAL kernels) # The kernels have flags of their own, and include little.

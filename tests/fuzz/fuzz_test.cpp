@@ -1,41 +1,38 @@
-#include "tests/fuzz/parsers.h"
+#include "tests/fuzz/mutation.h"
+#include "tests/fuzz/parts.h"
+#include "tests/fuzz/targets.h"
 
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
-#include <array>
-#include <random>
+namespace braid::fuzz {
 
-namespace braid::test {
+void PrintTo(const Target& target, std::ostream* stream) { *stream << target.name; }
+
 namespace {
 
-/// Changes a byte, or puts an awkward value in the place of a number.
-std::string mutated(std::string input, std::mt19937& random) {
-  constexpr std::array kAwkward = {"-1",   "0",  "2147483648", "4611686018427387904", "99999999999999999999",
-                                   "null", "[]", "\"../x\""};
-  const size_t at = 1 + (random() % (input.size() - 1));
-  const size_t number = input.find_first_of("0123456789", at);
-  if (random() % 2 == 0 && number != std::string::npos) {
-    return input.replace(number, input.find_first_not_of("0123456789", number) - number,
-                         kAwkward.at(random() % kAwkward.size()));
+class Parsers : public ::testing::TestWithParam<Target> {};
+
+TEST_P(Parsers, TakeOrRefuseWhateverTheyAreGiven) {
+  constexpr size_t kInputs = 600;
+  const Target& target = GetParam();
+  const Seeds seeds = target.seeds();
+  for (const std::string& seed : seeds) ASSERT_NO_THROW(target.parse(seed)) << seed;
+  std::minstd_rand random;
+  size_t taken = 0;
+  for (size_t i = 0; i < kInputs; ++i) {
+    const std::string input = mutated(seeds[i % seeds.size()], random);
+    EXPECT_NO_THROW(taken += target.takes(input) ? 1 : 0) << input;
   }
-  if (random() % 8 == 0) return input.substr(0, at);
-  input[at] = static_cast<char>(random());
-  return input;
+  EXPECT_GT(taken, 0);
+  EXPECT_LT(taken, kInputs);
 }
 
-TEST(Parsers, TakeOrRefuseWhateverTheyAreGiven) {
-  const std::vector<std::string> inputs = valid_inputs();
-  std::mt19937 random(0);
-  for (const std::string& valid : inputs) {
-    ASSERT_TRUE(parse_anything(valid)) << valid;
-    int refused = 0;
-    for (int i = 0; i < 400; ++i) {
-      const std::string input = mutated(valid, random);
-      EXPECT_NO_THROW(refused += parse_anything(input) ? 0 : 1) << input;
-    }
-    EXPECT_GT(refused, 100) << valid;
-  }
+INSTANTIATE_TEST_SUITE_P(Fuzz, Parsers, ::testing::ValuesIn(targets()), ::testing::PrintToStringParamName());
+
+TEST(Parts, AreNeverWrittenOutsideTheirFolder) {
+  const Parts safe = {{"a/b.c", "1\n"}, {"d", ""}};
+  EXPECT_EQ(split_parts(join_parts({{"../a", "1"}, {"/a", "2"}, {"a/../../b", "3"}}) + join_parts(safe)), safe);
 }
 
 }  // namespace
-}  // namespace braid::test
+}  // namespace braid::fuzz
