@@ -96,10 +96,14 @@ TEST(Findings, APathMayNameManyVariables) {
 }
 
 TEST(Findings, ATraceCountsInWholeNumbers) {
-  const std::string trace = R"({"otherData": {"step": 1, "schedule": "0F0", "hosts": ["a"]},
-                                "traceEvents": [{"ph": "X", "pid": 1e20}]})";
-  EXPECT_THAT(parsing(parse_run, {{"metrics.jsonl", ""}, {"traces/step-1.json", trace}}),
-              throws("step-1.json", "whole number"));
+  const auto with_ids = [](const std::string& ids) {
+    const std::string start = R"({"otherData": {"step": 1, "schedule": "0F0", "hosts": ["a"]}, "traceEvents": )";
+    return parsing(parse_run,
+                   {{"metrics.jsonl", ""}, {"traces/step-1.json", start + R"([{"ph": "X", )" + ids + "}]}"}});
+  };
+  EXPECT_THAT(with_ids(R"("pid": 1e20)"), throws("step-1.json", "whole number"));
+  EXPECT_THAT(with_ids(R"("pid": -9223372036854775808)"), throws("step-1.json", "not one of braid's traces"));
+  EXPECT_THAT(with_ids(R"("pid": 1, "tid": -9223372036854775808)"), throws("step-1.json", "has no name"));
 }
 
 TEST(Findings, ASizeBeyond63BitsIsNoSize) {

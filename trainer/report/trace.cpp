@@ -87,8 +87,8 @@ Trace Trace::from_json(std::string_view text, const std::filesystem::path& file)
     for (const auto& host : about.at("hosts")) trace.ranks.push_back({host.get<std::string>()});
     for (const auto& event : whole.at("traceEvents")) {
       if (event.at("ph") != "X") continue;
-      Rank& rank = trace.ranks.at(detail::whole_number(event.at("pid")) - 1);
-      const size_t track = static_cast<size_t>(detail::whole_number(event.at("tid")) - 1) / trace.ranks.size();
+      Rank& rank = trace.ranks.at(static_cast<size_t>(detail::whole_number(event.at("pid"))) - 1);
+      const size_t track = (static_cast<size_t>(detail::whole_number(event.at("tid"))) - 1) / trace.ranks.size();
       if (track > whole.at("traceEvents").size()) throw Error("the thread {} has no name", event.at("tid").dump());
       rank.streams.resize(std::max(rank.streams.size(), track));
       const auto kind = static_cast<Kind>(detail::choose("category", event.at("cat").get<std::string>(), names));
