@@ -32,7 +32,8 @@ TEST(Findings, ADamagedRecordOfAdaptersIsADamagedCheckpoint) {
     State state;
     state.add("a", at::ones({1})).annotate("trainer.lora", record);
     save_checkpoint(state, folder / "saved");
-    EXPECT_THAT([&] { train::read_saved_adapters(folder / "saved"); }, throws<DamagedCheckpoint>("saved", "LoRA"));
+    EXPECT_THAT([&] { train::read_saved_adapters(folder / "saved", read_annotations(folder / "saved")); },
+                throws<DamagedCheckpoint>("saved", "LoRA"));
   }
 }
 

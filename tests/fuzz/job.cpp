@@ -1,6 +1,9 @@
-// Job files, braid's and torchtitan's; the options that override them; and the planner's hardware file.
+// Job files, braid's and torchtitan's; the options that override them; the planner's hardware file; and a checkpoint's
+// record of its data.
 
 #include "job/check.h"
+#include "job/data_record.h"
+#include "job/mixing.h"
 #include "job/read_config.h"
 #include "plan/machine.h"
 #include "tests/fuzz/parts.h"
@@ -33,6 +36,18 @@ dp_shard = 2
 [trace]
 steps = [1, 2]
 )";
+
+constexpr const char* kRecipeSeed = R"(job = {output = "run", branch_from = "base/checkpoints/step-1"}
+model.flavour = "tiny"
+data = {path = ["a", "b"], weights = [0.75, 1e-2]}
+validation.sets = {code = "c", "web.v2" = ["d", "e"]}
+training = {z_loss = 1e-4, skip_bad_steps = true, spike_factor = 4}
+optimizer = {name = "muon", momentum = 0.9}
+parallel = {pp = 2, dp_replicate = "auto"}
+)";
+
+constexpr const char* kDataRecordSeed = R"({"tokens": 90, "fraction": 0.1, "held_out": [{"begin": 81, "end": 90}],
+"mix": {"ends": [30, 90], "ids": ["a", "b"], "samples": [3, 6], "order": {"sums": [0, 3, 4], "start": 8, "taken": [2, 6]}}})";
 
 constexpr const char* kTorchtitanOf2024 = R"(job = {dump_folder = "run", description = "old"}
 model = {name = "llama3", flavor = "debugmodel", norm_type = "fused_rmsnorm", tokenizer_path = "gone.model"}
@@ -74,6 +89,13 @@ void parse_job(std::string_view input) {
   train::Config config = train::load_config(arguments);
   train::check_settings(config);
   config.ranks();
+  train::check_weights(config);
+  if (!config.data.weights.empty()) data::Interleaving::of(config.data.weights).locate(1'000'000'007);
+  if (parts.contains("data.json")) {
+    const train::MixRecord mix = train::DataRecord::from_json(parts["data.json"]).mix;
+    train::describe_weights(mix);
+    if (!mix.ids.empty()) mix.order.taken_before(mix.order.start + 1'000'000'007);
+  }
   if (parts.contains("hardware.toml")) train::read_hardware(folder / "hardware.toml", config);
   if (!config.plan.memory.empty()) train::parse_bytes("plan.memory", config.plan.memory);
   train::from_toml(train::to_toml(config), "resolved.toml");
@@ -84,6 +106,9 @@ void parse_job(std::string_view input) {
 Seeds job_seeds() {
   const std::string small = "job.output = 'run'\ndata.path = 'a'\nmodel = {dim = 16, layers = 2, heads = 2}\n";
   return {
+      join_parts({{"job.toml", kRecipeSeed},
+                  {"options", "--validation.sets.x f,g --data.weights 1,0"},
+                  {"data.json", kDataRecordSeed}}),
       join_parts({{"job.toml", kJobSeed}, {"options", "--training.epochs 1.5 --data.path=a,b --data.shuffle false"}}),
       join_parts({{"job.toml", small},
                   {"options",

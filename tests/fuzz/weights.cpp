@@ -63,7 +63,7 @@ void parse_weights(std::string_view input) {
     const at::Tensor tensor = store.whole(name);
     if (tensor.defined()) detail::checksum({static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()});
   }
-  if (parts.contains(detail::kManifestFile)) train::read_saved_adapters(folder);
+  if (parts.contains(detail::kManifestFile)) train::read_saved_adapters(folder, read_annotations(folder));
 }
 
 Seeds weights_seeds() {
