@@ -25,7 +25,7 @@ PROGRAMS = {
     "fine-tuning": "configs/chat.toml beside TRL",
     "hashing": "what hashing the data adds to tokenising it",
     "launches": "the kernels that a step launches on the mock of a GPU",
-    "overheads": "what sharding, many ranks, reproducible mode and starting cost",
+    "overheads": "what sharding, many ranks, reproducible mode, checkpoints, Muon and starting cost",
     "plan": "the errors of `braid plan`, and its time for 2,048 GPUs",
     "precision": "bfloat16's loss curve beside float32's",
     "resnet": "DDP on the ResNet of examples/self_play beside PyTorch's",

@@ -1,4 +1,4 @@
-"""What sharding, more ranks than cores, reproducible mode and starting cost braid on `debug`."""
+"""What sharding, more ranks than cores, reproducible mode, checkpoints, Muon and starting cost braid on `debug`."""
 
 import subprocess
 import tempfile
@@ -37,6 +37,8 @@ def main() -> None:
         "tp": replace(base, layout=LAYOUTS["tp"]),
         "DDP on 8 ranks": replace(base, layout=replace(ddp, degree=8)),
         "DDP in reproducible mode": replace(base, reproducible=True),
+        "DDP, ready to save at the moment of a failure": replace(base, saves=True),
+        "DDP with Muon": replace(base, optimizer="muon"),
     }
     shares = runs.speeds_over(base, cases)
     rows = [{"With microbatches of 1": name, "Of DDP's speed": tables.summary(shares[name], ".0%")} for name in cases]

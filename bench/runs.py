@@ -63,7 +63,7 @@ def braid(job: Job, folder: Path) -> list[list[str]]:
     sections: dict[str, dict[str, object]] = {
         "job": {"output": "run", "device": job.device},
         "model": {**sizes, "tie_embeddings": workload.tied, "rope_theta": ROPE_THETA, **job.model_keys},
-        "checkpoint": {"interval": 0},
+        "checkpoint": {} if job.saves else {"interval": 0},
         "trace": {"steps": []},
         "data": {"path": "tokens.npy", "shuffle": False},
         "training": {
@@ -74,7 +74,7 @@ def braid(job: Job, folder: Path) -> list[list[str]]:
             "dtype": job.dtype,
             "reproducible": job.reproducible,
         },
-        "optimizer": {"lr": LEARNING_RATE},
+        "optimizer": {"lr": LEARNING_RATE, "name": job.optimizer},
         "parallel": {**parallel, **least_traffic, **({"schedule": layout.schedule} if layout.schedule else {})},
     }
     with (folder / "job.toml").open("w") as file:

@@ -91,6 +91,8 @@ class Job:
     warm_up: int = 2
     dtype: str = "float32"
     device: str = "cpu"
+    saves: bool = False  # braid's alone
+    optimizer: str = "adamw"  # braid's alone
     model_keys: dict[str, object] = field(default_factory=dict)  # braid's alone: more keys of the section `model`
 
 

@@ -222,6 +222,35 @@ ValidationLosses Trainer::validate(Interruptions& interruptions) {
 
 void Trainer::read_next_batch() { loader_.read(next_batch()); }
 
+Metrics Trainer::with_speed(Metrics metrics, Timeline::Clock::time_point start, double peak) const {
+  const std::chrono::duration<double> time = Timeline::Clock::now() - start;
+  metrics.peak_memory_mb = peak / (1 << 20);
+  metrics.tokens_per_second = static_cast<double>(metrics.tokens) / time.count();
+  if (peak_tokens_per_second_) metrics.mfu = metrics.tokens_per_second / *peak_tokens_per_second_;
+  return metrics;
+}
+
+void Trainer::update(const Metrics& metrics, const RoutingLog& routing, Timeline::Clock::time_point start,
+                     FailureSaver* saver) {
+  // Without a gradient, momentum and weight decay would still move the weights.
+  const bool moves_weights = metrics.has_targets() && metrics.skipped.empty();
+  const double max_norm = job_.config.training.max_norm;
+  if (moves_weights)
+    optimizers_.prepare_step(metrics.step, max_norm > 0 ? clip_factor(metrics.grad_norm, max_norm) : 1);
+  const auto apply = [&] {
+    if (moves_weights) {
+      optimizers_.finish_step();
+      routing.update_biases(bias_update_rate(job_.config));
+    }
+    bad_steps_.record(metrics);
+    steps_ = metrics.step;
+    cursor_ += next_batch().length;
+    if (saver != nullptr) last_step_ = with_speed(metrics, start, peak_bytes(mesh_.world().device()));
+  };
+  saver != nullptr ? saver->update(metrics.step, apply) : apply();
+  optimizers_.zero_grad();
+}
+
 Metrics Trainer::step(const std::function<void()>& inspect, FailureSaver* saver) {
   using Seconds = std::chrono::duration<double>;
   const Timeline& timeline = Timeline::of_this_thread();
@@ -243,11 +272,6 @@ Metrics Trainer::step(const std::function<void()>& inspect, FailureSaver* saver)
   if (step < config.training.steps) loader_.prefetch(job_.batch_at(batch.start + batch.length));
 
   Metrics metrics{.step = step, .tokens = tokens, .trained_tokens = counted, .lr = learning_rate(config, step)};
-  const auto measure = [&](double peak) {
-    metrics.peak_memory_mb = peak / (1 << 20);
-    metrics.tokens_per_second = static_cast<double>(metrics.tokens) / Seconds(Timeline::Clock::now() - start).count();
-    if (peak_tokens_per_second_) metrics.mfu = metrics.tokens_per_second / *peak_tokens_per_second_;
-  };
   {
     const Timeline::Scope span(Timeline::Kind::Compute, "update");
     read_results(result, routing, metrics);
@@ -256,23 +280,7 @@ Metrics Trainer::step(const std::function<void()>& inspect, FailureSaver* saver)
     if (inspect) inspect();
     metrics.skipped = bad_steps_.judge(metrics);
     if (!metrics.is_finite() && metrics.skipped.empty()) refuse_step(metrics);
-
-    // Without a gradient, momentum and weight decay would still move the weights.
-    const bool updates = metrics.has_targets() && metrics.skipped.empty();
-    const double max_norm = config.training.max_norm;
-    if (updates) optimizers_.prepare_step(step, max_norm > 0 ? clip_factor(metrics.grad_norm, max_norm) : 1);
-    const auto apply = [&] {
-      if (updates) optimizers_.finish_step();
-      if (updates) routing.update_biases(bias_update_rate(config));
-      bad_steps_.record(metrics);
-      steps_ = step;
-      cursor_ += batch.length;
-      if (saver == nullptr) return;
-      measure(peak_bytes(mesh_.world().device()));
-      last_step_ = metrics;
-    };
-    saver != nullptr ? saver->update(step, apply) : apply();
-    optimizers_.zero_grad();
+    update(metrics, routing, start, saver);
   }
 
   RankLoad load{.peak_bytes = peak_bytes(mesh_.world().device()),
@@ -283,8 +291,8 @@ Metrics Trainer::step(const std::function<void()>& inspect, FailureSaver* saver)
   }
   // This also waits for the slowest rank, so the time is the whole job's.
   metrics.ranks = gather_loads(load, mesh_.world());
-  measure(std::ranges::max(metrics.ranks, {}, &RankLoad::peak_bytes).peak_bytes);
-  return metrics;
+  const double peak = std::ranges::max(metrics.ranks, {}, &RankLoad::peak_bytes).peak_bytes;
+  return with_speed(std::move(metrics), start, peak);
 }
 
 }  // namespace braid::train

@@ -2,6 +2,7 @@
 
 #include <braid/checkpoint/failure_saver.h>
 #include <braid/models/routing_log.h>
+#include <braid/monitor/timeline.h>
 
 #include "job/job.h"
 #include "run/bad_steps.h"
@@ -74,6 +75,10 @@ class Trainer {
   void read_results(const StepResult& result, const RoutingLog& routing, Metrics& metrics) const;
   /// The name of the model's first parameter for which `is_bad` holds on any rank. Empty if there is none.
   std::string first_parameter(const std::function<bool(const Optimizer::Slot&)>& is_bad);
+  /// Takes the state past the step of `metrics`, which began at `start`.
+  void update(const Metrics& metrics, const RoutingLog& routing, Timeline::Clock::time_point start,
+              FailureSaver* saver);
+  Metrics with_speed(Metrics metrics, Timeline::Clock::time_point start, double peak) const;
   double validation_loss(const ValidationSet& set, Interruptions& interruptions);
   void load_frozen_weights();
   [[noreturn]] void refuse_step(const Metrics& metrics);
@@ -87,7 +92,7 @@ class Trainer {
   Parameters parameters_;
   Optimizers optimizers_;
   BadSteps bad_steps_;
-  Metrics last_step_;
+  Metrics last_step_;  // For `state_at_failure`.
   std::optional<double> peak_tokens_per_second_;
   int64_t steps_ = 0;
   int64_t cursor_ = 0;
