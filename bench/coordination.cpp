@@ -10,9 +10,9 @@
 #include "nn/parameter_state.h"
 #include "support/resource_limits.h"
 
+#include <ATen/Parallel.h>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 
-#include <poll.h>
 #include <sys/wait.h>
 #include <unistd.h>
 

@@ -144,8 +144,10 @@ class Disturbance:
         """Ends the job by a failure that it must name. Returns the time of the fault."""
         with ExitStack() as undo:
             job.family()
-            words = self._inject(job, undo)
             began = time.monotonic()
+            words = self._inject(job, undo)
+            if self.fault.trip and self.fault != KILL_IN_FAILURE_SAVE:
+                began = time.monotonic()
             statuses = job.wait(self.fault.limit)
         if self.trigger.exists():
             # A job that is killed right after a save has nothing left to save.

@@ -83,9 +83,11 @@ class Layout:
         pp, replicas, shards = draw.choice([one for one in recipe.degrees if one[1] > 1 or not needs_replicas])
         keys: Keys = {"parallel.pp": pp, "parallel.dp_replicate": replicas, "parallel.dp_shard": shards}
         keys["parallel.schedule"] = draw.choice(SCHEDULES) if pp > 1 else "1F1B"
-        keys["parallel.backend"] = draw.choice(["auto", "auto", "gloo"])
+        ranks = pp * replicas * shards * ranks_of_a_replica(recipe)
+        # Gloo's threads spin on each other's locks, which takes most of the time if many ranks share a few cores.
+        keys["parallel.backend"] = draw.choice(["auto", "auto", "gloo" if ranks <= 16 else "auto"])
         keys["checkpoint.async"] = draw.choice(["true", "false"])
-        return Layout(keys, pp * replicas * shards * ranks_of_a_replica(recipe), replicas)
+        return Layout(keys, ranks, replicas)
 
 
 def ranks_of_a_replica(recipe: Recipe) -> int:
