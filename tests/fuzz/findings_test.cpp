@@ -111,6 +111,10 @@ TEST(Findings, ASizeBeyond63BitsIsNoSize) {
   EXPECT_EQ(download::files_in_tree(page).at(0).size, std::nullopt);
 }
 
+TEST(Findings, AFolderInTheCacheIsNoListOfFiles) {
+  EXPECT_NO_THROW(parsing(parse_hub, {{"models--m/refs/main", "c"}, {"models--m/trees/c.json/a", ""}})());
+}
+
 TEST(Findings, AListOfHostsIsBounded) {
   Parts variables = {{"SLURM_PROCID", "1"}, {"SLURM_STEP_NUM_TASKS", "2"}};
   for (const char* list : {"n[1-2000000000]", "n[1-2000000000][]", "n[1-2000000000][2-1]", "n[x]"}) {

@@ -31,7 +31,7 @@ void make_folder(const fs::path& folder) {
 
 /// The names in a list of huggingface_hub's. Empty if there is no such list.
 FileNames listed_in(const fs::path& tree) {
-  if (std::error_code absent; !exists(tree, absent)) return {};
+  if (std::error_code absent; !is_regular_file(tree, absent)) return {};
   const auto list = nlohmann::json::parse(std::ifstream(tree), nullptr, /*allow_exceptions=*/false);
   if (!list.contains("files") || !list["files"].is_object()) return {};
   FileNames names;
