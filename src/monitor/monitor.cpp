@@ -196,14 +196,24 @@ void Monitor::run() {
 
 void Monitor::listen(int rank, Peer& peer) {
   if (!peer.wire) return;
-  while (const auto message = peer.wire->receive()) {
-    peer.heard = RunningClock::now();
-    if (message->contains("status")) peer.status = message->at("status").get<Status>();
-    if (message->contains("alarm")) take(message->at("alarm").get<Alarm>());
-    if (message->contains("diagnosis"))
-      return decide(message->at("diagnosis").get<Diagnosis>(), {message->at("prints").get<bool>() ? setup_.rank : -1});
+  try {
+    while (const auto message = peer.wire->receive()) {
+      peer.heard = RunningClock::now();
+      if (message->contains("status")) peer.status = message->at("status").get<Status>();
+      if (peer.status.wait.peer >= std::ssize(setup_.hosts)) peer.status.wait.peer = -1;
+      if (message->contains("alarm")) {
+        auto alarm = message->at("alarm").get<Alarm>();
+        alarm.rank = rank;
+        take(alarm);
+      }
+      if (message->contains("diagnosis"))
+        return decide(message->at("diagnosis").get<Diagnosis>(),
+                      {message->at("prints").get<bool>() ? setup_.rank : -1});
+    }
+    if (!peer.wire->closed()) return;
+  } catch (const nlohmann::json::exception&) {
+    take({Alarm::Kind::Failure, rank, "its monitor sends messages of another form; run the same braid on all ranks"});
   }
-  if (!peer.wire->closed()) return;
   peer.wire.reset();
   if (!peer.status.done) take({Alarm::Kind::Death, rank});
 }

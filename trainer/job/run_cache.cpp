@@ -25,6 +25,7 @@ nlohmann::json empty_index() { return {{"facts", nlohmann::json::object()}, {"to
 
 /// Null for an index that is missing or damaged. All that it held can be computed again.
 nlohmann::json read_index(const fs::path& file) {
+  if (std::error_code absent; !is_regular_file(file, absent)) return nullptr;
   nlohmann::json index = nlohmann::json::parse(std::ifstream(file), nullptr, /*allow_exceptions=*/false);
   return index.is_object() && index["facts"].is_object() && index["tokens"].is_object() ? index : nlohmann::json();
 }
