@@ -13,6 +13,7 @@
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include <resolv.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -43,6 +44,13 @@ std::map<int, StoreServer>& store_servers() {
   return servers;
 }
 
+/// For the calling thread. c10d looks up the name of the store's numeric address, only for its log. A name server drops
+/// some of a large job's queries, and each of those holds the job up for five seconds.
+void ask_no_name_server() {
+  res_init();
+  _res.retry = 0;
+}
+
 /// Serves on `listener` if there is one.
 StorePointer open_store(Session& session, const std::string& address, int port, Descriptor listener) {
   c10d::TCPStoreOptions options;
@@ -52,8 +60,10 @@ StorePointer open_store(Session& session, const std::string& address, int port, 
   options.timeout = kNeverTimeOut;
   if (listener) options.masterListenFd = listener.release();
   try {
-    return call_with_timeout(session, fmt::format("rank 0 to answer at {}:{}", address, port),
-                             [=] { return c10::make_intrusive<c10d::TCPStore>(address, options); });
+    return call_with_timeout(session, fmt::format("rank 0 to answer at {}:{}", address, port), [=] {
+      ask_no_name_server();
+      return c10::make_intrusive<c10d::TCPStore>(address, options);
+    });
   } catch (const Error&) {
     throw;
   } catch (const std::exception& error) {
