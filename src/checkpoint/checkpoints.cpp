@@ -104,13 +104,15 @@ void Checkpoints::save(const State& state, int64_t step) {
   wait();
   Impl& impl = this->impl();
   run_on_rank_zero(impl.world, [&] { impl.series->refuse_later_steps(step); });
-  const auto write = [&impl, step](detail::Share share) {
+  const auto write = [&impl, step, provisional = state.is_provisional()](detail::Share share) {
     run_on_rank_zero(impl.background, [&] {
       impl.series->tidy();
       impl.series->make_room(step);
     });
     share.write(folder(impl.series->root(), step), impl.background);
-    run_on_rank_zero(impl.background, [&] { impl.series->remove_old(step); });
+    run_on_rank_zero(impl.background, [&] {
+      if (!provisional) impl.series->remove_old(step);
+    });
   };
   impl.saving = std::async(impl.options.async ? std::launch::async : std::launch::deferred, write,
                            detail::Share::assign(state, impl.world, impl.options.async));

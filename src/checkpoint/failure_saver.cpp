@@ -171,7 +171,7 @@ class FailureSaver::Impl {
       if (!series_->has(step)) {
         series_->make_room(step);
         detail::commit(staging.manifests(step, world_.size()), staging.files(step), folder, mode);
-        series_->remove_old(step);
+        if (!state.is_provisional()) series_->remove_old(step);
       }
       report_(fmt::format("The surviving ranks have saved {}", folder.string()));
       return static_cast<void>(staging.close());

@@ -185,6 +185,11 @@ State& State::set_permissions(std::filesystem::perms permissions) {
   return *this;
 }
 
+State& State::set_provisional(bool provisional) {
+  provisional_ = provisional;
+  return *this;
+}
+
 // A new pipeline's own parameters may still be on the ranks that trained them last. Loading those is right, and saving
 // them throws.
 bool State::Owner::is_on_other_ranks() const {

@@ -36,7 +36,7 @@ class SavingAtFailure : public ::testing::Test {
       Checkpoints checkpoints(folder / "run", world);
       FailureSaver saver(
           checkpoints, mesh["replicate"], step,
-          [&] { return State().add(weights).add("step", step).annotate("note", "kept"); },
+          [&] { return State().add(weights).add("step", step).annotate("note", "kept").set_provisional(provisional); },
           [this](const std::string& sentence) { reports.push_back(sentence); });
       const Update update = [&] {
         saver.update(step + 1, [&] {
@@ -69,6 +69,7 @@ class SavingAtFailure : public ::testing::Test {
   }
 
   TempFolder folder;
+  bool provisional = false;
   std::array<detail::Session*, 4> sessions{};
   std::vector<std::string> reports;
 };
@@ -76,6 +77,18 @@ class SavingAtFailure : public ::testing::Test {
 TEST_F(SavingAtFailure, NeedsOneSurvivorOfEachShardAndNotRankZero) {
   run([](int /*rank*/, const Update& /*update*/) {}, {0, 3});
   expect_only(2);
+}
+
+TEST_F(SavingAtFailure, RemovesOldCheckpointsUnlessTheStateIsProvisional) {
+  using Steps = std::vector<int64_t>;
+  for (const bool is_provisional : {false, true}) {
+    provisional = is_provisional;
+    remove_all(folder / "run");
+    Checkpoints earlier(folder / "run", Group());
+    for (int64_t step : {0, 1}) earlier.save(State().add("step", step), step);
+    run([](int /*rank*/, const Update& /*update*/) {}, {0});
+    EXPECT_EQ(Checkpoints::steps(folder / "run"), (provisional ? Steps{2, 1, 0} : Steps{2, 1}));
+  }
 }
 
 TEST_F(SavingAtFailure, SavesNothingIfAShardIsLost) {

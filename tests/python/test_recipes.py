@@ -172,3 +172,20 @@ def test_a_run_that_stays_not_finite_still_ends(run_job, tmp_path):
     assert saved_steps(tmp_path / "run")[-1] <= 2
     assert "nor were the 10 steps before it" in process.stderr
     assert [step["grad_norm"] for step in read_metrics(tmp_path / "run") if "skipped" in step] == [None] * 10
+
+
+def test_a_save_while_the_steps_are_not_finite_removes_no_checkpoint(run_job, tmp_path):
+    job = "--optimizer.lr=1e30 --training.skip_bad_steps=true --checkpoint.keep=1"
+    for steps in (1, 5, 6):
+        run_job(f"{job} --training.steps={steps}")
+    assert saved_steps(tmp_path / "run") == [1, 5, 6]
+
+
+def test_evaluate_passes_over_a_damaged_checkpoint(run_job, tmp_path):
+    job = "--validation.fraction=0.2 --checkpoint.interval=2"
+    run_job(job)
+    (file,) = (tmp_path / "run" / "checkpoints" / "step-4").glob("*.safetensors")
+    file.write_bytes(file.read_bytes()[:1000])
+    process = run_job(f"{job} --json --parallel.dp_shard=2", command="evaluate")
+    assert json.loads(process.stdout)["weights"].endswith("step-2")
+    assert process.stderr.count("passing over checkpoint step-4") == 1

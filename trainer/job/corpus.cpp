@@ -1,6 +1,5 @@
 #include "job/corpus.h"
 
-#include "job/data_files.h"
 #include "job/mixing.h"
 #include "job/token_source.h"
 
@@ -8,6 +7,8 @@
 
 namespace braid::train {
 namespace {
+
+using Topic = DataNotice::Topic;
 
 /// The training tokens that one way of choosing and tokenising the files gives.
 struct TrainingData {
@@ -85,11 +86,16 @@ void hold_out_same_tokens(TrainingData& data, const std::string& key, const Toke
   if (tokens == 0) return;
   std::vector<data::Span>& held_out = data.record.held_out;
   if (!continues && tokens < data.record.tokens) held_out = united(held_out, spans);
-  data.files.notices.push_back(
-      united(held_out, spans) == held_out
-          ? fmt::format("data.path: left out, as validation data: {} tokens, of files that {} has in another format",
-                        tokens, key)
-          : key + ": the validation loss is not a held-out loss, since the run trains on the same tokens");
+  if (united(held_out, spans) == held_out) {
+    data.files.notices.push_back(
+        {fmt::format("data.path: left out, as validation data: {} tokens, of files that {} has in another format",
+                     tokens, key),
+         Topic::Training});
+  } else {
+    data.files.notices.push_back(
+        {key + ": the validation loss is not a held-out loss, since the run trains on the same tokens",
+         Topic::Overlap});
+  }
 }
 
 /// The tokens of each of `data.files.validation`.
@@ -109,7 +115,7 @@ void open_validation(const Config& config, const TrainingData& data, const std::
   const DataRecord& record = corpus.record;
   const auto add = [&](const std::string& key, ValidationSet set, std::vector<std::string> notices) {
     std::ranges::move(packing_notices(set.counts, config.training.seq_len), std::back_inserter(notices));
-    for (const std::string& notice : notices) corpus.notices.push_back(fmt::format("{}: {}", key, notice));
+    for (const std::string& notice : notices) corpus.notices.push_back({fmt::format("{}: {}", key, notice)});
     corpus.validation.push_back(std::move(set));
   };
   if (config.validation.fraction > 0 && record.fraction > 0) {
@@ -173,25 +179,26 @@ Corpus Corpus::open(const Config& config, const Model& model, const TokenizerFil
                 .continues_saved_run = continues && !has_other_records,
                 .files = data->files.training.size(),
                 .notices = data->files.notices};
-  for (const std::string& notice : data->set.notices) corpus.notices.push_back("data.path: " + notice);
+  for (const std::string& notice : data->set.notices)
+    corpus.notices.push_back({"data.path: " + notice, Topic::Training});
   for (const std::string& notice : packing_notices(corpus.counts, config.training.seq_len))
-    corpus.notices.push_back("data.path: " + notice);
+    corpus.notices.push_back({"data.path: " + notice, Topic::Training});
   if (config.validation.fraction == 0 && record.fraction > 0) {
     corpus.notices.push_back(
-        fmt::format("the run still holds out its validation.fraction = {} of the data", record.fraction));
+        {fmt::format("the run still holds out its validation.fraction = {} of the data", record.fraction)});
   } else if (record.fraction != config.validation.fraction) {
-    corpus.notices.push_back(fmt::format(
+    corpus.notices.push_back({fmt::format(
         "the run keeps the split that it began with, of validation.fraction = {}{}. With job.allow_changes it takes "
-        "{}, "
-        "and starts again at the beginning of the data",
-        record.fraction, record.fraction == 0 ? ", so it has nothing to validate on" : "", config.validation.fraction));
+        "{}, and starts again at the beginning of the data",
+        record.fraction, record.fraction == 0 ? ", so it has nothing to validate on" : "",
+        config.validation.fraction)});
   }
   open_validation(config, *data, validation, cache, corpus);
   corpus.tokenizer = data->source.tokenizer();
   if (tokenizer.empty() && !model.folder.empty() && corpus.tokenizer == byte_tokenizer_files()) {
-    corpus.notices.emplace_back(
-        "model.path has no tokenizer, so the tokens are the text's bytes; if the model was made for other tokens, set "
-        "data.tokenizer");
+    corpus.notices.push_back(
+        {"model.path has no tokenizer, so the tokens are the text's bytes; if the model was made for other tokens, set "
+         "data.tokenizer"});
   }
   // So that `generate` and an export begin a prompt as the documents began.
   if (config.data.add_bos && record.rules == data::Rules::Current)

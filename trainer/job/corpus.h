@@ -1,5 +1,6 @@
 #pragma once
 
+#include "job/data_files.h"
 #include "job/saved_run.h"
 #include "job/validation.h"
 
@@ -26,7 +27,7 @@ struct Corpus {
   TokenizerFiles tokenizer;  ///< Empty if the data is tokens, and nothing says whose.
 
   std::vector<ValidationSet> validation;  ///< In the order of their names.
-  std::vector<std::string> notices;
+  std::vector<DataNotice> notices;
 };
 
 }  // namespace braid::train

@@ -35,10 +35,13 @@ DataFiles DataFiles::find(const Config& config, const Options& options, RunCache
     return is_output_of_a_run(entry, config.job.output) ||
            (options.rules == data::Rules::Current && is_log_or_model(entry));
   };
+  using Topic = DataNotice::Topic;
   const auto list = [&](const std::string& key, const std::vector<Config::Path>& paths, data::Split split) {
     data::Listing listing =
         naming_key(key, [&] { return data::find_inputs(paths, {is_output, options.rules, split}); });
-    for (const std::string& notice : listing.notices) files.notices.push_back(fmt::format("{}: {}", key, notice));
+    const Topic topic = split == data::Split::Train ? Topic::Training : Topic::Other;
+    for (const std::string& notice : listing.notices)
+      files.notices.push_back({fmt::format("{}: {}", key, notice), topic});
     return std::move(listing.inputs);
   };
   files.training = list("data.path", config.data.path, data::Split::Train);
@@ -52,7 +55,7 @@ DataFiles DataFiles::find(const Config& config, const Options& options, RunCache
   if (options.leave_out_validation) unwanted.insert(validated_on.begin(), validated_on.end());
   if (const Inputs left_out = extract_unless_all(files.training, unwanted, cache); !left_out.empty()) {
     files.left_out = fingerprints_of(left_out, cache);
-    files.notices.push_back(fmt::format("data.path: left out, as validation data: {}", some_names(left_out)));
+    files.notices.push_back({"data.path: left out, as validation data: " + some_names(left_out), Topic::Training});
   }
 
   for (auto& [name, inputs, is_trained_on] : files.validation) {
@@ -60,11 +63,10 @@ DataFiles DataFiles::find(const Config& config, const Options& options, RunCache
     const Inputs in_both = extract_matching(training, fingerprints_of(inputs, cache), cache);
     if (in_both.empty()) continue;
     is_trained_on = extract_unless_all(inputs, fingerprints_of(in_both, cache), cache).empty();
-    files.notices.push_back(fmt::format("{}: {}: {}", validation_key(name),
-                                        is_trained_on
-                                            ? "the validation loss is not a held-out loss, since the run trains on"
-                                            : "left out, as training data",
-                                        some_names(in_both)));
+    const char* const outcome = is_trained_on ? "the validation loss is not a held-out loss, since the run trains on"
+                                              : "left out, as training data";
+    files.notices.push_back({fmt::format("{}: {}: {}", validation_key(name), outcome, some_names(in_both)),
+                             is_trained_on ? Topic::Overlap : Topic::Other});
   }
   return files;
 }

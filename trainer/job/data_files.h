@@ -7,6 +7,15 @@
 
 namespace braid::train {
 
+/// A sentence for the user about a job's data.
+struct DataNotice {
+  /// An overlap is validation data that the job also trains on.
+  enum class Topic : uint8_t { Training, Overlap, Other };
+
+  std::string text;
+  Topic topic = Topic::Other;
+};
+
 /// The files that a job trains on and validates on.
 struct DataFiles {
   struct Options {
@@ -28,7 +37,7 @@ struct DataFiles {
   std::vector<data::Input> training;
   std::vector<Validation> validation;
   Fingerprints left_out;  ///< The files of data.path that are not in `training`.
-  std::vector<std::string> notices;
+  std::vector<DataNotice> notices;
 };
 
 /// The key of the validation set with that name.

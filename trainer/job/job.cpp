@@ -110,7 +110,8 @@ Job Job::open(Config config, RunCache& cache, const std::optional<SavedRun>& sav
 
 std::vector<std::string> Job::notices() const {
   std::vector<std::string> all = config.notices;
-  for (const auto* more : {&model.notices, &corpus.notices}) all.insert(all.end(), more->begin(), more->end());
+  all.insert(all.end(), model.notices.begin(), model.notices.end());
+  for (const DataNotice& notice : corpus.notices) all.push_back(notice.text);
   return all;
 }
 

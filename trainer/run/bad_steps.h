@@ -5,6 +5,7 @@
 #include "config/config.h"
 #include "run/metrics.h"
 
+#include <cmath>
 #include <deque>
 
 namespace braid::train {
@@ -29,6 +30,9 @@ class BadSteps {
   /// Takes note of a finished step. A skipped spike counts too, so a norm that has risen for good is soon the usual
   /// one.
   void record(const Metrics& metrics);
+
+  /// Whether the last step that has been noted was not finite, so that the weights may be damaged.
+  bool may_be_diverging() const { return !norms_.empty() && !std::isfinite(norms_.back()); }
 
   /// Adds the steps that have been noted, so that a resumed run decides as an uninterrupted one does.
   void add_to(State& state);

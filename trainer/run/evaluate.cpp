@@ -1,4 +1,5 @@
 #include <braid/checkpoint/checkpoint.h>
+#include <braid/comm/control.h>
 #include <braid/ops/allocator.h>
 
 #include "job/branch.h"
@@ -16,9 +17,8 @@
 namespace braid::train {
 namespace {
 
-/// The checkpoint whose weights are validated, or else nothing for those of model.path. It is chosen once, since a job
-/// that is running may save another at any time.
-Config::Path checkpoint_to_evaluate(const Config& config) {
+/// A checkpoint, the folder of a run's checkpoints, or else nothing for the weights of model.path.
+Config::Path source_of_weights(const Config& config) {
   if (config.validation.fraction == 0 && config.validation_paths().empty())
     throw UsageError("the job has nothing to validate on; set validation.path, validation.sets or validation.fraction");
   if (!config.evaluate.checkpoint.empty()) {
@@ -27,13 +27,23 @@ Config::Path checkpoint_to_evaluate(const Config& config) {
     check_is_checkpoint("evaluate.checkpoint", config.evaluate.checkpoint);
     return config.evaluate.checkpoint;
   }
-  const Config::Path root = config.job.output / kCheckpointsFolder;
-  const std::vector<int64_t> steps = Checkpoints::steps(root);
-  if (!steps.empty() && !config.overridden.contains("model.path")) return Checkpoints::folder(root, steps.front());
+  Config::Path root = config.job.output / kCheckpointsFolder;
+  if (!Checkpoints::steps(root).empty() && !config.overridden.contains("model.path")) return root;
   const bool names_a_run = config.overridden.contains("job.output") && !config.overridden.contains("model.path");
   if (!config.model.path.empty() && !names_a_run) return {};
   throw UsageError("job.output '{}' has no checkpoint to evaluate; pass --checkpoint FOLDER, or --model.path MODEL",
                    config.job.output.string());
+}
+
+/// Collective. Rank 0 chooses the checkpoint once, since a job that is running may save another at any time.
+Config::Path checkpoint_to_evaluate(const Config& config, const Group& world) {
+  Config::Path chosen;
+  without_timeout(world, [&] {
+    if (world.rank() != 0) return;
+    chosen = source_of_weights(config);
+    if (!chosen.empty() && !is_checkpoint(chosen)) chosen = open_model(chosen).folder;
+  });
+  return broadcast_text(world, chosen.string());
 }
 
 /// The job that starts from the weights to evaluate, whatever model its file describes, and trains nothing.
@@ -64,9 +74,8 @@ Job open_for_evaluating(Config config, const Config::Path& checkpoint, BorrowedC
     }
     return Job::open(config, cache, std::nullopt, run);
   });
-  // What was said of the training data concerns no evaluation.
-  std::erase_if(job.corpus.notices, [&](const std::string& notice) {
-    return notice.starts_with("data.path") || (!has_data && notice.find("held-out loss") != std::string::npos);
+  std::erase_if(job.corpus.notices, [&](const DataNotice& notice) {
+    return notice.topic == DataNotice::Topic::Training || (!has_data && notice.topic == DataNotice::Topic::Overlap);
   });
   return job;
 }
@@ -79,12 +88,12 @@ void print_as_json(const Config::Path& weights, const ValidationLosses& losses) 
 
 }  // namespace
 
-void check_local_evaluation(const Config& config) { checkpoint_to_evaluate(config); }
+void check_local_evaluation(const Config& config) { source_of_weights(config); }
 
 void evaluate(const Config& config, bool as_json) {
   ops::use_caching_allocator();
   const Group world = join_job(config);
-  const Config::Path checkpoint = text_from_rank_zero(world, [&] { return checkpoint_to_evaluate(config).string(); });
+  const Config::Path checkpoint = checkpoint_to_evaluate(config, world);
   const Config inputs = with_planned_layout(
       with_hub_inputs(with_gpus(with_weights(config, checkpoint), world), Purpose::Start, world), world);
   BorrowedCache borrowed;

@@ -107,8 +107,7 @@ class Loop {
       step();
       const bool overdue = prepare_next_step();
       if (interruptions_.stopping()) break;
-      // A run that is diverging must not push out the checkpoints from before.
-      if ((overdue || save_times_.is_due_after(trainer_.steps())) && last_step_was_finite_) save();
+      if ((overdue || save_times_.is_due_after(trainer_.steps())) && !trainer_.may_be_diverging()) save();
       // So that a save that has failed ends the job now, and not at the next.
       if (!checkpoints_.busy()) checkpoints_.wait();
     }
@@ -150,7 +149,6 @@ class Loop {
       if (saver_) saver_->cancel();
       throw Error("{}{}", error.what(), save_before_divergence());
     }
-    last_step_was_finite_ = metrics.is_finite();
     const auto trace = tracer ? std::optional(tracer->collect(job_, metrics.step)) : std::nullopt;
     if (validation_is_due()) metrics.validation = trainer_.validate(interruptions_);
     if (reporter_) interruptions_.guard([&] { reporter_->report(metrics, trace); });
@@ -167,7 +165,7 @@ class Loop {
     trainer_.check_state_is_finite();
     follow_folder();
     if (reporter_) interruptions_.guard([&] { reporter_->flush(); });
-    checkpoints_.save(state_, trainer_.steps());
+    checkpoints_.save(state_.set_provisional(trainer_.may_be_diverging()), trainer_.steps());
     saved_step_ = trainer_.steps();
     save_times_.note_save();
   }
@@ -253,7 +251,6 @@ class Loop {
   std::optional<Reporter> reporter_;
   int64_t first_step_;
   int64_t saved_step_;
-  bool last_step_was_finite_ = true;
   std::optional<FailureSaver> saver_;
 };
 

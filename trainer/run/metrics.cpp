@@ -8,6 +8,8 @@
 namespace braid::train {
 namespace {
 
+constexpr const char* kValidationLoss = "validation_loss";
+
 void add_routing(nlohmann::ordered_json& line, const Metrics& metrics) {
   line["balance_loss"] = metrics.has_targets() ? nlohmann::ordered_json(metrics.balance_loss()) : nullptr;
   line["max_expert_load"] = metrics.max_expert_load();
@@ -53,9 +55,16 @@ nlohmann::ordered_json Metrics::to_json() const {
 void add_validation(nlohmann::ordered_json& line, const ValidationLosses& losses) {
   for (const auto& [name, loss] : losses) {
     const std::string ending = name.empty() ? "" : "/" + name;
-    line["validation_loss" + ending] = loss;
+    line[kValidationLoss + ending] = loss;
     line["validation_perplexity" + ending] = std::exp(loss);
   }
+}
+
+bool has_validation(const nlohmann::ordered_json& line) {
+  for (const auto& item : line.items()) {
+    if (item.key().starts_with(kValidationLoss)) return true;
+  }
+  return false;
 }
 
 }  // namespace braid::train

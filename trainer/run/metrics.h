@@ -61,5 +61,7 @@ struct Metrics {
 
 /// Adds the fields of a validation to such a line.
 void add_validation(nlohmann::ordered_json& line, const ValidationLosses& losses);
+/// Whether `add_validation` has added a loss to the line.
+bool has_validation(const nlohmann::ordered_json& line);
 
 }  // namespace braid::train

@@ -96,8 +96,8 @@ void RunLog::record(const report::Trace& trace) const {
 bool RunLog::ends_without_validation(int64_t step) const {
   const std::vector<std::string> lines = metrics_up_to(path_of(kMetricsFile), INT64_MAX);
   if (lines.empty()) return false;
-  const nlohmann::json last = nlohmann::json::parse(lines.back(), nullptr, /*allow_exceptions=*/false);
-  return last.contains("step") && last["step"] == step && lines.back().find("\"validation_loss") == std::string::npos;
+  const auto last = nlohmann::ordered_json::parse(lines.back(), nullptr, /*allow_exceptions=*/false);
+  return last.contains("step") && last["step"] == step && !has_validation(last);
 }
 
 void RunLog::add_validation_to_last_step(const ValidationLosses& losses) const {

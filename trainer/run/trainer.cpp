@@ -122,6 +122,7 @@ State Trainer::state() {
   }
   optimizers_.add_to(state);
   bad_steps_.add_to(state);
+  state.set_provisional(may_be_diverging());
   state.add(kSavedData, text_entry(job_.corpus.record.to_json()));
   state.add(kSavedOrigin, text_entry(job_.origin));
   state.add(kSavedSettings, text_entry(job_.model.settings.dump()));

@@ -46,6 +46,8 @@ class Trainer {
   /// The biases of this rank's routers.
   NamedTensors biases() const;
   int64_t steps() const { return steps_; }
+  /// Whether the last step was skipped because it was not finite.
+  bool may_be_diverging() const { return bad_steps_.may_be_diverging(); }
   /// The samples that all ranks together have taken.
   int64_t cursor() const { return cursor_; }
   /// Makes the next step begin at that sample.

@@ -82,6 +82,12 @@ class State {
   /// Gives the files of a checkpoint these permissions, less the umask. By default they are readable and writable.
   State& set_permissions(std::filesystem::perms permissions);
 
+  /// Whether `Checkpoints` and a `FailureSaver` remove no older checkpoint when they save this state. Set it while the
+  /// run may be diverging. The next save of a state that is not provisional removes the surplus.
+  State& set_provisional(bool provisional);
+
+  /// What `set_provisional` has set, or false.
+  bool is_provisional() const { return provisional_; }
   /// The permissions that `set_permissions` has set, or 0666.
   std::filesystem::perms permissions() const { return permissions_; }
   /// The entries that this rank saves and loads.
@@ -110,6 +116,7 @@ class State {
   std::vector<Group> pipelines_;  // The groups that run the deferred layers which this rank has left out.
   std::map<std::string, std::string> annotations_;
   std::filesystem::perms permissions_{0666};
+  bool provisional_ = false;
 };
 
 /// The name for a value that each rank of `group` has its own of, such as the state of its random generator. Only a
