@@ -99,6 +99,7 @@ void measure_rendezvous(int ranks, Column& column) {
     const auto session = session_of(rank, ranks);
     const detail::Roster job = detail::whole_job(session);
     session->store = store;
+    session->store_is_in_memory = true;
     session->store = c10::make_intrusive<c10d::PrefixStore>(detail::agree_on_attempt(job), store);
     detail::claim_rank(*session);
     detail::agree_on_addresses(job, "127.0.0.1", {fmt::format("10.0.{}.{}", rank / 2048, rank / 8 % 256)});
@@ -178,9 +179,10 @@ void print_table() {
   at::set_num_threads(1);
   for (size_t size = 0; size < kSizes.size(); ++size) {
     const int ranks = kSizes[size];
-    fmt::print(stderr, "{} ranks\n", ranks);
+    fmt::print(stderr, "{} ranks meet\n", ranks);
     measure_rendezvous(ranks, columns[size]);
     measure_group(ranks, columns[size]);
+    fmt::print(stderr, "{} ranks save and resume\n", ranks);
     measure_checkpoints(ranks, folder / fmt::format("checkpoints-{}", ranks), columns[size]);
     measure_staging(ranks, folder / fmt::format("staging-{}", ranks), columns[size]);
   }

@@ -84,8 +84,7 @@ class Layout:
         keys: Keys = {"parallel.pp": pp, "parallel.dp_replicate": replicas, "parallel.dp_shard": shards}
         keys["parallel.schedule"] = draw.choice(SCHEDULES) if pp > 1 else "1F1B"
         ranks = pp * replicas * shards * ranks_of_a_replica(recipe)
-        # Gloo's threads spin on each other's locks, which takes most of the time if many ranks share a few cores.
-        keys["parallel.backend"] = draw.choice(["auto", "auto", "gloo" if ranks <= 16 else "auto"])
+        keys["parallel.backend"] = draw.choice(["auto", "auto", "gloo"])
         keys["checkpoint.async"] = draw.choice(["true", "false"])
         return Layout(keys, ranks, replicas)
 

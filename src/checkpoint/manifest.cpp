@@ -23,6 +23,11 @@ bool has_float(const nlohmann::json& json) {
   return json.is_structured() ? std::ranges::any_of(json, has_float) : json.is_number_float();
 }
 
+nlohmann::json tensor_to_json(const Manifest::Tensor& tensor) {
+  if (!tensor.defined()) return nullptr;
+  return {{"dtype", safetensors_dtype_name(tensor.dtype)}, {"shape", tensor.shape}, {"boxes", tensor.boxes}};
+}
+
 Manifest::Tensor tensor_from_json(const nlohmann::json& json) {
   if (json.is_null()) return {};
   return {safetensors_dtype(json.at("dtype")), json.at("shape"), json.at("boxes")};
@@ -30,17 +35,19 @@ Manifest::Tensor tensor_from_json(const nlohmann::json& json) {
 
 }  // namespace
 
+// The text is that of `json::dump`, with sorted keys. It is made tensor by tensor, since a large job's manifest as one
+// JSON value would take many times the memory of its text.
 std::string Manifest::to_json() const {
-  nlohmann::json json = {
-      {"format", kFormat}, {"version", kVersion}, {"files", files}, {"tensors", nlohmann::json::object()}};
+  std::string entries;
   for (const auto& [name, tensor] : tensors) {
-    nlohmann::json& entry = json["tensors"][name];
-    if (tensor.defined())
-      entry = {{"dtype", safetensors_dtype_name(tensor.dtype)}, {"shape", tensor.shape}, {"boxes", tensor.boxes}};
+    entries +=
+        fmt::format("{}{}:{}", entries.empty() ? "" : ",", nlohmann::json(name).dump(), tensor_to_json(tensor).dump());
   }
-  if (!annotations.empty()) json["annotations"] = annotations;
-  json["checksum"] = checksum(json.dump());
-  return json.dump();
+  const std::string head =
+      annotations.empty() ? "{" : fmt::format(R"({{"annotations":{},)", nlohmann::json(annotations).dump());
+  const std::string tail = fmt::format(R"("files":{},"format":"{}","tensors":{{{}}},"version":{}}})",
+                                       nlohmann::json(files).dump(), kFormat, entries, kVersion);
+  return fmt::format(R"({}"checksum":"{}",{})", head, checksum(head + tail), tail);
 }
 
 Manifest Manifest::read(const std::filesystem::path& folder) {

@@ -5,23 +5,18 @@
 #include "support/descriptor.h"
 #include "support/durable.h"
 #include "support/files.h"
+#include "support/random_name.h"
 #include "support/running_clock.h"
 
 #include <fcntl.h>
 
 #include <fstream>
-#include <random>
 #include <thread>
 
 namespace braid::detail {
 namespace {
 
 constexpr const char* kHeartbeatFile = "heartbeat";
-
-std::string random_text() {
-  std::random_device random;
-  return fmt::format("{:08x}{:08x}", random(), random());
-}
 
 /// Returns false if the file exists.
 bool create_exclusively(const std::filesystem::path& file) {
@@ -36,7 +31,7 @@ bool can_open(const std::filesystem::path& path) {
 
 }  // namespace
 
-std::string Staging::new_name() { return ".failure-" + random_text(); }
+std::string Staging::new_name() { return ".failure-" + random_name(); }
 
 // An NFS client asks the server when it opens a file, and may answer `stat` from its cache.
 bool Staging::is_open() const { return can_open(folder_); }
@@ -83,7 +78,7 @@ std::vector<std::string> Staging::manifests(int64_t step, int parts) const {
 
 void Staging::beat() const {
   const Descriptor file(open((folder_ / kHeartbeatFile).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0666));
-  const std::string text = random_text();
+  const std::string text = random_name();
   [[maybe_unused]] const auto written = write(file.get(), text.data(), text.size());
 }
 

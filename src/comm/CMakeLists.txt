@@ -3,9 +3,9 @@ braid_library(
   SOURCES arguments.cpp c10d/calls.cpp c10d/packed.cpp connection.cpp control.cpp counter.cpp dispatch.cpp future.cpp
           gpu_timeline.cpp gpus.cpp group.cpp header.cpp init.cpp introduction.cpp join.cpp meeting.cpp mesh.cpp
           rendezvous.cpp session.cpp static_graph.cpp types.cpp uneven.cpp
-          gloo/backend.cpp gloo/lane.cpp gloo/transport.cpp gloo/two_levels.cpp nccl/communicators.cpp
-          nccl/environment.cpp nccl/transport.cpp nccl/watchdog.cpp shm/fold.cpp shm/plan.cpp shm/queue.cpp
-          shm/segment.cpp shm/transport.cpp
+          gloo/agreement.cpp gloo/backend.cpp gloo/lane.cpp gloo/transport.cpp gloo/two_levels.cpp
+          nccl/communicators.cpp nccl/environment.cpp nccl/transport.cpp nccl/watchdog.cpp shm/fold.cpp shm/plan.cpp
+          shm/queue.cpp shm/segment.cpp shm/transport.cpp
   DEPENDS braid_gpu braid_monitor)
 
 # LibTorch's ProcessGroupGloo.hpp includes five of Gloo's headers, which most installations lack.

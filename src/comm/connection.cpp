@@ -11,6 +11,7 @@
 #include "comm/shm/segment.h"
 #include "comm/shm/transport.h"
 #include "support/place.h"
+#include "support/random_name.h"
 
 #include <unistd.h>
 
@@ -136,7 +137,7 @@ std::vector<int> find_hosts(int rank, const Exchange& exchange) {
 /// other's text from rank 0's host. A large job therefore uses a ring of Gloo connections.
 Exchange first_exchange(const Roster& job) {
   Session& session = *job.session;
-  if (job.size() <= session.most_eager_ranks) {
+  if (!job.is_large()) {
     return [job, round = 0](const std::string& text) mutable {
       return exchange_in_store(job, fmt::format("join/{}", round++), text);
     };

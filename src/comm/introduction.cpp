@@ -7,6 +7,7 @@
 #include "comm/startup.h"
 #include "support/checksum.h"
 #include "support/network.h"
+#include "support/random_name.h"
 #include "torch_internals/device.h"
 
 #include <fmt/ranges.h>

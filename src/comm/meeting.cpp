@@ -10,6 +10,7 @@
 #include "support/network.h"
 #include "support/resource_limits.h"
 
+#include <nlohmann/json.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
@@ -143,20 +144,30 @@ std::string meeting_address(const std::string& host, const Place& place, const s
   return others_elsewhere ? any_address_like(address) : address;
 }
 
-/// What rank 0 makes of each rank's "INTERFACES ADDRESS": "same" if all have one address, "odd" and an error if they
-/// name different numbers of interfaces, or else "apart" and the first address that is not loopback, if there is one.
-std::string compare_addresses(const std::vector<std::string>& texts) {
+/// What rank 0 makes of all ranks' addresses.
+struct AddressVerdict {
+  bool are_same = false;
+  std::string first_not_loopback;
+  std::string error;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(AddressVerdict, are_same, first_not_loopback, error)
+
+/// Each of `texts` is a rank's number of interfaces and its first address, with a space between them.
+AddressVerdict compare_addresses(const std::vector<std::string>& texts) {
   const auto count = [](const std::string& text) { return text.substr(0, text.find(' ')); };
   const auto address = [](const std::string& text) { return text.substr(text.find(' ') + 1); };
-  if (std::ranges::count(texts, address(texts.front()), address) == std::ssize(texts)) return "same ";
+  if (std::ranges::count(texts, address(texts.front()), address) == std::ssize(texts)) return {.are_same = true};
   if (const auto odd = std::ranges::adjacent_find(texts, std::not_equal_to(), count); odd != texts.end()) {
-    return fmt::format(
-        "odd rank {} is given {} network interfaces, but rank {} is given {}; name as many on every host",
-        odd - texts.begin(), count(*odd), odd - texts.begin() + 1, count(*std::next(odd)));
+    return {.error = fmt::format(
+                "rank {} is given {} network interfaces, but rank {} is given {}; name as many on every host",
+                odd - texts.begin(), count(*odd), odd - texts.begin() + 1, count(*std::next(odd)))};
   }
   const auto elsewhere = std::ranges::find_if_not(texts, is_loopback, address);
-  return "apart " + (elsewhere == texts.end() ? "" : address(*elsewhere));
+  return {.first_not_loopback = elsewhere == texts.end() ? "" : address(*elsewhere)};
 }
+
+/// The prefix of a job's keys in rank 0's store, by the number of jobs that the process has joined before.
+std::string join_prefix(int earlier_joins) { return fmt::format("braid/{}", earlier_joins); }
 
 /// Moves the job to a store at rank 0's address, unless `first`, which only rank 0 has, is there. Collective.
 void move_store(const Roster& job, const std::string& prefix, const std::optional<StoreServer>& first) {
@@ -176,11 +187,13 @@ void move_store(const Roster& job, const std::string& prefix, const std::optiona
 
 /// A rank that has restarted by itself may find the store of the failed attempt, whose rank 0 is still saving.
 void outwait_failed_attempt(Session& session, const std::vector<std::string>& hosts, int port) {
+  const auto deadline = session.deadline();
   const auto is_new = [&] {
     try {
-      session.store = c10::make_intrusive<c10d::PrefixStore>("braid/0", reach_store(session, hosts, port).first);
+      session.store = c10::make_intrusive<c10d::PrefixStore>(join_prefix(0), reach_store(session, hosts, port).first);
     } catch (const Error&) {
-      return false;
+      if (RunningClock::now() > deadline) throw;
+      return false;  // The old store has gone while this rank was connecting.
     }
     if (!is_rank_claimed(session)) return true;
     std::this_thread::sleep_for(RunningClock::kReadEvery);
@@ -200,16 +213,17 @@ void require_room_for_store(const Session& session) {
 void agree_on_addresses(const Roster& job, const std::string& host, const std::vector<std::string>& named) {
   Session& session = *job.session;
   const std::string own = named.empty() ? address_towards(host) : named.front();
-  const std::string found = decide_in_store(
-      job, "addresses", fmt::format("{} {}", std::max<size_t>(named.size(), 1), own), compare_addresses);
-  const std::string detail = found.substr(found.find(' ') + 1);
-  if (found.starts_with("odd")) throw UsageError("{}", detail);
-  if (found.starts_with("same")) {
+  const auto decide = [](const auto& texts) { return nlohmann::json(compare_addresses(texts)).dump(); };
+  const std::string text = fmt::format("{} {}", std::max<size_t>(named.size(), 1), own);
+  const auto [are_same, elsewhere, error] =
+      nlohmann::json::parse(decide_in_store(job, "addresses", text, decide)).get<AddressVerdict>();
+  if (!error.empty()) throw UsageError("{}", error);
+  if (are_same) {
     session.address = kLoopback;
     return;
   }
   // On rank 0's own host, its name often stands for a loopback address.
-  session.address = named.empty() && is_loopback(own) && !detail.empty() ? address_towards(detail) : own;
+  session.address = named.empty() && is_loopback(own) && !elsewhere.empty() ? address_towards(elsewhere) : own;
   if (named.size() > 1) session.further_addresses.assign(named.begin() + 1, named.end());
 }
 
@@ -251,7 +265,7 @@ void meet(const Place& place, const std::shared_ptr<Session>& session) {
   }
   // A process may join more than once.
   static std::atomic<int> joins = 0;
-  const std::string prefix = agent_serves ? agree_on_attempt(whole_job(session)) : fmt::format("braid/{}", joins++);
+  const std::string prefix = agent_serves ? agree_on_attempt(whole_job(session)) : join_prefix(joins++);
   session->store = c10::make_intrusive<c10d::PrefixStore>(prefix, session->store);
   claim_rank(*session);
   try {

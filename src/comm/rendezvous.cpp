@@ -6,7 +6,6 @@
 #include <nlohmann/json.hpp>
 
 #include <mutex>
-#include <random>
 #include <sstream>
 
 namespace braid::detail {
@@ -26,6 +25,7 @@ void count_quiet_calls(int change) {
 /// Returns what `use` makes of the session's store. Like a call with a timeout, `use` owns all else that it uses.
 template <typename Use>
 auto ask_store(Session& session, Use use) {
+  if (session.store_is_in_memory) return use(*session.store);
   try {
     return call_with_timeout(session, "rank 0, whose host has the store",
                              [store = session.store, use = std::move(use)] { return use(*store); });
@@ -61,9 +61,11 @@ NoTorchWarnings::~NoTorchWarnings() { count_quiet_calls(-1); }
 bool poll_until(const Session& session, const std::function<bool()>& ready) {
   using std::chrono::microseconds;
   const auto deadline = session.deadline();
-  // All ranks together ask rank 0's host at most some thousand times a second.
-  const microseconds longest = std::max(microseconds(20'000), session.size * microseconds(100));
-  for (microseconds pause = longest / 400; !ready(); pause = std::min(pause * 3 / 2, longest)) {
+  // The pauses grow with the job, so that all ranks together ask rank 0's host at most 40,000 times a second at first,
+  // and 10,000 times later.
+  const microseconds shortest = session.size * microseconds(25);
+  const microseconds longest = std::max(microseconds(20'000), 4 * shortest);
+  for (microseconds pause = shortest; !ready(); pause = std::min(pause * 3 / 2, longest)) {
     if (RunningClock::now() > deadline) return false;
     for (const auto end = RunningClock::now() + pause; RunningClock::now() < end;) {
       session.throw_if_aborted();
@@ -174,11 +176,6 @@ std::vector<std::string> exchange_in_store(const Roster& roster, const std::stri
     return std::string(bytes.begin(), bytes.end());
   };
   return nlohmann::json::from_msgpack(decide_in_store(roster, key, text, pack));
-}
-
-std::string random_name() {
-  std::random_device random;
-  return fmt::format("{:08x}{:08x}", random(), random());
 }
 
 std::string plain_message(const std::exception& error) {

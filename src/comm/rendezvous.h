@@ -83,9 +83,6 @@ void meet_in_store(const Roster& roster, const std::string& key, const std::stri
 /// The same, for a small job: every rank gets all the texts.
 std::vector<std::string> exchange_in_store(const Roster& roster, const std::string& key, const std::string& text);
 
-/// 64 random bits as text.
-std::string random_name();
-
 /// The first line of an error from LibTorch, without the source location and the stack that come with it.
 std::string plain_message(const std::exception& error);
 

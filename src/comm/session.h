@@ -41,6 +41,8 @@ struct Session {
   /// The key of the group of all ranks, with which the keys of the other groups begin. It tells a process's jobs apart.
   std::string key = "world";
   c10::intrusive_ptr<c10d::Store> store;
+  /// Whether the store is in this process's memory, so that a request cannot stall and needs no thread of its own.
+  bool store_is_in_memory = false;
   /// Where this rank listens for the others.
   std::string address = "127.0.0.1";
   /// The addresses of any further interfaces that the user has named, over which Gloo spreads its collectives.
@@ -100,6 +102,8 @@ struct Roster {
   std::vector<int> world_ranks;
 
   int size() const { return static_cast<int>(world_ranks.size()); }
+  /// Whether the group has more than `Session::most_eager_ranks`.
+  bool is_large() const { return size() > session->most_eager_ranks; }
 
   /// An operation, and members by their ranks in the job, for messages.
   std::string describe(Operation operation, uint64_t number) const;

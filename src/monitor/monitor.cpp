@@ -2,13 +2,13 @@
 
 #include "monitor/reports.h"
 #include "support/network.h"
+#include "support/random_name.h"
 #include "support/signals.h"
 
 #include <poll.h>
 
 #include <algorithm>
 #include <list>
-#include <random>
 #include <sstream>
 
 namespace braid::detail {
@@ -92,8 +92,7 @@ std::shared_ptr<Monitor> Monitor::start(Setup setup, const std::string& address,
   std::map<int, Wire> wires;
   if (setup.rank == 0) {
     const Listener listener(address);
-    std::random_device random;
-    const std::string password = fmt::format("{:x}{:x}", random(), random());
+    const std::string password = random_name();
     exchange(fmt::format("{} {} {}", address, listener.port(), password));
     wires = admit_ranks(listener, password, setup);
   } else {

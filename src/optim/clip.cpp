@@ -2,6 +2,8 @@
 #include <braid/ops/adamw.h>
 #include <braid/optim/clip.h>
 
+#include "optim/world_check.h"
+
 #include <ATen/ATen.h>
 
 #include <algorithm>
@@ -9,29 +11,8 @@
 
 namespace braid {
 
-namespace {
-
-void check_holds_all_shards(const Parameters& parameters, const Group& world) {
-  std::vector<Group> checked;
-  for (const Parameter& parameter : parameters) {
-    for (const Placement& on : parameter.placements()) {
-      if (!on.sharded || std::ranges::count(checked, on.group) > 0) continue;
-      checked.push_back(on.group);
-      for (int rank = 0; rank < on.group.size(); ++rank) {
-        if (world.includes(on.group, rank)) continue;
-        throw UsageError(
-            "'{}' is sharded over group '{}', of which the norm's group '{}' lacks rank {}; pass the group of all "
-            "ranks",
-            parameter.name(), on.group.name(), world.name(), rank);
-      }
-    }
-  }
-}
-
-}  // namespace
-
 at::Tensor squared_gradient_norm(const Parameters& parameters, const Group& world) {
-  check_holds_all_shards(parameters, world);
+  detail::check_world_holds(parameters, world, /*replicas_too=*/false);
   Tensors gradients;
   for (const Parameter& parameter : parameters) {
     const at::Tensor& gradient = parameter.local().grad();

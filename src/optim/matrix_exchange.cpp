@@ -3,13 +3,14 @@
 #include <braid/comm/control.h>
 #include <braid/error.h>
 
+#include "optim/world_check.h"
+
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
 #include <map>
 #include <numeric>
-#include <set>
 
 namespace braid::detail {
 
@@ -124,22 +125,6 @@ std::vector<std::vector<Round>> plan_rounds(std::vector<HeldMatrix> matrices, si
   return plans;
 }
 
-void check_holds_all_ranks(const Parameters& parameters, const Group& world) {
-  std::vector<Group> checked;
-  for (const Parameter& parameter : parameters) {
-    for (const Placement& on : parameter.placements()) {
-      if (std::ranges::count(checked, on.group) > 0) continue;
-      checked.push_back(on.group);
-      for (int rank = 0; rank < on.group.size(); ++rank) {
-        if (world.includes(on.group, rank)) continue;
-        throw UsageError(
-            "'{}' is distributed over group '{}', of which group '{}' lacks rank {}; pass the group of all ranks",
-            parameter.name(), on.group.name(), world.name(), rank);
-      }
-    }
-  }
-}
-
 /// The buffer of an all-to-all, with the places in it of the boxes that travel.
 struct Message {
   Message(const std::vector<std::pair<int, Pair>>& boxes, const Group& world) : splits(world.size()) {
@@ -165,7 +150,7 @@ struct Message {
 MatrixExchange::MatrixExchange(const Parameters& parameters, Group world, const Cost& cost, int64_t round_elements)
     : world_(std::move(world)) {
   std::vector<StackBox> stacks;
-  run_on_all_ranks(world_, [&] { check_holds_all_ranks(parameters, world_); });
+  run_on_all_ranks(world_, [&] { check_world_holds(parameters, world_, /*replicas_too=*/true); });
   for (const Parameter& parameter : parameters) {
     stacks.push_back(stack_box(parameter));
     std::vector<Group>& groups = replicas_.emplace_back();
@@ -180,6 +165,9 @@ MatrixExchange::MatrixExchange(const Parameters& parameters, Group world, const 
       plans.push_back(nlohmann::json(plan).dump());
   });
   nlohmann::json::parse(scatter_text(world_, plans)).get_to(rounds_);
+  for (const Round& round : rounds_) {
+    for (const Carried& box : round.carried) carried_.emplace(box.parameter, box.index);
+  }
 }
 
 void MatrixExchange::apply(const Tensors& boxes, const Function& function) const {
@@ -212,16 +200,12 @@ void MatrixExchange::apply(const Tensors& boxes, const Function& function) const
 }
 
 void MatrixExchange::share_with_replicas(const Tensors& boxes) const {
-  std::set<std::pair<int64_t, int64_t>> carried;
-  for (const Round& round : rounds_) {
-    for (const Carried& box : round.carried) carried.emplace(box.parameter, box.index);
-  }
   size_t axes = 0;
   for (int64_t parameter = 0; parameter < std::ssize(boxes); ++parameter) {
     axes = std::max(axes, replicas_[parameter].size());
     const at::Tensor stack = boxes[parameter].dim() == 3 ? boxes[parameter] : boxes[parameter].unsqueeze(0);
     for (int64_t index = 0; index < stack.size(0); ++index) {
-      if (!carried.contains({parameter, index})) stack[index].zero_();
+      if (!carried_.contains({parameter, index})) stack[index].zero_();
     }
   }
 

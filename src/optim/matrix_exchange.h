@@ -11,6 +11,7 @@
 #include <braid/nn/parameter.h>
 
 #include <functional>
+#include <set>
 #include <vector>
 
 namespace braid::detail {
@@ -57,7 +58,8 @@ class MatrixExchange {
 
   Group world_;
   std::vector<Round> rounds_;
-  std::vector<std::vector<Group>> replicas_;  // For each parameter, the groups along which it is replicated.
+  std::set<std::pair<int64_t, int64_t>> carried_;  // The parameter and index of each box that this rank carries.
+  std::vector<std::vector<Group>> replicas_;       // For each parameter, the groups along which it is replicated.
 };
 
 }  // namespace braid::detail

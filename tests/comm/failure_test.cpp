@@ -81,6 +81,17 @@ TEST_P(Failure, RanksInDifferentCollectivesGetAnErrorThatNamesBoth) {
               throws<Error>("other dtypes or lengths"));
 }
 
+TEST(Gloo, EveryRankLearnsOfAnyRankThatDisagrees) {
+  for (const int size : {5, 6}) {
+    for (int odd = 0; odd < size; ++odd) {
+      on_cluster({std::vector<int>(size), Backend::Gloo}, [&](const Group& world) {
+        EXPECT_THAT([&] { world.all_reduce(at::ones({world.rank() == odd ? 5 : 4})).wait(); },
+                    throws<Error>("ranks disagree", fmt::format("rank {} ", odd), "16 bytes", "20 bytes"));
+      });
+    }
+  }
+}
+
 TEST_P(Failure, AllToAllOfOtherSplitsIsAnError) {
   const auto body = [](const Group& world) {
     const int64_t sent = world.rank() == 0 ? 3 : 2;

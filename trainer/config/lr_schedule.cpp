@@ -9,10 +9,6 @@
 namespace braid::train {
 namespace {
 
-int64_t decay_end(const Config& config) {
-  return config.optimizer.decay_end > 0 ? config.optimizer.decay_end : config.training.steps;
-}
-
 int64_t decay_length(const Config& config) {
   const auto& optimizer = config.optimizer;
   return optimizer.decay_steps > 0 ? optimizer.decay_steps
@@ -40,6 +36,10 @@ void check_decay_follows_warmup(const Config& config) {
 }
 
 }  // namespace
+
+int64_t decay_end(const Config& config) {
+  return config.optimizer.decay_end > 0 ? config.optimizer.decay_end : config.training.steps;
+}
 
 double learning_rate(const Config& config, int64_t step) {
   const auto& optimizer = config.optimizer;

@@ -4,6 +4,9 @@
 
 namespace braid::train {
 
+/// The step at which the learning rate stops decaying.
+int64_t decay_end(const Config& config);
+
 /// The learning rate of a step, counted from 1. Decay would reach its floor one step after its last.
 double learning_rate(const Config& config, int64_t step);
 

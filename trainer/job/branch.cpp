@@ -2,6 +2,7 @@
 
 #include <braid/checkpoint/checkpoint.h>
 
+#include "config/lr_schedule.h"
 #include "job/data_files.h"
 
 #include <fmt/ranges.h>
@@ -46,7 +47,7 @@ void check_branch(const SavedRun& parent, const Config& config) {
                      parent.step, steps, config.training.epochs > 0 ? "training.epochs" : "it");
   }
   const auto& optimizer = config.optimizer;
-  const int64_t end = optimizer.decay_end > 0 ? optimizer.decay_end : steps;
+  const int64_t end = decay_end(config);
   if (parent.config.optimizer.decay != "constant" || optimizer.decay == "constant" || optimizer.decay_steps > 0 ||
       parent.step <= optimizer.warmup_steps || end <= parent.step)
     return;

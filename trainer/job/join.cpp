@@ -9,13 +9,13 @@
 #include "support/checksum.h"
 #include "support/durable.h"
 #include "support/network.h"
+#include "support/random_name.h"
 #include "support/unfinished.h"
 
 #include <ATen/ATen.h>
 #include <nlohmann/json.hpp>
 
 #include <future>
-#include <random>
 #include <thread>
 
 namespace braid::train {
@@ -99,7 +99,7 @@ void check_shared_output(const Config& config, const Group& world) {
   if (world.size() == 1) return;
   std::optional<detail::Unfinished> probe;
   const std::string name = text_from_rank_zero(world, [&] {
-    probe.emplace(config.job.output / fmt::format(".probe-{:08x}", std::random_device()()));
+    probe.emplace(config.job.output / (".probe-" + detail::random_name()));
     detail::DurableFile(probe->path()).finish();
     return probe->path().filename().string();
   });

@@ -96,9 +96,8 @@ int64_t continue_known_sources(const MixRecord& saved, int64_t cursor, const Mix
   return known;
 }
 
-int64_t continue_sources(const MixRecord& saved, int64_t cursor, data::Mixture& mixture) {
-  std::vector<int64_t> samples;
-  for (const data::Samples& source : mixture.sources()) samples.push_back(source.per_epoch());
+int64_t continue_sources(const MixRecord& saved, int64_t cursor, const MixRecord& now, data::Mixture& mixture) {
+  const std::vector<int64_t>& samples = now.samples;
   data::Interleaving order = mixture.order();
   if (order.sums == saved.order.sums && samples == saved.samples) {
     mixture.set_order(saved.order);

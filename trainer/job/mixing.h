@@ -28,7 +28,7 @@ int64_t continue_known_sources(const MixRecord& saved, int64_t cursor, const Mix
 
 /// Lets each source of `mixture` continue where it was at `cursor` of the run that `saved` describes, although the
 /// weights or the length of a sample may have changed. Returns the cursor to continue at.
-int64_t continue_sources(const MixRecord& saved, int64_t cursor, data::Mixture& mixture);
+int64_t continue_sources(const MixRecord& saved, int64_t cursor, const MixRecord& now, data::Mixture& mixture);
 
 /// "75%, 25%", or "unset".
 std::string describe_weights(const MixRecord& record);

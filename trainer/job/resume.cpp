@@ -162,8 +162,7 @@ void check_output_is_meant(const Config& config) {
   if (is_same_folder(folder, config.job.output) || Checkpoints::steps(folder / kCheckpointsFolder).empty()) return;
   throw UsageError(
       "'{}' belongs to the run in its own folder, but its job.output is '{}'. Say which folder you mean; to resume "
-      "that "
-      "run, pass --job.output '{}'",
+      "that run, pass --job.output '{}'",
       config.job_file.string(), config.job.output.string(), folder.string());
 }
 
@@ -214,8 +213,7 @@ void adopt_saved_model(const SavedRun& saved, const Config& config, Model& model
   if (!differences.empty()) {
     throw UsageError(
         "'{0}' holds checkpoints of another model, with {1}. To start a new run, set another job.output; to resume "
-        "that "
-        "one with its own model, pass --model.path '{0}'",
+        "that one with its own model, pass --model.path '{0}'",
         config.job.output.string(), fmt::join(differences, "; "));
   }
   if (is_the_run_itself) origin = saved.origin;
@@ -237,7 +235,7 @@ void find_resumption(const SavedRun& saved, Job& job) {
                    : fmt::format("Sources that the run has had before, and that continue where they were: {} of {}.",
                                  known, mix.ids.size()));
   } else if (mix.has_weights() || std::ranges::any_of(before.order.taken, std::identity())) {
-    resumption.cursor = continue_sources(before, saved.cursor, job.corpus.training);
+    resumption.cursor = continue_sources(before, saved.cursor, mix, job.corpus.training);
     if (mix.samples != before.samples) {
       resumption.report.emplace_back(
           "With the new length, each source continues as far into its epoch as it was, which may repeat some tokens "

@@ -23,8 +23,7 @@ void check_same_adapters(const Model& saved, const Config& config) {
   const auto refuse = [&](const std::string& before) {
     throw UsageError(
         "'{}' holds checkpoints of a run with {}, which no resumed run can change. To start a new run, set another "
-        "job.output; to start it from "
-        "that run's result, also pass --model.path '{}'",
+        "job.output; to start it from that run's result, also pass --model.path '{}'",
         run.string(), before, run.string());
   };
   const SavedAdapters adapters = saved.saved_adapters.value_or(SavedAdapters());

@@ -31,7 +31,7 @@ c10::intrusive_ptr<c10d::Backend> make_gloo_backend(const Roster& roster, const 
   require_open_files(interfaces * (roster.size() + 6));
   require_threads(3 + interfaces);
   survive_broken_pipes();
-  const bool lazy = roster.size() > session.most_eager_ranks;
+  const bool lazy = roster.is_large();
   const auto connect = [store = lazy ? lazy_store : session.store, lazy, address = session.address,
                         further = session.further_addresses, key, rank = roster.rank, size = roster.size()] {
     const auto options = c10d::ProcessGroupGloo::Options::create(kNeverTimeOut);

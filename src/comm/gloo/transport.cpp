@@ -6,6 +6,7 @@
 #include <braid/error.h>
 #include <braid/monitor/timeline.h>
 
+#include "comm/gloo/agreement.h"
 #include "comm/gloo/backend.h"
 #include "comm/rendezvous.h"
 
@@ -59,7 +60,8 @@ struct GlooLinks {
     };
     const Header own = Header::of(request);
     if (request.operation == Operation::Recv) return trade({.operation = Operation::Recv, .peer = request.peer}, {own});
-    trade({.operation = Operation::AllGather, .inputs = {as_bytes<Header>({own})}}, std::vector(roster.size(), own));
+    const Caller dissenter = find_dissenter(*backend, lane, own);
+    own.expect(dissenter.header, static_cast<int>(dissenter.rank), roster, request.operation, number);
     if (request.operation != Operation::AllToAll) return;
 
     const auto parts = [](const std::vector<int64_t>& bytes) {
@@ -89,7 +91,7 @@ class GlooTransport final : public Transport, public std::enable_shared_from_thi
       while (key.first != Operation::Recv && patient() && !lane.drain(kWatchInterval)) continue;
     }
     // A rank must not wait for a collective that its peers may never join, nor for a peer that may never connect.
-    const bool is_lazy = roster_.size() > roster_.session->most_eager_ranks;
+    const bool is_lazy = roster_.is_large();
     for (auto next = lanes_.begin(); next != lanes_.end();) {
       const auto lane = next++;
       if ((lane->first != kCollectives && !is_lazy) || lane->second.drain({})) continue;

@@ -2,6 +2,8 @@
 
 #include <braid/error.h>
 
+#include "support/random_name.h"
+
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <sched.h>
@@ -12,7 +14,6 @@
 #include <bit>
 #include <climits>
 #include <filesystem>
-#include <random>
 
 namespace braid::detail::shm {
 namespace {
@@ -78,8 +79,7 @@ void Doorbell::sleep(uint32_t seen, std::chrono::nanoseconds patience) {
 Segment::Segment(const std::string& address, int rank, int ranks) : rank_(rank), ranks_(ranks), address_(address) {
   const size_t bytes = data_offset(Traffic::Transfer, ranks_ * (ranks_ - 1));
   if (address.empty()) {
-    std::random_device random;
-    const std::string name = fmt::format("braid-{:08x}{:08x}", random(), random());
+    const std::string name = "braid-" + random_name();
     file_ = Descriptor(memfd_create(name.c_str(), MFD_CLOEXEC));
     if (!file_ || ftruncate(file_.get(), static_cast<off_t>(bytes)) != 0) {
       throw Error("creating a segment failed: {}", system_reason());
