@@ -47,7 +47,8 @@ parallel = {pp = 2, dp_replicate = "auto"}
 )";
 
 constexpr const char* kDataRecordSeed = R"({"tokens": 90, "fraction": 0.1, "held_out": [{"begin": 81, "end": 90}],
-"mix": {"ends": [30, 90], "ids": ["a", "b"], "samples": [3, 6], "order": {"sums": [0, 3, 4], "start": 8, "taken": [2, 6]}}})";
+"mix": {"ends": [30, 90], "ids": ["a", "b"], "samples": [3, 6], "order": {"sums": [0, 3, 4], "start": 8, "taken": [2, 6]},
+"removed": {"c": {"taken": 1, "samples": 2}}}})";
 
 constexpr const char* kTorchtitanOf2024 = R"(job = {dump_folder = "run", description = "old"}
 model = {name = "llama3", flavor = "debugmodel", norm_type = "fused_rmsnorm", tokenizer_path = "gone.model"}

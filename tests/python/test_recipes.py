@@ -189,3 +189,39 @@ def test_evaluate_passes_over_a_damaged_checkpoint(run_job, tmp_path):
     process = run_job(f"{job} --json --parallel.dp_shard=2", command="evaluate")
     assert json.loads(process.stdout)["weights"].endswith("step-2")
     assert process.stderr.count("passing over checkpoint step-4") == 1
+
+
+def test_a_source_that_is_removed_and_added_again_continues(run_job, sources, tmp_path):
+    job = "--optimizer.lr=0 --training.global_batch=1 --job.allow_changes=true"
+    both = f"{job} --data.path=b.npy,a.npy --data.weights=0,1"
+    run_job(f"{both} --training.steps=8 --job.output=only-a")
+    run_job(f"{both} --training.steps=3")
+    for steps in (4, 5):
+        run_job(f"{job} --data.path=b.npy --training.steps={steps}")
+    assert "2 of 2" in run_job(f"{both} --training.steps=10").stdout
+    assert losses(read_metrics(tmp_path / "run"))[5:] == losses(read_metrics(tmp_path / "only-a"))[3:]
+
+
+def test_a_branch_is_no_more_readable_than_its_parent(run_job, tmp_path):
+    run_job()
+    for file in (tmp_path / "run" / "checkpoints" / "step-4").iterdir():
+        file.chmod(0o600)
+    run_job("--job.branch_from=run/checkpoints/step-4 --job.output=branch --training.steps=5")
+    assert {file.stat().st_mode & 0o077 for file in (tmp_path / "branch").glob("checkpoints/*/*")} == {0}
+
+
+@pytest.mark.parametrize("data", ["text", "pairs.jsonl"])
+def test_evaluate_without_training_data_packs_each_set_as_the_run_did(braid, run_job, tmp_path, data):
+    for name, count in (("pairs.jsonl", 40), ("a.jsonl", 9)):
+        records = ({"prompt": "ab"[: 1 + i % 2], "completion": str(i * count)} for i in range(count))
+        (tmp_path / name).write_text("".join(json.dumps(record) + "\n" for record in records))
+    (tmp_path / "b.jsonl").write_text("".join(json.dumps({"text": "abcde"[: 2 + i % 4]}) + "\n" for i in range(20)))
+    (tmp_path / "empty.toml").touch()
+    run_job(f"--data.path={data} --validation.sets.a=a.jsonl --validation.sets.b=b.jsonl")
+    logged = read_metrics(tmp_path / "run")[-1]
+    command = ["evaluate", "empty.toml", "--job.output=run", f"--training.seq_len={SEQ_LEN}", "--json"]
+    for names in ("ab", "b"):
+        sets = [f"--validation.sets.{name}={name}.jsonl" for name in names]
+        found = json.loads(braid(*command, *sets, status=0, cwd=tmp_path).stdout)
+        assert found["validation_loss/b"] == pytest.approx(logged["validation_loss/b"], abs=1e-5)
+    assert "set data.path" in braid(*command, *sets, "--validation.fraction=0.1", status=2, cwd=tmp_path).stderr

@@ -141,6 +141,8 @@ struct Config {
   std::string job_file_text;
   std::vector<std::string> notices;
   bool from_torchtitan = false;
+  /// Whether `braid evaluate` has put validation data in data.path, for a job that has no training data.
+  bool data_stands_in = false;
 
   /// What model.path and data.tokenizer name on the hub, once `with_hub_inputs` has found it.
   struct Hub {

@@ -124,8 +124,8 @@ void open_validation(const Config& config, const TrainingData& data, const std::
   }
   for (size_t set = 0; set < tokens.size(); ++set) {
     const std::string& name = data.files.validation[set].name;
-    const bool packed =
-        record.packed || (record.rules == data::Rules::Current && packs_records(config, tokens[set].tokens));
+    const bool packed = (record.packed && !config.data_stands_in) ||
+                        (record.rules == data::Rules::Current && packs_records(config, tokens[set].tokens));
     const Sampling sampling(config, packed, data.source.tokenizer(), cache);
     add(validation_key(name), open_validation_files(config, name, tokens[set], sampling), tokens[set].notices);
   }

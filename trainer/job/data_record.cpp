@@ -14,7 +14,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Interleaving, sums, start, taken)
 namespace braid::train {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fingerprint, start, whole)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MixRecord, ends, ids, samples, order)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MixRecord::Position, taken, samples)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(MixRecord, ends, ids, samples, order, removed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(DataRecord, rules, tokens, checksum, left_out, fraction, held_out,
                                                 shift, packed, packed_samples, boundaries, date, mix)
 
@@ -34,6 +35,7 @@ void check_counts(const nlohmann::json& json) {
 bool fits_together(const MixRecord& mix) {
   const size_t sources = mix.ids.size();
   const auto& [sums, start, taken] = mix.order;
+  if (std::ranges::any_of(mix.removed, [](const auto& source) { return source.second.samples == 0; })) return false;
   if (sources == 0) return mix.ends.empty() && taken.empty();
   return (mix.ends.empty() ? sources == 1 : mix.ends.size() == sources) && mix.samples.size() == sources &&
          taken.size() == sources && sums.size() == sources + 1 && std::ranges::is_sorted(sums) && sums.front() == 0 &&

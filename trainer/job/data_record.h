@@ -3,6 +3,7 @@
 #include "data/mixture.h"
 #include "job/held_out.h"
 
+#include <map>
 #include <string>
 #include <vector>
 
@@ -10,12 +11,19 @@ namespace braid::train {
 
 /// The sources of a run. Without data.weights, all of its data is one source.
 struct MixRecord {
+  /// How many samples a source has given, and how many an epoch of it had then.
+  struct Position {
+    int64_t taken = 0;
+    int64_t samples = 0;
+  };
+
   bool has_weights() const { return !ends.empty(); }
 
   std::vector<int64_t> ends;     ///< With data.weights, the number of tokens after each source.
   std::vector<std::string> ids;  ///< What each source is recognised by among other data.
   std::vector<int64_t> samples;  ///< The samples in an epoch of each.
   data::Interleaving order;
+  std::map<std::string, Position> removed;  ///< The sources that the run has had before, by their ids.
 };
 
 /// What a checkpoint holds about a run's data: enough to recognise the data wherever it is, and to cut it into the same

@@ -81,15 +81,22 @@ MixRecord record_of(const data::Mixture& mixture, std::vector<int64_t> ends) {
   return record;
 }
 
-int64_t continue_known_sources(const MixRecord& saved, int64_t cursor, const MixRecord& now, data::Mixture& mixture) {
-  if (saved.ids.empty() || !(saved.has_weights() || now.has_weights())) return 0;
+int64_t continue_known_sources(const MixRecord& saved, int64_t cursor, MixRecord& now, data::Mixture& mixture) {
+  if (saved.ids.empty()) return 0;
+  std::map<std::string, MixRecord::Position> positions = saved.removed;
   const std::vector<int64_t> taken = saved.order.taken_before(cursor);
+  for (size_t source = 0; source < saved.ids.size(); ++source)
+    positions.try_emplace(saved.ids[source], MixRecord::Position{taken[source], saved.samples[source]});
+  now.removed = positions;
+  for (const std::string& id : now.ids) now.removed.erase(id);
+  if (!saved.has_weights() && !now.has_weights()) return 0;
+
   data::Interleaving order = mixture.order();
   int64_t known = 0;
   for (size_t source = 0; source < now.ids.size(); ++source) {
-    const auto before = std::ranges::find(saved.ids, now.ids[source]) - saved.ids.begin();
-    if (before == std::ssize(saved.ids)) continue;
-    order.taken[source] = scaled(taken[before], now.samples[source], saved.samples[before]);
+    const auto before = positions.find(now.ids[source]);
+    if (before == positions.end()) continue;
+    order.taken[source] = scaled(before->second.taken, now.samples[source], before->second.samples);
     ++known;
   }
   mixture.set_order(std::move(order));

@@ -23,8 +23,8 @@ data::Mixture mix_sources(const Config& config, const Sampling& sampling, const 
 MixRecord record_of(const data::Mixture& mixture, std::vector<int64_t> ends);
 
 /// For other data than the `saved` run's: lets those sources of `mixture` that the run had too continue where they were
-/// at its `cursor`. Returns how many there are.
-int64_t continue_known_sources(const MixRecord& saved, int64_t cursor, const MixRecord& now, data::Mixture& mixture);
+/// at its `cursor`, and notes its other sources in `now` as removed. Returns how many sources continue.
+int64_t continue_known_sources(const MixRecord& saved, int64_t cursor, MixRecord& now, data::Mixture& mixture);
 
 /// Lets each source of `mixture` continue where it was at `cursor` of the run that `saved` describes, although the
 /// weights or the length of a sample may have changed. Returns the cursor to continue at.

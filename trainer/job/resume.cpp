@@ -227,6 +227,7 @@ void find_resumption(const SavedRun& saved, Job& job) {
                                                   saved.branched_from, saved.last_metrics);
   const MixRecord& before = saved.data.mix;
   MixRecord& mix = job.corpus.record.mix;
+  mix.removed = before.removed;
   if (!job.corpus.continues_saved_run) {
     resumption.cursor = 0;
     const int64_t known = continue_known_sources(before, saved.cursor, mix, job.corpus.training);

@@ -21,6 +21,8 @@ namespace {
 Config::Path source_of_weights(const Config& config) {
   if (config.validation.fraction == 0 && config.validation_paths().empty())
     throw UsageError("the job has nothing to validate on; set validation.path, validation.sets or validation.fraction");
+  if (config.validation.fraction > 0 && config.data.path.empty())
+    throw UsageError("validation.fraction is a part of the training data; set data.path to that, or remove the key");
   if (!config.evaluate.checkpoint.empty()) {
     if (config.overridden.contains("model.path"))
       throw UsageError("--checkpoint and --model.path both name the weights to evaluate; remove one of them");
@@ -61,12 +63,15 @@ Config with_weights(Config config, const Config::Path& checkpoint) {
 Job open_for_evaluating(Config config, const Config::Path& checkpoint, BorrowedCache& borrowed, const Group& world) {
   // Without training data, the first set stands in for it.
   const bool has_data = !config.data.path.empty();
-  if (!has_data && !config.validation_paths().empty()) config.data.path = config.validation_paths().begin()->second;
+  config.data_stands_in = !has_data;
+  if (!has_data) config.data.path = config.validation_paths().begin()->second;
   run_on_rank_zero(world, [&] { borrowed.borrow_for_reading(config.job.output); });
   Job job = open_on_all_ranks(config, world, borrowed.cache, [&](RunCache& cache) {
     if (checkpoint.empty()) return Job::open(config, cache);
     const SavedRun run = SavedRun::read(checkpoint, config, cache);
     config.training.dtype = chosen_dtype(config, run);
+    if (!has_data && config.data.packing.empty())
+      config.data.packing = run.data.packed ? "records" : run.config.data.packing;
     if (config.validation.fraction > 0 && config.validation.fraction != run.data.fraction) {
       throw UsageError(
           "validation.fraction is {}, but the run has held out {}, and has trained on the rest; set it to that",

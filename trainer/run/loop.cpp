@@ -47,8 +47,7 @@ std::filesystem::perms checkpoint_permissions(const Job& job, const Group& world
   const std::string mode = text_from_rank_zero(world, [&] {
     const Config::Path root = job.config.job.output / kCheckpointsFolder;
     std::vector<Config::Path> sources = job.corpus.token_files();
-    for (const Config::Path& folder :
-         {job.model.folder, job.resumption ? Checkpoints::folder(root, job.resumption->step) : ""}) {
+    for (const Config::Path& folder : {job.model.folder, job.resumption ? job.resumption->folder : ""}) {
       std::error_code absent;
       for (const auto& entry : std::filesystem::directory_iterator(folder, absent)) {
         if (entry.path().extension() == ".safetensors" && entry.exists(absent)) sources.push_back(entry.path());
