@@ -80,6 +80,7 @@ class Disturbance:
         fault, run, ranks = self.fault, self.run, self.layout.ranks
         places = [rank * self.hosts.count // ranks for rank in range(ranks)] if self.hosts else []
         done = max(run.logged(), run.saved())
+        saved_before, left_before = run.saved(), run.leftovers()
         if fault == KILL_IN_RESUME:
             self.trigger.touch()
         ends = os.pipe()
@@ -98,8 +99,11 @@ class Disturbance:
         outcome = Outcome(self.fault, began, time.monotonic() - began, self.layout.replicas > 1, repeated)
         if fault.is_single and outcome.has_replicas and repeated > 1:
             raise AssertionError(f"the survivors have saved step {run.saved()}, and not {run.logged()}")
-        if fault != KILL_LAUNCHER and fault != KILL_IN_RESUME and any("failure" in name for name in run.leftovers()):
-            raise AssertionError(f"the job has left {run.leftovers()}")
+        # If all ranks of a job are killed, the next job removes their folder when it saves, or prepares to.
+        has_tidied = outcome.has_replicas or run.saved() > saved_before
+        left = [name for name in run.leftovers() if "failure" in name and (has_tidied or name not in left_before)]
+        if left and fault not in (KILL_LAUNCHER, KILL_IN_RESUME):
+            raise AssertionError(f"the job has left {left}")
         return outcome
 
     def _command(self) -> list[object]:
