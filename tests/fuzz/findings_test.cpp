@@ -116,6 +116,11 @@ TEST(Findings, AFolderInTheCacheIsNoListOfFiles) {
   EXPECT_NO_THROW(parsing(parse_hub, {{"models--m/refs/main", "c"}, {"models--m/trees/c.json/a", ""}})());
 }
 
+TEST(Findings, ALetterBeyondAsciiIsNoWhiteSpaceInToml) {
+  for (const char* job : {"job.seed = 1é", "job.output = données", "задание.seed = 1"})
+    EXPECT_THAT(parsing(parse_job, {{"job.toml", job}}), throws("job.toml:1", "bad TOML"));
+}
+
 TEST(Findings, AListOfHostsIsBounded) {
   Parts variables = {{"SLURM_PROCID", "1"}, {"SLURM_STEP_NUM_TASKS", "2"}};
   for (const char* list : {"n[1-2000000000]", "n[1-2000000000][]", "n[1-2000000000][2-1]", "n[x]"}) {
