@@ -22,7 +22,7 @@ translation_units() {
   local folder
   for folder in "${folders[@]}"; do
     sed -n 's/^ *"file": "\(.*\)",\?$/\1/p' build/compile_commands.json |
-      grep -F -e "$(realpath "$folder")" -e "$(realpath -m "build/$folder")" | grep -vE '_pch(_base)?\.'
+      grep -F -e "$(realpath "$folder")" -e "$(realpath -m "build/$folder")" | grep -vE '_pch(_base)?\.' || true
   done | sort -u
 }
 
